@@ -1,0 +1,5 @@
+"""The error that a user can mend."""
+
+
+class UsageError(ValueError):
+    """A wrong call or unreadable input. The message names the cause; the commands exit with status 2."""

@@ -1,0 +1,189 @@
+"""The report: what every command concludes, whether from a log, a probe or a live job."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rankup import records
+from rankup.errors import UsageError
+
+SCHEMA = 1
+HEALTHY = "healthy"
+
+Status = Literal["ok", "repaired", "failed"]
+Confidence = Literal["certain", "likely", "possible"]
+Outcome = Literal["ok", "warning", "failed", "not checked"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One line that supports a finding. `line` counts from 1, and is 0 where `source` is no file."""
+
+    source: str
+    line: int
+    text: str
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Something to do about a finding. `verified` means that a probe passed with it."""
+
+    summary: str
+    env: Mapping[str, str] = field(default_factory=dict)
+    verified: bool = False
+    applied: bool = False
+    kind: Literal["workaround", "fix", "confirm"] = "workaround"
+    command: str = ""
+    cost: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem. `ranks` are the global ranks at fault, not those that suffered."""
+
+    cause: str
+    confidence: Confidence
+    summary: str
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    remedies: tuple[Remedy, ...] = ()
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Noise:
+    """An alarming line that can be ignored, and why."""
+
+    evidence: Evidence
+    reason: str
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Host:
+    """A machine or container. `facts` is for display: versions, GPUs, interfaces, settings."""
+
+    name: str
+    facts: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rank:
+    """How far one rank got. `step` orders the ranks by progress; `phase` says it in words."""
+
+    rank: int
+    host: str = ""
+    phase: str = ""
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Link:
+    """The transport between two ranks, such as `P2P/IPC`, `SHM` or `NET/Socket`."""
+
+    source: int
+    target: int
+    transport: str
+    broken: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    """Whether one host could open a connection to another."""
+
+    source: str
+    target: str
+    outcome: Outcome
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The ranks that stand at one place. `frames` has the innermost call last."""
+
+    ranks: tuple[int, ...]
+    frames: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One test of the preflight. `hosts` is empty when it covers the whole job."""
+
+    name: str
+    outcome: Outcome
+    detail: str = ""
+    hosts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One timed collective, in the units of nccl-tests: bytes, microseconds and GB/s."""
+
+    backend: str
+    collective: str
+    size: int
+    time_us: float
+    algbw: float
+    busbw: float
+    count: int = 0
+    dtype: str = "float32"
+    wrong: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """`findings` fail the job, or would have without a repair; root cause first. `warnings` do not."""
+
+    command: Literal["run", "check", "explain", "bench"]
+    status: Status
+    findings: tuple[Finding, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+    noise: tuple[Noise, ...] = ()
+    facts: Mapping[str, str] = field(default_factory=dict)
+    hosts: tuple[Host, ...] = ()
+    ranks: tuple[Rank, ...] = ()
+    links: tuple[Link, ...] = ()
+    routes: tuple[Route, ...] = ()
+    stacks: tuple[Stack, ...] = ()
+    checks: tuple[Check, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
+
+    @property
+    def cause(self) -> str:
+        """The id of the root cause, or `healthy`."""
+        return self.findings[0].cause if self.findings else HEALTHY
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form."""
+        return {"schema": SCHEMA, "status": self.status, "cause": self.cause, **records.encode(self)}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Report:
+        """Read the JSON form of this or any earlier release."""
+        if not isinstance(data, dict) or type(data.get("schema")) is not int:
+            raise UsageError("not a rankup report: it has no schema number")
+        if data["schema"] > SCHEMA:
+            raise UsageError(f"the report has schema {data['schema']}; upgrade rankup, which reads {SCHEMA}")
+        try:
+            return records.decode(cls, {"command": "explain", **data})
+        except records.RecordError as error:
+            raise UsageError(f"not a rankup report: {error}") from None
+
+
+def name_numbers(noun: str, numbers: Iterable[int], most: int = 8) -> str:
+    """Name ranks or nodes briefly: `rank 1`, `ranks 0, 2`, `ranks 0-510, 512-1023`."""
+    ordered = sorted(set(numbers))
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:most]]
+    rest = sum(len(run) for run in runs[most:])
+    return f"{noun}{'s' * (len(ordered) != 1)} {', '.join(parts)}" + (f" and {rest} more" if rest else "")

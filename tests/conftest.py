@@ -1,0 +1,43 @@
+import pytest
+
+from tests.support.hosts import Network, why_no_namespaces
+from tests.support.needs import need
+from tests.support.processes import Process
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path_factory, monkeypatch):
+    """Keep run folders and cached preflights out of the developer's home, and apart between tests."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+
+
+@pytest.fixture
+def make_hosts(tmp_path_factory):
+    """`make_hosts(3)` gives three test hosts that can reach each other and nothing else."""
+    need(not why_no_namespaces(), why_no_namespaces())
+    networks = []
+
+    def make(count):
+        networks.append(Network(count, tmp_path_factory.mktemp("network")))
+        return networks[-1].hosts
+
+    yield make
+    for network in networks:
+        network.close()
+
+
+@pytest.fixture
+def start(tmp_path, tmp_path_factory):
+    """`start(*argv, host=None, env=None)` starts a process in `tmp_path`, and ends it with the test."""
+    processes = []
+    folder = tmp_path_factory.mktemp("output")
+
+    def start_process(*argv, cwd=tmp_path, **options):
+        processes.append(Process(argv, folder / str(len(processes)), cwd=cwd, **options))
+        return processes[-1]
+
+    yield start_process
+    for process in processes:
+        process.close()

@@ -1,0 +1,286 @@
+"""A report as terminal text: the verdict, the lines that prove it, and what to do.
+
+The verdict of `run` lands at the end of a job's log, on every host. It is laid out with less and less
+detail until it fits `VERDICT_LINES`; the run folder has the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TextIO
+
+from rankup.render import tables, wording
+from rankup.render.sheet import Sheet, Style, terminal_width, wants_colour, write
+from rankup.render.wording import RUN_FOLDER, clip, count, inert, inert_lines
+from rankup.report import Check, Evidence, Finding, Remedy, Report, name_numbers
+
+__all__ = ["VERDICT_LINES", "format_report", "inert", "print_report"]
+
+VERDICT_LINES = 25
+
+_LONGEST_QUOTE = 400
+_LONGEST_PLACE = 70
+_MOST_ROUTES = 8
+_MOST_VARIANTS = 4
+_COLOURS: dict[str, Style] = {
+    "ok": "green",
+    "repaired": "green",
+    "warning": "yellow",
+    "failed": "red",
+    "not checked": "dim",
+}
+
+
+@dataclass(frozen=True)
+class _Detail:
+    """The most of each thing to show. `others` are the findings after those in full, and the warnings."""
+
+    in_full: int = 4
+    others: int = 12
+    evidence: int = 5
+    remedies: int = 5
+    stacks: int = 6
+    frames: int = 4
+    noise: int = 5
+    summary_lines: int | None = None
+    advice_lines: int | None = None
+    shell_lines: int | None = None
+
+
+def _less_and_less() -> Iterator[_Detail]:
+    detail = _Detail(in_full=2, others=4, evidence=4, remedies=3, stacks=4, frames=3, noise=0)
+    yield detail
+    for cut in (
+        {"frames": 2, "evidence": 3},
+        {"frames": 1, "others": 3},
+        {"in_full": 1},
+        {"remedies": 2, "stacks": 3},
+        {"evidence": 2, "others": 2, "advice_lines": 3},
+        {"remedies": 1, "summary_lines": 6},
+        {"stacks": 0, "evidence": 1, "others": 1},
+        {"summary_lines": 4, "advice_lines": 2, "shell_lines": 4},
+    ):
+        detail = replace(detail, **cut)
+        yield detail
+
+
+def print_report(report: Report, stream: TextIO) -> None:
+    """Print `report`, wrapped and in colour only if `stream` is a terminal."""
+    write(format_report(report, width=terminal_width(stream), colour=wants_colour(stream)), stream)
+
+
+def format_report(report: Report, *, width: int | None = None, colour: bool = False) -> str:
+    if report.command != "run":
+        return _lay_out(report, _Detail(), width).text(colour)
+    traceback = len(inert_lines(report.findings[0].traceback)) if report.findings else 0
+    for detail in _less_and_less():
+        sheet = _lay_out(report, detail, width)
+        if len(sheet.lines) - traceback <= VERDICT_LINES:
+            break
+    return sheet.text(colour)
+
+
+def _lay_out(report: Report, detail: _Detail, width: int | None) -> Sheet:
+    sheet = Sheet(width)
+    # Tables come first, so that the verdict is what stays on the screen.
+    if report.command == "bench":
+        _benchmark(sheet, report)
+        if report.status == "ok" and not report.warnings:
+            return sheet
+    elif report.command == "check":
+        _checks(sheet, report)
+        _routes(sheet, report)
+        _bandwidth(sheet, report)
+    sheet.gap()
+    _headline(sheet, report)
+    if report.findings:
+        _finding(sheet, report.findings[0], detail, report)
+    _other_findings(sheet, report, detail)
+    _noise(sheet, report, detail)
+    if RUN_FOLDER in report.facts:
+        if len(sheet.lines) > 1:
+            sheet.gap()
+        sheet.line(("Logs and report: ", "dim"), report.facts[RUN_FOLDER])
+    return sheet
+
+
+def _headline(sheet: Sheet, report: Report) -> None:
+    sheet.line(
+        (f"rankup: {report.status}: ", _COLOURS[report.status]),
+        (wording.headline(report), "bold"),
+        (_qualifier(report.findings[0]) if report.findings else _extent(report), "dim"),
+        indent=0,
+    )
+
+
+def _qualifier(finding: Finding) -> str:
+    return f" ({'; '.join(filter(None, (finding.confidence, wording.culprits(finding))))})"
+
+
+def _extent(report: Report) -> str:
+    """What an all-clear covers."""
+    if report.command == "check":
+        skipped = len({check.name for check in report.checks if check.outcome == "not checked"})
+        return f" ({skipped} not checked)" if skipped else ""
+    return f" ({extent})" if (extent := wording.job_size(report)) else ""
+
+
+def _finding(sheet: Sheet, finding: Finding, detail: _Detail, root_of: Report | None = None) -> None:
+    """The root cause, alone, is shown with the traceback and the stacks of its report."""
+    sheet.prose(finding.summary, most=detail.summary_lines)
+    traceback = inert_lines(finding.traceback) if root_of else []
+    if traceback:
+        sheet.gap()
+        for line in traceback:
+            sheet.line(line, indent=4)
+    said = {line.strip() for line in (*traceback, *inert_lines(finding.summary))}
+    evidence = [each for each in finding.evidence if inert(each.text).strip() not in said]
+    _quotes(sheet, evidence[: detail.evidence])
+    if root_of:
+        _stacks(sheet, root_of, detail)
+    remedies = wording.best_first(finding.remedies)
+    if remedies:
+        sheet.gap()
+    for remedy in remedies[: detail.remedies]:
+        _remedy(sheet, remedy, detail)
+
+
+def _quotes(sheet: Sheet, evidence: Sequence[Evidence]) -> None:
+    if evidence:
+        sheet.gap()
+    for each in evidence:
+        _quote(sheet, each)
+
+
+def _quote(sheet: Sheet, evidence: Evidence) -> None:
+    place = clip(wording.place(evidence), _LONGEST_PLACE)
+    sheet.line((f"{place}: " if place else "", "dim"), clip(evidence.text.strip(), _LONGEST_QUOTE), indent=4)
+
+
+def _stacks(sheet: Sheet, report: Report, detail: _Detail) -> None:
+    stacks = [stack for stack in wording.suspects_first(report) if stack.frames]
+    shown, hidden = stacks[: detail.stacks], stacks[detail.stacks :]
+    if not shown:
+        return
+    sheet.gap()
+    names = [name_numbers("rank", stack.ranks, most=3) for stack in shown]
+    column = max(map(len, names)) + 2
+    for name, stack in zip(names, shown, strict=True):
+        for depth, frame in enumerate(reversed(stack.frames[-detail.frames :])):
+            text = clip(frame.strip(), _LONGEST_QUOTE)
+            if depth:
+                sheet.line((f"from {text}", "dim"), indent=4 + column)
+            else:
+                sheet.line((name.ljust(column), "bold"), text, indent=4)
+    if hidden:
+        ranks = count(sum(len(stack.ranks) for stack in hidden), "rank")
+        sheet.line((f"and {ranks} in {count(len(hidden), 'other place')}", "dim"), indent=4)
+
+
+def _remedy(sheet: Sheet, remedy: Remedy, detail: _Detail, indent: int = 2) -> None:
+    style: Style = "green" if remedy.verified or remedy.applied else "bold"
+    label = (f"{wording.remedy_title(remedy)}: ", style)
+    sheet.prose(label, remedy.summary, indent=indent, hang=2, most=detail.advice_lines)
+    lines = wording.shell_lines(remedy)
+    if detail.shell_lines is not None and len(lines) > detail.shell_lines:
+        # Half of a remedy would not work, so join the settings before giving up on any.
+        settings = [line.removeprefix("export ") for line in lines[: len(remedy.env)]]
+        lines = [" ".join(["export", *settings])] * bool(settings) + lines[len(settings) :]
+        if len(lines) > detail.shell_lines:
+            lines[bool(settings) :] = ["# the command is in the full report"]
+    for line in lines:
+        sheet.line((line, "cyan"), indent=indent + 4)
+    if remedy.cost:
+        sheet.prose((f"Cost: {remedy.cost}", "dim"), indent=indent + 2, most=detail.advice_lines)
+
+
+def _other_findings(sheet: Sheet, report: Report, detail: _Detail) -> None:
+    """Further findings in full while there is room. The rest, and the warnings, get a line each."""
+    for finding in report.findings[1 : detail.in_full]:
+        sheet.gap()
+        sheet.line(("Also: ", _COLOURS[report.status]), (finding.cause, "bold"), (_qualifier(finding), "dim"))
+        _finding(sheet, finding, detail)
+    others = [("Also", finding) for finding in report.findings[detail.in_full :]]
+    others += [("Warning", finding) for finding in report.warnings]
+    if others:
+        sheet.gap()
+    for word, finding in others[: detail.others]:
+        sheet.prose(
+            (f"{word}: {finding.cause}: ", "yellow"), finding.summary, hang=2, most=detail.advice_lines
+        )
+        if report.command != "run" and finding.remedies:
+            _remedy(sheet, wording.best_first(finding.remedies)[0], detail, indent=4)
+    if hidden := others[detail.others :]:
+        sheet.line((f"and {len(hidden)} more: {wording.name_some(f.cause for _, f in hidden)}", "dim"))
+
+
+def _noise(sheet: Sheet, report: Report, detail: _Detail) -> None:
+    if not (report.noise and detail.noise):
+        return
+    sheet.gap()
+    sheet.line(("Safe to ignore:", "bold"))
+    for noise in report.noise[: detail.noise]:
+        _quote(sheet, noise.evidence)
+        times = f" ({noise.count:,} times)" if noise.count > 1 else ""
+        sheet.prose((noise.reason + times, "dim"), indent=6)
+    if hidden := report.noise[detail.noise :]:
+        sheet.line((f"and {len(hidden)} more, which --report lists", "dim"), indent=4)
+
+
+def _checks(sheet: Sheet, report: Report) -> None:
+    variants: dict[tuple[str, str], list[Check]] = {}
+    for check in tables.merge_checks(report.checks):
+        variants.setdefault((check.name, check.outcome), []).append(check)
+    outcomes = max((len(outcome) for _, outcome in variants), default=0) + 2
+    names = max((len(inert(name)) for name, _ in variants), default=0) + 2
+    everyone = {host for check in report.checks for host in check.hosts} | {h.name for h in report.hosts}
+    for (name, outcome), checks in variants.items():
+        shown = (
+            checks if len(checks) <= _MOST_VARIANTS else checks[: 1 if outcome == "ok" else _MOST_VARIANTS]
+        )
+        details = [
+            f"{wording.name_some(check.hosts, 3)}: {check.detail}".removesuffix(": ")
+            if check.hosts and set(check.hosts) != everyone
+            else check.detail
+            for check in shown
+        ]
+        if hidden := {host for check in checks[len(shown) :] for host in check.hosts}:
+            details[-1] += f" (and {count(len(hidden), 'more host')})"
+        sheet.prose(
+            (outcome.ljust(outcomes), _COLOURS[outcome]),
+            inert(name).ljust(names),
+            ("\n".join(details), "dim" if outcome in ("ok", "not checked") else ""),
+            hang=outcomes + names,
+        )
+
+
+def _routes(sheet: Sheet, report: Report) -> None:
+    routes = tables.bad_routes(report.routes)
+    if routes:
+        sheet.gap()
+    for route in routes[:_MOST_ROUTES]:
+        text = f"{route.source} -> {route.target}" + (f": {route.detail}" if route.detail else "")
+        sheet.prose((f"Route {route.outcome}: ", _COLOURS[route.outcome]), text, hang=2)
+    if hidden := routes[_MOST_ROUTES:]:
+        sheet.line((f"and {len(hidden)} more, which --report lists", "dim"))
+
+
+def _bandwidth(sheet: Sheet, report: Report) -> None:
+    if report.measurements:
+        sheet.gap()
+    for sweep in tables.sweeps(report.measurements):
+        for backend in sweep.series:
+            sheet.line(
+                ("Bus bandwidth: ", "bold"), f"{sweep.peak(backend)} ({sweep.collective} on {backend})"
+            )
+
+
+def _benchmark(sheet: Sheet, report: Report) -> None:
+    for name, value in report.facts.items():
+        if name != RUN_FOLDER:
+            sheet.line((f"# {name}: {value}", "dim"), indent=0)
+    for sweep in tables.sweeps(report.measurements):
+        sheet.gap()
+        for line in tables.sweep_lines(sweep):
+            sheet.line((line, "bold" if line.startswith("#") else ""), indent=0)

@@ -1,0 +1,80 @@
+"""The NVIDIA GPUs of this machine, as NVML describes them, and those that CUDA will show to the job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankup import records
+
+# How far apart two GPUs are, nearest first, in the words of NCCL_P2P_LEVEL.
+DISTANCES = ("NVL", "PIX", "PXB", "PHB", "SYS")
+
+_DRIVER_FILES = ("dev/nvidiactl", "proc/driver/nvidia", "dev/dxg")
+# Without persistence mode, NVML wakes each GPU in turn, which takes seconds on a full machine.
+_NVML_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`distances` has one of DISTANCES for every GPU of the machine; empty for itself or if unknown."""
+
+    uuid: str = ""
+    name: str = ""
+    bus_id: str = ""
+    distances: tuple[str, ...] = ()
+    mig: bool = False
+    fabric_ready: bool | None = None
+    display_processes: int = 0
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """`cuda` is the newest CUDA that the driver runs: 12040 for 12.4. `error` says why NVML was no help."""
+
+    driver: str = ""
+    cuda: int = 0
+    devices: tuple[Gpu, ...] = ()
+    error: str = ""
+
+
+def read(root: Path = Path("/"), timeout: float = _NVML_TIMEOUT) -> Gpus | None:
+    """Ask NVML. None, at once, where there is no driver."""
+    if not any((root / name).exists() for name in _DRIVER_FILES):
+        return None
+    from rankup.host import child
+
+    reply = child.ask("rankup.host.nvml", timeout=timeout)
+    if reply.answer is None:
+        return Gpus(error=f"NVML {reply.problem}")
+    return records.decode(Gpus, reply.answer)
+
+
+def visible(devices: Sequence[Gpu], selection: str | None) -> tuple[str, ...]:
+    """The UUIDs that CUDA_VISIBLE_DEVICES=`selection` leaves. Like CUDA, stop at the first bad entry."""
+    if selection is None:
+        return tuple(gpu.uuid for gpu in devices)
+    chosen: list[str] = []
+    for entry in map(str.strip, selection.split(",")):
+        if entry.startswith("MIG-"):
+            matches = [entry]
+        elif entry.startswith("GPU-"):
+            matches = [gpu.uuid for gpu in devices if gpu.uuid.startswith(entry)]
+        else:
+            matches = [gpu.uuid for gpu in devices[int(entry) :][:1]] if entry.isdecimal() else []
+        if len(matches) != 1:
+            break
+        if matches[0] in chosen:
+            return ()
+        chosen += matches
+    return tuple(chosen)
+
+
+def visible_count() -> int:
+    """How many GPUs a job started from this process will see."""
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = None if selection == "" else read()
+    return len(visible(gpus.devices, selection)) if gpus else 0

@@ -1,0 +1,1 @@
+"""One module for each cause, named after its id. Each defines `CAUSE`."""

@@ -1,0 +1,27 @@
+from collections.abc import Iterator
+
+from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.model import Cause
+from rankup.report import Remedy
+
+
+def _advise(facts: Facts) -> Iterator[Remedy]:
+    yield workaround(
+        "Turn peer-to-peer transfers off, and test again.",
+        NCCL_P2P_DISABLE="1",
+        cost="traffic goes through host memory",
+    )
+    yield fix(
+        "Disable ACS and the IOMMU, and update the driver. If one GPU is always involved, replace it. "
+        "Distrust checkpoints that were made here."
+    )
+    yield confirm("Run an all-reduce whose values are checked.", command="rankup check --nproc-per-node gpu")
+
+
+CAUSE = Cause(
+    id="data-corruption",
+    title="A collective returns wrong values",
+    about="Transfers complete, but the result is wrong. Broken PCIe peer-to-peer, a driver fault or failing "
+    "hardware can do this, and training then diverges without an error.",
+    advise=_advise,
+)

@@ -1,0 +1,27 @@
+from collections.abc import Iterator
+
+from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.model import Cause
+from rankup.report import Remedy
+
+
+def _advise(facts: Facts) -> Iterator[Remedy]:
+    yield workaround(
+        "Turn peer-to-peer transfers off.", NCCL_P2P_DISABLE="1", cost="traffic goes through host memory"
+    )
+    yield workaround(
+        "Or keep P2P only between GPUs on one PCIe switch (NCCL_P2P_LEVEL=0 turns it all off).",
+        NCCL_P2P_LEVEL="PIX" if facts.nccl_since(2, 6) else "1",
+        cost="the other pairs go through host memory",
+    )
+    yield fix("Use at most eight GPUs in a job, and stop whatever else holds peer mappings, such as Xorg.")
+    yield confirm("Look for other processes on the GPUs.", command="nvidia-smi; nvidia-smi topo -m")
+
+
+CAUSE = Cause(
+    id="p2p-limit",
+    title="A GPU has run out of peer mappings",
+    about="Without NVSwitch, CUDA allows each GPU eight peers, counted over all processes on the machine. "
+    "Jobs on nine or more GPUs can exceed that.",
+    advise=_advise,
+)

@@ -1,0 +1,45 @@
+"""The resource limits that a job inherits, and the room in /dev/shm."""
+
+from __future__ import annotations
+
+import os
+import resource
+from dataclasses import dataclass
+from pathlib import Path
+
+UNLIMITED = 2**63 - 1
+RESOURCES = {"nofile": resource.RLIMIT_NOFILE, "memlock": resource.RLIMIT_MEMLOCK}
+
+
+@dataclass(frozen=True)
+class Limit:
+    soft: int = UNLIMITED
+    hard: int = UNLIMITED
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """Sizes in bytes."""
+
+    size: int
+    free: int
+
+
+def read(name: str) -> Limit:
+    """The limit `name`, a key of RESOURCES."""
+    soft, hard = resource.getrlimit(RESOURCES[name])
+    return Limit(*(UNLIMITED if value == resource.RLIM_INFINITY else value for value in (soft, hard)))
+
+
+def for_setrlimit(value: int) -> int:
+    return resource.RLIM_INFINITY if value == UNLIMITED else value
+
+
+def shared_memory(root: Path = Path("/")) -> SharedMemory:
+    folder = root / "dev/shm"
+    if not os.access(folder, os.W_OK):
+        return SharedMemory(0, 0)
+    stats = os.statvfs(folder)
+    if not stats.f_blocks:  # a tmpfs mounted with size=0 has no limit
+        return SharedMemory(UNLIMITED, UNLIMITED)
+    return SharedMemory(stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize)

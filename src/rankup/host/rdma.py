@@ -1,0 +1,64 @@
+"""InfiniBand and RoCE ports and their GIDs, from sysfs."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Gid:
+    index: int
+    roce_v2: bool
+    ipv4: bool
+
+
+@dataclass(frozen=True)
+class Port:
+    """`link` is InfiniBand or Ethernet. `gids` has the entries in use, for Ethernet alone."""
+
+    device: str
+    number: int
+    active: bool
+    link: str
+    gids: tuple[Gid, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.number}"
+
+    @property
+    def routable_gid(self) -> int | None:
+        """The first RoCE v2 entry for an IPv4 address: what NCCL picks by itself from 2.21.5."""
+        return next((gid.index for gid in self.gids if gid.roce_v2 and gid.ipv4), None)
+
+
+def read(root: Path = Path("/")) -> tuple[Port, ...]:
+    ports = []
+    for folder in sorted(root.glob("sys/class/infiniband/*/ports/[0-9]*")):
+        link = _text(folder / "link_layer")
+        gids = _gids(folder) if link == "Ethernet" else ()
+        ports.append(
+            Port(folder.parents[1].name, int(folder.name), "ACTIVE" in _text(folder / "state"), link, gids)
+        )
+    return tuple(ports)
+
+
+def _gids(port: Path) -> tuple[Gid, ...]:
+    gids = []
+    for entry in port.glob("gids/[0-9]*"):
+        with contextlib.suppress(ValueError):
+            address = ipaddress.IPv6Address(_text(entry))
+            # Unused entries are all zeros, or fe80:: on older drivers.
+            if int(address) & (2**64 - 1):
+                version = _text(port / "gid_attrs/types" / entry.name)
+                gids.append(Gid(int(entry.name), "v2" in version, address.ipv4_mapped is not None))
+    return tuple(sorted(gids, key=lambda gid: gid.index))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,125 @@
+"""The NCCL and Gloo settings that a job will get, where each comes from, and the mistakes in them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pwd
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankup.host.gpus import DISTANCES
+
+ENVIRONMENT = "the environment"
+
+_PATH_LEVELS = ("LOC", *DISTANCES, "NVB", "C2C", "P2C", "PXN")
+_SUBSYSTEMS = (
+    "ALL|ALLOC|ALLOC_HOST|BOOTSTRAP|CALL|COLL|DESTROY|DIAG|ENV|GRAPH|INIT|NET|NVLS|P2P|PROFILE|PROXY|RAS|REG|"
+    "SHM|TUNING"
+)
+_NUMBER = r"\s*[-+]?(0x[0-9a-f]+|\d+)\s*"
+_LEVEL = (rf"(?i){'|'.join(_PATH_LEVELS)}|\d+", f"one of {', '.join(_PATH_LEVELS[:6])}")
+_FAMILY = ("AF_INET6?", "AF_INET or AF_INET6")
+_FORMS = {
+    "NCCL_DEBUG": ("(?i)VERSION|WARN|ATTN|INFO|ABORT|TRACE", "one of VERSION, WARN, INFO and TRACE"),
+    "NCCL_DEBUG_SUBSYS": (
+        rf"(?i)\^?(({_SUBSYSTEMS})(,|$))+",
+        "a list of subsystems, such as INIT,NET,GRAPH",
+    ),
+    "NCCL_P2P_LEVEL": _LEVEL,
+    "NCCL_NET_GDR_LEVEL": _LEVEL,
+    "NCCL_SOCKET_FAMILY": _FAMILY,
+    "NCCL_IB_ADDR_FAMILY": _FAMILY,
+    "NCCL_SOCKET_IFNAME": (r"""[^\s"']{2,}""", "a list of names without spaces or quotes"),
+    "NCCL_IB_HCA": (r"""[^\s"']+""", "a list of names without spaces or quotes"),
+    "GLOO_SOCKET_IFNAME": (r"""[^\s"'^=]+""", "a list of exact names, without ^, = or spaces"),
+}
+_OTHER_READERS = (
+    "GLOO_SOCKET_IFNAME",
+    "GLOO_DEVICE_TRANSPORT",
+    # Read by older releases of torch, or set by NVIDIA's container images.
+    "NCCL_ASYNC_ERROR_HANDLING",
+    "NCCL_BLOCKING_WAIT",
+    "NCCL_DESYNC_DEBUG",
+    "NCCL_HOME",
+    "NCCL_VERSION",
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`source` is ENVIRONMENT or the path of a file."""
+
+    value: str
+    source: str = ENVIRONMENT
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`known` holds only variables that NCCL, Gloo or torch read: any other may hold a secret."""
+
+    known: Mapping[str, Setting]
+    mistakes: tuple[str, ...] = ()
+
+    def values(self) -> dict[str, str]:
+        return {name: setting.value for name, setting in self.known.items()}
+
+
+def read(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Settings:
+    """The environment wins over the user's file, and that over /etc/nccl.conf."""
+    found = {name: Setting(value) for name, value in environment.items() if re.match("NCC?L+_|GLOO_", name)}
+    mistakes = []
+    for path in (_user_file(environment), root / "etc/nccl.conf"):
+        for name, value in _assignments(path):
+            if re.fullmatch(r"\w+", name):
+                if name.startswith("NCCL_"):
+                    found.setdefault(name, Setting(value, str(path)))
+            elif meant := re.search(r"NCCL_\w+", name):
+                mistakes.append(f"{path} does not set {meant[0]}: NCCL reads only plain NAME=value lines")
+    mistakes += filter(None, (_mistake(name, found[name].value) for name in sorted(found)))
+    known = {name: found[name] for name in sorted(found) if name in _variables()}
+    return Settings(known, tuple(mistakes))
+
+
+def _user_file(environment: Mapping[str, str]) -> Path:
+    if environment.get("NCCL_CONF_FILE"):
+        return Path(environment["NCCL_CONF_FILE"])
+    # NCCL asks the password database through 2.29, and $HOME since.
+    homes = [environment.get("HOME", "/")]
+    with contextlib.suppress(KeyError):
+        homes.insert(0, pwd.getpwuid(os.getuid()).pw_dir)
+    paths = [Path(home, ".nccl.conf") for home in homes]
+    return next(filter(os.path.isfile, paths), paths[0])
+
+
+def _assignments(path: Path) -> Iterator[tuple[str, str]]:
+    with contextlib.suppress(OSError):
+        for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
+            name, equals, value = line.partition("=")
+            if equals and not name.lstrip().startswith("#"):
+                yield name, value
+
+
+def _mistake(name: str, value: str) -> str:
+    if name not in _variables():
+        import difflib
+
+        # Plugins and newer releases have variables of their own, so only a near miss counts.
+        words = sorted(name.split("_"))
+        meant = [known for known in _variables() if sorted(known.split("_")) == words]
+        meant = meant or difflib.get_close_matches(name, _variables(), n=1, cutoff=0.91)
+        return f"nothing reads {name}; did you mean {meant[0]}?" if meant else ""
+    form, expected = _FORMS.get(name, (f"(?i){_NUMBER}", "a number") if _variables()[name] else (".*", ""))
+    if value and not re.fullmatch(form, value, re.DOTALL):
+        return f"{name}={value!r} is not {expected}"
+    return ""
+
+
+@functools.cache
+def _variables() -> dict[str, bool]:
+    """Each known variable, and whether it takes a number."""
+    lines = Path(__file__).with_name("nccl_variables.txt").read_text().splitlines()[1:]
+    return dict.fromkeys(_OTHER_READERS, False) | {line.split()[0]: line.endswith(" int") for line in lines}

@@ -1,0 +1,92 @@
+"""Everything that the preflight wants to know about one machine, in one record."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from rankup.host import gpus, interfaces, limits, pci, rdma, settings
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`unread` maps each field that could not be read, and so has its default, to the reason.
+
+    Containers on one machine share `boot_id`; those that also share its network have one `network_id`.
+    """
+
+    hostname: str = ""
+    boot_id: str = ""
+    network_id: str = ""
+    platform: str = ""
+    resolved: tuple[str, ...] | None = None
+    addresses: tuple[interfaces.Interface, ...] = ()
+    config: settings.Settings = field(default_factory=lambda: settings.Settings({}))
+    nvml: gpus.Gpus | None = None
+    visible_gpus: tuple[str, ...] = ()
+    bus: pci.Pci = field(default_factory=pci.Pci)
+    rdma_ports: tuple[rdma.Port, ...] = ()
+    shm: limits.SharedMemory | None = None
+    nofile: limits.Limit = field(default_factory=limits.Limit)
+    memlock: limits.Limit = field(default_factory=limits.Limit)
+    unread: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def devices(self) -> tuple[gpus.Gpu, ...]:
+        """Every GPU that NVML shows, visible to the job or not."""
+        return self.nvml.devices if self.nvml else ()
+
+
+def take(*, with_gpus: bool = True, root: Path = Path("/")) -> Survey:
+    """Survey this machine. `root` is where /sys, /proc, /dev and /etc are looked for."""
+    unread = {}
+
+    def attempt(name: str, read: Callable[[], T], default: T) -> T:
+        try:
+            return read()
+        except Exception as error:
+            unread[name] = f"{type(error).__name__}: {error}"
+            return default
+
+    hostname = socket.gethostname()
+    boot_id = attempt("boot_id", lambda: (root / "proc/sys/kernel/random/boot_id").read_text().strip(), "")
+    namespace = attempt("network_id", lambda: os.readlink("/proc/self/ns/net"), "")
+    nvml = attempt("nvml", lambda: gpus.read(root), None) if with_gpus else None
+    devices = nvml.devices if nvml else ()
+    return Survey(
+        hostname=hostname,
+        boot_id=boot_id,
+        network_id=f"{boot_id or hostname} {namespace}",
+        platform=_platform(root),
+        resolved=attempt("resolved", lambda: interfaces.resolve(hostname), None),
+        addresses=attempt("addresses", interfaces.read, ()),
+        config=attempt("config", lambda: settings.read(root=root), settings.Settings({})),
+        nvml=nvml,
+        visible_gpus=gpus.visible(devices, os.environ.get("CUDA_VISIBLE_DEVICES")),
+        bus=attempt("bus", lambda: pci.read([gpu.bus_id for gpu in devices], root), pci.Pci()),
+        rdma_ports=attempt("rdma_ports", lambda: rdma.read(root), ()) if devices else (),
+        shm=attempt("shm", lambda: limits.shared_memory(root), None),
+        nofile=limits.read("nofile"),
+        memlock=limits.read("memlock"),
+        unread=unread,
+    )
+
+
+def _platform(root: Path) -> str:
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return "kubernetes"
+    if "SLURM_JOB_ID" in os.environ:
+        return "slurm"
+    with contextlib.suppress(OSError):
+        if (root / ".dockerenv").exists():
+            return "docker"
+        if (root / "dev/dxg").exists():
+            return "wsl"
+    return ""

@@ -1,4 +1,4 @@
-"""Checks, routes and measurements, gathered into the few rows that a person wants to read."""
+"""A large job's checks, routes, measurements, facts and ranks, gathered into a few rows."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rankup.render.wording import bandwidth, byte_size, name_some
-from rankup.report import Check, Measurement, Outcome, Route
+from rankup.report import Check, Measurement, Outcome, Rank, Report, Route
 
 SEVERITY: dict[Outcome, int] = {"ok": 0, "not checked": 1, "warning": 2, "failed": 3}
 
@@ -17,6 +17,10 @@ def merge_checks(checks: Sequence[Check]) -> list[Check]:
     for check in checks:
         hosts.setdefault(replace(check, hosts=()), []).extend(check.hosts)
     return [replace(check, hosts=tuple(dict.fromkeys(names))) for check, names in hosts.items()]
+
+
+def worst_first(checks: Sequence[Check]) -> list[Check]:
+    return sorted(merge_checks(checks), key=lambda check: -SEVERITY[check.outcome])
 
 
 def bad_routes(routes: Sequence[Route]) -> list[Route]:
@@ -107,3 +111,51 @@ def sweep_lines(sweep: Sweep) -> list[str]:
         *(f" {line}" for line in figures),
         f"# Avg bus bandwidth: {averages}",
     ]
+
+
+@dataclass(frozen=True)
+class Fact:
+    """One fact of the environment. `values` maps each value to its hosts, the most common first."""
+
+    name: str
+    values: dict[str, list[str]]
+
+    @property
+    def differs(self) -> bool:
+        return len(self.values) > 1
+
+    @property
+    def has_outliers(self) -> bool:
+        """Whether most hosts agree and some do not. Addresses, which all differ, have none."""
+        sizes = [len(hosts) for hosts in self.values.values()]
+        return self.differs and sizes[0] * 2 > sum(sizes)
+
+
+def environment(report: Report) -> list[Fact]:
+    """The facts of the job, then those of its hosts, each said once however many hosts share it."""
+    facts = [Fact(name, {value: []}) for name, value in report.facts.items()]
+    for name in dict.fromkeys(name for host in report.hosts for name in host.facts):
+        values: dict[str, list[str]] = {}
+        for host in report.hosts:
+            values.setdefault(host.facts.get(name, "(not recorded)"), []).append(host.name)
+        if list(values) != [report.facts.get(name)]:
+            facts.append(Fact(name, dict(sorted(values.items(), key=lambda item: -len(item[1])))))
+    return facts
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The ranks that got equally far."""
+
+    step: int
+    phase: str
+    ranks: list[int]
+
+
+def stages(ranks: Sequence[Rank]) -> list[Stage]:
+    """From the ranks that lag most to those that got furthest."""
+    found: dict[tuple[int, str], Stage] = {}
+    for rank in ranks:
+        key = (rank.step, rank.phase or "not known")
+        found.setdefault(key, Stage(*key, [])).ranks.append(rank.rank)
+    return [found[key] for key in sorted(found)]

@@ -10,6 +10,7 @@ from rankup.report import Evidence, Finding, Remedy, Report, Stack, name_numbers
 
 RUN_FOLDER = "run folder"
 
+_LONGEST_LINE = 2000
 _REMEDY_KINDS = {"workaround": "Workaround", "fix": "Fix", "confirm": "To confirm"}
 _ALL_CLEAR = {
     "run": "the job finished",
@@ -102,6 +103,15 @@ def suspects_first(report: Report) -> list[Stack]:
 
 def place(evidence: Evidence) -> str:
     return f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
+
+
+def in_context(evidence: Evidence) -> list[tuple[int | None, str, bool]]:
+    """The line and its neighbours, each as its number, its inert text, and whether it is the evidence."""
+    texts = (*evidence.before, evidence.text, *evidence.after)
+    return [
+        (evidence.line + offset if evidence.line else None, inert(clip(text, _LONGEST_LINE)), offset == 0)
+        for offset, text in enumerate(texts, -len(evidence.before))
+    ]
 
 
 def remedy_kind(remedy: Remedy) -> str:

@@ -1,0 +1,16 @@
+"""The "rankup" backend of torch.distributed: collectives over shared memory and TCP.
+
+From the top down:
+
+- `group` is the `ProcessGroup` that torch calls. `operations` checks a call's tensors and picks its
+  algorithm; `staging` and `cuda` turn tensors into flat host memory and back.
+- `communicator` runs one collective at a time, in the caller's thread or, for `async_op`, in a worker.
+- `algorithms` are written over byte ranges. Each begins by proving that all ranks made the same call, so
+  the data that follows needs no framing.
+- `transport` moves the bytes, and `bootstrap` finds the best way between each pair of ranks.
+
+Each pair of ranks has two links. One carries collectives. The other is served by the `messenger` thread,
+and carries send and recv (`mailbox`) and the traffic of `health`: who died, who left, who is where.
+
+Importing this package imports nothing: `autoload` runs at every `import torch`.
+"""

@@ -1,5 +1,27 @@
-"""Runs at every `import torch`, through the `torch.backends` entry point."""
+"""Runs at every `import torch`, as a `torch.backends` entry point: it must be quick, and never raise."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
 
 
 def register() -> None:
-    """Make the name "rankup" known to torch.distributed."""
+    """Make the name "rankup" known to torch.distributed. Calling it again changes nothing."""
+    # If this torch has no such interface, `init_process_group("rankup")` says that the name is unknown.
+    with contextlib.suppress(Exception):
+        import torch.distributed as dist
+
+        if dist.is_available() and not hasattr(dist.Backend, "RANKUP"):
+            dist.Backend.register_backend("rankup", _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _create(options: Any, backend_options: object) -> Any:
+    """`backend_options` are ignored, so that a script which passes NCCL's runs unchanged."""
+    if sys.platform != "linux":
+        raise RuntimeError("the rankup backend needs Linux")
+    from rankup.backend.group import RankupGroup
+
+    ranks = options.global_ranks_in_group or range(options.group_size)
+    return RankupGroup(options.store, options.group_rank, ranks, options.group_id, options.timeout)

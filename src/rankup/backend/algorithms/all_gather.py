@@ -1,0 +1,27 @@
+"""All-gather. The parts may differ in size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rankup.backend.algorithms import opening, patterns
+from rankup.backend.algorithms.team import Team, cut
+
+
+def all_gather(team: Team, own: memoryview, parts: Sequence[memoryview]) -> str:
+    sizes = [len(part) for part in parts]
+    if sum(sizes) <= opening.SMALL:
+        payload = memoryview(bytearray(sum(sizes)))
+        cut(payload, sizes)[team.rank][:] = own
+        for part, gathered in zip(
+            parts, cut(opening.carry(team, payload, opening.merge), sizes), strict=True
+        ):
+            part[:] = gathered
+        return opening.name(team)
+    opening.agree(team)
+    parts[team.rank][:] = own
+    if len(team.hosts) == 1:
+        team.run(patterns.direct_all_gather(team, range(team.size), parts))
+        return "direct"
+    team.run(patterns.ring_all_gather(team, team.order, [parts[member] for member in team.order]))
+    return "ring"

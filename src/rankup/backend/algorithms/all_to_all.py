@@ -1,0 +1,47 @@
+"""All-to-all, even or not.
+
+No rank knows all the sizes, so the digest cannot cover them. Instead each rank hashes what it will send to
+and expects from each peer, and the opening combines the hashes with XOR. Every size is hashed once by its
+sender and once by its receiver: the result is zero if they all agree.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankup.backend.algorithms import opening
+from rankup.backend.algorithms.team import Team
+from rankup.backend.transport.exchange import Receive, Send, Transfer
+
+_HASH_BYTES = 16
+
+
+def all_to_all(team: Team, inputs: Sequence[memoryview], outputs: Sequence[memoryview]) -> str:
+    sizes = _hash_sizes(team.rank, tuple(map(len, inputs)), tuple(map(len, outputs)))
+    if any(opening.carry(team, sizes, _xor)):
+        raise opening.Disagreement
+    transfers: list[Transfer] = [Send(team.links[peer], inputs[peer]) for peer in team.peers]
+    team.run(transfers + [Receive(team.links[peer], outputs[peer]) for peer in reversed(team.peers)])
+    outputs[team.rank][:] = inputs[team.rank]
+    return "direct"
+
+
+@functools.lru_cache(maxsize=64)
+def _hash_sizes(rank: int, sent: tuple[int, ...], expected: tuple[int, ...]) -> bytes:
+    total = 0
+    for peer, (out, back) in enumerate(zip(sent, expected, strict=True)):
+        for edge in ((rank, peer, out), (peer, rank, back)):
+            total ^= int.from_bytes(
+                hashlib.blake2b(b"%d %d %d" % edge, digest_size=_HASH_BYTES).digest(), "big"
+            )
+    return total.to_bytes(_HASH_BYTES, "big")
+
+
+def _xor(left: memoryview, right: memoryview, out: memoryview) -> None:
+    np.bitwise_xor(
+        np.frombuffer(left, np.uint8), np.frombuffer(right, np.uint8), np.frombuffer(out, np.uint8)
+    )

@@ -1,0 +1,96 @@
+"""The first round of every collective: a barrier that compares the calls, and reduces a small payload.
+
+Each message is the call's digest and then the payload. In a small group everyone sends to everyone, and
+reduces in the order of ranks. In a larger one, payloads are reduced up a tree, inside each host first, and
+the result comes back down. Either way no rank gets past the opening unless all made the same call.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rankup.backend.algorithms.team import Team
+from rankup.backend.calls import DIGEST_BYTES
+from rankup.backend.transport.exchange import Combine, Receive, Send
+from rankup.backend.transport.link import Link
+
+SMALL = 32 * 1024
+"""The most bytes that are worth carrying in the opening."""
+
+_MOST_DIRECT = 3
+_NOTHING = memoryview(b"")
+
+
+class Disagreement(Exception):
+    """Another rank made a different call."""
+
+
+class _Checked(Receive):
+    """Compares the digest as soon as it is there: if it differs, the rest may never come."""
+
+    __slots__ = ("_digest",)
+
+    def __init__(self, link: Link, size: int, digest: bytes) -> None:
+        super().__init__(link, memoryview(bytearray(size)))
+        self._digest = digest
+
+    def advance(self) -> int:
+        count = self.link.read(self.data[self.done :])
+        if self.done < DIGEST_BYTES <= self.done + count and self.data[:DIGEST_BYTES] != self._digest:
+            raise Disagreement
+        return count
+
+
+def merge(left: memoryview, right: memoryview, out: memoryview) -> None:
+    """Reducing with this gathers: each rank fills its own bytes of the payload, and leaves the rest zero."""
+    np.bitwise_or(np.frombuffer(left, np.uint8), np.frombuffer(right, np.uint8), np.frombuffer(out, np.uint8))
+
+
+def name(team: Team) -> str:
+    return "direct" if team.size <= _MOST_DIRECT else "tree"
+
+
+def agree(team: Team) -> None:
+    """Open a collective that carries its data afterwards."""
+    if not team.agreed:
+        carry(team, _NOTHING, merge)
+
+
+def carry(team: Team, payload: memoryview | bytes | bytearray, combine: Combine) -> memoryview:
+    """Return the reduction of every rank's `payload`."""
+    message = memoryview(bytearray(team.digest) + payload)
+    result = _direct(team, message, combine) if team.size <= _MOST_DIRECT else _tree(team, message, combine)
+    team.agreed = True
+    return result
+
+
+def _direct(team: Team, message: memoryview, combine: Combine) -> memoryview:
+    links = team.links.values()
+    receives = [_Checked(link, len(message), team.digest) for link in links]
+    team.run([Send(link, message) for link in links] + receives)
+    if len(message) == DIGEST_BYTES:
+        return _NOTHING
+    payloads = [receive.data[DIGEST_BYTES:] for receive in receives]
+    payloads.insert(team.rank, message[DIGEST_BYTES:])
+    result = payloads[0]
+    for payload in payloads[1:]:
+        combine(result, payload, result)
+    return result
+
+
+def _tree(team: Team, message: memoryview, combine: Combine) -> memoryview:
+    children = [team.links[child] for child in team.children]
+    if children:
+        receives = [_Checked(link, len(message), team.digest) for link in children]
+        team.run(receives)
+        if payload := message[DIGEST_BYTES:]:
+            for receive in receives:
+                combine(payload, receive.data[DIGEST_BYTES:], payload)
+    if team.parent is not None:
+        parent = team.links[team.parent]
+        answer = _Checked(parent, len(message), team.digest)
+        team.run([Send(parent, message), answer])
+        message = answer.data
+    if children:
+        team.run([Send(link, message) for link in reversed(children)])
+    return message[DIGEST_BYTES:]

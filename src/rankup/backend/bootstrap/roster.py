@@ -1,0 +1,101 @@
+"""The ranks' cards, collected through torch's store.
+
+A store may still hold the keys of an earlier group of the same name, after a restart or a second
+`init_process_group`. So rank 0 opens each round under a fresh name, and a rank believes only a roster that
+holds its own fresh card.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rankup import records
+from rankup.backend.errors import GroupError, PeerTimeoutError, rebuild
+from rankup.report import name_numbers
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_ROUND = "rankup/round"
+
+
+@dataclass(frozen=True)
+class Card:
+    """How to reach one rank. `network` is equal for ranks that share a loopback interface."""
+
+    rank: int  # Global.
+    host: str
+    pid: int
+    process: str
+    network: str
+    addresses: tuple[str, ...]
+    port: int
+    doorbell: str  # The name of its abstract Unix socket: new for each group.
+    shares_memory: bool
+
+
+@dataclass(frozen=True)
+class Roster:
+    round: str
+    secret: str
+    cards: tuple[Card, ...]
+
+
+def gather(store: Store, card: Card, ranks: Sequence[int], group: str, timeout: float) -> Roster:
+    """Wait until all of the global `ranks` have come."""
+    leads = card.rank == ranks[0]
+    current = ""
+    if leads:
+        store.set(_ROUND, secrets.token_hex(8))
+    for _ in _polls(timeout):
+        if not store.check([_ROUND]):
+            continue
+        if (latest := store.get(_ROUND).decode()) != current:
+            current = latest
+            store.set(f"{current}/{card.rank}", json.dumps(records.encode(card)))
+        keys = [f"{current}/{rank}" for rank in ranks]
+        if leads and store.check(keys):
+            cards = tuple(records.decode(Card, json.loads(data)) for data in store.multi_get(keys))
+            roster = Roster(current, secrets.token_hex(32), cards)
+            store.set(f"{current}/roster", json.dumps(records.encode(roster)))
+            return roster
+        if store.check([f"{current}/roster"]):
+            roster = records.decode(Roster, json.loads(store.get(f"{current}/roster")))
+            if card in roster.cards:
+                return roster
+    # Without a live round, nothing is known of the others but that its leader has not opened one.
+    live = current and not store.check([f"{current}/roster"])
+    absent = [rank for rank in ranks if not store.check([f"{current}/{rank}"])] if live else []
+    raise PeerTimeoutError(
+        f"rankup: timed out after {timeout:g} s in the start of group {group}: "
+        f"{name_numbers('rank', absent or ranks[:1])} did not join"
+    )
+
+
+def post_failure(store: Store, roster: Roster, error: GroupError) -> None:
+    """Leave the reason for the other ranks, which see only that this one hung up."""
+    with contextlib.suppress(RuntimeError):  # The store may have gone with rank 0.
+        store.compare_set(f"{roster.round}/failure", "", f"{type(error).__name__} {error}")
+
+
+def read_failure(store: Store, roster: Roster) -> GroupError | None:
+    with contextlib.suppress(RuntimeError):
+        if store.check([f"{roster.round}/failure"]):
+            kind, _, message = store.get(f"{roster.round}/failure").decode().partition(" ")
+            return rebuild(kind, message)
+    return None
+
+
+def _polls(timeout: float) -> Iterator[None]:
+    """Yield until `timeout`, ever less often: a waiting rank adds about a tenth to the wait."""
+    start = time.monotonic()
+    yield
+    while (waited := time.monotonic() - start) < timeout:
+        time.sleep(min(0.0005 + waited / 10, 0.1))
+        yield

@@ -1,0 +1,35 @@
+"""What a rank called: the part that all ranks must agree on, as a digest and in words."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+DIGEST_BYTES = 16
+_MOST_LISTED = 8
+
+
+class Call(NamedTuple):
+    name: str
+    digest: bytes
+    text: str
+
+
+@functools.lru_cache(maxsize=4096)
+def call_of(name: str, tensors: tuple[tuple[int, torch.dtype], ...] = (), detail: str = "") -> Call:
+    """`tensors` holds element counts and dtypes. Shapes may differ between ranks, as with Gloo and NCCL."""
+    words = [describe(count, dtype) for count, dtype in tensors]
+    whole = repr((name, words, detail)).encode()
+    digest = hashlib.blake2b(whole, digest_size=DIGEST_BYTES).digest()
+    if len(words) > _MOST_LISTED:
+        # The digest tells two long lists apart even if the part shown does not.
+        words[_MOST_LISTED:] = [f"{len(words) - _MOST_LISTED} more #{digest[:3].hex()}"]
+    return Call(name, digest, f"{name}({', '.join(filter(None, [*words, detail]))})")
+
+
+def describe(count: int, dtype: torch.dtype) -> str:
+    return f"{count} x {str(dtype).removeprefix('torch.')}"

@@ -1,0 +1,221 @@
+"""Runs a group's collectives one at a time, in the order of the calls.
+
+A blocking call runs in the caller's thread when nothing is queued, which saves two thread switches. Any
+other goes to a worker thread. The copies, the arithmetic and the waiting of a large collective release the
+GIL between them, so the worker and the caller's computation overlap.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.autograd import profiler
+from torch.distributed import Store
+
+from rankup.backend.algorithms.opening import Disagreement
+from rankup.backend.algorithms.team import Team
+from rankup.backend.bootstrap.join import join
+from rankup.backend.calls import Call
+from rankup.backend.errors import AbortedError, GroupError
+from rankup.backend.health import Health
+from rankup.backend.mailbox import Mailbox
+from rankup.backend.messenger import Kind, Messenger
+from rankup.backend.operations import Operation
+from rankup.backend.recorder import Recorder
+from rankup.backend.settings import Settings, log
+from rankup.backend.staging import Staging
+from rankup.backend.transport.link import LinkClosed
+from rankup.backend.work import Work
+
+_living: weakref.WeakSet[Communicator] = weakref.WeakSet()
+
+
+class _Queued(NamedTuple):
+    number: int
+    operation: Operation
+    staging: Staging
+    timeout: float | None
+    work: Work
+
+
+class Communicator:
+    def __init__(self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: float) -> None:
+        settings = Settings.from_environment()
+        connections = join(store, rank, ranks, name, timeout, settings)
+        self.recorder = Recorder(name, rank, ranks)
+        self._messenger = Messenger(connections.messages)
+        self._health = Health(self._messenger, connections.cards, rank, name)
+        self.mailbox = Mailbox(self._messenger, self._health, self.recorder, rank, len(ranks), timeout)
+        self._team = Team(rank, connections.collectives, connections.leaders, self._watch)
+        self._global_rank = ranks[rank]
+        self._timeout = self._current_timeout = timeout
+        self._logged: set[tuple[str, str]] | None = set() if settings.debug else None
+
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._queue: deque[_Queued] = deque()
+        self._running = False
+        self._closed = False
+        self._worker: threading.Thread | None = None
+
+        _living.add(self)
+        self._messenger.start()
+        if settings.debug:
+            for peer, link in connections.collectives.items():
+                log(
+                    ranks[rank],
+                    name,
+                    f"rank {ranks[peer]} on {connections.cards[peer].host} via {link.description}",
+                )
+
+    def set_timeout(self, seconds: float) -> None:
+        self._timeout = self.mailbox.timeout = seconds
+
+    def submit(self, operation: Operation, blocking: bool, timeout: float | None) -> Work:
+        inputs, outputs = operation.inputs, operation.outputs
+        staging = Staging(inputs if inputs is outputs else (*inputs, *outputs), operation.sparse)
+        self._health.check()
+        with self._lock:
+            number = self.recorder.collective_enqueued(operation.call, inputs)
+            at_once = blocking and not self._running and not self._queue
+            if at_once:
+                self._running = True
+            else:
+                work = Work(outputs, functools.partial(self._block, number, operation.call))
+                self._queue.append(_Queued(number, operation, staging, timeout, work))
+                self._changed.notify_all()
+                if self._worker is None:
+                    self._worker = threading.Thread(target=self._serve, name="rankup-worker", daemon=True)
+                    self._worker.start()
+        if at_once:
+            self._run(number, operation, staging, timeout)
+            return Work(outputs, None)
+        if threading.current_thread() is self._worker:
+            # A future's callback is calling, and may wait for the result. Nobody else would produce it.
+            self._drain_until(work)
+        return work
+
+    def close(self, patience: float | None) -> None:
+        """Give the queued collectives `patience` seconds to end, then leave the group."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._changed.notify_all()
+        worker = self._worker if self._worker is not threading.current_thread() else None
+        if worker:
+            worker.join(patience)
+        self._health.fail(AbortedError(f"rankup: group {self._health.group} is closed"), tell=False)
+        if worker:
+            worker.join(1.0)
+        with self._lock:
+            self._changed.wait_for(lambda: not self._running, 1.0)
+        self._messenger.post_to_all(Kind.GOODBYE, self.recorder.completed)
+        self._messenger.stop()
+        for link in self._team.links.values():
+            link.close()
+        self.recorder.close()
+
+    def disown(self) -> None:
+        """In a forked child, whose copies of the sockets would hide the parent's death from its peers."""
+        self._lock = threading.Lock()
+        self._closed = True
+        self._health.disown()
+        self._messenger.close_sockets()
+        for link in self._team.links.values():
+            link.close()
+        self.recorder.close()
+
+    def _serve(self) -> None:
+        while self._run_next():
+            pass
+
+    def _drain_until(self, work: Work) -> None:
+        while not work.is_completed() and self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._lock:
+            while self._running or not self._queue:
+                if self._closed and not self._queue:
+                    return False
+                self._changed.wait()
+            number, operation, staging, timeout, work = self._queue.popleft()
+            self._running = True
+        try:
+            self._run(number, operation, staging, timeout)
+        except Exception as error:
+            work.finish(error)
+        else:
+            work.finish()
+        return True
+
+    def _run(self, number: int, operation: Operation, staging: Staging, timeout: float | None) -> None:
+        team, health, call = self._team, self._health, operation.call
+        try:
+            health.check()
+            health.entered = number, call
+            self.recorder.started = number
+            self._current_timeout = timeout or self._timeout
+            team.digest, team.agreed = call.digest, False
+            # An overflow to infinity is routine under loss scaling, and no cause for NumPy's warning.
+            with np.errstate(all="ignore"):
+                if profiler._is_profiler_enabled:
+                    with torch.profiler.record_function(f"rankup:{call.name}"):
+                        algorithm = operation.run(team, staging)
+                else:
+                    algorithm = operation.run(team, staging)
+            staging.finish()
+            self.recorder.completed = number
+        except Disagreement:
+            raise health.fail(health.mismatch()) from None
+        except LinkClosed as closed:
+            health.await_last_words(closed.peer)
+            raise health.fail(health.lost(closed.peer, health.collective(number, call))) from None
+        except GroupError as error:
+            raise health.fail(error) from None
+        except BaseException as error:
+            what, reason = health.collective(number, call), f"{type(error).__name__}: {error}".rstrip(": ")
+            health.fail(AbortedError(f"rankup: rank {self._global_rank} abandoned {what}: {reason}"))
+            raise
+        finally:
+            with self._lock:
+                self._running = False
+                if self._queue or self._closed:
+                    self._changed.notify_all()
+        if self._logged is not None and (call.text, algorithm) not in self._logged:
+            self._logged.add((call.text, algorithm))
+            log(self._global_rank, health.group, f"{call.text} uses {algorithm}")
+
+    def _watch(self, idle: float, awaited: list[int]) -> None:
+        health = self._health
+        health.check()
+        number, call = health.entered
+        # After the opening, whoever needs a lost rank's data will notice, and tell the rest.
+        if not self._team.agreed and (peer := health.deserter(number)) is not None:
+            raise health.lost(peer, health.collective(number, call))
+        if idle > self._current_timeout:
+            raise health.timeout(self._current_timeout, number, call, awaited)
+
+    def _block(self, number: int, call: Call, work: Work, seconds: float | None) -> None:
+        if threading.current_thread() is self._worker:
+            self._drain_until(work)
+        if not work.sleep(seconds):
+            assert seconds is not None
+            raise self._health.fail(self._health.timeout(seconds, number, call, ()))
+
+
+def _disown_all() -> None:
+    for communicator in list(_living):
+        communicator.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

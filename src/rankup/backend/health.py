@@ -1,0 +1,167 @@
+"""Knows who is alive and where each rank stands, and puts a failure into words.
+
+The first failure is final. Whoever finds it tells all the others, so every rank raises the same error, even
+one that was waiting for somebody else.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from rankup.backend import errors
+from rankup.backend.bootstrap.roster import Card
+from rankup.backend.calls import Call
+from rankup.backend.errors import AbortedError, GroupError, MismatchError, PeerLostError, PeerTimeoutError
+from rankup.backend.messenger import MOST_PAYLOAD, Frame, Kind, Messenger
+from rankup.report import name_numbers
+
+_ANSWER_SECONDS = 1.0
+_STRAGGLER_SECONDS = 2.0
+# A rank that ends without a word may have done its part, with the rest of the opening still on its way.
+_GRACE_SECONDS = 1.0
+_MOST_CALLS_NAMED = 8
+_MOST_CALL_TEXT = 2000
+
+
+class Health:
+    def __init__(self, messenger: Messenger, cards: Sequence[Card], rank: int, group: str) -> None:
+        self.group = group
+        self.fault: GroupError | None = None
+        self.on_fault: list[Callable[[GroupError], None]] = []
+        self.entered: tuple[int, Call] = 0, Call("", b"", "")  # The latest collective, with its number.
+        self.gone: dict[int, float] = {}  # When each peer's link ended.
+        self.goodbyes: dict[int, int] = {}  # How many collectives each peer had completed when it left.
+        self._messenger = messenger
+        self._cards = cards
+        self._rank = rank
+        self._statuses: dict[int, tuple[int, str]] = {}
+        self._changed = threading.Condition()
+        messenger.handlers[Kind.QUERY] = self._on_query
+        messenger.handlers[Kind.STATUS] = self._on_status
+        messenger.handlers[Kind.FAULT] = self._on_fault
+        messenger.handlers[Kind.GOODBYE] = self._on_goodbye
+        messenger.on_closed.append(self._on_closed)
+
+    def fail(self, error: GroupError, tell: bool = True) -> GroupError:
+        """Record a failure unless there is one already, and return the group's failure for raising."""
+        with self._changed:
+            first = self.fault is None
+            fault = self.fault = self.fault or error
+            self._changed.notify_all()
+        if first:
+            if tell:
+                report = f"{type(error).__name__} {error}".encode()[:MOST_PAYLOAD]
+                self._messenger.post_to_all(Kind.FAULT, 0, report)
+            for callback in self.on_fault:
+                callback(fault)
+        # A fresh one each time: an exception collects the frames that it passes, and their tensors.
+        return type(fault)(*fault.args)
+
+    def check(self) -> None:
+        if self.fault is not None:
+            raise self.fail(self.fault)
+
+    def disown(self) -> None:
+        """In a forked child, where another thread may have held the lock."""
+        self._changed = threading.Condition()
+        self.fault = AbortedError(
+            f"rankup: group {self.group} belongs to the process that this one was forked from"
+        )
+
+    def names(self, peers: Iterable[int]) -> str:
+        return name_numbers("rank", (self._cards[peer].rank for peer in peers))
+
+    def collective(self, number: int, call: Call) -> str:
+        return f"{call.text[:_MOST_CALL_TEXT]}, collective {number} of group {self.group}"
+
+    def deserter(self, number: int) -> int | None:
+        """A peer that is gone, and cannot have done its part of this collective."""
+        now = time.monotonic()
+        for peer, since in list(self.gone.items()):
+            if self.goodbyes[peer] < number if peer in self.goodbyes else now - since > _GRACE_SECONDS:
+                return peer
+        return None
+
+    def lost(self, peer: int, what: str) -> PeerLostError:
+        card = self._cards[peer]
+        verb = "left" if peer in self.goodbyes else "died"
+        return PeerLostError(
+            f"rankup: rank {card.rank} ({card.host}, pid {card.pid}) {verb} before the end of {what}"
+        )
+
+    def await_last_words(self, peer: int) -> None:
+        """A peer whose collectives link has ended may have told why on the other."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.fault or peer in self.gone, _ANSWER_SECONDS)
+
+    def mismatch(self) -> MismatchError:
+        """Ask every rank what it called."""
+        number, _ = self.entered
+        deadline = time.monotonic() + _STRAGGLER_SECONDS
+        while True:
+            statuses = self._census()
+            absent = [peer for peer in range(len(self._cards)) if statuses.get(peer, (0,))[0] != number]
+            if self.fault or set(absent) <= self.gone.keys() or time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        callers: dict[str, list[int]] = {}
+        for peer, (entered, text) in sorted(statuses.items()):
+            if entered == number:
+                callers.setdefault(text, []).append(peer)
+        ranked = sorted(callers.items(), key=lambda item: -len(item[1]))
+        parts = [f"{self.names(peers)} called {text}" for text, peers in ranked[:_MOST_CALLS_NAMED]]
+        if others := [peer for _, peers in ranked[_MOST_CALLS_NAMED:] for peer in peers]:
+            parts.append(f"{self.names(others)} made other calls")
+        if absent:
+            parts.append(f"{self.names(absent)} had not called it")
+        return MismatchError(
+            f"rankup: ranks disagree on collective {number} of group {self.group}: " + "; ".join(parts)
+        )
+
+    def timeout(self, seconds: float, number: int, call: Call, awaited: Sequence[int]) -> PeerTimeoutError:
+        """Ask every rank how far it is. `awaited` are the peers that this one is waiting for directly."""
+        statuses = self._census()
+        del statuses[self._rank]
+        behind = [peer for peer, (entered, _) in statuses.items() if entered < number]
+        silent = [peer for peer in range(len(self._cards)) if peer not in statuses and peer != self._rank]
+        parts = [f"{self.names(behind)} did not call it"] * bool(behind)
+        parts += [f"{self.names(silent)} did not answer"] * bool(silent)
+        reason = "; ".join(parts) or f"{self.names(awaited or statuses)} called it, but no data moves"
+        return PeerTimeoutError(
+            f"rankup: timed out after {seconds:g} s in {self.collective(number, call)}: {reason}"
+        )
+
+    def _census(self) -> dict[int, tuple[int, str]]:
+        with self._changed:
+            self._statuses = {self._rank: (self.entered[0], self.entered[1].text[:_MOST_CALL_TEXT])}
+        self._messenger.post_to_all(Kind.QUERY)
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.fault or len(self._statuses.keys() | self.gone.keys()) == len(self._cards),
+                _ANSWER_SECONDS,
+            )
+            return dict(self._statuses)
+
+    def _on_query(self, frame: Frame) -> None:
+        number, call = self.entered
+        self._messenger.post(frame.peer, Kind.STATUS, number, call.text[:_MOST_CALL_TEXT].encode())
+
+    def _on_status(self, frame: Frame) -> None:
+        with self._changed:
+            self._statuses[frame.peer] = frame.number, str(frame.payload, "utf-8", "replace")
+            self._changed.notify_all()
+
+    def _on_fault(self, frame: Frame) -> None:
+        kind, _, message = str(frame.payload, "utf-8", "replace").partition(" ")
+        # Pass it on, or a third rank could see this one leave before the finder's word reaches it.
+        self.fail(errors.rebuild(kind, message))
+
+    def _on_goodbye(self, frame: Frame) -> None:
+        self.goodbyes[frame.peer] = frame.number
+
+    def _on_closed(self, peer: int) -> None:
+        with self._changed:
+            self.gone[peer] = time.monotonic()
+            self._changed.notify_all()

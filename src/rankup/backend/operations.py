@@ -1,0 +1,250 @@
+"""Each collective over tensors: check the arguments now, and say what to run when its turn comes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rankup.backend.algorithms import opening, rooted
+from rankup.backend.algorithms.all_gather import all_gather as gather_bytes
+from rankup.backend.algorithms.all_reduce import all_reduce as reduce_bytes
+from rankup.backend.algorithms.all_to_all import all_to_all as transpose_bytes
+from rankup.backend.algorithms.reduce_scatter import reduce_scatter as scatter_sums
+from rankup.backend.algorithms.team import Team, cut
+from rankup.backend.calls import Call, call_of
+from rankup.backend.reduction import Reduction, reduction_of
+from rankup.backend.staging import Staging, overlap
+
+# Below this mean size, coalesced tensors are worth copying into one buffer.
+_MOST_TO_PACK = 256 * 1024
+
+
+class Operation(NamedTuple):
+    call: Call
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    run: Callable[[Team, Staging], str]
+    sparse: bool = False
+
+
+class Parts:
+    """One part for each rank: a list of tensors, or consecutive ranges of a single one."""
+
+    def __init__(self, tensors: Tensor | Sequence[Tensor], ranks: int, splits: Sequence[int] = ()) -> None:
+        if isinstance(tensors, Tensor):
+            self.tensors = [tensors]
+            self.counts = _split_counts(tensors, ranks, splits)
+        else:
+            self.tensors = list(tensors)
+            self.counts = [tensor.numel() for tensor in tensors]
+            if len(self.counts) != ranks:
+                raise ValueError(f"expected {ranks} tensors, one for each rank, not {len(self.counts)}")
+        self.dtype = self.tensors[0].dtype
+        if any(tensor.dtype != self.dtype for tensor in self.tensors):
+            raise ValueError("the tensors of a list must have one dtype")
+
+    def require(self, tensor: Tensor, ranks: Sequence[int]) -> None:
+        """Check that `tensor` is like the parts of these `ranks`."""
+        for rank in ranks:
+            if (tensor.numel(), tensor.dtype) != (self.counts[rank], self.dtype):
+                raise ValueError(
+                    f"the part for rank {rank} has {self.counts[rank]} elements of {self.dtype}, "
+                    f"but this rank's tensor has {tensor.numel()} of {tensor.dtype}"
+                )
+
+    def signature(self) -> tuple[tuple[int, Any], ...]:
+        even = min(self.counts) == max(self.counts)
+        return tuple((count, self.dtype) for count in (self.counts[:1] if even else self.counts))
+
+    def views(self, stage: Callable[[Tensor], memoryview]) -> list[memoryview]:
+        if len(self.tensors) > 1:
+            return [stage(tensor) for tensor in self.tensors]
+        return cut(stage(self.tensors[0]), [count * self.dtype.itemsize for count in self.counts])
+
+
+def _split_counts(tensor: Tensor, ranks: int, splits: Sequence[int]) -> list[int]:
+    if not splits:
+        if tensor.numel() % ranks:
+            raise ValueError(f"a tensor of {tensor.numel()} elements does not divide among {ranks} ranks")
+        return [tensor.numel() // ranks] * ranks
+    if len(splits) != ranks or min(splits) < 0 or not tensor.dim() or sum(splits) != len(tensor):
+        raise ValueError(
+            f"split sizes {list(splits)} do not divide dimension 0 of {list(tensor.shape)} among {ranks} ranks"
+        )
+    return [int(rows) * math.prod(tensor.shape[1:]) for rows in splits]
+
+
+def barrier() -> Operation:
+    def run(team: Team, staging: Staging) -> str:
+        opening.agree(team)
+        return opening.name(team)
+
+    return Operation(call_of("barrier"), (), (), run)
+
+
+def all_reduce(tensor: Tensor, op: Any, ranks: int) -> Operation:
+    reduction = reduction_of(op, tensor.dtype, ranks)
+
+    def run(team: Team, staging: Staging) -> str:
+        return _all_reduce(team, staging.updates(tensor), reduction)
+
+    tensors = [tensor]
+    return Operation(
+        call_of("all_reduce", ((tensor.numel(), tensor.dtype),), reduction.name), tensors, tensors, run
+    )
+
+
+def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Operation:
+    if not tensors:
+        raise ValueError("expected at least one tensor")
+    reductions = [reduction_of(op, tensor.dtype, ranks) for tensor in tensors]
+
+    def run(team: Team, staging: Staging) -> str:
+        views = [staging.updates(tensor) for tensor in tensors]
+        sizes = [len(view) for view in views]
+        if sum(sizes) > _MOST_TO_PACK * len(sizes) or len({tensor.dtype for tensor in tensors}) > 1:
+            return _names([_all_reduce(team, *each) for each in zip(views, reductions, strict=True)])
+        packed = memoryview(bytearray().join(views))
+        algorithm = _all_reduce(team, packed, reductions[0])
+        for view, result in zip(views, cut(packed, sizes), strict=True):
+            view[:] = result
+        return algorithm
+
+    signature = tuple((tensor.numel(), tensor.dtype) for tensor in tensors)
+    return Operation(call_of("all_reduce_coalesced", signature, reductions[0].name), tensors, tensors, run)
+
+
+def _all_reduce(team: Team, data: memoryview, reduction: Reduction) -> str:
+    scaled = reduction.scaled(data)
+    algorithm = reduce_bytes(team, scaled, reduction.combine)
+    if scaled is not data:
+        data[:] = scaled
+    reduction.finish(data)
+    return algorithm
+
+
+def broadcast(tensor: Tensor, root: int, global_root: int) -> Operation:
+    def run(team: Team, staging: Staging) -> str:
+        return rooted.broadcast(
+            team, staging.reads(tensor) if team.rank == root else staging.writes(tensor), root
+        )
+
+    call = call_of("broadcast", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
+    return Operation(call, [tensor], [tensor], run)
+
+
+def reduce(tensor: Tensor, op: Any, ranks: int, root: int, global_root: int) -> Operation:
+    reduction = reduction_of(op, tensor.dtype, ranks)
+
+    def run(team: Team, staging: Staging) -> str:
+        data = staging.updates(tensor) if team.rank == root else staging.reads(tensor)
+        scaled = reduction.scaled(data)
+        algorithm = rooted.reduce(team, scaled, root, reduction.combine)
+        if team.rank == root:
+            if scaled is not data:
+                data[:] = scaled
+            reduction.finish(data)
+        return algorithm
+
+    call = call_of("reduce", ((tensor.numel(), tensor.dtype),), f"{reduction.name}, root {global_root}")
+    return Operation(call, [tensor], [tensor], run)
+
+
+def all_gather(pairs: Sequence[tuple[Parts, Tensor]], rank: int) -> Operation:
+    """Several `pairs` of output and input make a coalesced call."""
+    for parts, tensor in pairs:
+        parts.require(tensor, [rank])
+
+    def run(team: Team, staging: Staging) -> str:
+        return _names(
+            [gather_bytes(team, staging.reads(own), parts.views(staging.writes)) for parts, own in pairs]
+        )
+
+    signature = tuple(entry for parts, _ in pairs for entry in parts.signature())
+    outputs = [tensor for parts, _ in pairs for tensor in parts.tensors]
+    return Operation(
+        call_of(_coalesced("all_gather", pairs), signature), [own for _, own in pairs], outputs, run
+    )
+
+
+def reduce_scatter(pairs: Sequence[tuple[Tensor, Parts]], op: Any, rank: int, ranks: int) -> Operation:
+    """Several `pairs` of output and input make a coalesced call."""
+    name = _coalesced("reduce_scatter", pairs)
+    for tensor, parts in pairs:
+        parts.require(tensor, [rank])
+    reductions = [reduction_of(op, tensor.dtype, ranks) for tensor, _ in pairs]
+
+    def run(team: Team, staging: Staging) -> str:
+        algorithms = []
+        for (tensor, parts), reduction in zip(pairs, reductions, strict=True):
+            out = staging.writes(tensor)
+            inputs = [reduction.scaled(view) for view in parts.views(staging.reads)]
+            # The output may lie inside the input, where it could overwrite what is yet to be sent.
+            result = memoryview(bytearray(len(out))) if _overlap([tensor], parts.tensors) else out
+            algorithms.append(scatter_sums(team, inputs, result, reduction.combine))
+            if result is not out:
+                out[:] = result
+            reduction.finish(out)
+        return _names(algorithms)
+
+    signature = tuple(entry for _, parts in pairs for entry in parts.signature())
+    inputs = [tensor for _, parts in pairs for tensor in parts.tensors]
+    return Operation(call_of(name, signature, reductions[0].name), inputs, [own for own, _ in pairs], run)
+
+
+def gather(parts: Parts | None, tensor: Tensor, root: int, global_root: int) -> Operation:
+    """Only the root has `parts`."""
+    if parts:
+        parts.require(tensor, range(len(parts.counts)))
+
+    def run(team: Team, staging: Staging) -> str:
+        return rooted.gather(team, staging.reads(tensor), parts.views(staging.writes) if parts else [], root)
+
+    call = call_of("gather", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
+    return Operation(call, [tensor], parts.tensors if parts else [], run)
+
+
+def scatter(tensor: Tensor, parts: Parts | None, root: int, global_root: int) -> Operation:
+    """Only the root has `parts`."""
+    if parts:
+        parts.require(tensor, range(len(parts.counts)))
+
+    def run(team: Team, staging: Staging) -> str:
+        return rooted.scatter(team, parts.views(staging.reads) if parts else [], staging.writes(tensor), root)
+
+    call = call_of("scatter", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
+    return Operation(call, parts.tensors if parts else [], [tensor], run)
+
+
+def all_to_all(outputs: Parts, inputs: Parts) -> Operation:
+    if outputs.dtype != inputs.dtype:
+        raise ValueError(f"the input is {inputs.dtype}, but the output is {outputs.dtype}")
+
+    def run(team: Team, staging: Staging) -> str:
+        sent = inputs.views(staging.reads)
+        if _overlap(outputs.tensors, inputs.tensors):
+            sent = [memoryview(bytes(view)) for view in sent]
+        return transpose_bytes(team, sent, outputs.views(staging.writes))
+
+    dtype = str(inputs.dtype).removeprefix("torch.")
+    # The sizes differ from rank to rank by right, so they are in the words but not in the digest.
+    text = f"all_to_all({dtype}, sending {inputs.counts}, expecting {outputs.counts})"
+    call = Call("all_to_all", call_of("all_to_all", (), dtype).digest, text)
+    return Operation(call, inputs.tensors, outputs.tensors, run)
+
+
+def _overlap(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    return any(overlap(output, tensor) for output in outputs for tensor in inputs)
+
+
+def _coalesced(name: str, pairs: Sequence[object]) -> str:
+    if not pairs:
+        raise ValueError("expected at least one tensor")
+    return name if len(pairs) == 1 else f"{name}_coalesced"
+
+
+def _names(algorithms: list[str]) -> str:
+    return algorithms[0] if len(algorithms) == 1 else ", ".join(dict.fromkeys(algorithms))

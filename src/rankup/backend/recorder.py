@@ -1,0 +1,112 @@
+"""The latest calls of each group, in the shape of torch's Flight Recorder, for a watcher in another thread.
+
+Recording appends one tuple. All the formatting is left to `dump`, and neither side takes a lock.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from rankup.backend.calls import Call
+
+_KEPT = 256
+_recorders: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()
+# Where c10d's names for dtypes, which the Flight Recorder prints, are not just capitalised.
+_SCALAR_TYPES = {
+    "float32": "Float",
+    "float64": "Double",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "uint8": "Byte",
+    "int8": "Char",
+    "int16": "Short",
+    "int32": "Int",
+    "int64": "Long",
+    "complex64": "ComplexFloat",
+    "complex128": "ComplexDouble",
+}
+
+# The collective's number, the message's number or 0, the name, the inputs' shapes and dtypes, and the time.
+_Entry = tuple[int, int, str, list[tuple[Sequence[int], "torch.dtype"]], int]
+
+
+class Recorder:
+    def __init__(self, name: str, rank: int, ranks: Sequence[int]) -> None:
+        self.name = name
+        self.description = ""
+        self.enqueued = self.started = self.completed = 0
+        self._rank = rank
+        self._ranks = list(ranks)
+        self._entries: deque[_Entry] = deque(maxlen=_KEPT)
+        self._open_messages: set[int] = set()
+        _recorders[id(self)] = self
+
+    def collective_enqueued(self, call: Call, inputs: Sequence[torch.Tensor]) -> int:
+        """Return its number, which counts from 1."""
+        number = self.enqueued + 1
+        self._entries.append((number, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()))
+        self.enqueued = number
+        return number
+
+    def message_posted(self, number: int, call: Call, tensor: torch.Tensor, peer: int | None) -> None:
+        arrow = "->" if call.name == "send" else "<-"
+        name = call.name if peer is None else f"{call.name} {self._rank}{arrow}{peer}"
+        self._open_messages.add(number)
+        self._entries.append((self.enqueued, number, name, [(tensor.shape, tensor.dtype)], time.time_ns()))
+
+    def message_ended(self, number: int) -> None:
+        self._open_messages.discard(number)
+
+    def close(self) -> None:
+        _recorders.pop(id(self), None)
+
+    def config(self) -> dict[str, str]:
+        return {"name": self.name, "desc": self.description, "ranks": str(self._ranks)}
+
+    def status(self) -> dict[str, int]:
+        return {
+            "last_enqueued_collective": self.enqueued,
+            "last_started_collective": self.started,
+            "last_completed_collective": self.completed,
+        }
+
+    def entries(self) -> list[dict[str, Any]]:
+        found = []
+        for collective, message, name, inputs, created in self._entries.copy():
+            retired = message not in self._open_messages if message else collective <= self.completed
+            dtypes = [str(dtype).removeprefix("torch.") for _, dtype in inputs]
+            found.append(
+                {
+                    "process_group": [self.name, self.description],
+                    "collective_seq_id": collective,
+                    "p2p_seq_id": message,
+                    "is_p2p": bool(message),
+                    "profiling_name": f"rankup:{name}",
+                    "input_sizes": [list(shape) for shape, _ in inputs],
+                    "input_dtypes": [_SCALAR_TYPES.get(dtype, dtype.capitalize()) for dtype in dtypes],
+                    "time_created_ns": created,
+                    "state": "completed" if retired else "scheduled",
+                    "retired": retired,
+                }
+            )
+        return found
+
+
+def dump(with_entries: bool) -> dict[str, Any]:
+    """The state of this process's groups. `pg_config` and `pg_status` are both keyed by the group's name."""
+    recorders = [recorder for reference in _recorders.valuerefs() if (recorder := reference())]
+    state: dict[str, Any] = {
+        "pg_config": {recorder.name: recorder.config() for recorder in recorders},
+        "pg_status": {recorder.name: recorder.status() for recorder in recorders},
+    }
+    if with_entries:
+        entries = [entry for recorder in recorders for entry in recorder.entries()]
+        state["entries"] = sorted(entries, key=lambda entry: entry["time_created_ns"])
+    return state

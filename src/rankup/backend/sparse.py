@@ -1,0 +1,57 @@
+"""All-reduce of a sparse COO tensor, as DDP needs for the gradients of sparse embeddings.
+
+Every rank gathers all ranks' entries, and adds them up in the same order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from rankup.backend.algorithms.all_gather import all_gather
+from rankup.backend.algorithms.opening import Disagreement
+from rankup.backend.algorithms.team import Team
+from rankup.backend.calls import call_of
+from rankup.backend.operations import Operation
+from rankup.backend.reduction import reduction_of
+from rankup.backend.staging import Staging, bytes_of
+
+
+def all_reduce(tensor: torch.Tensor, op: Any, ranks: int) -> Operation:
+    name = reduction_of(op, tensor.dtype, ranks).name
+    if name != "sum":
+        raise ValueError(f"sparse all_reduce supports only ReduceOp.SUM, not {name.upper()}")
+    sparse_dim = tensor.sparse_dim()
+
+    def run(team: Team, staging: Staging) -> str:
+        copier = staging.devices.get(tensor.device)
+        ordered = copier.ordered if copier else contextlib.nullcontext
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            with ordered():
+                own = tensor.detach().cpu().coalesce()
+            count = torch.tensor([len(own.values())], device="cpu")
+            counts = _concatenate(team, count, [1] * ranks).tolist()
+            if not all(0 <= each <= tensor.shape[:sparse_dim].numel() for each in counts):
+                raise Disagreement
+            indices = _concatenate(team, own.indices().t(), counts).t()
+            values = _concatenate(team, own.values(), counts)
+            total = torch.sparse_coo_tensor(
+                indices, values, tensor.shape, device="cpu", check_invariants=True
+            )
+            with ordered():
+                tensor.copy_(total.coalesce().to(tensor.device))
+        return "all-gather of the entries"
+
+    detail = f"sparse {list(tensor.shape)} with sparse_dim {sparse_dim}, sum"
+    return Operation(
+        call_of("all_reduce", ((tensor.numel(), tensor.dtype),), detail), [tensor], [tensor], run, sparse=True
+    )
+
+
+def _concatenate(team: Team, rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    own = rows.contiguous()
+    gathered = own.new_empty((sum(counts), *own.shape[1:]))
+    all_gather(team, bytes_of(own), [bytes_of(part) for part in torch.split(gathered, counts)])
+    return gathered

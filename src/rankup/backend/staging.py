@@ -1,0 +1,100 @@
+"""Gives the algorithms a tensor's elements as flat host memory, and puts the results back.
+
+A contiguous CPU tensor is used where it lies. Any other is copied.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from rankup.backend.cuda import DeviceCopier
+
+# Not `Tensor.numpy()`: that makes the storage unresizable for good, and FSDP frees memory by resizing it.
+_Anywhere = ctypes.c_ubyte * (1 << 48)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor. It keeps the tensor alive."""
+    size, address = tensor.nbytes, tensor.data_ptr()
+    if not size:
+        return memoryview(bytearray())
+    if not address:
+        raise ValueError("rankup cannot communicate a tensor whose storage was freed")
+    memory = _Anywhere.from_address(address)
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")[:size]
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors that are used where they lie have bytes in common."""
+    start, other = first.data_ptr(), second.data_ptr()
+    return start < other + second.nbytes and other < start + first.nbytes
+
+
+class Staging:
+    """The tensors of one operation. Make it in the caller's thread, which knows the current stream."""
+
+    __slots__ = ("_results", "devices")
+
+    def __init__(self, tensors: Iterable[torch.Tensor], sparse: bool = False) -> None:
+        self.devices: dict[torch.device, DeviceCopier] = {}
+        self._results: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for tensor in tensors:
+            if tensor.layout is not torch.strided and not sparse:
+                raise ValueError(f"rankup supports {tensor.layout} only as sparse COO, in all_reduce")
+            if not tensor.is_cpu and tensor.device not in self.devices:
+                if not tensor.is_cuda:
+                    raise ValueError(f"rankup supports CPU and CUDA tensors, not {tensor.device}")
+                from rankup.backend.cuda import DeviceCopier
+
+                self.devices[tensor.device] = DeviceCopier(tensor.device)
+
+    def reads(self, tensor: torch.Tensor) -> memoryview:
+        return bytes_of(tensor if _is_flat(tensor) else self._copy(tensor, read=True, write=False))
+
+    def writes(self, tensor: torch.Tensor) -> memoryview:
+        return bytes_of(tensor if _is_flat(tensor) else self._copy(tensor, read=False, write=True))
+
+    def updates(self, tensor: torch.Tensor) -> memoryview:
+        return bytes_of(tensor if _is_flat(tensor) else self._copy(tensor, read=True, write=True))
+
+    def finish(self) -> None:
+        """Copy the results into the tensors that could not be used where they lie."""
+        for tensor, host in self._results:
+            # Inference mode may write to every kind of tensor, and keeps the copy out of autograd.
+            with torch.inference_mode():
+                if copier := self.devices.get(tensor.device):
+                    copier.upload(host, tensor.data)
+                else:
+                    tensor.data.copy_(host)
+
+    def _copy(self, tensor: torch.Tensor, read: bool, write: bool) -> torch.Tensor:
+        copier = self.devices.get(tensor.device)
+        with torch.inference_mode():
+            host = (
+                copier.host_like(tensor)
+                if copier
+                else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            )
+            if read and copier:
+                copier.download(tensor, host)
+            elif read:
+                host.copy_(tensor)
+        if write:
+            self._results.append((tensor, host))
+        return host
+
+
+def _is_flat(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )

@@ -1,0 +1,50 @@
+"""The interface of a transport."""
+
+from __future__ import annotations
+
+import abc
+import socket
+
+
+class LinkClosed(Exception):
+    """The peer closed its end, or broke the protocol."""
+
+    def __init__(self, peer: int) -> None:
+        super().__init__(peer)
+        self.peer = peer
+
+
+class Link(abc.ABC):
+    """A byte stream to the rank `peer` of the group. Data moves in pieces of at most `piece` bytes."""
+
+    shares_memory = False
+
+    def __init__(self, peer: int, connection: socket.socket, piece: int, description: str) -> None:
+        connection.setblocking(False)
+        self.peer = peer
+        self.connection = connection
+        self.piece = piece
+        self.description = description
+
+    @abc.abstractmethod
+    def write(self, data: memoryview) -> int:
+        """Send the start of `data`, and return how many bytes went: 0 if the link is full."""
+
+    @abc.abstractmethod
+    def read(self, into: memoryview) -> int:
+        """Fill the start of `into`, and return how many bytes came: 0 if none are there."""
+
+    @abc.abstractmethod
+    def borrow(self, size: int) -> memoryview | None:
+        """The next piece, of `size` bytes, once all of it is there. It is valid until `release`."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """Move past the borrowed piece."""
+
+    @abc.abstractmethod
+    def events(self, writing: bool) -> int:
+        """What to poll `connection` for before the next write or read; 0 if there is no need to wait."""
+
+    def close(self) -> None:
+        self.connection.close()

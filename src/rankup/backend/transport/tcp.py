@@ -1,0 +1,53 @@
+"""A link over a connected stream socket: direct TCP, or the relay."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import socket
+
+from rankup.backend.transport.link import Link, LinkClosed
+
+# A piece is reduced straight after the kernel has copied it, so it should fit the L2 cache.
+PIECE = 256 * 1024
+
+
+class TcpLink(Link):
+    def __init__(self, peer: int, connection: socket.socket, description: str) -> None:
+        super().__init__(peer, connection, PIECE, description)
+        with contextlib.suppress(OSError):  # The relay's end may be a Unix socket.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._landing = memoryview(b"")
+        self._landed = 0
+
+    def write(self, data: memoryview) -> int:
+        try:
+            return self.connection.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            raise LinkClosed(self.peer) from None
+
+    def read(self, into: memoryview) -> int:
+        try:
+            count = self.connection.recv_into(into)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            count = 0
+        if not count:
+            raise LinkClosed(self.peer)
+        return count
+
+    def borrow(self, size: int) -> memoryview | None:
+        if len(self._landing) < size:
+            self._landing = memoryview(bytearray(size))
+        if self._landed < size:
+            self._landed += self.read(self._landing[self._landed : size])
+        return self._landing[:size] if self._landed == size else None
+
+    def release(self) -> None:
+        self._landed = 0
+
+    def events(self, writing: bool) -> int:
+        return select.POLLOUT if writing else select.POLLIN

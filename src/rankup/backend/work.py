@@ -1,0 +1,109 @@
+"""The handle of an operation."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+_state = threading.Lock()
+
+
+class Work(dist.Work):
+    def __init__(
+        self, outputs: Sequence[torch.Tensor], block: Callable[[Work, float | None], None] | None
+    ) -> None:
+        """`block(work, seconds)` waits for the end or raises; None is for an operation that has ended."""
+        super().__init__()
+        self.source = -1
+        self._outputs = list(outputs)
+        self._block = block
+        self._done = block is None
+        self._error: BaseException | None = None
+        self._promise: Future[None] | None = None
+        if block is not None:
+            self._running = threading.Lock()
+            self._running.acquire()
+
+    @classmethod
+    def of_all(cls, works: Sequence[Work]) -> Work:
+        """One handle that ends when all of `works` have."""
+        if not works:
+            return cls([], None)
+
+        def block(whole: Work, seconds: float | None) -> None:
+            for work in works:
+                work.wait(timedelta(seconds=seconds or 0))
+            whole.sleep(None)
+
+        whole = cls([tensor for work in works for tensor in work._outputs], block)
+        remaining = list(works)
+
+        def one_ended(_: object) -> None:
+            if remaining.pop() is works[0]:
+                whole.finish(next((work._error for work in works if work._error), None))
+
+        for work in works:
+            work.get_future().add_done_callback(one_ended)
+        return whole
+
+    def finish(self, error: BaseException | None = None) -> None:
+        with _state:
+            self._error, self._done = error, True
+            promise, self._promise = self._promise, None
+        self._running.release()
+        if promise is not None:
+            promise.set_result(None)
+
+    def sleep(self, seconds: float | None) -> bool:
+        """Wait up to `seconds` for the end, and return whether it came."""
+        limit = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)
+        if not self._done and self._running.acquire(timeout=limit):
+            self._running.release()
+        return self._done
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._block and not self._done:
+            self._block(self, timeout.total_seconds() if timeout and timeout > timedelta() else None)
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return self._done
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._outputs
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Future[list[torch.Tensor]]:
+        with _state:
+            promise = self._promise or Future(devices=list({t.device for t in self._outputs if t.is_cuda}))
+            done = self._done
+            if not done:
+                self._promise = promise
+        if done:
+            promise.set_result(None)
+        # Only a callback that raises gives a future an error that C++, and so DDP, can see.
+        return promise.then(lambda _: self.result())

@@ -23,6 +23,13 @@ Traceback (most recent call last):
     loss.backward()
 RuntimeError: NCCL error: unhandled system error"""
 
+CONTROLS = "\x1b[2J\x1b]0;title\x07\x9b31m\r\x08\x00\x7f\u202e\u2066\u200b\u2028\udcff"
+MARKUP = (
+    "</pre></title></svg>\"'><script>document.title=1</script><img src=x> &amp; {{ 7*7 }} [bold]x[/] "
+    "![a](b) **c** _d_ ~~e~~ `f ``g`` | \\| $h$ @i #1 http://localhost/j"
+    "\n```\n# k\n- l\n1. m\n===\n    n\n> o"
+)
+
 
 def sweep(backends=("gloo", "rankup")):
     def measure(backend, size, speed):
@@ -127,3 +134,7 @@ def with_text(value, text):
         names = [field.name for field in fields(value) if field.name not in fixed]
         return replace(value, **{name: with_text(getattr(value, name), text) for name in names})
     return value
+
+
+def has_control_characters(text):
+    return not text.replace("\n", "").isprintable()

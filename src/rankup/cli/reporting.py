@@ -26,7 +26,7 @@ def add_report_options(parser: argparse.ArgumentParser, *, json: bool = True) ->
         default=[],
         type=_target,
         metavar="FILE",
-        help="write the report, whatever the outcome: .json, .md (a bug report to paste) or .html; repeatable",
+        help="write the report, whatever the outcome: .json, .md (a bug report) or .html; repeatable",
     )
     group.add_argument(
         "--redact", action="store_true", help="replace hosts, users, paths and addresses in the report"

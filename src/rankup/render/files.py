@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import stat
@@ -14,7 +15,7 @@ SUFFIXES = (".json", ".md", ".html")
 
 
 def format_json(report: Report) -> str:
-    """Strict JSON in plain ASCII, so that it is as harmless on a terminal as in a file."""
+    """JSON in plain ASCII, so that it is as harmless on a terminal as in a file."""
     return json.dumps(report.to_dict(), indent=2).replace("\x7f", "\\u007f") + "\n"
 
 
@@ -30,6 +31,8 @@ def check_target(path: Path) -> None:
     if _is_stream(path):
         return
     try:
+        with contextlib.suppress(FileNotFoundError):
+            target.stat()  # The name itself may be too long, or a loop of links.
         draft = _draft_beside(target)
         draft.touch(exist_ok=False)
         draft.unlink()

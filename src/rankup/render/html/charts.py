@@ -37,7 +37,7 @@ def draw(sweep: tables.Sweep) -> list[Chart]:
     x_of = {size: WIDTH * (math.log2(size) - first) / (last - first) for size in sizes}
     charts = (
         _chart("Bus bandwidth, GB/s", sweep, "busbw", x_of, logarithmic=False),
-        _chart("Time, µs (lower is better)", sweep, "time_us", x_of, logarithmic=True),
+        _chart("Time (lower is better)", sweep, "time_us", x_of, logarithmic=True),
     )
     return [chart for chart in charts if chart]
 
@@ -57,6 +57,7 @@ def _chart(
     if not values:
         return None
     ticks = _decades(min(values), max(values)) if logarithmic else _round_steps(max(values))
+    spell = _duration if logarithmic else "{:.4g}".format
 
     def y_of(value: float) -> float:
         at, low, high = (math.log10(each) if logarithmic else each for each in (value, ticks[0], ticks[-1]))
@@ -67,15 +68,20 @@ def _chart(
         x_ticks=[(x, wording.byte_size(size)) for size, x in x_of.items()][
             :: -math.ceil(len(x_of) / _MOST_TICKS)
         ],
-        y_ticks=[(y_of(tick), f"{tick:,.10g}") for tick in ticks],
+        y_ticks=[(y_of(tick), spell(tick)) for tick in ticks],
         curves={
             backend: [
-                Point(x_of[size], y_of(value), f"{backend}, {wording.byte_size(size)}: {value:,.2f}")
+                Point(x_of[size], y_of(value), f"{backend}, {wording.byte_size(size)}: {spell(value)}")
                 for size, value in points.items()
             ]
             for backend, points in series.items()
         },
     )
+
+
+def _duration(microseconds: float) -> str:
+    unit, size = ("s", 1e6) if microseconds >= 1e6 else ("ms", 1e3) if microseconds >= 1e3 else ("µs", 1.0)
+    return f"{microseconds / size:.4g} {unit}"
 
 
 def _decades(low: float, high: float) -> list[float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from rankup.render import tables, wording
@@ -40,25 +41,24 @@ def draw(report: Report) -> Roster | None:
         return None
     blamed = wording.ranks_at_fault(report)
     stages = tables.stages(report.ranks)
-    steps = sorted({stage.step for stage in stages}, reverse=True)
-    # Shade 0 is for the furthest; any rank behind those is at least one shade lighter.
-    shades = {step: -(-index * (_SHADES - 1) // max(len(steps) - 1, 2)) for index, step in enumerate(steps)}
+    # Steps only order the ranks: 2 is not twice as far as 1. So a bar's length is its step's place.
+    steps = sorted({stage.step for stage in stages})
+    lengths = {step: 100 * place / len(steps) for place, step in enumerate(steps, 1)}
+    shades = {
+        step: math.ceil(behind * (_SHADES - 1) / max(len(steps) - 1, 2))
+        for behind, step in enumerate(reversed(steps))
+    }
     bars = [
-        Bar(
-            stage,
-            shades[stage.step],
-            100 * len(stage.ranks) / len(report.ranks),
-            sorted(blamed & {*stage.ranks}),
-        )
+        Bar(stage, shades[stage.step], lengths[stage.step], sorted(blamed.intersection(stage.ranks)))
         for stage in stages
     ]
-    telling = sorted(bars, key=lambda bar: (not bar.at_fault, bar is not bars[0], -bar.percent))[:_MOST_BARS]
+    telling = sorted(bars, key=lambda bar: (not bar.at_fault, bar is not bars[0], -len(bar.stage.ranks)))
     hosts: dict[str, list[Cell]] = {}
     for rank in sorted(report.ranks, key=lambda rank: rank.rank):
         hosts.setdefault(rank.host, []).append(Cell(rank, shades[rank.step], rank.rank in blamed))
     return Roster(
-        bars=sorted(telling, key=lambda bar: bar.stage.step),
-        stages_left_out=len(bars) - len(telling),
+        bars=sorted(telling[:_MOST_BARS], key=lambda bar: bar.stage.step),
+        stages_left_out=len(telling[_MOST_BARS:]),
         hosts=hosts,
         names_fit=len(hosts) <= _MOST_NAMED_HOSTS,
     )

@@ -72,7 +72,8 @@ def family(transport: str) -> int:
 
 
 def draw(report: Report) -> Picture | None:
-    if not report.links:
+    """Without links the picture would only repeat the roster, where there is one."""
+    if not report.links and (not report.ranks or any(rank.phase for rank in report.ranks)):
         return None
     host_of = {end: "" for link in report.links for end in (link.source, link.target)}
     host_of.update((rank.rank, rank.host) for rank in report.ranks)
@@ -99,7 +100,7 @@ def draw(report: Report) -> Picture | None:
 
 
 def _choose(report: Report, host_of: dict[int, str]) -> set[int]:
-    """The ranks to draw: the suspects, then their hosts, then the hosts that those link to, then the first."""
+    """The ranks to draw: the suspects, their hosts, the hosts that those link to, then the first hosts."""
     ends = [end for link in report.links if link.broken for end in (link.source, link.target)]
     blamed = sorted(wording.ranks_at_fault(report) & host_of.keys())
     suspects = list(dict.fromkeys([*ends, *blamed]))[:_MOST_SUSPECTS]

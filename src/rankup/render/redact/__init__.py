@@ -3,7 +3,7 @@
 There are two passes over the report's text. The first learns the names of hosts and users from the places
 where nothing else can stand (`names`). The second replaces them wherever they appear, together with
 whatever has the shape of a path (`paths`) or an address (`addresses`). It is one scan, so an alias is never
-taken for a name. Aliases count up in order of appearance: they hold nothing of what they stand for.
+taken for a name. Aliases count up in order of appearance, so unlike hashes they cannot be reversed.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from rankup.render.redact import addresses, paths
-from rankup.render.redact.names import Aliases, Names
+from rankup.render.redact.names import PUBLIC_SITE, Aliases, Names
 from rankup.report import Report
 
 NOTE = "hosts, users, folders and addresses are aliases; addresses that shared a subnet still do"
@@ -39,11 +39,8 @@ _SECRET = (
     rf"(?P<secret_name>{_SECRET_NAME}=|(?<=-){_SECRET_NAME} +(?!-)|\bBearer )[\"']?[^\s\"',]+[\"']?"
     r"|\b(?:hf_|ghp_|sk-)[A-Za-z0-9_-]{20,}"
 )
-_URL = r"(?P<scheme>\b[a-z]{2,8}://)(?P<login>[^\s/@]{1,200}@)?(?P<site>[\w.-]+)(?P<page>(?::\d+)?/[^\s\"'<>)]*)?"
-_PUBLIC_URL = re.compile(
-    r"https?://(?:(?:[\w-]+\.)*(?:nvidia\.com|pytorch\.org|python\.org|open-mpi\.org|kubernetes\.io)(?![\w.@-])"
-    r"|github\.com/(?:NVIDIA|pytorch|ROCm|aws|open-mpi)/)"
-)
+_URL = r"(?P<scheme>\b[a-z][a-z0-9]{1,7}://)(?P<login>[^\s/@]{1,200}@)?(?P<site>[\w.-]+)(?P<page>(?::\d+)?/[^\s\"'<>)]*)?"
+_PUBLIC_URL = re.compile(rf"https?://(?:{PUBLIC_SITE}(?![\w.@-])|github\.com/(?:NVIDIA|pytorch|ROCm|aws)/)")
 
 
 def redact(report: Report) -> Report:

@@ -25,7 +25,7 @@ _BEFORE_A_VERSION = re.compile(
 # Aliases lie in reserved ranges, so that none is somebody's real address.
 _FIRST_IPV4_NETWORK = 240
 _FIRST_IPV6_NETWORK = 0x3FFF_0000
-_FIRST_HOST = 10
+_KEPT_BITS = 8  # The last byte identifies nobody, and tells a gateway or a broadcast from a host.
 
 
 class Addresses:
@@ -79,11 +79,11 @@ class Addresses:
     def _scramble(self, value: int, bits: int) -> int:
         """Flip each of the low `bits` by a choice that depends only on the bits above it.
 
-        The first address to need a choice makes it so as to come out as `_FIRST_HOST`.
+        The first address to need a choice makes it so that its own bit comes out as 0.
         """
         alias = 0
-        for shift in reversed(range(bits)):
+        for shift in reversed(range(_KEPT_BITS, bits)):
             bit = value >> shift & 1
-            flip = self._flips.setdefault((bits, shift, value >> shift + 1), bit ^ _FIRST_HOST >> shift & 1)
+            flip = self._flips.setdefault((bits, shift, value >> shift + 1), bit)
             alias = alias << 1 | bit ^ flip
-        return alias
+        return alias << _KEPT_BITS | value % 2**_KEPT_BITS

@@ -9,26 +9,33 @@ import socket
 
 from rankup.report import Report
 
+PUBLIC_SITE = r"(?:[\w-]+\.)*(?:nvidia\.com|pytorch\.org|python\.org|open-mpi\.org|kubernetes\.io)"
+
 _NAME = r"[A-Za-z0-9][\w-]{0,62}"
-_HOST = rf"(?<![\w.-])({_NAME}(?:\.{_NAME}){{0,9}})"
+_HOST = rf"(?<![\w.%-])({_NAME}(?:\.{_NAME}){{0,9}})"
 _HOSTS = r"([\w.:,-]+)"
-_HOST_SETTING = r"(?i:master[_-]addr(?:ess)?|main_process_ip|rdzv[_-]endpoint|host_?name|hostid|comm_id|node_?(?:name|list))"
+_HOST_SETTING = (
+    r"(?i:master[_-]addr(?:ess)?|main_process_ip|rdzv[_-]endpoint|host_?name|hostid|comm_id"
+    r"|node_?(?:name|list))"
+)
+_NOT_A_SYMBOL = r"(?!plt|GLIBC|CXXABI|sha256|0x)"
 _HOST_SIGNS = [
     re.compile(sign)
     for sign in (
         rf"{_HOST}:\d+:\d+ \[\d+\] ",  # NCCL's prefix
         rf"{_HOST}<\d{{2,5}}>",  # NCCL's peers
-        rf"\bnccl\.([\w.-]{{1,200}}?)\.\d+\.log",
+        r"\bnccl\.([\w.-]{1,200}?)\.\d+\.log",
         rf"\[{_HOST}\]:\d+",  # c10d and Gloo
         rf"(?:to|of|at) \({_HOST}, \d{{2,5}}\)",
         rf"\[{_HOST}:\d{{3,}}(?::\d+:\d+)?\]",  # Open MPI and UCX
+        rf"\[{_HOST}:\d+\]:",  # torchrun's prefix, with the host as its role
         rf"(?m:\b[Hh]ost(?: +:|:) +{_HOST}\s*$)",  # torchrun's and Open MPI's summaries
         rf"\bnode '{_HOST}_\d+_\d+'",  # torch elastic
         rf"\bon node {_HOST} exited",
         rf"\bsrun: error: {_HOST}: task",
         rf"\bON {_HOST} CANCELLED",
-        rf"\b[a-z]{{2,8}}://(?:[^\s/@]{{1,200}}@)?{_HOST}",
-        rf"\w@(?=[A-Za-z]){_HOST}",
+        rf"\b[a-z][a-z0-9]{{1,7}}://(?:[^\s/@]{{1,200}}@)?{_HOST}",
+        rf"\w@{_NOT_A_SYMBOL}(?=[A-Za-z]){_HOST}",
         rf"{_HOST_SETTING}[\"']?(?:=|: +)[\"']?{_HOSTS}",
         rf"(?:-{_HOST_SETTING}|_master_addr|--hosts?|(?<= )-H)[ =]{_HOSTS}",
         r"\b(ip(?:-\d{1,3}){4})\b",  # EC2
@@ -39,7 +46,7 @@ _USER_SIGNS = [
     re.compile(sign)
     for sign in (
         r"[/\\](?:home\d?|homes|[Uu]sers)[/\\](\w[\w.-]*)",
-        r"(?<![\w.+-])([A-Za-z][\w.+-]{0,63})@[A-Za-z0-9]",
+        rf"(?<![\w.+-])([A-Za-z][\w.+-]{{0,63}})@{_NOT_A_SYMBOL}[A-Za-z0-9]",
         r"(?:USER|USERNAME|LOGNAME|\buser|\busername)=(\w[\w.-]*)",
         r"[(,] ?(?:user|owner) (\w[\w.-]*)[,)]",
         r"\b(?:of|by) user (\w[\w-]*)",
@@ -50,7 +57,8 @@ _DOMAIN = r"(?:\.[A-Za-z][A-Za-z0-9-]*){2,}"
 # Names that say nothing about their owner, and that are everyday words in a log or in advice.
 _ANONYMOUS = frozenset(
     """localhost localhost.localdomain root user admin host hostname node master worker server client rank
-    gpu cpu cuda nccl gloo torch rankup python train test main job data none unknown the""".split()  # noqa: SIM905
+    gpu cpu cuda nccl gloo torch pytorch nvidia ray slurm mpi docker ubuntu rankup python train test main job
+    data dev app nobody none unknown the""".split()  # noqa: SIM905
 )
 
 
@@ -85,7 +93,8 @@ class Names:
         for sign in _HOST_SIGNS:
             for hosts in sign.findall(labelled):
                 for host in hosts.split(","):
-                    if not _FILE_NAME.search(name := host.partition(":")[0].rstrip(".")):
+                    name = host.partition(":")[0].rstrip(".")
+                    if not _FILE_NAME.search(name) and not re.fullmatch(rf"{PUBLIC_SITE}|github\.com", name):
                         self._add_host(name)
         for sign in _USER_SIGNS:
             for user in sign.findall(labelled):

@@ -27,7 +27,8 @@ _PUBLIC = re.compile(
     | ^/opt/(?:conda(?!/envs)|pytorch|nvidia|amazon|hpcx|mellanox|rocm[^/]*)(?![^/])
     | ^(?:torch|rankup|gloo|cupy|accelerate|deepspeed|transformers|lightning|multiprocessing)/
     | ^(?![/~$.]|\w:).*\.(?:cc?|cpp|cuh?|h|hpp)$
-    | (?<![^/\\])(?:(?:site|dist)-packages|lib(?:64)?/python\d[\d.]*t?|torch/(?:csrc|lib|distributed)|third_party/gloo)(?![^/\\])
+    | (?<![^/\\])(?:(?:site|dist)-packages|lib(?:64)?/python\d[\d.]*t?)(?![^/\\])
+    | (?<![^/])(?:torch/(?:csrc|lib|distributed)|third_party/gloo)(?![^/])
     """,
     re.VERBOSE,
 )

@@ -1,0 +1,30 @@
+import sys
+
+WORK = """
+from rankup.render.progress import progress
+with progress("Scanning") as update:
+    update(1, 4, "job\\x1b[2J.log " + "x" * 200)
+    input()
+    update(7, None, "a pipe")
+    input()
+    raise SystemExit("stopped")
+"""
+
+
+def test_progress_is_live_inert_and_erased(on_terminal):
+    terminal = on_terminal(sys.executable, "-c", WORK, columns=70)
+    terminal.wait_for("Scanning  [=====               ]  25%")
+    terminal.type("\n")
+    terminal.wait_for("a pipe")
+    terminal.type("\n")
+    output = terminal.output()
+    assert r"job\x1b[2J.log" in output
+    assert "x" * 30 not in output
+    assert output.endswith("\r\x1b[Kstopped\n")
+
+
+def test_progress_is_silent_when_piped(start):
+    script = WORK.replace("input()", "__import__('time').sleep(0.2)")
+    process = start(sys.executable, "-c", script)
+    process.wait()
+    assert process.output == "stopped\n"

@@ -52,7 +52,7 @@ _IfAddrs._fields_ = (
     ("netmask", ctypes.c_void_p),
 )
 # Where the address lies in sockaddr_in and sockaddr_in6, and its length.
-_SOCKADDR = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
+_SOCKADDR: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
 
 
 def read() -> tuple[Interface, ...]:
@@ -67,7 +67,7 @@ def read() -> tuple[Interface, ...]:
         while link:
             entry = link.contents
             link = entry.next
-            family = ctypes.c_ushort.from_address(entry.address).value if entry.address else None
+            family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
             if family in _SOCKADDR and entry.netmask:
                 offset, length = _SOCKADDR[family]
                 address = ipaddress.ip_address(ctypes.string_at(entry.address + offset, length))

@@ -1,0 +1,70 @@
+"""`rankup check`: the preflight alone."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from dataclasses import replace
+
+from rankup.cli import reporting
+from rankup.launch import flags
+
+_EXAMPLES = """\
+examples:
+  rankup check                        this machine, with a rank for each GPU
+  rankup check --backend gloo --json
+  rankup check --nnodes 2 --node-rank 0 --master-addr node0 --nproc-per-node 8
+                                      on each node, with its own --node-rank
+  srun rankup check --report check.html
+
+Nothing is changed. A remedy marked as verified has passed the same all-reduce; 'rankup run' applies it.
+Exit status: 0 if the job can run as it is, 1 if not, 2 for a wrong call."""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rankup check",
+        description="Tests the hosts, the network and a real all-reduce. After a failure, it finds the\n"
+        "smallest set of settings that works.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--backend",
+        choices=("nccl", "gloo", "rankup"),
+        help="the backend to test (default: gloo, and nccl where there are GPUs)",
+    )
+    parser.add_argument(
+        "--min-busbw", type=float, metavar="GB/S", help="refuse a repair with less bus bandwidth than this"
+    )
+    parser.add_argument(
+        "--no-torch", action="store_true", help="for a job without torch: leave out the all-reduce"
+    )
+    reporting.add_report_options(parser)
+    flags.add_layout_options(parser)
+    flags.add_passing_options(parser)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = build_parser().parse_args(argv)
+
+    from rankup.launch.layout import find_layout
+    from rankup.preflight import session
+    from rankup.render.progress import progress
+    from rankup.render.terminal import inert
+
+    layout = find_layout(args)
+    if layout.max_nodes == layout.nproc == 1 and not flags.setting(args, "nproc_per_node"):
+        # torchrun's default of one rank would test no link at all.
+        layout = replace(layout, nproc=session.default_ranks())
+    with progress("Checking") as update:
+        report = session.check(
+            backend=args.backend,
+            min_busbw=args.min_busbw,
+            probe_torch=not args.no_torch,
+            layout=layout,
+            say=lambda text: print(f"rankup: {inert(text)}", file=sys.stderr, flush=True),
+            progress=update,
+        )
+    return reporting.deliver(report, args)

@@ -1,0 +1,145 @@
+"""One node's part in the preflight: it carries out node 0's orders, and nothing but those."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rankup import records
+from rankup.host import interfaces, libnccl, limits, survey
+from rankup.preflight import cache, changes, echo
+from rankup.preflight.orders import Answer, Call, Calls, Introduction, Listener, Order, Trial
+from rankup.preflight.prober import ProbeError, Prober
+from rankup.wire.team import Team
+
+_POLL_SECONDS = 0.2
+_CALLS_AT_ONCE = 32
+_OWN_DESCRIPTORS = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked of this node. `proving` is for `check`, which has no job to put at risk."""
+
+    backend: str | None
+    fix: bool
+    min_busbw: float | None
+    use_cache: bool
+    probe_torch: bool
+    python: str
+    proving: bool = False
+
+
+class Agent:
+    def __init__(self, team: Team, options: Options, say: Callable[[str], None]) -> None:
+        self._team, self._options, self._say = team, options, say
+        self._prober: Prober | None = None
+        self._server: echo.EchoServer | None = None
+        self._interfaces: tuple[interfaces.Interface, ...] = ()
+        self._job_limits = {name: limits.read(name) for name in limits.RESOURCES}
+        # A limit that starves the job must not starve its diagnosis.
+        files = self._job_limits["nofile"]
+        self._set_descriptor_limit(max(files.soft, min(files.hard, _OWN_DESCRIPTORS)))
+
+    def obey(self, order: Order) -> Answer:
+        """A failure costs only the check that gave the order."""
+        try:
+            part = order.parts[self._team.index if len(order.parts) > 1 else 0]
+            return Answer(self._steps()[order.step](part))
+        except ProbeError as error:
+            return Answer(error=str(error))
+        except Exception as error:
+            return Answer(error=f"{type(error).__name__}: {error}"[:300])
+
+    def accept(self, wanted: changes.Changes) -> tuple[dict[str, str | None], dict[int, int]]:
+        """The variables and the soft limits for `wanted`, if all of it is allowed."""
+        wanted.validate({interface.name for interface in self._interfaces})
+        return dict(wanted.env), {
+            limits.RESOURCES[name]: limits.for_setrlimit(changes.raised(name, self._job_limits[name]))
+            for name in wanted.limits
+        }
+
+    def close(self) -> None:
+        self._stop_listening()
+        if self._prober:
+            self._prober.close()
+            self._team.route_store(0)
+        self._set_descriptor_limit(self._job_limits["nofile"].soft)
+
+    def _steps(self) -> dict[str, Callable[[Any], object]]:
+        return {
+            "survey": lambda _: self._introduce(),
+            "import": lambda _: bool(self._probe()),
+            "runtime": lambda _: self._probe().runtime(),
+            "init alone": lambda _: libnccl.init_alone(),
+            "listen": lambda part: self._listen(records.decode(str, part)),
+            "dial": lambda part: self._dial(records.decode(Calls, part)),
+            "start": lambda part: self._start(records.decode(Trial, part)),
+            "poll": lambda _: self._probe().poll(_POLL_SECONDS),
+            "stop": lambda part: self._probe().stop(records.decode(bool, part)),
+            "say": lambda part: self._say(records.decode(str, part)),
+        }
+
+    def _introduce(self) -> Introduction:
+        options = self._options
+        if options.probe_torch and (not options.use_cache or (self._team.leads and cache.is_empty())):
+            # No trial can be spared, so let torch import while NVML wakes up. A failure shows again later.
+            with contextlib.suppress(OSError):
+                self._probe()
+        found = replace(survey.take(with_gpus=options.backend != "gloo"), nofile=self._job_limits["nofile"])
+        self._interfaces = found.addresses
+        return Introduction(
+            found, self._uplink(), cache.software(options.python), options.fix, options.probe_torch
+        )
+
+    def _uplink(self) -> str:
+        team = self._team
+        peers = [node.address for node in team.nodes[1:]] if team.leads else [team.address[0]]
+        sources = (interfaces.source_toward(peer.removeprefix("::ffff:")) for peer in peers)
+        return next((source for source in sources if source != "::1" and not source.startswith("127.")), "")
+
+    def _probe(self) -> Prober:
+        if self._prober is None:
+            self._prober = Prober(self._options.python)
+            self._team.route_store(self._prober.store_port)
+        return self._prober
+
+    def _listen(self, address: str) -> Listener | None:
+        self._stop_listening()
+        if not address:
+            return None
+        if address not in [interface.address for interface in self._interfaces]:
+            raise ValueError(f"{address!r:.60} is not an address of this node")
+        self._server = echo.EchoServer(address)
+        return self._server.listener
+
+    def _stop_listening(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    def _dial(self, calls: Calls) -> list[Call]:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
+            return list(pool.map(lambda listener: echo.call(listener, calls.second_try), calls.listeners))
+
+    def _start(self, trial: Trial) -> None:
+        team, prober = self._team, self._probe()
+        env, raised = self.accept(trial.changes)
+        env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,NET,P2P,SHM"}
+        if trial.relay:
+            env |= team.relay_env()
+        if trial.diagnose:
+            env["NCCL_RUN_DIAGNOSTICS"] = "1"
+        inherited = {resource.RLIMIT_NOFILE: limits.for_setrlimit(self._job_limits["nofile"].soft)}
+        store = ("127.0.0.1", prober.store_port) if team.leads else team.address
+        world = sum(node.nproc for node in team.nodes)
+        prober.start(trial, team.nodes[team.index].ranks, world, store, env, inherited | raised)
+
+    def _set_descriptor_limit(self, soft: int) -> None:
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limits.for_setrlimit(soft), hard))

@@ -1,0 +1,107 @@
+"""Remembers passed trials, so that a job that is started again does not import torch twice.
+
+Only a pass is kept, under a fingerprint of everything that it depended on and that can be read: the boot,
+GPUs, interfaces, limits, settings and libraries of every node. Firewalls and links cannot be read, so the
+network test is never cached.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.machinery
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankup import __version__, records
+from rankup.preflight.orders import Runtime
+from rankup.report import Check, Finding, Measurement
+
+_LIFETIME = 24 * 3600
+_VARIABLES = ("NCCL_", "GLOO_", "TORCH_", "CUDA_", "RANKUP_", "FI_", "OFI_", "UCX_", "LD_", "PYTHONPATH")
+
+
+@dataclass(frozen=True)
+class PassedTrial:
+    checks: tuple[Check, ...]
+    warnings: tuple[Finding, ...]
+    measurement: Measurement | None
+
+
+@dataclass(frozen=True)
+class Pass:
+    """`trials` are by backend."""
+
+    runtimes: tuple[Runtime, ...]
+    trials: Mapping[str, PassedTrial]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(records.encode(value), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def software(python: str) -> str:
+    """Changes with the interpreter, torch, libnccl and the variables that steer them. Empty if unknown."""
+    # The first entry is the folder of whatever started us, which the probe does not search.
+    torch = importlib.machinery.PathFinder.find_spec("torch", sys.path[1:])
+    if python != sys.executable or not torch or not torch.origin:
+        return ""
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+    package = Path(torch.origin).parent
+    folders = [package / "lib", package.parent / "nvidia/nccl/lib"]
+    folders += [Path(folder) for folder in variables.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    files = [
+        python,
+        torch.origin,
+        "/etc/ld.so.cache",
+        *variables.get("LD_PRELOAD", "").replace(":", " ").split(),
+    ]
+    # Installing or removing any package touches its site folder.
+    files += [
+        str(package.parent),
+        *sorted(str(path) for folder in folders for path in folder.glob("libnccl*")),
+    ]
+    return digest([__version__, variables, [(file, _stamp(file)) for file in files]])
+
+
+def recall(fingerprint: str) -> Pass | None:
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        path = _folder() / fingerprint
+        if 0 <= time.time() - path.stat().st_mtime < _LIFETIME:
+            return records.decode(Pass, json.loads(path.read_bytes()))
+    return None
+
+
+def remember(fingerprint: str, result: Pass) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = _folder()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = folder / f"{fingerprint}.{os.getpid()}"
+        draft.write_text(json.dumps(records.encode(result)))
+        draft.replace(folder / fingerprint)
+        for entry in folder.iterdir():
+            if time.time() - entry.stat().st_mtime > _LIFETIME:
+                entry.unlink()
+
+
+def is_empty() -> bool:
+    with contextlib.suppress(OSError, RuntimeError):
+        return not os.listdir(_folder())
+    return True
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rankup", "preflight")
+
+
+def _stamp(file: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,61 @@
+"""Node 0's way to have every agent, its own included, carry out an order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from rankup import records
+from rankup.preflight.agent import Agent
+from rankup.preflight.orders import Answer, Order, Step
+from rankup.preflight.prober import IMPORT_TIMEOUT
+from rankup.wire.team import Team
+
+T = TypeVar("T")
+
+# Each step has a deadline of its own. This one, above the longest of them, is for a node that has frozen.
+ORDER_TIMEOUT = IMPORT_TIMEOUT + 60
+
+
+class NotCheckedError(Exception):
+    """A check could not be made. The message says why."""
+
+
+class Crew:
+    def __init__(
+        self, team: Team, agent: Agent, progress: Callable[[float, float | None, str], None] | None
+    ) -> None:
+        self._team, self._agent, self._progress = team, agent, progress
+        self._steps_shown = 0
+
+    def ask(self, step: Step, kind: type[T], parts: Sequence[object] = (None,)) -> list[T]:
+        """Every node's answer. `parts` has an argument for each node, or one for all."""
+        team = self._team
+        order = records.decode(Order, team.broadcast(Order(step, tuple(parts)), ORDER_TIMEOUT))
+        answers = team.gather(self._agent.obey(order), ORDER_TIMEOUT) or []
+        values = []
+        for node, data in zip(team.nodes, answers, strict=False):
+            try:
+                answer = records.decode(Answer, data)
+                if answer.error:
+                    raise NotCheckedError(f"on {node.hostname}, {answer.error}")
+                values.append(records.decode(kind, answer.value))
+            except records.RecordError as error:
+                raise NotCheckedError(
+                    f"{node.hostname} gave an answer that makes no sense: {error}"
+                ) from None
+        return values
+
+    def tell(self, step: Step, parts: Sequence[object] = (None,)) -> None:
+        anything: Any = Any
+        self.ask(step, anything, parts)
+
+    def say(self, text: str) -> None:
+        """Print a line on every node."""
+        self.tell("say", [text])
+
+    def show(self, text: str) -> None:
+        """Show what is going on, where node 0 has a terminal."""
+        if self._progress:
+            self._progress(self._steps_shown, None, text)
+        self._steps_shown += 1

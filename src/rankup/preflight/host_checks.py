@@ -1,0 +1,237 @@
+"""The checks of one host. Each gives a note, or None where it does not apply."""
+
+from __future__ import annotations
+
+from rankup.host.choice import nccl_list_admits
+from rankup.host.limits import UNLIMITED
+from rankup.host.rdma import Port
+from rankup.preflight.job import Job, Member, in_units, listing
+from rankup.preflight.review import HostCheck, Note, hint, not_checked, ok, warning
+from rankup.report import Remedy
+
+# Less than this cannot hold the batches that DataLoader workers have in flight.
+_LOADER_SHM = 32 << 20
+# A ring on two channels: each rank has one incoming and one outgoing connection on each.
+_NCCL_SHM_PER_RANK = 2 * (9_637_888 + 4096)
+_RDMA_MEMLOCK = 1 << 30
+_MOST_PEERS = 8
+
+
+def descriptors_needed(job: Job) -> int:
+    """The store holds one for each rank, and Gloo one for each peer in each group. The rest is for files."""
+    return 256 + 3 * job.world_size
+
+
+def short_of_descriptors(member: Member, job: Job) -> bool:
+    return member.survey.nofile.soft < descriptors_needed(job)
+
+
+def short_of_memlock(member: Member, job: Job) -> bool:
+    return job.spans_hosts and bool(rdma_in_use(member)) and member.survey.memlock.soft < _RDMA_MEMLOCK
+
+
+def rdma_in_use(member: Member) -> list[Port]:
+    if member.settings.get("NCCL_IB_DISABLE", "0") != "0":
+        return []
+    wanted = member.settings.get("NCCL_IB_HCA", "")
+    ports = member.survey.rdma_ports
+    return [port for port in ports if port.active and nccl_list_admits(wanted, port.device, port.number)]
+
+
+def _descriptors(member: Member, job: Job) -> Note:
+    limit = member.survey.nofile
+    if not short_of_descriptors(member, job):
+        return ok(f"{limit.soft} open files")
+    return warning(
+        "fd-limit",
+        f"a process may open only {limit.soft} files (hard limit {limit.hard}), and this job may need "
+        f"{descriptors_needed(job)}",
+    )
+
+
+def _shared_memory(member: Member, job: Job) -> Note:
+    shm = member.survey.shm
+    if shm is None:
+        return not_checked(member.survey.unread.get("shm", ""))
+    if shm.free < _LOADER_SHM:
+        return warning(
+            "shm-exhausted",
+            f"/dev/shm has only {in_units(shm.free)} free of {in_units(shm.size)}: DataLoader workers, "
+            "which pass every batch through it, would die of a bus error",
+            variant="loader",
+        )
+    return ok("no limit" if shm.size == UNLIMITED else in_units(shm.size))
+
+
+def _settings(member: Member, job: Job) -> Note:
+    config = member.survey.config
+    if "config" in member.survey.unread:
+        return not_checked(member.survey.unread["config"])
+    if config.mistakes:
+        remedy = Remedy("Correct or remove the setting: the library does not complain about it.", kind="fix")
+        return Note("warning", "; ".join(config.mistakes).rstrip("?"), "settings-mismatch", remedy=remedy)
+    return ok(f"{len(config.known)} set" if config.known else "none set")
+
+
+def _driver(member: Member, job: Job) -> Note:
+    nvml = member.survey.nvml
+    if "nvml" in member.survey.unread:
+        return not_checked(member.survey.unread["nvml"])
+    if nvml is None:
+        return warning("invalid-device", "there is no NVIDIA driver")
+    if "mismatch" in nvml.error.lower():
+        return warning("driver-mismatch", f"NVML fails: {nvml.error}", variant="reload")
+    if nvml.error:
+        return warning("gpu-visibility", f"NVML fails: {nvml.error}", variant="nvml")
+    if lost := [f"GPU {index}: {gpu.fault}" for index, gpu in enumerate(nvml.devices) if gpu.fault]:
+        return warning("gpu-fault", f"NVML cannot open {listing(lost)}")
+    return ok(f"{nvml.driver}, for CUDA up to {_cuda_text(nvml.cuda)}")
+
+
+def _gpu_count(member: Member, job: Job) -> Note | None:
+    survey = member.survey
+    if survey.nvml is None or survey.nvml.error:
+        return None
+    ranks, gpus = member.first_gpu + len(member.ranks), len(survey.visible_gpus)
+    if not member.has_enough_gpus:
+        return warning("invalid-device", f"{ranks} ranks need a GPU each, and the job can see {gpus}")
+    return ok(f"{len(member.ranks)} of {gpus} visible")
+
+
+def _libraries(member: Member, job: Job) -> Note:
+    runtime, nvml = member.runtime, member.survey.nvml
+    if runtime.nccl is None:
+        return not_checked("no libnccl was loaded")
+    nccl = runtime.nccl
+    loaded = f"NCCL {nccl.version} {f'from {nccl.path}' if nccl.path else 'inside torch'}"
+    if not (nvml and nvml.cuda):
+        return not_checked(f"{loaded}; the driver's version is unknown")
+    # Within one major release, CUDA runs on older drivers.
+    for what, cuda in ((loaded, nccl.cuda), (f"torch {runtime.torch}", runtime.cuda)):
+        if cuda and int(cuda.partition(".")[0]) > nvml.cuda // 1000:
+            return warning(
+                "driver-mismatch",
+                f"{what} needs CUDA {cuda}, and driver {nvml.driver} goes up to {_cuda_text(nvml.cuda)}",
+            )
+    if runtime.built_for_nccl not in ("", nccl.version):
+        return hint("library-mismatch", f"{loaded} loads, but torch was built with {runtime.built_for_nccl}")
+    return ok(loaded)
+
+
+def _sysfs(member: Member, job: Job) -> Note | None:
+    if not member.survey.devices:
+        return None
+    if "bus" in member.survey.unread:
+        return not_checked(member.survey.unread["bus"])
+    if missing := member.survey.bus.missing:
+        return hint("gpu-visibility", f"/sys does not show the GPU at {listing(missing)}", variant="sysfs")
+    return ok("shows every GPU")
+
+
+def _acs_and_iommu(member: Member, job: Job) -> Note | None:
+    if job.gpu_distances(member) <= {"NVL"}:
+        return None
+    bus = member.survey.bus
+    problems = []
+    if bus.acs_bridges:
+        problems.append(f"PCIe ACS redirects peer-to-peer traffic at {listing(bus.acs_bridges)}")
+    if bus.translated:
+        problems.append("the IOMMU translates the GPUs' addresses")
+    if problems:
+        return hint("p2p-hang", ", and ".join(problems))
+    if bus.missing or "bus" in member.survey.unread:
+        return not_checked("/sys does not show the GPUs")
+    return ok("both are off") if bus.acs_readable else not_checked("the IOMMU is off; only root can read ACS")
+
+
+def _peer_limit(member: Member, job: Job) -> Note | None:
+    gpus = job.gpus_in_use(member)
+    if len(gpus) < 2:
+        return None
+    if len(gpus) <= _MOST_PEERS or job.gpu_distances(member) == {"NVL"}:
+        return ok(f"{len(gpus)} GPUs")
+    detail = f"the job takes {len(gpus)} GPUs, and CUDA allows each {_MOST_PEERS} peers over PCIe"
+    if any(gpu.display_processes for gpu in member.survey.devices):
+        detail += ", of which a display server may hold some"
+    return hint("p2p-limit", detail)
+
+
+def _fabric_manager(member: Member, job: Job) -> Note | None:
+    states = {gpu.fabric_ready for gpu in job.gpus_in_use(member).values()}
+    if False in states:
+        return warning(
+            "fabric-manager", "the fabric manager has not registered the GPUs", variant="not-running"
+        )
+    if True in states:
+        return ok("the GPUs are registered")
+    return not_checked("NVML does not report its state") if member.survey.bus.nvswitches else None
+
+
+def _nccl_shared_memory(member: Member, job: Job) -> Note | None:
+    shm, ranks = member.survey.shm, sum(len(each.ranks) for each in job.beside(member))
+    need = ranks * _NCCL_SHM_PER_RANK
+    if shm is None or ranks < 2 or member.settings.get("NCCL_SHM_DISABLE", "0") != "0":
+        return None
+    if shm.free >= need:
+        return ok(f"{in_units(need)} or more needed")
+    detail = f"/dev/shm has {in_units(shm.free)} free, and NCCL needs {in_units(need)} or more without P2P"
+    return warning("shm-exhausted", detail, size=need, backend="nccl")
+
+
+def _locked_memory(member: Member, job: Job) -> Note | None:
+    if not (job.spans_hosts and rdma_in_use(member)):
+        return None
+    soft = member.survey.memlock.soft
+    if short_of_memlock(member, job):
+        return warning(
+            "memlock-limit", f"a process may lock only {in_units(soft)}, and RDMA pins its buffers"
+        )
+    return ok("unlimited" if soft == UNLIMITED else in_units(soft))
+
+
+def _rdma(member: Member, job: Job) -> Note | None:
+    if "rdma_ports" in member.survey.unread:
+        return not_checked(member.survey.unread["rdma_ports"])
+    every, ports, settings = member.survey.rdma_ports, rdma_in_use(member), member.settings
+    if not (every and job.spans_hosts) or settings.get("NCCL_IB_DISABLE", "0") != "0":
+        return None
+    if not any(port.active for port in every):
+        return warning("slow-transport", f"no RDMA port is active ({listing(map(str, every))})")
+    if not ports:
+        return warning("ib-config", f"NCCL_IB_HCA={settings['NCCL_IB_HCA']} matches no active port")
+    if len({port.link for port in ports}) > 1:
+        return hint("ib-config", f"NCCL would mix InfiniBand and RoCE ports ({listing(map(str, ports))})")
+    # Before 2.21.5 NCCL takes entry 0, which is RoCE v1 and cannot be routed.
+    default = "0" if () < member.nccl_release < (2, 21, 5) else "-1"
+    index = settings.get("NCCL_IB_GID_INDEX", default).strip()
+    for port in ports if index.isdecimal() else ():
+        gid = next((gid for gid in port.gids if gid.index == int(index)), None)
+        if port.link == "Ethernet" and gid is None:
+            return warning("ib-config", f"GID {index} of {port} is empty", device=port.device)
+        if gid and port.routable_gid is not None and not (gid.roce_v2 and gid.ipv4):
+            detail = f"GID {index} of {port} is not RoCE v2 over IPv4, as GID {port.routable_gid} is"
+            return hint("ib-config", detail, device=port.device)
+    return ok(f"{listing(map(str, ports))} ({ports[0].link})")
+
+
+def _cuda_text(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+EVERY_JOB: dict[str, HostCheck] = {
+    "descriptor limit": _descriptors,
+    "/dev/shm": _shared_memory,
+    "settings": _settings,
+}
+NCCL_JOB: dict[str, HostCheck] = {
+    "GPU driver": _driver,
+    "GPUs for the ranks": _gpu_count,
+    "libnccl": _libraries,
+    "/sys": _sysfs,
+    "ACS and IOMMU": _acs_and_iommu,
+    "P2P peer limit": _peer_limit,
+    "fabric manager": _fabric_manager,
+    "/dev/shm for NCCL": _nccl_shared_memory,
+    "memlock limit": _locked_memory,
+    "RDMA ports": _rdma,
+}

@@ -1,0 +1,156 @@
+"""Node 0's preflight from start to end: which backends to examine, and how much of that is needed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rankup.preflight import cache, cross_checks, host_checks, network, solo, verdict
+from rankup.preflight.agent import Options
+from rankup.preflight.crew import Crew, NotCheckedError
+from rankup.preflight.examination import Examination, Result
+from rankup.preflight.job import Job
+from rankup.preflight.network import TITLES, Network
+from rankup.preflight.orders import Backend, Introduction, Runtime, Verdict
+from rankup.preflight.review import Review
+from rankup.preflight.trial import Outcome
+from rankup.report import Check, Finding
+from rankup.wire.team import Team
+
+
+class Inquiry:
+    def __init__(self, team: Team, crew: Crew, options: Options) -> None:
+        self._team, self._crew = team, crew
+        crew.show("surveying the hosts")
+        introductions = crew.ask("survey", Introduction)
+        # One node's --no-fix holds for all, since a repair on some nodes is no repair.
+        self._options = replace(
+            options,
+            fix=all(each.fix for each in introductions),
+            probe_torch=all(each.probe_torch for each in introductions),
+        )
+        self._job = Job.of(team.nodes, introductions)
+        self._fingerprint = self._take_fingerprint(introductions)
+        self._remembered = cache.recall(self._fingerprint) if self._fingerprint else None
+        self._networks: dict[Backend, Network] = {}
+        self._review = Review()
+        self._solo_failures: list[Finding] = []
+        # Why there can be no trial, if there cannot.
+        self._no_trial = "" if self._options.probe_torch else "torch is left out"
+
+    def conclude(self) -> Verdict:
+        self._load_runtimes()
+        backends = self._backends()
+        self._check_hosts()
+        results = [self._examine(backend) for backend in backends]
+        if self._fingerprint and not self._remembered and results and all(map(_is_clean, results)):
+            trials = {str(each.backend): _as_passed(each) for each in results}
+            cache.remember(
+                self._fingerprint, cache.Pass(tuple(each.runtime for each in self._job.members), trials)
+            )
+        # Other makers' accelerators have backends that are not probed.
+        in_doubt = self._options.backend is None and any(
+            each.runtime.other_accelerator for each in self._job.members
+        )
+        return verdict.decide(self._job, self._options, self._team.findings, self._review, results, in_doubt)
+
+    def _take_fingerprint(self, introductions: list[Introduction]) -> str:
+        options = self._options
+        if not (options.use_cache and options.probe_torch and all(each.software for each in introductions)):
+            return ""
+        nodes = []
+        for member, each in zip(self._job.members, introductions, strict=True):
+            shm = each.survey.shm
+            # Free space changes all the time. Whether there is plenty does not.
+            steady = replace(
+                each.survey, shm=shm and replace(shm, free=min(shm.free, shm.size // 2, 1 << 30))
+            )
+            nodes.append([steady, each.software, len(member.ranks)])
+        return cache.digest([options.backend, nodes])
+
+    def _load_runtimes(self) -> None:
+        if self._remembered:
+            self._job = self._job.with_runtimes(self._remembered.runtimes)
+        elif self._options.probe_torch:
+            try:
+                self._crew.tell("import")
+                if "gloo" in self._backends():
+                    self._network("gloo")  # while torch imports; NCCL's choice depends on its release
+                self._crew.show("importing torch")
+                self._job = self._job.with_runtimes(self._crew.ask("runtime", Runtime))
+            except NotCheckedError as why:
+                self._no_trial = str(why)
+        if self._no_trial and self._may_use_nccl():
+            self._job, checks, self._solo_failures = solo.examine(self._crew, self._job)
+            self._review.checks += checks
+
+    def _may_use_nccl(self) -> bool:
+        if self._options.backend is not None:
+            return self._options.backend == "nccl"
+        members = self._job.members
+        # A driver that NVML cannot use is worth a look too, unlike GPUs that the user has hidden.
+        has_gpus = any(
+            each.survey.visible_gpus or (each.survey.nvml and each.survey.nvml.error) for each in members
+        )
+        return has_gpus and not any(each.runtime.torch and not each.runtime.nccl for each in members)
+
+    def _backends(self) -> list[Backend]:
+        """Those that the script may use, the likeliest first."""
+        asked = self._options.backend
+        if asked is not None:
+            return [backend for backend in TITLES if backend == asked]
+        if not self._options.probe_torch:
+            # Without GPUs either, all that is left to test is the way between the nodes.
+            return ["nccl" if self._may_use_nccl() else "rankup"]
+        # Most NCCL jobs open a Gloo group as well. More ranks than GPUs are a sign of a job for the CPU.
+        fits = all(each.has_enough_gpus or not each.survey.devices for each in self._job.members)
+        return ["nccl", "gloo"] if self._may_use_nccl() and (fits or self._options.proving) else ["gloo"]
+
+    def _check_hosts(self) -> None:
+        job, review, team = self._job, self._review, self._team
+        if team.address[1]:
+            taken = " ".join(finding.summary for finding in team.findings)
+            review.checks.append(
+                Check("master port", "failed" if taken else "ok", taken or f"{team.address[1]} is free")
+            )
+        review.check_hosts(job, host_checks.EVERY_JOB)
+        review.check_job(job, cross_checks.EVERY_JOB)
+        if self._options.probe_torch:
+            review.check_job(job, cross_checks.TORCH_JOB)
+        if self._may_use_nccl():
+            review.check_hosts(job, host_checks.NCCL_JOB)
+            review.check_job(job, cross_checks.NCCL_JOB)
+        if not self._backends():
+            review.checks.append(
+                Check("all-reduce", "not checked", f"there is no probe for {self._options.backend}")
+            )
+
+    def _network(self, backend: Backend) -> Network:
+        if backend not in self._networks:
+            found = self._networks[backend] = network.inspect(self._crew, self._job, backend)
+            if found.findings and backend == "nccl":
+                # What follows may take a while.
+                self._crew.say(f"{found.findings[0].cause}: {found.findings[0].summary}")
+        return self._networks[backend]
+
+    def _examine(self, backend: Backend) -> Result:
+        found = self._network(backend)
+        examination = Examination(self._crew, self._job, backend, found, self._review)
+        if self._no_trial:
+            result = examination.without_trial(self._no_trial)
+            result.problems += [(finding, None) for finding in self._solo_failures if backend == "nccl"]
+            return result
+        if self._remembered and backend in self._remembered.trials and not found.findings:
+            trial = self._remembered.trials[backend]
+            checks = [replace(each, detail=f"{each.detail} (from an earlier run)") for each in trial.checks]
+            passed = Outcome("done", measurement=trial.measurement)
+            return Result(backend, found, warnings=list(trial.warnings), checks=checks, passed=passed)
+        return examination.with_trial()
+
+
+def _is_clean(result: Result) -> bool:
+    return result.passed is not None and not result.problems and not result.network.findings
+
+
+def _as_passed(result: Result) -> cache.PassedTrial:
+    measurement = result.passed.measurement if result.passed else None
+    return cache.PassedTrial(tuple(result.checks), tuple(result.warnings), measurement)

@@ -1,0 +1,146 @@
+"""The job as node 0 sees it once every node has introduced itself."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from rankup.causes import Facts, advise
+from rankup.host.gpus import Gpu
+from rankup.host.survey import Survey
+from rankup.preflight.orders import Introduction, Runtime
+from rankup.report import Confidence, Evidence, Finding
+from rankup.wire.layout import Node
+
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One node. `name` is unique in the job; `first_gpu` is the CUDA index of its first rank's GPU."""
+
+    index: int
+    name: str
+    ranks: range
+    survey: Survey
+    uplink: str = ""
+    first_gpu: int = 0
+    runtime: Runtime = field(default_factory=Runtime)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return self.survey.config.values()
+
+    @property
+    def nccl_release(self) -> tuple[int, ...]:
+        return self.runtime.nccl.release if self.runtime.nccl else ()
+
+    @property
+    def has_enough_gpus(self) -> bool:
+        return self.first_gpu + len(self.ranks) <= len(self.survey.visible_gpus)
+
+
+@dataclass(frozen=True)
+class Job:
+    members: tuple[Member, ...]
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], introductions: Sequence[Introduction]) -> Job:
+        namesakes = Counter(node.hostname for node in nodes)
+        # A node on the master's own host reaches it over loopback, which says nothing about the others.
+        uplinks = {each.survey.network_id: each.uplink for each in introductions if each.uplink}
+        taken: Counter[object] = Counter()
+        members = []
+        for index, (node, each) in enumerate(zip(nodes, introductions, strict=False)):
+            name = node.hostname if namesakes[node.hostname] == 1 else f"{node.hostname} (node {index})"
+            # Nodes that see the very same GPUs must be sharing them out.
+            pool = each.survey.visible_gpus
+            first_gpu, taken[pool] = taken[pool] if pool else 0, taken[pool] + node.nproc
+            uplink = uplinks.get(each.survey.network_id, "")
+            members.append(Member(index, name, node.ranks, each.survey, uplink, first_gpu))
+        return cls(tuple(members))
+
+    def with_runtimes(self, runtimes: Sequence[Runtime]) -> Job:
+        pairs = zip(self.members, runtimes, strict=True)
+        return Job(tuple(replace(member, runtime=runtime) for member, runtime in pairs))
+
+    @property
+    def world_size(self) -> int:
+        return self.members[-1].ranks.stop
+
+    @property
+    def spans_hosts(self) -> bool:
+        return len({member.survey.network_id for member in self.members}) > 1
+
+    def member_of(self, rank: int) -> Member:
+        return next(member for member in self.members if rank in member.ranks)
+
+    def beside(self, member: Member) -> list[Member]:
+        """The nodes in the same container or on the same bare host, `member` among them."""
+        place = member.survey.network_id, member.survey.hostname
+        return [each for each in self.members if (each.survey.network_id, each.survey.hostname) == place]
+
+    def gpus_in_use(self, member: Member) -> dict[int, Gpu]:
+        """The GPUs that the job takes on `member`'s host, by their index in NVML."""
+        used = {
+            uuid
+            for each in self.beside(member)
+            for uuid in each.survey.visible_gpus[each.first_gpu : each.first_gpu + len(each.ranks)]
+        }
+        return {index: gpu for index, gpu in enumerate(member.survey.devices) if gpu.uuid in used}
+
+    def gpu_distances(self, member: Member) -> set[str]:
+        used = self.gpus_in_use(member)
+        return {
+            far for gpu in used.values() for other, far in enumerate(gpu.distances) if other in used and far
+        }
+
+    def group(self, key: Callable[[Member], K]) -> dict[K, list[Member]]:
+        """The nodes by `key`, largest group first."""
+        groups = defaultdict(list)
+        for member in self.members:
+            groups[key(member)].append(member)
+        return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+    def finding(
+        self,
+        cause: str,
+        confidence: Confidence,
+        summary: str,
+        at_fault: Sequence[Member] = (),
+        evidence: Sequence[Evidence] = (),
+        **facts: Any,
+    ) -> Finding:
+        """A finding with the catalogue's advice, fitted to this job and to `facts`."""
+        member = (at_fault or self.members)[0]
+        fitted = Facts(
+            platform=member.survey.platform,
+            nccl_version=member.runtime.nccl.version if member.runtime.nccl else "",
+            world_size=self.world_size,
+            gpus=len(member.survey.visible_gpus) or None,
+            **facts,
+        )
+        ranks = tuple(rank for each in at_fault for rank in each.ranks)
+        hosts = tuple(each.name for each in at_fault)
+        return Finding(cause, confidence, summary, ranks, hosts, tuple(evidence), advise(cause, fitted))
+
+
+def names(members: Iterable[Member]) -> str:
+    return listing(member.name for member in members)
+
+
+def listing(words: Iterable[str], most: int = 4) -> str:
+    """`a`, `a and b`, `a, b, c, d and 12 more`."""
+    every = list(words)
+    if len(every) > most + 1:
+        every = [*every[:most], f"{len(every) - most} more"]
+    return f"{', '.join(every[:-1])} and {every[-1]}" if len(every) > 1 else "".join(every)
+
+
+def in_units(size: int) -> str:
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
+        if size >= unit:
+            return f"{size / unit:.0f} {name}"
+    return f"{size} bytes"

@@ -1,0 +1,294 @@
+"""Whether the nodes reach each other where a backend will listen and, if not, whether they do elsewhere."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from rankup.host import choice
+from rankup.host.choice import Choice
+from rankup.host.interfaces import Interface
+from rankup.host.settings import ENVIRONMENT
+from rankup.preflight import mesh
+from rankup.preflight.crew import Crew, NotCheckedError
+from rankup.preflight.job import Job, Member, listing, names
+from rankup.preflight.mesh import Pair
+from rankup.preflight.orders import Backend, Call
+from rankup.report import Check, Evidence, Finding, Route
+
+TITLES: dict[Backend, str] = {"nccl": "NCCL", "gloo": "Gloo", "rankup": "rankup"}
+
+_MOST_DETOURS = 3
+_MOST_EVIDENCE = 6
+
+
+@dataclass(frozen=True)
+class Network:
+    """`detour` has, for each node, an interface on which all calls pass. It is sought only after `findings`.
+
+    `severed` means that the backend cannot work as it is set up, so that a trial would only waste time.
+    """
+
+    checks: tuple[Check, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    routes: tuple[Route, ...] = ()
+    detour: tuple[str, ...] = ()
+    severed: bool = False
+    sampled: bool = False
+    calls: Mapping[Pair, Call] = field(default_factory=dict)
+
+
+def interface_setting(backend: Backend, name: str) -> dict[str, str | None]:
+    """An empty `name` leaves the choice to the library."""
+    return {_variable(backend): ("=" * (backend == "nccl") + name) if name else None}
+
+
+def choose(backend: Backend, member: Member, override: str | None = None) -> Choice | None:
+    """Where `backend` will listen on `member`, or would if it were pinned to the interface `override`."""
+    survey = member.survey
+    settings = member.settings
+    if override is not None:
+        settings |= {name: value or "" for name, value in interface_setting(backend, override).items()}
+    if "addresses" in survey.unread:
+        return None
+    if backend == "nccl":
+        return choice.nccl(survey.addresses, settings, member.nccl_release)
+    if backend == "gloo":
+        return choice.gloo(survey.addresses, settings, survey.hostname, survey.resolved)
+    uplink = _uplink(member)
+    return Choice(uplink, "the route to the other nodes") if uplink else None
+
+
+def uplinks(job: Job) -> tuple[str, ...]:
+    """For each node, the interface on which it met the others. Empty unless all are known."""
+    found = tuple(uplink.name for uplink in map(_uplink, job.members) if uplink)
+    return found if len(found) == len(job.members) else ()
+
+
+def inspect(crew: Crew, job: Job, backend: Backend, exhaustive: bool = False) -> Network:
+    if backend == "rankup" and not job.spans_hosts:
+        return Network()
+    crew.show(f"testing the network for {TITLES[backend]}")
+    try:
+        chosen = _test(crew, job, backend, [choose(backend, member) for member in job.members], exhaustive)
+        if not chosen.findings or backend == "rankup":
+            return chosen
+        return _with_detour(crew, job, backend, chosen, exhaustive)
+    except NotCheckedError as why:
+        return Network((Check(f"network for {TITLES[backend]}", "not checked", str(why)),))
+
+
+def _with_detour(crew: Crew, job: Job, backend: Backend, chosen: Network, exhaustive: bool) -> Network:
+    tried = [_addresses([choose(backend, member) for member in job.members])]
+    first_failure = None
+    for detour in _detours(job, backend):
+        choices = [choose(backend, member, name) for member, name in zip(job.members, detour, strict=True)]
+        if _addresses(choices) in tried or len(tried) > _MOST_DETOURS:
+            continue
+        tried.append(_addresses(choices))
+        try:
+            other = _test(crew, job, backend, choices, exhaustive)
+        except NotCheckedError:
+            continue
+        if not other.findings:
+            findings = tuple(_blame_interface(job, backend, each, detour) for each in chosen.findings)
+            return replace(chosen, findings=findings, detour=detour)
+        first_failure = first_failure or other
+    if first_failure and not chosen.calls and first_failure.calls:
+        # The choice was wrong, but the right one is blocked as well, which is the harder problem.
+        return replace(first_failure, findings=first_failure.findings + chosen.findings)
+    return chosen
+
+
+def _blame_interface(job: Job, backend: Backend, finding: Finding, detour: tuple[str, ...]) -> Finding:
+    if finding.cause != "peer-unreachable":
+        return finding
+    members = [member for member in job.members if member.name in finding.hosts]
+    good = detour[members[0].index]
+    summary = (
+        f"{finding.summary} The nodes do reach each other on {good}, which {TITLES[backend]} passes over."
+    )
+    return job.finding(
+        "wrong-interface", "certain", summary, members, finding.evidence, backend=backend, good_interface=good
+    )
+
+
+def _detours(job: Job, backend: Backend) -> Iterator[tuple[str, ...]]:
+    """One interface for each node: InfiniBand, as NCCL prefers; the way to the master; any shared subnet."""
+    if not job.spans_hosts:
+        # Unsetting is the advice that still holds on more hosts, but cannot undo a file's setting.
+        settings = [member.survey.config.known.get(_variable(backend)) for member in job.members]
+        yield tuple("lo" if each and each.source != ENVIRONMENT else "" for each in settings)
+        return
+    usable = [
+        {each.network: each.name for each in member.survey.addresses if each.running and _is_routable(each)}
+        for member in job.members
+    ]
+    shared = [tuple(each[net] for each in usable) for net in usable[0] if all(net in each for each in usable)]
+    yield from (detour for detour in shared if detour[0].startswith("ib"))
+    yield from filter(None, [uplinks(job)])
+    yield from shared
+
+
+def _test(
+    crew: Crew, job: Job, backend: Backend, choices: Sequence[Choice | None], exhaustive: bool
+) -> Network:
+    title = TITLES[backend]
+    name = f"network for {title}"
+    if unknown := [member for member, each in zip(job.members, choices, strict=True) if each is None]:
+        raise NotCheckedError(f"cannot tell which interface {title} will pick on {names(unknown)}")
+    known = [each for each in choices if each]
+    if findings := tuple(_unusable_choices(job, backend, known)):
+        return Network(tuple(Check(name, "failed", each.summary, each.hosts) for each in findings), findings)
+    picked = [each.interface for each in known if each.interface]
+    on = listing(dict.fromkeys(interface.name for interface in picked))
+    if not job.spans_hosts:
+        return Network((Check(name, "ok", f"one host, on {on}"),))
+    if any(interface.ip.version == 6 and interface.ip.is_link_local for interface in picked):
+        raise NotCheckedError(f"{title} picks a link-local address on {on}")
+
+    # Nodes that share a host's network would only repeat each other's calls.
+    one_per_host = {member.survey.network_id: member.index for member in reversed(job.members)}
+    addresses = {node: picked[node].address for node in sorted(one_per_host.values())}
+    calls = mesh.dial(crew, job, addresses, exhaustive)
+    findings = tuple(_broken_calls(job, backend, picked, calls))
+    failed = {pair for pair, call in calls.items() if call.result not in ("ok", "stalls")}
+    passed = sum(call.result == "ok" for call in calls.values())
+    return Network(
+        checks=(
+            Check(name, "failed" if findings else "ok", f"{passed} of {len(calls)} connections pass on {on}"),
+        ),
+        findings=findings,
+        routes=tuple(_route(job, pair, call) for pair, call in calls.items()),
+        # Gloo joins every pair from one side or the other. NCCL's root calls, and is called by, every rank.
+        severed=any(0 in pair if backend == "nccl" else pair[::-1] in failed for pair in failed),
+        sampled=len(calls) < len(addresses) * (len(addresses) - 1),
+        calls=calls,
+    )
+
+
+def _unusable_choices(job: Job, backend: Backend, choices: Sequence[Choice]) -> Iterator[Finding]:
+    """What can be told without a packet. Such addresses are never called: they lead to the wrong machine."""
+    holders: dict[str, set[str]] = {}
+    for member in job.members:
+        for held in member.survey.addresses:
+            holders.setdefault(held.address, set()).add(member.survey.network_id)
+    problems: dict[tuple[str, str], list[Member]] = {}
+    for member, each in zip(job.members, choices, strict=True):
+        interface, cause = each.interface, "wrong-interface"
+        if interface is None:
+            problem = "finds no interface to listen on"
+        elif job.spans_hosts and interface.ip.is_loopback:
+            problem = "would listen on loopback, which no other host can reach"
+            cause = "hostname-unresolved" if each.because.startswith("the hostname") else cause
+        elif len(holders.get(interface.address, ())) > 1:
+            problem = f"would listen on {interface}, an address that other hosts have too"
+        else:
+            continue
+        problems.setdefault((cause, problem), []).append(member)
+    for (cause, problem), members in problems.items():
+        first, uplink = choices[members[0].index], _uplink(members[0])
+        yield job.finding(
+            cause,
+            "certain",
+            f"On {names(members)}, {TITLES[backend]} {problem}: it goes by {first.because}.",
+            members,
+            [_interfaces_of(member) for member in members[:_MOST_EVIDENCE]],
+            backend=backend,
+            interface=first.interface.name if first.interface else "",
+            good_interface=uplink.name if uplink else "",
+        )
+
+
+def _broken_calls(
+    job: Job, backend: Backend, picked: Sequence[Interface], calls: Mapping[Pair, Call]
+) -> Iterator[Finding]:
+    for cause, is_broken in (
+        ("peer-unreachable", lambda call: call.result not in ("ok", "stalls")),
+        ("mtu-blackhole", lambda call: call.result == "stalls"),
+    ):
+        broken = {pair: call for pair, call in calls.items() if is_broken(call)}
+        if not broken:
+            continue
+        where = mesh.isolate({pair: broken.get(pair, Call("ok")) for pair in calls})
+        nodes = sorted({*where.deaf, *where.mute} or {node for link in where.links for node in link})
+        carries = min(call.carries for call in broken.values())
+        if cause == "mtu-blackhole":
+            summary = _describe_stalls(job, where, picked[nodes[0]], carries)
+        else:
+            ((result, _),) = Counter(call.result for call in broken.values()).most_common(1)
+            summary = (
+                f"{_describe_blocks(job, where)}: a connection to a random port {result}. "
+                f"{TITLES[backend]} listens on such ports, so an open master port is not enough."
+            )
+        evidence = [
+            Evidence(
+                job.members[source].name,
+                0,
+                f"TCP to {job.members[target].name} on {picked[target]} {call.result}",
+            )
+            for (source, target), call in list(broken.items())[:_MOST_EVIDENCE]
+        ]
+        yield job.finding(
+            cause,
+            "likely" if cause == "mtu-blackhole" and not carries else "certain",
+            summary,
+            [job.members[node] for node in nodes],
+            evidence,
+            backend=backend,
+            address=picked[nodes[0]].address,
+            interface=picked[nodes[0]].name,
+            size=carries or None,
+        )
+
+
+def _describe_blocks(job: Job, where: mesh.Isolation) -> str:
+    def named(nodes: Sequence[int]) -> str:
+        return names(job.members[node] for node in nodes)
+
+    clauses = [f"other hosts cannot connect to {named(where.deaf)}"] if where.deaf else []
+    clauses += [f"{named(where.mute)} cannot connect to other hosts"] if where.mute else []
+    links = [f"from {named([source])} to {named([target])}" for source, target in where.links]
+    clauses += [f"there is no way {listing(links)}"] if links else []
+    return f"On the job's network, {', and '.join(clauses)}"
+
+
+def _describe_stalls(job: Job, where: mesh.Isolation, interface: Interface, carries: int) -> str:
+    hosts = [job.members[node] for node in sorted({*where.deaf, *where.mute})]
+    links = dict.fromkeys(names(job.members[node] for node in sorted(link)) for link in where.links)
+    places = [f"to and from {names(hosts)}"] * bool(hosts) + [f"between {link}" for link in links]
+    summary = f"Connections {listing(places)} open, but stall on their first large packet"
+    if not carries:
+        return f"{summary}."
+    return f"{summary}: {interface.name} has an MTU of {interface.mtu}, while {carries} bytes pass."
+
+
+def _route(job: Job, pair: Pair, call: Call) -> Route:
+    source, target = (job.members[node].name for node in pair)
+    if call.result == "ok":
+        return Route(source, target, "ok")
+    return Route(
+        source, target, "failed", "stalls on large packets" if call.result == "stalls" else call.result
+    )
+
+
+def _interfaces_of(member: Member) -> Evidence:
+    addresses = listing((str(each) for each in member.survey.addresses if each.ip.version == 4), most=8)
+    return Evidence(member.name, 0, f"interfaces: {addresses}")
+
+
+def _addresses(choices: Sequence[Choice | None]) -> list[Interface | None]:
+    return [each.interface if each else None for each in choices]
+
+
+def _variable(backend: Backend) -> str:
+    return "NCCL_SOCKET_IFNAME" if backend == "nccl" else "GLOO_SOCKET_IFNAME"
+
+
+def _uplink(member: Member) -> Interface | None:
+    return next((each for each in member.survey.addresses if each.address == member.uplink), None)
+
+
+def _is_routable(interface: Interface) -> bool:
+    return not (interface.ip.is_loopback or interface.ip.is_link_local)

@@ -1,0 +1,73 @@
+"""Puts a proven repair into words: the lines to export on each node, its cost, and what it overrides."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rankup.host.limits import UNLIMITED
+from rankup.preflight import changes
+from rankup.preflight.candidates import Repair
+from rankup.preflight.job import Job, Member, listing, names
+from rankup.report import Finding, Measurement, Remedy
+
+
+def for_repair(
+    job: Job, repair: Repair, measured: Measurement | None, *, verified: bool, applied: bool
+) -> list[Remedy]:
+    """One remedy for each group of nodes that change alike."""
+    groups = job.group(lambda member: _lines(member, repair.changes[member.index]))
+    remedies = []
+    for (env, command), members in groups.items():
+        if env or command:
+            where = "" if len(groups) == 1 else f" This is for {names(members)}."
+            summary = repair.summary + where + _overrides(members, repair)
+            cost = _with_speed(repair.cost, measured)
+            remedies.append(Remedy(summary, dict(env), verified, applied, command=command, cost=cost))
+    return remedies
+
+
+def for_swap(job: Job, title: str, measured: Measurement | None, applied: bool) -> Remedy:
+    through = ", through the master port where the nodes cannot reach each other" * job.spans_hosts
+    return Remedy(
+        f"Use rankup's own backend in place of {title}{through}.",
+        verified=True,
+        applied=applied,
+        command="" if applied else "rankup run --backend rankup <torchrun's flags> <script>",
+        cost=_with_speed("less bandwidth than on a working network", measured),
+    )
+
+
+def lead_with(finding: Finding, proven: list[Remedy]) -> Finding:
+    """A proven repair makes the catalogue's guesses needless. Its permanent fixes stay."""
+    if not proven:
+        return finding
+    return replace(finding, remedies=(*proven, *(each for each in finding.remedies if each.kind == "fix")))
+
+
+def announce(remedy: Remedy) -> str:
+    lines = [f"{name}={value}" for name, value in remedy.env.items()] + remedy.command.splitlines()
+    how = f" [{'; '.join(lines)}]" if lines else ""
+    return remedy.summary + how + (f" Cost: {remedy.cost}." if remedy.cost else "")
+
+
+def _lines(member: Member, own: changes.Changes) -> tuple[tuple[tuple[str, str], ...], str]:
+    commands = [f"unset {name}" for name, value in own.env.items() if value is None]
+    for name in own.limits:
+        soft = changes.raised(name, getattr(member.survey, name))
+        flag, number = ("-n", soft) if name == "nofile" else ("-l", soft // 1024)
+        commands.append(f"ulimit -S {flag} {'unlimited' if soft == UNLIMITED else number}")
+    return tuple((name, value) for name, value in own.env.items() if value is not None), "\n".join(commands)
+
+
+def _overrides(members: list[Member], repair: Repair) -> str:
+    theirs = dict.fromkeys(
+        f"{name}={setting.value} from {setting.source}"
+        for member in members
+        for name, setting in member.survey.config.known.items()
+        if name in repair.changes[member.index].env
+    )
+    return f" It overrides your {listing(theirs)}." if theirs else ""
+
+
+def _with_speed(cost: str, measured: Measurement | None) -> str:
+    return f"{cost} (measured: {measured.busbw:.3g} GB/s bus bandwidth)" if measured else cost

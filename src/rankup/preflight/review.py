@@ -1,0 +1,91 @@
+"""Runs the checks that only read, and turns their notes into rows of the report and into suspicions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rankup.preflight.job import Job, Member, names
+from rankup.report import Check, Finding, Outcome, Remedy
+
+
+@dataclass(frozen=True)
+class Note:
+    """What one check saw. `detail` completes "On node1, ...". `facts` are for the catalogue's advice.
+
+    A `hint` is common on machines that work, so it becomes a finding only to explain a failed trial.
+    """
+
+    outcome: Outcome
+    detail: str
+    cause: str = ""
+    hint: bool = False
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    remedy: Remedy | None = None
+    about: Sequence[Member] = ()
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    finding: Finding
+    hint: bool
+
+
+HostCheck = Callable[[Member, Job], Note | None]
+JobCheck = Callable[[Job], Note | None]
+
+
+@dataclass
+class Review:
+    checks: list[Check] = field(default_factory=list)
+    suspicions: list[Suspicion] = field(default_factory=list)
+
+    def check_hosts(self, job: Job, checks: Mapping[str, HostCheck]) -> None:
+        """Hosts with equal notes share a row."""
+        for name, check in checks.items():
+            groups: dict[tuple[Outcome, str], tuple[Note, list[Member]]] = {}
+            for member in job.members:
+                if note := _guarded(check, member, job):
+                    groups.setdefault((note.outcome, note.detail), (note, []))[1].append(member)
+            for note, members in groups.values():
+                self._add(job, name, note, members, f"On {names(members)}, {note.detail}.")
+
+    def check_job(self, job: Job, checks: Mapping[str, JobCheck]) -> None:
+        for name, check in checks.items():
+            if note := _guarded(check, job):
+                self._add(job, name, note, note.about, f"{note.detail}.")
+
+    def about(self, cause: str) -> list[Finding]:
+        return [each.finding for each in self.suspicions if each.finding.cause == cause]
+
+    def _add(self, job: Job, name: str, note: Note, members: Sequence[Member], sentence: str) -> None:
+        self.checks.append(Check(name, note.outcome, note.detail, tuple(member.name for member in members)))
+        if note.cause:
+            finding = job.finding(note.cause, "possible", sentence, members, **note.facts)
+            if note.remedy:
+                finding = replace(finding, remedies=(note.remedy,))
+            self.suspicions.append(Suspicion(finding, note.hint))
+
+
+def _guarded(check: Callable[..., Note | None], *arguments: object) -> Note | None:
+    try:
+        return check(*arguments)
+    except Exception as error:
+        return Note("not checked", f"{type(error).__name__}: {error}")
+
+
+def ok(detail: str) -> Note:
+    return Note("ok", detail)
+
+
+def not_checked(why: str) -> Note:
+    return Note("not checked", why)
+
+
+def warning(cause: str, detail: str, *, about: Sequence[Member] = (), **facts: Any) -> Note:
+    return Note("warning", detail, cause, facts=facts, about=about)
+
+
+def hint(cause: str, detail: str, *, about: Sequence[Member] = (), **facts: Any) -> Note:
+    return Note("warning", detail, cause, hint=True, facts=facts, about=about)

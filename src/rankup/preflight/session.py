@@ -1,0 +1,141 @@
+"""The preflight as each node calls it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from rankup import records
+from rankup.errors import UsageError
+from rankup.preflight.agent import Agent, Options
+from rankup.preflight.changes import Changes, RefusedChangeError
+from rankup.preflight.crew import ORDER_TIMEOUT, Crew, NotCheckedError
+from rankup.preflight.orders import Order, Verdict
+from rankup.report import Check, Report
+from rankup.wire import rollcall
+from rankup.wire.layout import Layout
+from rankup.wire.team import Team, TeamError
+
+Progress = Callable[[float, float | None, str], None]
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """`report` is the same on every node. The rest is what this node must do before its ranks start.
+
+    None in `env` unsets a variable. `limits` maps `resource.RLIMIT_*` to a soft limit. `backend` takes the
+    place of those in `replaces`. With `one_port`, the store and the relay stay behind the master port.
+    """
+
+    report: Report
+    env: Mapping[str, str | None] = field(default_factory=dict)
+    limits: Mapping[int, int] = field(default_factory=dict)
+    backend: str | None = None
+    replaces: tuple[str, ...] = ()
+    one_port: bool = False
+
+
+def preflight(
+    team: Team,
+    *,
+    backend: str | None,
+    fix: bool,
+    min_busbw: float | None,
+    use_cache: bool,
+    probe_torch: bool,
+    say: Callable[[str], None],
+    progress: Progress | None = None,
+    python: str = sys.executable,
+) -> Preflight:
+    """Call this on every node of `team` at once, before a job. Raises TeamError if a node is lost.
+
+    `backend` is None if unknown. The report is `failed` only if the job is proven unable to run.
+    """
+    return _take_part(team, Options(backend, fix, min_busbw, use_cache, probe_torch, python), say, progress)
+
+
+def check(
+    nproc_per_node: int | None = None,
+    *,
+    backend: str | None = None,
+    min_busbw: float | None = None,
+    probe_torch: bool = True,
+    layout: Layout | None = None,
+    say: Callable[[str], None] = lambda _: None,
+    progress: Progress | None = None,
+) -> Report:
+    """Test this machine as `rankup check` does, and change nothing. It is safe in a notebook.
+
+    By default there is a rank for each GPU, or two on the CPU. For several nodes, call it on each with a
+    `layout` in place of `nproc_per_node`. A remedy marked `verified` has passed the same test.
+    """
+    if layout and nproc_per_node is not None:
+        raise UsageError("give either nproc_per_node or a layout, which has its own")
+    if backend not in (None, "nccl", "gloo", "rankup"):
+        raise UsageError(f"the backend must be nccl, gloo or rankup, not {backend!r}")
+    if min_busbw is not None and not 0 < min_busbw < math.inf:
+        raise UsageError(f"the least bus bandwidth must be a number of GB/s above 0, not {min_busbw}")
+    layout = layout or Layout(nproc=default_ranks() if nproc_per_node is None else nproc_per_node)
+    options = Options(backend, False, min_busbw, False, probe_torch, sys.executable, proving=True)
+    try:
+        # If the master port is taken, the nodes meet on another, and can still run the other checks.
+        with rollcall.assemble(layout, say, fix=True) as team:
+            return _take_part(team, options, say, progress).report
+    except TeamError as error:
+        return Report("check", "failed", (error.finding,))
+
+
+def default_ranks() -> int:
+    from rankup.host import gpus
+
+    return gpus.visible_count() or 2
+
+
+def _take_part(
+    team: Team, options: Options, say: Callable[[str], None], progress: Progress | None
+) -> Preflight:
+    agent = Agent(team, options, say)
+    try:
+        verdict = _lead(team, agent, options, progress) if team.leads else _follow(team, agent)
+        own = verdict.changes[team.index] if team.index < len(verdict.changes) else Changes()
+        if not options.fix and (own or verdict.replaces):
+            raise RefusedChangeError("refused a repair, since this node was told to make none")
+        env, limits = agent.accept(own)
+    except (RefusedChangeError, records.RecordError) as error:
+        raise team.abort(
+            team.blame("launch-config", [0], f"gave an order that was not followed: {error}.")
+        ) from None
+    finally:
+        agent.close()
+    for line in verdict.announcements:
+        say(line)
+    backend = "rankup" if verdict.replaces else None
+    return Preflight(verdict.report, env, limits, backend, verdict.replaces, verdict.one_port)
+
+
+def _lead(team: Team, agent: Agent, options: Options, progress: Progress | None) -> Verdict:
+    from rankup.preflight.inquiry import Inquiry
+
+    try:
+        verdict = Inquiry(team, Crew(team, agent, progress), options).conclude()
+    except TeamError:
+        raise
+    except Exception as error:  # a fault of ours must not cost the job
+        why = str(error) if isinstance(error, NotCheckedError) else f"{type(error).__name__}: {error}"
+        report = Report(
+            "check" if options.proving else "run",
+            "repaired" if team.findings else "ok",
+            team.findings,
+            checks=(Check("preflight", "not checked", why),),
+        )
+        verdict = Verdict(report, announcements=(f"the machines were not checked: {why}",))
+    team.broadcast(Order("finish", (verdict,)), ORDER_TIMEOUT)
+    return verdict
+
+
+def _follow(team: Team, agent: Agent) -> Verdict:
+    while (order := records.decode(Order, team.broadcast(None, ORDER_TIMEOUT))).step != "finish":
+        team.gather(agent.obey(order), ORDER_TIMEOUT)
+    return records.decode(tuple[Verdict], list(order.parts))[0]

@@ -1,0 +1,180 @@
+"""One all-reduce across the whole job, as node 0 conducts it, and what its outcome shows."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rankup.preflight.changes import Changes
+from rankup.preflight.crew import Crew
+from rankup.preflight.job import Job
+from rankup.preflight.orders import STAGES, Backend, Progress, RankResult, Stage, Trial
+from rankup.report import Evidence, Finding, Link, Measurement
+
+# How long all ranks may be silent before a stage counts as hung. A healthy job must never get there: CUDA
+# may load its kernels from a slow disk, and a name server may keep the store waiting.
+PATIENCE: dict[Stage, float] = {"store": 60.0, "device": 180.0, "init": 90.0, "all-reduce": 30.0}
+# Once one trial has passed, the others get a multiple of its time.
+LEAST_PATIENCE = 10.0
+_LONGEST_TRIAL = 600.0
+# These tell that something went wrong, not what.
+_VAGUE_CAUSES = ("insufficient-evidence", "collective-timeout", "peer-exited", "user-exception")
+_DIAG_P2P = re.compile(r"NCCL DIAG .*p2p: only \d+/\d+")
+_MOST_LOGS, _MOST_EVIDENCE = 8, 6
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`stage` is how far the trial got. `found` is what its logs prove, `leads` what they merely suggest."""
+
+    stage: Stage
+    hung: bool = False
+    error: str = ""
+    ranks: tuple[int, ...] = ()
+    found: Finding | None = None
+    leads: tuple[str, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    links: tuple[Link, ...] = ()
+    measurement: Measurement | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.stage == "done"
+
+    @property
+    def symptom(self) -> tuple[object, ...]:
+        return self.stage, self.hung, self.found.cause if self.found else ""
+
+    def __str__(self) -> str:
+        place = {"store": "at the store", "device": "on opening the GPU", "init": "in set-up"}
+        where = place.get(self.stage, "in the first all-reduce")
+        return "passes" if self.passed else f"hangs {where}" if self.hung else f"fails {where}"
+
+
+class Trials:
+    """Runs the trials of one backend."""
+
+    def __init__(self, crew: Crew, job: Job, on_gpus: bool) -> None:
+        self._crew, self._job, self._on_gpus = crew, job, on_gpus
+        self._patience = _LONGEST_TRIAL
+
+    def run(
+        self,
+        backend: Backend,
+        changes: Sequence[Changes],
+        *,
+        patience: float = _LONGEST_TRIAL,
+        relay: bool = False,
+        alone: bool = False,
+        diagnose: bool = False,
+    ) -> Outcome:
+        """`patience` shortens the wait for a hang, where one is expected."""
+        number, crew, started = next(_numbers), self._crew, time.monotonic()
+        parts = [
+            Trial(number, backend, own, member.first_gpu if self._on_gpus else None, relay, alone, diagnose)
+            for member, own in zip(self._job.members, changes, strict=True)
+        ]
+        crew.tell("start", parts)
+        passed = self._wait(min(patience, self._patience))
+        answers = crew.ask("stop", list[RankResult], [diagnose or not passed])
+        ranks = [rank for answer in answers for rank in answer]
+        links = tuple(dict.fromkeys(link for rank in ranks for link in rank.links))
+        if not passed:
+            return replace(self._failure(ranks, links), links=links)
+        if not (alone or diagnose or backend == "rankup"):
+            self._patience = max(LEAST_PATIENCE, 3 * (time.monotonic() - started))
+        passing = Outcome("done", links=links, measurement=self._measure(backend, ranks))
+        return _with_diagnostics(passing, ranks) if diagnose else passing
+
+    def _wait(self, patience: float) -> bool:
+        started = changed = time.monotonic()
+        last: list[Progress] = []
+        while True:
+            nodes, now = self._crew.ask("poll", Progress), time.monotonic()
+            stage = min((node.stage for node in nodes), key=STAGES.index)
+            if any(node.failed for node in nodes):
+                return False
+            if stage == "done":
+                return True
+            if nodes != last:
+                last, changed = nodes, now
+            limit = PATIENCE[stage] if stage in ("store", "device") else min(PATIENCE[stage], patience)
+            if now - changed > limit or now - started > _LONGEST_TRIAL:
+                return False
+
+    def _measure(self, backend: Backend, ranks: Sequence[RankResult]) -> Measurement | None:
+        world, size, seconds = self._job.world_size, ranks[0].size, max(rank.seconds for rank in ranks)
+        if world < 2 or seconds <= 0:
+            return None
+        algbw = size / seconds / 1e9
+        busbw = algbw * 2 * (world - 1) / world
+        return Measurement(backend, "all_reduce", size, seconds * 1e6, algbw, busbw, size // 4, wrong=0)
+
+    def _failure(self, ranks: Sequence[RankResult], links: Sequence[Link]) -> Outcome:
+        failed = [rank for rank in ranks if rank.error]
+        stage = min((rank.stage for rank in failed or ranks), key=STAGES.index)
+        culprits = failed or [rank for rank in ranks if rank.stage == stage]
+        logged = sorted((rank for rank in ranks if rank.log or rank.error), key=lambda rank: not rank.error)
+        logs = {_source(rank): [*rank.log, *[rank.error] * bool(rank.error)] for rank in logged[:_MOST_LOGS]}
+        outcome = Outcome(
+            stage,
+            hung=not failed,
+            error=failed[0].error if failed else "",
+            ranks=tuple(rank.rank for rank in culprits) if len(culprits) < len(ranks) or failed else (),
+            evidence=last_words(logs),
+        )
+        if any(rank.wrong for rank in failed):
+            corrupt = self._job.finding("data-corruption", "certain", "It returns wrong values.")
+            return replace(outcome, found=corrupt)
+        leads = []
+        if any(link.transport.startswith("P2P") for link in links) and not failed and stage == "all-reduce":
+            leads.append("p2p-hang")
+        if any(link.transport == "NET/IB" for link in links) and not failed:
+            leads.append("ib-config")
+        found = read_logs(logs)
+        if found and (found.confidence == "possible" or not (failed or _has_warning(logs))):
+            # With no error to go by, this is an inference. The search can do better, and test it.
+            found, leads = None, [*leads, found.cause]
+        return _with_diagnostics(replace(outcome, found=found, leads=tuple(leads)), ranks)
+
+
+def read_logs(logs: dict[str, list[str]]) -> Finding | None:
+    try:
+        from rankup.diagnosis import explain_text
+
+        report = explain_text({source: "\n".join(lines) + "\n" for source, lines in logs.items()})
+    except Exception:  # the search finds its way without a diagnosis, only more slowly
+        return None
+    return next((finding for finding in report.findings if finding.cause not in _VAGUE_CAUSES), None)
+
+
+def _with_diagnostics(outcome: Outcome, ranks: Sequence[RankResult]) -> Outcome:
+    """Add what NCCL's own diagnostics object to. Its verdicts are tagged [OK] or [INFO]."""
+    lines = [
+        Evidence(_source(rank), 0, line)
+        for rank in ranks
+        for line in rank.log
+        if re.search(r"NCCL DIAG \[(?!OK)", line)
+    ]
+    leads = ("p2p-hang",) if any(_DIAG_P2P.search(line.text) for line in lines) else ()
+    return replace(outcome, evidence=(*lines[:3], *outcome.evidence), leads=leads + outcome.leads)
+
+
+def last_words(logs: dict[str, list[str]]) -> tuple[Evidence, ...]:
+    """The first log's warnings and its last line, with the lines before that as context."""
+    for source, lines in logs.items():
+        warnings = [Evidence(source, 0, line) for line in dict.fromkeys(lines[:-1]) if "NCCL WARN" in line]
+        return (*warnings[: _MOST_EVIDENCE - 1], Evidence(source, 0, lines[-1], before=tuple(lines[:-1])))
+    return ()
+
+
+def _has_warning(logs: dict[str, list[str]]) -> bool:
+    return any("NCCL WARN" in line for lines in logs.values() for line in lines)
+
+
+def _source(rank: RankResult) -> str:
+    return f"probe rank {rank.rank}"

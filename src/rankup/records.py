@@ -49,6 +49,9 @@ def _decode(kind: Any, data: Any, where: str) -> Any:
             kinds = (arguments[0],) * len(data) if arguments[-1] is Ellipsis else arguments
             if len(kinds) == len(data):
                 return tuple(_decode(each, item, where) for each, item in zip(kinds, data, strict=True))
+    elif origin is list:
+        if isinstance(data, list):
+            return [_decode(arguments[0], item, where) for item in data]
     elif origin in (dict, Mapping):
         if isinstance(data, dict):
             return {key: _decode(arguments[1], item, where) for key, item in data.items()}

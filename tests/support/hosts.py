@@ -87,7 +87,7 @@ class Host(Namespaces):
 
 
 class Network:
-    """`count` hosts, node0 to nodeN, on one bridge. The bridge's end of node0's link is `switch`'s `port0`."""
+    """`count` hosts, node0 to nodeN, on one bridge. The far end of node0's link is `switch`'s `port0`."""
 
     def __init__(self, count, folder):
         self.switch = Namespaces()
@@ -109,7 +109,8 @@ class Network:
                 f"hostname {name}; mount --bind {host.hosts_file} /etc/hosts;"
                 f"mount --bind {folder}/nsswitch.conf /etc/nsswitch.conf;"
                 "mount -t tmpfs shm /dev/shm; mount -t sysfs sys /sys; ip link set lo up;"
-                f"ip link set eth0 addrgenmode none; ip address add {address}/24 dev eth0; ip link set eth0 up"
+                f"ip link set eth0 addrgenmode none; ip address add {address}/24 dev eth0;"
+                "ip link set eth0 up"
             )
 
     def close(self):

@@ -1,0 +1,205 @@
+"""The leader's side of the roll call."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rankup import records
+from rankup.report import Finding
+from rankup.wire import framing
+from rankup.wire.channel import BROKEN, Channel, frame
+from rankup.wire.handshake import Hello, Refused, greet_member
+from rankup.wire.layout import Node
+from rankup.wire.port import OPENING_TIMEOUT, OnePort
+from rankup.wire.roster import Arrival, Roster
+from rankup.wire.team import JOINED, Loop, Message, Team, TeamError
+
+# After a failure the leader stays a while, so that nodes still on their way hear the cause too.
+_LINGER = 10.0
+# An elastic job that has its minimum waits this long for nodes started at the same moment.
+_LAST_CALL = 2.0
+# A store client may be a leftover of an earlier job, on a host whose real node is about to answer.
+_TORCHRUN_PATIENCE = 3.0
+_FIRST_REMINDER = 3.0
+_MOST_NOTES = 16
+
+
+@dataclass(frozen=True)
+class Welcome:
+    nodes: tuple[Node, ...]
+    relay_key: str
+    findings: tuple[Finding, ...]
+    late: bool = False
+
+
+class Leader:
+    def __init__(
+        self, loop: Loop, hello: Hello, say: Callable[[str], None], moved: Finding | None, fix: bool
+    ) -> None:
+        """`moved` says why this is not the port that was asked for; without `fix` that ends the job."""
+        self._loop, self._hello, self._say = loop, hello, say
+        self._roster = Roster(hello)
+        self._port = OnePort(self._on_node, self._on_store_client)
+        self._repairs = (moved,) if moved and fix else ()
+        self._failure = None if fix else moved
+        self._answered, self._expected = 1, hello.layout.nnodes
+        self._waiters: dict[Arrival, asyncio.Task[None]] = {}
+        self._team: Team | None = None
+        self._changed = asyncio.Event()
+        self._changed_at = self._started = time.monotonic()
+        self._deadline = self._started + hello.layout.join_timeout
+
+    async def call_roll(self, listener: socket.socket) -> Team:
+        number = listener.getsockname()[1]
+        await self._port.serve(listener)
+        try:
+            await self._wait_for_nodes()
+            if self._failure:
+                await self._spread(self._failure)
+                raise TeamError(self._failure)
+        except BaseException:
+            self._port.release()
+            raise
+        return await self._form_team(number)
+
+    async def _wait_for_nodes(self) -> None:
+        roster, reminder = self._roster, _FIRST_REMINDER
+        while not self._failure and len(roster.arrivals) < roster.layout.max_nodes:
+            now = time.monotonic()
+            quiet = now - self._changed_at
+            if roster.missing <= 0:
+                if quiet > _LAST_CALL:
+                    return
+            elif len(roster.torchrun_callers) >= roster.missing and quiet > _TORCHRUN_PATIENCE:
+                self._failure, self._expected = roster.mixed_launchers(), 0
+            elif now > self._deadline:
+                self._failure, self._expected = roster.timed_out(now - self._started), 0
+            elif now - self._started > reminder:
+                reminder = min(reminder * 3, reminder + 120)
+                self._announce(f"waiting for {roster.waiting_for()}")
+            await self._next_change()
+
+    async def _spread(self, failure: Finding) -> None:
+        for arrival in self._roster.arrivals:
+            if arrival.channel:
+                arrival.channel.send("failed", failure)
+        deadline = min(time.monotonic() + _LINGER, self._deadline)
+        while self._answered < self._expected and time.monotonic() < deadline:
+            await self._next_change()
+        if self._waiters:
+            await asyncio.wait(self._waiters.values(), timeout=1)
+
+    async def _form_team(self, port_number: int) -> Team:
+        seats, waiters = self._roster.seat(), list(self._waiters.values())
+        nodes = tuple(node for _, node in seats)
+        key = self._port.relay_key
+        team = self._team = Team(
+            self._loop, 0, nodes, ("127.0.0.1", port_number), key, self._repairs, self._port
+        )
+        for waiter in waiters:
+            waiter.cancel()
+        await asyncio.gather(*waiters, return_exceptions=True)
+        welcome = frame("welcome", Welcome(nodes, key, self._repairs))
+        for index, (arrival, _) in enumerate(seats):
+            if arrival.channel:
+                arrival.channel.send("seat", index)
+                arrival.channel.send_frame(welcome)
+                team.attach(index, arrival.channel)
+        return team
+
+    async def _on_node(self, channel: Channel) -> None:
+        try:
+            hello = await asyncio.wait_for(_read_hello(channel), OPENING_TIMEOUT)
+        except Refused as refusal:
+            self._note_refusal(f"a node at {channel.peer} {refusal}")
+            channel.close()
+            return
+        arrival = Arrival(hello, channel)
+        if hello.instance == self._hello.instance:
+            channel.send("yourself")
+        elif self._roster.other_job(hello):
+            if hello.any_script:
+                self._note_refusal(f"{arrival.name} belongs to another job")
+            channel.send("other job")
+        elif self._team is None:
+            self._admit(arrival, channel)
+            return
+        elif self._team.present() < self._roster.layout.max_nodes and self._roster.layout.spare_nodes:
+            self._admit_late(arrival, channel, self._team)
+            return
+        else:
+            self._note_refusal(f"{arrival.name} is one node too many")
+            channel.send("failed", self._roster.surplus(arrival))
+        channel.close()
+
+    def _admit(self, arrival: Arrival, channel: Channel) -> None:
+        self._answered += 1
+        self._expected = max(self._expected, arrival.hello.layout.nnodes)
+        # The job cannot start once its most impatient node has left.
+        self._deadline = min(self._deadline, time.monotonic() + arrival.hello.layout.join_timeout)
+        channel.send("admitted")
+        if self._failure:
+            channel.send("failed", self._failure)
+        else:
+            self._failure = self._roster.conflict(arrival)
+            self._roster.arrivals.append(arrival)
+        self._waiters[arrival] = asyncio.create_task(self._notice_departure(arrival, channel))
+        self._change()
+
+    def _admit_late(self, arrival: Arrival, channel: Channel, team: Team) -> None:
+        index = team.size
+        team.nodes.append(arrival.as_node(team.nodes[-1].ranks.stop))
+        channel.send("admitted")
+        channel.send("seat", index)
+        channel.send("welcome", Welcome(tuple(team.nodes), self._port.relay_key, self._repairs, late=True))
+        team.attach(index, channel)
+        team.inbox.put(Message(index, JOINED, None))
+
+    async def _notice_departure(self, arrival: Arrival, channel: Channel) -> None:
+        """A node that leaves during the roll call may be started again."""
+        with contextlib.suppress(*BROKEN):
+            await channel.reader.read(1)
+        channel.close()
+        del self._waiters[arrival]
+        if not self._failure and arrival in self._roster.arrivals:
+            self._roster.arrivals.remove(arrival)
+            self._answered -= 1
+            self._change()
+
+    def _on_store_client(self, address: str) -> bool:
+        callers = self._roster.torchrun_callers
+        if self._team is None and address not in callers and len(callers) < _MOST_NOTES:
+            callers[address] = None
+            self._announce(f"{address} asks for torch's store: it was started with plain torchrun")
+            self._change()
+        return self._team is not None
+
+    def _note_refusal(self, note: str) -> None:
+        if note not in self._roster.refusals and len(self._roster.refusals) < _MOST_NOTES:
+            self._roster.refusals[note] = None
+            self._say(f"turned away: {note}")
+
+    def _announce(self, text: str) -> None:
+        self._say(text)
+        for arrival in self._roster.arrivals:
+            if arrival.channel:
+                arrival.channel.send("note", text)
+
+    def _change(self) -> None:
+        self._changed_at = time.monotonic()
+        self._changed.set()
+
+    async def _next_change(self) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), 0.1)
+        self._changed.clear()
+
+
+async def _read_hello(channel: Channel) -> Hello:
+    await greet_member(channel)
+    return records.decode(Hello, (await channel.receive(framing.STRANGER_LIMIT))[1])

@@ -1,0 +1,127 @@
+"""The roll call: decides whether this node leads, and returns once the whole team is there."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+
+from rankup.causes import Facts, advise
+from rankup.host import ports
+from rankup.report import Finding, Remedy
+from rankup.wire.channel import Channel
+from rankup.wire.handshake import Hello
+from rankup.wire.layout import Layout, Node
+from rankup.wire.leader import Leader
+from rankup.wire.member import YOURSELF, Member, knock, spare_ports
+from rankup.wire.port import free_port, listen
+from rankup.wire.team import Loop, Team, TeamError
+
+
+def assemble(layout: Layout, say: Callable[[str], None], fix: bool = True) -> Team:
+    """Meet the other nodes, or raise TeamError. With `fix`, a taken master port gives way to another."""
+    loop = Loop()
+    hello = Hello(socket.gethostname(), layout, secrets.token_hex(8))
+    try:
+        if layout.max_nodes == 1:
+            return _alone(loop, hello, fix)
+        return loop.run(_meet(loop, hello, say, fix))
+    except BaseException:
+        loop.close()
+        raise
+
+
+def _alone(loop: Loop, hello: Hello, fix: bool) -> Team:
+    layout = hello.layout
+    port, findings = layout.master_port, []
+    try:
+        if port:
+            listen(port).close()
+    except OSError as error:
+        port = free_port()
+        findings.append(_port_taken(hello, error, port if fix else None))
+        if not fix:
+            raise TeamError(findings[0]) from None
+    node = Node(hello.hostname, nproc=layout.nproc, first_local_rank=layout.first_local_rank)
+    return Team(loop, 0, [node], ("127.0.0.1", port), "", findings)
+
+
+async def _meet(loop: Loop, hello: Hello, say: Callable[[str], None], fix: bool) -> Team:
+    layout = hello.layout
+    member = Member(loop, hello, say)
+    if layout.node_rank not in (0, None):
+        return await member.join()
+    is_master = await asyncio.to_thread(_is_own_address, layout.master_addr)
+    if layout.node_rank is None and not (is_master if layout.is_host is None else layout.is_host):
+        return await member.join()
+
+    refusal: OSError | None = None
+    for port in (layout.master_port, *spare_ports(layout.master_port)):
+        try:
+            listener = listen(port)
+        except OSError as error:
+            refusal = refusal or error
+            # Several nodes may share the master's host, and the first of them leads.
+            if isinstance(answer := await knock("127.0.0.1", port, hello), Channel):
+                return await member.wait_for_team(answer, port)
+            continue
+        moved = _port_taken(hello, refusal, port if fix else None) if refusal else None
+        leading = Leader(loop, hello, say, moved, fix).call_roll(listener)
+        return await (leading if is_master else _unless_rival(asyncio.create_task(leading), member))
+    assert refusal
+    raise TeamError(_port_taken(hello, refusal, None))
+
+
+async def _unless_rival(leading: asyncio.Task[Team], member: Member) -> Team:
+    """Node 0 is not at the master address: it is behind NAT, or `--node-rank` was left out here."""
+
+    async def find_rival() -> tuple[int, Channel] | None:
+        while True:
+            port, answer = await member.find_leader()
+            if isinstance(answer, Channel):
+                return port, answer
+            if answer == YOURSELF:
+                return None
+            await asyncio.sleep(0.25)
+
+    search = asyncio.create_task(find_rival())
+    await asyncio.wait([leading, search], return_when=asyncio.FIRST_COMPLETED)
+    if not leading.done() and (rival := search.result()):
+        leading.cancel()
+        return await member.wait_for_team(rival[1], rival[0])
+    search.cancel()
+    return await leading
+
+
+def _is_own_address(host: str) -> bool:
+    if host == socket.gethostname():
+        return True
+    try:
+        candidates = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)
+    except (OSError, UnicodeError):
+        return False
+    for family, kind, _, _, address in candidates:
+        try:
+            with socket.socket(family, kind) as trial:
+                trial.bind(address)
+        except OSError:
+            continue
+        return True
+    return False
+
+
+def _port_taken(hello: Hello, error: OSError, new_port: int | None) -> Finding:
+    port = hello.layout.master_port
+    owner = ports.owner(port)
+    if isinstance(error, PermissionError):
+        summary = f"Port {port} on {hello.hostname} is reserved for root."
+    else:
+        summary = f"Port {port} on {hello.hostname} is taken by {owner or 'a process of another user'}."
+    remedies = advise("port-in-use", Facts(port=port, owner=owner))
+    finding = Finding("port-in-use", "certain", summary, (0,), (hello.hostname,), remedies=remedies)
+    if new_port is None:
+        return finding
+    move = Remedy(f"Use port {new_port}.", {"MASTER_PORT": str(new_port)}, verified=True, applied=True)
+    return replace(finding, remedies=(move, *(each for each in remedies if each.kind != "workaround")))

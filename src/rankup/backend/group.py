@@ -277,3 +277,11 @@ class RankupGroup(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> RankupGroup:
         """A Python process group is its own backend, for every device."""
         return self
+
+    @property
+    def bound_device_id(self) -> None:
+        """Never bound: torch would make subgroups by `split_group`, which is NCCL's."""
+
+    @bound_device_id.setter
+    def bound_device_id(self, device: torch.device | None) -> None:
+        pass

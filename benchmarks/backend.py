@@ -1,0 +1,184 @@
+"""The rankup backend beside Gloo and Open MPI: `python benchmarks/backend.py [SCENARIO]...`
+
+Each scenario starts one set of ranks, which holds a group of every contender. At each size the contenders
+take turns at short batches of calls, so that a slow spell of the machine hits them all. A figure is the
+median batch, by its slowest rank. Open MPI needs `mpirun` and mpi4py; two hosts need root, for namespaces.
+"""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from tests.support.hosts import Network, why_no_namespaces
+from tests.support.processes import free_port
+
+from rankup.bench.plan import COLLECTIVES, Plan
+
+KIB, MIB = 1024, 1024 * 1024
+ALL_SIZES = (8, 512, 4 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)
+FEW_SIZES = (128, 64 * KIB, MIB, 16 * MIB)
+OTHERS = COLLECTIVES[1:]
+# Name: ranks, hosts, what is measured, sizes.
+SCENARIOS = {
+    "one-host": (2, 1, ("all_reduce",), ALL_SIZES),
+    "two-hosts": (2, 2, ("all_reduce",), ALL_SIZES),
+    "four-ranks": (4, 1, ("all_reduce",), ALL_SIZES),
+    "eight-ranks": (8, 1, ("all_reduce",), ALL_SIZES),
+    "two-by-two": (4, 2, ("all_reduce",), FEW_SIZES),
+    "others": (2, 1, OTHERS, FEW_SIZES),
+    "others-two-hosts": (2, 2, OTHERS, FEW_SIZES),
+    "others-four-ranks": (4, 1, OTHERS, FEW_SIZES),
+    "ddp": (2, 1, ("ddp",), ()),
+}
+BATCHES = 7
+BATCH_SECONDS = 0.01
+
+
+def compare(calls):
+    """Microseconds for each of `calls`, a dict by contender."""
+    import torch
+    import torch.distributed as dist
+
+    def batch(call, repeats):
+        dist.barrier()
+        call()  # The ranks leave a barrier at different times.
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        slowest = torch.tensor((time.perf_counter() - start) / repeats)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        return slowest.item()
+
+    repeats = {name: 1 + int(BATCH_SECONDS / batch(call, 2)) for name, call in calls.items()}
+    turns = [{name: batch(call, repeats[name]) for name, call in calls.items()} for _ in range(BATCHES)]
+    return {name: statistics.median(turn[name] for turn in turns) * 1e6 for name in calls}
+
+
+def collective_calls(collective, size, groups, mpi):
+    import torch
+
+    from rankup.bench.cases import Case
+
+    plan = Plan(collective, smallest=size, largest=size)
+    (count,) = plan.counts(groups["rankup"].size())
+    cases = {name: Case(plan, count, torch.device("cpu"), group) for name, group in groups.items()}
+    for name, case in cases.items():
+        case.call()
+        assert case.count_wrong(0) == 0, f"{name} gave wrong values"
+    calls = {name: case.call for name, case in cases.items()}
+    if mpi:
+        array = torch.ones(count).numpy()
+        calls["Open MPI"] = lambda: mpi.COMM_WORLD.Allreduce(mpi.IN_PLACE, array)
+    return calls
+
+
+def ddp_calls(groups):
+    """A step of SGD on a 25.2M-parameter MLP, with 32 samples a rank."""
+    import torch
+
+    def stepper(group):
+        layers = [layer for _ in range(6) for layer in (torch.nn.Linear(2048, 2048), torch.nn.ReLU())]
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        samples = torch.randn(32, 2048)
+
+        def step():
+            optimizer.zero_grad()
+            model(samples).square().mean().backward()
+            optimizer.step()
+
+        return step
+
+    return {name: stepper(group) for name, group in groups.items()}
+
+
+def run_rank(scenario):
+    import torch.distributed as dist
+
+    mpi = None
+    if "OMPI_COMM_WORLD_RANK" in os.environ:
+        from mpi4py import MPI as mpi
+
+        os.environ["RANK"] = os.environ["OMPI_COMM_WORLD_RANK"]
+    dist.init_process_group("rankup")
+    groups = {"rankup": dist.group.WORLD, "Gloo": dist.new_group(backend="gloo")}
+
+    def show(*cells):
+        if dist.get_rank() == 0:
+            print("|", " | ".join(cells), "|", flush=True)
+
+    def row(what, size, calls):
+        ours, *theirs = compare(calls).values()
+        show(what, size, f"{ours:,.0f}", *(f"{us:,.0f} | {us / ours:.2f}" for us in theirs))
+
+    peers = ["Gloo", "Open MPI"] if mpi else ["Gloo"]
+    show(scenario, "Bytes", "rankup, µs", *(f"{peer}, µs | {peer} / rankup" for peer in peers))
+    show("---", *["---:"] * (2 + 2 * len(peers)))
+    _, _, subjects, sizes = SCENARIOS[scenario]
+    for subject in subjects:
+        if subject == "ddp":
+            row("DDP step", "96 Mi", ddp_calls(groups))
+        for size in sizes:
+            label = f"{size // MIB} Mi" if size >= MIB else f"{size // KIB} Ki" if size >= KIB else str(size)
+            row(subject, label, collective_calls(subject, size, groups, mpi))
+    dist.destroy_process_group()
+
+
+def run_scenario(scenario):
+    ranks, host_count, _, _ = SCENARIOS[scenario]
+    if host_count > 1 and why_no_namespaces():
+        print(f"{scenario}: not measured: {why_no_namespaces()}")
+        return
+    command = [sys.executable, __file__, "--rank-of", scenario]
+    env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env = {**os.environ, **env, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    if scenario == "one-host" and shutil.which("mpirun") and importlib.util.find_spec("mpi4py"):
+        as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        mpirun = ["mpirun", *as_root, "--bind-to", "none", "--mca", "btl", "self,vader", "-n", str(ranks)]
+        subprocess.run([*mpirun, *command], env=env, check=True)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        network = Network(host_count, Path(folder)) if host_count > 1 else None
+        commands = [command] * ranks
+        if network:
+            env.update(MASTER_ADDR=network.hosts[0].address, GLOO_SOCKET_IFNAME="eth0")
+            commands = [network.hosts[rank * host_count // ranks].command(*command) for rank in range(ranks)]
+        processes = [
+            subprocess.Popen(each, env={**env, "RANK": str(rank)}) for rank, each in enumerate(commands)
+        ]
+        try:
+            if any(process.wait() for process in processes):
+                sys.exit(f"{scenario} failed")
+        finally:
+            for process in processes:
+                process.kill()
+            if network:
+                network.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
+    parser.add_argument("--rank-of", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.rank_of:
+        run_rank(args.rank_of)
+        return
+    if unknown := set(args.scenarios) - SCENARIOS.keys():
+        parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
+    for scenario in args.scenarios or SCENARIOS:
+        run_scenario(scenario)
+        print(flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Runs a plan on every node of a job, backend by backend, and makes the report."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import signal
+import statistics
+from collections.abc import Callable, Sequence
+
+from rankup import records
+from rankup.bench.plan import Plan
+from rankup.bench.ranks import Order, Outcome, run_ranks
+from rankup.causes import advise
+from rankup.errors import UsageError
+from rankup.report import Finding, Measurement, Report, name_numbers
+from rankup.wire.layout import Layout
+from rankup.wire.port import free_port
+from rankup.wire.rollcall import assemble
+from rankup.wire.team import Team, TeamError
+
+Progress = Callable[[float, float | None, str], None]
+_TALK_SECONDS = 90.0
+
+
+def bench(
+    plan: Plan,
+    layout: Layout,
+    *,
+    say: Callable[[str], None] = lambda _: None,
+    progress: Progress | None = None,
+) -> Report:
+    """Call it on every node with the same plan. All get the same report."""
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError("measuring a backend needs torch, which is not installed")
+    try:
+        with assemble(layout, say) as team:
+            return _sweep(plan, team, progress or (lambda *_: None))
+    except TeamError as error:
+        return Report("bench", "failed", (error.finding,))
+
+
+def _sweep(plan: Plan, team: Team, progress: Progress) -> Report:
+    ranks = sum(node.nproc for node in team.nodes)
+    _validate(plan, team, ranks)
+    counts = plan.counts(ranks)
+    measurements: list[Measurement] = []
+    findings: list[Finding] = []
+    versions: set[str] = set()
+    for index, backend in enumerate(plan.backends):
+
+        def on_size(done: int, before: int = index * len(counts), backend: str = backend) -> None:
+            size = plan.size(counts[min(done, len(counts) - 1)], ranks)
+            progress(before + done, len(counts) * len(plan.backends), f"{backend}, {size} bytes")
+
+        on_size(0)
+        outcomes = _run_backend(plan, backend, team, ranks, on_size)
+        lines = [line for outcome in outcomes for line in outcome.lines]
+        if refusal := next((line.refusal for line in lines if line.refusal), ""):
+            raise UsageError(refusal)
+        versions.update(line.torch for line in lines)
+        for count, row in zip(
+            counts, zip(*(outcome.lines for outcome in outcomes), strict=False), strict=False
+        ):
+            seconds = statistics.fmean(line.seconds for line in row)
+            measurements.append(
+                plan.measurement(backend, count, ranks, seconds, sum(line.wrong for line in row))
+            )
+        findings += _wrong_values(backend, plan, outcomes) + _failure(backend, plan, outcomes)
+    hosts = len({node.hostname for node in team.nodes})
+    facts = {
+        "ranks": f"{ranks} on {hosts} host{'s' * (hosts > 1)}, {plan.device} tensors",
+        "iterations": f"{plan.iterations} timed, {plan.warmups} to warm up, {plan.checks} checked",
+        "redop": plan.op if "reduce" in plan.collective else "",
+        "root": str(plan.root) if plan.collective in ("broadcast", "reduce", "gather", "scatter") else "",
+        "torch": ", ".join(sorted(versions)),
+    }
+    return Report(
+        "bench",
+        "failed" if findings else "ok",
+        tuple(findings),
+        warnings=team.findings,
+        facts={name: value for name, value in facts.items() if value},
+        measurements=tuple(measurements),
+    )
+
+
+def _validate(plan: Plan, team: Team, ranks: int) -> None:
+    plans = [records.decode(Plan, each) for each in team.all_gather(plan, _TALK_SECONDS)]
+    for node, other in zip(team.nodes, plans, strict=True):
+        for name, value in dataclasses.asdict(other).items():
+            if value != getattr(plans[0], name):
+                raise UsageError(
+                    f"the nodes were given different flags: {name} is {value} on {node.hostname}, "
+                    f"but {getattr(plans[0], name)} on {team.nodes[0].hostname}"
+                )
+    if plan.root >= ranks:
+        raise UsageError(f"-r is {plan.root}, but the ranks are 0 to {ranks - 1}")
+    if not plan.counts(ranks):
+        raise UsageError(f"-e ({plan.largest} bytes) is too small for {plan.collective} on {ranks} ranks")
+
+
+def _run_backend(
+    plan: Plan, backend: str, team: Team, ranks: int, on_size: Callable[[int], None]
+) -> list[Outcome]:
+    host, port = team.address
+    if team.leads:
+        host, port = "127.0.0.1", free_port()
+        team.route_store(port)
+    team.broadcast(None, _TALK_SECONDS)  # No rank may dial the store of the backend before.
+    node = team.nodes[team.index]
+    orders = [
+        Order(plan, backend, rank, node.first_local_rank + index, ranks, host, port)
+        for index, rank in enumerate(node.ranks)
+    ]
+    own = run_ranks(orders, {"MASTER_ADDR": host, **team.relay_env()}, on_size)
+    everyone = team.all_gather(own, plan.timeout + _TALK_SECONDS)
+    return [outcome for each in everyone for outcome in records.decode(tuple[Outcome, ...], each)]
+
+
+def _wrong_values(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list[Finding]:
+    wrong = {outcome.rank: sum(line.wrong for line in outcome.lines) for outcome in outcomes}
+    if not (ranks := [rank for rank, count in wrong.items() if count]):
+        return []
+    summary = f"{plan.collective} on {backend} gave {sum(wrong.values())} wrong values on {name_numbers('rank', ranks)}."
+    return [Finding("data-corruption", "certain", summary, remedies=advise("data-corruption"))]
+
+
+def _failure(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list[Finding]:
+    if all(outcome.status == 0 for outcome in outcomes):
+        return []
+    if killed := [outcome for outcome in outcomes if (outcome.status or 0) < 0]:
+        number = -(killed[0].status or 0)
+        cause = "job-killed" if number in (signal.SIGKILL, signal.SIGTERM) else "process-crashed"
+        summary = (
+            f"On {backend}, rank {killed[0].rank} was ended by signal {number} ({signal.strsignal(number)})."
+        )
+        return [Finding(cause, "certain", summary, (killed[0].rank,), remedies=advise(cause))]
+    from rankup.diagnosis import explain_text
+
+    if found := explain_text({f"{backend}/rank-{each.rank}.log": each.log for each in outcomes}).findings:
+        return [dataclasses.replace(found[0], summary=f"On {backend}: {found[0].summary}")]
+    if failed := [outcome for outcome in outcomes if outcome.status]:
+        cause, summary = (
+            "insufficient-evidence",
+            f"On {backend}, rank {failed[0].rank} exited with status {failed[0].status}.",
+        )
+        return [Finding(cause, "possible", summary, remedies=advise(cause), traceback=failed[0].log[-4000:])]
+    summary = f"{plan.collective} on {backend} did not finish a size in {plan.timeout:g} s; -T allows more."
+    return [Finding("collective-timeout", "certain", summary, remedies=advise("collective-timeout"))]

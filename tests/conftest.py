@@ -3,6 +3,7 @@ import pytest
 from tests.support.hosts import Network, why_no_namespaces
 from tests.support.needs import need
 from tests.support.processes import Process
+from tests.support.runs import Runs
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +42,8 @@ def start(tmp_path, tmp_path_factory):
     yield start_process
     for process in processes:
         process.close()
+
+
+@pytest.fixture
+def runs(start, tmp_path):
+    return Runs(start, tmp_path)

@@ -20,7 +20,10 @@ class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
         self.heard_at = time.monotonic()
-        self.peer: str = (writer.get_extra_info("peername") or ("",))[0].removeprefix("::ffff:")
+        self.peer, self.own_address = (
+            str((writer.get_extra_info(end) or ("",))[0]).removeprefix("::ffff:")
+            for end in ("peername", "sockname")
+        )
 
     def send(self, kind: str, body: Any = None) -> None:
         self.send_frame(frame(kind, body))

@@ -151,6 +151,10 @@ class Team:
         channel = self._channels.get(node)
         return time.monotonic() - channel.heard_at if channel else 0.0
 
+    def own_addresses(self) -> set[str]:
+        """This node's ends of its connections."""
+        return {channel.own_address for channel in list(self._channels.values())}
+
     def route_store(self, port: int) -> None:
         """On the leader: pass torch store connections to the one port on to this local port."""
         if self._port:

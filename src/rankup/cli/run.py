@@ -1,0 +1,99 @@
+"""`rankup run`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from pathlib import Path
+
+from rankup.cli.reporting import add_report_options, deliver
+from rankup.errors import UsageError
+from rankup.launch import choose, flags
+from rankup.render.files import write_report
+from rankup.render.wording import inert_lines
+from rankup.report import Report
+
+_EXAMPLES = """\
+Every other flag of torchrun is passed on to it.
+
+examples:
+  rankup run --nproc-per-node 8 train.py --lr 3e-4
+  rankup run --nnodes 2 --node-rank 1 --master-addr node0 --nproc-per-node 8 train.py
+  rankup run --kill-after 600 --report report.html -- accelerate launch train.py
+"""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rankup run",
+        usage="%(prog)s [OPTIONS] [torchrun's flags] SCRIPT [ARGS]\n       %(prog)s [OPTIONS] -- COMMAND...",
+        description="Launch a job as torchrun does, repair what would stop it, and watch it.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add(
+        "--stall-after",
+        type=flags.seconds,
+        default=30.0,
+        metavar="S",
+        help="say who waits for whom after S seconds without progress (30)",
+    )
+    add(
+        "--kill-after",
+        type=flags.seconds,
+        metavar="S",
+        help="end a job stalled that long (default: only a proven deadlock or dead peer)",
+    )
+    add("--no-fix", action="store_true", help="report problems, but change nothing")
+    add("--no-check", action="store_true", help="skip the preflight")
+    add("--backend", metavar="NAME", help="use this backend, whatever the script asks for")
+    add("--min-busbw", type=flags.seconds, metavar="GB/S", help="refuse a repair that is slower than this")
+    add("--run-dir", type=Path, metavar="DIR", help="where run folders go (~/.local/state/rankup/runs)")
+    add_report_options(parser, json=False)
+    flags.add_layout_options(parser)
+    flags.add_passing_options(parser)
+    add("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help=argparse.SUPPRESS)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args, unknown_flags = build_parser().parse_known_args(argv)
+    words = argv[len(argv) - len(args.words) :]
+    if "--" in argv[: len(argv) - len(words) + 1]:
+        words = argv[argv.index("--") + 1 :]
+        if unknown_flags or not words:
+            raise UsageError(f"unknown option {unknown_flags[0]}" if unknown_flags else "no command after --")
+        launcher = choose.for_command(args, words)
+    else:
+        if bare := [flag for flag in unknown_flags if "=" not in flag]:
+            raise UsageError(
+                f"unknown option {bare[0]}. For a flag of a newer torchrun, write {bare[0]}=VALUE."
+            )
+        if not words:
+            raise UsageError("name a script, or a command after --")
+        launcher = choose.for_script(args, unknown_flags, words)
+    if sys.platform != "linux":
+        raise UsageError("this command needs Linux")
+
+    from rankup.run.job import Job, Options
+    from rankup.run.judge import Patience
+
+    def publish(report: Report, folder: Path | None) -> None:
+        if folder:
+            with contextlib.suppress(OSError):
+                write_report(report, folder / "report.json")
+        deliver(report, args, stream=sys.stderr, show=report.status != "ok")
+
+    patience = Patience(args.stall_after, args.kill_after)
+    options = Options(
+        patience, not args.no_fix, not args.no_check, args.backend, args.min_busbw, args.run_dir
+    )
+    return Job(launcher, options, say, publish).run()
+
+
+def say(text: str) -> None:
+    # Nobody may be reading any more, and that must not end the job.
+    with contextlib.suppress(OSError):
+        print("rankup:", "\n".join(inert_lines(text)), file=sys.stderr, flush=True)

@@ -1,0 +1,234 @@
+"""Why a job stands still: who waits for whom, from a snapshot of every rank.
+
+A rank *waits* if it has an unfinished collective, or if its stack is in a distributed call. The
+members of its group that have not issued that collective are *absent*. The absent ranks that wait
+for nobody themselves are at fault. If there are none, the ranks either disagree on what to call, or
+agree and are let down by the transport.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from rankup.causes import Facts, advise
+from rankup.diagnosis.snapshot import INIT, RENDEZVOUS, Snapshot
+from rankup.logs.flight import Collective, users_frame
+from rankup.report import Confidence, Finding, name_numbers
+
+_MOST_CLAUSES = 3
+
+
+@dataclass(frozen=True)
+class Stall:
+    finding: Finding
+    # The same each time the job stalls at the same line, whatever the step.
+    place: str
+    # Whether the job can never go on.
+    hopeless: bool = False
+    # False if every rank is in its own code.
+    someone_waits: bool = True
+
+
+def find_stall(snapshots: Sequence[Snapshot]) -> Stall | None:
+    """Explain a job that makes no progress. None if no rank is left."""
+    if all(snapshot.state in ("finished", "dead") for snapshot in snapshots):
+        return None
+    waiting = [each for each in snapshots if each.pending or each.blocked_in]
+    if not waiting:
+        return _standstill(snapshots)
+    place = " ".join(sorted({_waits_at(each) or _call(each) for each in waiting}))
+    if mismatch := find_mismatch(snapshots, unfinished_only=True):
+        return Stall(mismatch, place, hopeless=True)
+
+    by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+    absent = _absent(waiting, by_rank)
+    at_fault = [by_rank[rank] for rank in sorted(absent - {each.rank for each in waiting}) if rank in by_rank]
+    story = who_waits(waiting)
+    # A process that ended before init_process_group may have been a helper of the real rank.
+    if gone := [each for each in at_fault if each.gone and each.joined]:
+        cause = "peer-exited" if any(each.state == "dead" for each in gone) else "collective-mismatch"
+        return Stall(_finding(cause, "certain", f"{story}; {_whereabouts(gone)}", gone), place, hopeless=True)
+    if at_fault:
+        culprits = [each for each in at_fault if each.state == "stopped"] or at_fault
+        return Stall(
+            _finding("rank-stalled", "certain", f"{story}; {_whereabouts(culprits)}", culprits), place
+        )
+    if unseen := sorted(absent - by_rank.keys()):
+        summary = f"{story}; nothing is known of {name_numbers('rank', unseen)}"
+        return Stall(_finding("rank-missing", "likely", summary, [Snapshot(rank) for rank in unseen]), place)
+    if absent or (len({_call(each) for each in waiting}) > 1 and not any(each.pending for each in waiting)):
+        return _wait_for_each_other(waiting, story, place)
+    return Stall(_transport(waiting, story), place)
+
+
+def find_mismatch(snapshots: Sequence[Snapshot], unfinished_only: bool = False) -> Finding | None:
+    """The earliest collective on which the ranks of a group disagree. The minority is at fault."""
+    calls: defaultdict[tuple[int, str], dict[int, Collective]] = defaultdict(dict)
+    for snapshot in snapshots:
+        for each in snapshot.collectives:
+            if not each.point_to_point:
+                calls[each.number, each.group][snapshot.rank] = each
+    disputed = [call for _, call in sorted(calls.items()) if len({c.signature for c in call.values()}) > 1]
+    if unfinished_only:
+        stuck = {each.group for call in disputed for each in call.values() if not each.done}
+        disputed = [call for call in disputed if next(iter(call.values())).group in stuck]
+    if not disputed:
+        return None
+
+    sides: defaultdict[str, list[Snapshot]] = defaultdict(list)
+    call = disputed[0]
+    for snapshot in snapshots:
+        if snapshot.rank in call:
+            sides[call[snapshot.rank].signature].append(snapshot)
+    # Between equal sides, the one that breaks the job's habit is at fault.
+    habit = Counter(each.signature for snapshot in snapshots for each in snapshot.collectives if each.done)
+    weight = {name: (len(side), habit[name], name != "barrier") for name, side in sides.items()}
+    ordered = sorted(sides, key=weight.__getitem__)
+    tied = weight[ordered[-1]] == weight[ordered[-2]]
+    at_fault = [each for name in (ordered if tied else ordered[:-1]) for each in sides[name]]
+
+    def what_it_called(snapshot: Snapshot, _: bool) -> str:
+        collective = call[snapshot.rank]
+        return f"called {collective.signature}{_at(collective.place or snapshot.place)}"
+
+    first = next(iter(call.values()))
+    clauses = _clauses([each for name in ordered for each in sides[name]], what_it_called, with_hosts=True)
+    summary = f"the ranks disagree on collective #{first.number}{_in_group(first)}: {clauses}"
+    return _finding("collective-mismatch", "certain", summary, at_fault)
+
+
+def who_waits(snapshots: Iterable[Snapshot]) -> str:
+    """As in "ranks 0, 2 wait in all_reduce #16 at train.py:41"; empty if none does."""
+    return _clauses(
+        [each for each in snapshots if each.pending or each.blocked_in],
+        lambda each, many: f"wait{'' if many else 's'} in {_call(each)}{_at(_waits_at(each))}",
+    )
+
+
+def _absent(waiting: Sequence[Snapshot], by_rank: dict[int, Snapshot]) -> set[int]:
+    world = range(max(max(each.world_size for each in waiting), max(by_rank) + 1))
+    issued: Counter[tuple[int, str]] = Counter()
+    for snapshot in by_rank.values():
+        for each in snapshot.collectives:
+            if not each.point_to_point:
+                issued[snapshot.rank, each.group] = each.number
+    # One waiter for each collective is enough, which keeps this linear in the ranks.
+    awaited = {(each.group, each.number, each.point_to_point): s for s in waiting for each in s.pending}
+    idle = {
+        rank
+        for rank in world
+        if rank not in by_rank or not (by_rank[rank].pending or by_rank[rank].blocked_in)
+    }
+    absent = set() if all(each.pending for each in waiting) else set(idle)
+    for (group, number, point_to_point), snapshot in awaited.items():
+        for rank in snapshot.groups.get(group, world):
+            halted = rank not in by_rank or by_rank[rank].state in ("stopped", "dead")
+            if halted or (rank in idle if point_to_point else issued[rank, group] < number):
+                absent.add(rank)
+    return absent
+
+
+def _wait_for_each_other(waiting: Sequence[Snapshot], story: str, place: str) -> Stall:
+    if any(each.blocked_in in (RENDEZVOUS, INIT) for each in waiting):
+        return Stall(_transport(waiting, story), place)
+    sides = defaultdict(list)
+    for each in waiting:
+        sides[_call(each)].append(each)
+    largest = max(sides.values(), key=len)
+    minority = [each for side in sides.values() if len(side) < len(largest) for each in side]
+    # A rank with an asynchronous collective under way may yet issue the one that the others wait in.
+    hopeless = all(each.pending and each.blocked_in for each in waiting)
+    summary = f"the ranks wait for each other in different calls: {story}"
+    confidence: Confidence = "certain" if hopeless else "likely"
+    return Stall(_finding("collective-mismatch", confidence, summary, minority or waiting), place, hopeless)
+
+
+def _transport(waiting: Sequence[Snapshot], story: str) -> Finding:
+    stuck = next((each for snapshot in waiting for each in snapshot.pending), None)
+    nothing_done = not any(each.done for snapshot in waiting for each in snapshot.collectives)
+    if at_store := [each for each in waiting if each.blocked_in == RENDEZVOUS]:
+        return _finding("master-unreachable", "likely", f"{story}: the store does not answer", at_store)
+    if len({each.host for each in waiting}) > 1:
+        cause = "peer-unreachable"
+    else:
+        cause = "p2p-hang" if stuck and stuck.backend == "nccl" and nothing_done else "collective-timeout"
+    summary = f"{story}. Every rank has arrived, so the transport between them is at fault"
+    return _finding(cause, "likely", summary, [], stuck.backend if stuck else "")
+
+
+def _standstill(snapshots: Sequence[Snapshot]) -> Stall:
+    present = [each for each in snapshots if each.state not in ("finished", "dead")]
+    culprits = [each for each in present if each.state == "stopped"] or present
+    finding = _finding("rank-stalled", "possible", _whereabouts(culprits), culprits)
+    return Stall(finding, " ".join(sorted({each.place for each in present})), someone_waits=False)
+
+
+def _whereabouts(snapshots: Sequence[Snapshot]) -> str:
+    def describe(snapshot: Snapshot, many: bool) -> str:
+        is_, has = ("are", "have") if many else ("is", "has")
+        frame = users_frame(snapshot.frames)
+        where = f"in `{frame.function}`, {frame.place}" if frame else ""
+        if snapshot.gone:
+            last = next((each for each in reversed(snapshot.collectives) if not each.point_to_point), None)
+            ended = f"{has} died" if snapshot.state == "dead" else f"{has} finished the script"
+            return ended + (f" after {last.operation} #{last.number}" if last else "")
+        if snapshot.state == "stopped":
+            return f"{is_} stopped by SIGSTOP or a debugger {where}".strip()
+        if any(each.function == "_try_get_data" for each in snapshot.frames):
+            return f"{is_} waiting for a DataLoader worker {where}"
+        return f"{is_} {'importing, ' * snapshot.importing}{where or 'not in that call'}"
+
+    return _clauses(snapshots, describe, with_hosts=True)
+
+
+def _clauses(
+    snapshots: Iterable[Snapshot], describe: Callable[[Snapshot, bool], str], with_hosts: bool = False
+) -> str:
+    """One clause for each set of ranks that `describe` finds alike, so that 1,000 ranks read like 3."""
+    alike = defaultdict(list)
+    for snapshot in snapshots:
+        alike[describe(snapshot, False)].append(snapshot)
+    sets = list(alike.values())
+    clauses = []
+    for members in sets[:_MOST_CLAUSES]:
+        hosts = {each.host for each in members}
+        on_host = f" on {members[0].host}" if with_hosts and len(hosts) == 1 and members[0].host else ""
+        ranks = name_numbers("rank", (each.rank for each in members), most=4)
+        clauses.append(f"{ranks}{on_host} {describe(members[0], len(members) > 1)}")
+    if rest := sum(map(len, sets[_MOST_CLAUSES:])):
+        clauses.append(f"{rest} more elsewhere")
+    return "; ".join(clauses)
+
+
+def _call(snapshot: Snapshot) -> str:
+    if not snapshot.pending:
+        return snapshot.blocked_in
+    first = snapshot.pending[0]
+    return f"{first.operation} #{first.number}{_in_group(first)}"
+
+
+def _waits_at(snapshot: Snapshot) -> str:
+    return (snapshot.pending[0].place if snapshot.pending else "") or snapshot.place
+
+
+def _in_group(collective: Collective) -> str:
+    return "" if collective.group == "0" else f" of group {collective.group[:12]}"
+
+
+def _at(place: str) -> str:
+    return f" at {place}" if place else ""
+
+
+def _finding(
+    cause: str, confidence: Confidence, summary: str, at_fault: Sequence[Snapshot], backend: str = ""
+) -> Finding:
+    return Finding(
+        cause,
+        confidence,
+        f"{summary[0].upper()}{summary[1:]}.",
+        ranks=tuple(sorted(each.rank for each in at_fault)),
+        hosts=tuple(sorted({each.host for each in at_fault if each.host})),
+        remedies=advise(cause, Facts(backend=backend)),
+    )

@@ -1,0 +1,180 @@
+"""From the processes that failed to the one failure that came first."""
+
+from __future__ import annotations
+
+import functools
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rankup import diagnosis
+from rankup.causes import Facts, advise
+from rankup.diagnosis.snapshot import Snapshot
+from rankup.diagnosis.stall import find_mismatch
+from rankup.report import Evidence, Finding, name_numbers
+from rankup.run.messages import Casualty
+
+# A rank that reports one of these was waiting for another, which is the one to look for.
+_SUFFERED = {"peer-exited", "collective-timeout"}
+_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+
+
+def first_failure(casualties: Sequence[Casualty]) -> Casualty | None:
+    """The earliest casualty that is no echo of another. `casualties` are in order of arrival."""
+    for casualty in casualties:
+        # Launchers send SIGTERM to the survivors, and then fail themselves.
+        cleared_up = casualty.how == "exited" and (
+            casualty.rank is None or casualty.status == -signal.SIGTERM
+        )
+        if not cleared_up and casualty.how != "vanished" and describe(casualty).cause not in _SUFFERED:
+            return casualty
+    return None
+
+
+def blame(
+    casualties: Sequence[Casualty], snapshots: Sequence[Snapshot], stall: Finding | None
+) -> tuple[Finding, int]:
+    """The root cause and the job's exit status. `stall` is why the job stood still before, if it did."""
+    if first := first_failure(casualties):
+        finding = _with_fellows(first, casualties)
+        if finding.cause == "collective-mismatch":
+            finding = _name_the_minority(finding, snapshots)
+        return finding, exit_status(first.status)
+    first = min(casualties, key=lambda casualty: (casualty.how != "vanished", casualty.rank is None))
+    finding = describe(first)
+    if finding.cause in _SUFFERED:
+        if better := find_mismatch(snapshots) or stall or _left_early(snapshots, first):
+            return replace(better, evidence=finding.evidence), exit_status(first.status)
+        # The rank that noticed is not the one at fault.
+        finding = replace(finding, ranks=(), hosts=())
+    return finding, exit_status(first.status)
+
+
+def exit_status(status: int) -> int:
+    """As a shell reports it."""
+    return 128 - status if status < 0 else status
+
+
+@functools.lru_cache(maxsize=4096)
+def describe(casualty: Casualty) -> Finding:
+    """What one casualty shows on its own."""
+    who = "The launcher" if casualty.rank is None else f"Rank {casualty.rank}"
+    who += f" on {casualty.host}"
+    name = _signal_name(-casualty.status)
+    if casualty.how == "signalled":
+        return _finding(casualty, "job-killed", f"rankup on {casualty.host} got {name}, and stopped the job.")
+    if casualty.status == -signal.SIGKILL and casualty.out_of_memory:
+        return _finding(casualty, "host-oom", f"{who} was killed by the kernel, which ran out of memory.")
+    if -casualty.status in _FROM_OUTSIDE:
+        return _finding(casualty, "job-killed", f"{who} was killed by {name} from outside the job.")
+
+    if casualty.how == "raised":
+        cause, summary = "user-exception", f"{who} raised {_exception_line(casualty.traceback)}"
+    elif casualty.how == "vanished":
+        cause, summary = "process-crashed", f"{who} ended without a word: it was killed, or crashed."
+    elif casualty.status < 0:
+        cause, summary = "process-crashed", f"{who} died of {name}."
+    else:
+        cause = "insufficient-evidence" if casualty.rank is None else "user-exception"
+        summary = f"{who} exited with status {casualty.status}."
+    own = _finding(casualty, cause, summary)
+    read = _read_logs(casualty)
+    if read is None or (read.cause == "insufficient-evidence" and casualty.how != "raised"):
+        return own
+    if read.cause == own.cause and casualty.rank is not None:
+        return replace(own, evidence=read.evidence)
+    ranks, hosts = (read.ranks, own.hosts) if casualty.rank is None else (own.ranks, own.hosts)
+    return replace(
+        read, summary=f"{summary}\n{read.summary}", ranks=ranks, hosts=hosts, traceback=own.traceback
+    )
+
+
+def _read_logs(casualty: Casualty) -> Finding | None:
+    logs = {excerpt.source: excerpt for excerpt in casualty.logs if excerpt.text.strip()}
+    try:
+        findings = diagnosis.explain_text({name: each.text for name, each in logs.items()}).findings
+    except ValueError:
+        # There is no log, or it is not text.
+        return None
+
+    def in_the_whole_log(evidence: Evidence) -> Evidence:
+        excerpt = logs.get(evidence.source)
+        return replace(evidence, line=evidence.line + excerpt.first_line - 1) if excerpt else evidence
+
+    if not findings:
+        return None
+    return replace(findings[0], evidence=tuple(map(in_the_whole_log, findings[0].evidence)))
+
+
+def _with_fellows(first: Casualty, casualties: Sequence[Casualty]) -> Finding:
+    """Ranks that raised the very same exception are at fault together."""
+    finding = describe(first)
+    same = [each for each in casualties if each.how == "raised" and each.traceback == first.traceback]
+    others = sorted({each.rank for each in same if each.rank is not None} - set(finding.ranks))
+    if not others:
+        return finding
+    return replace(
+        finding,
+        summary=f"{finding.summary}\nSo did {name_numbers('rank', others)}.",
+        ranks=(*finding.ranks, *others),
+        hosts=tuple(dict.fromkeys([*finding.hosts, *(each.host for each in same)])),
+    )
+
+
+def _name_the_minority(finding: Finding, snapshots: Sequence[Snapshot]) -> Finding:
+    """The rank that notices a mismatch need not be the one that caused it."""
+    if mismatch := find_mismatch(snapshots):
+        return replace(mismatch, evidence=finding.evidence, traceback=finding.traceback)
+    if len(snapshots) == 2:
+        # Its record died with it, and one witness makes no majority.
+        ranks, hosts = zip(*((each.rank, each.host) for each in snapshots), strict=True)
+        return replace(finding, ranks=ranks, hosts=tuple(dict.fromkeys(hosts)))
+    return finding
+
+
+def _left_early(snapshots: Sequence[Snapshot], witness: Casualty) -> Finding | None:
+    """Ranks that ended well, having issued fewer collectives than one that still needed them."""
+    steps = {each.rank: each.progress().step for each in snapshots}
+    needed = steps.get(witness.rank, 0) if witness.rank is not None else 0
+    early = [
+        each for each in snapshots if each.state in ("finished", "exiting") and steps[each.rank] < needed
+    ]
+    if not early:
+        return None
+    ranks = tuple(each.rank for each in early)
+    summary = (
+        f"{name_numbers('Rank', ranks)} finished the script, having issued fewer collectives than "
+        f"rank {witness.rank}, which still waited in one."
+    )
+    hosts = tuple(dict.fromkeys(each.host for each in early))
+    cause = "collective-mismatch"
+    return Finding(cause, "likely", summary, ranks, hosts, remedies=advise(cause))
+
+
+def _finding(casualty: Casualty, cause: str, summary: str) -> Finding:
+    variant = "hangup" if casualty.status == -signal.SIGHUP else ""
+    return Finding(
+        cause,
+        "likely" if casualty.how == "vanished" or cause == "host-oom" else "certain",
+        summary,
+        ranks=() if casualty.rank is None else (casualty.rank,),
+        hosts=(casualty.host,),
+        remedies=advise(cause, Facts(variant=variant)),
+        traceback=casualty.traceback,
+    )
+
+
+def _exception_line(traceback: str) -> str:
+    """The first line that is not indented after the last frame."""
+    after_frames = traceback.rpartition('\n  File "')[2].splitlines()
+    message = next(
+        (line for line in after_frames[1:] if line[:1].strip()), traceback.strip() or "an exception"
+    )
+    return message if len(message) <= 200 else f"{message[:200]}..."
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

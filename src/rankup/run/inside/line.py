@@ -1,0 +1,57 @@
+"""The local socket between a process and its supervisor: one JSON object a packet, with descriptors."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+SOCKET_VARIABLE = "RANKUP_WATCH"
+# Below the kernel's default socket buffer, which a packet must fit.
+PACKET_LIMIT = 192 * 1024
+
+
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The process and user at the other end."""
+    pid, uid, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
+def dial() -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        connection.settimeout(10)
+        connection.connect("\0" + os.environ.get(SOCKET_VARIABLE, ""))
+        if peer(connection)[1] != os.geteuid():
+            raise PermissionError("the watch's socket belongs to another user")
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def send(connection: socket.socket, message: dict[str, Any], fds: Sequence[int] = (), flags: int = 0) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    # A job may have put SIGPIPE back to its default, which would end it.
+    connection.sendmsg([json.dumps(message).encode()], rights, flags | socket.MSG_NOSIGNAL)
+
+
+def receive(connection: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    """Raises EOFError once the other side has gone."""
+    data, rights, _, _ = connection.recvmsg(PACKET_LIMIT, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC)
+    if not data:
+        raise EOFError
+    return json.loads(data), [fd for _, _, packed in rights for (fd,) in struct.iter_unpack("i", packed)]
+
+
+def ask(message: dict[str, Any]) -> dict[str, Any]:
+    """One question on a connection of its own. The answer is empty if there is none."""
+    try:
+        with dial() as connection:
+            send(connection, message)
+            return receive(connection)[0]
+    except (OSError, EOFError, ValueError):
+        return {}

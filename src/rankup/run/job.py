@@ -1,0 +1,194 @@
+"""A job from start to end on one node: roll call, preflight, launch, verdict."""
+
+from __future__ import annotations
+
+import os
+import queue
+import resource
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NoReturn
+
+from rankup import records
+from rankup.launch.launcher import Command, Launcher, Placement
+from rankup.preflight import Preflight, preflight
+from rankup.report import Finding, Report
+from rankup.run import blame, inside, messages, secrets
+from rankup.run.folder import RunFolder
+from rankup.run.inside import distributed
+from rankup.run.inside.rank import LAUNCHER_VARIABLE
+from rankup.run.judge import Patience
+from rankup.run.messages import Casualty, Start
+from rankup.run.supervisor import ENDING_SIGNALS, USER_SIGNALS, Supervisor
+from rankup.run.tree import allow_many_descriptors
+from rankup.wire.port import free_port
+from rankup.wire.rollcall import assemble
+from rankup.wire.team import Team, TeamError
+
+_START_TIMEOUT = 60.0
+_UNCHECKED = Preflight(Report("check", "ok"))
+
+
+@dataclass(frozen=True)
+class Options:
+    patience: Patience = field(default_factory=Patience)
+    fix: bool = True
+    check: bool = True
+    backend: str | None = None
+    min_busbw: float | None = None
+    run_dir: Path | None = None
+
+
+class _Signalled(BaseException):
+    """rankup was told to stop before the job had started."""
+
+
+class Job:
+    def __init__(
+        self,
+        launcher: Launcher,
+        options: Options,
+        say: Callable[[str], None],
+        publish: Callable[[Report, Path | None], None],
+    ) -> None:
+        """`publish` gets the report and the run folder, once, whatever the outcome."""
+        self._launcher, self._options, self._say, self._publish = launcher, options, say, publish
+        self._folder = RunFolder(options.run_dir)
+        self._preflight = _UNCHECKED
+        self._repairs: tuple[Finding, ...] = ()
+        self._published = threading.Lock()
+
+    def run(self) -> int:
+        """Returns the exit status."""
+        if self._folder.problem:
+            self._say(f"no logs are kept: {self._folder.problem}")
+        _interrupt_on_signals()
+        try:
+            with self._meet() as team:
+                return self._run_with(team)
+        except TeamError as error:
+            finding, status = error.finding, 1
+        except _Signalled as caught:
+            casualty = Casualty("signalled", socket.gethostname(), None, -caught.args[0])
+            finding, status = blame.describe(casualty), blame.exit_status(casualty.status)
+        self._conclude(Report("run", "failed", (finding,)))
+        return status
+
+    def _meet(self) -> Team:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        allow_many_descriptors()
+        team = assemble(self._launcher.layout, self._say, self._options.fix)
+        # The preflight must see the limit that the job will have, unless the team itself needs more.
+        if not team.leads or team.size * 4 < limit[0]:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+        self._descriptors = limit[0]
+        self._repairs = team.findings
+        for finding in team.findings:
+            self._say(f"repaired: {finding.summary} {finding.remedies[0].summary}")
+        return team
+
+    def _run_with(self, team: Team) -> int:
+        options = self._options
+        if options.check and not team.late:
+            self._preflight = preflight(
+                team,
+                backend=options.backend,
+                fix=options.fix,
+                min_busbw=options.min_busbw,
+                use_cache=True,
+                probe_torch=self._launcher.uses_torch,
+                say=self._say,
+            )
+        if self._preflight.report.status == "failed":
+            self._conclude(Report("run", "failed"))
+            return 1
+        allow_many_descriptors()
+        start, placement = self._settle_port(team)
+        command = self._launcher.command(placement)
+        supervisor = Supervisor(team, self._launcher, self._folder, options.patience, start, self._say)
+        limits = {resource.RLIMIT_NOFILE: self._descriptors, **self._preflight.limits}
+        supervisor.launch(command.argv, self._environment(team, command, start, placement), limits)
+        verdict = supervisor.await_verdict()
+        return supervisor.stop(verdict, lambda: self._conclude(verdict.report))
+
+    def _settle_port(self, team: Team) -> tuple[Start, Placement]:
+        """The leader hands its port to the store, unless it must go on listening there."""
+        checked, store_port = self._preflight, team.address[1]
+        if team.leads:
+            replaces = () if self._options.backend else checked.replaces
+            start = Start(checked.one_port, checked.backend or self._options.backend, replaces)
+            if (team.size > 1 and checked.one_port) or self._launcher.layout.spare_nodes:
+                store_port = free_port()
+                team.route_store(store_port)
+            else:
+                team.release_port()
+            team.send(messages.START, start, to=range(1, team.size))
+        else:
+            start = _await_start(team)
+        node, world_size = team.nodes[team.index], team.nodes[-1].ranks.stop
+        return start, Placement(team.index, node.first_rank, world_size, store_port, start.one_port)
+
+    def _environment(
+        self, team: Team, command: Command, start: Start, placement: Placement
+    ) -> dict[str, str]:
+        env: dict[str, str | None] = {**os.environ, **command.env, **self._preflight.env}
+        hooks = str(Path(inside.__file__).with_name("site"))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [hooks, env.get("PYTHONPATH")]))
+        env[LAUNCHER_VARIABLE] = "1" if self._launcher.is_torchrun else None
+        if "NCCL_DEBUG" not in env:
+            env = {**self._folder.nccl_env(), **env}
+        if start.backend:
+            env[distributed.BACKEND_VARIABLE] = start.backend
+            env[distributed.REPLACES_VARIABLE] = ",".join(start.replaces)
+        if start.one_port:
+            env.update(team.relay_env())
+        if placement.store_port != (asked := self._launcher.layout.master_port):
+            env[distributed.MOVED_PORT_VARIABLE] = f"{asked}:{placement.store_port}"
+        return {name: value for name, value in env.items() if value is not None}
+
+    def _conclude(self, outcome: Report) -> None:
+        """Join what the roll call, the preflight and the watch found."""
+        if not self._published.acquire(blocking=False):
+            return
+        checked = self._preflight.report
+        repairs = self._repairs + (checked.findings if checked.status == "repaired" else ())
+        failures = outcome.findings + (checked.findings if checked.status != "repaired" else ())
+        failed = outcome.status == "failed"
+        report = replace(
+            checked,
+            command="run",
+            status="failed" if failed else "repaired" if repairs else "ok",
+            findings=failures + repairs if failed else repairs,
+            warnings=outcome.warnings + checked.warnings + (() if failed else failures),
+            facts={**checked.facts, **({"run folder": str(self._folder.path)} if self._folder.path else {})},
+            hosts=checked.hosts or outcome.hosts,
+            ranks=outcome.ranks,
+            stacks=outcome.stacks,
+        )
+        self._publish(records.decode(Report, secrets.scrub(records.encode(report))), self._folder.path)
+
+
+def _await_start(team: Team) -> Start:
+    try:
+        _, kind, body = team.inbox.get(timeout=_START_TIMEOUT)
+        if kind == messages.START:
+            return records.decode(Start, body)
+    except (queue.Empty, records.RecordError):
+        pass
+    raise TeamError(team.blame("peer-exited", [0], "left before the job started."))
+
+
+def _interrupt_on_signals() -> None:
+    def interrupt(number: int, _: object) -> NoReturn:
+        raise _Signalled(number)
+
+    for number in ENDING_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)
+    # There is no rank yet to write a checkpoint.
+    for number in USER_SIGNALS:
+        signal.signal(number, lambda *_: None)

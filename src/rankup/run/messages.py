@@ -1,0 +1,76 @@
+"""What the supervisors of a running job tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rankup.diagnosis.snapshot import Snapshot
+from rankup.report import Report
+
+# To the leader.
+PULSE, CASUALTY, SIGHTING, ENDED, RESTARTED = "pulse", "casualty", "sighting", "ended", "restarted"
+# From the leader.
+START, SURVEY, NOTE, RECYCLE, VERDICT = "start", "survey", "note", "recycle", "verdict"
+FROM_LEADER = {START, SURVEY, NOTE, RECYCLE, VERDICT}
+
+
+@dataclass(frozen=True)
+class Start:
+    """The port is ready for the job. A node that joins an elastic job later learns the rest here too."""
+
+    one_port: bool
+    backend: str | None
+    replaces: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """Something changed on a node: a collective started or ended, or only a stack or the output moved."""
+
+    collectives: bool
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    source: str
+    first_line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Casualty:
+    """A process that failed. `rank` is None for the launcher, and for rankup itself when it is signalled."""
+
+    how: Literal["raised", "exited", "vanished", "signalled"]
+    host: str
+    rank: int | None = None
+    # As a shell's, but negative for a signal.
+    status: int = 1
+    traceback: str = ""
+    logs: tuple[Excerpt, ...] = ()
+    # Whether the job is certain to end with it, or certain to be restarted.
+    fatal: bool = False
+    restartable: bool = False
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One node's answer to a survey."""
+
+    survey: int
+    snapshots: tuple[Snapshot, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The end of the job. `signal` is what the ranks that are still running get."""
+
+    report: Report
+    status: int
+    signal: int = 15
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.status < 256 or self.signal not in (1, 2, 3, 15):
+            raise ValueError("a verdict has a status or signal that no node gives")

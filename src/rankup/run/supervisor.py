@@ -1,0 +1,242 @@
+"""One node's part of a running job: start it, pass signals on, report to the judge, and stop it."""
+
+from __future__ import annotations
+
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import psutil
+
+from rankup import records
+from rankup.launch.launcher import Launcher
+from rankup.report import Finding, Report
+from rankup.run import blame, messages, secrets
+from rankup.run.folder import RunFolder
+from rankup.run.inside.line import SOCKET_VARIABLE
+from rankup.run.judge import Judge, Patience
+from rankup.run.messages import Casualty, Sighting, Verdict
+from rankup.run.output import Output
+from rankup.run.tree import ProcessTree, read_stat, send_signal
+from rankup.run.watch import Watch
+from rankup.wire.team import JOINED, Message, Team
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# Events of this node, which share the team's inbox.
+_HERE, _SIGNAL, _EXIT = -1, "signal", "exit"
+_TICK = 0.05
+# How long a failed rank's exit handlers may take, and what a finished job's helpers get to end in.
+_EXIT_HANDLERS, _STRAGGLERS = 10.0, 5.0
+# After this long without a verdict on a signal, the node passes it on alone.
+_SIGNAL_PATIENCE = 1.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        team: Team,
+        launcher: Launcher,
+        folder: RunFolder,
+        patience: Patience,
+        start: messages.Start,
+        say: Callable[[str], None],
+    ) -> None:
+        self._team, self._launcher, self._folder, self._start, self._say = team, launcher, folder, start, say
+        self._node = team.nodes[team.index]
+        self._output = Output()
+        self._watch = Watch(self._node, folder, self._output, self._tell)
+        self._judge: Judge | None = Judge(
+            team, patience, bool(launcher.layout.spare_nodes), self._link_is_down
+        )
+        self._pulse_every = min(1.0, min(patience.stall_after, patience.kill_after or 4.0) / 4)
+        self._signals: list[tuple[int, float]] = []
+        self._ended_itself = False
+
+    def launch(self, argv: list[str], env: Mapping[str, str], limits: Mapping[int, int]) -> None:
+        for number in (*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGWINCH):
+            # Under nohup, SIGHUP stays ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda caught, _: self._team.inbox.put(Message(_HERE, _SIGNAL, caught)))
+        torchrun = self._launcher.is_torchrun
+        taps = self._output.tap([1, 2], self._folder.log("command"), keep_apart=torchrun)
+        self._launcher_errors = taps[1][1]
+        self._tree = ProcessTree(
+            argv,
+            {**env, SOCKET_VARIABLE: self._watch.address},
+            limits,
+            [fd for fd, _ in taps],
+            lambda status: self._team.inbox.put(Message(_HERE, _EXIT, status)),
+        )
+        for fd, _ in taps:
+            os.close(fd)
+        self._watch.start(self._tree.pid if torchrun else None)
+
+    def await_verdict(self) -> Verdict:
+        next_pulse = 0.0
+        while True:
+            try:
+                message = self._team.inbox.get(timeout=_TICK)
+            except queue.Empty:
+                message = None
+            try:
+                if message and (verdict := self._handle(message)):
+                    return verdict
+                if time.monotonic() > next_pulse:
+                    next_pulse = time.monotonic() + self._pulse_every
+                    self._watch.take_pulse()
+                    self._folder.trim_nccl_logs()
+                if self._judge and self._team.inbox.empty():
+                    self._judge.deliberate()
+            except records.RecordError:
+                continue
+            except Exception as error:
+                if self._judge:
+                    self._say(f"the watch has failed, and the job goes on without it: {error!r}")
+                self._judge = None
+                self._watch.give_up()
+            if verdict := self._verdict_without_judge():
+                return verdict
+
+    def stop(self, verdict: Verdict, announce: Callable[[], None]) -> int:
+        """End what still runs, and return the exit status. The verdict comes last, unless that takes long."""
+        self._watch.stopping.set()
+        self._launcher_errors.muted = self._launcher.is_torchrun
+        early = threading.Timer(1.0, announce)
+        early.start()
+        try:
+            self._wind_down(verdict)
+        finally:
+            self._tree.kill_all()
+            early.cancel()
+            early.join()
+        self._output.drain(_EXIT_HANDLERS if verdict.status else 3600)
+        self._folder.trim_nccl_logs(finished=True)
+        announce()
+        # torchrun says 1 whatever became of its ranks; any other command's status is its own.
+        own = self._tree.status if self._ended_itself and not self._launcher.is_torchrun else None
+        return blame.exit_status(own) if own else verdict.status
+
+    def _handle(self, message: Message) -> Verdict | None:
+        sender, kind, body = message
+        if sender == _HERE:
+            (self._on_signal if kind == _SIGNAL else self._on_exit)(body)
+        elif kind == JOINED:
+            self._team.send(messages.START, self._start, to=[sender])
+        elif kind not in messages.FROM_LEADER:
+            if self._judge:
+                self._judge.hear(message)
+        elif sender in (0, self._team.index):
+            return self._obey(sender, kind, body)
+        return None
+
+    def _obey(self, sender: int, kind: str, body: Any) -> Verdict | None:
+        if kind == messages.VERDICT:
+            return records.decode(Verdict, body)
+        if kind == messages.NOTE:
+            self._say(records.decode(str, body))
+        elif kind == messages.SURVEY:
+            threading.Thread(
+                target=self._survey, args=(sender, records.decode(int, body)), daemon=True
+            ).start()
+        elif kind == messages.RECYCLE:
+            send_signal((rank.pid for rank in self._watch.living()), signal.SIGKILL)
+        return None
+
+    def _survey(self, judge: int, number: int) -> None:
+        sighting = Sighting(number, self._watch.snapshots())
+        self._team.send(messages.SIGHTING, secrets.scrub(records.encode(sighting)), to=[judge])
+
+    def _tell(self, kind: str, body: Any) -> None:
+        self._team.send(kind, secrets.scrub(records.encode(body)), to={0, self._team.index})
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGWINCH:
+            self._output.resize()
+        elif number in USER_SIGNALS:
+            send_signal(self._recipients(number), number)
+        else:
+            self._signals.append((number, time.monotonic()))
+            self._tell(
+                messages.CASUALTY, Casualty("signalled", self._node.hostname, None, -number, fatal=True)
+            )
+
+    def _on_exit(self, status: int) -> None:
+        self._ended_itself = True
+        if status:
+            self._output.drain(0.5)
+            logs = (self._folder.log("command").excerpt(),)
+            self._tell(
+                messages.CASUALTY, Casualty("exited", self._node.hostname, None, status, "", logs, True)
+            )
+        self._tell(messages.ENDED, None)
+
+    def _verdict_without_judge(self) -> Verdict | None:
+        """A signal must get through, and an ended job must end, whatever has become of the watch."""
+        host = self._node.hostname
+        if self._signals and time.monotonic() - self._signals[0][1] > _SIGNAL_PATIENCE:
+            number = self._signals[0][0]
+            finding = blame.describe(Casualty("signalled", host, None, -number))
+            return Verdict(Report("run", "failed", (finding,)), 128 + number, number)
+        if self._judge or (status := self._tree.status) is None:
+            return None
+        summary = f"The job ended with status {status} on {host}, unwatched."
+        findings = (Finding("insufficient-evidence", "possible", summary),) if status else ()
+        return Verdict(Report("run", "failed" if status else "ok", findings), blame.exit_status(status))
+
+    def _wind_down(self, verdict: Verdict) -> None:
+        tree, watch = self._tree, self._watch
+        culprits = verdict.report.findings[0].ranks if verdict.status else ()
+        leaving = [rank for rank in watch.living() if rank.raised and rank.rank in culprits]
+        self._wait(lambda: all(rank.said_goodbye or rank.ended for rank in leaving), _EXIT_HANDLERS)
+
+        deadline = time.monotonic() + self._launcher.grace
+        first = self._recipients(verdict.signal)
+        send_signal(first, verdict.signal)
+        send_signal((rank.pid for rank in watch.living()), signal.SIGCONT)
+        self._wait(lambda: not watch.living(), deadline - time.monotonic())
+        if tree.status is None and tree.pid not in first:
+            send_signal([tree.pid], verdict.signal)
+        if self._wait(lambda: tree.status is not None, deadline - time.monotonic()):
+            send_signal(tree.processes(), signal.SIGTERM)
+            self._wait(lambda: not tree.processes(), _STRAGGLERS)
+
+    def _recipients(self, number: int) -> list[int]:
+        """Whom to signal so that the ranks get it once. Most launchers would die of it, or kill them."""
+        tree = self._tree
+        command = [tree.pid] if tree.status is None else []
+        if number in self._launcher.forwards and command:
+            return command
+        if ranks := [rank.pid for rank in self._watch.living()]:
+            return ranks
+        if self._launcher.is_torchrun:
+            return [pid for pid in tree.processes() if read_stat(pid)[1:2] == [b"%d" % tree.pid]]
+        return command
+
+    def _wait(self, done: Callable[[], bool], timeout: float) -> bool:
+        """False at the timeout, and at a second Ctrl-C."""
+        deadline = time.monotonic() + timeout
+        while not done():
+            interrupts = sum(number == signal.SIGINT for number, _ in self._signals)
+            if time.monotonic() > deadline or interrupts > 1:
+                return False
+            try:
+                sender, kind, body = self._team.inbox.get(timeout=0.01)
+            except queue.Empty:
+                continue
+            if (sender, kind) == (_HERE, _SIGNAL):
+                self._on_signal(body)
+        return True
+
+    def _link_is_down(self) -> bool:
+        """Whether the interface that this node talks to the others through has lost its carrier."""
+        addresses, states = self._team.own_addresses(), psutil.net_if_stats()
+        return any(
+            not states[name].isup
+            for name, assigned in psutil.net_if_addrs().items()
+            if name in states and any(each.address in addresses for each in assigned)
+        )

@@ -1,0 +1,26 @@
+import json
+import re
+
+import pytest
+
+from tests.support.processes import RANKUP
+
+
+def test_the_demo_trains(start):
+    demo = start(*RANKUP, "demo")
+    assert demo.wait() == 0, demo.output
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", demo.stdout)]
+    assert losses[-1] < losses[0] / 5
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("hang", "rank-stalled"), ("crash", "user-exception"), ("mismatch", "collective-mismatch")],
+)
+def test_each_fault_gets_a_short_verdict(start, tmp_path, fault, cause):
+    demo = start(*RANKUP, "demo", "--fault", fault, "--report", "report.json")
+    assert demo.wait() == 1
+    finding = json.loads((tmp_path / "report.json").read_text())["findings"][0]
+    assert (finding["cause"], finding["ranks"]) == (cause, [1]), demo.output
+    verdict = demo.stderr[demo.stderr.index("rankup: failed") :]
+    assert verdict.count("\n") - finding["traceback"].count("\n") <= 25

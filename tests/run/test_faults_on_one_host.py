@@ -1,0 +1,85 @@
+import json
+import stat
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import RANKUP
+from tests.support.runs import FAULTY_JOB
+
+TWO_RANKS = ("--no-check", "--nproc-per-node=2")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "status", "shown"),
+    [
+        ("segfault", "process-crashed", 139, "in misbehave"),
+        ("exit", "user-exception", 3, "exited with status 3"),
+        ("quit", "collective-mismatch", 1, "finished the script"),
+    ],
+)
+def test_the_rank_that_left_is_blamed_and_not_the_one_that_noticed(runs, fault, cause, status, shown):
+    node = runs.node(*TWO_RANKS, FAULTY_JOB, fault)
+    assert runs.verdict(node) == (cause, [1]), node.output
+    assert node.wait() == status
+    assert shown in node.stderr
+
+
+def test_a_rank_that_sends_another_size_is_among_those_blamed(runs):
+    node = runs.node(*TWO_RANKS, "--stall-after=2", FAULTY_JOB, "size")
+    cause, ranks = runs.verdict(node)
+    assert cause == "collective-mismatch", node.output
+    assert 1 in ranks
+
+
+def test_a_timeout_blames_the_rank_that_was_waited_for(runs):
+    node = runs.node(*TWO_RANKS, "--stall-after=1", FAULTY_JOB, "sleep", env={"JOB_TIMEOUT": "15"})
+    assert runs.verdict(node) == ("rank-stalled", [1]), node.output
+
+
+def test_a_rank_that_holds_the_interpreter_still_shows_its_line(runs):
+    node = runs.node(*TWO_RANKS, "--stall-after=2", FAULTY_JOB, "hold")
+    node.wait_for("is in `misbehave`, faulty_job.py:")
+
+
+def test_a_slow_job_gets_one_note_for_the_place_and_ends_well(runs, tmp_path):
+    node = runs.node(*TWO_RANKS, "--stall-after=1", FAULTY_JOB, "slow")
+    node.wait_for("waits in all_reduce #4")
+    (tmp_path / "go3").touch()
+    node.wait_for("slow at 5")
+    with pytest.raises(AssertionError, match="still running"):
+        node.wait(4)
+    (tmp_path / "go5").touch()
+    assert node.wait() == 0
+    assert node.stderr.count("waits in all_reduce") == 1
+    report = runs.report(node)
+    assert (report["status"], report["cause"]) == ("ok", "healthy")
+    assert [rank["phase"] for rank in report["ranks"]] == ["finished, collective 11"] * 2
+
+
+def test_the_run_folder_is_private_and_has_the_logs_and_no_secret(runs, start):
+    node = runs.node(*TWO_RANKS, FAULTY_JOB, "raise", env={"HUB_TOKEN": "hunter2-hunter2"})
+    report = runs.report(node)
+    folder = Path(report["facts"]["run folder"])
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert json.loads((folder / "report.json").read_text()) == report
+    assert "hunter2" not in json.dumps(report)
+    assert "bad sample <HUB_TOKEN>" in report["findings"][0]["summary"]
+    evidence = report["findings"][0]["evidence"][0]
+    assert (
+        (folder / evidence["source"]).read_text().splitlines()[evidence["line"] - 1].startswith("ValueError")
+    )
+    explained = start(*RANKUP, "explain", "--json", folder)
+    assert explained.wait() == 1
+    assert json.loads(explained.stdout)["cause"] == "user-exception"
+
+
+@pytest.mark.parametrize("fault", ["raise", "barrier"])
+def test_a_restart_shows_the_failure_and_trains_on(runs, fault):
+    words = ("--standalone", "--max-restarts=1", "--stall-after=2", FAULTY_JOB, fault)
+    # Without this torch keeps the first attempt's addresses in its store, and dials them.
+    node = runs.node(*TWO_RANKS, *words, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+    assert node.wait() == 0, node.output
+    assert node.stderr.count("restarting after a failure") == 1
+    assert ("Traceback" in node.stderr) == (fault == "raise")
+    assert runs.report(node)["warnings"][-1]["ranks"] == [1]

@@ -1,0 +1,165 @@
+"""Output, input, signals and exit statuses pass through, and nothing is left behind."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.processes import RANKUP, eventually, free_port
+
+CHECKPOINTS = """
+import os, signal, sys, time
+
+def save(number, _):
+    time.sleep(0.5)
+    with open(f"checkpoint{os.environ['RANK']}", "a") as checkpoint:
+        checkpoint.write(signal.Signals(number).name)
+    sys.exit(0)
+
+for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    signal.signal(number, save)
+print("ready")
+time.sleep(600)
+"""
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_bytes_in_and_out_are_untouched(tmp_path):
+    (tmp_path / "echo.py").write_text("import sys; sys.stdout.buffer.write(sys.stdin.buffer.read())")
+    data = b"\x1b[31mred\x1b[0m\r50%\r100%\r\n\xff\x00" * 50_000
+    done = subprocess.run(
+        [*RANKUP, "run", "--no-check", tmp_path / "echo.py"], input=data, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert done.stdout == data
+
+
+def test_a_terminal_stays_a_terminal_of_the_same_size(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os; print(os.isatty(1), os.get_terminal_size(2).columns, input())"
+    )
+    ours, theirs = pty.openpty()
+    subprocess.run(["stty", "cols", "123", "-echo"], stdin=theirs, check=True)
+    os.write(ours, b"typed\n")
+    command = [*RANKUP, "run", "--no-check", tmp_path / "job.py"]
+    subprocess.run(command, stdin=theirs, stdout=theirs, stderr=theirs, check=True)
+    assert os.read(ours, 4096) == b"True 123 typed\r\n"
+    assert termios.tcgetattr(theirs)[1] & termios.OPOST
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130), ("SIGUSR1", 0)])
+def test_a_signal_reaches_each_rank_once_with_time_for_a_checkpoint(runs, tmp_path, name, status):
+    (tmp_path / "job.py").write_text(CHECKPOINTS)
+    node = runs.node("--no-check", "--nproc-per-node=2", "job.py")
+    node.wait_for("ready", times=2)
+    node.popen.send_signal(signal.Signals[name])
+    assert node.wait() == status
+    assert [(tmp_path / f"checkpoint{rank}").read_text() for rank in (0, 1)] == [name, name]
+    assert runs.report(node)["cause"] == ("job-killed" if status else "healthy")
+    assert "Traceback" not in node.output
+
+
+def test_a_signal_on_one_node_stops_all(runs, tmp_path):
+    (tmp_path / "job.py").write_text(CHECKPOINTS)
+    place = ("--no-check", "--nnodes=2", f"--master-port={free_port()}")
+    nodes = [runs.node(*place, f"--node-rank={rank}", "job.py") for rank in (0, 1)]
+    for node in nodes:
+        node.wait_for("ready")
+    nodes[1].popen.terminate()
+    assert [node.wait() for node in nodes] == [143, 143]
+    assert [(tmp_path / f"checkpoint{rank}").read_text() for rank in (0, 1)] == ["SIGTERM"] * 2
+
+
+def test_a_signal_during_the_roll_call_still_gives_a_report(runs):
+    node = runs.node("--nnodes=2", f"--master-port={free_port()}", "--", "true")
+    node.wait_for("waiting for node 1")
+    node.popen.terminate()
+    assert (node.wait(), runs.report(node)["cause"]) == (143, "job-killed")
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 42", 42), ("kill -SEGV $$", 139)])
+def test_a_command_keeps_its_status(runs, script, status):
+    assert runs.node("--no-check", "--", "sh", "-c", script).wait() == status
+
+
+def test_a_commands_output_is_explained(runs):
+    script = "echo 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB' >&2; exit 1"
+    assert runs.report(runs.node("--no-check", "--", "sh", "-c", script))["cause"] == "gpu-oom"
+
+
+def test_even_a_detached_process_ends_when_rankup_is_killed(runs):
+    node = runs.node("--no-check", "--", "sh", "-c", "(trap '' TERM; setsid sleep 600 &); echo up; sleep 600")
+    node.wait_for("up")
+    family = node.descendants()
+    assert len(family) >= 3
+    node.popen.kill()
+    eventually(lambda: not any(map(is_running, family)), "the end of every process")
+
+
+def test_ranks_end_when_rankup_and_its_keeper_are_both_killed(runs, tmp_path):
+    (tmp_path / "job.py").write_text(CHECKPOINTS)
+    node = runs.node("--no-check", "job.py")
+    node.wait_for("ready")
+    family = node.descendants()
+    node.popen.send_signal(signal.SIGSTOP)
+    psutil.Process(node.pid).children()[0].kill()
+    node.popen.kill()
+    eventually(lambda: not any(map(is_running, family)), "the end of every process")
+
+
+def test_a_reader_that_leaves_is_felt_by_the_job():
+    process = subprocess.Popen([*RANKUP, "run", "--no-check", "--", "yes"], stdout=subprocess.PIPE)
+    process.stdout.read(10)
+    process.stdout.close()
+    assert process.wait() == 128 + signal.SIGPIPE
+
+
+def test_nccl_logs_to_the_run_folder_unless_the_user_asked_for_its_log(runs):
+    show = ("--no-check", "--", "sh", "-c", 'echo "$NCCL_DEBUG:$NCCL_DEBUG_FILE"')
+    ours, theirs = runs.node(*show), runs.node(*show, env={"NCCL_DEBUG": "WARN"})
+    folder = runs.report(ours)["facts"]["run folder"]
+    assert ours.stdout == f"INFO:{folder}/nccl.%h.%p.log\n"
+    assert (theirs.wait(), theirs.stdout) == (0, "WARN:\n")
+
+
+def test_a_full_disk_costs_the_logs_and_not_the_job(make_hosts, runs, tmp_path):
+    (host,) = make_hosts(1)
+    (tmp_path / "full").mkdir()
+    host.sh(f"mount -t tmpfs -o size=4k full {tmp_path}/full")
+    node = runs.node("--no-check", "--run-dir=full", "--", "seq", "100000", host=host)
+    assert node.wait() == 0
+    assert node.stdout.split() == [str(number) for number in range(1, 100001)]
+
+
+def test_a_run_folder_that_cannot_be_made_costs_only_the_logs(runs):
+    node = runs.node("--no-check", "--run-dir=/dev/null/runs", "--", "echo", "hello")
+    assert (node.wait(), node.stdout) == (0, "hello\n")
+    assert "no logs are kept" in node.stderr
+
+
+def test_a_fault_in_the_watch_costs_the_diagnosis_and_not_the_job(start, tmp_path):
+    Path(tmp_path, "broken.py").write_text(
+        textwrap.dedent("""
+        import sys
+        from rankup.cli.main import main
+        from rankup.run.judge import Judge
+        Judge.deliberate = lambda self: 1 / 0
+        sys.exit(main())
+        """)
+    )
+    node = start(sys.executable, "broken.py", "run", "--no-check", "--", "sh", "-c", "sleep 1; echo done")
+    assert (node.wait(), node.stdout) == (0, "done\n")
+    assert "the watch has failed" in node.stderr

@@ -1,0 +1,39 @@
+"""`rankup run` on one node or several, and its reports."""
+
+import json
+from pathlib import Path
+
+from tests.support.processes import RANKUP
+
+FAULTY_JOB = Path(__file__).with_name("faulty_job.py")
+
+
+class Runs:
+    """Starts nodes with the `start` fixture. Each has a `--report` of its own."""
+
+    def __init__(self, start, folder):
+        self._start, self._folder, self._reports = start, folder, {}
+
+    def node(self, *words, **options):
+        path = self._folder / f"report{len(self._reports)}.json"
+        process = self._start(*RANKUP, "run", f"--report={path}", *words, **options)
+        self._reports[process] = path
+        return process
+
+    def on_hosts(self, hosts, *words, node_ranks=None, nnodes=None, **options):
+        place = [f"--nnodes={nnodes or len(hosts)}", f"--master-addr={hosts[0].name}"]
+        ranks = node_ranks or range(len(hosts))
+        return [
+            self.node(*place, f"--node-rank={rank}", *words, host=host, **options)
+            for rank, host in zip(ranks, hosts, strict=True)
+        ]
+
+    def report(self, process):
+        process.wait()
+        assert self._reports[process].exists(), process.output
+        return json.loads(self._reports[process].read_text())
+
+    def verdict(self, process):
+        """The cause, and the ranks at fault."""
+        report = self.report(process)
+        return report["cause"], report["findings"][0]["ranks"] if report["findings"] else []

@@ -2,18 +2,90 @@
 
 from __future__ import annotations
 
+import enum
+import functools
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rankup.causes.advice import Facts
-from rankup.report import Remedy
+from rankup.report import Confidence, Remedy
+
+
+class Weight(enum.IntEnum):
+    """How much a line says about why a job failed. The heaviest line in a log names the root cause."""
+
+    HARMLESS = enum.auto()
+    EXIT = enum.auto()  # a launcher says that something failed
+    ABORT = enum.auto()  # a process gave up, as it does after most errors
+    VAGUE = enum.auto()  # an error without its reason
+    HINT = enum.auto()  # a warning, which counts only if nothing says more
+    ECHO = enum.auto()  # what the other ranks see when one goes away
+    SYMPTOM = enum.auto()  # names a cause, but also follows other failures
+    EXCEPTION = enum.auto()  # in the job's own code
+    CAUSE = enum.auto()
+
+
+class Milestone(enum.IntEnum):
+    """How far a job has got."""
+
+    NETWORK = enum.auto()  # NCCL has chosen one
+    READY = enum.auto()  # a communicator is complete
+    PROGRESS = enum.auto()  # the job prints steps or results
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Recognises one kind of line.
+
+    A line matches if it holds one of `phrases`, whatever its case and spacing, and meets the regular
+    expressions: `pattern` must be found in it and `unless` must not, and `during` must be found in it or in
+    the traceback or few lines that lead up to it. They ignore case, and a space in them is optional.
+    """
+
+    name: str
+    says: str  # the finding's summary; may use {peer}, {store}, {port}, {name} and {variable}
+    phrases: tuple[str, ...]
+    example: str
+    near_miss: str
+    pattern: str = ""
+    unless: str = ""
+    during: str = ""
+    blames: str = ""  # its groups are the ranks that the line names as at fault, such as "0, 2-5"
+    weight: Weight = Weight.CAUSE
+    confidence: Confidence = "certain"
+    variant: str = ""
+    survived_by: Milestone | None = None  # if the job gets this far afterwards, the line did no harm
+
+    def accepts(self, line: str, lead_up: Callable[[], str]) -> bool:
+        """Whether a line that holds one of the phrases meets the other conditions."""
+        return bool(
+            (not self.pattern or _compiled(self.pattern).search(line))
+            and not (self.unless and _compiled(self.unless).search(line))
+            and (not self.during or _compiled(self.during).search(lead_up()))
+        )
+
+    def blamed(self, line: str) -> set[int]:
+        """The ranks that the line names as at fault."""
+        matches = _compiled(self.blames).finditer(line) if self.blames else ()
+        listed = " ".join(group for match in matches for group in match.groups())
+        spans = re.findall(r"\b(\d{1,5})(?:-(\d{1,5}))?\b", listed)[:16]
+        return {rank for first, last in spans for rank in range(int(first), int(last or first) + 1)}
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    # On first use: compiling them all would take longer than reading a small log.
+    return re.compile(pattern.replace(" ", " ?"), re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Cause:
-    """One reason why jobs fail. `title` completes "the job failed because..."."""
+    """One reason why jobs fail. `explains` lists the causes whose lines this one also brings about."""
 
     id: str
     title: str
     about: str
     advise: Callable[[Facts], Iterable[Remedy]]
+    rules: tuple[Rule, ...] = ()
+    explains: tuple[str, ...] = ()

@@ -1,0 +1,44 @@
+"""From logs to findings.
+
+One pass over the lines feeds two observers. `sightings` notes which of the catalogue's rules each line meets,
+and `job` rebuilds the job: its hosts, ranks, links and how far each got. Then `verdict` separates the first
+failure from its echoes, `comparisons` and `hangs` add what no single line shows, and `reporting` writes the
+report. `stall` compares the ranks' collectives, from Flight Recorder dumps or from a live job.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rankup.logs.sources import Input
+    from rankup.report import Report
+
+__all__ = ["explain", "explain_text"]
+
+
+def explain(*sources: Input, progress: Callable[[float, float | None, str], None] | None = None) -> Report:
+    """Find the root cause in a job's logs.
+
+    Each source is a file, a folder, an archive or a binary stream. `progress` is called now and then with the
+    bytes read, their total if it is known, and the current file. Raises `UsageError` if a source is missing
+    or unreadable, or if none holds any text.
+    """
+    # Imported here because `run` imports this package for `stall`, and a healthy job never needs the rest.
+    from rankup.diagnosis.inquiry import inquire
+    from rankup.logs.sources import Inputs
+
+    return inquire(Inputs(sources, progress))
+
+
+def explain_text(logs: Mapping[str, str]) -> Report:
+    """Like `explain`, for logs in memory, by name. Where they hold no text, the evidence is insufficient."""
+    from rankup.diagnosis.inquiry import Inquiry
+    from rankup.logs.sources import Source
+
+    inquiry = Inquiry()
+    for name, text in logs.items():
+        inquiry.read_log(Source(name, io.BytesIO(text.encode(errors="replace")).read))
+    return inquiry.report()

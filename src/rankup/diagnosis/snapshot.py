@@ -80,7 +80,9 @@ class Snapshot:
 
     def progress(self) -> Rank:
         latest = next(reversed(self.collectives), None)
-        count = sum({each.group: each.number for each in self.collectives if not each.point_to_point}.values())
+        count = sum(
+            {each.group: each.number for each in self.collectives if not each.point_to_point}.values()
+        )
         if latest:
             phase, step = f"collective {count}", 3 + count
         elif self.blocked_in in (RENDEZVOUS, INIT):
@@ -89,7 +91,9 @@ class Snapshot:
             phase, step = "after init", 3
         else:
             phase, step = "importing" if self.importing else "before init", 0
-        return Rank(self.rank, self.host, phase if self.state == "running" else f"{self.state}, {phase}", step)
+        return Rank(
+            self.rank, self.host, phase if self.state == "running" else f"{self.state}, {phase}", step
+        )
 
 
 def group_stacks(snapshots: Iterable[Snapshot]) -> tuple[Stack, ...]:

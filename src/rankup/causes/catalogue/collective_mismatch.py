@@ -1,8 +1,100 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "torch-detected",
+        "The ranks called different collectives, or passed different shapes.",
+        phrases=(
+            "Detected mismatch between collectives",
+            "Mismatched collective detected",
+            "collective mismatch error",
+            "is running collective:",
+            "running inconsistent collective",
+            "Collective mismatch detected",
+        ),
+        example="RuntimeError: Detected mismatch between collectives on ranks. Rank 0 is running "
+        "collective: CollectiveFingerPrint(OpType=ALLREDUCE)",
+        near_miss="This is most likely caused by incorrect usages of collectives, e.g., wrong sizes used "
+        "across ranks",
+    ),
+    Rule(
+        "wrong-size",
+        "A rank received a message of another size than it expected, so the ranks are not in the same call.",
+        phrases=(
+            "op.preamble.length <= op.nbytes",
+            "message truncated : receiving",
+            "MPI_ERR_TRUNCATE",
+            "op.nread == op.preamble.nbytes",
+            "Message truncated, error stack",
+        ),
+        example="gloo::EnforceNotMet: [enforce fail at gloo/transport/tcp/pair.cc:446] op.preamble.length "
+        "<= op.nbytes. 4096 vs 8",
+        near_miss="Output truncated: receiving 4096 lines a second",
+    ),
+    Rule(
+        "horovod",
+        "Horovod found that the ranks submitted different tensors.",
+        phrases=(
+            "Mismatched ALL",
+            "Mismatched BROADCAST",
+            "Mismatched data types: One rank",
+            "Mismatched MPI operations",
+            "Mismatched collective operations",
+            "submitted to be reduced, gathered or broadcasted by subset",
+        ),
+        pattern="One rank|by subset",
+        survived_by=Milestone.PROGRESS,
+        example="HorovodInternalError: Mismatched ALLREDUCE tensor shapes: One rank sent a tensor of "
+        "shape [8], but another rank sent a tensor of shape [6].",
+        near_miss="Mismatched all-caps labels were dropped",
+    ),
+    Rule(
+        "sharded-order",
+        "The ranks of a sharded model ran its parts in different orders.",
+        phrases=(
+            "Forward order differs across ranks",
+            "disagreement between rank0 and rank",
+            "Detected a disagreement on list",
+        ),
+        example="RuntimeError: Forward order differs across ranks: rank 0 is all-gathering 2 parameters "
+        "while rank 1 is all-gathering 3",
+        near_miss="UserWarning: Forward order differs from that of the first iteration on rank 0.",
+    ),
+    Rule(
+        "garbled-object",
+        "An object collective received bytes meant for another call, so the ranks are out of step.",
+        phrases=(
+            "more than 1EB memory",
+            "UnpicklingError",
+            "Ran out of input",
+            "negative dimension",
+            "Storage size calculation overflowed",
+        ),
+        during=r"_object\b|_object_list|_tensor_to_object",
+        confidence="likely",
+        example="Traceback (most recent call last):\n"
+        '  File "distributed_c10d.py", line 2448, in all_gather_object\n'
+        "    input_tensor.resize_(max_object_size)\n"
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.",
+        near_miss="Traceback (most recent call last):\n"
+        '  File "serialization.py", line 1246, in _legacy_load\n'
+        "    magic = pickle_module.load(f)\n"
+        "EOFError: Ran out of input",
+    ),
+    Rule(
+        "backend-mismatch",
+        "The ranks called different collectives, or passed different shapes.",
+        phrases=("rankup: ranks disagree on",),
+        blames=r"; ranks? ([\d,\s-]+) called",
+        example="rankup.backend.errors.MismatchError: rankup: ranks disagree on collective 7 of group 0: "
+        "ranks 0, 2 called all_reduce(4 x float32, sum); rank 1 called barrier()",
+        near_miss="The two ranks disagree on the learning rate",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -22,4 +114,6 @@ CAUSE = Cause(
     about="Collectives are matched by order alone. When one rank skips or adds a call, or passes another "
     "shape, the job hangs, fails, or silently adds up unrelated tensors.",
     advise=_advise,
+    rules=_RULES,
+    explains=("collective-timeout", "process-crashed", "gpu-oom", "host-oom"),
 )

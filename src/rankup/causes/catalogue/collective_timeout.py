@@ -1,13 +1,90 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "watchdog",
+        "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
+        phrases=(
+            "Watchdog caught collective operation timeout",
+            "milliseconds before timing out",
+            "Timeout at NCCL work",
+            "Caught collective operation timeout",
+            "Work timed out after",
+            "Found key in store: NCCLABORTEDCOMM",
+            "NCCL operation timed out",
+            "NCCL timeout in",
+            "Operation timed out!",
+        ),
+        weight=Weight.SYMPTOM,
+        example="[rank2]:[E ProcessGroupNCCL.cpp:616] [Rank 2] Watchdog caught collective operation "
+        "timeout: WorkNCCL(SeqNum=812, OpType=ALLREDUCE, NumelIn=64, NumelOut=64, Timeout(ms)=600000) "
+        "ran for 600031 milliseconds before timing out.",
+        near_miss="[rank2]:[I ProcessGroupNCCL.cpp:905] ProcessGroupNCCL initialization options: "
+        "TIMEOUT(ms): 600000",
+    ),
+    Rule(
+        "gloo-timeout",
+        "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
+        phrases=(
+            "operation to complete",
+            "Read timeout [",
+            "Write timeout [",
+            "failed to pass monitoredBarrier",
+            "timed out in monitoredBarrier",
+            "Application timeout caused pair closure",
+        ),
+        pattern="time|monitoredBarrier",
+        blames=r"Ranks? ([\d,\s]+) failed to pass",
+        weight=Weight.SYMPTOM,
+        example="RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for "
+        "send operation to complete",
+        near_miss="Waiting for the save operation to complete",
+    ),
+    Rule(
+        "watchdog-aftermath",
+        "PyTorch's watchdog gave up on a collective, or got stuck itself.",
+        phrases=(
+            "watchdog got stuck for",
+            "Heartbeat monitor timed out",
+            "detected by watchdog at work",
+            "failure detected by watchdog",
+            "collective timeout from",
+            "Received a dump signal",
+            "Observed flight recorder dump signal",
+            "First PG on this rank that detected no heartbeat",
+            "Received a global timeout",
+            "Some NCCL operations have failed or timed out",
+            "To avoid data inconsistency, we are taking",
+        ),
+        weight=Weight.HINT,
+        confidence="likely",
+        example="[rank0]:[F ProcessGroupNCCL.cpp:1224] [PG 0 Rank 0] ProcessGroupNCCL's watchdog got "
+        "stuck for 600 seconds without making progress",
+        near_miss="[rank0]:[I ProcessGroupNCCL.cpp:1100] [PG 0 Rank 0] Process group watchdog thread "
+        "started!",
+    ),
+    Rule(
+        "backend-timeout",
+        "A collective timed out: a rank was frozen or cut off, or no data moved.",
+        phrases=("rankup: timed out after",),
+        unless="did not (?:call|join)",
+        blames=r"ranks? ([\d,\s-]+) did not answer",
+        weight=Weight.SYMPTOM,
+        example="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
+        "collective 7 of group 0: rank 2 did not answer",
+        near_miss="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
+        "collective 7 of group 0: rank 2 did not call it",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     yield confirm(
-        "The ranks that report a timeout are the ones that waited. Rerun under rankup to see who did not come.",
+        "Those who report a timeout are the ones that waited. Rerun under rankup to see who did not come.",
         command="rankup run -- <the job's command>",
     )
     if facts.backend in ("", "nccl"):
@@ -18,7 +95,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""
     yield workaround(
-        f"If one rank is only slow, as when it saves or preprocesses, raise init_process_group's timeout{now}.",
+        f"If one rank is only slow, as when it saves, raise init_process_group's timeout{now}.",
         cost="a real hang is noticed later",
     )
     yield fix("Move long work on one rank out from between collectives, and keep all ranks' calls in step.")
@@ -30,4 +107,5 @@ CAUSE = Cause(
     about="Some ranks waited in a collective until the timeout, and the log does not say why. A rank was "
     "slow, stuck or dead, took another path through the code, or the network dropped the traffic.",
     advise=_advise,
+    rules=_RULES,
 )

@@ -1,8 +1,63 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "bad-access",
+        "A CUDA kernel accessed memory out of bounds, or failed an assertion.",
+        phrases=(
+            "illegal memory access",
+            "device-side assert triggered",
+            "misaligned address",
+            "illegal instruction was encountered",
+            "CUDA_ERROR_ILLEGAL_",
+            "cudaErrorIllegal",
+            "cudaErrorAssert",
+            "Memory access fault by GPU",
+            "hipErrorIllegalAddress",
+            "HSA_STATUS_ERROR_MEMORY_APERTURE",
+            "invalid program counter",
+            "], thread: [",
+            "CUDA_ERROR_ASSERT",
+        ),
+        unless=r"thread: \[(?!.{0,30}Assertion)",
+        example="RuntimeError: CUDA error: an illegal memory access was encountered",
+        near_miss="Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.",
+    ),
+    Rule(
+        "launch-failed",
+        "A CUDA kernel failed. That is usually the job's own doing; if it always strikes one GPU, "
+        "suspect that GPU.",
+        phrases=(
+            "unspecified launch failure",
+            "CUDA_ERROR_LAUNCH_FAILED",
+            "launch timed out and was terminated",
+            "invalid configuration argument",
+            "too many resources requested for launch",
+            "STATUS_EXECUTION_FAILED",
+            "CUBLAS_STATUS_INTERNAL_ERROR",
+            "CUDNN_STATUS_INTERNAL_ERROR",
+            "CUDNN_STATUS_MAPPING_ERROR",
+        ),
+        weight=Weight.EXCEPTION,
+        confidence="likely",
+        example="RuntimeError: CUDA error: unspecified launch failure",
+        near_miss="For debugging consider passing CUDA_LAUNCH_BLOCKING=1",
+    ),
+    Rule(
+        "application-xid",
+        "The driver logged a fault in a kernel, of a kind that the job's own code usually causes.",
+        phrases=("Xid",),
+        pattern=r"\bXid \(\S{1,30}\): (?:13|31|43),",
+        weight=Weight.SYMPTOM,
+        confidence="possible",
+        example="NVRM: Xid (PCI:0000:3b:00): 13, pid=911, Graphics SM Warp Exception: Out Of Range Address",
+        near_miss="NVRM: Xid (PCI:0000:3b:00): 79, pid=911, GPU has fallen off the bus.",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -25,4 +80,5 @@ CAUSE = Cause(
     about="A kernel read or wrote out of bounds, or hit an assertion. Every later CUDA call in the process "
     "fails too, so the error often surfaces in NCCL or its watchdog, which are innocent.",
     advise=_advise,
+    rules=_RULES,
 )

@@ -1,8 +1,19 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "wrong-values",
+        "A collective completed, but returned wrong values.",
+        phrases=("Out of bounds values",),
+        pattern="values : [1-9]",
+        example="# Out of bounds values : 12 FAILED",
+        near_miss="# Out of bounds values : 0 OK",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -24,4 +35,5 @@ CAUSE = Cause(
     about="Transfers complete, but the result is wrong. Broken PCIe peer-to-peer, a driver fault or failing "
     "hardware can do this, and training then diverges without an error.",
     advise=_advise,
+    rules=_RULES,
 )

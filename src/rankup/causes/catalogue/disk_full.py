@@ -1,8 +1,25 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "no-space",
+        "A write failed because the disk is full, or the quota used up.",
+        phrases=(
+            "No space left on device",
+            "Disk quota exceeded",
+            "PytorchStreamWriter failed writing",
+            "Not enough disk space",
+        ),
+        unless="/dev/shm|shared memory|/torch_|NCCL|inotify|fallocate|NET/OFI",
+        survived_by=Milestone.PROGRESS,
+        example="OSError: [Errno 28] No space left on device: '/data/run/step-300.pt'",
+        near_miss="OSError: [Errno 28] No space left on device: '/dev/shm/cache-3'",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -19,4 +36,5 @@ CAUSE = Cause(
     title="A disk is full",
     about="A write failed for lack of space or quota, most often while saving a checkpoint.",
     advise=_advise,
+    rules=_RULES,
 )

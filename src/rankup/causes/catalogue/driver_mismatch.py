@@ -1,8 +1,73 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "driver-too-old",
+        "The driver is too old for this build's CUDA runtime, or there is no driver.",
+        phrases=(
+            "driver version is insufficient",
+            "driver on your system is too old",
+            "InsufficientDriver",
+            "INSUFFICIENT_DRIVER",
+            "compiled with an unsupported toolchain",
+            "UNSUPPORTED_PTX_VERSION",
+            "unsatisfied condition: cuda",
+            "requires a newer driver",
+            "not supported in the installed CUDA driver",
+            "CUDA Driver version found is",
+        ),
+        unless="INFO",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:20 [0] misc/strongstream.cc:60 NCCL WARN Cuda failure 'CUDA driver version is "
+        "insufficient for CUDA runtime version'",
+        near_miss="gpu1:20:20 [0] NCCL INFO cudaDriverVersion 12040",
+    ),
+    Rule(
+        "driver-parts-differ",
+        "The driver's libraries and its kernel module are of different versions, or it is not loaded.",
+        phrases=(
+            "Driver/library version mismatch",
+            "unsupported display driver / cuda driver",
+            "forward compatibility was attempted",
+            "SYSTEM_DRIVER_MISMATCH",
+            "NVRM: API mismatch",
+            "RM has detected an NVML/RM version mismatch",
+            "CUDA driver is a stub library",
+            "couldn't communicate with the NVIDIA driver",
+            "Driver Not Loaded",
+            "COMPAT_NOT_SUPPORTED",
+            "does not match DSO version",
+        ),
+        variant="reload",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:20 [0] misc/nvmlwrap.cc:98 NCCL WARN nvmlInit_v2() failed: Driver/library "
+        "version mismatch",
+        near_miss="NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.54.15",
+    ),
+    Rule(
+        "no-kernel-image",
+        "This build has no code for this GPU's architecture.",
+        phrases=(
+            "no kernel image is available",
+            "is not compatible with the current PyTorch",
+            "invalid device function",
+            "NO_BINARY_FOR_GPU",
+            "NoBinaryForGpu",
+            "NoKernelImageForDevice",
+            "device kernel image is invalid",
+            "PTX JIT compilation failed",
+            "'named symbol not found'",
+        ),
+        variant="architecture",
+        survived_by=Milestone.PROGRESS,
+        example="RuntimeError: CUDA error: no kernel image is available for execution on the device",
+        near_miss="UserWarning: No kernel was found for this shape; using the default",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -30,4 +95,6 @@ CAUSE = Cause(
     about="The driver is older than the CUDA runtime needs, its libraries differ from its kernel module, or "
     "the build has no code for this GPU.",
     advise=_advise,
+    rules=_RULES,
+    explains=("invalid-device", "gpu-visibility", "cuda-error"),
 )

@@ -1,8 +1,26 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "same-gpu",
+        "Two ranks use the same GPU, and NCCL needs one for each.",
+        phrases=(
+            "Duplicate GPU detected",
+            "Multiple Ranks are using the same GPU",
+            "Tensors must be on distinct GPU devices",
+            "both on CUDA device",
+        ),
+        blames=r"rank (\d+) and rank (\d+)",
+        example="gpu1:20:31 [0] init.cc:720 NCCL WARN Duplicate GPU detected : rank 1 and rank 0 both on "
+        "CUDA device 3b000",
+        near_miss="[W ProcessGroupNCCL.cpp:4115] using GPU 0 to perform barrier as devices used by this "
+        "process are currently unknown.",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -20,4 +38,6 @@ CAUSE = Cause(
     about="NCCL needs one GPU for each rank. Ranks that never pick a device all land on GPU 0, as do MIG "
     "slices of one card. PyTorch reports it as 'invalid usage'.",
     advise=_advise,
+    rules=_RULES,
+    explains=("gpu-oom",),
 )

@@ -1,8 +1,59 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "fabric-not-ready",
+        "CUDA cannot start because the NVSwitch fabric manager is not running, or not ready.",
+        phrases=("system not yet initialized", "SYSTEM_NOT_READY", "cudaErrorSystemNotReady", "Error 802:"),
+        variant="not-running",
+        example="RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet "
+        "initialized",
+        near_miss="Logging system initialized",
+    ),
+    Rule(
+        "service-failed",
+        "The fabric manager service failed.",
+        phrases=("fabric manager", "fabricmanager", "NVSwitch driver"),
+        pattern="fail|don't match|doesn't match|not running|inactive|NV_WARN_NOTHING_TO_DO",
+        unless="usually caused",
+        confidence="likely",
+        variant="not-running",
+        example="nv-fabricmanager[812]: fabric manager NVIDIA GPU driver interface version 535.54.03 "
+        "don't match with driver version 535.86.10",
+        near_miss="Started NVIDIA fabric manager service.",
+    ),
+    Rule(
+        "nvls-setup",
+        "NCCL could not set up NVLS multicast memory, which needs a healthy fabric manager.",
+        phrases=("nvls.cc", "Failed to bind NVLink SHARP", "cuMulticast", "error in the Fabric Manager"),
+        pattern=r"Cuda failure|Failed to|cuMulticast\w+.{0,80}(?:fail|error)|error in the Fabric",
+        unless="out of memory|illegal|INFO",
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] transport/nvls.cc:158 NCCL WARN Cuda failure 1 'invalid argument'",
+        near_miss="gpu1:20:44 [0] NCCL INFO NVLS multicast support is not available on dev 0",
+    ),
+    Rule(
+        "imex",
+        "Multi-node NVLink is present, but its IMEX service does not work.",
+        phrases=(
+            "is available but not working",
+            "is available but not supported",
+            "IMEX channel configuration",
+            "IMEX configuration",
+        ),
+        pattern="MNNVL|IMEX",
+        variant="imex",
+        example="gpu1:20:44 [0] mnnvl.cc:79 NCCL WARN MNNVL (cliqueSize 8) is available but not working "
+        "on this system. Check the IMEX configuration.",
+        near_miss="gpu1:20:44 [0] NCCL INFO MNNVL busId 0x1000 fabric UUID 0.0 cliqueId 0x0 state 3 "
+        "healthMask 0x0",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -15,7 +66,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix("Run nvidia-imex on every node, and give the job an IMEX channel.")
     else:
         yield fix(
-            "Run the fabric manager of exactly the driver's version. If it was restarted, reset the GPUs too.",
+            "Run the fabric manager of exactly the driver's version. After restarting it, reset the GPUs.",
             command="sudo systemctl enable --now nvidia-fabricmanager",
         )
     yield confirm(
@@ -30,4 +81,6 @@ CAUSE = Cause(
     about="Machines with NVSwitch need the fabric manager service. Without it CUDA does not start (error "
     "802); when it is out of step with the GPUs, NCCL cannot set up NVLS multicast memory.",
     advise=_advise,
+    rules=_RULES,
+    explains=("invalid-device", "p2p-unsupported"),
 )

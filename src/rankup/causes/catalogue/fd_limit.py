@@ -1,12 +1,40 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "too-many-files",
+        "A process reached its limit of open files.",
+        phrases=("Too many open files", "EMFILE", "errno: 24 -", "[Errno 24]"),
+        pattern=r"open files|\bEMFILE\b|errno:? 24",
+        example="gpu1:20:44 [0] misc/socket.cc:423 NCCL WARN Net : Socket creation failed : Too many open "
+        "files",
+        near_miss="open files (-n) 1048576",
+    ),
+    Rule(
+        "descriptor-not-passed",
+        "A DataLoader worker could not pass a tensor's descriptor, which happens at the limit of open files.",
+        phrases=("items of ancdata", "unable to open shared memory object"),
+        pattern="ancdata|read-write mode$",
+        confidence="likely",
+        variant="loader",
+        example="RuntimeError: received 0 items of ancdata",
+        near_miss="RuntimeError: unable to open shared memory object </torch_81_2> in read-write mode: "
+        "Permission denied (13)",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     yield workaround("Raise the limit before the launch.", command='ulimit -n "$(ulimit -Hn)"', cost="none")
+    if facts.variant == "loader":
+        yield workaround(
+            "Or share tensors by name: torch.multiprocessing.set_sharing_strategy('file_system').",
+            cost="a crash leaves files in /dev/shm",
+        )
     where = {
         "docker": "docker run --ulimit nofile=1048576",
         "kubernetes": "LimitNOFILE for containerd",
@@ -25,4 +53,15 @@ CAUSE = Cause(
     about="Every socket and shared tensor takes a descriptor, and the usual limit is 1,024. The store holds "
     "one for each rank, and Gloo one for each peer in each group.",
     advise=_advise,
+    rules=_RULES,
+    explains=(
+        "shm-exhausted",
+        "ib-config",
+        "net-plugin",
+        "memlock-limit",
+        "master-unreachable",
+        "peer-unreachable",
+        "port-in-use",
+        "hostname-unresolved",
+    ),
 )

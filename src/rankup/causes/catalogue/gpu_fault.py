@@ -1,8 +1,59 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "memory-error",
+        "A GPU reported an uncorrectable hardware error.",
+        phrases=(
+            "uncorrectable ECC error",
+            "uncorrectable NVLink error",
+            "ECC_UNCORRECTABLE",
+            "NVLINK_UNCORRECTABLE",
+            "ECCUncorrectable",
+            "NvlinkUncorrectable",
+            "double bit ECC",
+            "Invalid access of peer GPU memory over nvlink",
+            "GPU Hang",
+            "GPU requires reset",
+            "uncorrectable hardware error",
+        ),
+        pattern="error|fail|exception|reset|uncorrectable",
+        unless=r"errors?\W+0\b",
+        example="RuntimeError: CUDA error: uncorrectable ECC error encountered",
+        near_miss="Volatile uncorrectable ECC errors: 0",
+    ),
+    Rule(
+        "gpu-lost",
+        "A GPU has dropped off the bus.",
+        phrases=(
+            "fallen off the bus",
+            "GPU is lost",
+            "Unable to determine the device handle",
+            "RmInitAdapter failed",
+            "GPU_IS_LOST",
+            "nvmlDeviceGetHandleBy",
+        ),
+        unless=r"nvmlDeviceGetHandleBy(?!\S* failed: (?:Unknown Error|GPU is lost))",
+        example="NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.",
+        near_miss="gpu1:20:44 [0] misc/nvmlwrap.cc:187 NCCL WARN nvmlDeviceGetHandleByPciBusId() failed: "
+        "Not Found",
+    ),
+    Rule(
+        "xid",
+        "The driver logged a GPU fault (an Xid).",
+        phrases=("Xid",),
+        pattern=r"\bS?Xid \(\S{1,30}\): (?!(?:13|31|43|45),)\d|\bXid (?:error |errors? code )?(?:48|"
+        r"6[1-4]|7[49]|9[2-5]|119|120|140|154)\b",
+        unless="Non-fatal",
+        example="NVRM: Xid (PCI:0000:3b:00): 48, pid=911, An uncorrectable double bit error (DBE) has "
+        "been detected on GPU",
+        near_miss="NVRM: Xid (PCI:0000:3b:00): 31, pid=911, name=python, MMU Fault: ENGINE GRAPHICS",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -23,4 +74,13 @@ CAUSE = Cause(
     about="The GPU reported an uncorrectable memory error or an NVLink error, or dropped off the bus. The "
     "job's code is not at fault.",
     advise=_advise,
+    rules=_RULES,
+    explains=(
+        "cuda-error",
+        "invalid-device",
+        "gpu-visibility",
+        "process-crashed",
+        "fabric-manager",
+        "p2p-unsupported",
+    ),
 )

@@ -1,8 +1,88 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "nvml-lookup",
+        "NCCL looked up a GPU of this host that NVML hides from it. Containers that share a host name "
+        "but not their GPUs do this.",
+        phrases=("nvmlDeviceGetHandleByPciBusId",),
+        pattern="fail|error",
+        unless="Unknown Error|GPU is lost",
+        variant="hidden-peer",
+        survived_by=Milestone.READY,
+        example="pod0:33:61 [0] misc/nvmlwrap.cc:187 NCCL WARN nvmlDeviceGetHandleByPciBusId() failed: "
+        "Not Found",
+        near_miss="pod0:33:61 [0] NCCL INFO Loaded symbol nvmlDeviceGetHandleByPciBusId",
+    ),
+    Rule(
+        "nvml-call",
+        "NVML, through which NCCL finds the GPUs, is missing or cannot see them.",
+        phrases=(
+            "nvmlInit",
+            "nvmlDeviceGet",
+            "Failed to open libnvidia-ml",
+            "Failed to initialize NVML",
+            "NVML failure",
+            "NVMLError_",
+            "NVML Shared Library Not Found",
+            "rsmi_init",
+            "nvmlDeviceSet",
+            "undefined symbol: nvml",
+        ),
+        pattern="fail|NVMLError|not found|undefined",
+        unless=r"version mismatch|GPU is lost|ByPciBusId|ByIndex\S* failed: Unknown|Driver Not Loaded|"
+        "DriverNotLoaded|INTERNAL ASSERT|LibRmVersion",
+        confidence="likely",
+        variant="nvml",
+        survived_by=Milestone.READY,
+        example="pod0:33:61 [0] misc/nvmlwrap.cc:98 NCCL WARN nvmlInit_v2() failed: Unknown Error",
+        near_miss="Failed to initialize NVML: Driver/library version mismatch",
+    ),
+    Rule(
+        "sysfs-path",
+        "NCCL cannot find a GPU under /sys, as happens in WSL, some containers and virtual machines.",
+        phrases=("Could not find real path of",),
+        unless="INFO|/sys/class/(?:net|infiniband)",
+        variant="sysfs",
+        survived_by=Milestone.READY,
+        example="pc:90:97 [0] graph/xml.cc:332 NCCL WARN Could not find real path of "
+        "/sys/class/pci_bus/0000:2d/../../0000:2d:00.0",
+        near_miss="pc:90:97 [0] NCCL INFO Could not find real path of /sys/class/net/eth0/device",
+    ),
+    Rule(
+        "topology",
+        "NCCL cannot make sense of the machine's topology, which a container or virtual machine shows "
+        "only in part.",
+        phrases=(
+            "could not find CPU close to GPU",
+            "Could not find local GPU with rank",
+            "Could not find any local path from gpu",
+            "Could not find a path for pattern",
+            "could not find DEV for GPU",
+            "Add NVLink error",
+            "XML Import Channel",
+            "Could not find node of type",
+            "Failed to find reverse path",
+            "Attribute busid of node",
+            "not found in the list of system hostHashes",
+            "unable to find GPU/CPU for rank",
+            "too many XML nodes",
+            "Could not find intermediate GPU",
+            "XML Parse",
+        ),
+        unless="falling back|INFO",
+        confidence="likely",
+        variant="sysfs",
+        survived_by=Milestone.READY,
+        example="vm:90:97 [0] graph/xml.h:77 NCCL WARN Attribute busid of node nic not found",
+        near_miss="vm:90:97 [0] graph/search.cc:765 NCCL WARN Could not find a path for pattern 4, "
+        "falling back to simple order",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -39,4 +119,6 @@ CAUSE = Cause(
     about="NCCL looks up the GPUs of its host in NVML and /sys. Containers that share a host name but not "
     "their GPUs, device cgroups, WSL and virtual machines hide some of them.",
     advise=_advise,
+    rules=_RULES,
+    explains=("invalid-device",),
 )

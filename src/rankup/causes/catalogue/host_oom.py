@@ -1,8 +1,84 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "oom-killer",
+        "The host ran out of memory, and a process was killed for it.",
+        phrases=(
+            "oom-kill",
+            "oom_kill",
+            "Out of memory: Kill",
+            "OOMKilled",
+            "out-of-memory handler",
+            "Exceeded job memory limit",
+            "Exceeded step memory limit",
+            "exceeded memory limit",
+            "node running low on memory",
+            "killed due to memory pressure",
+            "OUT_OF_MEMORY",
+            ": Out Of Memory",
+            "TERM_MEMLIMIT",
+            "RayOutOfMemoryError",
+        ),
+        unless=r"CUDA|HIP|GPU|NCCL|OOMKilled\W+false|oom_kill(?:_disable)? 0|RESOURCE_EXH|\(2\) :|"
+        "Error 2:|ERROR_OUT",
+        example="slurmstepd: error: Detected 1 oom_kill event in StepId=8812.0. Some of the step tasks "
+        "have been OOM Killed.",
+        near_miss="RuntimeError: CUDA error: out of memory",
+    ),
+    Rule(
+        "allocation-failed",
+        "The host had no memory left for an allocation.",
+        phrases=(
+            "DefaultCPUAllocator",
+            "MemoryError",
+            "std::bad_alloc",
+            "Cannot allocate memory",
+            "Failed to malloc",
+            "paging file is too small",
+        ),
+        pattern="allocate memory|not enough memory|(?<!OutOf)MemoryError(?::|$)|bad_alloc|"
+        "Failed to malloc|paging file",
+        unless="ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap",
+        confidence="likely",
+        example="RuntimeError: [enforce fail at alloc_cpu.cpp:117] DefaultCPUAllocator: can't allocate "
+        "memory: you tried to allocate 68719476736 bytes.",
+        near_miss="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error "
+        "Cannot allocate memory",
+    ),
+    Rule(
+        "sigkill",
+        "A process was killed with SIGKILL and left no error. The kernel does that when the host runs "
+        "out of memory.",
+        phrases=(
+            "SIGKILL",
+            "exitcode: -9",
+            "exitcode : -9",
+            "return code = -9",
+            "exit code -9",
+            "exit code 137",
+            "exit code: 137",
+            "exit status 137",
+            "signal 9",
+            "signal: Killed",
+            ": Killed",
+            "Killed",
+        ),
+        pattern=r"(?:signal|with|by|received) ?\W?(?:Signals\.)?SIGKILL|\(SIGKILL\)|(?:code|"
+        r"status)\W{0,4}(?:-9|137)\b|signal 9\b|(?:signal|tasks? [\d,-]+): Killed|^Killed(?: \(|$)|"
+        r"\d Killed\b",
+        unless="closing signal|forcefully|Sending|OOM killer due to|potential root|KILLED BY SIGNAL: (?!9)",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -9) local_rank: 2 (pid: 81) of "
+        "binary: python",
+        near_miss="[INFO] [launch.py:316:sigkill_handler] Killing subprocess 81",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -30,4 +106,6 @@ CAUSE = Cause(
     about="The kernel or the scheduler killed a rank for using too much RAM. The rank cannot report it, so "
     "often the only trace is SIGKILL (exit code -9 or 137).",
     advise=_advise,
+    rules=_RULES,
+    explains=("job-killed", "process-crashed"),
 )

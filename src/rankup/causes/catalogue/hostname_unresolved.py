@@ -1,8 +1,82 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "store-lookup",
+        "The name {name} does not resolve.",
+        phrases=("network addresses of", "network addresses cannot be retrieved"),
+        pattern="gai error|cannot be retrieved",
+        weight=Weight.HINT,
+        confidence="likely",
+        survived_by=Milestone.NETWORK,
+        example="[W socket.cpp:697] [c10d] The IPv6 network addresses of (trainer-0, 29500) cannot be "
+        "retrieved (gai error: -2 - Name or service not known).",
+        near_miss="[W socket.cpp:200] [c10d] The hostname of the client socket cannot be retrieved. err=-3",
+    ),
+    Rule(
+        "lookup-failed",
+        "A host name that the job needs does not resolve.",
+        phrases=(
+            "Name or service not known",
+            "Temporary failure in name resolution",
+            "nodename nor servname",
+            "host not found",
+            "No address associated with hostname",
+            "getaddrinfo failed",
+            "gaierror",
+            "Unknown host",
+            "Could not resolve hostname",
+            "error encountered when getting address info",
+            "socket.herror",
+            "No such host is known",
+        ),
+        unless="gai error|http|urllib|huggingface|wandb|NewConnectionError|NameResolutionError|urlopen|sudo:",
+        during=r"^(?![\s\S]*(?:urllib|requests/|http))",
+        survived_by=Milestone.NETWORK,
+        example="ValueError: host not found: Name or service not known",
+        near_miss="NewConnectionError('<urllib3.connection.HTTPSConnection>: [Errno -2] Name or service "
+        "not known')",
+    ),
+    Rule(
+        "gloo-loopback-fallback",
+        "This machine's name does not resolve, so Gloo listens on loopback, where no other host can "
+        "reach it.",
+        phrases=("Unable to resolve hostname to a (local) address",),
+        weight=Weight.HINT,
+        confidence="likely",
+        survived_by=Milestone.READY,
+        example="[W ProcessGroupGloo.cpp:751] Warning: Unable to resolve hostname to a (local) address. "
+        "Using the loopback address as fallback.",
+        near_miss="[Gloo] Rank 0 is connected to 1 peer ranks. Expected number of connected peer ranks is "
+        ": 1",
+    ),
+    Rule(
+        "peer-on-loopback",
+        "Gloo was told to find {peer}, which is loopback: a host name resolves to that.",
+        phrases=("remote=[127.", "connect [127.", "remote=[::1]", "connect [::1]", "127.0.1.1"),
+        pattern="refused|timed out|failed to connect|timeout",
+        unless=r"closed by|reset by|NCCL|Read error|remote=\[127\.0\.0\.1\]:\d+\)",
+        confidence="likely",
+        example="RuntimeError: [gloo/transport/tcp/pair.cc:799] connect [127.0.1.1]:20411: Connection "
+        "refused",
+        near_miss="RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer "
+        "[127.0.1.1]:20411",
+    ),
+    Rule(
+        "gloo-own-name",
+        "Gloo found no address for this machine's name.",
+        phrases=("Unable to find address for",),
+        pattern=r"address for:? (?:[\w-]+\.[a-z][\w.-]+|localhost)|rp != nullptr",
+        example="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:127] rp != nullptr. Unable "
+        "to find address for: gpu7.cluster",
+        near_miss="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:83] ifa != nullptr. Unable "
+        "to find address for: ens5",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -28,6 +102,8 @@ CAUSE = Cause(
     id="hostname-unresolved",
     title="A host name does not resolve to a usable address",
     about="torchrun and Gloo tell their peers to connect to this machine's host name, or to what it resolves "
-    "to. If it does not resolve, or resolves to loopback as on stock Debian and Ubuntu, peers cannot connect.",
+    "to. If it does not resolve, or resolves to loopback as on Debian and Ubuntu, peers cannot connect.",
     advise=_advise,
+    rules=_RULES,
+    explains=("master-unreachable", "peer-unreachable", "rank-missing"),
 )

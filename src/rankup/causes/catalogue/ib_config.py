@@ -1,8 +1,75 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "queue-pair",
+        "An RDMA queue pair could not be connected: the GID index or the choice of adapter is wrong.",
+        phrases=(
+            "ibv_modify_qp",
+            "ibv_create_ah",
+            "ibv_query_gid",
+            "ibv_set_ece",
+            "Failed to modify QP",
+            "ibv_create_qp",
+        ),
+        pattern="fail",
+        unless="INFO|dlv?sym|ibv_create_qp(?!.{0,30}(?:Invalid argument|not supported))",
+        confidence="likely",
+        example="gpu1:20:44 [0] misc/ibvwrap.cc:302 NCCL WARN Call to ibv_modify_qp failed with 101 "
+        "Network is unreachable, on dev mlx5_2:1",
+        near_miss="gpu1:20:44 [0] NCCL INFO Call to ibv_modify_qp failed with 110 Connection timed out, "
+        "retrying 1/34",
+    ),
+    Rule(
+        "mixed-adapters",
+        "The job mixes adapters that cannot talk to each other, such as InfiniBand and RoCE.",
+        phrases=(
+            "incompatible devices",
+            "device is incompatible with the local",
+            "different link_layer",
+            "has a different number of devices",
+            "Try selecting NICs of",
+            "Detected mixed local Net device counts",
+        ),
+        pattern="NET/IB|NICs|Net device",
+        unless="INFO",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] transport/net_ib.cc:1291 NCCL WARN NET/IB : Attempted to connect "
+        "incompatible devices: [0]mlx5_0:1/IB and [1]mlx5_4:1/RoCE.",
+        near_miss="gpu1:20:44 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB [1]mlx5_1:1/IB",
+    ),
+    Rule(
+        "gid-table",
+        "NCCL could not read an adapter's GID table.",
+        phrases=("ncclIbRoceGetVersionNum", "Invalid GID", "could not find a valid GID"),
+        pattern="fail|invalid|could not",
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] transport/net_ib.cc:224 NCCL WARN NET/IB: read failed in "
+        "ncclIbRoceGetVersionNum: Invalid argument",
+        near_miss="gpu1:20:44 [0] NCCL INFO NCCL_IB_GID_INDEX set by environment to 3.",
+    ),
+    Rule(
+        "adapter-closed",
+        "NCCL could not open an RDMA adapter.",
+        phrases=(
+            "ibv_open_device failed",
+            "NET/IB : Unable to open device",
+            "NET/IB : Unable to query",
+            "ibv_alloc_pd failed",
+            "ibv_query_port failed",
+        ),
+        weight=Weight.HINT,
+        confidence="possible",
+        survived_by=Milestone.NETWORK,
+        example="gpu1:20:44 [0] transport/net_ib.cc:117 NCCL WARN NET/IB : Unable to open device mlx5_3",
+        near_miss="gpu1:20:44 [0] NCCL INFO NET/IB : No device found.",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -13,11 +80,6 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         NCCL_IB_HCA="<adapters>",
         **({} if automatic else {"NCCL_IB_GID_INDEX": "<index, often 3>"}),
     )
-    if facts.variant == "gpudirect":
-        yield workaround(
-            "Turn GPUDirect RDMA off.", NCCL_NET_GDR_LEVEL="0", cost="a copy through host memory"
-        )
-        yield fix("Load the peer memory module.", command="sudo modprobe nvidia-peermem")
     yield workaround(
         "Use sockets in place of RDMA.", NCCL_IB_DISABLE="1", cost="far less bandwidth between nodes"
     )
@@ -31,4 +93,6 @@ CAUSE = Cause(
     about="NCCL could not open or connect its RDMA queues: the GID index is wrong or empty, the adapters are "
     "on different fabrics, or InfiniBand and RoCE ports are mixed.",
     advise=_advise,
+    rules=_RULES,
+    explains=("ib-link-error",),
 )

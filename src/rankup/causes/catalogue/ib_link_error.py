@@ -1,8 +1,69 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "completion-error",
+        "An RDMA transfer failed: the peer's adapter did not answer, or refused it.",
+        phrases=(
+            "Got completion",
+            "Got CQE with error",
+            "Transport retry count exceeded",
+            "RETRY EXCEEDED ERROR",
+            "IBV_WC_RETRY_EXC_ERR",
+            "transport retry counter exceeded",
+        ),
+        unless=r"(?:error|status)[=\s]?5\b|FLUSH_ERR|NET/OFI",
+        weight=Weight.SYMPTOM,
+        example="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
+        "10.4.0.2<39104> with error 12, opcode 0, len 0, vendor err 129",
+        near_miss="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
+        "10.4.0.2<39104> with error 5, opcode 0, len 0, vendor err 249",
+    ),
+    Rule(
+        "flushed",
+        "RDMA transfers were flushed after an earlier error on their queue.",
+        phrases=("Got completion", "Got CQE with error"),
+        pattern=r"(?:error|status)[=\s]?5\b|FLUSH_ERR|Got completion with error$",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
+        "10.4.0.2<39104> with error 5, opcode 0, len 0, vendor err 249",
+        near_miss="gpu1:20:51 [0] NCCL INFO Got completion for request 3",
+    ),
+    Rule(
+        "adapter-event",
+        "An RDMA adapter reported a fatal event.",
+        phrases=(
+            "async fatal event",
+            "catastrophic error",
+            "communicator encountered a fatal error",
+            "NET/IB: Fatal error",
+        ),
+        pattern="NET/IB|mlx|async|ncclIb",
+        weight=Weight.SYMPTOM,
+        example="gpu1:20:49 [0] transport/net_ib.cc:203 NCCL WARN NET/IB : mlx5_1:1 async fatal event on "
+        "QP (0x7f10): local access violation work queue error",
+        near_miss="gpu1:20:49 [0] transport/net_ib.cc:203 NCCL WARN NET/IB : mlx5_1:1 Got non-fatal async "
+        "event: port active(9)",
+    ),
+    Rule(
+        "port-down",
+        "An RDMA port went down, or reported an error.",
+        phrases=("Got async event", "Got async error event", "Got non-fatal async event"),
+        unless="port active|client rereg|GID table|LID change|P_Key change|SM change|"
+        "communication established|catastrophic",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:49 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : port error",
+        near_miss="gpu1:20:49 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : GID table "
+        "change",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -27,4 +88,5 @@ CAUSE = Cause(
     about="The adapter gave up on a transfer (status 12 is 'retry exceeded'), or a port went down. Flush "
     "errors (status 5) on other queues follow from the first.",
     advise=_advise,
+    rules=_RULES,
 )

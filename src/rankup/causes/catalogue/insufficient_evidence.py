@@ -1,8 +1,159 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "nccl-error-class",
+        "NCCL failed, and gave only the class of its error. The reason is printed when NCCL_DEBUG is set.",
+        phrases=(
+            "unhandled system error",
+            "unhandled cuda error",
+            "ncclSystemError",
+            "ncclUnhandledCudaError",
+            "ncclInternalError",
+            "ncclInvalidUsage",
+            "ncclInvalidArgument",
+            "NCCL error",
+            "NCCL_ERROR_",
+            "NCCL failure",
+            "NcclError",
+            "NCCL communicator was aborted",
+            "ncclCommInitRank failed",
+            "ncclAllReduce failed",
+            "RCCL error",
+            "NCCL operation nccl",
+        ),
+        unless="ERROR_HANDLING|NCCL INFO",
+        weight=Weight.VAGUE,
+        example="RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:825, unhandled system error, NCCL "
+        "version 2.7.8",
+        near_miss="TORCH_NCCL_ASYNC_ERROR_HANDLING=1",
+    ),
+    Rule(
+        "unknown-warning",
+        "NCCL reported an error that points to no known cause.",
+        phrases=("NCCL WARN",),
+        weight=Weight.ABORT,
+        survived_by=Milestone.NETWORK,
+        example="gpu1:20:44 [0] enqueue.cc:1210 NCCL WARN Error : mixing different streams within a group "
+        "call is not supported.",
+        near_miss="gpu1:20:44 [0] NCCL INFO NCCL_DEBUG set by environment to WARN",
+    ),
+    Rule(
+        "nccl-trace",
+        "NCCL passed an error up, but the line that gave its reason is missing.",
+        phrases=("[Async thread]", "INFO init.c", "INFO group.cc", "INFO enqueue.cc"),
+        pattern=r"INFO \S+:\d+ (?:\(\w+\) )?-> (?:[124568]\b|3 \[Async)",
+        weight=Weight.ABORT,
+        example="gpu1:20:44 [0] NCCL INFO group.cc:64 -> 2 [Async thread]",
+        near_miss="gpu1:20:44 [0] NCCL INFO misc/socket.cc:47 -> 3",
+    ),
+    Rule(
+        "other-library-error",
+        "CUDA or torch.distributed failed with an error that does not show its cause.",
+        phrases=(
+            "CUDA error",
+            "cuda runtime error",
+            "Cuda failure",
+            "HIP error",
+            "HIP failure",
+            "DistBackendError",
+            "DistStoreError",
+            "DistNetworkError",
+            "RendezvousError",
+            "RendezvousStateError",
+            "gloo/transport",
+            "gloo::",
+        ),
+        pattern="Error:|failure|exception|EnforceNotMet",
+        unless="INFO|might be asynchronously|^File |frame #|willRetry=1",
+        weight=Weight.VAGUE,
+        survived_by=Milestone.PROGRESS,
+        example="RuntimeError: CUDA error: unknown error",
+        near_miss="CUDA kernel errors might be asynchronously reported at some other API call",
+    ),
+    Rule(
+        "interrupted",
+        "The job was interrupted by hand, perhaps because it hung. The log does not show why.",
+        phrases=(
+            "KeyboardInterrupt",
+            "got signal: 2",
+            "SIGINT death signal",
+            "Received 2 death signal",
+            "closing signal SIGINT",
+        ),
+        unless=r"except |signal: 2\d",
+        weight=Weight.EXIT,
+        variant="interrupted",
+        example="KeyboardInterrupt",
+        near_miss="    except KeyboardInterrupt:",
+    ),
+    Rule(
+        "launcher-summary",
+        "A launcher reports that a process failed, but that process's own error is not in this log.",
+        phrases=(
+            "ChildFailedError",
+            "failed (exitcode:",
+            "exitcode :",
+            "exits with return code",
+            "returned non-zero exit status",
+            "exited with non-zero status",
+            "a non-zero exit code",
+            "Exited with exit code",
+            "terminated with exit code",
+            "ProcessExitedException",
+            "ProcessRaisedException",
+            "terminated with the following error",
+            "exited unexpectedly",
+            "died unexpectedly",
+            "ActorDiedError",
+            "RayActorError",
+            "WorkerCrashedError",
+            "worker died or was killed",
+            "MPI_ABORT was invoked",
+            "BAD TERMINATION",
+            "srun: error:",
+            "Test failure",
+            "Engine core initialization failed",
+            "EngineDeadError",
+            "Engine process failed to start",
+            "WorkerProc initialization failed",
+            "noticed that process rank",
+            "died with <Signals",
+            "Background loop has errored",
+            "ABORT!!! Out of all",
+            "is killed by signal",
+            "Root Cause (first observed",
+        ),
+        unless=r"(?:code|status)\W{0,4}0\b|(?:^|\s)(?:ninja|git|which|nvcc|gcc)\b|'(?:ninja|git|which|"
+        "nvcc|gcc)'",
+        weight=Weight.EXIT,
+        variant="launcher",
+        example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: 1) local_rank: 0 (pid: 79) of "
+        "binary: python",
+        near_miss="[INFO] [launch.py:348:main] Process 79 exits successfully.",
+    ),
+    Rule(
+        "inside-torch-distributed",
+        "torch.distributed failed with an error that does not show its cause.",
+        phrases=("RuntimeError:",),
+        unless="tensor|argument|dtype|group|not supported|does not support",
+        during="torch.distributed.(?:distributed_c10d|rendezvous|"
+        r"elastic.rendezvous)[^\n]*(?:\n(?!File)[^\n]*){1,3}$",
+        weight=Weight.VAGUE,
+        example="Traceback (most recent call last):\n"
+        '  File "torch/distributed/rendezvous.py", line 177, in _create_c10d_store\n'
+        "    return TCPStore(\n"
+        "RuntimeError: Interrupted system call",
+        near_miss="Traceback (most recent call last):\n"
+        '  File "train.py", line 17, in step\n'
+        "    loss.backward()\n"
+        "RuntimeError: grad can be implicitly created only for scalar outputs",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -15,6 +166,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield confirm(
             "The rank's own error is printed before the launcher's summary. Keep all output, and read that.",
             command="PYTHONFAULTHANDLER=1 <the job's command> 2>&1 | tee job.log; rankup explain job.log",
+        )
+    elif facts.variant in ("hang", "interrupted"):
+        yield confirm(
+            "If the job hangs, see where each rank stands, and what NCCL did last.",
+            command="NCCL_DEBUG=INFO rankup run -- <the job's command>",
         )
     else:
         start = "mpirun -n 1 -x NCCL_DEBUG=INFO <program>" if facts.launcher == "mpirun" else ""
@@ -42,4 +198,5 @@ CAUSE = Cause(
     about="Something failed, but the line that says why is missing. NCCL's 'unhandled system error' and its "
     "kin are only error classes; the reason is printed when NCCL_DEBUG is set.",
     advise=_advise,
+    rules=_RULES,
 )

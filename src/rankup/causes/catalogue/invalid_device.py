@@ -1,8 +1,86 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "no-such-gpu",
+        "A rank asked for a GPU that it cannot see: there are more ranks than visible GPUs.",
+        phrases=(
+            "invalid device ordinal",
+            "Invalid device id",
+            "CUDA_ERROR_INVALID_DEVICE",
+            "cudaErrorInvalidDevice:",
+            "hipErrorInvalidDevice",
+            "device >= 0 && device < num_gpus",
+            "but your machine only has",
+            "Invalid number of GPUs",
+            "GPUs requested but only",
+            "exceeds the total number of available GPUs",
+            "than the number of available GPUs",
+            "but torch.cuda.device_count() is",
+            "Invalid device argument",
+            "invalid device index",
+            "is out of bounds for available",
+            "Device id must be less than GPU count",
+            "'visible_device_list' listed an invalid",
+        ),
+        unless=r"p2p\.c[cu]|nvls\.cc|DeviceFunction|DevicePointer|is False",
+        example="RuntimeError: CUDA error: invalid device ordinal",
+        near_miss="RuntimeError: CUDA error: invalid device function",
+    ),
+    Rule(
+        "no-gpu",
+        "No GPU is visible to the job.",
+        phrases=(
+            "no GPUs found",
+            "No CUDA GPUs are available",
+            "no CUDA-capable device is detected",
+            "CUDA_ERROR_NO_DEVICE",
+            "cudaErrorNoDevice",
+            "No HIP GPUs are available",
+            "no ROCm-capable device",
+            "Found no NVIDIA driver",
+            "no supported gpu backend found",
+            "hipErrorNoDevice",
+            "but torch.cuda.is_available() is False",
+        ),
+        unless=r"cuInit|cuda_driver\.cc",
+        survived_by=Milestone.PROGRESS,
+        example="RuntimeError: No CUDA GPUs are available",
+        near_miss="E cuda_driver.cc:271] failed call to cuInit: CUDA_ERROR_NO_DEVICE: no CUDA-capable "
+        "device is detected",
+    ),
+    Rule(
+        "gpu-busy",
+        "The GPU is unavailable: another process holds it in exclusive mode, or it needs a reset.",
+        phrases=(
+            "busy or unavailable",
+            "DevicesUnavailable",
+            "CUDA_ERROR_DEVICE_UNAVAILABLE",
+            "exclusive-thread device already in use",
+        ),
+        variant="busy",
+        example="RuntimeError: CUDA error: all CUDA-capable devices are busy or unavailable",
+        near_miss="OSError: [Errno 16] Device or resource busy: '.nfs0001'",
+    ),
+    Rule(
+        "cuda-not-starting",
+        "CUDA could not start, so the job has no GPU.",
+        phrases=(
+            "CUDA unknown error",
+            "CUDA driver initialization failed",
+            "Torch not compiled with CUDA",
+            "has no attribute '_cuda_setDevice'",
+        ),
+        confidence="possible",
+        survived_by=Milestone.PROGRESS,
+        example="RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.",
+        near_miss="CUDA driver initialization took 0.4 s",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -32,4 +110,5 @@ CAUSE = Cause(
     about="A rank asked for a GPU that it cannot have: there are more ranks than visible GPUs, none is "
     "visible, or another process holds it in exclusive mode.",
     advise=_advise,
+    rules=_RULES,
 )

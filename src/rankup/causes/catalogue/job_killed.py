@@ -1,8 +1,82 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "scheduler",
+        "The scheduler ended the job.",
+        phrases=(
+            "DUE TO TIME LIMIT",
+            "DUE TO PREEMPTION",
+            "DUE TO NODE FAILURE",
+            "DUE TO JOB REQUEUE",
+            "job killed: walltime",
+            "TERM_RUNLIMIT",
+            "TERM_PREEMPT",
+            "TERM_OWNER",
+            "Reason: Evicted",
+            "Job was active longer than specified deadline",
+            "Spot instance interruption",
+            "instance was preempted",
+        ),
+        weight=Weight.SYMPTOM,
+        variant="scheduler",
+        example="slurmstepd: error: *** JOB 8812 ON gpu1 CANCELLED AT 2025-03-01T10:00:00 DUE TO TIME "
+        "LIMIT ***",
+        near_miss="srun: job 8812 has a time limit of 4:00:00",
+    ),
+    Rule(
+        "hangup",
+        "The job got SIGHUP: its terminal or SSH session closed.",
+        phrases=("SIGHUP", "got signal: 1", "Received 1 death signal", "signal 1 (Hangup)", "exitcode: -1)"),
+        pattern=r"(?:signal|Received|by) (?:Signals\.)?SIGHUP|SIGHUP death|signal: 1\b|Received 1 death|"
+        "Hangup|exitcode",
+        unless="handlers? for",
+        weight=Weight.SYMPTOM,
+        variant="hangup",
+        example="torch.distributed.elastic.multiprocessing.api.SignalException: Process 77 got signal: 1",
+        near_miss="torch.distributed.elastic.multiprocessing.api.SignalException: Process 77 got signal: 15",
+    ),
+    Rule(
+        "terminated",
+        "The job was told to stop from outside, before anything in it had failed.",
+        phrases=(
+            "death signal",
+            "got signal:",
+            "CANCELLED AT",
+            "Received SIGTERM",
+            "SIGTERM received",
+            "SIGTERMException",
+        ),
+        unless=r"SIGINT|SIGHUP|signal: [12]\b|Received [12] death|DUE TO (?:TIME|PREE|NODE|JOB)",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="W0301 10:00:00.000000 77 api.py:704] Received Signals.SIGTERM death signal, shutting "
+        "down workers",
+        near_miss="W0301 10:00:00.000000 77 api.py:897] Sending process 80 closing signal SIGTERM",
+    ),
+    Rule(
+        "rank-terminated",
+        "A rank was ended by SIGTERM, and nothing in this log sent it.",
+        phrases=(
+            "failed (exitcode: -15)",
+            "terminated with signal SIGTERM",
+            "return code = -15",
+            "exit code 143",
+            "signal 15 (Terminated)",
+            "Terminated",
+        ),
+        pattern="-15|SIGTERM|143|signal 15|^Terminated$",
+        weight=Weight.ABORT,
+        confidence="possible",
+        example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -15) local_rank: 0 (pid: 79) of "
+        "binary: python",
+        near_miss="exitcode  : -15 (pid: 80)  (SIGTERM)",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -33,4 +107,5 @@ CAUSE = Cause(
     about="The scheduler's time limit, preemption, a closed terminal or a person stopped the job. Errors "
     "after that moment are only its ranks going down.",
     advise=_advise,
+    rules=_RULES,
 )

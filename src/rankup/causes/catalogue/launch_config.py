@@ -1,8 +1,137 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "variable-unset",
+        "{variable} is not set: the script was started without the launcher that it expects.",
+        phrases=(
+            "expected, but not set",
+            "KeyError: 'RANK'",
+            "KeyError: 'LOCAL_RANK'",
+            "KeyError: 'WORLD_SIZE'",
+            "KeyError: 'MASTER_",
+            "KeyError: 'LOCAL_WORLD_SIZE'",
+            "KeyError: 'SLURM_",
+            "KeyError: 'OMPI_",
+            "KeyError: 'NODE_RANK'",
+            "Error initializing torch.distributed using",
+        ),
+        example="ValueError: Error initializing torch.distributed using env:// rendezvous: environment "
+        "variable WORLD_SIZE expected, but not set",
+        near_miss="KeyError: 'ranking_loss'",
+    ),
+    Rule(
+        "local-rank-flag",
+        "The launcher passes --local-rank, and the script does not accept it.",
+        phrases=("--local-rank", "--local_rank"),
+        pattern="(?:unrecognized|not used by|no such option|unknown|unexpected|required:|"
+        "Could not (?:consume|parse)|LexerNoViable).{0,300}--local.rank",
+        variant="local-rank",
+        example="train.py: error: unrecognized arguments: --local-rank=1",
+        near_miss="If your script expects `--local-rank` argument to be set, please change it to read "
+        "from os.environ",
+    ),
+    Rule(
+        "no-process-group",
+        "A distributed call was made without a process group.",
+        phrases=(
+            "process group has not been initialized",
+            "process group is not initialized",
+            "Horovod has not been initialized",
+            "model parallel group is not initialized",
+            "DeepSpeed backend not set",
+            "data parallel group is not initialized",
+        ),
+        variant="no-group",
+        example="ValueError: Default process group has not been initialized, please make sure to call "
+        "init_process_group.",
+        near_miss="Default process group initialized with backend nccl",
+    ),
+    Rule(
+        "initialised-twice",
+        "The process group was initialised twice.",
+        phrases=("default process group twice",),
+        variant="no-group",
+        example="ValueError: trying to initialize the default process group twice!",
+        near_miss="Initializing the default process group on rank 3",
+    ),
+    Rule(
+        "backend-absent",
+        "This build of PyTorch lacks the backend that the script asks for.",
+        phrases=(
+            "package doesn't have",
+            "Invalid backend:",
+            "Unknown c10d backend",
+            "No backend type associated with",
+            "has no attribute 'init_process_group'",
+            "No rendezvous handler for",
+            "Distributed package is not available",
+            "torch.distributed is not available",
+        ),
+        unless="warning",
+        variant="no-backend",
+        example="RuntimeError: Distributed package doesn't have MPI built in.",
+        near_miss="Distributed backend: nccl",
+    ),
+    Rule(
+        "no-libuv",
+        "This build of PyTorch lacks libuv, which the store uses by default.",
+        phrases=("use_libuv was requested",),
+        variant="no-libuv",
+        example="RuntimeError: use_libuv was requested but PyTorch was build without libuv support",
+        near_miss="[I TCPStore.cpp:312] [c10d] The server has started on port = 29500, use_libuv=1",
+    ),
+    Rule(
+        "invalid-layout",
+        "The launch settings are invalid, or contradict each other.",
+        phrases=(
+            "Invalid rank",
+            "rank must be",
+            "world_size must be",
+            "port number",
+            "Unsupported nproc_per_node",
+            "Invalid value for nnodes",
+            "MIN:MAX",
+            "Port could not be cast",
+            "Port out of range",
+            "rank < size",
+            "should be less than",
+            "does not match the number of tasks",
+            "does not match the number of nodes",
+            "in your SLURM",
+            "not enough slots available",
+            "is not divisible by",
+            "is not equal to tensor",
+            "Invalid NCCL_COMM_ID",
+        ),
+        pattern=r"invalid rank|\brank (?:must|should|<)|world.size|port number (?:missing|of the rendez|"
+        "must)|nproc_per|nnodes|MIN:MAX|Port could|Port out|slurm|slots avail|group size|NCCL_COMM_ID",
+        unless="warning|heads|batch|LoRA",
+        confidence="likely",
+        example="ValueError: Invalid rank 4, rank should be in the interval [0, 3]",
+        near_miss="ValueError: LoRA rank must be positive",
+    ),
+    Rule(
+        "empty-variable",
+        "A launcher's variable is empty, or is no number.",
+        phrases=("invalid literal for int()", "int() argument must be"),
+        during="(?:RANK|WORLD_SIZE|MASTER_PORT|master_port|nnodes|nproc_per_node|"
+        r"SLURM_\w+)\b[^\n]*\n[^\n]*$",
+        confidence="likely",
+        example="Traceback (most recent call last):\n"
+        '  File "t.py", line 3, in <module>\n'
+        '    rank = int(os.environ["RANK"])\n'
+        "ValueError: invalid literal for int() with base 10: ''",
+        near_miss="Traceback (most recent call last):\n"
+        '  File "t.py", line 3, in <module>\n'
+        "    age = int(row[2])\n"
+        "ValueError: invalid literal for int() with base 10: ''",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -50,4 +179,6 @@ CAUSE = Cause(
     about="The script and its launcher do not fit: RANK, WORLD_SIZE or MASTER_ADDR is unset or invalid, the "
     "script rejects --local-rank, no process group was made, or this PyTorch lacks the backend.",
     advise=_advise,
+    rules=_RULES,
+    explains=("master-unreachable", "rank-missing"),
 )

@@ -1,8 +1,78 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "versions-differ",
+        "The ranks loaded different versions of NCCL.",
+        phrases=("Mismatched NCCL version", "NCCL version mismatch"),
+        blames=r"rank (\d+) version \d+ rank",
+        example="gpu1:20:44 [0] init.cc:735 NCCL WARN Mismatched NCCL version detected : rank 8 version "
+        "22304 rank 0 version 22602",
+        near_miss="NCCL version 2.26.2+cuda12.2",
+    ),
+    Rule(
+        "bootstrap-size",
+        "A start-up message had the wrong size, as happens between different versions of NCCL.",
+        phrases=("Message truncated : received",),
+        confidence="likely",
+        example="gpu1:20:44 [0] bootstrap.cc:77 NCCL WARN Message truncated : received 1024 bytes instead "
+        "of 512",
+        near_miss="gpu1:20:44 [0] transport/net_socket.cc:483 NCCL WARN NET/Socket : message truncated : "
+        "receiving 1024 bytes instead of 512",
+    ),
+    Rule(
+        "symbol-missing",
+        "The library that loaded is not the one that this build was made for: a symbol is missing.",
+        phrases=(
+            "undefined symbol",
+            "undefined reference to",
+            "not defined in file libcu",
+            "symbol lookup error",
+        ),
+        pattern=r"(?:symbol:? |to .)_?p?nccl|libnccl\.so|librccl|libtorch|ImportError|OSError|"
+        "symbol lookup error|libcu",
+        unless="Plugin|INFO|nvml|warn",
+        example="ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister",
+        near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: undefined symbol: ncclNetPlugin_v8",
+    ),
+    Rule(
+        "library-missing",
+        "NCCL's library cannot be found or loaded.",
+        phrases=(
+            "libnccl.so",
+            "librccl.so",
+            "NCCL library",
+            "NCCL is not",
+            "nccl.h: No such",
+            "cannot find -lnccl",
+            "install nccl",
+            "NCCL not found",
+        ),
+        pattern="cannot open|not found|No such file|Failed to (?:find|load)|(?:not|n't) (?:be )?(?:find|"
+        "load|install|enabled|available|configured)|cannot find|need to install",
+        unless="libnccl-|INFO|invalid usage",
+        survived_by=Milestone.NETWORK,
+        example="ImportError: libnccl.so.2: cannot open shared object file: No such file or directory",
+        near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file: "
+        "No such file or directory",
+    ),
+    Rule(
+        "cuda-library-missing",
+        "A CUDA library that this build needs cannot be loaded.",
+        phrases=("cannot open shared object file",),
+        pattern="(?:ImportError|OSError|loading shared libraries):.{0,200}lib(?:cu|nv|mpi)",
+        unless="libnvidia-ml",
+        weight=Weight.EXCEPTION,
+        confidence="likely",
+        example="ImportError: libcudart.so.12: cannot open shared object file: No such file or directory",
+        near_miss="W dso_loader.cc:64] Could not load dynamic library 'libnvinfer.so.7'; dlerror: "
+        "libnvinfer.so.7: cannot open shared object file",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -27,4 +97,5 @@ CAUSE = Cause(
     about="Ranks loaded different NCCL releases, which cannot talk to each other, or the library that loaded "
     "is not the one that the framework was built against.",
     advise=_advise,
+    rules=_RULES,
 )

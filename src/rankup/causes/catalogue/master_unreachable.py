@@ -1,8 +1,73 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "store-connect-timeout",
+        "The connection to {store} timed out.",
+        phrases=(
+            "client socket has timed out",
+            "connect() timed out",
+            "TCP client failed to connect",
+            "connection to the C10d store has failed",
+            "Timed out connecting to store",
+            "DistStoreError: Connection timed out",
+        ),
+        weight=Weight.SYMPTOM,
+        example="torch.distributed.DistNetworkError: The client socket has timed out after 60000ms while "
+        "trying to connect to (10.4.0.1, 29500).",
+        near_miss="[I socket.cpp:946] [c10d] The client socket has connected to [gpu1]:29500 on "
+        "[gpu2]:41822.",
+    ),
+    Rule(
+        "store-connect-failed",
+        "The connection to {store} failed.",
+        phrases=(
+            "client socket has failed to connect",
+            "server socket on",
+            "RendezvousConnectionError",
+            "Failed to connect to GCS",
+            "Unable to connect to GCS",
+        ),
+        unless=r"10049|errno: (?:97|99|22)\b|has started|has accepted|keep-alive|has failed to shutdown",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        survived_by=Milestone.NETWORK,
+        example="[W socket.cpp:663] [c10d] The client socket has failed to connect to [gpu1]:29500 "
+        "(errno: 113 - No route to host).",
+        near_miss="[W socket.cpp:663] [c10d] The client socket has failed to connect to [localhost]:29500 "
+        "(errno: 99 - Cannot assign requested address).",
+    ),
+    Rule(
+        "store-socket-error",
+        "The connection to the rendezvous store failed.",
+        phrases=(
+            "Connection refused",
+            "Connection timed out",
+            "No route to host",
+            "Network is unreachable",
+            "Cannot assign requested address",
+            "actively refused",
+        ),
+        pattern="(?:Runtime|DistNetwork|DistStore|Timeout|Value)Error",
+        unless=r"gloo|nccl|pair\.|urllib|http",
+        during=r"TCPStore|_create_c10d_store|_rendezvous_handler|rendezvous\.py|init_process_group|"
+        "DistNetworkError",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="Traceback (most recent call last):\n"
+        '  File "rendezvous.py", line 172, in _env_rendezvous_handler\n'
+        "    store = TCPStore(master_addr, master_port)\n"
+        "RuntimeError: Connection refused",
+        near_miss="Traceback (most recent call last):\n"
+        '  File "data.py", line 9, in fetch\n'
+        "    db.connect()\n"
+        "RuntimeError: Connection refused",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -27,4 +92,5 @@ CAUSE = Cause(
     about="Every rank begins by connecting to MASTER_ADDR:MASTER_PORT. That connection was refused, timed "
     "out or had no route: node 0 is not running, the address is wrong, or a firewall is in the way.",
     advise=_advise,
+    rules=_RULES,
 )

@@ -1,11 +1,66 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, for_platform, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "pin-failed",
+        "RDMA could not pin memory. The limit on locked memory is the usual reason.",
+        phrases=(
+            "ibv_reg_mr",
+            "ibv_create_cq",
+            "ibv_create_qp",
+            "ibv_reg_dmabuf_mr",
+            "ibv_create_srq",
+            "mlx5dv_devx_umem_reg",
+        ),
+        pattern="fail",
+        unless="Bad address|Invalid argument|not supported|dlv?sym|INFO",
+        confidence="likely",
+        example="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error Cannot "
+        "allocate memory",
+        near_miss="gpu1:20:44 [0] NCCL INFO dlvsym failed on ibv_reg_mr_iova2 - undefined symbol",
+    ),
+    Rule(
+        "register-refused",
+        "The adapter refused to pin a buffer: the limit on locked memory is low, or GPUDirect RDMA does "
+        "not work.",
+        phrases=("ibv_reg_mr", "ibv_reg_dmabuf_mr"),
+        pattern="Bad address|Invalid argument|not supported",
+        confidence="possible",
+        variant="gpudirect",
+        example="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr_iova2 failed with error "
+        "Bad address",
+        near_miss="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error "
+        "Cannot allocate memory",
+    ),
+    Rule(
+        "limit-warning",
+        "The limit on locked memory is too low for RDMA.",
+        phrases=(
+            "RLIMIT_MEMLOCK is",
+            "max locked memory limit",
+            "memlock limit",
+            "allocate some locked memory",
+        ),
+        unless="unlimited(?!')",
+        weight=Weight.HINT,
+        confidence="likely",
+        survived_by=Milestone.READY,
+        example="libibverbs: Warning: RLIMIT_MEMLOCK is 65536 bytes.",
+        near_miss="memlock limit: unlimited",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "gpudirect":
+        yield workaround(
+            "Turn GPUDirect RDMA off.", NCCL_NET_GDR_LEVEL="0", cost="a copy through host memory"
+        )
+        yield fix("Load the peer memory module.", command="sudo modprobe nvidia-peermem")
     yield from for_platform(
         facts,
         docker=fix(
@@ -31,4 +86,6 @@ CAUSE = Cause(
     about="InfiniBand and RoCE lock their queues and buffers in RAM. The limit on locked memory is often "
     "64 KB or 8 MB in containers and batch jobs.",
     advise=_advise,
+    rules=_RULES,
+    explains=("ib-config", "host-oom", "process-crashed"),
 )

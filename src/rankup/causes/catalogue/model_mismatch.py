@@ -1,8 +1,50 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "parameters-differ",
+        "The ranks built different models.",
+        phrases=(
+            "DDP expects same model across all ranks",
+            "appears not to match",
+            "value cannot be converted to type int without overflow",
+        ),
+        during="DDP expects|of the same param|_verify_param|verify_model",
+        weight=Weight.SYMPTOM,
+        variant="differs",
+        example="RuntimeError: DDP expects same model across all ranks, but Rank 1 has 62 params, while "
+        "rank 0 has inconsistent 64 params.",
+        near_miss="The checksum appears not to match the manifest",
+    ),
+    Rule(
+        "unused-parameters",
+        "Some parameters got no gradient, and DDP waits for all of them.",
+        phrases=(
+            "Expected to have finished reduction",
+            "which did not receive grad",
+            "Your training graph has changed in this iteration",
+            "Encountered gradient which is undefined",
+            "parameters that were not used in producing",
+        ),
+        variant="unused",
+        example="RuntimeError: Expected to have finished reduction in the prior iteration before starting "
+        "a new one.",
+        near_miss="[W reducer.cpp:1346] Warning: find_unused_parameters=True was specified in DDP "
+        "constructor, but did not find any unused parameters",
+    ),
+    Rule(
+        "ready-twice",
+        "A parameter got a gradient twice in one step, which DDP does not allow.",
+        phrases=("mark a variable ready only once", "marked as ready twice", "has already been reduced"),
+        variant="twice",
+        example="RuntimeError: Expected to mark a variable ready only once.",
+        near_miss="Reducer buckets have been rebuilt in this iteration.",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -35,4 +77,5 @@ CAUSE = Cause(
     about="DistributedDataParallel needs the same parameters on every rank, and exactly one gradient for "
     "each of them in each step.",
     advise=_advise,
+    rules=_RULES,
 )

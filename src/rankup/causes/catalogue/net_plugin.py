@@ -1,8 +1,86 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "ofi-unavailable",
+        "The OFI plugin (EFA, Slingshot) found no provider that it can use.",
+        phrases=("NET/OFI",),
+        pattern="any optimal provider|Only EFA provider|initialization failed|No eligible provider|"
+        "Unable to find a protocol|Failed to initialize|Initializing plugin failed|fi_getinfo|"
+        "requires at least|OFI NCCL failure",
+        unless="NCCL INFO",
+        weight=Weight.HINT,
+        confidence="likely",
+        variant="efa",
+        survived_by=Milestone.NETWORK,
+        example="gpu1:20:20 [0] nccl_net_ofi_init:54 NCCL WARN NET/OFI aws-ofi-nccl initialization failed",
+        near_miss="gpu1:20:20 [0] NCCL INFO NET/OFI Selected Provider is efa",
+    ),
+    Rule(
+        "ofi-failed",
+        "The OFI plugin (EFA, Slingshot) failed.",
+        phrases=("NET/OFI", "libfabric"),
+        pattern="Unable to|Couldn't|Could not|completed with error|fail|Error|abort|not supported|Invalid",
+        unless="INFO|any optimal provider|Only EFA provider|initialization failed|No eligible provider|"
+        "find a protocol|Failed to initialize|Initializing plugin|fi_getinfo|OFI NCCL failure|:(?:info|"
+        "debug|warn):|<(?:info|warn)>|TUNER",
+        variant="efa",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:51 [0] ofi_process_cq:1039 NCCL WARN NET/OFI Request 0x7f20 completed with "
+        "error. RC: 21. Error: Unreachable remote",
+        near_miss="gpu1:20:20 [0] NCCL INFO NET/OFI Could not find a topology file; using the default",
+    ),
+    Rule(
+        "network-not-found",
+        "The network that NCCL was told to use is not available on this node.",
+        phrases=(
+            "Error: network",
+            "Failed to initialize any NET plugin",
+            "Network returned 0 device",
+            "Failed to initialize NET plugin",
+        ),
+        pattern=r"network \S+ not found|initialize (?:any )?NET plugin|returned 0 device",
+        unless="INFO",
+        example="gpu1:20:44 [0] net.cc:579 NCCL WARN Error: network gIB not found.",
+        near_miss="OSError: Error: network is down",
+    ),
+    Rule(
+        "networks-differ",
+        "One rank's connection was of another kind than its peer expected: the ranks use different networks.",
+        phrases=("wrong type",),
+        pattern=r"socketFinalizeAccept|wrong type \d != \d",
+        confidence="likely",
+        example="gpu1:20:44 [0] misc/socket.cc:441 NCCL WARN socketFinalizeAccept: wrong type 3 != 4",
+        near_miss="gpu1:20:44 [0] misc/socket.cc:429 NCCL WARN socketFinalizeAccept: wrong magic 0 != "
+        "564ab9f2fc4b9d6c",
+    ),
+    Rule(
+        "vendor-plugin",
+        "A vendor's network plugin failed.",
+        phrases=(
+            "NET/UCX",
+            "ucx_plugin.c",
+            "ucx_rma_plugin.c",
+            "sharp_plugin.c",
+            "NET/gIB",
+            "GPUDirectTCPX",
+            "NET/FasTrak",
+            "NCCL/NET (shim)",
+            "SHARP",
+        ),
+        pattern="WARN.{0,200}(?:fail|error|unable|mismatch|cannot|timeout|not )|ERROR.{0,80}sharp",
+        unless="NVLink SHARP|INFO|Got completion|ibv_|async",
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] sharp_plugin.c:320 NCCL WARN NET/IB : SHARP coll init error: Cannot "
+        "create SHARP job(-11)",
+        near_miss="gpu1:20:44 [0] NCCL INFO NET/Plugin: Loaded coll plugin SHARP (v6)",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -31,7 +109,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 CAUSE = Cause(
     id="net-plugin",
     title="NCCL's network plugin failed, or ranks use different networks",
-    about="A vendor plugin (EFA or Slingshot through OFI, SHARP, UCX, gIB) failed, or it loaded on some nodes "
+    about="A vendor plugin (EFA or Slingshot through OFI, SHARP, UCX, gIB) failed, or loaded on some nodes "
     "only, so that one rank speaks RDMA to another that expects sockets.",
     advise=_advise,
+    rules=_RULES,
 )

@@ -1,8 +1,23 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "iommu-fault",
+        "The IOMMU blocked a GPU's access to its peer.",
+        phrases=("IO_PAGE_FAULT", "DMAR: [DMA"),
+        pattern="nvidia|amdgpu",
+        weight=Weight.HINT,
+        confidence="likely",
+        example="nvidia 0000:41:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000f "
+        "address=0xc0139070 flags=0x0020]",
+        near_miss="xhci_hcd 0000:05:00.3: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x0002 "
+        "address=0xfffe0000 flags=0x0000]",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -22,4 +37,6 @@ CAUSE = Cause(
     "set-up. PCIe access control (ACS) or the IOMMU then drops the writes, and the first collective spins "
     "for ever, with the GPUs at 100%.",
     advise=_advise,
+    rules=_RULES,
+    explains=("collective-timeout",),
 )

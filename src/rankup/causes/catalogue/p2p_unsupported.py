@@ -1,8 +1,79 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "no-peer-access",
+        "CUDA refused peer access between two GPUs.",
+        phrases=(
+            "peer access is not supported",
+            "PeerAccessUnsupported",
+            "PEER_ACCESS_UNSUPPORTED",
+            "failed to peer with device",
+            "peer access has not been enabled",
+        ),
+        unless="already enabled|out of memory",
+        example="gpu1:12:40 [1] transport/p2p.cc:287 NCCL WARN Cuda failure 217 'peer access is not "
+        "supported between these two devices'",
+        near_miss="Custom allreduce is disabled because your platform lacks GPU P2P capability or P2P "
+        "test failed.",
+    ),
+    Rule(
+        "ipc-refused",
+        "CUDA refused to share a GPU buffer between two processes.",
+        phrases=(
+            "failed to open CUDA IPC handle",
+            "failed to get CUDA IPC handle",
+            "IpcGetMemHandle",
+            "IpcOpenMemHandle",
+            "cuMemImportFromShareableHandle",
+            "pidfd_getfd",
+            "mapping of buffer object failed",
+        ),
+        pattern="fail|error|not permitted",
+        unless="out of memory",
+        example="gpu1:12:40 [1] transport/p2p.cc:515 NCCL WARN failed to open CUDA IPC handle : 1 invalid "
+        "argument",
+        near_miss="gpu1:12:40 [1] NCCL INFO cudaIpcOpenMemHandle mapped 0x7f2c00000000",
+    ),
+    Rule(
+        "p2p-call-failed",
+        "A CUDA call failed while NCCL was mapping a peer's memory.",
+        phrases=("p2p.cc:", "p2p.cu:", "p2p_tmp.cc:"),
+        pattern="(?:Cuda|HIP) failure",
+        unless="out of memory|illegal|ECC|NVLink|launch fail|busy|assert",
+        confidence="likely",
+        variant="cumem",
+        example="gpu1:12:40 [1] transport/p2p.cc:275 NCCL WARN Cuda failure 101 'invalid device ordinal'",
+        near_miss="gpu1:12:40 [1] transport/p2p.cc:204 NCCL WARN Cuda failure 2 'out of memory'",
+    ),
+    Rule(
+        "cumem-refused",
+        "CUDA refused NCCL's shareable memory, as it does on some virtual GPUs and in sandboxes.",
+        phrases=("'operation not supported'", "'operation not permitted'"),
+        pattern="(?:Cuda|HIP) failure",
+        unless="nvls|capturing",
+        weight=Weight.SYMPTOM,
+        confidence="possible",
+        variant="cumem",
+        example="gpu1:12:40 [0] include/alloc.h:97 NCCL WARN Cuda failure 801 'operation not supported'",
+        near_miss="gpu1:12:40 [0] transport/nvls.cc:254 NCCL WARN Cuda failure 801 'operation not supported'",
+    ),
+    Rule(
+        "geforce",
+        "These GeForce cards have no P2P, and the job refuses to start until it is turned off.",
+        phrases=("doesn't support faster communication", "P2P is disabled between NVLINK connected"),
+        unless="INFO|warning|Ensuring",
+        variant="geforce",
+        survived_by=Milestone.READY,
+        example="NotImplementedError: Using RTX 4000 series doesn't support faster communication "
+        "broadband via P2P or IB.",
+        near_miss="gpu1:12:40 [0] NCCL INFO P2P is disabled between NVLINK connected GPUs 1 and 0.",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -28,4 +99,5 @@ CAUSE = Cause(
     about="NCCL chose P2P for a pair of GPUs, and CUDA refused peer access or the import of the other "
     "process's buffer. NCCL does not fall back to another transport.",
     advise=_advise,
+    rules=_RULES,
 )

@@ -1,8 +1,83 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "closed-by-peer",
+        "Another rank went away first, and its own error is not in this log.",
+        phrases=(
+            "Connection closed by peer",
+            "Connection closed by remote peer",
+            "Connection reset by peer",
+            "Socket closed",
+            "Socket unexpectedly closed",
+            "Connection was likely closed",
+            "failed to recv, got 0 bytes",
+            "Broken pipe",
+            "forcibly closed by the remote host",
+            "Connection closed by localRank",
+            "Connection reset by remote peer",
+        ),
+        unless="INFO|http|urllib|wandb|ConnectionResetError|BrokenPipeError|ssh|client_loop",
+        weight=Weight.ECHO,
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
+        example="RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.4.0.2]:18200",
+        near_miss="gpu1:20:48 [0] NCCL INFO [Service thread] Connection closed by localRank 0",
+    ),
+    Rule(
+        "remote-error",
+        "Another rank went away first, or the network failed; this log shows only the echo.",
+        phrases=(
+            "remote process exited or there was a network error",
+            "ncclRemoteError",
+            "remote process exiting prematurely",
+            "peer process has unexpectedly disconnected",
+            "Horovod has been shut down",
+            "TCPStore server has shut down too early",
+            "RendezvousClosedError",
+            "failed to send a keep-alive heartbeat",
+            "has lost communication with a remote daemon",
+            "Socket recv failed while polling",
+        ),
+        weight=Weight.ECHO,
+        confidence="likely",
+        example="torch.distributed.DistBackendError: NCCL error: remote process exited or there was a "
+        "network error, NCCL version 2.21.5",
+        near_miss="The remote process started on gpu2",
+    ),
+    Rule(
+        "pipe-closed",
+        "A process lost its pipe to another, which had ended. Why that one ended is not in this log.",
+        phrases=("ConnectionResetError", "BrokenPipeError", "EOFError", "ConnectionRefusedError"),
+        pattern="Error(?::|$)",
+        during="multiprocessing.(?:connection|reductions|resource_sharer|managers)",
+        weight=Weight.VAGUE,
+        confidence="possible",
+        example="Traceback (most recent call last):\n"
+        '  File "multiprocessing/connection.py", line 379, in _recv\n'
+        "    chunk = read(handle, remaining)\n"
+        "ConnectionResetError: [Errno 104] Connection reset by peer",
+        near_miss="Traceback (most recent call last):\n"
+        '  File "show.py", line 3, in <module>\n'
+        "    print(row)\n"
+        "BrokenPipeError: [Errno 32] Broken pipe",
+    ),
+    Rule(
+        "backend-peer-lost",
+        "Another rank went away first, and its own error is not in this log.",
+        phrases=("died before the end of", "left before the end of", "rankup: rank"),
+        pattern="rankup: .{0,200}(?:before the end of|abandoned)",
+        blames=r"rankup: ranks? ([\d,\s-]+)",
+        weight=Weight.ECHO,
+        example="rankup.backend.errors.PeerLostError: rankup: rank 1 (gpu1, pid 80) died before the end "
+        "of all_reduce(4 x float32, sum), collective 7 of group 0",
+        near_miss="rankup: rank 1 has finished",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -28,4 +103,5 @@ CAUSE = Cause(
     about="A connection was closed or reset from the other end. This is the echo of a failure elsewhere: the "
     "rank that reports it is innocent, and the first failure is not in this log.",
     advise=_advise,
+    rules=_RULES,
 )

@@ -1,8 +1,110 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "nccl-connect",
+        "NCCL could not connect to {peer}: the attempt timed out or had no route. A firewall is the "
+        "usual reason.",
+        phrases=(
+            "Connection timed out",
+            "No route to host",
+            "Network is unreachable",
+            "Software caused connection abort",
+            "exceeded timeouts",
+            "Host is unreachable",
+        ),
+        pattern=r"Net : Connect|socket(?:Start|Poll)Connect|OsSocket\w{0,8}Connect|Connect to \S+<\d+>|"
+        "Call to connect|connect returned",
+        unless="retrying",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="gpu2:71:88 [0] misc/socket.cc:456 NCCL WARN socketStartConnect: Connect to "
+        "10.4.0.1<40113> failed : No route to host",
+        near_miss="gpu2:71:88 [0] NCCL INFO Call to connect returned Connection timed out, retrying",
+    ),
+    Rule(
+        "nccl-connect-refused",
+        "NCCL's connection to {peer} was refused: a firewall rejects it, the address leads elsewhere, or "
+        "that rank had died.",
+        phrases=(
+            "Connection refused",
+            "exceeded retries",
+            "exceeded error retry count",
+            "socketPollConnect",
+            "Call to connect timeout",
+            "socketStartConnect",
+            "Net : Connect to",
+        ),
+        pattern=r"Net : Connect|socket(?:Start|Poll)Connect|OsSocket\w{0,8}Connect|Connect to \S+<\d+>|"
+        "Call to connect|connect returned",
+        unless=r"retrying|timed out|No route|unreachable|connection abort|exceeded timeouts|-> \d|INFO",
+        weight=Weight.SYMPTOM,
+        confidence="possible",
+        example="gpu2:71:88 [0] include/socket.h:403 NCCL WARN Connect to 10.4.0.1<40113> failed : "
+        "Connection refused",
+        near_miss="gpu2:71:88 [0] NCCL INFO Call to connect returned Connection refused, retrying",
+    ),
+    Rule(
+        "nccl-retrying",
+        "NCCL keeps failing to connect to a peer.",
+        phrases=("retrying",),
+        pattern=r"Call to connect returned|connect (?:to \S+ )?returned",
+        weight=Weight.HINT,
+        confidence="likely",
+        survived_by=Milestone.READY,
+        example="gpu2:71:88 [0] NCCL INFO Call to connect returned Connection timed out, retrying",
+        near_miss="Download failed, retrying in 5 s",
+    ),
+    Rule(
+        "gloo-connect",
+        "Gloo could not connect to {peer}. A firewall is the usual reason.",
+        phrases=(
+            "Connect timeout",
+            "timed out connecting",
+            "connectFullMesh failed",
+            "failed to connect, willRetry=0",
+            "] connect [",
+        ),
+        pattern=r"gloo|pair\.(?:cc|h)|willRetry",
+        unless="closed by|reset by|Broken pipe|wait timeout|Socket Timeout|Failed to recv|ss_family|"
+        "Unable to find|Too many open",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="RuntimeError: Gloo connectFullMesh failed with [gloo/transport/tcp/pair.cc:144] no error",
+        near_miss="RuntimeError: Gloo connectFullMesh failed with [gloo/transport/tcp/pair.cc:534] "
+        "Connection closed by peer [10.4.0.1]:3319",
+    ),
+    Rule(
+        "mpi-connect",
+        "MPI could not open a connection between two nodes.",
+        phrases=(
+            "failed to TCP connect to a peer",
+            "unable to complete a TCP connection",
+            "mca_btl_tcp_endpoint_complete_connect",
+            "does not know how to route a message",
+            "ssh: connect to host",
+            "unable to connect from",
+            "are unable to reach each other",
+        ),
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="WARNING: Open MPI failed to TCP connect to a peer MPI process.",
+        near_miss="[gpu1:311] btl: tcp: attempting to connect() to address 10.4.0.2 on port 1024",
+    ),
+    Rule(
+        "backend-connect",
+        "Two ranks cannot connect to each other in either direction.",
+        phrases=("cannot connect to each other in either direction",),
+        weight=Weight.SYMPTOM,
+        example="rankup.backend.errors.UnreachableError: rankup: rank 0 (gpu1) and rank 1 (gpu2) cannot "
+        "connect to each other in either direction; rank 0 tried 10.4.0.2:40123 (no answer)",
+        near_miss="rankup INFO rank 0 and rank 1 connect to each other by TCP",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -31,4 +133,5 @@ CAUSE = Cause(
     "route. NCCL and Gloo listen on ports that the kernel picks, which a firewall or security group that "
     "opens only the master port drops.",
     advise=_advise,
+    rules=_RULES,
 )

@@ -1,8 +1,60 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "store-bind",
+        "The rendezvous store could not start: {port} is taken.",
+        phrases=(
+            "Address already in use",
+            "EADDRINUSE",
+            "Only one usage of each socket address",
+            "system error: 10048",
+            "WinError 10048",
+            "errno: 98",
+            "[Errno 98]",
+            "errno: 48 -",
+        ),
+        unless=r"ignoring|\bRAS\b|ras/|28028|trying port|prometheus|tensorboard",
+        survived_by=Milestone.READY,
+        example="RuntimeError: The server socket has failed to bind to [::]:29511 (errno: 98 - Address "
+        "already in use).",
+        near_miss="gpu7:41:41 [0] NCCL INFO RAS client listening socket: Call to bind failed: Address "
+        "already in use",
+    ),
+    Rule(
+        "store-listen",
+        "The rendezvous store could not open {port}; most often that is taken.",
+        phrases=("server socket has failed to listen", "server socket has failed to bind"),
+        unless=r"errno: (?:97|99|13|24)\b|10049|10013|ignoring|EACCES|EMFILE|EADDRNOTAVAIL|EAFNOSUPPORT",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        survived_by=Milestone.READY,
+        example="[E socket.cpp:462] [c10d] The server socket has failed to listen on any local network "
+        "address.",
+        near_miss="[W socket.cpp:426] [c10d] The server socket has failed to bind to [::]:29500 (errno: "
+        "97 - Address family not supported by protocol).",
+    ),
+    Rule(
+        "launcher-port",
+        "The launcher found {port} taken.",
+        phrases=(
+            "another process is utilizing it",
+            "is already in use",
+            "port is in use",
+            "port already in use",
+        ),
+        pattern=r"\bport\b",
+        unless="trying|will attempt|instead|next open|using port",
+        survived_by=Milestone.READY,
+        example="ConnectionError: Tried to launch distributed communication on port `29500`, but another "
+        "process is utilizing it.",
+        near_miss="INFO Port 8000 is already in use, trying port 8001",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -30,4 +82,6 @@ CAUSE = Cause(
     "a second job, or the remains of one that hung. It also happens when two nodes both think they are "
     "node 0, or a script starts its own workers under a launcher.",
     advise=_advise,
+    rules=_RULES,
+    explains=("master-unreachable", "rank-missing"),
 )

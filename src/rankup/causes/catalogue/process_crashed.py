@@ -1,8 +1,96 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "segfault",
+        "A process died of a segmentation fault.",
+        phrases=(
+            "Segmentation fault",
+            "SIGSEGV",
+            "exitcode: -11",
+            "exitcode : -11",
+            "return code = -11",
+            "exit code -11",
+            "exit code 139",
+            "signal 11",
+            "segfault at",
+            "Segfault encountered",
+            "fatal exception: access violation",
+            "3221225477",
+        ),
+        unless="handlers? for",
+        weight=Weight.SYMPTOM,
+        example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -11) local_rank: 1 (pid: 80) of "
+        "binary: python",
+        near_miss="Installed a handler for SIGSEGV",
+    ),
+    Rule(
+        "illegal-instruction",
+        "A process ran an instruction that this CPU does not have, or made an arithmetic fault.",
+        phrases=(
+            "Illegal instruction",
+            "SIGILL",
+            "exitcode: -4",
+            "return code = -4",
+            "exit code 132",
+            "Floating point exception",
+            "SIGFPE",
+            "exitcode: -8",
+            "return code = -8",
+        ),
+        unless="was encountered|handlers? for|Xid|Warp",
+        weight=Weight.SYMPTOM,
+        variant="illegal-instruction",
+        example="Fatal Python error: Illegal instruction",
+        near_miss="RuntimeError: CUDA error: an illegal instruction was encountered",
+    ),
+    Rule(
+        "heap-corrupt",
+        "A process corrupted its own memory, and aborted.",
+        phrases=(
+            "double free or corruption",
+            "free(): invalid",
+            "free(): double free",
+            "malloc():",
+            "corrupted size vs",
+            "corrupted double-linked list",
+            "munmap_chunk():",
+            "stack smashing detected",
+            "malloc_consolidate():",
+            "realloc(): invalid",
+        ),
+        weight=Weight.SYMPTOM,
+        example="free(): invalid pointer",
+        near_miss="Freed 3 invalid cache entries",
+    ),
+    Rule(
+        "abort",
+        "A process aborted, and the log does not say why.",
+        phrases=(
+            "SIGABRT",
+            "Fatal Python error",
+            "Aborted (core dumped)",
+            "exitcode: -6",
+            "return code = -6",
+            "exit code 134",
+            "signal 6",
+            "signal: Aborted",
+            ": Aborted",
+            "terminate called",
+            "core dumped",
+        ),
+        unless="handlers? for|Segmentation|Bus error|Illegal|Floating",
+        weight=Weight.ABORT,
+        confidence="likely",
+        example="Fatal Python error: Aborted",
+        near_miss="gpu1:20:20 [0] NCCL INFO comm 0x55d1 rank 0 nranks 2 cudaDev 0 busId 1000 - Abort "
+        "COMPLETE",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -21,7 +109,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 CAUSE = Cause(
     id="process-crashed",
     title="A process crashed",
-    about="A rank died of a segmentation fault, an abort or an illegal instruction, and nothing in the log is "
+    about="A rank died of a segmentation fault, an abort or an illegal instruction, and the log has nothing "
     "more specific. The fault is in native code, often a library built for another version.",
     advise=_advise,
+    rules=_RULES,
 )

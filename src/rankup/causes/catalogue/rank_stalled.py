@@ -1,8 +1,23 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "backend-not-called",
+        "A rank was alive, but never made the call that the others waited in.",
+        phrases=("rankup: timed out after",),
+        pattern="did not call",
+        blames=r"ranks? ([\d,\s-]+) did not call",
+        weight=Weight.SYMPTOM,
+        example="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
+        "collective 7 of group 0: rank 1 did not call it",
+        near_miss="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
+        "collective 7 of group 0: rank 1 did not answer",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -22,4 +37,6 @@ CAUSE = Cause(
     about="The rank is alive, but busy, blocked or stopped outside communication. The ranks that time out "
     "are the innocent ones.",
     advise=_advise,
+    rules=_RULES,
+    explains=("collective-timeout",),
 )

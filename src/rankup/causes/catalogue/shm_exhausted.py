@@ -1,8 +1,93 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, for_platform, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "nccl-segment",
+        "NCCL could not create a shared memory segment: /dev/shm is full or too small.",
+        phrases=(
+            "failed to extend",
+            "Error while creating shared memory segment",
+            "Call to posix_fallocate failed",
+            "Unable to allocate shared memory (",
+            "failed to create shared memory file",
+            "posix_fallocate failed",
+        ),
+        pattern="shm|shared memory|posix_fallocate",
+        unless="Too many open|torch_",
+        example="gpu1:63:70 [1] misc/shmutils.cc:72 NCCL WARN Error: failed to extend "
+        "/dev/shm/nccl-k3Zq1b to 9637892 bytes",
+        near_miss="gpu1:63:70 [1] NCCL INFO Allocated 9637892 bytes of shared memory in /dev/shm/nccl-k3Zq1b",
+    ),
+    Rule(
+        "nccl-attach",
+        "A rank could not open another's shared memory segment: they do not share /dev/shm, or it was "
+        "emptied.",
+        phrases=(
+            "Error while attaching to shared memory",
+            "shm_open failed",
+            "Call to shm_open",
+            "/dev/shm/nccl-",
+            "could not unlink the shared memory file",
+        ),
+        pattern="attaching|shm_open|No such file|could not unlink|Could not (?:open|map)",
+        unless="Too many open|unlink shared memory|INFO",
+        confidence="likely",
+        variant="not-shared",
+        example="gpu1:63:70 [1] misc/shmutils.cc:103 NCCL WARN Error while attaching to shared memory "
+        "segment /dev/shm/nccl-k3Zq1b (size 9637888)",
+        near_miss="gpu1:63:70 [1] NCCL INFO Mapped shared memory /dev/shm/nccl-k3Zq1b",
+    ),
+    Rule(
+        "nccl-register",
+        "CUDA refused to register NCCL's shared memory, as it does when /dev/shm has no room for it.",
+        phrases=("shmutils.cc", "shm.h:", "transport/shm.cc"),
+        pattern="WARN Cuda failure.{0,8}'(?:invalid argument|OS call failed)",
+        confidence="likely",
+        example="gpu1:63:70 [1] misc/shmutils.cc:97 NCCL WARN Cuda failure 'invalid argument'",
+        near_miss="gpu1:63:70 [1] transport/nvls.cc:97 NCCL WARN Cuda failure 'invalid argument'",
+    ),
+    Rule(
+        "loader-shm",
+        "PyTorch could not put a tensor in shared memory: /dev/shm is full or too small.",
+        phrases=(
+            "insufficient shared memory",
+            "out of shared memory",
+            "unable to write to file </torch",
+            "unable to allocate shared memory(shm)",
+            "unable to resize file </torch",
+            "unable to mmap",
+            "unable to open shared memory object",
+        ),
+        unless=r"Too many open|\(24\)|read-write mode$|from file <(?!/torch|filename not)",
+        variant="loader",
+        example="ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient "
+        "shared memory (shm).",
+        near_miss="RuntimeError: unable to open shared memory object </torch_81_2> in read-write mode: "
+        "Too many open files (24)",
+    ),
+    Rule(
+        "shm-no-space",
+        "/dev/shm is full.",
+        phrases=("No space left on device", "not enough space", "insufficient space"),
+        during="/dev/shm|shared.memory|SemLock|_share_f|shm_open|vader_segment",
+        example="OSError: [Errno 28] No space left on device: '/dev/shm/cache-3'",
+        near_miss="OSError: [Errno 28] No space left on device: '/data/run/step-3.pt'",
+    ),
+    Rule(
+        "bus-error",
+        "A process died of a bus error, which is what touching a full /dev/shm looks like.",
+        phrases=("Bus error", "SIGBUS", "exitcode: -7", "return code = -7", "exit code 135", "exit code -7"),
+        unless="PCIe|handlers? for",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGBUS",
+        near_miss="pcieport 0000:40:01.1: PCIe Bus Error: severity=Corrected, type=Physical Layer",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -46,4 +131,6 @@ CAUSE = Cause(
     about="NCCL needs about 10 MB of /dev/shm for each connection and channel, and DataLoader workers pass "
     "every batch through it. Containers get 64 MB by default. A full /dev/shm may show only as a bus error.",
     advise=_advise,
+    rules=_RULES,
+    explains=("process-crashed", "p2p-unsupported", "disk-full", "host-oom"),
 )

@@ -1,8 +1,37 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "worker-exception",
+        "A DataLoader worker or a replica raised an exception.",
+        phrases=("in DataLoader worker process", "in replica", "in pin memory thread"),
+        pattern=r"Caught \w+ in",
+        weight=Weight.VAGUE,
+        confidence="likely",
+        example="KeyError: Caught KeyError in DataLoader worker process 2.",
+        near_miss="Seeding numpy in DataLoader worker process 2",
+    ),
+    Rule(
+        "bad-arguments",
+        "The script rejected its arguments, or could not be found.",
+        phrases=(
+            "error: unrecognized arguments",
+            "error: the following arguments are required",
+            "error: argument",
+            "can't open file",
+            ": No module named",
+        ),
+        pattern=r"error: (?:unrec|the following|argument)|python[\d.]*(?:\.exe)?: (?:can't|No module)",
+        unless="local.rank",
+        weight=Weight.EXCEPTION,
+        example="train.py: error: the following arguments are required: --data",
+        near_miss="train.py: error: unrecognized arguments: --local-rank=0",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -21,4 +50,5 @@ CAUSE = Cause(
     about="An ordinary exception ended one rank, and the launcher then ended the rest. Communication is not "
     "at fault.",
     advise=_advise,
+    rules=_RULES,
 )

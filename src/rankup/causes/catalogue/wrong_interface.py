@@ -1,8 +1,63 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "nccl-no-interface",
+        "No network interface matches NCCL_SOCKET_IFNAME, or none is up.",
+        phrases=(
+            "no socket interface found",
+            "NET/Socket : no interface found",
+            "No usable listening interface",
+            "No interface found in the same subnet",
+            "No IP interface found",
+            "no device found matching",
+            "no device found after excluding",
+        ),
+        unless="ignoring",
+        example="gpu1:52:52 [0] bootstrap.cc:45 NCCL WARN Bootstrap : no socket interface found",
+        near_miss="gpu1:52:52 [0] NCCL INFO NET/IB : No device found.",
+    ),
+    Rule(
+        "gloo-no-interface",
+        "GLOO_SOCKET_IFNAME names an interface that this machine does not have, or that has no address.",
+        phrases=("Unable to find address for", "Unable to find interface for"),
+        unless=r"address for:? (?:[\w-]+\.[a-z][\w.-]+|localhost)|rp != nullptr",
+        example="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:83] ifa != nullptr. Unable "
+        "to find address for: ens5",
+        near_miss="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:127] rp != nullptr. Unable "
+        "to find address for: gpu7.cluster",
+    ),
+    Rule(
+        "mixed-families",
+        "Some ranks chose an IPv4 address and others an IPv6 one.",
+        phrases=("ss_family ==", "address family mismatch"),
+        confidence="likely",
+        example="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:276] ss1.ss_family == "
+        "ss2.ss_family. 2 vs 10",
+        near_miss="[W socket.cpp:464] (errno: 97 - Address family not supported by protocol).",
+    ),
+    Rule(
+        "launcher-no-interface",
+        "The launcher found no interface on which all nodes reach each other.",
+        phrases=(
+            "Unable to find a set of common task-to-task",
+            "was unable to connect to",
+            "received unexpected process identifier",
+            "invalid value was given for btl_tcp_if",
+            "did not find interface matching",
+        ),
+        pattern="task-to-task|horovod|process identifier|btl_tcp_if|interface matching",
+        confidence="likely",
+        survived_by=Milestone.READY,
+        example="Exception: Unable to find a set of common task-to-task communication interfaces: [(0, "
+        "{'lo': []})]",
+        near_miss="The client was unable to connect to the metrics server",
+    ),
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -26,4 +81,6 @@ CAUSE = Cause(
     about="NCCL takes the first interface that matches, without testing it. A container bridge, loopback, a "
     "link-local address or another subnet leads nowhere, and a name that does not exist matches nothing.",
     advise=_advise,
+    rules=_RULES,
+    explains=("peer-unreachable", "master-unreachable", "net-plugin"),
 )

@@ -1,0 +1,225 @@
+"""What shows only when ranks are compared: another subnet, version, network or collective.
+
+Each comparison gets the conclusion so far, if there is one, and may offer a better one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import ipaddress
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
+
+from rankup.causes import Facts
+from rankup.diagnosis.conclusions import Conclusion
+from rankup.diagnosis.job import Interface, Job, Stage
+from rankup.report import name_numbers
+
+K = TypeVar("K")
+
+_HOST_ONLY = re.compile(
+    r"docker|virbr|br-[\da-f]{6}|veth|vmnet|vboxnet|lx[cd]br|cni\d|flannel|nodelocaldns|kube-|usb\d|idrac"
+)
+_HOST_ONLY_ADDRESS = re.compile(r"fe80:|169\.254\.|172\.17\.0\.1$|192\.168\.122\.1$")
+# Ranks that differ in one of these lay out their buffers or messages differently.
+_MUST_AGREE = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_NSOCKS_PERTHREAD", "NCCL_SOCKET_NTHREADS")
+_UNEXPLAINED = ("insufficient-evidence", "peer-exited", "peer-unreachable", "collective-timeout")
+# Ranks rightly differ in these, or in how much they pass to them.
+_ONE_SIDED = re.compile("SEND|RECV|COALESCED")
+_UNEVEN = re.compile("ALLTOALL|^GATHER|^SCATTER")
+
+
+def refine(root: Conclusion, job: Job) -> Conclusion:
+    """A more specific conclusion than `root`, or `root` itself."""
+    if root.cause not in _UNEXPLAINED or root.facts.variant in ("launcher", "no-log"):
+        return root
+    better = None
+    if not job.progressed:
+        better = (
+            _versions(root, job) or _interfaces(root, job) or _networks(root, job) or _settings(root, job)
+        )
+    if root.cause == "collective-timeout":
+        better = better or _collectives(root, job) or _laggards(root, job)
+    return better or root
+
+
+def _odd_ones(values: Mapping[K, Hashable]) -> set[K]:
+    """The keys outside the largest group of equal values. With no majority, nobody is singled out."""
+    groups: defaultdict[Hashable, set[K]] = defaultdict(set)
+    for key, value in values.items():
+        groups[value].add(key)
+    largest, *others = sorted(groups.values(), key=len, reverse=True)
+    return set().union(*others) if others and len(largest) > len(others[0]) else set()
+
+
+def _ranks_on(hosts: set[str], job: Job) -> set[int]:
+    return {rank for rank, host in job.rank_hosts.items() if host in hosts}
+
+
+def _versions(root: Conclusion, job: Job) -> Conclusion | None:
+    versions = job.banners if len(job.banners) > 1 else job.quoted_versions
+    if len(versions) < 2:
+        return None
+    known = {host: facts["NCCL"] for host, facts in job.facts.items() if host and "NCCL" in facts}
+    hosts = _odd_ones(known) if known else set()
+    summary = (
+        f"The ranks loaded different versions of NCCL ({', '.join(versions)}), which cannot work together."
+    )
+    quotes = [*versions.values(), *root.quotes[:1]]
+    return Conclusion("library-mismatch", "likely", summary, quotes, _ranks_on(hosts, job), hosts)
+
+
+def _networks(root: Conclusion, job: Job) -> Conclusion | None:
+    quotes = dict(job.networks.values())
+    # A plugin's InfiniBand can talk to NCCL's own.
+    if len({name[:2] for name in quotes}) < 2:
+        return None
+    hosts = _odd_ones({host: name for host, (name, _) in job.networks.items()})
+    summary = f"The hosts chose different networks ({', '.join(quotes)}), which cannot talk to each other."
+    return Conclusion(
+        "net-plugin", "likely", summary, [*quotes.values(), *root.quotes[:1]], _ranks_on(hosts, job), hosts
+    )
+
+
+def _settings(root: Conclusion, job: Job) -> Conclusion | None:
+    for name in _MUST_AGREE:
+        values = {host: facts[name] for host, facts in job.facts.items() if name in facts}
+        if len(set(values.values())) > 1:
+            hosts = _odd_ones(values)
+            summary = (
+                f"{name} differs between hosts ({', '.join(sorted(set(values.values()))[:4])}), and must not."
+            )
+            return Conclusion(
+                "settings-mismatch",
+                "likely",
+                summary,
+                root.quotes,
+                _ranks_on(hosts, job),
+                hosts,
+                Facts(variable=name),
+            )
+    return None
+
+
+def _subnet(address: str) -> str:
+    """A guess at the network that an address can reach. Logs give no masks, and private ranges are often routed."""
+    try:
+        parsed = ipaddress.ip_address(address.partition("%")[0])
+    except ValueError:
+        return ""
+    if parsed.version == 6:
+        return "IPv6"
+    if parsed.is_loopback:
+        return "loopback"
+    octets = address.split(".")
+    if address.startswith("192.168."):
+        return ".".join(octets[:3])
+    if parsed in ipaddress.ip_network("172.16.0.0/12"):
+        return ".".join(octets[:2])
+    return "10" if octets[0] == "10" else "public"
+
+
+def _leads_nowhere(interface: Interface, many_hosts: bool) -> bool:
+    host_only = _HOST_ONLY.match(interface.name) or _HOST_ONLY_ADDRESS.match(interface.address)
+    return many_hosts and bool(host_only or _subnet(interface.address) == "loopback")
+
+
+def _interfaces(root: Conclusion, job: Job) -> Conclusion | None:
+    connecting = root.cause == "peer-unreachable"
+    target = root.facts.address if connecting else ""
+    failures = root.quotes[:1] if connecting else []
+    chosen = job.interfaces
+
+    def wrong(summary: str, hosts: set[str], name: str = "") -> Conclusion:
+        shown = [chosen[host].quote for host in [*sorted(hosts), *chosen][:50]]
+        quotes = list({id(quote): quote for quote in [*failures, *shown[:3], *root.quotes[:1]]}.values())
+        usable = (
+            other
+            for address, other in job.addresses.items()
+            if other != name
+            and not (_HOST_ONLY.match(other) or _HOST_ONLY_ADDRESS.match(address) or other == "lo")
+        )
+        facts = dataclasses.replace(
+            root.facts, interface=name, good_interface=next(usable, "") if name else ""
+        )
+        return Conclusion("wrong-interface", "likely", summary, quotes, _ranks_on(hosts, job), hosts, facts)
+
+    many_hosts = connecting or len(chosen) > 1
+    if bad := {host for host, each in chosen.items() if _leads_nowhere(each, many_hosts)}:
+        example = chosen[min(bad)]
+        return wrong(
+            f"NCCL chose {example.name} ({example.address}), which other hosts cannot reach.",
+            bad,
+            example.name,
+        )
+    name = target.partition("%")[2] or job.addresses.get(target, "")
+    if _HOST_ONLY_ADDRESS.match(target) or _HOST_ONLY.match(name) or _subnet(target) == "loopback":
+        return wrong(f"A peer gave its address as {target}, which other hosts cannot reach.", set(), name)
+    if any(process.stage >= Stage.CONNECTING for process in job.processes.values()):
+        return None  # the ranks have talked over the interfaces that they chose
+    subnets = {host: _subnet(each.address) for host, each in chosen.items()}
+    addresses = {
+        _subnet(address): address for address in [target, *(each.address for each in chosen.values())]
+    }
+    addresses.pop("", None)
+    if len(addresses) < 2 or (len(chosen) < 2 and "public" in addresses):
+        return None
+    summary = f"The hosts chose interfaces on different networks ({', '.join(list(addresses.values())[:4])})."
+    return wrong(summary, _odd_ones(subnets))
+
+
+def _collectives(root: Conclusion, job: Job) -> Conclusion | None:
+    waits = job.watchdog.waits
+    numbers = {wait.sequence for wait in waits.values()} - {None}
+    if (
+        not job.watchdog.one_group
+        or not numbers
+        or any(_ONE_SIDED.search(each.operation) for each in waits.values())
+    ):
+        return None
+    number = min(each for each in numbers if each is not None)
+    calls = {
+        rank: wait.operation
+        + (f" of {wait.elements} elements" if wait.elements and not _UNEVEN.search(wait.operation) else "")
+        for rank, wait in waits.items()
+        if wait.sequence == number
+    }
+    callers: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, call in calls.items():
+        callers[call].append(rank)
+    if len(callers) < 2:
+        return None
+    groups = sorted(callers.items(), key=lambda group: len(group[1]))[:4]
+    told = "; ".join(f"{name_numbers('rank', ranks)} called {call}" for call, ranks in groups)
+    quotes = [waits[ranks[0]].quote for _, ranks in groups]
+    summary = f"The ranks disagree about collective {number}: {told}."
+    return Conclusion("collective-mismatch", "likely", summary, quotes, _odd_ones(calls), facts=root.facts)
+
+
+def _laggards(root: Conclusion, job: Job) -> Conclusion | None:
+    """The cause stays a timeout, since the log does not say why the rank is behind."""
+    waits, idle = job.watchdog.waits, job.watchdog.idle
+    numbers = {rank: wait.sequence for rank, wait in waits.items() if wait.sequence is not None}
+    if not job.watchdog.one_group or not numbers:
+        return None
+    latest = max(numbers.values())
+    quotes = root.quotes[:1]
+    if behind := {rank for rank, (number, _) in idle.items() if number < latest and rank not in waits}:
+        told = f"never began it, having stopped after collective {idle[min(behind)][0]}"
+        quotes.append(idle[min(behind)][1])
+    elif behind := {rank for rank, number in numbers.items() if number < latest}:
+        told = f"lagged behind, in collective {numbers[min(behind)]}"
+        quotes.append(waits[min(behind)].quote)
+    else:
+        behind = set(range(job.size or max(waits) + 1)) - set(waits)
+        told = "reported no timeout, and so probably never got there"
+        if not behind or len(behind) > len(waits) / 3 or len(waits) < 3:
+            behind = behind if job.size == 2 else set()
+    if not behind:
+        return None
+    waiting = name_numbers("rank", set(waits) - behind)
+    summary = f"Collective {latest} timed out on {waiting}; {name_numbers('rank', behind)} {told}."
+    hosts = {job.rank_hosts.get(rank, "") for rank in behind} - {""}
+    return dataclasses.replace(root, summary=summary, quotes=quotes, ranks=behind, hosts=hosts)

@@ -1,0 +1,145 @@
+"""A finding before it has its advice, and how sightings become one."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from rankup.causes import Facts
+from rankup.causes.model import Weight
+from rankup.diagnosis.job import Job
+from rankup.diagnosis.quotes import Quote
+from rankup.diagnosis.sightings import Sighting
+from rankup.report import Confidence
+
+CONFIDENCE_ORDER = ("certain", "likely", "possible")
+_MOST_QUOTES = 4
+# With these causes, those who print the error are not those at fault.
+_SUFFERED = (
+    *("collective-timeout", "peer-exited", "rank-missing", "rank-stalled", "job-killed"),
+    *("peer-unreachable", "insufficient-evidence", "collective-mismatch"),
+)
+
+_IP = r"\d{1,3}(?:\.\d{1,3}){3}"
+_ENDPOINTS = (
+    r"remote=\[([\w.:%-]+)\]:(\d{1,5})",
+    r"(?:to|peer|from) ([\w.:%-]{2,80})<(\d{1,5})>",
+    r"\(([\w.:-]{1,253}), ?(\d{1,5})\)",
+    r"\[([\w.:%-]{2,253})\]:(\d{1,5})",
+    rf"({_IP}):(\d{{1,5}})\b",
+    r"()\bport\W{1,3}(\d{2,5})\b",
+)
+_DETAILS = {
+    "interface": r"Unable to find address for:? ([\w.@^=,-]{1,40})",
+    "device": r"\b(mlx\d_\w{1,12}|hfi1_\d|bnxt_re\d+)",
+    "variable": r"(?:variable |KeyError: ')([A-Z_]{4,40})\b",
+    "path": r"(?:device|exceeded): '(/[^']{1,200})/[^/']*'",
+}
+
+
+@dataclass
+class Conclusion:
+    """One problem. Its decisive line comes first in `quotes`."""
+
+    cause: str
+    confidence: Confidence
+    summary: str
+    quotes: list[Quote]
+    ranks: set[int] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    facts: Facts = field(default_factory=Facts)
+    traceback: str = ""
+
+
+def conclude(lead: Sighting, sightings: list[Sighting], job: Job) -> Conclusion:
+    """The conclusion that `lead` points to, supported by the other sightings of its cause."""
+    alike = [each for each in sightings if each.cause == lead.cause and _same_exception(each, lead)]
+    alike.sort(
+        key=lambda each: (
+            each.is_source_code,
+            -each.weight,
+            CONFIDENCE_ORDER.index(each.rule.confidence),
+            each.first.line.source != lead.first.line.source,
+            each.first.position,
+        )
+    )
+    best = alike[0]
+    quotes = _distinct([*(each.first for each in alike), *best.quotes])
+    facts = _facts(best, quotes)
+    ranks, hosts = _at_fault([each for each in alike if each.weight >= min(best.weight, Weight.SYMPTOM)], job)
+    traceback = next((each.traceback.text for each in alike if each.traceback), "")
+    if best.rule.says:
+        return Conclusion(
+            lead.cause, best.rule.confidence, _summary(best, facts), quotes, ranks, hosts, facts, traceback
+        )
+    confidence: Confidence = "certain" if traceback else "likely"
+    summary = f"The job's own code raised {best.first.line.body[:200]}"
+    confidence = confidence if best.weight == Weight.EXCEPTION else "possible"
+    return Conclusion(lead.cause, confidence, summary, quotes, ranks, hosts, facts, traceback)
+
+
+def _same_exception(sighting: Sighting, lead: Sighting) -> bool:
+    if lead.cause != "user-exception" or not (sighting.traceback and lead.traceback):
+        return True
+    return sighting.traceback.kind == lead.traceback.kind or sighting.traceback.chained
+
+
+def _distinct(quotes: list[Quote]) -> list[Quote]:
+    """Without those that differ only in their numbers."""
+    by_words: dict[str, Quote] = {}
+    for quote in quotes:
+        by_words.setdefault(re.sub(r"\d+", "", quote.line.body), quote)
+    return list(by_words.values())[:_MOST_QUOTES]
+
+
+def _at_fault(sightings: list[Sighting], job: Job) -> tuple[set[int], set[str]]:
+    ranks = {rank for each in sightings for rank in each.blamed}
+    hosts: set[str] = set()
+    if not ranks and sightings[0].cause not in _SUFFERED:
+        for each in sightings:
+            processes = (job.processes[key] for key in each.processes if key in job.processes)
+            ranks |= each.ranks | {process.rank for process in processes if process.rank is not None}
+            hosts |= each.hosts
+        if not ranks and (blamed := job.launch.first_failed.get(sightings[0].first.line.source)):
+            ranks, hosts = {blamed[0]}, hosts | {blamed[1]}
+    named = dict(job.launch.first_failed.values())
+    return ranks, (hosts | {job.rank_hosts.get(rank) or named.get(rank, "") for rank in ranks}) - {""}
+
+
+def _first(pattern: str, quotes: list[Quote]) -> re.Match[str] | None:
+    return next(filter(None, (re.search(pattern, quote.line.body) for quote in quotes)), None)
+
+
+def _facts(best: Sighting, quotes: list[Quote]) -> Facts:
+    """What the evidence names, for the advice to use."""
+    endpoint = next(filter(None, (_first(each, [quote]) for quote in quotes for each in _ENDPOINTS)), None)
+    details = {
+        name: found[1] if (found := _first(pattern, quotes)) else "" for name, pattern in _DETAILS.items()
+    }
+    size = _first(r"(?:to|size) (\d{4,15})(?: bytes|\))", quotes)
+    timeout = _first(r"(?:Timeout\(ms\)=|waiting )(\d{1,9})\d{3}(?:\b|ms)", quotes)
+    world = _first(r"(?:world_size=|\d/(?=\d+ clients))(\d{1,7})", quotes)
+    return Facts(
+        variant=best.rule.variant,
+        backend="gloo" if _first(r"[Gg]loo", quotes) else "rankup" if _first("rankup: ", quotes) else "",
+        address=endpoint[1].removeprefix("::ffff:") if endpoint else "",
+        port=int(endpoint[2]) if endpoint and int(endpoint[2]) < 65536 else None,
+        size=int(size[1]) if size else None,
+        timeout_s=int(timeout[1]) if timeout else None,
+        world_size=int(world[1]) if world else None,
+        interface=details["interface"],
+        device=details["device"],
+        variable=details["variable"],
+        path=details["path"],
+    )
+
+
+def _summary(sighting: Sighting, facts: Facts) -> str:
+    at = f" at {facts.address}" if facts.address else ""
+    return sighting.rule.says.format(
+        port=f"port {facts.port}" if facts.port else "its port",
+        peer=f"a peer{at}",
+        store="the rendezvous store" + at + (f", port {facts.port}," if at and facts.port else ""),
+        name=facts.address or "of the master",
+        variable=facts.variable or "A launcher's variable",
+    ).replace(",.", ".")

@@ -1,0 +1,106 @@
+"""Reasoning from absence: a job that hangs prints no error, and its log just ends."""
+
+from __future__ import annotations
+
+from rankup.causes import Facts
+from rankup.diagnosis.conclusions import Conclusion
+from rankup.diagnosis.job import Job, Stage
+from rankup.diagnosis.quotes import Quote
+from rankup.report import name_numbers
+
+# PCIe gets a few channels, NVLink a dozen or more. It is over PCIe that ACS and the IOMMU break P2P.
+_MOST_PCIE_CHANNELS = 8
+# With more of its own output than this after NCCL's, the job has evidently moved on.
+_MOST_LINES_AFTER = 2
+
+
+def _uses_pcie_p2p(job: Job) -> bool:
+    transports = set(job.links.values())
+    return (
+        job.first_p2p is not None
+        and job.channels <= _MOST_PCIE_CHANNELS
+        and not any(each.startswith("NET") or each.endswith("/read") for each in transports)
+    )
+
+
+def first_collective_hung(root: Conclusion, job: Job) -> Conclusion | None:
+    """A timeout in the very first collective, over PCIe P2P, that no rank stayed out of."""
+    waits = job.watchdog.waits.values()
+    first = waits and all((wait.sequence or 1) <= 1 for wait in waits)
+    if root.cause != "collective-timeout" or root.ranks or not first or job.progressed:
+        return None
+    if not job.first_p2p or not _uses_pcie_p2p(job):
+        return None
+    summary = (
+        "NCCL linked the GPUs by P2P, and the very first collective timed out. ACS or the IOMMU does that."
+    )
+    return Conclusion("p2p-hang", "likely", summary, [*root.quotes[:1], job.first_p2p], facts=root.facts)
+
+
+def silent_hang(job: Job) -> Conclusion | None:
+    """What it means that the log ends where it does, if it ends before the job has done anything."""
+    endings = [each for each in job.endings.values() if each.last_nccl or each.benchmark]
+    if job.progressed or not endings or any(each.stage == Stage.CLOSED for each in job.processes.values()):
+        return None
+    after = max(each.others_since for each in endings)
+    last = [quote for quote in (endings[-1].benchmark, endings[-1].last_nccl) if quote]
+    last.sort(key=lambda quote: -quote.position)
+    if after > _MOST_LINES_AFTER:
+        return None
+    stages = [
+        each.stage for each in job.processes.values() if each.stage > Stage.STARTED or each.rank is not None
+    ]
+    ready = stages.count(Stage.READY)
+    if job.first_p2p and _uses_pcie_p2p(job) and ready:
+        summary = (
+            "NCCL finished its set-up with GPUs linked by P2P, and then the log ends. If the job hung here, "
+            "its first collective never returned, most likely because ACS or the IOMMU blocks P2P."
+        )
+        sure = ready >= len(stages) and not after
+        return Conclusion("p2p-hang", "likely" if sure else "possible", summary, [last[0], job.first_p2p])
+    if any(each.benchmark for each in endings):
+        if (
+            len(job.rank_hosts) > 1
+            and len(set(job.rank_hosts.values())) == 1
+            and (job.first_p2p or not job.links)
+        ):
+            summary = (
+                "The test printed no result. On one host, that is most often P2P blocked by ACS or the IOMMU."
+            )
+            return Conclusion("p2p-hang", "possible", summary, last[:1])
+        return Conclusion(
+            "insufficient-evidence", "possible", "The test printed no result, and no error.", last[:1]
+        )
+    if ready:
+        return _left_behind(job, last)
+    summary = "The log ends before NCCL has finished its set-up, without an error."
+    return _never_came(job, last) or Conclusion(
+        "insufficient-evidence", "possible", summary, last[:1], facts=Facts(variant="hang")
+    )
+
+
+def _left_behind(job: Job, last: list[Quote]) -> Conclusion | None:
+    """Some ranks finished NCCL's set-up and others did not. An excerpt looks the same, so ask for much."""
+    stages = {each.rank: each.stage for each in job.processes.values() if each.rank is not None}
+    behind = {rank for rank, stage in stages.items() if stage < Stage.READY}
+    if job.partial or not behind or len(stages) < job.size or len(behind) * 3 > len(stages):
+        return None
+    summary = f"The log ends, without an error, before {name_numbers('rank', behind)} finished NCCL's set-up."
+    hosts = {job.rank_hosts.get(rank, "") for rank in behind} - {""}
+    return Conclusion(
+        "insufficient-evidence", "possible", summary, last[:1], behind, hosts, Facts(variant="hang")
+    )
+
+
+def _never_came(job: Job, last: list[Quote]) -> Conclusion | None:
+    """Most ranks wait to meet a few that never began. The log must be of all hosts to show that."""
+    came = {each.rank for each in job.processes.values() if each.stage == Stage.MEETING_PEERS}
+    if job.partial or any(each.stage > Stage.MEETING_PEERS for each in job.processes.values()):
+        return None
+    if not 0 < (job.size - len(came)) * 3 <= job.size:
+        return None
+    absent = {rank for rank in range(job.size) if rank not in came}
+    summary = (
+        f"The other ranks began NCCL's set-up and wait for {name_numbers('rank', absent)}, which never did."
+    )
+    return Conclusion("rank-missing", "possible", summary, last[:1], absent, facts=Facts(world_size=job.size))

@@ -1,0 +1,131 @@
+"""Reads everything that the user gave, each by its kind, and brings the results together."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+
+from rankup.diagnosis import job, reporting
+from rankup.diagnosis.quotes import Quoter
+from rankup.diagnosis.sightings import Spotter
+from rankup.errors import UsageError
+from rankup.logs.blocks import is_text
+from rankup.logs.reader import Reader
+from rankup.logs.sources import Inputs, LimitError, Source
+from rankup.report import Report
+
+MAX_DOCUMENT = 256 << 20
+_NO_ANSWER = ("peer-exited", "insufficient-evidence", "collective-timeout", "healthy")
+
+
+class Inquiry:
+    """What has been learnt from the logs of one job."""
+
+    def __init__(self) -> None:
+        self._quoter = Quoter()
+        self._job = job.Job(self._quoter)
+        self._spotter = Spotter(self._quoter)
+        self._reader = Reader(self._spotter.alarms, [*self._spotter.harmless, *job.PHRASES])
+
+    def read_log(self, source: Source) -> bool:
+        """Whether it held any text."""
+        line = None
+        for line in self._reader.read(source):
+            self._quoter.advance(line)
+            ordinary = self._spotter.observe(line)
+            if milestone := self._job.observe(line, ordinary):
+                self._spotter.reach(milestone)
+        return line is not None
+
+    def report(self) -> Report:
+        """The verdict on all that was read."""
+        self._job.partial |= any(self._reader.passed_over[phrase] for phrase in job.ROLL_PHRASES)
+        return reporting.build(self._job, self._spotter.sightings())
+
+
+def inquire(inputs: Inputs) -> Report:
+    """The report on logs, dumps and saved reports together."""
+    inquiry = Inquiry()
+    saved: dict[str, Report] = {}  # by folder
+    logs = 0
+    for source in inputs:
+        folder, name = os.path.split(source.name)
+        if folder in saved and _is_of_a_run(name):
+            continue  # the run read these itself, and knew more
+        if report := _saved_report(source):
+            saved[folder if folder not in saved else source.name] = report
+        elif not is_text(source.head):
+            inputs.skipped[source.name] = "binary data, not a text log"
+        elif inquiry.read_log(source):
+            logs += 1
+        else:
+            inputs.skipped[source.name] = "binary data, not a text log" if b"\0" in source.head else "empty"
+    reports = [*saved.values(), *([inquiry.report()] if logs else [])]
+    if not reports:
+        raise UsageError(_why_nothing(inputs))
+    return _with_skipped(_combined(reports), inputs.skipped)
+
+
+def _is_of_a_run(name: str) -> bool:
+    return name.endswith(".log") and name.startswith(("command.", "rank-", "nccl."))
+
+
+def _saved_report(source: Source) -> Report | None:
+    if not (source.head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and b'"schema"' in source.head):
+        return None
+    if b'"findings"' not in source.head:
+        return None
+    data = _whole(source)
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        source.put_back(data)
+        return None
+    try:
+        return Report.from_dict(document)
+    except UsageError as error:
+        raise UsageError(f"{source.name}: {error}") from None
+
+
+def _whole(source: Source) -> bytes:
+    data = bytearray()
+    while more := source.read():
+        data += more
+        if len(data) > MAX_DOCUMENT:
+            raise LimitError(f"{source.name} is a report or dump of over {MAX_DOCUMENT >> 20} MiB")
+    return bytes(data)
+
+
+def _combined(reports: list[Report]) -> Report:
+    """The report that says most, with what the others add."""
+    best, *others = sorted(
+        reports, key=lambda each: _NO_ANSWER.index(each.cause) + 1 if each.cause in _NO_ANSWER else 0
+    )
+    passed = next((each for each in reports if each.command != "explain" and each.status != "failed"), None)
+    if passed and best.command == "explain" and best.cause == "insufficient-evidence":
+        return passed
+    findings = list(best.findings)
+    for finding in (finding for report in others for finding in report.findings):
+        if finding.cause not in (*_NO_ANSWER, *(each.cause for each in findings)):
+            findings.append(finding)
+    failed = any(each.status == "failed" for each in reports)
+    return dataclasses.replace(best, findings=tuple(findings), status="failed" if failed else best.status)
+
+
+def _listing(skipped: dict[str, str]) -> str:
+    shown = [f"{name}: {reason}" for name, reason in list(skipped.items())[:5]]
+    return "; ".join(shown) + (f"; and {len(skipped) - 5} more" if len(skipped) > 5 else "")
+
+
+def _why_nothing(inputs: Inputs) -> str:
+    if inputs.skipped:
+        return f"there is no log to read ({_listing(inputs.skipped)})"
+    return f"there is no log in {', '.join(inputs.names)}" if inputs.names else "no log was given"
+
+
+def _with_skipped(report: Report, skipped: dict[str, str]) -> Report:
+    notable = {name: reason for name, reason in skipped.items() if reason != "empty"}
+    if not notable:
+        return report
+    return dataclasses.replace(report, facts={**report.facts, "not read": _listing(notable)})

@@ -1,0 +1,73 @@
+"""Lines kept as evidence, with their neighbours."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+
+from rankup.logs.lines import Line
+from rankup.report import Evidence
+
+_NEIGHBOURS = 3
+_NEIGHBOUR_LENGTH = 300
+_STAMP = re.compile(r"(?:\d{4}-|\b[WEIF])(\d\d?)-?(\d\d)[T _](\d\d:\d\d:\d\d(?:[.,]\d+)?)")
+
+
+@dataclass(slots=True)
+class Quote:
+    """`position` counts all the lines that were read, so it orders those of one source."""
+
+    line: Line
+    position: int
+    before: list[str]
+    after: list[str] = field(default_factory=list)
+
+    @property
+    def time(self) -> str:
+        """The line's own time stamp, in a form that sorts; or nothing."""
+        stamp = _STAMP.search(self.line.text[:120])
+        return f"{stamp[1]:0>2}{stamp[2]} {stamp[3].replace(',', '.')}" if stamp else ""
+
+    def evidence(self) -> Evidence:
+        """The form that a report holds."""
+        line = self.line
+        return Evidence(line.source, line.number, line.text, tuple(self.before), tuple(self.after))
+
+
+class Quoter:
+    """Follows the lines, so that the current one can be quoted before the next have been read."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        self._recent: deque[Line] = deque(maxlen=_NEIGHBOURS + 1)
+        self._waiting: list[Quote] = []
+
+    def advance(self, line: Line) -> None:
+        """Make `line` the current one."""
+        self.position += 1
+        if self._recent:
+            last = self._recent[-1]
+            # Blank lines are not read, so a small gap in the numbers still counts as next door.
+            if last.source != line.source or not 0 <= line.number - last.number <= _NEIGHBOURS:
+                self._recent.clear()
+                self._waiting.clear()
+        if self._waiting:
+            for quote in self._waiting:
+                quote.after.append(line.text[:_NEIGHBOUR_LENGTH])
+            if len(self._waiting[0].after) == _NEIGHBOURS:
+                del self._waiting[0]
+        self._recent.append(line)
+
+    def recent(self) -> list[str]:
+        """What the last few lines said, the current one last."""
+        return [line.body for line in self._recent]
+
+    def quote(self) -> Quote:
+        """The current line."""
+        if not self._waiting or self._waiting[-1].position != self.position:
+            *before, line = self._recent
+            self._waiting.append(
+                Quote(line, self.position, [each.text[:_NEIGHBOUR_LENGTH] for each in before])
+            )
+        return self._waiting[-1]

@@ -1,0 +1,173 @@
+"""Notes which of the catalogue's rules the lines meet, and whether the job went on afterwards."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from rankup import causes
+from rankup.causes.harmless import HARMLESS
+from rankup.causes.model import Milestone, Rule, Weight
+from rankup.diagnosis.quotes import Quote, Quoter
+from rankup.diagnosis.tracebacks import Traceback, Tracebacks
+from rankup.logs.lines import Line
+from rankup.logs.phrases import Phrases
+from rankup.logs.repair import is_prose
+from rankup.report import HEALTHY
+
+_EXCEPTION_PHRASES = ("Error", "Exception", "Traceback (most")
+_PYTHON_WARNING = re.compile(r"[a-z]Warning: ")
+_MOST_QUOTES = 3
+_MOST_SPEAKERS = 8192
+_MOST_EXCEPTION_KINDS = 20  # in one source
+
+# An exception that meets no rule is the job's own.
+_OWN_EXCEPTION = Rule("own-exception", "", (), "", "", weight=Weight.EXCEPTION)
+
+
+@dataclass
+class Sighting:
+    """All the lines of one source that meet one rule in the same way."""
+
+    cause: str
+    rule: Rule
+    weight: Weight
+    survived_by: Milestone | None
+    traceback: Traceback | None  # that the first line ended
+    is_source_code: bool  # a `raise` that a traceback quotes
+    quotes: list[Quote] = field(default_factory=list)
+    count: int = 0
+    ranks: set[int] = field(default_factory=set)  # that printed it
+    processes: set[tuple[str, int]] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    blamed: set[int] = field(default_factory=set)
+    survived: bool = False  # the last time
+    ever_survived: bool = False
+
+    @property
+    def first(self) -> Quote:
+        """Where it was first seen."""
+        return self.quotes[0]
+
+    def precedes(self, other: Sighting) -> bool:
+        """Whether it is known to come first, which takes one source."""
+        return (
+            self.first.line.source == other.first.line.source and self.first.position < other.first.position
+        )
+
+
+@functools.cache
+def _index() -> tuple[Phrases, list[list[tuple[str, Rule]]]]:
+    """Every phrase, and for each the rules that use it."""
+    users: dict[str, list[tuple[str, Rule]]] = defaultdict(list)
+    listed = [(cause.id, rule) for cause in causes.every() for rule in cause.rules]
+    for cause, rule in [*listed, *((HEALTHY, rule) for rule in HARMLESS)]:
+        for phrase in rule.phrases:
+            users[phrase].append((cause, rule))
+    return Phrases(users), list(users.values())
+
+
+class Spotter:
+    """Applies the rules to each line."""
+
+    def __init__(self, quoter: Quoter) -> None:
+        self._quoter = quoter
+        self._phrases, self._users = _index()
+        self._tracebacks = Tracebacks()
+        self._sightings: list[Sighting] = []
+        self._source = ""
+        self._in_source: dict[object, Sighting] = {}
+        self._in_doubt: dict[object, Sighting] = {}  # which the job may yet survive
+        self._exception_kinds: set[str] = set()
+        self.harmless = [phrase for rule in HARMLESS for phrase in rule.phrases]
+        self.alarms = [
+            *(phrase for cause in causes.every() for rule in cause.rules for phrase in rule.phrases),
+            *_EXCEPTION_PHRASES,
+        ]
+
+    def sightings(self) -> list[Sighting]:
+        """In the order of their first lines."""
+        return self._sightings
+
+    def observe(self, line: Line) -> bool:
+        """Returns whether the line is ordinary output: no error, noise, traceback or prose."""
+        if line.source != self._source:
+            self._source = line.source
+            self._in_source, self._in_doubt, self._exception_kinds = {}, {}, set()
+        traceback = self._tracebacks.observe(line)
+        raised = traceback if traceback and traceback.kind else None
+        if not raised and line.pid is None and is_prose(line.text):
+            return False
+        met = self._rules_met(line, traceback)
+        harmless = [each for each in met if each[0] == HEALTHY and not raised]
+        # A harmless line often holds a general phrase too, such as "NCCL WARN".
+        lightest = Weight.SYMPTOM if harmless else Weight.EXIT
+        met = [each for each in met if each[1].weight >= lightest] or harmless[:1]
+        if raised and not met and line.body not in ("Exception:", "Exception"):  # mp.spawn's old wrapper
+            met = [("user-exception", _OWN_EXCEPTION)]
+        for cause, rule in met:
+            self._note(cause, rule, line, raised)
+        return not met and not (traceback and traceback.since_frame <= 2)
+
+    def reach(self, milestone: Milestone) -> None:
+        """The job has got this far, after all that was seen."""
+        for key, sighting in list(self._in_doubt.items()):
+            if sighting.survived_by and milestone >= sighting.survived_by:
+                sighting.survived = sighting.ever_survived = True
+                del self._in_doubt[key]
+
+    def _rules_met(self, line: Line, traceback: Traceback | None) -> list[tuple[str, Rule]]:
+        phrases = self._phrases.in_line(line.body)
+        if not phrases:
+            return []
+
+        def lead_up() -> str:
+            if traceback and len(traceback.lines) > 1:
+                return "\n".join(each.strip() for each in traceback.lines if each.strip(" ^~"))
+            return "\n".join(self._quoter.recent())
+
+        candidates = {id(each[1]): each for phrase in phrases for each in self._users[phrase]}
+        return [each for each in candidates.values() if each[1].accepts(line.body, lead_up)]
+
+    def _note(self, cause: str, rule: Rule, line: Line, raised: Traceback | None) -> None:
+        is_source_code = line.body.startswith(("raise ", "assert ", "warnings.warn("))
+        weight, survived_by = _standing(rule, line, raised)
+        kind = ""
+        if raised and rule is _OWN_EXCEPTION and len(self._exception_kinds) < _MOST_EXCEPTION_KINDS:
+            self._exception_kinds.add(kind := raised.kind)
+        key = (id(rule), kind, weight, survived_by, is_source_code)
+        sighting = self._in_source.get(key)
+        if not sighting:
+            sighting = self._in_source[key] = Sighting(
+                cause, rule, weight, survived_by, raised, is_source_code
+            )
+            self._sightings.append(sighting)
+        sighting.count += 1
+        if len(sighting.quotes) < _MOST_QUOTES:
+            sighting.quotes.append(self._quoter.quote())
+            sighting.blamed |= rule.blamed(line.body)
+        if sighting.count <= _MOST_SPEAKERS:
+            if line.rank is not None:
+                sighting.ranks.add(line.rank)
+            if line.host:
+                sighting.hosts.add(line.host)
+            if line.pid is not None:
+                sighting.processes.add((line.host, line.pid))
+        if survived_by:
+            sighting.survived = False
+            self._in_doubt[key] = sighting
+        elif weight > Weight.HARMLESS:
+            self._in_doubt.clear()  # output that comes after a fatal error had only been buffered
+
+
+def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight, Milestone | None]:
+    """A rule's weight and what would survive it, which depend on whether the line was raised or only logged."""
+    if raised and raised.survivable:
+        return Weight.ABORT if rule is _OWN_EXCEPTION else rule.weight, Milestone.READY
+    if raised:
+        return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None
+    if rule.weight > Weight.HARMLESS and _PYTHON_WARNING.search(line.body):
+        return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)
+    return rule.weight, rule.survived_by

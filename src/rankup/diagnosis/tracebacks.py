@@ -1,0 +1,96 @@
+"""Follows Python's tracebacks, which the ranks of a job print through one another."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections import deque
+from dataclasses import dataclass, field
+
+from rankup.logs.lines import Line
+
+_FRAME = re.compile(r'File "?[^"]{1,400}"?, line \d|\S{1,300}\.pyx?:\d+ in \S')
+_NAME = r"(?:[\w<>]{1,60}\.){0,12}"
+_RAISED = re.compile(rf"{_NAME}(\w{{1,60}}(?:Error|Exception)|Exception|KeyboardInterrupt)(?::|$)")
+# Inside a traceback a class may have any name, and a logger's own prefix may stand before it.
+_ANY_CLASS = re.compile(
+    rf"{_NAME}((?:[A-Z]+[a-z]+){{2,8}}|(?<=\.)\w*(?:[Ee]rror|[Tt]imeout|[A-Z]\w+))(?::|$)"
+)
+_RAISED_LATER = re.compile(r"(?<=[\s.\]])([A-Z]\w{1,60}(?:Error|Exception)): ")
+_SURVIVABLE = re.compile(
+    r"Exception ignored|Exception in thread|--- Logging error|Error in atexit|Warning:|WARNING"
+)
+_MOST_LINES = 120
+_MOST_SPEAKERS = 2048
+_LINES_IN_A_FRAME = 12  # source and markers; other processes' lines may come between
+
+
+@dataclass(slots=True)
+class Traceback:
+    """One traceback, as far as it has been printed."""
+
+    lines: deque[str] = field(default_factory=lambda: deque(maxlen=_MOST_LINES))
+    kind: str = ""  # the exception's class, once it has ended
+    chained: bool = False  # raised while another was being handled
+    survivable: bool = False  # from a thread, a destructor or a warning: the process went on
+    since_frame: int = 0
+
+    @property
+    def text(self) -> str:
+        """As Python printed it. Empty if only the last line is known."""
+        return textwrap.dedent("\n".join(self.lines)) if len(self.lines) > 1 else ""
+
+
+class Tracebacks:
+    """The traceback that each process is in."""
+
+    def __init__(self) -> None:
+        self._open: dict[object, Traceback] = {}
+        self._previous = ""
+
+    def observe(self, line: Line) -> Traceback | None:
+        """The traceback that `line` is part of. If it is the last line, that has its `kind`."""
+        body, previous, self._previous = line.body, self._previous, line.body
+        if line.pid is not None:
+            return None
+        current = self._open.get(line.speaker)
+        if body.startswith(("During handling of the above", "The above exception was the direct")):
+            self._begin(line).chained = True
+            return None
+        if "Traceback (most recent" in body:
+            if not current or current.lines:
+                current = self._begin(line)
+            current.survivable = (
+                bool(_SURVIVABLE.search(f"{previous} {body}")) and "torch.dist" not in previous
+            )
+        elif (", line " in body or ".py" in body) and _FRAME.search(body) and not _RAISED.match(body):
+            current = current or self._begin(line)
+            current.since_frame = 0
+        elif kind := _exception_class(line, current):
+            current = self._open.pop(line.speaker, None) or Traceback()
+            current.kind = kind
+        elif not current:
+            return None
+        else:
+            current.since_frame += 1
+            if current.since_frame > _LINES_IN_A_FRAME:
+                del self._open[line.speaker]
+                return None
+        current.lines.append(line.message[:400])
+        return current
+
+    def _begin(self, line: Line) -> Traceback:
+        if len(self._open) >= _MOST_SPEAKERS:
+            del self._open[next(iter(self._open))]
+        self._open[line.speaker] = Traceback()
+        return self._open[line.speaker]
+
+
+def _exception_class(line: Line, current: Traceback | None) -> str:
+    if raised := _RAISED.match(line.body):
+        return raised[1]
+    if not current or line.body.startswith(("raise ", "except ")):
+        return ""
+    if current.since_frame and not line.message.startswith("   ") and (raised := _ANY_CLASS.match(line.body)):
+        return "" if raised[1].endswith(("Warning", "Exit")) else raised[1]
+    return raised[1] if (raised := _RAISED_LATER.search(line.body)) else ""

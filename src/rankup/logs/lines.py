@@ -1,0 +1,88 @@
+"""One line of a log: who spoke, and what they said."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+_TYPOGRAPHY = str.maketrans(
+    {"→": "->", "‘": "'", "’": "'", "“": '"', "”": '"', "–": "--", "—": "--", "−": "-", "…": "...", "：": ":"}
+)
+_TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
+_PREFIX = re.compile(
+    r"\s*(?:"
+    r"\[rank(?P<rank>\d{1,7})\]:"  # PyTorch
+    r"|\[\d+,(?P<mpi>\d{1,7})\] ?<std(?:out|err)>:|\[(?P<hydra>\d{1,7})\](?:<std(?:out|err)>:| (?=\S))"  # mpirun
+    r"|(?P<task>\d{1,5}):(?: |$)"  # srun --label
+    r"|\[(?P<local>[A-Za-z][\w.-]{0,62}:?\d)\]:"  # torchrun --tee
+    r"|\((?P<actor>[\w.:<> -]{0,80}pid=\d+)(?:, ip=(?P<ip>[\d.]+))?\)"  # Ray, vLLM, SkyPilot
+    r"|\[(?P<pod>pod/[\w./-]+)\]|(?P<service>[a-z][\w.-]{0,62}[-_]\d+) +\| "  # kubectl, Compose
+    r"|(?P<host>(?:\d{1,3}\.){3}\d{1,3}|[a-z][a-z_-]{0,30}\d[\w.-]{0,40}|localhost|master|worker):(?: |$)"  # pdsh
+    rf"|\[?\d{{4}}[-/]\d\d[-/]\d\d[T _]{_TIME}(?:Z|[+-]\d\d:?\d\d)?\]?:?|\[{_TIME}\]|{_TIME} "
+    rf"|\[?(?:[A-Z][a-z]{{2}} ){{1,2}} ?\d\d? {_TIME}(?: \d{{4}})?\]?|\[ *\d+\.\d+\]"  # date, syslog, dmesg
+    rf"|(?:ERROR|WARNING|INFO) \d\d-\d\d {_TIME} \[?[\w./]+:\d+\]|##\[\w+\]|std(?:out|err):|E {{3}}|[│|] "
+    r")"
+)
+_NCCL = re.compile(r"(?<![\w.-])([\w.-]{1,64}):(\d{1,8}):\d{1,8} \[(-?\d+)\] ")
+_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node[-_])(?<!local[-_])rank[-_.]?(\d{1,7})(?!\d)", re.IGNORECASE)
+_MOST_PREFIXES = 8
+
+
+@dataclass(slots=True)
+class Line:
+    """`text` is as it was written, for quoting. `body` has no prefixes, odd spaces or typography."""
+
+    source: str
+    number: int
+    text: str
+    body: str
+    message: str = ""  # `text` without prefixes, indented as it was
+    rank: int | None = None  # global, where a prefix or the file's name says so
+    host: str = ""
+    pid: int | None = None  # only on NCCL's own lines
+    tag: str = ""  # any other prefix that tells processes apart
+
+    @property
+    def speaker(self) -> tuple[str, int | None, str]:
+        """Equal for the lines of one process, as far as can be told."""
+        return self.source, self.rank, self.tag
+
+
+def rank_in_name(source: str) -> int | None:
+    """The rank that a file such as rank-3.log or rank.03/stdout belongs to."""
+    found = _RANK_IN_NAME.findall("/".join(source.replace("\\", "/").split("/")[-2:]))
+    return int(found[-1]) if found else None
+
+
+def without_prefixes(text: str) -> str:
+    """`text` without what launchers and log collectors put before it."""
+    return text[_prefixes(text)[0] :]
+
+
+def _prefixes(text: str) -> tuple[int, dict[str, str]]:
+    end = 0
+    found: dict[str, str] = {}
+    for _ in range(_MOST_PREFIXES):
+        if not (prefix := _PREFIX.match(text, end)):
+            break
+        end = prefix.end()
+        if name := prefix.lastgroup:
+            found[name] = prefix[name]
+    return end, found
+
+
+def parse(source: str, number: int, text: str, rank: int | None = None) -> Line:
+    """`rank` is that of the whole file, if it has one."""
+    end, found = _prefixes(text)
+    message = text[end:]
+    body = " ".join((message if message.isascii() else message.translate(_TYPOGRAPHY)).split())
+    line = Line(source, number, text.strip(), body, message.rstrip(), rank)
+    if found:
+        # srun's label counts tasks, and a task is often a whole node's launcher. So it is no rank.
+        if said := found.pop("rank", None) or found.pop("mpi", None):
+            line.rank = int(said)
+        line.host = found.get("host") or found.get("ip", "")
+        line.tag = " ".join(found.values())
+    if nccl := _NCCL.search(body):
+        line.host, line.pid = nccl[1], int(nccl[2])
+    return line

@@ -1,0 +1,88 @@
+"""Finds which of many fixed phrases a line or a block holds.
+
+Logs repeat themselves with other numbers. So a line is reduced to its *shape*, which has no digits (decimal
+or hexadecimal), spaces or capitals, and the phrases that a shape may hold are remembered. That needs no
+compiling, which keeps small logs quick. Blocks of a large log go to Hyperscan, where it is installed.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+_LOWER = bytes(range(256)).lower()
+_VARYING = b"0123456789abcdefABCDEF \t"
+_LONGEST_REMEMBERED = 400
+
+
+def shape(text: bytes) -> bytes:
+    """What the repetitions of a line have in common."""
+    return text.translate(_LOWER, _VARYING)
+
+
+def squeeze(text: str) -> str:
+    """The form in which phrases are compared. Wrapping and pasting add and lose spaces."""
+    return text.lower().replace(" ", "")
+
+
+class Phrases:
+    """A set of phrases, each known by its index in `texts`."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.texts = tuple(dict.fromkeys(texts))
+        self._squeezed = [squeeze(text) for text in self.texts]
+        # Searching str is several times quicker than searching bytes.
+        self._shapes = [shape(text.encode()).decode("latin-1") for text in self.texts]
+        self._remembered = functools.lru_cache(maxsize=16384)(self._search)
+
+    def in_line(self, text: str) -> list[int]:
+        """The phrases that `text` holds."""
+        candidates = self._candidates(shape(text.encode(errors="replace")))
+        squeezed = squeeze(text) if candidates else ""
+        return [index for index in candidates if self._squeezed[index] in squeezed]
+
+    def in_block(self, block: bytes) -> list[tuple[int, int]]:
+        """An offset in the line and the phrase, for each time that a line of `block` holds one."""
+        found: list[tuple[int, int]] = []
+        if database := self._database:
+            add = found.append
+            database.scan(block, match_event_handler=lambda index, _, end, *__: add((end - 1, index)))
+            return found
+        shapes = shape(block).split(b"\n")
+        promising = {each for each in set(shapes) if self._candidates(each)}
+        if promising:
+            lines = block.split(b"\n")
+            starts = itertools.accumulate(map(len, lines), initial=0)
+            for number, (start, line, each) in enumerate(zip(starts, lines, shapes, strict=False)):
+                if each in promising:
+                    found += [
+                        (start + number, index) for index in self.in_line(line.decode(errors="replace"))
+                    ]
+        return found
+
+    def _candidates(self, line_shape: bytes) -> tuple[int, ...]:
+        return (self._remembered if len(line_shape) <= _LONGEST_REMEMBERED else self._search)(line_shape)
+
+    def _search(self, line_shape: bytes) -> tuple[int, ...]:
+        holds = line_shape.decode("latin-1").__contains__
+        return tuple(itertools.compress(itertools.count(), map(holds, self._shapes)))
+
+    @functools.cached_property
+    def _database(self) -> Any:
+        try:
+            import hyperscan
+        except ImportError:
+            return None
+        database = hyperscan.Database()
+        try:
+            database.compile(
+                expressions=[text.encode() for text in self.texts],
+                ids=list(range(len(self.texts))),
+                flags=hyperscan.HS_FLAG_CASELESS,
+                literal=True,
+            )
+        except hyperscan.error:  # a processor that it does not support
+            return None
+        return database

@@ -1,0 +1,49 @@
+"""A source's bytes, as clean lines."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from rankup.logs import repair
+from rankup.logs.blocks import BLOCK, blocks
+from rankup.logs.lines import Line, parse, rank_in_name
+from rankup.logs.skim import Skimmer
+from rankup.logs.sources import Source
+
+# So much of a job's logs is read line by line. The rest is skimmed.
+CLOSE_READING = BLOCK
+
+
+class Reader:
+    """Reads the logs of one job. The phrases say which lines matter once there are too many to read."""
+
+    def __init__(self, alarms: Iterable[str], details: Iterable[str]) -> None:
+        self._skimmer = Skimmer(alarms, details)
+        self._allowance = CLOSE_READING
+
+    @property
+    def passed_over(self) -> Counter[str]:
+        """For each phrase, how many lines that held it were left out as mere repetitions."""
+        return self._skimmer.passed_over
+
+    def read(self, source: Source) -> Iterator[Line]:
+        """The lines that are not blank, in order."""
+        rank = rank_in_name(source.name)
+        for run in self._runs(source):
+            for number, text in run:
+                for statement in repair.split(text) if text else ():
+                    line = parse(source.name, number, statement, rank)
+                    if line.body:
+                        yield line
+
+    def _runs(self, source: Source) -> Iterator[list[repair.Numbered]]:
+        stream = blocks(source)
+        start = list(itertools.islice(stream, 2))
+        if len(start) == 1 and len(start[0]) <= self._allowance:
+            self._allowance -= len(start[0])
+            yield repair.unwrap(repair.numbered_lines(1, start[0]))
+        else:
+            for number, data in self._skimmer.skim(itertools.chain(start, stream)):
+                yield repair.numbered_lines(number, data)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening, patterns
 from rankup.backend.algorithms.team import Team, blocks, split
-from rankup.backend.transport.exchange import Combine, Reduce, Send
+from rankup.backend.transport.exchange import Combine, Reduce, Send, Transfer
 
 _PART = 1024 * 1024
 
@@ -22,10 +22,10 @@ def all_reduce(team: Team, data: memoryview, combine: Combine) -> str:
     if len(data) <= opening.SMALL:
         data[:] = opening.carry(team, data, combine)
         return opening.name(team)
-    opening.agree(team)
     if team.size == 2:
-        _swap(team, team.peers[0], data, combine)
+        opening.agree_and_run(team, _swap(team, team.peers[0], data, combine))
         return "swap"
+    opening.agree(team)
     for block in blocks(len(data), _PART * team.size):
         _two_levels(team, data[block], combine)
     if len(team.hosts) == 1:
@@ -46,14 +46,14 @@ def _two_levels(team: Team, data: memoryview, combine: Combine) -> None:
 
 def _ring(team: Team, members: Sequence[int], data: memoryview, combine: Combine) -> None:
     if len(members) == 2:
-        _swap(team, members[members[0] == team.rank], data, combine)
+        team.run(_swap(team, members[members[0] == team.rank], data, combine))
         return
     parts = split(data, len(members))
     scatter = patterns.ring_reduce_scatter(team, members, parts, parts, combine)
     team.run(scatter + patterns.ring_all_gather(team, members, parts, after=scatter[-1]))
 
 
-def _swap(team: Team, peer: int, data: memoryview, combine: Combine) -> None:
+def _swap(team: Team, peer: int, data: memoryview, combine: Combine) -> list[Transfer]:
     link = team.links[peer]
     send = Send(link, data)
-    team.run([send, Reduce(link, data, data, combine, after=send, own_first=team.rank < peer)])
+    return [send, Reduce(link, data, data, combine, after=send, own_first=team.rank < peer)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from rankup.backend.algorithms.team import Team
 from rankup.backend.calls import DIGEST_BYTES
-from rankup.backend.transport.exchange import Combine, Receive, Send
+from rankup.backend.transport.exchange import Combine, Receive, Send, Transfer
 from rankup.backend.transport.link import Link
 
 SMALL = 32 * 1024
@@ -54,6 +54,19 @@ def agree(team: Team) -> None:
     """Open a collective that carries its data afterwards."""
     if not team.agreed:
         carry(team, _NOTHING, merge)
+
+
+def agree_and_run(team: Team, transfers: list[Transfer]) -> None:
+    """`agree`, then run `transfers`.
+
+    Two ranks need not wait in between: their one link delivers the digest, and so the verdict, before any data.
+    """
+    if team.size == 2 and not team.agreed:
+        (link,) = team.links.values()
+        transfers = [Send(link, memoryview(team.digest)), _Checked(link, DIGEST_BYTES, team.digest), *transfers]
+        team.agreed = True
+    agree(team)
+    team.run(transfers)
 
 
 def carry(team: Team, payload: memoryview | bytes | bytearray, combine: Combine) -> memoryview:

@@ -28,7 +28,7 @@ from rankup.backend.transport.tcp import TcpLink
 
 COLLECTIVES, MESSAGES = CHANNELS = (0, 1)
 # Shared memory that a rank writes to, in each group.
-_MEMORY_BUDGET = {COLLECTIVES: 1536 * 1024, MESSAGES: 512 * 1024}
+_MEMORY_BUDGET = {COLLECTIVES: 2048 * 1024, MESSAGES: 512 * 1024}
 
 _HEAD_START = 0.1
 _RELAY_AFTER = 1.5

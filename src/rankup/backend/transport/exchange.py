@@ -7,13 +7,13 @@ arrived), safety in place (overwrite only what was sent) and a fixed order of ad
 
 from __future__ import annotations
 
-import os
 import select
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
 from rankup.backend.transport.link import Link
+from rankup.backend.transport.waiting import spin
 
 Combine = Callable[[memoryview, memoryview, memoryview], object]
 """`combine(left, right, out)` stores `left` reduced with `right` in `out`, which may be either of them."""
@@ -21,8 +21,6 @@ Combine = Callable[[memoryview, memoryview, memoryview], object]
 Watch = Callable[[float, list[int]], None]
 """Called while nothing moves, with the seconds since anything did and the peers awaited. It may raise."""
 
-# Falling asleep and being woken costs tens of microseconds; a peer that is running answers sooner.
-SPIN_SECONDS = 200e-6
 _WATCH_MILLISECONDS = 100
 
 
@@ -114,7 +112,6 @@ def exchange(transfers: Iterable[Transfer], watch: Watch) -> None:
         if transfer.size:
             by_direction.setdefault((transfer.link, transfer.writing), deque()).append(transfer)
     queues = list(by_direction.values())
-    idle_since = 0.0
     while queues:
         moved = emptied = False
         for queue in queues:
@@ -125,33 +122,25 @@ def exchange(transfers: Iterable[Transfer], watch: Watch) -> None:
                 if transfer.done == transfer.size:
                     queue.popleft()
                     emptied = emptied or not queue
-        if moved:
-            idle_since = 0.0
-            if emptied:
-                queues = [queue for queue in queues if queue]
-            continue
-        now = time.monotonic()
-        idle_since = idle_since or now
-        if now - idle_since < SPIN_SECONDS:
-            os.sched_yield()  # With more ranks than cores, the peer may need this very core.
-            continue
-        waiting = [queue[0] for queue in queues if not queue[0].held_back()]
-        if _sleep(waiting):
-            # Part of a piece may be all that comes: that is progress too.
-            idle_since = time.monotonic() - SPIN_SECONDS
-        else:
-            watch(time.monotonic() - idle_since, [transfer.link.peer for transfer in waiting])
+        if emptied:
+            queues = [queue for queue in queues if queue]
+        elif not moved:
+            _wait(queues, watch)
 
 
-def _sleep(waiting: list[Transfer]) -> bool:
-    """Wait a short while for any of the links, and return whether one is ready."""
-    wanted: dict[Link, int] = {}
-    for transfer in waiting:
-        events = transfer.link.events(transfer.writing)
-        if not events:
-            return True
-        wanted[transfer.link] = wanted.get(transfer.link, 0) | events
+def _wait(queues: list[deque[Transfer]], watch: Watch) -> None:
+    """Return when a link has something new for the first transfer of its queue."""
     poller = select.poll()
-    for link, events in wanted.items():
-        poller.register(link.connection, events)
-    return bool(poller.poll(_WATCH_MILLISECONDS))
+    wanted: dict[Link, int] = {}
+    for queue in queues:
+        transfer = queue[0]
+        if not transfer.held_back():
+            link = transfer.link
+            if not (events := link.events(transfer.writing)):
+                return
+            wanted[link] = events = wanted.get(link, 0) | events
+            poller.register(link.connection, events)
+    if not spin(poller):
+        since = time.monotonic()
+        while not poller.poll(_WATCH_MILLISECONDS):
+            watch(time.monotonic() - since, [link.peer for link in wanted])

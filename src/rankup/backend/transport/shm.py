@@ -25,7 +25,7 @@ from rankup.backend.transport.link import Link, LinkClosed
 
 SLOTS = 4
 SMALLEST_SLOT = 4096
-LARGEST_SLOT = 256 * 1024
+LARGEST_SLOT = 512 * 1024
 _NOTICE = struct.Struct("=II")  # The length of a newly filled slot or 0, and how many slots come back.
 
 # Python builds for an old glibc, such as conda's, lack os.memfd_create and these names.
@@ -35,9 +35,11 @@ _F_SEAL_SHRINK = 2
 
 
 def slot_size(budget: int, peers: int) -> int:
-    """The slot size at which a rank's rings to `peers` others take about `budget` bytes."""
-    slot = budget // (SLOTS * max(peers, 1)) // SMALLEST_SLOT * SMALLEST_SLOT
-    return min(max(slot, SMALLEST_SLOT), LARGEST_SLOT)
+    """The slot size at which a rank's rings to `peers` others fit in `budget` bytes."""
+    slot = LARGEST_SLOT
+    while slot > SMALLEST_SLOT and slot * SLOTS * peers > budget:
+        slot //= 2
+    return slot
 
 
 def allocate(slot: int) -> int:
@@ -55,7 +57,7 @@ def allocate(slot: int) -> int:
             except OSError:
                 if slot == SMALLEST_SLOT:
                     raise
-                slot = slot_size(SLOTS * slot // 2, 1)
+                slot //= 2
         fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
     except OSError:
         os.close(descriptor)

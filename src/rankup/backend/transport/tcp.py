@@ -9,7 +9,7 @@ import socket
 from rankup.backend.transport.link import Link, LinkClosed
 
 # A piece is reduced straight after the kernel has copied it, so it should fit the L2 cache.
-PIECE = 256 * 1024
+PIECE = 512 * 1024
 
 
 class TcpLink(Link):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pwd
+import re
 from pathlib import Path
 
 _LISTEN = "0A"
@@ -51,16 +52,16 @@ def _program(pid: int) -> str:
     """The program and its script or module. Other arguments are left out: they may hold secrets."""
     words = Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace").split("\0")
     name = os.path.basename(words[0].split(" ")[0])
-    if name.startswith("python"):
-        for word, following in zip(words[1:], [*words[2:], ""], strict=False):
-            if word == "-c":
-                break
-            if word == "-m":
-                name += f" -m {following}"
-                break
-            if word and not word.startswith("-"):
-                name += f" {os.path.basename(word)}"
-                break
+    arguments = iter(words[1:] if name.startswith("python") else ())
+    for word in arguments:
+        option = re.fullmatch(r"-[bBdEiIOPqsSuvx]*([cmWX])(.*)", word, re.DOTALL)
+        value = option and (option[2] or next(arguments, ""))
+        if option and option[1] in "cm":
+            name += f" -m {value}" * (option[1] == "m")
+            break
+        if word and not word.startswith("-"):
+            name += f" {os.path.basename(word)}"
+            break
     return name[:_LONGEST_NAME] or "a process"
 
 

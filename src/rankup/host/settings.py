@@ -111,7 +111,7 @@ def _mistake(name: str, value: str) -> str:
         words = sorted(name.split("_"))
         meant = [known for known in _variables() if sorted(known.split("_")) == words]
         meant = meant or difflib.get_close_matches(name, _variables(), n=1, cutoff=0.91)
-        return f"nothing reads {name}; did you mean {meant[0]}?" if meant else ""
+        return f"nothing reads {name}, which is close to {meant[0]}" if meant else ""
     form, expected = _FORMS.get(name, (f"(?i){_NUMBER}", "a number") if _variables()[name] else (".*", ""))
     if value and not re.fullmatch(form, value, re.DOTALL):
         return f"{name}={value!r} is not {expected}"

@@ -128,8 +128,8 @@ class Agent:
             return list(pool.map(lambda listener: echo.call(listener, calls.second_try), calls.listeners))
 
     def _start(self, trial: Trial) -> None:
-        team, prober = self._team, self._probe()
         env, raised = self.accept(trial.changes)
+        team, prober = self._team, self._probe()
         env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,NET,P2P,SHM"}
         if trial.relay:
             env |= team.relay_env()

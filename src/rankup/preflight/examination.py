@@ -73,6 +73,14 @@ class Examination:
 
     def _examine(self) -> None:
         result = self._result
+        if self._backend == "nccl" and (
+            lacking := [each for each in self._job.members if not each.runtime.nccl]
+        ):
+            summary = f"On {names(lacking)}, torch {lacking[0].runtime.torch} was built without NCCL."
+            finding = self._job.finding("launch-config", "certain", summary, lacking, variant="no-backend")
+            result.checks.append(Check("all-reduce on NCCL", "failed", "torch has no NCCL", finding.hosts))
+            result.problems, result.proven = [(finding, None)], True
+            return None
         first = self._first_trial()
         if first.passed:
             return self._pass(first)

@@ -69,7 +69,7 @@ def _settings(member: Member, job: Job) -> Note:
         return not_checked(member.survey.unread["config"])
     if config.mistakes:
         remedy = Remedy("Correct or remove the setting: the library does not complain about it.", kind="fix")
-        return Note("warning", "; ".join(config.mistakes).rstrip("?"), "settings-mismatch", remedy=remedy)
+        return Note("warning", "; ".join(config.mistakes), "settings-mismatch", remedy=remedy)
     return ok(f"{len(config.known)} set" if config.known else "none set")
 
 

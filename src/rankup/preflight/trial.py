@@ -138,7 +138,8 @@ class Trials:
         found = read_logs(logs)
         if found and (found.confidence == "possible" or not (failed or _has_warning(logs))):
             # With no error to go by, this is an inference. The search can do better, and test it.
-            found, leads = None, [*leads, found.cause]
+            leads.append(found.cause)
+            found = None
         return _with_diagnostics(replace(outcome, found=found, leads=tuple(leads)), ranks)
 
 

@@ -50,7 +50,7 @@ def decide(
             tally.stopping += findings
         else:
             tally.warnings += findings
-        if not result.problems and _too_slow(result, options):
+        if result is results[0] and not result.problems and _too_slow(result, options):
             tally.warnings.append(job.finding("slow-transport", "certain", _speed_sentence(result, options)))
     _add_suspicions(job, options, review, results, tally)
 

@@ -1,0 +1,110 @@
+"""The real probe, but for what its ranks do: here they act out NCCL on a machine with the given faults.
+
+Each fault is a function of the rank's environment. It logs and fails as NCCL does, unless it is cured.
+"""
+
+import json
+import os
+import resource
+import signal
+import socket
+from pathlib import Path
+
+from rankup.preflight import probe
+
+ROOT = Path(os.environ["SIMULATED_MACHINE"])
+RUNTIME = json.loads((ROOT / "runtime.json").read_text())
+NVML = json.loads((ROOT / "nvml.json").read_text())
+LEVELS = ["NVL", "PIX", "PXB", "PHB", "SYS"]
+env = os.environ
+
+
+def log(text):
+    with open(env["NCCL_DEBUG_FILE"], "a") as file:
+        print(f"{socket.gethostname()}:{os.getpid()}:{os.getpid()} [0] {text}", file=file)
+
+
+def fail(place, warning, error="unhandled system error"):
+    if warning:
+        log(f"{place} NCCL WARN {warning}")
+    raise RuntimeError(f"NCCL error in: NCCLUtils.cpp:77, {error}, NCCL version {RUNTIME['nccl']}")
+
+
+def p2p_peers(rank):
+    """The distances to the GPUs that this rank's GPU reaches by P2P."""
+    if env.get("NCCL_P2P_DISABLE") == "1":
+        return []
+    gpus = NVML["gpus"]
+    own = gpus[rank % len(gpus)]
+    distances = [NVML["near" if gpu["island"] == own["island"] else "far"] for gpu in gpus if gpu is not own]
+    return [
+        each for each in distances if LEVELS.index(each) <= LEVELS.index(env.get("NCCL_P2P_LEVEL", "SYS"))
+    ]
+
+
+def in_set_up(rank, world, faults):
+    if "mystery" in faults:
+        fail("", "")
+    if "cumem" in faults and env.get("NCCL_CUMEM_ENABLE") != "0":
+        fail("", "", "unhandled cuda error")
+    if world == 1:
+        return
+    if "peer limit" in faults and len(p2p_peers(rank)) > 8 and rank == 9:
+        fail("transport/p2p.cc:574", "failed to open CUDA IPC handle : 60 peer mapping resources exhausted")
+    if "hidden peer" in faults and "NCCL_HOSTID" not in env:
+        fail("misc/nvmlwrap.cc:183", "nvmlDeviceGetHandleByPciBusId() failed: Not Found")
+    if "small shm" in faults and not p2p_peers(rank) and env.get("NCCL_SHM_DISABLE") != "1":
+        fail("misc/shmutils.cc:72", "Error: failed to extend /dev/shm/nccl-Ab3dEf to 9637892 bytes")
+    if "nvls" in faults and env.get("NCCL_NVLS_ENABLE") != "0":
+        fail("transport/nvls.cc:158", "Cuda failure 1 'invalid argument'", "unhandled cuda error")
+    if env.get("NCCL_IB_DISABLE") != "1":
+        if "gid" in faults and env.get("NCCL_IB_GID_INDEX") != "3":
+            fail("misc/ibvwrap.cc:190", "Call to ibv_modify_qp failed with error Invalid argument")
+        if "memlock" in faults and resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] < 1 << 20:
+            fail("misc/ibvwrap.cc:94", "Call to ibv_reg_mr failed with error Cannot allocate memory")
+
+
+def act(request, rank, store_socket, report):
+    world = 1 if request["alone"] else request["world"]
+    faults = RUNTIME["faults"] if request["backend"] == "nccl" else []
+    with (ROOT / "trials").open("a") as file:
+        file.write(f"{request['backend']}\n" * (rank == request["ranks"][0]))
+    report(stage="init")
+    if f"no {request['backend']}" in RUNTIME["faults"]:
+        raise RuntimeError("it does not work")
+    if request["backend"] == "nccl":
+        log(f"NCCL INFO NCCL version {RUNTIME['nccl']}+cuda12.4")
+        log("NCCL INFO Bootstrap : Using eth0:198.18.0.1<0>")
+        in_set_up(rank, world, faults)
+        transport = "P2P/IPC" if p2p_peers(rank) else "SHM/direct/direct"
+        transport = "NET/Socket/0" if env.get("NCCL_IB_DISABLE") == "1" else transport
+        log(f"NCCL INFO Channel 00/0 : {rank}[0] -> {(rank + 1) % world}[1] via {transport}")
+        log(f"NCCL INFO comm 0x55d0 rank {rank} nranks {world} cudaDev 0 busId 1a000 - Init COMPLETE")
+    over_pcie = any(distance != "NVL" for distance in p2p_peers(rank))
+    if env.get("NCCL_RUN_DIAGNOSTICS") and "acs" in faults and rank == 0:
+        print(
+            "node0:77 NCCL DIAG [INFO] p2p: only 0/2 GPU-to-GPU peer accesses passed verification", flush=True
+        )
+    if not request["diagnose"]:
+        report(stage="all-reduce")
+        if "acs" in faults and over_pcie:
+            signal.pause()
+        if "corrupts" in faults and over_pcie:
+            report(wrong=7)
+            raise RuntimeError("7 of 1024 values are wrong after an all-reduce")
+        if "segfault" in faults and rank == 1:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        gigabytes_per_second = 1 if request["backend"] != "nccl" else 20 if p2p_peers(rank) else 5
+        report(size=10**8, seconds=0.1 / gigabytes_per_second)
+    report(stage="done")
+    signal.pause()
+
+
+probe._run_trial = act
+probe._describe_runtime = lambda: {
+    "torch": "2.5.1",
+    "cuda": RUNTIME["cuda"],
+    "built_for_nccl": RUNTIME["nccl"],
+    "nccl": {"version": RUNTIME["nccl"]},
+}
+probe.main()

@@ -1,0 +1,39 @@
+"""Runs the real preflight on the machine in $SIMULATED_MACHINE, and prints its result as JSON.
+
+Usage: node.py MODE [torchrun's flags] [--backend NAME] [--min-busbw N], where MODE is check, run or no-fix.
+"""
+
+import argparse
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+
+from rankup import records
+from rankup.host import survey
+from rankup.launch import flags
+from rankup.preflight import check, preflight, trial
+from rankup.preflight.prober import Prober
+from rankup.wire.rollcall import assemble
+
+survey.take = functools.partial(survey.take, root=Path(os.environ["SIMULATED_MACHINE"]))
+Prober.program = Path(__file__).with_name("gpu_probe.py")
+# A simulated all-reduce takes no time, so a hang need not take long either.
+trial.PATIENCE["all-reduce"] = 2.0
+
+parser = argparse.ArgumentParser()
+parser.add_argument("mode")
+parser.add_argument("--backend")
+parser.add_argument("--min-busbw", type=float)
+parser.add_argument("--no-torch", action="store_true")
+flags.add_layout_options(parser)
+args = parser.parse_args()
+layout, say = flags.read_layout(args), functools.partial(print, file=sys.stderr)
+common = {"backend": args.backend, "min_busbw": args.min_busbw, "probe_torch": not args.no_torch, "say": say}
+if args.mode == "check":
+    result = {"report": check(layout=layout, **common)}
+else:
+    with assemble(layout, say) as team:
+        result = preflight(team, fix=args.mode == "run", use_cache=True, **common)
+print(json.dumps(records.encode(result)))

@@ -1,0 +1,88 @@
+"""`rankup check` and `check()` on this machine."""
+
+import json
+import sys
+
+import pytest
+
+from rankup.errors import UsageError
+from rankup.preflight import check
+from tests.host.test_choice import library
+from tests.support.processes import RANKUP
+
+
+def test_check_in_a_notebook_imports_no_torch_and_changes_nothing(start, tmp_path):
+    script = """
+import os, sys
+from rankup.preflight import check
+before = dict(os.environ)
+report = check()
+print(report.status, report.cause, report.facts["ranks"], dict(os.environ) == before, "torch" in sys.modules)
+print(report.findings[0].remedies[0].command, report.findings[0].remedies[0].verified)
+"""
+    process = start(sys.executable, "-c", script, env={"GLOO_SOCKET_IFNAME": "ens5", "TMPDIR": str(tmp_path)})
+    assert process.wait() == 0, process.output
+    assert process.stdout.splitlines() == [
+        "failed wrong-interface 2 True False",
+        "unset GLOO_SOCKET_IFNAME True",
+    ]
+    assert not list(tmp_path.glob("rankup-*"))
+
+
+def test_json_has_the_rows_and_keeps_unknown_variables_out(start):
+    env = {"NCCL_DEBUG": "DEBUG", "NCCL_LICENSE_TOKEN": "hunter2"}
+    process = start(*RANKUP, "check", "--json", "--backend", "rankup", "--nproc-per-node", 3, env=env)
+    assert process.wait() == 0, process.output
+    report = json.loads(process.stdout)
+    assert (report["status"], report["measurements"][0]["backend"]) == ("ok", "rankup")
+    assert "NCCL_DEBUG='DEBUG' is not one of" in report["warnings"][0]["summary"]
+    assert "hunter2" not in process.output
+
+
+def test_nccl_that_torch_lacks_is_a_failure_with_its_cause(start):
+    process = start(*RANKUP, "check", "--json", "--backend", "nccl")
+    report = process.wait(), json.loads(process.stdout)
+    assert (report[0], report[1]["cause"]) == (1, "launch-config")
+    assert "built without NCCL" in report[1]["findings"][0]["summary"]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("release", ["old", "new"])
+def test_without_torch_the_real_library_and_its_log_are_collected(make_hosts, start, release):
+    path, (host,) = library(release), make_hosts(1)
+    command = (*RANKUP, "check", "--json", "--no-torch", "--backend", "nccl")
+    process = start(
+        *command, host=host, env={"LD_LIBRARY_PATH": str(path.parent), "CUDA_VISIBLE_DEVICES": ""}
+    )
+    assert process.wait() == 1, process.output
+    report = json.loads(process.stdout)
+    assert report["hosts"][0]["facts"]["libnccl"] == str(path.resolve())
+    assert report["hosts"][0]["facts"]["NCCL"].startswith("2.18.1" if release == "old" else "2.")
+    assert "fails even with one rank" in report["findings"][0]["summary"]
+    assert any("NCCL WARN" in line["text"] for line in report["findings"][0]["evidence"])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("--min-busbw", "nan"), ("--min-busbw", "0"), ("--backend", "mpi"), ("--nproc-per-node", "0")],
+)
+def test_a_wrong_call_exits_with_2(start, arguments):
+    process = start(*RANKUP, "check", *arguments)
+    assert (process.wait(), process.stdout) == (2, "")
+    assert "Traceback" not in process.stderr
+
+
+def test_the_function_refuses_a_backend_that_it_cannot_probe():
+    with pytest.raises(UsageError, match="nccl, gloo or rankup"):
+        check(backend="mpi")
+
+
+@pytest.mark.gpu
+def test_real_gpus_pass_or_get_a_verified_repair():
+    from rankup.host import gpus
+
+    if not gpus.visible_count():
+        pytest.skip("needs a GPU")
+    report = check(backend="nccl")
+    assert report.hosts[0].facts["NCCL"]
+    assert report.status == "ok" or report.findings[0].remedies[0].verified

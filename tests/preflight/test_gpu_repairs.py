@@ -1,0 +1,217 @@
+"""The whole preflight on GPU machines, of which only NVML, sysfs and the probe's ranks are simulated."""
+
+import resource
+
+import pytest
+
+NCCL = ("--backend", "nccl")
+
+
+def row(report, name):
+    return next(check for check in report.checks if check.name == name)
+
+
+def trials(machine):
+    return (machine.root / "trials").read_text().split()
+
+
+def test_a_healthy_machine_is_left_alone_and_its_trials_are_not_repeated(machine, simulate):
+    box = machine(4)
+    box.set_acs(0x1D)
+    (first,) = simulate("run", box)
+    assert (first.report.status, first.report.warnings, first.env, first.backend) == ("ok", (), {}, None)
+    assert first.said == ""
+    assert row(first.report, "ACS and IOMMU").outcome == "warning"
+    assert {link.transport for link in first.report.links} == {"P2P/IPC"}
+    assert trials(box) == ["nccl", "gloo"]
+
+    (second,) = simulate("run", box)
+    assert trials(box) == ["nccl", "gloo"]
+    assert "from an earlier run" in row(second.report, "all-reduce on NCCL").detail
+
+    box.nvml["driver"] = "560.28.03"
+    simulate("run", box)
+    simulate("run", box, env={"NCCL_ALGO": "Ring"})
+    simulate("run", box, nproc=2)
+    assert trials(box) == ["nccl", "gloo"] * 4
+
+
+def test_p2p_that_hangs_after_a_clean_start_is_turned_off(machine, simulate):
+    box = machine(4, island=2, nccl="2.14.3", faults=["acs"])
+    box.set_acs(0x1D)
+    box.set_iommu("DMA-FQ")
+    (node,) = simulate("run", box)
+    (finding,) = node.report.findings
+    assert (node.report.status, finding.cause, node.env) == (
+        "repaired",
+        "p2p-hang",
+        {"NCCL_P2P_DISABLE": "1"},
+    )
+    assert "hangs in the first all-reduce" in finding.summary
+    assert "ACS redirects peer-to-peer traffic at 0000:00:01.0" in finding.summary
+    repair, permanent = finding.remedies
+    assert (repair.verified, repair.applied) == (True, True)
+    assert "7.5 GB/s" in repair.cost
+    assert "ACS and the IOMMU" in permanent.summary
+    assert "NCCL_P2P_DISABLE=1" in node.said
+
+
+def test_nvlink_is_kept_when_only_pcie_hangs(machine, simulate):
+    (node,) = simulate("run", machine(4, island=2, near="NVL", faults=["acs"]), flags=NCCL)
+    assert node.env == {"NCCL_P2P_LEVEL": "NVL"}
+
+
+@pytest.mark.parametrize(
+    ("island", "repair"), [(5, {"NCCL_P2P_LEVEL": "PIX"}), (10, {"NCCL_P2P_DISABLE": "1"})]
+)
+def test_ten_gpus_get_the_narrowest_p2p_setting_that_works(machine, simulate, island, repair):
+    box = machine(10, island=island, faults=["peer limit"])
+    box.nvml["xorg"] = 1
+    (node,) = simulate("run", box)
+    finding = node.report.findings[0]
+    assert (finding.cause, finding.confidence, node.env) == ("p2p-limit", "certain", repair)
+    assert "peer mapping resources exhausted" in finding.evidence[0].text
+    assert "display server" in finding.summary
+
+
+def test_two_pods_on_one_host_get_an_identity_each(machine, simulate):
+    pods = [machine(2, first=first, faults=["hidden peer"]) for first in (0, 2)]
+    one, other = simulate("run", *pods)
+    assert (one.report.status, one.report.cause) == ("repaired", "gpu-visibility")
+    assert one.env.keys() == other.env.keys() == {"NCCL_HOSTID"}
+    assert one.env != other.env
+    assert [dict(remedy.env) for remedy in one.report.findings[0].remedies[:2]] == [one.env, other.env]
+    assert trials(pods[0]) == ["nccl", "nccl", "gloo"]
+
+
+def test_a_bare_error_ends_with_the_evidence_and_no_guess(machine, simulate):
+    (node,) = simulate("check", machine(2, faults=["mystery"]))
+    (finding,) = node.report.findings
+    assert (node.report.status, finding.cause, finding.confidence) == (
+        "failed",
+        "insufficient-evidence",
+        "possible",
+    )
+    assert "fails even with one rank" in finding.summary
+    assert "unhandled system error" in finding.evidence[-1].text
+    assert any("Bootstrap : Using" in line for line in finding.evidence[-1].before)
+    facts = node.report.hosts[0].facts
+    assert (facts["NCCL"], facts["driver"], facts["GPUs"]) == ("2.21.5", "550.54.15", "2 x NVIDIA A40")
+    assert "--backend rankup" in finding.remedies[0].command
+
+
+def test_our_backend_is_the_last_repair_and_replaces_only_what_is_broken(machine, simulate):
+    box = machine(2, faults=["mystery"])
+    (node,) = simulate("run", box)
+    assert (node.report.status, node.backend, node.replaces, node.env) == ("repaired", "rankup", ["nccl"], {})
+    assert trials(box).index("rankup") > 3
+
+
+def test_a_fault_that_hides_another_needs_both_repairs(machine, simulate):
+    (node,) = simulate("run", machine(2, faults=["acs", "small shm"]), flags=NCCL)
+    assert node.env == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+    assert [finding.cause for finding in node.report.findings] == ["p2p-hang", "shm-exhausted"]
+
+
+def test_a_cure_is_found_without_any_evidence(machine, simulate):
+    (node,) = simulate("run", machine(2, faults=["cumem"]), flags=NCCL)
+    assert (node.report.cause, node.env) == ("p2p-unsupported", {"NCCL_CUMEM_ENABLE": "0"})
+
+
+def test_nvls_is_turned_off_for_a_fabric_that_is_not_ready(machine, simulate):
+    box = machine(2, near="NVL", faults=["nvls"])
+    box.nvml["fabric_state"] = 2
+    (node,) = simulate("run", box, flags=NCCL)
+    assert (node.report.cause, node.env) == ("fabric-manager", {"NCCL_NVLS_ENABLE": "0"})
+
+
+def test_wrong_values_are_a_failure(machine, simulate):
+    (node,) = simulate("run", machine(2, faults=["corrupts"]), flags=NCCL)
+    assert (node.report.cause, node.env) == ("data-corruption", {"NCCL_P2P_DISABLE": "1"})
+
+
+def test_a_rank_that_crashes_is_named(machine, simulate):
+    (node,) = simulate("run", machine(2, faults=["segfault", "no rankup"]), flags=NCCL)
+    finding = node.report.findings[0]
+    assert (node.report.status, finding.ranks) == ("failed", (1,))
+    assert "SIGSEGV" in finding.evidence[-1].text
+
+
+def test_a_wrong_gid_is_overridden_aloud_and_rdma_is_kept(machine, simulate, make_hosts):
+    boxes = [machine(1, first=first, faults=["gid"]) for first in (0, 1)]
+    for box in boxes:
+        box.add_rdma("mlx5_0")
+    nodes = simulate("run", *boxes, hosts=make_hosts(2), flags=NCCL, env={"NCCL_IB_GID_INDEX": "4"})
+    assert nodes[0].report.cause == "ib-config"
+    assert "GID 4 of mlx5_0:1 is empty" in nodes[0].report.findings[0].summary
+    for node in nodes:
+        assert node.env == {"NCCL_IB_GID_INDEX": "3"}
+        assert "overrides your NCCL_IB_GID_INDEX=4 from the environment" in node.said
+
+
+def test_a_low_memlock_limit_is_raised_before_rdma_is_given_up(machine, simulate, make_hosts):
+    boxes = [machine(1, first=first, faults=["memlock"]) for first in (0, 1)]
+    for box in boxes:
+        box.add_rdma("mlx5_0", "InfiniBand")
+    limit = ("prlimit", f"--memlock=65536:{2 << 20}")
+    node, _ = simulate("run", *boxes, hosts=make_hosts(2), flags=NCCL, prefix=limit)
+    assert (node.report.cause, node.env) == ("memlock-limit", {})
+    assert node.limits == {str(resource.RLIMIT_MEMLOCK): 2 << 20}
+
+
+def test_a_firewall_between_gpu_hosts_goes_straight_to_our_backend(machine, simulate, make_hosts):
+    hosts, boxes = make_hosts(2), [machine(1, first=first) for first in (0, 1)]
+    hosts[1].allow_inbound_only()
+    node, _ = simulate("run", *boxes, hosts=hosts, flags=NCCL)
+    assert (node.report.cause, node.report.findings[0].hosts) == ("peer-unreachable", ("node1",))
+    assert (node.backend, node.one_port, trials(boxes[0])) == ("rankup", True, ["rankup"])
+
+
+def test_a_repair_below_min_busbw_is_refused(machine, simulate):
+    (node,) = simulate("run", machine(2, faults=["corrupts"]), flags=("--min-busbw", "10"))
+    finding = node.report.findings[0]
+    assert (node.report.status, node.env) == ("failed", {})
+    assert "5 GB/s, below --min-busbw 10" in finding.summary
+    assert (finding.remedies[0].verified, finding.remedies[0].applied) == (True, False)
+
+
+def test_min_busbw_does_not_stop_a_job_that_needs_no_repair(machine, simulate):
+    (node,) = simulate("run", machine(2), flags=("--min-busbw", "10"))
+    assert (node.report.status, node.report.warnings) == ("ok", ())
+    (node,) = simulate("run", machine(2), flags=("--min-busbw", "100"))
+    assert (node.report.status, [each.cause for each in node.report.warnings]) == ("ok", ["slow-transport"])
+
+
+def test_without_fix_nothing_changes_and_only_a_known_backend_stops_the_job(machine, simulate):
+    box = machine(2, faults=["corrupts"])
+    (known,) = simulate("no-fix", box, flags=NCCL)
+    assert (known.report.status, known.report.cause, known.env) == ("failed", "data-corruption", {})
+    (unknown,) = simulate("no-fix", box)
+    assert (unknown.report.status, unknown.report.warnings[0].cause, unknown.env) == (
+        "ok",
+        "data-corruption",
+        {},
+    )
+
+
+def test_more_ranks_than_gpus_may_be_a_job_for_the_cpu(machine, simulate):
+    box = machine(1)
+    (node,) = simulate("run", box, nproc=4)
+    assert (node.report.status, node.report.warnings[0].cause) == ("ok", "invalid-device")
+    assert trials(box) == ["gloo"]
+
+
+def test_nccl_is_asked_for_its_own_diagnostics_where_it_has_them(machine, simulate):
+    (node,) = simulate("check", machine(2, nccl="2.32.7", faults=["acs"]), flags=NCCL)
+    finding = node.report.findings[0]
+    assert finding.cause == "p2p-hang"
+    assert "only 0/2 GPU-to-GPU peer accesses" in finding.evidence[0].text
+
+
+def test_nodes_that_differ_are_named(machine, simulate):
+    boxes = [machine(1, nccl=version) for version in ("2.21.5", "2.21.5", "2.19.3")]
+    for box in boxes:
+        box.nvml["gpus"] *= 3
+    node, *_ = simulate("check", *boxes, nproc=1, env=[{}, {"NCCL_PROTO": "LL"}, {}])
+    blamed = {warning.cause: warning.ranks for warning in node.report.warnings}
+    assert (node.report.status, blamed) == ("ok", {"library-mismatch": (2,), "settings-mismatch": (1,)})

@@ -46,7 +46,7 @@ def broken_job(hosts=2, per_host=1, command="run"):
     world, bad_host = hosts * per_host, names[hosts // 2]
     bad = hosts // 2 * per_host
     finding = Finding(
-        "port-blocked",
+        "peer-unreachable",
         "certain",
         f"Nothing can connect to {bad_host} on the ports that NCCL picks, so `all_reduce` never starts.",
         ranks=(bad,),
@@ -76,7 +76,7 @@ def broken_job(hosts=2, per_host=1, command="run"):
         command,
         "failed",
         findings=(finding,),
-        warnings=(Finding("shm-too-small", "likely", "/dev/shm has only 64 MiB.", hosts=(names[0],)),),
+        warnings=(Finding("shm-exhausted", "likely", "/dev/shm has only 64 MiB.", hosts=(names[0],)),),
         noise=(
             Noise(Evidence("job.log", 3, "NET/Plugin : No plugin found"), "The plugin is optional.", world),
         ),

@@ -45,7 +45,7 @@ def test_the_stream_can_be_chosen_or_left_out(capsys):
     stream = io.StringIO()
     deliver(broken_job(), options("", json=False), stream=stream)
     deliver(broken_job(), options("--report r.json"), show=False)
-    assert "port-blocked" in stream.getvalue()
+    assert "peer-unreachable" in stream.getvalue()
     assert capsys.readouterr() == ("", "")
     assert os.listdir() == ["r.json"]
 

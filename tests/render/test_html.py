@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from rankup import causes
 from rankup.render.html import format_html
-from rankup.report import Link, Measurement, Rank, Report
+from rankup.report import Finding, Link, Measurement, Rank, Report
 from tests.render.browser import Browser
 from tests.render.samples import CONTROLS, MARKUP, broken_job, has_control_characters, sweep, with_text
 from tests.support.needs import need_program
@@ -72,6 +73,11 @@ def test_text_has_enough_contrast(browser, scheme):
     for pair in pairs:
         darker, lighter = sorted(map(luminance, pair))
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5, pair
+
+
+def test_a_known_cause_is_explained():
+    html = format_html(Report("explain", "failed", (Finding("p2p-limit", "certain", ""),)))
+    assert causes.get("p2p-limit").title in html
 
 
 def test_no_field_becomes_markup(browser):

@@ -37,6 +37,8 @@ def hide(*lines, hosts=()):
         "127.0.0.1 127.0.1.1 [::1]:29500 [::]:29500 0.0.0.0 255.255.255.0 ::ffff:127.0.0.1 localhost:29500",
         "c10d::add(int) in std::bad_alloc at 12:30:45, memcpy@GLIBC_2.14",
         "see https://pytorch.org/docs/stable/elastic/errors.html and /pytorch/torch/csrc/cuda/nccl.cpp:12",
+        "rank0: RuntimeError: no",
+        "mlx5_0: the port is down",
         "--tokenizer bert --max_tokens=5",
     ],
 )
@@ -58,6 +60,8 @@ def test_what_a_maintainer_needs_stays(line):
             "connect to [host-1]:29500, (host-2, 29500) or to (host-2, 80)",
         ),
         ("MASTER_ADDR=zeus7 --init tcp://hera:23456", "MASTER_ADDR=host-2 --init tcp://host-1:23456"),
+        ("[zeus7:157  :4:419] Caught signal 11", "[host-1:157  :4:419] Caught signal 11"),
+        ("zeus7: RuntimeError: no", "host-1: RuntimeError: no"),
         ("mpirun -H zeus7:8,hera:8", "mpirun -H host-1:8,host-2:8"),
         ("closed by peer zeus7.lab.example<4012>", "closed by peer host-1.domain-1<4012>"),
         ("at pod-3.team.svc.cluster.local.", "at host-1.domain-1."),
@@ -139,9 +143,9 @@ def test_facts_and_settings_are_read_by_their_names():
 
 def test_a_host_cannot_rename_a_cause():
     report = redact(
-        Report("run", "failed", (Finding("port-blocked", "certain", "", hosts=("port", "failed")),))
+        Report("run", "failed", (Finding("peer-unreachable", "certain", "", hosts=("peer", "failed")),))
     )
-    assert (report.status, report.cause) == ("failed", "port-blocked")
+    assert (report.status, report.cause) == ("failed", "peer-unreachable")
 
 
 def test_the_catalogues_advice_can_still_be_followed():

@@ -2,7 +2,6 @@ import io
 import re
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -23,7 +22,7 @@ print_report(Report.from_dict(json.load(open("report.json"))), sys.stdout)
 def test_the_verdict_of_a_run():
     assert format_report(broken_job()) == (
         """\
-rankup: failed: port-blocked (certain; rank 1 on gpu-001)
+rankup: failed: peer-unreachable (certain; rank 1 on gpu-001)
   Nothing can connect to gpu-001 on the ports that NCCL picks, so `all_reduce` never starts.
 
     Traceback (most recent call last):
@@ -33,18 +32,13 @@ rankup: failed: port-blocked (certain; rank 1 on gpu-001)
 
     job.log:61: gpu-000:71:90 [0] misc/socket.cc:480 NCCL WARN Connect to 10.3.0.9<40123> failed
 
-    rank 1  train.py:12 in connect
-            from train.py:58 in <module>
-    rank 0  train.py:41 in step
-            from train.py:60 in <module>
-
   Workaround (verified): Use the other network.
       export NCCL_SOCKET_IFNAME==eth1
     Cost: half the bandwidth.
   Fix: Open the ports between the hosts.
       sysctl net.ipv4.ip_local_port_range
 
-  Warning: shm-too-small: /dev/shm has only 64 MiB.
+  Warning: shm-exhausted: /dev/shm has only 64 MiB.
 
   Logs and report: /home/someone/.local/state/rankup/runs/20260101
 """
@@ -80,9 +74,26 @@ def test_a_verdict_fits_however_much_was_found(width, words):
 
 def test_the_rank_at_fault_is_shown_among_many_stacks():
     stacks = (*(Stack((n, n + 100), (f"other.py:{n}",)) for n in range(2, 50)), Stack((1,), ("data.py:18",)))
-    text = format_report(replace(broken_job(), stacks=stacks))
+    stalled = Finding("rank-stalled", "certain", "", ranks=(1,))
+    text = format_report(Report("run", "failed", (stalled,), stacks=stacks))
     assert re.search(r"rank 1 +data.py:18", text)
     assert "and 90 ranks in 45 other places" in text
+
+
+@pytest.mark.parametrize(
+    ("command", "confidence", "shown"),
+    [("run", "certain", False), ("run", "likely", True), ("explain", "certain", True)],
+)
+def test_a_run_does_not_ask_to_confirm_what_it_proved(command, confidence, shown):
+    remedies = (Remedy("Mend it.", kind="fix"), Remedy("Look.", kind="confirm"))
+    report = Report(command, "failed", (Finding("rank-stalled", confidence, "", remedies=remedies),))
+    assert ("To confirm: Look." in format_report(report)) == shown
+
+
+def test_a_long_path_keeps_the_folders_that_tell_logs_apart():
+    evidence = Evidence("/mnt/shared/experiments/2026/torchelastic_x1/attempt_0/3/stderr.log", 7, "boom")
+    report = Report("explain", "failed", (Finding("unknown", "possible", "", evidence=(evidence,)),))
+    assert "    .../attempt_0/3/stderr.log:7: boom" in format_report(report)
 
 
 def test_export_lines_give_a_shell_exactly_the_values(tmp_path):
@@ -122,6 +133,12 @@ def test_check_shows_checks_failed_routes_exports_and_bandwidth():
 """
     )
     assert "export NCCL_SOCKET_IFNAME==eth1" in text
+
+
+def test_a_bandwidth_is_said_once():
+    checks = (Check("all-reduce", "ok", "correct at 0.898 GB/s"),)
+    text = format_report(Report("check", "ok", checks=checks, measurements=sweep()))
+    assert (text.count("0.898 GB/s"), text.count("3.6 GB/s")) == (1, 1)
 
 
 def test_a_passing_check_is_brief_and_admits_what_it_skipped():
@@ -167,7 +184,7 @@ def test_inert_leaves_ordinary_text_alone():
 def test_an_ascii_stream_still_gets_the_verdict():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     print_report(with_text(broken_job(), "→"), stream)
-    assert rb"port-blocked\u2192" in stream.buffer.getvalue()
+    assert rb"peer-unreachable\u2192" in stream.buffer.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -177,7 +194,7 @@ def test_an_ascii_stream_still_gets_the_verdict():
 def test_colour_on_a_terminal(tmp_path, on_terminal, env, coloured):
     write_report(broken_job(), tmp_path / "report.json")
     output = on_terminal(sys.executable, "-c", PRINT, **env).output()
-    assert "port-blocked" in output
+    assert "peer-unreachable" in output
     assert ("\x1b" in output) == coloured
 
 

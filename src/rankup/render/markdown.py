@@ -37,7 +37,7 @@ def format_markdown(report: Report) -> str:
 def _blocks(report: Report, most: int) -> Iterator[str]:
     yield f"## rankup {report.command}: {report.status}: {_text(wording.headline(report))}"
     if size := wording.job_size(report):
-        yield f"The job: {size}."
+        yield f"This report covers {size}."
     findings = [("Also" if index else "Root cause", each) for index, each in enumerate(report.findings)]
     findings += [("Warning", each) for each in report.warnings]
     for title, finding in findings[:most]:
@@ -73,7 +73,7 @@ def _finding(title: str, finding: Finding, most: int) -> Iterator[str]:
 
 
 def _quote(evidence: Evidence) -> str:
-    lines = [f"{'>' if marked else ' '} {text}" for _, text, marked in wording.in_context(evidence)]
+    lines = [f"{'>' if marked else ' '} {text}" for text, marked in wording.in_context(evidence)]
     place = f"{_code(inert(wording.place(evidence)))}\n" if evidence.source else ""
     return place + _fenced(lines if len(lines) > 1 else [lines[0][2:]])
 

@@ -6,9 +6,9 @@ detail until it fits `VERDICT_LINES`; the run folder has the rest.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TextIO
+from typing import Any, TextIO
 
 from rankup.render import tables, wording
 from rankup.render.sheet import Sheet, Style, terminal_width, wants_colour, write
@@ -20,7 +20,8 @@ __all__ = ["VERDICT_LINES", "format_report", "inert", "print_report"]
 VERDICT_LINES = 25
 
 _LONGEST_QUOTE = 400
-_LONGEST_PLACE = 70
+_LONGEST_NOISE = 160
+_LONGEST_PLACE = 40
 _MOST_ROUTES = 8
 _MOST_VARIANTS = 4
 _COLOURS: dict[str, Style] = {
@@ -43,15 +44,16 @@ class _Detail:
     stacks: int = 6
     frames: int = 4
     noise: int = 5
+    confirm_the_certain: bool = True
     summary_lines: int | None = None
     advice_lines: int | None = None
     shell_lines: int | None = None
 
 
 def _less_and_less() -> Iterator[_Detail]:
-    detail = _Detail(in_full=2, others=4, evidence=4, remedies=3, stacks=4, frames=3, noise=0)
-    yield detail
-    for cut in (
+    detail = _Detail(noise=0, confirm_the_certain=False)
+    cuts: tuple[dict[str, Any], ...] = (
+        {"in_full": 2, "others": 4, "evidence": 4, "remedies": 3, "stacks": 4, "frames": 3},
         {"frames": 2, "evidence": 3},
         {"frames": 1, "others": 3},
         {"in_full": 1},
@@ -60,7 +62,8 @@ def _less_and_less() -> Iterator[_Detail]:
         {"remedies": 1, "summary_lines": 6},
         {"stacks": 0, "evidence": 1, "others": 1},
         {"summary_lines": 4, "advice_lines": 2, "shell_lines": 4},
-    ):
+    )
+    for cut in cuts:
         detail = replace(detail, **cut)
         yield detail
 
@@ -127,7 +130,7 @@ def _extent(report: Report) -> str:
 
 
 def _finding(sheet: Sheet, finding: Finding, detail: _Detail, root_of: Report | None = None) -> None:
-    """The root cause, alone, is shown with the traceback and the stacks of its report."""
+    """The root cause, alone, is shown with its traceback, or else with the stacks of its report."""
     sheet.prose(finding.summary, most=detail.summary_lines)
     traceback = inert_lines(finding.traceback) if root_of else []
     if traceback:
@@ -136,26 +139,33 @@ def _finding(sheet: Sheet, finding: Finding, detail: _Detail, root_of: Report | 
             sheet.line(line, indent=4)
     said = {line.strip() for line in (*traceback, *inert_lines(finding.summary))}
     evidence = [each for each in finding.evidence if inert(each.text).strip() not in said]
-    _quotes(sheet, evidence[: detail.evidence])
-    if root_of:
+    if evidence:
+        sheet.gap()
+    for each in evidence[: detail.evidence]:
+        sheet.line((_place(each), "dim"), clip(each.text.strip(), _LONGEST_QUOTE), indent=4)
+    if root_of and not traceback:
         _stacks(sheet, root_of, detail)
-    remedies = wording.best_first(finding.remedies)
+    remedies = _worth_showing(finding, detail)
     if remedies:
         sheet.gap()
-    for remedy in remedies[: detail.remedies]:
+    for remedy in remedies:
         _remedy(sheet, remedy, detail)
 
 
-def _quotes(sheet: Sheet, evidence: Sequence[Evidence]) -> None:
-    if evidence:
-        sheet.gap()
-    for each in evidence:
-        _quote(sheet, each)
+def _worth_showing(finding: Finding, detail: _Detail) -> list[Remedy]:
+    remedies = wording.best_first(finding.remedies)
+    if finding.confidence == "certain" and not detail.confirm_the_certain:
+        # A first remedy that confirms is the next step, as when the evidence is certainly too thin.
+        remedies[1:] = [remedy for remedy in remedies[1:] if remedy.kind != "confirm"]
+    return remedies[: detail.remedies]
 
 
-def _quote(sheet: Sheet, evidence: Evidence) -> None:
-    place = clip(wording.place(evidence), _LONGEST_PLACE)
-    sheet.line((f"{place}: " if place else "", "dim"), clip(evidence.text.strip(), _LONGEST_QUOTE), indent=4)
+def _place(evidence: Evidence) -> str:
+    """Where a line is from. A long path loses its outer folders, or the line would start off the screen."""
+    place = wording.place(evidence)
+    if len(place) > _LONGEST_PLACE and evidence.line and (cut := place.find("/", -_LONGEST_PLACE)) > 0:
+        place = "..." + place[cut:]
+    return f"{clip(place, _LONGEST_QUOTE)}: " if place else ""
 
 
 def _stacks(sheet: Sheet, report: Report, detail: _Detail) -> None:
@@ -221,9 +231,10 @@ def _noise(sheet: Sheet, report: Report, detail: _Detail) -> None:
     sheet.gap()
     sheet.line(("Safe to ignore:", "bold"))
     for noise in report.noise[: detail.noise]:
-        _quote(sheet, noise.evidence)
         times = f" ({noise.count:,} times)" if noise.count > 1 else ""
-        sheet.prose((noise.reason + times, "dim"), indent=6)
+        sheet.prose(noise.reason + times, indent=4)
+        quote = _place(noise.evidence) + clip(noise.evidence.text.strip(), _LONGEST_NOISE)
+        sheet.line((quote, "dim"), indent=6)
     if hidden := report.noise[detail.noise :]:
         sheet.line((f"and {len(hidden)} more, which --report lists", "dim"), indent=4)
 
@@ -267,13 +278,14 @@ def _routes(sheet: Sheet, report: Report) -> None:
 
 
 def _bandwidth(sheet: Sheet, report: Report) -> None:
-    if report.measurements:
-        sheet.gap()
+    """The measurements that no check has quoted already."""
+    quoted = " ".join(check.detail for check in report.checks)
+    sheet.gap()
     for sweep in tables.sweeps(report.measurements):
-        for backend in sweep.series:
-            sheet.line(
-                ("Bus bandwidth: ", "bold"), f"{sweep.peak(backend)} ({sweep.collective} on {backend})"
-            )
+        for backend, points in sweep.series.items():
+            if not any(f" {wording.bandwidth(point.busbw)}" in quoted for point in points.values()):
+                peak = f"{sweep.peak(backend)} ({sweep.collective} on {backend})"
+                sheet.line(("Bus bandwidth: ", "bold"), peak)
 
 
 def _benchmark(sheet: Sheet, report: Report) -> None:

@@ -105,13 +105,13 @@ def place(evidence: Evidence) -> str:
     return f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
 
 
-def in_context(evidence: Evidence) -> list[tuple[int | None, str, bool]]:
-    """The line and its neighbours, each as its number, its inert text, and whether it is the evidence."""
+def in_context(evidence: Evidence) -> list[tuple[str, bool]]:
+    """The line and its neighbours, each with whether it is the evidence.
+
+    Neighbours have no numbers: in a log that lost its newlines, they share the evidence's.
+    """
     texts = (*evidence.before, evidence.text, *evidence.after)
-    return [
-        (evidence.line + offset if evidence.line else None, inert(clip(text, _LONGEST_LINE)), offset == 0)
-        for offset, text in enumerate(texts, -len(evidence.before))
-    ]
+    return [(inert(clip(text, _LONGEST_LINE)), i == len(evidence.before)) for i, text in enumerate(texts)]
 
 
 def remedy_kind(remedy: Remedy) -> str:

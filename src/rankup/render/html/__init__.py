@@ -12,7 +12,7 @@ import re
 import jinja2
 from markupsafe import Markup
 
-from rankup import __version__
+from rankup import __version__, causes
 from rankup.render import tables, wording
 from rankup.render.html import charts, matrix, roster, topology
 from rankup.report import Report, name_numbers
@@ -29,6 +29,7 @@ def format_html(report: Report) -> str:
     )
     templates.filters["prose"] = _prose
     templates.globals.update(
+        catalogue={cause.id: cause for cause in causes.every()},
         charts=charts,
         matrix=matrix,
         roster=roster,

@@ -15,7 +15,7 @@ from rankup.report import Link, Report
 
 MOST_RANKS = 24
 
-_MOST_HOSTS = 6
+_MOST_HOSTS = 8
 _MOST_SUSPECTS = 6
 _PITCH = 36
 _WIDE_PITCH = 64
@@ -100,7 +100,7 @@ def draw(report: Report) -> Picture | None:
 
 
 def _choose(report: Report, host_of: dict[int, str]) -> set[int]:
-    """The ranks to draw: the suspects, their hosts, the hosts that those link to, then the first hosts."""
+    """The ranks to draw: the suspects, their hosts, and the hosts that those link to."""
     ends = [end for link in report.links if link.broken for end in (link.source, link.target)]
     blamed = sorted(wording.ranks_at_fault(report) & host_of.keys())
     suspects = list(dict.fromkeys([*ends, *blamed]))[:_MOST_SUSPECTS]
@@ -110,8 +110,9 @@ def _choose(report: Report, host_of: dict[int, str]) -> set[int]:
     near = dict.fromkeys(host_of[rank] for rank in suspects)
     pairs = [(host_of[link.source], host_of[link.target]) for link in report.links]
     linked = [host for pair in pairs if not near.keys().isdisjoint(pair) for host in pair]
+    bystanders = [] if suspects and len(members) > _MOST_HOSTS else members
     shown = set(suspects)
-    for host in list(dict.fromkeys([*near, *linked, *members]))[:_MOST_HOSTS]:
+    for host in list(dict.fromkeys([*near, *linked, *bystanders]))[:_MOST_HOSTS]:
         if len(shown.union(members[host])) <= MOST_RANKS:
             shown.update(members[host])
         elif host in near or not shown:

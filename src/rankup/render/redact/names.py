@@ -19,6 +19,7 @@ _HOST_SETTING = (
     r"|node_?(?:name|list))"
 )
 _NOT_A_SYMBOL = r"(?!plt|GLIBC|CXXABI|sha256|0x)"
+_RELAYED = r"(?: +File \"| Traceback| \[| [\w.]{1,80}Error: )"
 _HOST_SIGNS = [
     re.compile(sign)
     for sign in (
@@ -27,7 +28,9 @@ _HOST_SIGNS = [
         r"\bnccl\.([\w.-]{1,200}?)\.\d+\.log",
         rf"\[{_HOST}\]:\d+",  # c10d and Gloo
         rf"(?:to|of|at) \({_HOST}, \d{{2,5}}\)",
-        rf"\[{_HOST}:\d{{3,}}(?::\d+:\d+)?\]",  # Open MPI and UCX
+        rf"\[{_HOST}:\d{{3,}}\]",  # Open MPI
+        rf"\[{_HOST}:\d+ *:\d+(?::\d+)?\]",  # UCX
+        rf"(?m:(?:^|=)(?=[\w.-]{{1,60}}\d)(?!rank\d|python\d){_HOST}:{_RELAYED})",  # pdsh
         rf"\[{_HOST}:\d+\]:",  # torchrun's prefix, with the host as its role
         rf"(?m:\b[Hh]ost(?: +:|:) +{_HOST}\s*$)",  # torchrun's and Open MPI's summaries
         rf"\bnode '{_HOST}_\d+_\d+'",  # torch elastic
@@ -58,7 +61,8 @@ _DOMAIN = r"(?:\.[A-Za-z][A-Za-z0-9-]*){2,}"
 _ANONYMOUS = frozenset(
     """localhost localhost.localdomain root user admin host hostname node master worker server client rank
     gpu cpu cuda nccl gloo torch pytorch nvidia ray slurm mpi docker ubuntu rankup python train test main job
-    data dev app nobody none unknown the""".split()  # noqa: SIM905
+    data dev app nobody none unknown the an as at be by do if in is it no of ok on or so to up cc ib id ip
+    lo ms py sh us""".split()  # noqa: SIM905
 )
 
 
@@ -111,7 +115,7 @@ class Names:
 
     def _add(self, kind: str, name: str) -> None:
         name = name.lower()
-        if name not in self._known and name not in _ANONYMOUS and not re.fullmatch(r"\d*|[a-z]{1,2}", name):
+        if name not in self._known and name not in _ANONYMOUS and not re.fullmatch(r"\d*|[a-z]", name):
             self._known[name] = self._alias(kind, name)
 
     def _in_domain(self, short: str, domain: str) -> str:

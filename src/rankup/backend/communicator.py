@@ -3,11 +3,14 @@
 A blocking call runs in the caller's thread when nothing is queued, which saves two thread switches. Any
 other goes to a worker thread. The copies, the arithmetic and the waiting of a large collective release the
 GIL between them, so the worker and the caller's computation overlap.
+
+A future's callbacks run in the worker, and a collective that they call goes ahead of the queue. It then has
+the same place in the order whether or not the future had ended when the callback was added: DDP's PowerSGD
+hook relies on that.
 """
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import weakref
@@ -23,7 +26,6 @@ from torch.distributed import Store
 from rankup.backend.algorithms.opening import Disagreement
 from rankup.backend.algorithms.team import Team
 from rankup.backend.bootstrap.join import join
-from rankup.backend.calls import Call
 from rankup.backend.errors import AbortedError, GroupError
 from rankup.backend.health import Health
 from rankup.backend.mailbox import Mailbox
@@ -39,7 +41,6 @@ _living: weakref.WeakSet[Communicator] = weakref.WeakSet()
 
 
 class _Queued(NamedTuple):
-    number: int
     operation: Operation
     staging: Staging
     timeout: float | None
@@ -83,25 +84,18 @@ class Communicator:
         inputs, outputs = operation.inputs, operation.outputs
         staging = Staging(inputs if inputs is outputs else (*inputs, *outputs), operation.sparse)
         self._health.check()
-        with self._lock:
-            number = self.recorder.collective_enqueued(operation.call, inputs)
-            at_once = blocking and not self._running and not self._queue
-            if at_once:
-                self._running = True
-            else:
-                work = Work(outputs, functools.partial(self._block, number, operation.call))
-                self._queue.append(_Queued(number, operation, staging, timeout, work))
-                self._changed.notify_all()
-                if self._worker is None:
-                    self._worker = threading.Thread(target=self._serve, name="rankup-worker", daemon=True)
-                    self._worker.start()
-        if at_once:
-            self._run(number, operation, staging, timeout)
+        if self._in_worker():
+            self._run(operation, staging, timeout)
             return Work(outputs, None)
-        if threading.current_thread() is self._worker:
-            # A future's callback is calling, and may wait for the result. Nobody else would produce it.
-            self._drain_until(work)
-        return work
+        with self._lock:
+            if not blocking or self._running or self._queue:
+                return self._enqueue(_Queued(operation, staging, timeout, Work(outputs, self._block)))
+            self._running = True
+        try:
+            self._run(operation, staging, timeout)
+        finally:
+            self._end_turn()
+        return Work(outputs, None)
 
     def close(self, patience: float | None) -> None:
         """Give the queued collectives `patience` seconds to end, then leave the group."""
@@ -110,7 +104,7 @@ class Communicator:
                 return
             self._closed = True
             self._changed.notify_all()
-        worker = self._worker if self._worker is not threading.current_thread() else None
+        worker = None if self._in_worker() else self._worker
         if worker:
             worker.join(patience)
         self._health.fail(AbortedError(f"rankup: group {self._health.group} is closed"), tell=False)
@@ -134,36 +128,52 @@ class Communicator:
             link.close()
         self.recorder.close()
 
+    def _in_worker(self) -> bool:
+        return self._worker is not None and self._worker.ident == threading.get_ident()
+
+    def _enqueue(self, queued: _Queued) -> Work:
+        if self._closed:
+            raise AbortedError(f"rankup: group {self._health.group} is closed")
+        self.recorder.collective_queued(queued.operation.call, queued.operation.inputs)
+        self._queue.append(queued)
+        self._changed.notify_all()
+        if self._worker is None:
+            self._worker = threading.Thread(target=self._serve, name="rankup-worker", daemon=True)
+            self._worker.start()
+        return queued.work
+
     def _serve(self) -> None:
-        while self._run_next():
-            pass
+        while True:
+            with self._lock:
+                self._changed.wait_for(lambda: not self._running if self._queue else self._closed)
+                if not self._queue:
+                    return
+                self._running = True
+            self._run_queued()
+            self._end_turn()
 
-    def _drain_until(self, work: Work) -> None:
-        while not work.is_completed() and self._run_next():
-            pass
-
-    def _run_next(self) -> bool:
+    def _end_turn(self) -> None:
         with self._lock:
-            while self._running or not self._queue:
-                if self._closed and not self._queue:
-                    return False
-                self._changed.wait()
-            number, operation, staging, timeout, work = self._queue.popleft()
-            self._running = True
+            self._running = False
+            if self._queue or self._closed:
+                self._changed.notify_all()
+
+    def _run_queued(self) -> None:
+        operation, staging, timeout, work = self._queue.popleft()
+        self.recorder.collective_dequeued()
         try:
-            self._run(number, operation, staging, timeout)
+            self._run(operation, staging, timeout)
         except Exception as error:
             work.finish(error)
         else:
             work.finish()
-        return True
 
-    def _run(self, number: int, operation: Operation, staging: Staging, timeout: float | None) -> None:
+    def _run(self, operation: Operation, staging: Staging, timeout: float | None) -> None:
         team, health, call = self._team, self._health, operation.call
+        number = self.recorder.collective_started(call, operation.inputs)
         try:
             health.check()
             health.entered = number, call
-            self.recorder.started = number
             self._current_timeout = timeout or self._timeout
             team.digest, team.agreed = call.digest, False
             # An overflow to infinity is routine under loss scaling, and no cause for NumPy's warning.
@@ -186,11 +196,6 @@ class Communicator:
             what, reason = health.collective(number, call), f"{type(error).__name__}: {error}".rstrip(": ")
             health.fail(AbortedError(f"rankup: rank {self._global_rank} abandoned {what}: {reason}"))
             raise
-        finally:
-            with self._lock:
-                self._running = False
-                if self._queue or self._closed:
-                    self._changed.notify_all()
         if self._logged is not None and (call.text, algorithm) not in self._logged:
             self._logged.add((call.text, algorithm))
             log(self._global_rank, health.group, f"{call.text} uses {algorithm}")
@@ -205,12 +210,13 @@ class Communicator:
         if idle > self._current_timeout:
             raise health.timeout(self._current_timeout, number, call, awaited)
 
-    def _block(self, number: int, call: Call, work: Work, seconds: float | None) -> None:
-        if threading.current_thread() is self._worker:
-            self._drain_until(work)
-        if not work.sleep(seconds):
-            assert seconds is not None
-            raise self._health.fail(self._health.timeout(seconds, number, call, ()))
+    def _block(self, work: Work, seconds: float | None) -> None:
+        # A callback may wait for a collective that is queued behind its own.
+        while self._in_worker() and not work.is_completed():
+            self._run_queued()
+        if not work.sleep(seconds) and seconds:
+            # Only the caller's patience has run out: the collective goes on.
+            raise self._health.timeout(seconds, *self._health.entered, ())
 
 
 def _disown_all() -> None:

@@ -1,4 +1,4 @@
-"""What a group raises when the fault is not the caller's alone. After any of these the group is unusable."""
+"""What a group raises when the fault is not the caller's alone."""
 
 from torch.distributed import DistBackendError
 

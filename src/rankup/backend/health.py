@@ -17,8 +17,9 @@ from rankup.backend.errors import AbortedError, GroupError, MismatchError, PeerL
 from rankup.backend.messenger import MOST_PAYLOAD, Frame, Kind, Messenger
 from rankup.report import name_numbers
 
-_ANSWER_SECONDS = 1.0
-_STRAGGLER_SECONDS = 2.0
+_ANSWER_SECONDS = 3.0
+_STRAGGLER_SECONDS = 5.0
+_LAST_WORDS_SECONDS = 1.0
 # A rank that ends without a word may have done its part, with the rest of the opening still on its way.
 _GRACE_SECONDS = 1.0
 _MOST_CALLS_NAMED = 8
@@ -94,7 +95,7 @@ class Health:
     def await_last_words(self, peer: int) -> None:
         """A peer whose collectives link has ended may have told why on the other."""
         with self._changed:
-            self._changed.wait_for(lambda: self.fault or peer in self.gone, _ANSWER_SECONDS)
+            self._changed.wait_for(lambda: self.fault or peer in self.gone, _LAST_WORDS_SECONDS)
 
     def mismatch(self) -> MismatchError:
         """Ask every rank what it called."""

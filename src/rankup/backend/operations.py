@@ -183,7 +183,7 @@ def reduce_scatter(pairs: Sequence[tuple[Tensor, Parts]], op: Any, rank: int, ra
             out = staging.writes(tensor)
             inputs = [reduction.scaled(view) for view in parts.views(staging.reads)]
             # The output may lie inside the input, where it could overwrite what is yet to be sent.
-            result = memoryview(bytearray(len(out))) if _overlap([tensor], parts.tensors) else out
+            result = memoryview(bytearray(len(out))) if overlap([tensor], parts.tensors) else out
             algorithms.append(scatter_sums(team, inputs, result, reduction.combine))
             if result is not out:
                 out[:] = result
@@ -225,7 +225,7 @@ def all_to_all(outputs: Parts, inputs: Parts) -> Operation:
 
     def run(team: Team, staging: Staging) -> str:
         sent = inputs.views(staging.reads)
-        if _overlap(outputs.tensors, inputs.tensors):
+        if overlap(outputs.tensors, inputs.tensors):
             sent = [memoryview(bytes(view)) for view in sent]
         return transpose_bytes(team, sent, outputs.views(staging.writes))
 
@@ -234,10 +234,6 @@ def all_to_all(outputs: Parts, inputs: Parts) -> Operation:
     text = f"all_to_all({dtype}, sending {inputs.counts}, expecting {outputs.counts})"
     call = Call("all_to_all", call_of("all_to_all", (), dtype).digest, text)
     return Operation(call, inputs.tensors, outputs.tensors, run)
-
-
-def _overlap(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
-    return any(overlap(output, tensor) for output in outputs for tensor in inputs)
 
 
 def _coalesced(name: str, pairs: Sequence[object]) -> str:

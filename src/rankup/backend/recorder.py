@@ -41,19 +41,31 @@ class Recorder:
     def __init__(self, name: str, rank: int, ranks: Sequence[int]) -> None:
         self.name = name
         self.description = ""
-        self.enqueued = self.started = self.completed = 0
+        self.started = self.completed = 0
         self._rank = rank
         self._ranks = list(ranks)
         self._entries: deque[_Entry] = deque(maxlen=_KEPT)
+        self._queued: deque[_Entry] = deque()
         self._open_messages: set[int] = set()
         _recorders[id(self)] = self
 
-    def collective_enqueued(self, call: Call, inputs: Sequence[torch.Tensor]) -> int:
+    def collective_queued(self, call: Call, inputs: Sequence[torch.Tensor]) -> None:
+        """It gets its number when it starts, since a callback's collective may yet go ahead of it."""
+        self._queued.append((0, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()))
+
+    def collective_dequeued(self) -> None:
+        self._queued.popleft()
+
+    def collective_started(self, call: Call, inputs: Sequence[torch.Tensor]) -> int:
         """Return its number, which counts from 1."""
-        number = self.enqueued + 1
+        number = self.started + 1
         self._entries.append((number, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()))
-        self.enqueued = number
+        self.started = number
         return number
+
+    @property
+    def enqueued(self) -> int:
+        return self.started + len(self._queued)
 
     def message_posted(self, number: int, call: Call, tensor: torch.Tensor, peer: int | None) -> None:
         arrow = "->" if call.name == "send" else "<-"
@@ -78,8 +90,13 @@ class Recorder:
         }
 
     def entries(self) -> list[dict[str, Any]]:
+        while True:
+            started, begun, queued = self.started, self._entries.copy(), self._queued.copy()
+            if started == self.started:
+                break
+        waiting = [(started + place, *entry[1:]) for place, entry in enumerate(queued, 1)]
         found = []
-        for collective, message, name, inputs, created in self._entries.copy():
+        for collective, message, name, inputs, created in (*begun, *waiting):
             retired = message not in self._open_messages if message else collective <= self.completed
             dtypes = [str(dtype).removeprefix("torch.") for _, dtype in inputs]
             found.append(
@@ -107,6 +124,5 @@ def dump(with_entries: bool) -> dict[str, Any]:
         "pg_status": {recorder.name: recorder.status() for recorder in recorders},
     }
     if with_entries:
-        entries = [entry for recorder in recorders for entry in recorder.entries()]
-        state["entries"] = sorted(entries, key=lambda entry: entry["time_created_ns"])
+        state["entries"] = [entry for recorder in recorders for entry in recorder.entries()]
     return state

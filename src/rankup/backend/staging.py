@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # Not `Tensor.numpy()`: that makes the storage unresizable for good, and FSDP frees memory by resizing it.
 _Anywhere = ctypes.c_ubyte * (1 << 48)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FREED = "rankup cannot communicate a tensor whose storage was freed"
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -25,16 +26,23 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     if not size:
         return memoryview(bytearray())
     if not address:
-        raise ValueError("rankup cannot communicate a tensor whose storage was freed")
+        raise ValueError(_FREED)
     memory = _Anywhere.from_address(address)
     memory.owner = tensor  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")[:size]
 
 
-def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors that are used where they lie have bytes in common."""
-    start, other = first.data_ptr(), second.data_ptr()
-    return start < other + second.nbytes and other < start + first.nbytes
+def overlap(outputs: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor]) -> bool:
+    """Whether an output and an input, if used where they lie, have bytes in common."""
+    spans = [
+        (t.data_ptr(), t.nbytes, side) for side, tensors in enumerate((outputs, inputs)) for t in tensors
+    ]
+    reach = [0, 0]
+    for start, size, side in sorted(spans):
+        if size and start < reach[1 - side]:
+            return True
+        reach[side] = max(reach[side], start + size)
+    return False
 
 
 class Staging:
@@ -47,13 +55,15 @@ class Staging:
         self._results: list[tuple[torch.Tensor, torch.Tensor]] = []
         for tensor in tensors:
             if tensor.layout is not torch.strided and not sparse:
-                raise ValueError(f"rankup supports {tensor.layout} only as sparse COO, in all_reduce")
+                raise ValueError("rankup supports sparse tensors only in the COO layout, in all_reduce")
             if not tensor.is_cpu and tensor.device not in self.devices:
                 if not tensor.is_cuda:
                     raise ValueError(f"rankup supports CPU and CUDA tensors, not {tensor.device}")
                 from rankup.backend.cuda import DeviceCopier
 
                 self.devices[tensor.device] = DeviceCopier(tensor.device)
+            if not sparse and not tensor.data_ptr() and type(tensor) in _PLAIN and tensor.numel():
+                raise ValueError(_FREED)
 
     def reads(self, tensor: torch.Tensor) -> memoryview:
         return bytes_of(tensor if _is_flat(tensor) else self._copy(tensor, read=True, write=False))

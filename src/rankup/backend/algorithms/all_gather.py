@@ -18,10 +18,11 @@ def all_gather(team: Team, own: memoryview, parts: Sequence[memoryview]) -> str:
         ):
             part[:] = gathered
         return opening.name(team)
-    opening.agree(team)
     parts[team.rank][:] = own
     if len(team.hosts) == 1:
-        team.run(patterns.direct_all_gather(team, range(team.size), parts))
+        opening.agree_and_run(team, patterns.direct_all_gather(team, range(team.size), parts))
         return "direct"
-    team.run(patterns.ring_all_gather(team, team.order, [parts[member] for member in team.order]))
+    opening.agree_and_run(
+        team, patterns.ring_all_gather(team, team.order, [parts[member] for member in team.order])
+    )
     return "ring"

@@ -63,7 +63,11 @@ def agree_and_run(team: Team, transfers: list[Transfer]) -> None:
     """
     if team.size == 2 and not team.agreed:
         (link,) = team.links.values()
-        transfers = [Send(link, memoryview(team.digest)), _Checked(link, DIGEST_BYTES, team.digest), *transfers]
+        transfers = [
+            Send(link, memoryview(team.digest)),
+            _Checked(link, DIGEST_BYTES, team.digest),
+            *transfers,
+        ]
         team.agreed = True
     agree(team)
     team.run(transfers)

@@ -19,13 +19,14 @@ def reduce_scatter(team: Team, parts: Sequence[memoryview], out: memoryview, com
     if sum(sizes) <= opening.SMALL:
         out[:] = cut(opening.carry(team, b"".join(parts), combine), sizes)[team.rank]
         return opening.name(team)
-    opening.agree(team)
     if len(team.hosts) == 1 or team.size == 2:
-        team.run(patterns.direct_reduce_scatter(team, range(team.size), parts, out, combine))
+        opening.agree_and_run(
+            team, patterns.direct_reduce_scatter(team, range(team.size), parts, out, combine)
+        )
         return "direct"
     for block in blocks(max(sizes), _SCRATCH // team.size):
         pieces = [parts[member][block] for member in team.order]
         sums = cut(team.scratch(_SCRATCH), map(len, pieces))
         sums[team.order.index(team.rank)] = out[block]
-        team.run(patterns.ring_reduce_scatter(team, team.order, pieces, sums, combine))
+        opening.agree_and_run(team, patterns.ring_reduce_scatter(team, team.order, pieces, sums, combine))
     return "ring"

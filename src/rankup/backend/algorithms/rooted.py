@@ -23,11 +23,10 @@ def broadcast(team: Team, data: memoryview, root: int) -> str:
         else:
             data[:] = opening.carry(team, bytes(len(data)), opening.merge)
         return opening.name(team)
-    opening.agree(team)
     name, parent, children = _place(team, root, len(data))
     receive = None if parent is None else Receive(team.links[parent], data)
     sends: list[Transfer] = [Send(team.links[child], data, after=receive) for child in children]
-    team.run([receive, *sends] if receive else sends)
+    opening.agree_and_run(team, [receive, *sends] if receive else sends)
     return name
 
 
@@ -38,7 +37,6 @@ def reduce(team: Team, data: memoryview, root: int, combine: Combine) -> str:
         if team.rank == root:
             data[:] = result
         return opening.name(team)
-    opening.agree(team)
     name, parent, children = _place(team, root, len(data))
     for block in blocks(len(data), _BLOCK):
         total, previous = data[block], None
@@ -50,27 +48,25 @@ def reduce(team: Team, data: memoryview, root: int, combine: Combine) -> str:
             total = out
         if parent is not None:
             transfers.append(Send(team.links[parent], total, after=previous))
-        team.run(transfers)
+        opening.agree_and_run(team, transfers)
     return name
 
 
 def gather(team: Team, own: memoryview, parts: Sequence[memoryview], root: int) -> str:
-    opening.agree(team)
     if team.rank == root:
         parts[root][:] = own
-        team.run([Receive(team.links[peer], parts[peer]) for peer in team.peers])
+        opening.agree_and_run(team, [Receive(team.links[peer], parts[peer]) for peer in team.peers])
     else:
-        team.run([Send(team.links[root], own)])
+        opening.agree_and_run(team, [Send(team.links[root], own)])
     return "direct"
 
 
 def scatter(team: Team, parts: Sequence[memoryview], own: memoryview, root: int) -> str:
-    opening.agree(team)
     if team.rank == root:
-        team.run([Send(team.links[peer], parts[peer]) for peer in team.peers])
+        opening.agree_and_run(team, [Send(team.links[peer], parts[peer]) for peer in team.peers])
         own[:] = parts[root]
     else:
-        team.run([Receive(team.links[root], own)])
+        opening.agree_and_run(team, [Receive(team.links[root], own)])
     return "direct"
 
 

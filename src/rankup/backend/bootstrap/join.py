@@ -11,7 +11,7 @@ import socket
 import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rankup.backend.bootstrap import addresses, roster
@@ -47,18 +47,21 @@ def join(
     store: Store, rank: int, ranks: Sequence[int], group: str, timeout: float, settings: Settings
 ) -> Connections:
     """Connect to the other members of a group. This process is the global rank `ranks[rank]`."""
+    card = _card(ranks[rank], len(ranks))
     if len(ranks) == 1:
-        return Connections((_card(ranks[0], (), 0, "", False),), {}, {}, (0,))
+        return Connections((card,), {}, {}, (0,))
     _make_room_for_descriptors(len(ranks))
-    own_addresses = addresses.own_addresses(settings.interfaces)
-    doorbell = f"rankup-{secrets.token_hex(16)}"
     patience = min(timeout, _DIAL_SECONDS + len(ranks) / 10)
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(_listen_on_tcp())]
+        card = replace(
+            card, addresses=addresses.own_addresses(settings.interfaces), port=listeners[0].getsockname()[1]
+        )
         if settings.shared_memory:
             with contextlib.suppress(OSError):
+                doorbell = f"rankup-{card.nonce}"
                 listeners.append(stack.enter_context(_listen_on_unix(doorbell)))
-        card = _card(ranks[rank], own_addresses, listeners[0].getsockname()[1], doorbell, len(listeners) > 1)
+                card = replace(card, doorbell=doorbell)
         members = roster.gather(store, card, ranks, group, timeout)
         try:
             # In a thread of its own, since the caller's may already run an event loop, as in a notebook.
@@ -79,12 +82,9 @@ def join(
     return Connections(members.cards, collectives, messages, leaders)
 
 
-def _card(rank: int, own_addresses: tuple[str, ...], port: int, doorbell: str, shares_memory: bool) -> Card:
+def _card(rank: int, size: int) -> Card:
     pid = os.getpid()
-    process, network = f"{_PROCESS}/{pid}", addresses.network_identity()
-    return Card(
-        rank, socket.gethostname(), pid, process, network, own_addresses, port, doorbell, shares_memory
-    )
+    return Card(rank, size, socket.gethostname(), pid, f"{_PROCESS}/{pid}", addresses.network_identity())
 
 
 def _listen_on_tcp() -> socket.socket:

@@ -25,6 +25,7 @@ from rankup.backend.settings import Settings
 from rankup.backend.transport import shm
 from rankup.backend.transport.link import Link
 from rankup.backend.transport.tcp import TcpLink
+from rankup.wire import relay
 
 COLLECTIVES, MESSAGES = CHANNELS = (0, 1)
 # Shared memory that a rank writes to, in each group.
@@ -60,6 +61,7 @@ class Mesh:
         self._settings = settings
         self._patience = patience
         self._neighbours = sum(card.network == self._own.network for card in roster.cards) - 1
+        self._chosen: set[socket.socket] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         peers = [peer for peer in range(len(roster.cards)) if peer != rank]
         self._wanted = {(peer, channel): _Wanted(peer, channel) for peer in peers for channel in CHANNELS}
@@ -82,9 +84,8 @@ class Mesh:
                     raise self._unreachable(wanted)
                 links[wanted.channel][wanted.peer] = wanted.link
         except BaseException:
-            for wanted in self._wanted.values():
-                if wanted.link:
-                    wanted.link.close()
+            for connection in self._chosen:
+                connection.close()
             raise
         return links
 
@@ -97,7 +98,7 @@ class Mesh:
     async def _search(self, wanted: _Wanted) -> None:
         card = self._roster.cards[wanted.peer]
         decides = self._rank < wanted.peer
-        if decides and self._own.shares_memory and card.shares_memory:
+        if decides and self._own.doorbell and card.doorbell:
             await self._share_memory(wanted)
         wanted.memory_tried.set()
         if wanted.link:
@@ -107,14 +108,14 @@ class Mesh:
         for index, address in enumerate(addresses.candidates(self._own, card, self._settings.interfaces)):
             delay = 0.0 if address == known else _HEAD_START * (2 * bool(index) + (not decides))
             attempts.append(self._spawn(self._dial(wanted, address, delay)))
-        if _relay_is_available():
+        if relay.available():
             attempts.append(self._spawn(self._use_relay(wanted, 0.0 if known == _RELAYED else _RELAY_AFTER)))
         await wanted.found.wait()
         for attempt in attempts:
             attempt.cancel()
 
     async def _share_memory(self, wanted: _Wanted) -> None:
-        with contextlib.suppress(OSError), self._attempt(socket.socket(socket.AF_UNIX), wanted) as connection:
+        with contextlib.suppress(OSError), self._attempt(socket.socket(socket.AF_UNIX)) as connection:
             connection.connect(f"\0{self._roster.cards[wanted.peer].doorbell}")
             handshake.require_same_user(connection)
             await self._greet(connection, wanted)
@@ -129,7 +130,7 @@ class Mesh:
         await asyncio.sleep(delay)
         while not wanted.link:
             try:
-                with self._attempt(socket.socket(family), wanted) as connection:
+                with self._attempt(socket.socket(family)) as connection:
                     wanted.attempts[target] = "no answer"
                     await asyncio.get_running_loop().sock_connect(connection, (address, port))
                     wanted.attempts[target] = "connected, but large packets got no answer"
@@ -146,7 +147,7 @@ class Mesh:
         wanted.attempts["the relay"] = "no answer"
         try:
             relayed = await asyncio.wrap_future(_connect_through_relay(pair, self._patience))
-            with self._attempt(relayed, wanted) as connection:
+            with self._attempt(relayed) as connection:
                 if self._rank == low:
                     await self._greet(connection, wanted)
                 else:
@@ -168,7 +169,7 @@ class Mesh:
                 self._spawn(self._admit(connection))
 
     async def _admit(self, connection: socket.socket) -> None:
-        with contextlib.suppress(OSError, asyncio.TimeoutError), self._attempt(connection, None):
+        with contextlib.suppress(OSError, asyncio.TimeoutError), self._attempt(connection):
             local = connection.family == socket.AF_UNIX
             if local:
                 handshake.require_same_user(connection)
@@ -197,18 +198,18 @@ class Mesh:
         else:
             await handshake.confirmation(link.connection)
         wanted.link = link
+        self._chosen.add(link.connection)
         wanted.found.set()
         _known_ways[self._roster.cards[wanted.peer].process] = way
 
     @contextlib.contextmanager
-    def _attempt(self, connection: socket.socket, wanted: _Wanted | None) -> Iterator[socket.socket]:
+    def _attempt(self, connection: socket.socket) -> Iterator[socket.socket]:
         """Closes `connection` at the end, unless it has become a link."""
         connection.setblocking(False)
         try:
             yield connection
         finally:
-            links = [each.link for each in ([wanted] if wanted else self._wanted.values())]
-            if not any(link and link.connection is connection for link in links):
+            if connection not in self._chosen:
                 connection.close()
 
     def _unreachable(self, wanted: _Wanted) -> UnreachableError:
@@ -220,16 +221,8 @@ class Mesh:
         )
 
 
-def _relay_is_available() -> bool:
-    from rankup.wire import relay
-
-    return relay.available()
-
-
 def _connect_through_relay(pair: str, timeout: float) -> Future[socket.socket]:
     """The relay's client blocks, so it gets a thread: one that nobody waits for if a direct link wins."""
-    from rankup.wire import relay
-
     result: Future[socket.socket] = Future()
     result.set_running_or_notify_cancel()
 

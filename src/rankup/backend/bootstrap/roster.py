@@ -12,11 +12,11 @@ import json
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rankup import records
-from rankup.backend.errors import GroupError, PeerTimeoutError, rebuild
+from rankup.backend.errors import GroupError, MismatchError, PeerTimeoutError, rebuild
 from rankup.report import name_numbers
 
 if TYPE_CHECKING:
@@ -30,14 +30,15 @@ class Card:
     """How to reach one rank. `network` is equal for ranks that share a loopback interface."""
 
     rank: int  # Global.
+    group_size: int
     host: str
     pid: int
     process: str
     network: str
-    addresses: tuple[str, ...]
-    port: int
-    doorbell: str  # The name of its abstract Unix socket: new for each group.
-    shares_memory: bool
+    addresses: tuple[str, ...] = ()
+    port: int = 0
+    doorbell: str = ""  # The name of its abstract Unix socket, if it offers to share memory.
+    nonce: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,11 @@ def gather(store: Store, card: Card, ranks: Sequence[int], group: str, timeout: 
             cards = tuple(records.decode(Card, json.loads(data)) for data in store.multi_get(keys))
             roster = Roster(current, secrets.token_hex(32), cards)
             store.set(f"{current}/roster", json.dumps(records.encode(roster)))
-            return roster
+            return _consistent(roster, group)
         if store.check([f"{current}/roster"]):
             roster = records.decode(Roster, json.loads(store.get(f"{current}/roster")))
             if card in roster.cards:
-                return roster
+                return _consistent(roster, group)
     # Without a live round, nothing is known of the others but that its leader has not opened one.
     live = current and not store.check([f"{current}/roster"])
     absent = [rank for rank in ranks if not store.check([f"{current}/{rank}"])] if live else []
@@ -76,6 +77,16 @@ def gather(store: Store, card: Card, ranks: Sequence[int], group: str, timeout: 
         f"rankup: timed out after {timeout:g} s in the start of group {group}: "
         f"{name_numbers('rank', absent or ranks[:1])} did not join"
     )
+
+
+def _consistent(roster: Roster, group: str) -> Roster:
+    believers: dict[int, list[int]] = {}
+    for card in roster.cards:
+        believers.setdefault(card.group_size, []).append(card.rank)
+    if len(believers) > 1:
+        parts = [f"{name_numbers('rank', ranks)} gave {size}" for size, ranks in believers.items()]
+        raise MismatchError(f"rankup: ranks disagree on the size of group {group}: {'; '.join(parts)}")
+    return roster
 
 
 def post_failure(store: Store, roster: Roster, error: GroupError) -> None:

@@ -17,6 +17,14 @@ class TcpLink(Link):
         super().__init__(peer, connection, PIECE, description)
         with contextlib.suppress(OSError):  # The relay's end may be a Unix socket.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Cloud firewalls forget a connection that is idle for minutes. These probes take an hour to give up.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in (
+                (socket.TCP_KEEPIDLE, 60),
+                (socket.TCP_KEEPINTVL, 30),
+                (socket.TCP_KEEPCNT, 120),
+            ):
+                connection.setsockopt(socket.IPPROTO_TCP, option, value)
         self._landing = memoryview(b"")
         self._landed = 0
 

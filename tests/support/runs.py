@@ -14,9 +14,10 @@ class Runs:
     def __init__(self, start, folder):
         self._start, self._folder, self._reports = start, folder, {}
 
-    def node(self, *words, **options):
+    def node(self, *words, under=(), **options):
+        """`under` is a command that starts rankup, such as srun."""
         path = self._folder / f"report{len(self._reports)}.json"
-        process = self._start(*RANKUP, "run", f"--report={path}", *words, **options)
+        process = self._start(*under, *RANKUP, "run", f"--report={path}", *words, **options)
         self._reports[process] = path
         return process
 

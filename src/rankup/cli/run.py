@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
-from rankup.launch import choose, flags
+from rankup.launch import choose, flags, mpirun
 from rankup.render.files import write_report
 from rankup.render.wording import inert_lines
 from rankup.report import Report
@@ -65,6 +67,8 @@ def main(argv: list[str]) -> int:
         words = argv[argv.index("--") + 1 :]
         if unknown_flags or not words:
             raise UsageError(f"unknown option {unknown_flags[0]}" if unknown_flags else "no command after --")
+        if inside_out := mpirun.with_rankup_inside(words, argv[: argv.index("--")]):
+            _become(inside_out)
         launcher = choose.for_command(args, words)
     else:
         if bare := [flag for flag in unknown_flags if "=" not in flag]:
@@ -80,17 +84,24 @@ def main(argv: list[str]) -> int:
     from rankup.run.job import Job, Options
     from rankup.run.judge import Patience
 
-    def publish(report: Report, folder: Path | None) -> None:
+    def publish(report: Report, folder: Path | None, show: bool) -> None:
         if folder:
             with contextlib.suppress(OSError):
                 write_report(report, folder / "report.json")
-        deliver(report, args, stream=sys.stderr, show=report.status != "ok")
+        deliver(report, args, stream=sys.stderr, show=show and report.status != "ok")
 
     patience = Patience(args.stall_after, args.kill_after)
     options = Options(
         patience, not args.no_fix, not args.no_check, args.backend, args.min_busbw, args.run_dir
     )
     return Job(launcher, options, say, publish).run()
+
+
+def _become(argv: list[str]) -> NoReturn:
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        raise UsageError(f"cannot start {argv[0]}: {error.strerror}") from None
 
 
 def say(text: str) -> None:

@@ -4,18 +4,48 @@ from __future__ import annotations
 
 import argparse
 import shutil
+from dataclasses import replace
 
 from rankup.errors import UsageError
+from rankup.launch import flags, mpirun, torchrun, words
+from rankup.launch.accelerate import Accelerate
+from rankup.launch.deepspeed import DeepSpeed
 from rankup.launch.launcher import Launcher
-from rankup.launch.layout import find_layout
-from rankup.launch.torchrun import Torchrun
+from rankup.launch.layout import find_layout, scheduled_task
+from rankup.launch.spawning import SpawningCommand
+from rankup.launch.task import ScheduledRank
+from rankup.wire.layout import Layout
 
 
 def for_script(args: argparse.Namespace, unknown_flags: list[str], script: list[str]) -> Launcher:
-    return Torchrun(args, unknown_flags, script, find_layout(args, script[0]))
+    torchrun.require_script(args, script[0])
+    layout, task = find_layout(args, script[0]), scheduled_task(args)
+    if task and task.scheduler != "Kubernetes" and layout.nproc == 1:
+        return ScheduledRank(torchrun.as_one_rank(args, script), layout, task)
+    launcher = torchrun.Torchrun(
+        torchrun.installed(), args, [*unknown_flags, *script], layout, placed=bool(task)
+    )
+    launcher.shares_output = bool(task and task.scheduler != "Kubernetes")
+    return launcher
 
 
 def for_command(args: argparse.Namespace, argv: list[str]) -> Launcher:
     if not shutil.which(argv[0]):
         raise UsageError(f"{argv[0]}: no such program. For a Python script, leave out the --.")
-    return Launcher(argv, find_layout(args))
+    name, options_at = words.program(argv)
+    # These launchers have flags of their own for the layout.
+    own = Layout(join_timeout=args.join_timeout or Layout.join_timeout)
+    if name == "accelerate" and argv[1:2] == ["launch"]:
+        return Accelerate(argv, 2, own)
+    if name in ("accelerate-launch", "accelerate.commands.launch"):
+        return Accelerate(argv, options_at, own)
+    if name in ("deepspeed", "deepspeed.launcher.runner"):
+        return DeepSpeed(argv, options_at, own)
+    if name in ("torchrun", "torch.distributed.run"):
+        return torchrun.from_command(argv, options_at, args.join_timeout)
+    if mpirun.is_mpirun(argv):
+        return mpirun.Mpirun(argv, own)
+    task = scheduled_task(args)
+    if task and task.scheduler != "Kubernetes" and not flags.setting(args, "nproc_per_node"):
+        return ScheduledRank(argv, replace(find_layout(args), nproc=1), task)
+    return SpawningCommand(args, argv)

@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 from rankup.errors import UsageError
+from rankup.host import gpus
 from rankup.wire.layout import Layout, split_address
 
 STATIC_PORT, C10D_PORT = 29500, 29400
@@ -74,9 +75,13 @@ def setting(args: argparse.Namespace, name: str, default: str = "") -> str:
     return "1" if value is True else str(value)
 
 
+def is_on(args: argparse.Namespace, switch: str) -> bool:
+    return setting(args, switch, "0") != "0"
+
+
 def names_layout(args: argparse.Namespace) -> bool:
     """Whether the user placed the nodes by hand, so that a scheduler's variables do not count."""
-    return any(setting(args, name) for name in ("nnodes", "rdzv_endpoint")) or _is_standalone(args)
+    return any(setting(args, name) for name in ("nnodes", "rdzv_endpoint")) or is_on(args, "standalone")
 
 
 def read_layout(args: argparse.Namespace, script: str = "") -> Layout:
@@ -92,7 +97,7 @@ def read_layout(args: argparse.Namespace, script: str = "") -> Layout:
         "job_id": "" if job_id == "none" else job_id[:200],
         "script": os.path.basename(script)[:200],
     }
-    if _is_standalone(args) or backend not in ("static", "c10d") or conf.get("store_type") == "file":
+    if is_on(args, "standalone") or backend not in ("static", "c10d") or conf.get("store_type") == "file":
         # Nodes that meet through etcd or a file have no master port, so each is watched on its own.
         return Layout(**common)
     if backend == "c10d":
@@ -124,8 +129,6 @@ def count_ranks(nproc_per_node: str) -> int:
     cpus = os.cpu_count() or 1
     if nproc_per_node == "cpu":
         return cpus
-    from rankup.host import gpus
-
     # torch counts other makers' devices itself, and its count is the one that starts the ranks.
     return gpus.visible_count() or (cpus if nproc_per_node == "auto" else 1)
 
@@ -143,10 +146,6 @@ def seconds(text: str) -> float:
     if not (value > 0 and math.isfinite(value)):
         raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text}")
     return value
-
-
-def _is_standalone(args: argparse.Namespace) -> bool:
-    return setting(args, "standalone", "0") != "0"
 
 
 def _add_flag(parser: argparse._ActionsContainer, name: str, **options: Any) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
+from typing import Literal
 
 from rankup.wire.layout import Layout
 
@@ -12,8 +14,6 @@ class Placement:
     """What the roll call and the preflight settled for this node."""
 
     node_rank: int
-    first_rank: int
-    world_size: int
     # Where this node finds the store, or hosts it. It is the master port unless a repair moved it.
     store_port: int
     # Whether nothing but the master port can be reached.
@@ -27,12 +27,18 @@ class Command:
 
 
 class Launcher:
-    """Any command, run as it is. An adapter overrides what it knows better."""
+    """A command that starts ranks. An adapter overrides what it knows better."""
 
-    # Whether the command is torchrun, whose children are the ranks and whose own errors are echoes.
-    is_torchrun = False
-    # Whether to probe torch.distributed before the job.
+    # Unless it is "somewhere", the command ends with the first rank that fails, so rankup need not wait.
+    ranks_are: Literal["its children", "itself", "somewhere"] = "somewhere"
+    # Whether the command is no rank, even if a scheduler gave it a rank's variables.
+    is_agent = False
+    # Whether all nodes write to one place, as under srun, where one of them speaks for all.
+    shares_output = False
+    # Whether to probe torch.distributed before the job, with which interpreter, and on which GPUs.
     uses_torch = True
+    python = sys.executable
+    gpus = ""
     # The signals that the command passes on to its ranks, leaving them time to act.
     forwards: frozenset[int] = frozenset()
     # Seconds from a signal to SIGKILL.
@@ -42,4 +48,4 @@ class Launcher:
         self.argv, self.layout = argv, layout
 
     def command(self, placement: Placement) -> Command:
-        return Command(self.argv)
+        raise NotImplementedError

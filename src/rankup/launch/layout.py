@@ -1,12 +1,37 @@
-"""Where a node learns the shape of its job."""
+"""Where a node learns the shape of its job: from its flags, else from the scheduler that started it."""
 
 from __future__ import annotations
 
 import argparse
+import os
+from dataclasses import replace
 
+from rankup.host import gpus
 from rankup.launch import flags
+from rankup.launch.schedulers import Task, find_task, master_of
 from rankup.wire.layout import Layout
 
 
+def scheduled_task(args: argparse.Namespace) -> Task | None:
+    return None if flags.names_layout(args) else find_task()
+
+
 def find_layout(args: argparse.Namespace, script: str = "") -> Layout:
-    return flags.read_layout(args, script)
+    layout, task = flags.read_layout(args, script), scheduled_task(args)
+    if task is None:
+        return layout
+    env, visible = os.environ, gpus.visible_count()
+    # A task that has a host to itself starts a rank for each GPU.
+    fitting = env.get("NPROC_PER_NODE") or str(max(visible, 1) if task.local_count == 1 else 1)
+    port = flags.setting(args, "master_port", env.get("MASTER_PORT", str(task.port)))
+    return replace(
+        layout,
+        nnodes=task.count,
+        node_rank=task.index,
+        nproc=flags.count_ranks(flags.setting(args, "nproc_per_node", fitting)),
+        # A task that is bound to one GPU sees it as number 0.
+        first_local_rank=0 if visible == 1 else task.local_index,
+        master_addr=master_of(task, flags.setting(args, "master_addr", env.get("MASTER_ADDR", ""))),
+        master_port=flags.whole_number("MASTER_PORT", port),
+        job_id=layout.job_id or task.job_id,
+    )

@@ -1,4 +1,4 @@
-"""`rankup run SCRIPT`: the installed torchrun, with the flags that the user gave."""
+"""torchrun itself, with the flags that the user gave."""
 
 from __future__ import annotations
 
@@ -10,25 +10,33 @@ import signal
 import sys
 
 from rankup.errors import UsageError
-from rankup.launch import flags
+from rankup.launch import flags, words
 from rankup.launch.launcher import Command, Launcher, Placement
 from rankup.wire.layout import Layout, join_address
 
+# Not `-m`, which would put the working folder on torchrun's own import path.
+_MAIN = (
+    "import sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'torchrun'; "
+    "from torch.distributed.run import main; main()"
+)
+
 
 class Torchrun(Launcher):
-    is_torchrun = True
+    ranks_are = "its children"
+    is_agent = True
 
     def __init__(
-        self, args: argparse.Namespace, unknown_flags: list[str], script: list[str], layout: Layout
+        self,
+        program: list[str],
+        args: argparse.Namespace,
+        rest: list[str],
+        layout: Layout,
+        placed: bool = False,
     ) -> None:
-        """`unknown_flags` may be those of a newer torchrun."""
-        super().__init__(script, layout)
-        if not importlib.util.find_spec("torch"):
-            raise UsageError(
-                "torch is not installed: install the build that fits your CUDA, or rankup[torch]"
-            )
-        _require_script(args, script[0])
-        self._args, self._unknown_flags = args, unknown_flags
+        """`rest` follows the flags in `args`. `placed`: `layout` is a scheduler's, and not in the flags."""
+        super().__init__(rest, layout)
+        self._program, self._args, self._placed = program, args, placed
+        self.python = os.environ.get("PYTHON_EXEC") or words.interpreter(program[0])
         names = flags.setting(args, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT").split(",")
         self.forwards = frozenset(getattr(signal, name.strip(), 0) for name in names)
         waits = flags.setting(
@@ -39,29 +47,55 @@ class Torchrun(Launcher):
 
     def command(self, placement: Placement) -> Command:
         layout, changes = self.layout, dict[str, object]()
-        if placement.one_port and layout.node_rank is None and not layout.spare_nodes:
-            # c10d rendezvous opens a second store on a random port. The roll call has done its work.
-            changes.update(rdzv_backend="static", node_rank=placement.node_rank, rdzv_conf="")
+        dynamic = layout.node_rank is None
+        # c10d rendezvous opens a second store, on a random port. The roll call has done its work.
+        if self._placed or (dynamic and placement.one_port and not layout.spare_nodes):
+            changes.update(rdzv_backend="static", rdzv_conf="", node_rank=placement.node_rank)
+            changes.update(nnodes=layout.nnodes, nproc_per_node=layout.nproc)
         if changes or placement.store_port != layout.master_port:
             changes.update(rdzv_endpoint=join_address(layout.master_addr, placement.store_port))
-        if layout.node_rank is None and layout.max_nodes > 1 and "rdzv_backend" not in changes:
+        if dynamic and layout.max_nodes > 1 and "rdzv_backend" not in changes:
             # The node that led the roll call has the port, so it must host the store.
             conf = flags.setting(self._args, "rdzv_conf")
             changes.update(rdzv_conf=f"{conf}{',' * bool(conf)}is_host={int(placement.node_rank == 0)}")
-        options = [*self._unknown_flags, *flags.torchrun_arguments(self._args, **changes)]
-        return Command([sys.executable, "-c", _MAIN, *options, *self.argv])
+        return Command([*self._program, *flags.torchrun_arguments(self._args, **changes), *self.argv])
 
 
-# Not `-m`, which would put the working folder on torchrun's own import path.
-_MAIN = (
-    "import sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'torchrun'; "
-    "from torch.distributed.run import main; main()"
-)
+def installed() -> list[str]:
+    """The torchrun of the interpreter that runs rankup."""
+    if not importlib.util.find_spec("torch"):
+        raise UsageError("torch is not installed: install the build that fits your CUDA, or the torch extra")
+    return [sys.executable, "-c", _MAIN]
 
 
-def _require_script(args: argparse.Namespace, script: str) -> None:
-    if flags.setting(args, "no_python", "0") != "0":
+def from_command(argv: list[str], options_at: int, join_timeout: float | None) -> Torchrun:
+    """For `rankup run -- torchrun ...`."""
+    parser = argparse.ArgumentParser(prog="torchrun", add_help=False)
+    flags.add_layout_options(parser)
+    flags.add_passing_options(parser)
+    parser.add_argument("script", nargs=argparse.REMAINDER)
+    args, unknown_flags = parser.parse_known_args(
+        argv[options_at:], argparse.Namespace(join_timeout=join_timeout)
+    )
+    layout = flags.read_layout(args, args.script[0] if args.script else "")
+    return Torchrun(argv[:options_at], args, [*unknown_flags, *args.script], layout)
+
+
+def as_one_rank(args: argparse.Namespace, script: list[str]) -> list[str]:
+    """The command that torchrun would start each rank with."""
+    if flags.is_on(args, "no_python"):
+        return script
+    return [
+        os.environ.get("PYTHON_EXEC", sys.executable),
+        "-u",
+        *["-m"] * flags.is_on(args, "module"),
+        *script,
+    ]
+
+
+def require_script(args: argparse.Namespace, script: str) -> None:
+    if flags.is_on(args, "no_python"):
         if not shutil.which(script):
             raise UsageError(f"{script}: no such program")
-    elif flags.setting(args, "module", "0") == "0" and not os.path.exists(script):
+    elif not flags.is_on(args, "module") and not os.path.exists(script):
         raise UsageError(f"{script}: no such script. To run another command, put -- before it.")

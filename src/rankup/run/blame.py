@@ -19,14 +19,17 @@ _SUFFERED = {"peer-exited", "collective-timeout"}
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
+def is_failure(casualty: Casualty) -> bool:
+    """Whether a casualty is known to have failed of itself."""
+    # Launchers send SIGTERM to the survivors, and then fail themselves.
+    cleared_up = casualty.how == "exited" and (casualty.rank is None or casualty.status == -signal.SIGTERM)
+    return not cleared_up and casualty.how != "vanished"
+
+
 def first_failure(casualties: Sequence[Casualty]) -> Casualty | None:
     """The earliest casualty that is no echo of another. `casualties` are in order of arrival."""
     for casualty in casualties:
-        # Launchers send SIGTERM to the survivors, and then fail themselves.
-        cleared_up = casualty.how == "exited" and (
-            casualty.rank is None or casualty.status == -signal.SIGTERM
-        )
-        if not cleared_up and casualty.how != "vanished" and describe(casualty).cause not in _SUFFERED:
+        if is_failure(casualty) and describe(casualty).cause not in _SUFFERED:
             return casualty
     return None
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import resource
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -53,10 +54,13 @@ class Job:
         launcher: Launcher,
         options: Options,
         say: Callable[[str], None],
-        publish: Callable[[Report, Path | None], None],
+        publish: Callable[[Report, Path | None, bool], None],
     ) -> None:
-        """`publish` gets the report and the run folder, once, whatever the outcome."""
-        self._launcher, self._options, self._say, self._publish = launcher, options, say, publish
+        """`publish` gets the report, the run folder and whether to print: once, whatever the outcome."""
+        self._launcher, self._options, self._publish = launcher, options, publish
+        # Where a thousand tasks write to one file, the first speaks for them, as long as it can.
+        self._speaks = not (launcher.shares_output and launcher.layout.node_rank)
+        self._say = say if self._speaks else lambda _: None
         self._folder = RunFolder(options.run_dir)
         self._preflight = _UNCHECKED
         self._repairs: tuple[Finding, ...] = ()
@@ -72,6 +76,7 @@ class Job:
                 return self._run_with(team)
         except TeamError as error:
             finding, status = error.finding, 1
+            self._speaks |= 0 in finding.ranks and self._launcher.layout.node_rank == 1
         except _Signalled as caught:
             casualty = Casualty("signalled", socket.gethostname(), None, -caught.args[0])
             finding, status = blame.describe(casualty), blame.exit_status(casualty.status)
@@ -94,15 +99,7 @@ class Job:
     def _run_with(self, team: Team) -> int:
         options = self._options
         if options.check and not team.late:
-            self._preflight = preflight(
-                team,
-                backend=options.backend,
-                fix=options.fix,
-                min_busbw=options.min_busbw,
-                use_cache=True,
-                probe_torch=self._launcher.uses_torch,
-                say=self._say,
-            )
+            self._preflight = self._check(team)
         if self._preflight.report.status == "failed":
             self._conclude(Report("run", "failed"))
             return 1
@@ -113,7 +110,22 @@ class Job:
         limits = {resource.RLIMIT_NOFILE: self._descriptors, **self._preflight.limits}
         supervisor.launch(command.argv, self._environment(team, command, start, placement), limits)
         verdict = supervisor.await_verdict()
+        self._speaks |= team.index == 1 and not supervisor.heard_from_leader
         return supervisor.stop(verdict, lambda: self._conclude(verdict.report))
+
+    def _check(self, team: Team) -> Preflight:
+        options, launcher = self._options, self._launcher
+        with _visible_gpus(launcher.gpus):
+            return preflight(
+                team,
+                backend=options.backend,
+                fix=options.fix,
+                min_busbw=options.min_busbw,
+                use_cache=True,
+                probe_torch=launcher.uses_torch,
+                say=self._say,
+                python=launcher.python,
+            )
 
     def _settle_port(self, team: Team) -> tuple[Start, Placement]:
         """The leader hands its port to the store, unless it must go on listening there."""
@@ -129,8 +141,7 @@ class Job:
             team.send(messages.START, start, to=range(1, team.size))
         else:
             start = _await_start(team)
-        node, world_size = team.nodes[team.index], team.nodes[-1].ranks.stop
-        return start, Placement(team.index, node.first_rank, world_size, store_port, start.one_port)
+        return start, Placement(team.index, store_port, start.one_port)
 
     def _environment(
         self, team: Team, command: Command, start: Start, placement: Placement
@@ -138,7 +149,7 @@ class Job:
         env: dict[str, str | None] = {**os.environ, **command.env, **self._preflight.env}
         hooks = str(Path(inside.__file__).with_name("site"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [hooks, env.get("PYTHONPATH")]))
-        env[LAUNCHER_VARIABLE] = "1" if self._launcher.is_torchrun else None
+        env[LAUNCHER_VARIABLE] = "1" if self._launcher.is_agent else None
         if "NCCL_DEBUG" not in env:
             env = {**self._folder.nccl_env(), **env}
         if start.backend:
@@ -169,7 +180,23 @@ class Job:
             ranks=outcome.ranks,
             stacks=outcome.stacks,
         )
-        self._publish(records.decode(Report, secrets.scrub(records.encode(report))), self._folder.path)
+        self._publish(
+            records.decode(Report, secrets.scrub(records.encode(report))), self._folder.path, self._speaks
+        )
+
+
+@contextlib.contextmanager
+def _visible_gpus(gpus: str) -> Iterator[None]:
+    """The probes must see the GPUs that the launcher will give its ranks."""
+    name, before = "CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")
+    if gpus:
+        os.environ[name] = gpus
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        if before is not None:
+            os.environ[name] = before
 
 
 def _await_start(team: Team) -> Start:

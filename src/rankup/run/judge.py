@@ -91,7 +91,7 @@ class Judge:
 
     def deliberate(self) -> None:
         """Called many times a second."""
-        if self._concluded or not (self._team.leads or self._is_lost(0) or self._signalled_here()):
+        if self._concluded or not (self._team.leads or self._is_lost(0) or self._is_leaving()):
             return
         now = time.monotonic()
         self._close_survey(now)
@@ -107,8 +107,9 @@ class Judge:
             self._casualty_at, self._casualty_shown = now, False
         self._casualties.append(casualty)
         self._restartable = casualty.restartable or self._elastic
-        # One node of an elastic job may come and go, unless it holds the store.
-        if casualty.fatal and not (self._elastic and sender not in (0, self._team.index)):
+        # An elastic job outlives any rank, and any node but the one that holds the store.
+        node_ends = casualty.rank is None and sender in (0, self._team.index)
+        if casualty.fatal and (node_ends or not self._elastic):
             self._doomed_at = self._doomed_at or now
 
     def _on_left(self, node: int, now: float) -> None:
@@ -193,9 +194,7 @@ class Judge:
 
     def _show_failure(self, heading: str) -> None:
         """A failure that does not end the job is still shown, since its traceback was held back."""
-        if self._casualty_shown or not (
-            self._team.leads and any(c.how != "vanished" for c in self._casualties)
-        ):
+        if self._casualty_shown or not (self._team.leads and any(map(blame.is_failure, self._casualties))):
             return
         self._casualty_shown = True
         finding = self._root_cause()[0]
@@ -216,7 +215,10 @@ class Judge:
         if owing and now - survey.asked_at < _SURVEY_TIME:
             return
         self._survey = None
-        self._snapshots = [snapshot for node in sorted(survey.answers) for snapshot in survey.answers[node]]
+        seen = [snapshot for snapshots in survey.answers.values() for snapshot in snapshots]
+        # A script that spawns the real ranks may have a rank's variables itself.
+        by_rank = {snapshot.rank: snapshot for snapshot in sorted(seen, key=lambda each: each.joined)}
+        self._snapshots = [by_rank[rank] for rank in sorted(by_rank)]
         # A verdict on part of the ranks would blame the rest.
         self._stall = None if owing else self._lost_contact() or find_stall(self._snapshots)
 
@@ -241,7 +243,7 @@ class Judge:
     def _is_lost(self, node: int) -> bool:
         return node in self._left or self._team.silence(node) > _LOST_AFTER
 
-    def _signalled_here(self) -> bool:
+    def _is_leaving(self) -> bool:
         """A node that leaves an elastic job concludes for itself."""
         return self._elastic and self._doomed_at is not None
 

@@ -55,15 +55,16 @@ class Supervisor:
         )
         self._pulse_every = min(1.0, min(patience.stall_after, patience.kill_after or 4.0) / 4)
         self._signals: list[tuple[int, float]] = []
-        self._ended_itself = False
+        # Such a launcher's own account of a failure, and its exit status, add nothing to the verdict.
+        self._is_parent = launcher.ranks_are == "its children"
+        self._ended_itself = self.heard_from_leader = False
 
     def launch(self, argv: list[str], env: Mapping[str, str], limits: Mapping[int, int]) -> None:
         for number in (*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGWINCH):
             # Under nohup, SIGHUP stays ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda caught, _: self._team.inbox.put(Message(_HERE, _SIGNAL, caught)))
-        torchrun = self._launcher.is_torchrun
-        taps = self._output.tap([1, 2], self._folder.log("command"), keep_apart=torchrun)
+        taps = self._output.tap([1, 2], self._folder.log("command"), keep_apart=self._is_parent)
         self._launcher_errors = taps[1][1]
         self._tree = ProcessTree(
             argv,
@@ -74,7 +75,7 @@ class Supervisor:
         )
         for fd, _ in taps:
             os.close(fd)
-        self._watch.start(self._tree.pid if torchrun else None)
+        self._watch.start(self._tree.pid, self._launcher.ranks_are)
 
     def await_verdict(self) -> Verdict:
         next_pulse = 0.0
@@ -105,8 +106,9 @@ class Supervisor:
     def stop(self, verdict: Verdict, announce: Callable[[], None]) -> int:
         """End what still runs, and return the exit status. The verdict comes last, unless that takes long."""
         self._watch.stopping.set()
-        self._launcher_errors.muted = self._launcher.is_torchrun
-        early = threading.Timer(1.0, announce)
+        self._launcher_errors.muted = self._is_parent
+        # mpirun kills every task soon after the first has failed.
+        early = threading.Timer(0 if self._launcher.shares_output and verdict.status else 1.0, announce)
         early.start()
         try:
             self._wind_down(verdict)
@@ -117,8 +119,7 @@ class Supervisor:
         self._output.drain(_EXIT_HANDLERS if verdict.status else 3600)
         self._folder.trim_nccl_logs(finished=True)
         announce()
-        # torchrun says 1 whatever became of its ranks; any other command's status is its own.
-        own = self._tree.status if self._ended_itself and not self._launcher.is_torchrun else None
+        own = self._tree.status if self._ended_itself and not self._is_parent else None
         return blame.exit_status(own) if own else verdict.status
 
     def _handle(self, message: Message) -> Verdict | None:
@@ -136,6 +137,7 @@ class Supervisor:
 
     def _obey(self, sender: int, kind: str, body: Any) -> Verdict | None:
         if kind == messages.VERDICT:
+            self.heard_from_leader = sender == 0
             return records.decode(Verdict, body)
         if kind == messages.NOTE:
             self._say(records.decode(str, body))
@@ -168,10 +170,12 @@ class Supervisor:
     def _on_exit(self, status: int) -> None:
         self._ended_itself = True
         if status:
+            self._watch.mourn_the_dead()
             self._output.drain(0.5)
+            rank = self._node.first_rank if self._launcher.ranks_are == "itself" else None
             logs = (self._folder.log("command").excerpt(),)
             self._tell(
-                messages.CASUALTY, Casualty("exited", self._node.hostname, None, status, "", logs, True)
+                messages.CASUALTY, Casualty("exited", self._node.hostname, rank, status, "", logs, True)
             )
         self._tell(messages.ENDED, None)
 
@@ -213,7 +217,7 @@ class Supervisor:
             return command
         if ranks := [rank.pid for rank in self._watch.living()]:
             return ranks
-        if self._launcher.is_torchrun:
+        if self._is_parent:
             return [pid for pid in tree.processes() if read_stat(pid)[1:2] == [b"%d" % tree.pid]]
         return command
 

@@ -28,12 +28,14 @@ class ProcessTree:
         self._line, theirs = socket.socketpair()
         packed_limits = ",".join(f"{kind}={soft}" for kind, soft in limits.items())
         with theirs:
+            theirs.set_inheritable(True)
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", keeper.__file__, str(theirs.fileno()), packed_limits, *argv],
                 env=env,
                 stdout=streams[0],
                 stderr=streams[1],
-                pass_fds=[theirs.fileno()],
+                # MPICH, for one, hands each rank an open socket.
+                close_fds=False,
                 # The terminal's Ctrl-C then reaches the job once, through the supervisor.
                 start_new_session=True,
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import signal
 import socket
 import threading
 import time
@@ -36,7 +37,6 @@ class Watch:
         self.address = f"rankup-{secrets.token_hex(12)}"
         # Set when the job is being stopped, after which no failure is news.
         self.stopping = threading.Event()
-        self._torchrun: int | None = None
         self._node, self._folder, self._output, self._tell = node, folder, output, tell
         self._processes: dict[int, WatchedRank] = {}
         self._ranks: dict[int, WatchedRank] = {}
@@ -49,9 +49,9 @@ class Watch:
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(1024)
 
-    def start(self, torchrun: int | None) -> None:
-        """`torchrun` is the command's id if its children are the ranks, and it ends when one fails."""
-        self._torchrun = torchrun
+    def start(self, command: int, ranks_are: str) -> None:
+        """`ranks_are` is the launcher's word on where the ranks are, seen from the process `command`."""
+        self._command, self._ranks_are = command, ranks_are
         threading.Thread(target=self._accept, name="rankup-watch", daemon=True).start()
 
     def give_up(self) -> None:
@@ -83,6 +83,13 @@ class Watch:
         # The judge must hear of any progress first, or it would take a moving job for a deadlocked one.
         self.take_pulse()
         return taken
+
+    def mourn_the_dead(self) -> None:
+        """The command has failed, so a process that died before init_process_group was no mere helper."""
+        for rank in self.ranks():
+            if rank.state == "dead":
+                rank.vouched_for = True
+                self._mourn(rank)
 
     def _accept(self) -> None:
         while True:
@@ -202,7 +209,7 @@ class Watch:
 
     def _on_reaped(self, pid: int, status: int, local_rank: int) -> None:
         if rank := self._processes.get(pid):
-            rank.status, rank.ended = status, True
+            rank.status, rank.ended, rank.vouched_for = status, True, True
             self._mourn(rank)
         elif not self.stopping.is_set():
             # It was no Python process, or never got as far as init_process_group.
@@ -231,7 +238,8 @@ class Watch:
     def _report(self, rank: WatchedRank, casualty: Casualty) -> None:
         if not self.stopping.is_set():
             self._had_casualty = True
-            fatal = casualty.how != "vanished" and self._is_fatal(rank)
+            # SIGTERM may be torchrun's own, as it makes room for a new node.
+            fatal = casualty.how != "vanished" and casualty.status != -signal.SIGTERM and self._is_fatal(rank)
             self._tell(messages.CASUALTY, replace(casualty, fatal=fatal, restartable=rank.restartable))
 
     def _last_output(self, name: str) -> tuple[Excerpt, ...]:
@@ -240,10 +248,13 @@ class Watch:
         return (excerpt,) if excerpt.text else ()
 
     def _surely_a_rank(self, rank: WatchedRank) -> bool:
-        return rank.joined or rank.parent == self._torchrun
+        return rank.joined or rank.vouched_for or self._is_the_launchers(rank)
 
     def _is_fatal(self, rank: WatchedRank) -> bool:
-        return rank.parent == self._torchrun and not rank.restartable
+        return self._is_the_launchers(rank) and not rank.restartable
+
+    def _is_the_launchers(self, rank: WatchedRank) -> bool:
+        return self._command == {"its children": rank.parent, "itself": rank.pid}.get(self._ranks_are)
 
 
 def _oom_kills() -> int:

@@ -37,6 +37,8 @@ class WatchedRank:
     watching_thread: int = 0
     restartable: bool = False
     tapped: bool = False
+    # Whether its launcher has treated it as a rank.
+    vouched_for: bool = False
 
     counters: str = ""
     position: str = ""

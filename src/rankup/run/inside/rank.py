@@ -19,7 +19,11 @@ from . import line
 LAUNCHER_VARIABLE = "RANKUP_LAUNCHER"
 # A rank's children inherit its variables, and must not pass for it.
 _OWNER_VARIABLE = "RANKUP_RANK_OWNER"
-_MPI_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
+_TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_MPI_VARIABLES = (
+    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
 
 
 def stack_signal() -> int:
@@ -46,12 +50,16 @@ class ThisProcess:
         env = os.environ
         if env.get(_OWNER_VARIABLE, str(os.getpid())) != str(os.getpid()):
             return
-        launched = [("RANK", "WORLD_SIZE")] * ("LOCAL_RANK" in env) + list(_MPI_VARIABLES)
-        for names in launched:
-            rank, size = (env.get(name, "") for name in names)
-            if rank.isdigit() and size.isdigit():
-                self.enlist(int(rank), int(size), joined=names in _MPI_VARIABLES)
-                return
+        by_mpi = False
+        for names in _MPI_VARIABLES:
+            # MPI may have started only torchrun, whose ranks inherit its variables.
+            if all(name in env for name in names) and "TORCHELASTIC_RUN_ID" not in env:
+                by_mpi = True
+                for ours, theirs in zip(_TORCH_VARIABLES, names, strict=True):
+                    env.setdefault(ours, env[theirs])
+        rank, size, local_rank = (env.get(name, "") for name in _TORCH_VARIABLES[:3])
+        if rank.isdigit() and size.isdigit() and local_rank:
+            self.enlist(int(rank), int(size), joined=by_mpi)
 
     def enlist(self, rank: int, world_size: int, joined: bool) -> None:
         """Tell the supervisor who this is. Called again when init_process_group knows better."""

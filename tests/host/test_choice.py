@@ -15,13 +15,13 @@ COMPARE_NCCL = """
 import ctypes, ipaddress, json, os, socket, sys
 from rankup.host import choice, interfaces, libnccl, settings
 
-nccl = ctypes.CDLL(sys.argv[1])
+nccl, release = ctypes.CDLL(sys.argv[1]), libnccl.identify(sys.argv[1]).release
 for env in json.loads(sys.argv[2]):
     if os.fork():
         os.wait()
         continue
     os.environ.update(env)
-    ours = choice.nccl(interfaces.read(), settings.read().values(), libnccl.identify(sys.argv[1]).release).interface
+    ours = choice.nccl(interfaces.read(), settings.read().values(), release).interface
     root, real = ctypes.create_string_buffer(128), None
     if nccl.ncclGetUniqueId(root) == 0:
         ipv4 = int.from_bytes(root.raw[8:10], sys.byteorder) == socket.AF_INET

@@ -25,9 +25,7 @@ def no_such_interface(hosts):
 
 def duplicate_bridge_address(hosts):
     for host in hosts:
-        host.sh(
-            "ip link add docker0 type bridge; ip address add 172.17.0.1/16 dev docker0; ip link set docker0 up"
-        )
+        host.sh("ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0")
     return {"GLOO_SOCKET_IFNAME": "docker0"}
 
 

@@ -12,7 +12,8 @@ def row(report, name):
 
 
 def trials(machine):
-    return (machine.root / "trials").read_text().split()
+    """The backend of each trial. Every rank that gets to start writes a line."""
+    return [line.split()[-1] for line in dict.fromkeys((machine.root / "trials").read_text().splitlines())]
 
 
 def test_a_healthy_machine_is_left_alone_and_its_trials_are_not_repeated(machine, simulate):
@@ -160,11 +161,11 @@ def test_a_low_memlock_limit_is_raised_before_rdma_is_given_up(machine, simulate
 
 
 def test_a_firewall_between_gpu_hosts_goes_straight_to_our_backend(machine, simulate, make_hosts):
-    hosts, boxes = make_hosts(2), [machine(1, first=first) for first in (0, 1)]
+    hosts, boxes = make_hosts(2), [machine(1, first=first, faults=["no nccl"]) for first in (0, 1)]
     hosts[1].allow_inbound_only()
     node, _ = simulate("run", *boxes, hosts=hosts, flags=NCCL)
     assert (node.report.cause, node.report.findings[0].hosts) == ("peer-unreachable", ("node1",))
-    assert (node.backend, node.one_port, trials(boxes[0])) == ("rankup", True, ["rankup"])
+    assert (node.backend, node.one_port, trials(boxes[0])) == ("rankup", True, ["nccl", "rankup"])
 
 
 def test_a_repair_below_min_busbw_is_refused(machine, simulate):
@@ -215,3 +216,25 @@ def test_nodes_that_differ_are_named(machine, simulate):
     node, *_ = simulate("check", *boxes, nproc=1, env=[{}, {"NCCL_PROTO": "LL"}, {}])
     blamed = {warning.cause: warning.ranks for warning in node.report.warnings}
     assert (node.report.status, blamed) == ("ok", {"library-mismatch": (2,), "settings-mismatch": (1,)})
+
+
+def test_a_job_that_may_use_gloo_starts_even_if_nccl_is_beyond_repair(machine, simulate):
+    box = machine(2, faults=["mystery", "no rankup"])
+    (node,) = simulate("run", box, env={"GLOO_SOCKET_IFNAME": "ens5"})
+    assert (node.report.status, node.report.warnings[0].cause) == ("ok", "insufficient-evidence")
+    box.runtime["faults"].append("no gloo")
+    (node,) = simulate("run", box)
+    assert (node.report.status, node.backend) == ("failed", None)
+
+
+def test_a_failure_that_does_not_repeat_gets_no_repair(machine, simulate):
+    (node,) = simulate("run", machine(2, faults=["once"]), flags=NCCL)
+    assert (node.report.status, node.env) == ("ok", {})
+    assert "an earlier trial fails in set-up" in row(node.report, "all-reduce on NCCL").detail
+
+
+def test_one_process_for_each_rank_shares_out_the_gpus(machine, simulate):
+    boxes = [machine(2) for _ in range(3)]
+    node, *_ = simulate("check", *boxes, nproc=1, flags=NCCL)
+    (warning,) = node.report.warnings
+    assert (warning.cause, warning.ranks) == ("invalid-device", (2,))

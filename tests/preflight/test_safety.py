@@ -76,7 +76,7 @@ def test_a_change_that_is_not_on_the_list_is_refused(env):
 def test_a_node_stops_rather_than_take_such_a_verdict(changes, fix):
     verdict = Verdict(Report("run", "repaired"), (Changes(), changes))
     _, follower = two_nodes(
-        lambda team: team.broadcast(Order("finish", (verdict,)), PATIENCE),
+        lambda team: team.broadcast(Order("finish", verdict), PATIENCE),
         lambda team: preflight(team, **{**DEFAULTS, "fix": fix}),
     )
     with pytest.raises(TeamError, match="not followed"):
@@ -87,12 +87,12 @@ def test_a_node_refuses_such_a_trial_and_a_foreign_address():
     def lead(team):
         errors = []
         for order in (
-            Order("start", (Trial(0, "gloo", Changes({"HOME": "x"})),)),
-            Order("listen", ("0.0.0.0",)),
+            Order("start", Trial(0, "gloo", Changes({"HOME": "x"}))),
+            Order("listen", "0.0.0.0"),
         ):
             team.broadcast(order, PATIENCE)
             errors.append(team.gather(None, PATIENCE)[1]["error"])
-        team.broadcast(Order("finish", (Verdict(Report("run", "ok")),)), PATIENCE)
+        team.broadcast(Order("finish", Verdict(Report("run", "ok"))), PATIENCE)
         return errors
 
     leader, follower = two_nodes(lead, lambda team: preflight(team, **DEFAULTS))

@@ -32,7 +32,7 @@ def run(passes, failure=HANG, suspects=()):
 def test_exactly_the_needed_repairs_are_found_whatever_is_suspected(needed, suspects):
     found, tried = run(needed.issubset, suspects=suspects)
     assert set(found) == needed
-    assert len(tried) == len(set(map(frozenset, tried))) <= len(suspects) + len(REPAIRS) + 1
+    assert len(tried) == len(set(map(frozenset, tried))) <= len(suspects) + len(REPAIRS) + 2
 
 
 def test_the_evidence_is_followed_first():

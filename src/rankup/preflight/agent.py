@@ -47,8 +47,7 @@ class Agent:
     def obey(self, order: Order) -> Answer:
         """A failure costs only the check that gave the order."""
         try:
-            part = order.parts[self._team.index if len(order.parts) > 1 else 0]
-            return Answer(self._steps()[order.step](part))
+            return Answer(self._steps()[order.step](order.argument))
         except ProbeError as error:
             return Answer(error=str(error))
         except Exception as error:

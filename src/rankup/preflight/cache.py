@@ -49,7 +49,8 @@ def software(python: str) -> str:
     """Changes with the interpreter, torch, libnccl and the variables that steer them. Empty if unknown."""
     # The first entry is the folder of whatever started us, which the probe does not search.
     torch = importlib.machinery.PathFinder.find_spec("torch", sys.path[1:])
-    if python != sys.executable or not torch or not torch.origin:
+    # `python` and `python3` in one folder are one environment. Where another keeps its torch is unknown.
+    if not (torch and torch.origin and _identity(python) == _identity(sys.executable)):
         return ""
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
     package = Path(torch.origin).parent
@@ -97,6 +98,10 @@ def is_empty() -> bool:
 
 def _folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rankup", "preflight")
+
+
+def _identity(python: str) -> tuple[str, str]:
+    return os.path.realpath(os.path.dirname(python)), os.path.realpath(python)
 
 
 def _stamp(file: str) -> tuple[int, ...]:

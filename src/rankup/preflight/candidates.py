@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from rankup.host.gpus import DISTANCES
@@ -31,7 +31,7 @@ class Repair:
     variant: str = ""
 
 
-def combine(job: Job, repairs: tuple[Repair, ...] | list[Repair]) -> list[Changes]:
+def combine(job: Job, repairs: Iterable[Repair]) -> list[Changes]:
     combined = [Changes()] * len(job.members)
     for repair in repairs:
         combined = [so_far | more for so_far, more in zip(combined, repair.changes, strict=True)]
@@ -79,7 +79,7 @@ def raise_limits(job: Job, backend: Backend) -> list[Repair]:
 def for_backend(job: Job, backend: Backend, pinned: bool) -> list[Repair]:
     """`pinned` says that the network test has already settled the interface."""
     repairs = raise_limits(job, backend)
-    if backend != "rankup" and not pinned and (uplinks := network.uplinks(job)):
+    if backend in network.STEERABLE and not pinned and (uplinks := network.uplinks(job)):
         # The network test covers the first interface alone, and both libraries may use several.
         repairs.append(pin_interface(job, backend, uplinks))
     if backend == "nccl":
@@ -127,7 +127,7 @@ def _for_nccl(job: Job) -> Iterator[Repair]:
             "features that need cuMem, such as buffer registration, are off",
             variant="cumem",
         )
-    if confused := cross_checks.mistaken_for_one_host(job):
+    if confused := set(cross_checks.mistaken_for_one_host(job)):
         yield Repair(
             "Give each container a host identity of its own.",
             ("gpu-visibility",),

@@ -31,7 +31,13 @@ class Crew:
     def ask(self, step: Step, kind: type[T], parts: Sequence[object] = (None,)) -> list[T]:
         """Every node's answer. `parts` has an argument for each node, or one for all."""
         team = self._team
-        order = records.decode(Order, team.broadcast(Order(step, tuple(parts)), ORDER_TIMEOUT))
+        if len(parts) == 1:
+            team.broadcast(Order(step, parts[0]), ORDER_TIMEOUT)
+        else:
+            # Each node receives this as it does a broadcast, but is spared the others' parts.
+            for index in range(1, len(parts)):
+                team.send("value", Order(step, parts[index]), to=[index])
+        order = Order(step, records.encode(parts[0]))
         answers = team.gather(self._agent.obey(order), ORDER_TIMEOUT) or []
         values = []
         for node, data in zip(team.nodes, answers, strict=False):

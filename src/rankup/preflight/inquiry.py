@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rankup.preflight import cache, cross_checks, host_checks, network, solo, verdict
+from rankup.preflight import cache, cross_checks, host_checks, network, solo
 from rankup.preflight.agent import Options
 from rankup.preflight.crew import Crew, NotCheckedError
 from rankup.preflight.examination import Examination, Result
@@ -13,8 +13,12 @@ from rankup.preflight.network import TITLES, Network
 from rankup.preflight.orders import Backend, Introduction, Runtime, Verdict
 from rankup.preflight.review import Review
 from rankup.preflight.trial import Outcome
+from rankup.preflight.verdict import Judgement
 from rankup.report import Check, Finding
 from rankup.wire.team import Team
+
+# Gloo connects every pair of ranks, which is too much to spend on a backend that the job may not use.
+_MOST_RANKS_BESIDE = 256
 
 
 class Inquiry:
@@ -42,16 +46,12 @@ class Inquiry:
         backends = self._backends()
         self._check_hosts()
         results = [self._examine(backend) for backend in backends]
-        if self._fingerprint and not self._remembered and results and all(map(_is_clean, results)):
-            trials = {str(each.backend): _as_passed(each) for each in results}
+        if self._fingerprint and not self._remembered and _is_clean(results[0]):
+            trials = {str(each.backend): _as_passed(each) for each in results if _is_clean(each)}
             cache.remember(
                 self._fingerprint, cache.Pass(tuple(each.runtime for each in self._job.members), trials)
             )
-        # Other makers' accelerators have backends that are not probed.
-        in_doubt = self._options.backend is None and any(
-            each.runtime.other_accelerator for each in self._job.members
-        )
-        return verdict.decide(self._job, self._options, self._team.findings, self._review, results, in_doubt)
+        return Judgement(self._job, self._options, self._review, results).verdict(self._team.findings)
 
     def _take_fingerprint(self, introductions: list[Introduction]) -> str:
         options = self._options
@@ -97,10 +97,10 @@ class Inquiry:
         """Those that the script may use, the likeliest first."""
         asked = self._options.backend
         if asked is not None:
-            return [backend for backend in TITLES if backend == asked]
+            return [next((backend for backend in TITLES if backend == asked), "other")]
         if not self._options.probe_torch:
             # Without GPUs either, all that is left to test is the way between the nodes.
-            return ["nccl" if self._may_use_nccl() else "rankup"]
+            return ["nccl" if self._may_use_nccl() else "other"]
         # Most NCCL jobs open a Gloo group as well. More ranks than GPUs are a sign of a job for the CPU.
         fits = all(each.has_enough_gpus or not each.survey.devices for each in self._job.members)
         return ["nccl", "gloo"] if self._may_use_nccl() and (fits or self._options.proving) else ["gloo"]
@@ -119,10 +119,6 @@ class Inquiry:
         if self._may_use_nccl():
             review.check_hosts(job, host_checks.NCCL_JOB)
             review.check_job(job, cross_checks.NCCL_JOB)
-        if not self._backends():
-            review.checks.append(
-                Check("all-reduce", "not checked", f"there is no probe for {self._options.backend}")
-            )
 
     def _network(self, backend: Backend) -> Network:
         if backend not in self._networks:
@@ -139,11 +135,20 @@ class Inquiry:
             result = examination.without_trial(self._no_trial)
             result.problems += [(finding, None) for finding in self._solo_failures if backend == "nccl"]
             return result
+        if backend == "other":
+            return examination.without_trial(f"there is no probe for {self._options.backend}")
+        if backend == "gloo" and self._backends()[0] != "gloo" and self._job.world_size > _MOST_RANKS_BESIDE:
+            return examination.without_trial("the job is too large to try a second backend")
         if self._remembered and backend in self._remembered.trials and not found.findings:
             trial = self._remembered.trials[backend]
             checks = [replace(each, detail=f"{each.detail} (from an earlier run)") for each in trial.checks]
             passed = Outcome("done", measurement=trial.measurement)
             return Result(backend, found, warnings=list(trial.warnings), checks=checks, passed=passed)
+        if self._remembered:
+            try:
+                self._crew.ask("runtime", Runtime)  # a slow import must not count as a hang
+            except NotCheckedError as why:
+                return examination.without_trial(str(why))
         return examination.with_trial()
 
 
@@ -152,5 +157,4 @@ def _is_clean(result: Result) -> bool:
 
 
 def _as_passed(result: Result) -> cache.PassedTrial:
-    measurement = result.passed.measurement if result.passed else None
-    return cache.PassedTrial(tuple(result.checks), tuple(result.warnings), measurement)
+    return cache.PassedTrial(tuple(result.checks), tuple(result.warnings), result.measurement)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from rankup.causes import Facts, advise
@@ -17,7 +18,7 @@ from rankup.wire.layout import Node
 K = TypeVar("K", bound=Hashable)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Member:
     """One node. `name` is unique in the job; `first_gpu` is the CUDA index of its first rank's GPU."""
 
@@ -32,6 +33,10 @@ class Member:
     @property
     def settings(self) -> dict[str, str]:
         return self.survey.config.values()
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self.survey.network_id, self.survey.hostname
 
     @property
     def nccl_release(self) -> tuple[int, ...]:
@@ -56,8 +61,9 @@ class Job:
         for index, (node, each) in enumerate(zip(nodes, introductions, strict=False)):
             name = node.hostname if namesakes[node.hostname] == 1 else f"{node.hostname} (node {index})"
             # Nodes that see the very same GPUs must be sharing them out.
-            pool = each.survey.visible_gpus
-            first_gpu, taken[pool] = taken[pool] if pool else 0, taken[pool] + node.nproc
+            pool = each.survey.boot_id, each.survey.visible_gpus
+            first_gpu = taken[pool] if each.survey.visible_gpus else 0
+            taken[pool] += node.nproc
             uplink = uplinks.get(each.survey.network_id, "")
             members.append(Member(index, name, node.ranks, each.survey, uplink, first_gpu))
         return cls(tuple(members))
@@ -70,17 +76,21 @@ class Job:
     def world_size(self) -> int:
         return self.members[-1].ranks.stop
 
-    @property
+    @cached_property
     def spans_hosts(self) -> bool:
         return len({member.survey.network_id for member in self.members}) > 1
 
-    def member_of(self, rank: int) -> Member:
-        return next(member for member in self.members if rank in member.ranks)
+    def members_of(self, ranks: Iterable[int]) -> list[Member]:
+        wanted = set(ranks)
+        return [member for member in self.members if not wanted.isdisjoint(member.ranks)]
 
     def beside(self, member: Member) -> list[Member]:
         """The nodes in the same container or on the same bare host, `member` among them."""
-        place = member.survey.network_id, member.survey.hostname
-        return [each for each in self.members if (each.survey.network_id, each.survey.hostname) == place]
+        return self._by_place[member.place]
+
+    @cached_property
+    def _by_place(self) -> dict[tuple[str, str], list[Member]]:
+        return self.group(lambda member: member.place)
 
     def gpus_in_use(self, member: Member) -> dict[int, Gpu]:
         """The GPUs that the job takes on `member`'s host, by their index in NVML."""

@@ -17,7 +17,9 @@ from rankup.preflight.mesh import Pair
 from rankup.preflight.orders import Backend, Call
 from rankup.report import Check, Evidence, Finding, Route
 
-TITLES: dict[Backend, str] = {"nccl": "NCCL", "gloo": "Gloo", "rankup": "rankup"}
+TITLES: dict[Backend, str] = {"nccl": "NCCL", "gloo": "Gloo", "rankup": "rankup", "other": "the backend"}
+# The backends whose interface a variable sets.
+STEERABLE = ("nccl", "gloo")
 
 _MOST_DETOURS = 3
 _MOST_EVIDENCE = 6
@@ -27,7 +29,7 @@ _MOST_EVIDENCE = 6
 class Network:
     """`detour` has, for each node, an interface on which all calls pass. It is sought only after `findings`.
 
-    `severed` means that the backend cannot work as it is set up, so that a trial would only waste time.
+    `severed` means that two hosts cannot connect from either side; `sampled`, that not all pairs were tried.
     """
 
     checks: tuple[Check, ...] = ()
@@ -67,12 +69,12 @@ def uplinks(job: Job) -> tuple[str, ...]:
 
 
 def inspect(crew: Crew, job: Job, backend: Backend, exhaustive: bool = False) -> Network:
-    if backend == "rankup" and not job.spans_hosts:
+    if backend not in STEERABLE and not job.spans_hosts:
         return Network()
     crew.show(f"testing the network for {TITLES[backend]}")
     try:
         chosen = _test(crew, job, backend, [choose(backend, member) for member in job.members], exhaustive)
-        if not chosen.findings or backend == "rankup":
+        if not chosen.findings or backend not in STEERABLE:
             return chosen
         return _with_detour(crew, job, backend, chosen, exhaustive)
     except NotCheckedError as why:
@@ -161,8 +163,7 @@ def _test(
         ),
         findings=findings,
         routes=tuple(_route(job, pair, call) for pair, call in calls.items()),
-        # Gloo joins every pair from one side or the other. NCCL's root calls, and is called by, every rank.
-        severed=any(0 in pair if backend == "nccl" else pair[::-1] in failed for pair in failed),
+        severed=any(pair[::-1] in failed for pair in failed),
         sampled=len(calls) < len(addresses) * (len(addresses) - 1),
         calls=calls,
     )
@@ -220,7 +221,7 @@ def _broken_calls(
             ((result, _),) = Counter(call.result for call in broken.values()).most_common(1)
             summary = (
                 f"{_describe_blocks(job, where)}: a connection to a random port {result}. "
-                f"{TITLES[backend]} listens on such ports, so an open master port is not enough."
+                "Ranks listen on such ports, so an open master port is not enough."
             )
         evidence = [
             Evidence(

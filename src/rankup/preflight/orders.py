@@ -13,7 +13,8 @@ from rankup.report import Link, Report
 Step = Literal[
     "survey", "import", "runtime", "init alone", "listen", "dial", "start", "poll", "stop", "say", "finish"
 ]
-Backend = Literal["nccl", "gloo", "rankup"]
+# "other" is one that cannot be probed, such as MPI.
+Backend = Literal["nccl", "gloo", "rankup", "other"]
 # A probe rank's stages, in order.
 Stage = Literal["store", "device", "init", "all-reduce", "done"]
 STAGES: tuple[Stage, ...] = ("store", "device", "init", "all-reduce", "done")
@@ -21,10 +22,8 @@ STAGES: tuple[Stage, ...] = ("store", "device", "init", "all-reduce", "done")
 
 @dataclass(frozen=True)
 class Order:
-    """`parts` has one argument for each node, or a single one for all."""
-
     step: Step
-    parts: tuple[Any, ...] = (None,)
+    argument: Any = None
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class RankResult:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`replaces` are the backends that give way to ours."""
+    """`changes` has an entry for each node. `replaces` are the backends that give way to ours."""
 
     report: Report
     changes: tuple[Changes, ...] = ()

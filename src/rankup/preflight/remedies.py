@@ -44,6 +44,10 @@ def lead_with(finding: Finding, proven: list[Remedy]) -> Finding:
     return replace(finding, remedies=(*proven, *(each for each in finding.remedies if each.kind == "fix")))
 
 
+def unapplied(finding: Finding) -> Finding:
+    return replace(finding, remedies=tuple(replace(remedy, applied=False) for remedy in finding.remedies))
+
+
 def announce(remedy: Remedy) -> str:
     lines = [f"{name}={value}" for name, value in remedy.env.items()] + remedy.command.splitlines()
     how = f" [{'; '.join(lines)}]" if lines else ""

@@ -45,7 +45,9 @@ class Search:
         if given:
             failure = self.outcome(given)
         passing = given if failure.passed else self._find_any(failure, given, suspects)
-        return None if passing is None else self._soften(self._cut(passing))
+        if passing is None:
+            return () if self.outcome(()).passed else None
+        return self._soften(self._cut(passing))
 
     def _find_any(self, failure: Outcome, given: Repairs, suspects: Collection[str]) -> Repairs | None:
         kept, untried = given, list(self._candidates)

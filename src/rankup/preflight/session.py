@@ -131,11 +131,11 @@ def _lead(team: Team, agent: Agent, options: Options, progress: Progress | None)
             checks=(Check("preflight", "not checked", why),),
         )
         verdict = Verdict(report, announcements=(f"the machines were not checked: {why}",))
-    team.broadcast(Order("finish", (verdict,)), ORDER_TIMEOUT)
+    team.broadcast(Order("finish", verdict), ORDER_TIMEOUT)
     return verdict
 
 
 def _follow(team: Team, agent: Agent) -> Verdict:
     while (order := records.decode(Order, team.broadcast(None, ORDER_TIMEOUT))).step != "finish":
         team.gather(agent.obey(order), ORDER_TIMEOUT)
-    return records.decode(tuple[Verdict], list(order.parts))[0]
+    return records.decode(Verdict, order.argument)

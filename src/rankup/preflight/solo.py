@@ -39,6 +39,7 @@ def _explain(job: Job, members: list[Member], init: SoloInit) -> Finding:
     )
     logs = {f"probe on {members[0].name}": list(init.log)} if init.log else {}
     if found := trial.read_logs(logs):
-        evidence = [replace(line, line=0) for line in found.evidence]
-        return job.finding(found.cause, found.confidence, f"{summary} {found.summary}", members, evidence)
+        return job.finding(
+            found.cause, found.confidence, f"{summary} {found.summary}", members, found.evidence
+        )
     return job.finding("insufficient-evidence", "possible", summary, members, trial.last_words(logs))

@@ -17,9 +17,13 @@ from rankup.report import Evidence, Finding, Link, Measurement
 # How long all ranks may be silent before a stage counts as hung. A healthy job must never get there: CUDA
 # may load its kernels from a slow disk, and a name server may keep the store waiting.
 PATIENCE: dict[Stage, float] = {"store": 60.0, "device": 180.0, "init": 90.0, "all-reduce": 30.0}
+# The other backends have no kernels to load.
+_CPU_PATIENCE = 30.0
+# All of these grow by as much again for every so many ranks.
+_RANKS_PER_PATIENCE = 128
 # Once one trial has passed, the others get a multiple of its time.
-LEAST_PATIENCE = 10.0
-_LONGEST_TRIAL = 600.0
+_LEAST_PATIENCE = 10.0
+_LONGEST_SILENCE, _LONGEST_TRIAL = 300.0, 600.0
 # These tell that something went wrong, not what.
 _VAGUE_CAUSES = ("insufficient-evidence", "collective-timeout", "peer-exited", "user-exception")
 _DIAG_P2P = re.compile(r"NCCL DIAG .*p2p: only \d+/\d+")
@@ -79,14 +83,15 @@ class Trials:
             for member, own in zip(self._job.members, changes, strict=True)
         ]
         crew.tell("start", parts)
-        passed = self._wait(min(patience, self._patience))
+        patience = min(patience, self._patience, _LONGEST_TRIAL if backend == "nccl" else _CPU_PATIENCE)
+        passed = self._wait(patience)
         answers = crew.ask("stop", list[RankResult], [diagnose or not passed])
         ranks = [rank for answer in answers for rank in answer]
         links = tuple(dict.fromkeys(link for rank in ranks for link in rank.links))
         if not passed:
             return replace(self._failure(ranks, links), links=links)
         if not (alone or diagnose or backend == "rankup"):
-            self._patience = max(LEAST_PATIENCE, 3 * (time.monotonic() - started))
+            self._patience = max(_LEAST_PATIENCE, 3 * (time.monotonic() - started))
         passing = Outcome("done", links=links, measurement=self._measure(backend, ranks))
         return _with_diagnostics(passing, ranks) if diagnose else passing
 
@@ -103,7 +108,8 @@ class Trials:
             if nodes != last:
                 last, changed = nodes, now
             limit = PATIENCE[stage] if stage in ("store", "device") else min(PATIENCE[stage], patience)
-            if now - changed > limit or now - started > _LONGEST_TRIAL:
+            limit *= 1 + self._job.world_size / _RANKS_PER_PATIENCE
+            if now - changed > min(limit, _LONGEST_SILENCE) or now - started > _LONGEST_TRIAL:
                 return False
 
     def _measure(self, backend: Backend, ranks: Sequence[RankResult]) -> Measurement | None:
@@ -150,7 +156,11 @@ def read_logs(logs: dict[str, list[str]]) -> Finding | None:
         report = explain_text({source: "\n".join(lines) + "\n" for source, lines in logs.items()})
     except Exception:  # the search finds its way without a diagnosis, only more slowly
         return None
-    return next((finding for finding in report.findings if finding.cause not in _VAGUE_CAUSES), None)
+    for finding in report.findings:
+        if finding.cause not in _VAGUE_CAUSES:
+            # The lines are an excerpt of a file that is gone, so their numbers would mislead.
+            return replace(finding, evidence=tuple(replace(line, line=0) for line in finding.evidence))
+    return None
 
 
 def _with_diagnostics(outcome: Outcome, ranks: Sequence[RankResult]) -> Outcome:

@@ -43,7 +43,7 @@ def p2p_peers(rank):
 
 
 def in_set_up(rank, world, faults):
-    if "mystery" in faults:
+    if "mystery" in faults or ("once" in faults and env["NCCL_DEBUG_FILE"].endswith(f"/0.{rank}.nccl")):
         fail("", "")
     if "cumem" in faults and env.get("NCCL_CUMEM_ENABLE") != "0":
         fail("", "", "unhandled cuda error")
@@ -68,7 +68,7 @@ def act(request, rank, store_socket, report):
     world = 1 if request["alone"] else request["world"]
     faults = RUNTIME["faults"] if request["backend"] == "nccl" else []
     with (ROOT / "trials").open("a") as file:
-        file.write(f"{request['backend']}\n" * (rank == request["ranks"][0]))
+        file.write(f"{request['logs']} {request['backend']}\n")
     report(stage="init")
     if f"no {request['backend']}" in RUNTIME["faults"]:
         raise RuntimeError("it does not work")

@@ -136,20 +136,6 @@ HARMLESS = (
         near_miss="gpu1:20:20 [0] misc/socket.cc:399 NCCL WARN Call to bind failed : Address already in use",
     ),
     Rule(
-        "launcher-clean-up",
-        "The launcher is ending the other ranks after one failed. It is not the cause.",
-        phrases=(
-            "closing signal SIGTERM",
-            "Killing subprocess",
-            "via signal SIGTERM",
-            "forcefully exiting via",
-        ),
-        weight=Weight.HARMLESS,
-        example="W0301 10:00:00.000000 77 api.py:897] Sending process 80 closing signal SIGTERM",
-        near_miss="W0301 10:00:00.000000 77 api.py:704] Received Signals.SIGTERM death signal, shutting "
-        "down workers",
-    ),
-    Rule(
         "barrier-device",
         "PyTorch guessed this rank's GPU for a barrier. It matters only if the guess is wrong.",
         phrases=(

@@ -16,6 +16,7 @@ class Weight(enum.IntEnum):
     """How much a line says about why a job failed. The heaviest line in a log names the root cause."""
 
     HARMLESS = enum.auto()
+    AFTERMATH = enum.auto()  # printed around any failure, and before some
     EXIT = enum.auto()  # a launcher says that something failed
     ABORT = enum.auto()  # a process gave up, as it does after most errors
     VAGUE = enum.auto()  # an error without its reason

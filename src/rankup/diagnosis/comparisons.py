@@ -1,4 +1,4 @@
-"""What shows only when ranks are compared: another subnet, version, network or collective.
+"""What shows only when ranks are compared: another interface, version, network or collective.
 
 Each comparison gets the conclusion so far, if there is one, and may offer a better one.
 """
@@ -6,23 +6,15 @@ Each comparison gets the conclusion so far, if there is one, and may offer a bet
 from __future__ import annotations
 
 import dataclasses
-import ipaddress
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from typing import TypeVar
 
 from rankup.causes import Facts
-from rankup.diagnosis.conclusions import Conclusion
-from rankup.diagnosis.job import Interface, Job, Stage
+from rankup.diagnosis.conclusions import Conclusion, odd_ones
+from rankup.diagnosis.interfaces import wrong_interface
+from rankup.diagnosis.job import Job
 from rankup.report import name_numbers
 
-K = TypeVar("K")
-
-_HOST_ONLY = re.compile(
-    r"docker|virbr|br-[\da-f]{6}|veth|vmnet|vboxnet|lx[cd]br|cni\d|flannel|nodelocaldns|kube-|usb\d|idrac"
-)
-_HOST_ONLY_ADDRESS = re.compile(r"fe80:|169\.254\.|172\.17\.0\.1$|192\.168\.122\.1$")
 # Ranks that differ in one of these lay out their buffers or messages differently.
 _MUST_AGREE = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_NSOCKS_PERTHREAD", "NCCL_SOCKET_NTHREADS")
 _UNEXPLAINED = ("insufficient-evidence", "peer-exited", "peer-unreachable", "collective-timeout")
@@ -38,24 +30,11 @@ def refine(root: Conclusion, job: Job) -> Conclusion:
     better = None
     if not job.progressed:
         better = (
-            _versions(root, job) or _interfaces(root, job) or _networks(root, job) or _settings(root, job)
+            _versions(root, job) or wrong_interface(root, job) or _networks(root, job) or _settings(root, job)
         )
     if root.cause == "collective-timeout":
         better = better or _collectives(root, job) or _laggards(root, job)
     return better or root
-
-
-def _odd_ones(values: Mapping[K, Hashable]) -> set[K]:
-    """The keys outside the largest group of equal values. With no majority, nobody is singled out."""
-    groups: defaultdict[Hashable, set[K]] = defaultdict(set)
-    for key, value in values.items():
-        groups[value].add(key)
-    largest, *others = sorted(groups.values(), key=len, reverse=True)
-    return set().union(*others) if others and len(largest) > len(others[0]) else set()
-
-
-def _ranks_on(hosts: set[str], job: Job) -> set[int]:
-    return {rank for rank, host in job.rank_hosts.items() if host in hosts}
 
 
 def _versions(root: Conclusion, job: Job) -> Conclusion | None:
@@ -63,12 +42,12 @@ def _versions(root: Conclusion, job: Job) -> Conclusion | None:
     if len(versions) < 2:
         return None
     known = {host: facts["NCCL"] for host, facts in job.facts.items() if host and "NCCL" in facts}
-    hosts = _odd_ones(known) if known else set()
+    hosts = odd_ones(known) if known else set()
     summary = (
         f"The ranks loaded different versions of NCCL ({', '.join(versions)}), which cannot work together."
     )
     quotes = [*versions.values(), *root.quotes[:1]]
-    return Conclusion("library-mismatch", "likely", summary, quotes, _ranks_on(hosts, job), hosts)
+    return Conclusion("library-mismatch", "likely", summary, quotes, job.ranks_on(hosts), hosts)
 
 
 def _networks(root: Conclusion, job: Job) -> Conclusion | None:
@@ -76,10 +55,10 @@ def _networks(root: Conclusion, job: Job) -> Conclusion | None:
     # A plugin's InfiniBand can talk to NCCL's own.
     if len({name[:2] for name in quotes}) < 2:
         return None
-    hosts = _odd_ones({host: name for host, (name, _) in job.networks.items()})
+    hosts = odd_ones({host: name for host, (name, _) in job.networks.items()})
     summary = f"The hosts chose different networks ({', '.join(quotes)}), which cannot talk to each other."
     return Conclusion(
-        "net-plugin", "likely", summary, [*quotes.values(), *root.quotes[:1]], _ranks_on(hosts, job), hosts
+        "net-plugin", "likely", summary, [*quotes.values(), *root.quotes[:1]], job.ranks_on(hosts), hosts
     )
 
 
@@ -87,7 +66,7 @@ def _settings(root: Conclusion, job: Job) -> Conclusion | None:
     for name in _MUST_AGREE:
         values = {host: facts[name] for host, facts in job.facts.items() if name in facts}
         if len(set(values.values())) > 1:
-            hosts = _odd_ones(values)
+            hosts = odd_ones(values)
             summary = (
                 f"{name} differs between hosts ({', '.join(sorted(set(values.values()))[:4])}), and must not."
             )
@@ -96,78 +75,11 @@ def _settings(root: Conclusion, job: Job) -> Conclusion | None:
                 "likely",
                 summary,
                 root.quotes,
-                _ranks_on(hosts, job),
+                job.ranks_on(hosts),
                 hosts,
                 Facts(variable=name),
             )
     return None
-
-
-def _subnet(address: str) -> str:
-    """A guess at the network that an address can reach. Logs give no masks, and private ranges are often routed."""
-    try:
-        parsed = ipaddress.ip_address(address.partition("%")[0])
-    except ValueError:
-        return ""
-    if parsed.version == 6:
-        return "IPv6"
-    if parsed.is_loopback:
-        return "loopback"
-    octets = address.split(".")
-    if address.startswith("192.168."):
-        return ".".join(octets[:3])
-    if parsed in ipaddress.ip_network("172.16.0.0/12"):
-        return ".".join(octets[:2])
-    return "10" if octets[0] == "10" else "public"
-
-
-def _leads_nowhere(interface: Interface, many_hosts: bool) -> bool:
-    host_only = _HOST_ONLY.match(interface.name) or _HOST_ONLY_ADDRESS.match(interface.address)
-    return many_hosts and bool(host_only or _subnet(interface.address) == "loopback")
-
-
-def _interfaces(root: Conclusion, job: Job) -> Conclusion | None:
-    connecting = root.cause == "peer-unreachable"
-    target = root.facts.address if connecting else ""
-    failures = root.quotes[:1] if connecting else []
-    chosen = job.interfaces
-
-    def wrong(summary: str, hosts: set[str], name: str = "") -> Conclusion:
-        shown = [chosen[host].quote for host in [*sorted(hosts), *chosen][:50]]
-        quotes = list({id(quote): quote for quote in [*failures, *shown[:3], *root.quotes[:1]]}.values())
-        usable = (
-            other
-            for address, other in job.addresses.items()
-            if other != name
-            and not (_HOST_ONLY.match(other) or _HOST_ONLY_ADDRESS.match(address) or other == "lo")
-        )
-        facts = dataclasses.replace(
-            root.facts, interface=name, good_interface=next(usable, "") if name else ""
-        )
-        return Conclusion("wrong-interface", "likely", summary, quotes, _ranks_on(hosts, job), hosts, facts)
-
-    many_hosts = connecting or len(chosen) > 1
-    if bad := {host for host, each in chosen.items() if _leads_nowhere(each, many_hosts)}:
-        example = chosen[min(bad)]
-        return wrong(
-            f"NCCL chose {example.name} ({example.address}), which other hosts cannot reach.",
-            bad,
-            example.name,
-        )
-    name = target.partition("%")[2] or job.addresses.get(target, "")
-    if _HOST_ONLY_ADDRESS.match(target) or _HOST_ONLY.match(name) or _subnet(target) == "loopback":
-        return wrong(f"A peer gave its address as {target}, which other hosts cannot reach.", set(), name)
-    if any(process.stage >= Stage.CONNECTING for process in job.processes.values()):
-        return None  # the ranks have talked over the interfaces that they chose
-    subnets = {host: _subnet(each.address) for host, each in chosen.items()}
-    addresses = {
-        _subnet(address): address for address in [target, *(each.address for each in chosen.values())]
-    }
-    addresses.pop("", None)
-    if len(addresses) < 2 or (len(chosen) < 2 and "public" in addresses):
-        return None
-    summary = f"The hosts chose interfaces on different networks ({', '.join(list(addresses.values())[:4])})."
-    return wrong(summary, _odd_ones(subnets))
 
 
 def _collectives(root: Conclusion, job: Job) -> Conclusion | None:
@@ -195,7 +107,7 @@ def _collectives(root: Conclusion, job: Job) -> Conclusion | None:
     told = "; ".join(f"{name_numbers('rank', ranks)} called {call}" for call, ranks in groups)
     quotes = [waits[ranks[0]].quote for _, ranks in groups]
     summary = f"The ranks disagree about collective {number}: {told}."
-    return Conclusion("collective-mismatch", "likely", summary, quotes, _odd_ones(calls), facts=root.facts)
+    return Conclusion("collective-mismatch", "likely", summary, quotes, odd_ones(calls), facts=root.facts)
 
 
 def _laggards(root: Conclusion, job: Job) -> Conclusion | None:

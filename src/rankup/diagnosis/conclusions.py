@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from rankup.causes import Facts
 from rankup.causes.model import Weight
@@ -12,7 +14,9 @@ from rankup.diagnosis.quotes import Quote
 from rankup.diagnosis.sightings import Sighting
 from rankup.report import Confidence
 
-CONFIDENCE_ORDER = ("certain", "likely", "possible")
+K = TypeVar("K")
+
+_CONFIDENCE_ORDER = ("certain", "likely", "possible")
 _MOST_QUOTES = 4
 # With these causes, those who print the error are not those at fault.
 _SUFFERED = (
@@ -51,6 +55,15 @@ class Conclusion:
     traceback: str = ""
 
 
+def odd_ones(values: Mapping[K, Hashable]) -> set[K]:
+    """The keys outside the largest group of equal values. With no majority, nobody is singled out."""
+    groups: dict[Hashable, set[K]] = {}
+    for key, value in values.items():
+        groups.setdefault(value, set()).add(key)
+    ordered = sorted(groups.values(), key=len, reverse=True)
+    return set().union(*ordered[1:]) if len(ordered) > 1 and len(ordered[0]) > len(ordered[1]) else set()
+
+
 def conclude(lead: Sighting, sightings: list[Sighting], job: Job) -> Conclusion:
     """The conclusion that `lead` points to, supported by the other sightings of its cause."""
     alike = [each for each in sightings if each.cause == lead.cause and _same_exception(each, lead)]
@@ -58,7 +71,7 @@ def conclude(lead: Sighting, sightings: list[Sighting], job: Job) -> Conclusion:
         key=lambda each: (
             each.is_source_code,
             -each.weight,
-            CONFIDENCE_ORDER.index(each.rule.confidence),
+            _CONFIDENCE_ORDER.index(each.rule.confidence),
             each.first.line.source != lead.first.line.source,
             each.first.position,
         )

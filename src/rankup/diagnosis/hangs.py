@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from rankup.causes import Facts
 from rankup.diagnosis.conclusions import Conclusion
+from rankup.diagnosis.interfaces import leads_nowhere
 from rankup.diagnosis.job import Job, Stage
 from rankup.diagnosis.quotes import Quote
 from rankup.report import name_numbers
 
 # PCIe gets a few channels, NVLink a dozen or more. It is over PCIe that ACS and the IOMMU break P2P.
 _MOST_PCIE_CHANNELS = 8
-# With more of its own output than this after NCCL's, the job has evidently moved on.
+# With more kinds of its own output than this after NCCL's, the job has evidently moved on.
 _MOST_LINES_AFTER = 2
 
 
@@ -39,47 +40,42 @@ def first_collective_hung(root: Conclusion, job: Job) -> Conclusion | None:
 
 def silent_hang(job: Job) -> Conclusion | None:
     """What it means that the log ends where it does, if it ends before the job has done anything."""
-    endings = [each for each in job.endings.values() if each.last_nccl or each.benchmark]
+    endings = [each for each in job.endings.values() if each.last_step or each.benchmark]
     if job.progressed or not endings or any(each.stage == Stage.CLOSED for each in job.processes.values()):
         return None
-    after = max(each.others_since for each in endings)
-    last = [quote for quote in (endings[-1].benchmark, endings[-1].last_nccl) if quote]
-    last.sort(key=lambda quote: -quote.position)
-    if after > _MOST_LINES_AFTER:
-        return None
-    stages = [
-        each.stage for each in job.processes.values() if each.stage > Stage.STARTED or each.rank is not None
-    ]
+    after = max(len(each.since) for each in endings)
+    last = max(filter(None, (endings[-1].benchmark, endings[-1].last_step)), key=lambda quote: quote.position)
+    stages = [each.stage for each in job.processes.values() if each.stage > Stage.STARTED]
     ready = stages.count(Stage.READY)
+    if after > _MOST_LINES_AFTER and (ready or not stages):
+        return None
     if job.first_p2p and _uses_pcie_p2p(job) and ready:
         summary = (
             "NCCL finished its set-up with GPUs linked by P2P, and then the log ends. If the job hung here, "
             "its first collective never returned, most likely because ACS or the IOMMU blocks P2P."
         )
-        sure = ready >= len(stages) and not after
-        return Conclusion("p2p-hang", "likely" if sure else "possible", summary, [last[0], job.first_p2p])
+        sure = ready == len(stages) and not after
+        return Conclusion("p2p-hang", "likely" if sure else "possible", summary, [last, job.first_p2p])
     if any(each.benchmark for each in endings):
-        if (
-            len(job.rank_hosts) > 1
-            and len(set(job.rank_hosts.values())) == 1
-            and (job.first_p2p or not job.links)
-        ):
+        one_host = len(job.rank_hosts) > 1 and len(set(job.rank_hosts.values()) - {""}) == 1
+        if one_host and (job.first_p2p or not job.links):
             summary = (
-                "The test printed no result. On one host, that is most often P2P blocked by ACS or the IOMMU."
+                "The test printed no result. On one host, ACS or the IOMMU blocking P2P most often does that."
             )
-            return Conclusion("p2p-hang", "possible", summary, last[:1])
-        return Conclusion(
-            "insufficient-evidence", "possible", "The test printed no result, and no error.", last[:1]
-        )
-    if ready:
+            return Conclusion("p2p-hang", "possible", summary, [last])
+        return _unexplained("The test printed no result, and no error.", last)
+    if ready and not any(leads_nowhere(interface) for interface, _ in job.carriers.values()):
         return _left_behind(job, last)
-    summary = "The log ends before NCCL has finished its set-up, without an error."
-    return _never_came(job, last) or Conclusion(
-        "insufficient-evidence", "possible", summary, last[:1], facts=Facts(variant="hang")
+    return _never_came(job, last) or _unexplained(
+        "The log ends in the job's start-up, without an error.", last
     )
 
 
-def _left_behind(job: Job, last: list[Quote]) -> Conclusion | None:
+def _unexplained(summary: str, last: Quote) -> Conclusion:
+    return Conclusion("insufficient-evidence", "possible", summary, [last], facts=Facts(variant="hang"))
+
+
+def _left_behind(job: Job, last: Quote) -> Conclusion | None:
     """Some ranks finished NCCL's set-up and others did not. An excerpt looks the same, so ask for much."""
     stages = {each.rank: each.stage for each in job.processes.values() if each.rank is not None}
     behind = {rank for rank, stage in stages.items() if stage < Stage.READY}
@@ -88,11 +84,11 @@ def _left_behind(job: Job, last: list[Quote]) -> Conclusion | None:
     summary = f"The log ends, without an error, before {name_numbers('rank', behind)} finished NCCL's set-up."
     hosts = {job.rank_hosts.get(rank, "") for rank in behind} - {""}
     return Conclusion(
-        "insufficient-evidence", "possible", summary, last[:1], behind, hosts, Facts(variant="hang")
+        "insufficient-evidence", "possible", summary, [last], behind, hosts, Facts(variant="hang")
     )
 
 
-def _never_came(job: Job, last: list[Quote]) -> Conclusion | None:
+def _never_came(job: Job, last: Quote) -> Conclusion | None:
     """Most ranks wait to meet a few that never began. The log must be of all hosts to show that."""
     came = {each.rank for each in job.processes.values() if each.stage == Stage.MEETING_PEERS}
     if job.partial or any(each.stage > Stage.MEETING_PEERS for each in job.processes.values()):
@@ -103,4 +99,4 @@ def _never_came(job: Job, last: list[Quote]) -> Conclusion | None:
     summary = (
         f"The other ranks began NCCL's set-up and wait for {name_numbers('rank', absent)}, which never did."
     )
-    return Conclusion("rank-missing", "possible", summary, last[:1], absent, facts=Facts(world_size=job.size))
+    return Conclusion("rank-missing", "possible", summary, [last], absent, facts=Facts(world_size=job.size))

@@ -8,8 +8,10 @@ import os
 
 from rankup.diagnosis import job, reporting
 from rankup.diagnosis.quotes import Quoter
+from rankup.diagnosis.recordings import Recordings
 from rankup.diagnosis.sightings import Spotter
 from rankup.errors import UsageError
+from rankup.logs import dumps
 from rankup.logs.blocks import is_text
 from rankup.logs.reader import Reader
 from rankup.logs.sources import Inputs, LimitError, Source
@@ -48,6 +50,7 @@ def inquire(inputs: Inputs) -> Report:
     """The report on logs, dumps and saved reports together."""
     inquiry = Inquiry()
     saved: dict[str, Report] = {}  # by folder
+    recordings: Recordings | None = None
     logs = 0
     for source in inputs:
         folder, name = os.path.split(source.name)
@@ -55,6 +58,15 @@ def inquire(inputs: Inputs) -> Report:
             continue  # the run read these itself, and knew more
         if report := _saved_report(source):
             saved[folder if folder not in saved else source.name] = report
+        elif dumps.is_dump(source.head):
+            data = _whole(source)
+            try:
+                dump = dumps.load(data)
+            except UsageError as error:
+                inputs.skipped[source.name] = str(error)
+            else:
+                recordings = recordings or Recordings()
+                recordings.add(source.name, dump)
         elif not is_text(source.head):
             inputs.skipped[source.name] = "binary data, not a text log"
         elif inquiry.read_log(source):
@@ -62,6 +74,7 @@ def inquire(inputs: Inputs) -> Report:
         else:
             inputs.skipped[source.name] = "binary data, not a text log" if b"\0" in source.head else "empty"
     reports = [*saved.values(), *([inquiry.report()] if logs else [])]
+    reports += [recordings.report()] if recordings else []
     if not reports:
         raise UsageError(_why_nothing(inputs))
     return _with_skipped(_combined(reports), inputs.skipped)
@@ -107,10 +120,22 @@ def _combined(reports: list[Report]) -> Report:
         return passed
     findings = list(best.findings)
     for finding in (finding for report in others for finding in report.findings):
-        if finding.cause not in (*_NO_ANSWER, *(each.cause for each in findings)):
+        if finding.cause not in (
+            *_NO_ANSWER,
+            "rank-stalled",
+            "rank-missing",
+            *(each.cause for each in findings),
+        ):
             findings.append(finding)
     failed = any(each.status == "failed" for each in reports)
-    return dataclasses.replace(best, findings=tuple(findings), status="failed" if failed else best.status)
+    return dataclasses.replace(
+        best,
+        status="failed" if failed else best.status,
+        findings=tuple(findings),
+        facts={name: value for each in (*others, best) for name, value in each.facts.items()},
+        hosts=next((each.hosts for each in (best, *others) if each.hosts), ()),
+        links=next((each.links for each in (best, *others) if each.links), ()),
+    )
 
 
 def _listing(skipped: dict[str, str]) -> str:

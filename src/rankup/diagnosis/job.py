@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rankup.causes.model import Milestone
+from rankup.diagnosis.endings import Ending
 from rankup.diagnosis.launchers import Launch
 from rankup.diagnosis.quotes import Quote, Quoter
 from rankup.diagnosis.watchdog import Watchdog
@@ -55,19 +56,10 @@ class Interface:
     quote: Quote
 
 
-@dataclass(slots=True)
-class Ending:
-    """How one source ends."""
-
-    last_nccl: Quote | None = None  # the last step of NCCL's start-up
-    progress: bool = False
-    others_since: int = 0  # lines of the job's own output since `last_nccl`
-    benchmark: Quote | None = None  # the heading of nccl-tests' table
-
-
 _COMM = re.compile(r"\brank (\d{1,7}) n[rR]anks (\d{1,7})")
 _LINK = re.compile(
-    r"(\d{1,7})(?:\[\w+\])? ?-> ?(\d{1,7})(?:\[\w+\])? (?:\[(\w+)\] )?via (direct shared|P2P/direct pointer|\S+)"
+    r"(\d{1,7})(?:\[\w+\])? ?-> ?(\d{1,7})(?:\[\w+\])?"
+    r" (?:\[(\w+)\] )?via (direct shared|P2P/direct pointer|\S+)"
 )
 _RING = re.compile(r"(?:Channel|Ring) 00(?:/(\d{1,3}))? : ([\d ]+)$")
 _TREE = re.compile(r"Trees \[0\] [-\d/]+->(\d{1,7})->(-?\d{1,7})")
@@ -77,16 +69,8 @@ _INTERFACE = re.compile(
 _SETTING = re.compile(r"([NR]CCL_\w{1,60}) set by environment to (\S{1,200}?)\.?(?: |$)")
 _VERSION = re.compile(r"([NR])CCL version:? ?:? (\d{1,2}\.\d{1,3}\.\d{1,3})(\+[\w.]+)?")
 _BENCHMARK_RANK = re.compile(
-    r"# Rank (\d{1,7}) (?:Group \d+ )?Pid (\d{1,8}) on (\S+) device \d+ \[\S+\] ?(.{0,60})"
+    r"(?:# )?Rank (\d{1,7}) (?:Group \d+ )?Pid (\d{1,8}) on (\S+) device \d+ \[\S+\] ?(.{0,60})"
 )
-_PROGRESS = re.compile(
-    r"loss\w{0,12}\W{1,6}(?:is )?\d|\bacc(?:uracy)?\W{1,4}\d|\b(?:step|iter|iteration|epoch)\W{1,3}[1-9]\d*\W+\w"
-    r"|[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks)/s|GB/s|Gb/s|TFLOP)|bus bandwidth|^\d+ \d+ (?:\w+ ){1,3}[-\d]"
-    r"|(?:training|test|run|job|all.?reduce|sanity check|startup) (?:is |was )?(?:complete|finished|done|passed|success)"
-    r"|exits successfully|^(?:done|finished|success|ok)\b|200 OK|Out of bounds values",
-    re.IGNORECASE,
-)
-_NOT_PROGRESS = re.compile(r"Loading|Download|Fetching|Map\b|Convert|Namespace|nThread|--\w|\b0%")
 _OF_A_JOB = re.compile(
     r"NCCL|RCCL|\[Gloo\]|c10d|torch\.distributed|world.size|\[(?:launch|comm)\.py:|rankup INFO"
 )
@@ -100,7 +84,6 @@ class Job:
         self.launch = Launch()
         self.watchdog = Watchdog(quoter)
         self.recognised = False  # as the log of a job at all
-        self.progressed = False  # to steps or results
         self.partial = False  # some processes were left out
         self.processes: dict[tuple[str, int], Process] = {}
         self.rank_hosts: dict[int, str] = {}  # every rank that was heard from
@@ -112,6 +95,10 @@ class Job:
         self.ring = ""
         self.tree: dict[int, int] = {}  # each rank's parent
         self.interfaces: dict[str, Interface] = {}  # by host
+        self._sockets: dict[str, list[Interface]] = {}  # by host: all that NCCL may use, in its order
+        self.carriers: dict[
+            tuple[str, str], tuple[Interface, Quote]
+        ] = {}  # by host and name, with a link on it
         self.addresses: dict[str, str] = {}  # the interface of every address that NCCL listed
         self.networks: dict[str, tuple[str, Quote]] = {}  # by host
         self.banners: dict[str, Quote] = {}  # by the version that NCCL itself printed
@@ -124,6 +111,15 @@ class Job:
         """NCCL's own word comes first: PyTorch may name the version that it was built with."""
         return next(iter(self.banners or self.quoted_versions), "")
 
+    @property
+    def progressed(self) -> bool:
+        """Whether any source shows steps or results."""
+        return any(ending.progress for ending in self.endings.values())
+
+    def ranks_on(self, hosts: set[str]) -> set[int]:
+        """The ranks that are known to run on these hosts."""
+        return {rank for rank, host in self.rank_hosts.items() if host in hosts}
+
     def observe(self, line: Line, ordinary: bool) -> Milestone | None:
         """Learn from a line. Returns the milestone that it shows, if any."""
         body, ending = line.body, self.endings[line.source]
@@ -131,23 +127,26 @@ class Job:
             self.rank_hosts[line.rank] = line.host or self.rank_hosts.get(line.rank, "")
         if "CCL version" in body:
             self._version(line)
-        if line.pid is not None:
+        if line.pid is not None or body.startswith("NCCL INFO"):  # people cut off the host's name
             self.recognised = True
-            return self._nccl(line, line.pid, ending) if ordinary or "COMPLETE" in body else None
+            is_step = ordinary or "COMPLETE" in body
+            milestone = self._nccl(line, line.pid or 0, ending) if is_step else None
+            return (ending.run_on(body) if line.run_on else None) or milestone
         self.launch.observe(line)
         self.watchdog.observe(line)
         self.recognised = self.recognised or bool(_OF_A_JOB.search(body))
         if not ordinary:
             return None
-        if _PROGRESS.search(body) and not _NOT_PROGRESS.search(body):
+        if "Pid" in body and (listed := _BENCHMARK_RANK.match(body)):
+            if len(self.rank_hosts) < _MOST and len(self.facts) < _MOST:
+                self.rank_hosts[int(listed[1])] = listed[3]
+                self.facts[listed[3]]["GPUs"] = listed[4]
             self.recognised = True
-            self.progressed = ending.progress = True
-            return Milestone.PROGRESS
-        if body.startswith("#"):
-            self._benchmark(line, ending)
-        elif not re.search(r"CCL version|Warning|warn|^\[W|\b0%|^\^C|^[^\d]*$", body):
-            ending.others_since += 1
-        return Milestone.NETWORK if "Completed store-based" in body or "is connected to" in body else None
+            ending.begin_benchmark(self._quoter.quote())
+            return None
+        milestone = ending.output(body, self._quoter.quote)
+        self.recognised |= ending.trained or bool(ending.benchmark or ending.last_step)
+        return milestone
 
     def _nccl(self, line: Line, pid: int, ending: Ending) -> Milestone | None:
         process = self._process(line.host, pid)
@@ -160,18 +159,15 @@ class Job:
         if process.rank is not None and len(self.rank_hosts) < _MOST:
             self.rank_hosts[process.rank] = line.host
         if " opCount " in said and not re.search(r"opCount [0-7] ", said):
-            self.progressed = ending.progress = True
+            ending.progress = ending.trained = True
             return Milestone.PROGRESS
         if not stage:
             return None
         if stage != Stage.CLOSED or process.stage == Stage.READY:
             process.stage = max(process.stage, stage)
         if stage == Stage.CLOSED:
-            ending.last_nccl = None
             return None
-        if stage >= process.stage:
-            ending.last_nccl = self._quoter.quote()
-        ending.others_since = 0
+        ending.start_up(self._quoter.quote(), in_nccl=True)
         if stage == Stage.READY:
             return Milestone.READY
         return Milestone.NETWORK if stage > Stage.STARTED else None
@@ -196,6 +192,10 @@ class Job:
         if "Using" in said and (listed := _INTERFACE.findall(said)):
             if len(self.addresses) < _MOST:
                 self.addresses.update((address, name) for name, address in listed)
+            if not said.startswith("NET/IB") and len(listed) > len(self._sockets.get(line.host, ())):
+                self._sockets[line.host] = [
+                    Interface(name, address, self._quoter.quote()) for name, address in listed[:16]
+                ]
             if line.host not in self.interfaces:
                 self.interfaces[line.host] = Interface(listed[0][0], listed[0][1], self._quoter.quote())
             return Stage.STARTED if said.startswith("Bootstrap") else Stage.CHOSE_NETWORK
@@ -233,6 +233,11 @@ class Job:
             own = target if link[3] == "receive" else source
             transport = link[4].replace("direct shared", "SHM")
             self.links.setdefault((source, target), transport)
+            for index, interface in enumerate(
+                self._sockets.get(process.host, ()) if link[3] == "send" else ()
+            ):
+                if transport == f"NET/Socket/{index}" and (process.host, interface.name) not in self.carriers:
+                    self.carriers[process.host, interface.name] = interface, self._quoter.quote()
             if transport.startswith("P2P") and not self.first_p2p:
                 self.first_p2p = self._quoter.quote()
         elif (tree := _TREE.match(said)) and len(self.tree) < _MOST:
@@ -249,19 +254,10 @@ class Job:
         version = found[2]
         if misread := re.fullmatch(r"2(\d)\.(\d)\.(\d+)", version):  # PyTorch 1.10 prints 21003 as 21.0.3
             version = f"2.{misread[1]}{misread[2]}.{misread[3]}"
-        versions = self.banners if found[3] or "rror" not in line.body else self.quoted_versions
+        if not found[3] and "rror" not in line.body and found[1] != "R":
+            return  # from a listing of the environment, which may be about another copy
+        versions = self.quoted_versions if "rror" in line.body and not found[3] else self.banners
         if version not in versions and len(versions) < 20:
             versions[version] = self._quoter.quote()
         if found[3] and len(self.facts) < _MOST:
             self.facts[line.host][f"{found[1]}CCL"] = version + found[3]
-
-    def _benchmark(self, line: Line, ending: Ending) -> None:
-        if listed := _BENCHMARK_RANK.match(line.body):
-            self.recognised = True
-            if len(self.rank_hosts) < _MOST and len(self.facts) < _MOST:
-                self.rank_hosts[int(listed[1])] = listed[3]
-                self.facts[listed[3]]["GPUs"] = listed[4]
-            ending.benchmark, ending.others_since = self._quoter.quote(), 0
-        elif "busbw" in line.body:
-            self.recognised = True
-            ending.benchmark, ending.others_since = self._quoter.quote(), 0

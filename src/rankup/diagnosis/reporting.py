@@ -30,7 +30,9 @@ _LINK_CAUSES = ("p2p-limit", "p2p-unsupported")
 def build(job: Job, sightings: list[Sighting]) -> Report:
     """The report on a job's logs."""
     failed = verdict.failures(sightings, job)
-    conclusions = _conclusions(job, failed, has_noise=bool(sightings))
+    conclusions = _conclusions(
+        job, failed, has_noise=any(each.weight == Weight.HARMLESS for each in sightings)
+    )
     broken = _broken_links(conclusions[0], job) if conclusions else set()
     return Report(
         command="explain",
@@ -134,6 +136,8 @@ def _noise(
             reason = "The job went on after this."
         elif each.cause not in named and each.weight in (Weight.ECHO, Weight.SYMPTOM):
             reason = "An echo: this follows from the first failure."
+        elif each.cause not in named and each.rule.name == "launcher-clean-up":
+            reason = "The launcher is ending the other ranks after one failed. It is not the cause."
         else:
             continue
         if seen := by_rule.get((each.rule.name, reason)):

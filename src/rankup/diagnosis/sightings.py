@@ -14,10 +14,10 @@ from rankup.diagnosis.quotes import Quote, Quoter
 from rankup.diagnosis.tracebacks import Traceback, Tracebacks
 from rankup.logs.lines import Line
 from rankup.logs.phrases import Phrases
-from rankup.logs.repair import is_prose
+from rankup.logs.reflow import is_prose
 from rankup.report import HEALTHY
 
-_EXCEPTION_PHRASES = ("Error", "Exception", "Traceback (most")
+_EXCEPTION_PHRASES = ("Error", "Exception")
 _PYTHON_WARNING = re.compile(r"[a-z]Warning: ")
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
@@ -81,6 +81,7 @@ class Spotter:
         self._in_source: dict[object, Sighting] = {}
         self._in_doubt: dict[object, Sighting] = {}  # which the job may yet survive
         self._exception_kinds: set[str] = set()
+        self._in_later_failures = False
         self.harmless = [phrase for rule in HARMLESS for phrase in rule.phrases]
         self.alarms = [
             *(phrase for cause in causes.every() for rule in cause.rules for phrase in rule.phrases),
@@ -96,14 +97,21 @@ class Spotter:
         if line.source != self._source:
             self._source = line.source
             self._in_source, self._in_doubt, self._exception_kinds = {}, {}, set()
+            self._in_later_failures = False
         traceback = self._tracebacks.observe(line)
         raised = traceback if traceback and traceback.kind else None
         if not raised and line.pid is None and is_prose(line.text):
             return False
+        if line.body.startswith(("Failures:", "Root Cause")):
+            self._in_later_failures = line.body.startswith("Failures:")
+        elif self._in_later_failures and line.body.startswith(("exitcode", "traceback : Signal")):
+            return False  # torchrun lists the ranks that it ended itself apart from the first to fail
+        if traceback and traceback.survivable and not raised:
+            return False
         met = self._rules_met(line, traceback)
         harmless = [each for each in met if each[0] == HEALTHY and not raised]
         # A harmless line often holds a general phrase too, such as "NCCL WARN".
-        lightest = Weight.SYMPTOM if harmless else Weight.EXIT
+        lightest = Weight.SYMPTOM if harmless else Weight.AFTERMATH
         met = [each for each in met if each[1].weight >= lightest] or harmless[:1]
         if raised and not met and line.body not in ("Exception:", "Exception"):  # mp.spawn's old wrapper
             met = [("user-exception", _OWN_EXCEPTION)]
@@ -163,9 +171,11 @@ class Spotter:
 
 
 def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight, Milestone | None]:
-    """A rule's weight and what would survive it, which depend on whether the line was raised or only logged."""
+    """A rule's weight, and what would survive it. They depend on whether it was raised or only logged."""
     if raised and raised.survivable:
         return Weight.ABORT if rule is _OWN_EXCEPTION else rule.weight, Milestone.READY
+    if raised and rule is _OWN_EXCEPTION and not raised.text and line.rank is None:
+        return rule.weight, Milestone.READY  # with no traceback, it may have been caught and printed
     if raised:
         return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None
     if rule.weight > Weight.HARMLESS and _PYTHON_WARNING.search(line.body):

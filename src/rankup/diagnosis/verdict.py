@@ -23,12 +23,18 @@ def failures(sightings: list[Sighting], job: Job) -> list[Sighting]:
 
 
 def _went_on(sighting: Sighting, job: Job) -> bool:
-    """Nothing fatal was seen. So a warning that recurs, or is in another file than the progress, is harmless."""
-    if sighting.ever_survived:
-        return True
-    at_start_up = sighting.survived_by != Milestone.PROGRESS
+    """With nothing fatal seen, a warning is harmless if it recurs, or the progress is in another file."""
     here = job.endings[sighting.first.line.source]
+    if sighting.ever_survived or (here.finished and sighting.weight <= Weight.ECHO):
+        return True
+    if sighting.traceback:
+        return sighting.traceback.survivable and job.progressed
+    at_start_up = sighting.survived_by != Milestone.PROGRESS and sighting.weight > Weight.ABORT
     return at_start_up and not here.progress and job.progressed
+
+
+def _is_fatal(sighting: Sighting) -> bool:
+    return sighting.weight > Weight.AFTERMATH and (not sighting.survived_by or bool(sighting.traceback))
 
 
 def _is_stop(sighting: Sighting) -> bool:
@@ -37,29 +43,27 @@ def _is_stop(sighting: Sighting) -> bool:
 
 def _without_aftermath(in_source: list[Sighting]) -> list[Sighting]:
     kept: list[Sighting] = []
+    fatal: list[Sighting] = []
     stopped = False
     for each in in_source:
-        fatal_so_far = [earlier for earlier in kept if not earlier.survived_by and not _is_stop(earlier)]
         if _is_stop(each):
             # Launchers and schedulers also send signals to clear up after a failure.
-            if fatal_so_far and each.rule.variant != "scheduler" and each.weight > Weight.ABORT:
-                continue
-            stopped |= not fatal_so_far and each.weight != Weight.ABORT
-        elif stopped and not (each.cause == "host-oom" and each.weight == Weight.CAUSE):
+            if not fatal or each.rule.variant == "scheduler" or each.weight <= Weight.ABORT:
+                kept.append(each)
+            stopped |= not fatal and each.weight != Weight.ABORT
             continue
-        elif each.weight == Weight.EXCEPTION and any(_provoked(earlier, each) for earlier in fatal_so_far):
+        names_the_killer = each.cause == "host-oom" and each.weight == Weight.CAUSE
+        if (stopped and not names_the_killer) or any(_provoked(earlier, each) for earlier in fatal):
             continue
         kept.append(each)
+        if _is_fatal(each):
+            fatal.append(each)
     return kept
 
 
 def _provoked(earlier: Sighting, exception: Sighting) -> bool:
     """Whether an exception is only the job's code stumbling over an earlier failure."""
-    if (
-        earlier.weight >= Weight.EXCEPTION
-        or earlier.cause == "user-exception"
-        or exception.cause != "user-exception"
-    ):
+    if exception.cause != "user-exception" or earlier.cause == "user-exception":
         return False
     if earlier.weight == Weight.SYMPTOM:
         return earlier.rule.confidence != "possible"
@@ -92,8 +96,9 @@ def roots(failed: list[Sighting]) -> list[Sighting]:
 
 
 def _first_of_heaviest(failed: list[Sighting]) -> Sighting:
-    def strength(each: Sighting) -> tuple[int, bool]:
-        return each.weight, each.rule.confidence != "possible"
+    def strength(each: Sighting) -> tuple[int, bool, bool]:
+        only_warns = each.survived_by in (Milestone.NETWORK, Milestone.READY) and each.weight > Weight.VAGUE
+        return each.weight, each.rule.confidence != "possible", not only_warns
 
     heaviest = max(map(strength, failed))
     firsts: dict[str, Sighting] = {}

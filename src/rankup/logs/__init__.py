@@ -3,10 +3,11 @@
     sources    paths, folders, streams and archives, as named byte streams
     blocks     any encoding, as UTF-8 in blocks of whole lines
     skim       in a large log, only the lines that hold a known phrase, and their neighbours
-    repair     colour codes, JSON wrappers, hard wraps and lost newlines undone
+    repair     colour codes, quote marks and JSON wrappers taken off
+    reflow     hard wraps and lost newlines undone
     lines      launchers' prefixes taken off, leaving who spoke and what was said
     reader     the steps above, in that order
 
-`phrases` finds fixed phrases for `skim` and for the rules. `flight` reads Flight Recorder dumps. Every step
-streams, so memory does not grow with the log.
+`phrases` finds fixed phrases for `skim` and for the rules. `dumps` and `flight` read Flight Recorder
+dumps. Every step streams, so memory does not grow with the log.
 """

@@ -12,19 +12,23 @@ _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _PREFIX = re.compile(
     r"\s*(?:"
     r"\[rank(?P<rank>\d{1,7})\]:"  # PyTorch
-    r"|\[\d+,(?P<mpi>\d{1,7})\] ?<std(?:out|err)>:|\[(?P<hydra>\d{1,7})\](?:<std(?:out|err)>:| (?=\S))"  # mpirun
+    r"|\[\d+,(?P<mpi>\d{1,7})\] ?<std(?:out|err)>:"  # Open MPI
+    r"|\[(?P<hydra>\d{1,7})\](?:<std(?:out|err)>:| |$)"  # MPICH, Horovod
     r"|(?P<task>\d{1,5}):(?: |$)"  # srun --label
     r"|\[(?P<local>[A-Za-z][\w.-]{0,62}:?\d)\]:"  # torchrun --tee
     r"|\((?P<actor>[\w.:<> -]{0,80}pid=\d+)(?:, ip=(?P<ip>[\d.]+))?\)"  # Ray, vLLM, SkyPilot
     r"|\[(?P<pod>pod/[\w./-]+)\]|(?P<service>[a-z][\w.-]{0,62}[-_]\d+) +\| "  # kubectl, Compose
-    r"|(?P<host>(?:\d{1,3}\.){3}\d{1,3}|[a-z][a-z_-]{0,30}\d[\w.-]{0,40}|localhost|master|worker):(?: |$)"  # pdsh
+    r"|(?P<host>(?:\d{1,3}\.){3}\d{1,3}|[a-z][a-z_-]{0,30}\d[\w.-]{0,40}"  # pdsh
+    r"|localhost|[a-z-]{0,20}(?:master|worker|node|host)[a-z-]{0,9}):(?: |$)"
+    r"|[\w.-]{1,64} [\w./-]{1,40}(?P<pid>\[\d{1,8}\]): "  # journald
+    r"|[^\t]{1,80}\t[^\t]{1,80}\t(?=\d{4}-\d\d-\d\dT)|\d{1,7}\t(?!\d)"  # GitHub Actions, cat -n
     rf"|\[?\d{{4}}[-/]\d\d[-/]\d\d[T _]{_TIME}(?:Z|[+-]\d\d:?\d\d)?\]?:?|\[{_TIME}\]|{_TIME} "
     rf"|\[?(?:[A-Z][a-z]{{2}} ){{1,2}} ?\d\d? {_TIME}(?: \d{{4}})?\]?|\[ *\d+\.\d+\]"  # date, syslog, dmesg
     rf"|(?:ERROR|WARNING|INFO) \d\d-\d\d {_TIME} \[?[\w./]+:\d+\]|##\[\w+\]|std(?:out|err):|E {{3}}|[│|] "
     r")"
 )
 _NCCL = re.compile(r"(?<![\w.-])([\w.-]{1,64}):(\d{1,8}):\d{1,8} \[(-?\d+)\] ")
-_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node[-_])(?<!local[-_])rank[-_.]?(\d{1,7})(?!\d)", re.IGNORECASE)
+_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node[-_])(?<!local[-_])rank[-_. ]?(\d{1,7})(?!\d)", re.IGNORECASE)
 _MOST_PREFIXES = 8
 
 
@@ -41,6 +45,7 @@ class Line:
     host: str = ""
     pid: int | None = None  # only on NCCL's own lines
     tag: str = ""  # any other prefix that tells processes apart
+    run_on: bool = False  # newlines were lost here, so it may end with another line's text
 
     @property
     def speaker(self) -> tuple[str, int | None, str]:

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from rankup.logs import repair
+from rankup.logs import reflow, repair
 from rankup.logs.blocks import BLOCK, blocks
 from rankup.logs.lines import Line, parse, rank_in_name
 from rankup.logs.skim import Skimmer
@@ -33,8 +33,10 @@ class Reader:
         rank = rank_in_name(source.name)
         for run in self._runs(source):
             for number, text in run:
-                for statement in repair.split(text) if text else ():
+                statements = reflow.split(text)
+                for statement in statements:
                     line = parse(source.name, number, statement, rank)
+                    line.run_on = len(statements) > 1
                     if line.body:
                         yield line
 
@@ -43,7 +45,8 @@ class Reader:
         start = list(itertools.islice(stream, 2))
         if len(start) == 1 and len(start[0]) <= self._allowance:
             self._allowance -= len(start[0])
-            yield repair.unwrap(repair.numbered_lines(1, start[0]))
+            yield reflow.unwrap(repair.numbered_lines(1, start[0]))
         else:
             for number, data in self._skimmer.skim(itertools.chain(start, stream)):
-                yield repair.numbered_lines(number, data)
+                lines = repair.numbered_lines(number, data)
+                yield reflow.unwrap(lines) if len(lines) > 2 else lines

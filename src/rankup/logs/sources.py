@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import stat
 import zlib
 from collections.abc import Callable, Iterator
@@ -20,9 +21,10 @@ MAX_MEMBERS = 100_000
 HEAD = 8192
 
 # What lies beside logs in a project's folder. Source code and notes are full of error texts.
-_NOT_LOGS = frozenset(
-    ".py .pyc .ipynb .sh .sbatch .slurm .c .cc .cpp .cu .h .hpp .md .rst .html .yaml .yml .toml .so "
-    ".pt .pth .ckpt .bin .safetensors .distcp .npy .npz .parquet .arrow .png .jpg .pdf".split()
+_NOT_LOGS = re.compile(
+    r"\.(?:pyc?|ipynb|sh|sbatch|c|cc|cpp|cu|h|hpp|md|rst|html|ya?ml|toml|so"
+    r"|pth?|ckpt|bin|safetensors|distcp|np[yz]|parquet|arrow|png|jpg|pdf)$",
+    re.IGNORECASE,
 )
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz", b"BZh": "bzip2"}
 
@@ -260,7 +262,7 @@ def _tar_members(source: Source, meter: _Meter) -> Iterator[Source]:
 
 def _may_be_log(name: str) -> bool:
     hidden = name.startswith(".") or name in ("__pycache__", "__MACOSX", "site-packages", "node_modules")
-    return not hidden and os.path.splitext(name)[1].lower() not in _NOT_LOGS
+    return not hidden and not _NOT_LOGS.search(name)
 
 
 def _may_be_log_member(path: str) -> bool:

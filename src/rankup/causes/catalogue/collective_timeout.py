@@ -50,17 +50,15 @@ _RULES = (
         phrases=(
             "watchdog got stuck for",
             "Heartbeat monitor timed out",
-            "detected by watchdog at work",
-            "failure detected by watchdog",
             "collective timeout from",
             "Received a dump signal",
             "Observed flight recorder dump signal",
             "First PG on this rank that detected no heartbeat",
-            "Received a global timeout",
-            "Some NCCL operations have failed or timed out",
-            "To avoid data inconsistency, we are taking",
+            "Received a global",
+            "Received a timeout signal",
         ),
-        weight=Weight.HINT,
+        pattern="watchdog|heartbeat|timeout|dump",
+        weight=Weight.SYMPTOM,
         confidence="likely",
         example="[rank0]:[F ProcessGroupNCCL.cpp:1224] [PG 0 Rank 0] ProcessGroupNCCL's watchdog got "
         "stuck for 600 seconds without making progress",
@@ -78,6 +76,19 @@ _RULES = (
         "collective 7 of group 0: rank 2 did not answer",
         near_miss="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
         "collective 7 of group 0: rank 2 did not call it",
+    ),
+    Rule(
+        "watchdog-teardown",
+        "PyTorch's watchdog ended the job after a timeout or an error; the line with the reason is missing.",
+        phrases=(
+            "detected by watchdog at work",
+            "Some NCCL operations have failed or timed out",
+            "To avoid data inconsistency, we are taking",
+        ),
+        weight=Weight.VAGUE,
+        confidence="possible",
+        example="[E ProcessGroupNCCL.cpp:414] Some NCCL operations have failed or timed out.",
+        near_miss="All NCCL operations have completed.",
     ),
 )
 

@@ -19,8 +19,11 @@ _RULES = (
             "requires a newer driver",
             "not supported in the installed CUDA driver",
             "CUDA Driver version found is",
+            "undefined symbol: nvml",
+            "Can't find nvmlDevice",
+            "driver is older than the minimum",
         ),
-        unless="INFO",
+        unless="NCCL INFO",
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:20 [0] misc/strongstream.cc:60 NCCL WARN Cuda failure 'CUDA driver version is "
         "insufficient for CUDA runtime version'",

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -31,7 +31,7 @@ _RULES = (
         "NCCL could not set up NVLS multicast memory, which needs a healthy fabric manager.",
         phrases=("nvls.cc", "Failed to bind NVLink SHARP", "cuMulticast", "error in the Fabric Manager"),
         pattern=r"Cuda failure|Failed to|cuMulticast\w+.{0,80}(?:fail|error)|error in the Fabric",
-        unless="out of memory|illegal|INFO",
+        unless="out of memory|illegal|NCCL INFO",
         confidence="likely",
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:44 [0] transport/nvls.cc:158 NCCL WARN Cuda failure 1 'invalid argument'",
@@ -52,6 +52,17 @@ _RULES = (
         "on this system. Check the IMEX configuration.",
         near_miss="gpu1:20:44 [0] NCCL INFO MNNVL busId 0x1000 fabric UUID 0.0 cliqueId 0x0 state 3 "
         "healthMask 0x0",
+    ),
+    Rule(
+        "nvls-trace",
+        "NCCL failed while it was setting up NVLS; the line with the reason is missing.",
+        phrases=("INFO transport/nvls.cc",),
+        pattern=r":\d+ (?:\(\w+\) )?-> 1",
+        weight=Weight.HINT,
+        confidence="possible",
+        survived_by=Milestone.READY,
+        example="gpu1:20:44 [0] NCCL INFO transport/nvls.cc:394 -> 1",
+        near_miss="gpu1:20:44 [0] NCCL INFO transport/nvls.cc:110 Cuda Alloc Size 4096",
     ),
 )
 

@@ -35,9 +35,9 @@ _RULES = (
             "Unable to determine the device handle",
             "RmInitAdapter failed",
             "GPU_IS_LOST",
-            "nvmlDeviceGetHandleBy",
+            "GpuIsLost",
+            "NVLink: fatal error detected",
         ),
-        unless=r"nvmlDeviceGetHandleBy(?!\S* failed: (?:Unknown Error|GPU is lost))",
         example="NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.",
         near_miss="gpu1:20:44 [0] misc/nvmlwrap.cc:187 NCCL WARN nvmlDeviceGetHandleByPciBusId() failed: "
         "Not Found",

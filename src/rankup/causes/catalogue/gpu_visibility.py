@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -11,7 +11,7 @@ _RULES = (
         "but not their GPUs do this.",
         phrases=("nvmlDeviceGetHandleByPciBusId",),
         pattern="fail|error",
-        unless="Unknown Error|GPU is lost",
+        unless="GPU is lost",
         variant="hidden-peer",
         survived_by=Milestone.READY,
         example="pod0:33:61 [0] misc/nvmlwrap.cc:187 NCCL WARN nvmlDeviceGetHandleByPciBusId() failed: "
@@ -31,10 +31,9 @@ _RULES = (
             "NVML Shared Library Not Found",
             "rsmi_init",
             "nvmlDeviceSet",
-            "undefined symbol: nvml",
         ),
-        pattern="fail|NVMLError|not found|undefined",
-        unless=r"version mismatch|GPU is lost|ByPciBusId|ByIndex\S* failed: Unknown|Driver Not Loaded|"
+        pattern="fail|NVMLError|not found",
+        unless="version mismatch|GPU is lost|ByPciBusId|undefined symbol|Driver Not Loaded|"
         "DriverNotLoaded|INTERNAL ASSERT|LibRmVersion",
         confidence="likely",
         variant="nvml",
@@ -46,7 +45,7 @@ _RULES = (
         "sysfs-path",
         "NCCL cannot find a GPU under /sys, as happens in WSL, some containers and virtual machines.",
         phrases=("Could not find real path of",),
-        unless="INFO|/sys/class/(?:net|infiniband)",
+        unless="NCCL INFO|/sys/class/(?:net|infiniband)",
         variant="sysfs",
         survived_by=Milestone.READY,
         example="pc:90:97 [0] graph/xml.cc:332 NCCL WARN Could not find real path of "
@@ -74,13 +73,25 @@ _RULES = (
             "Could not find intermediate GPU",
             "XML Parse",
         ),
-        unless="falling back|INFO",
+        unless="falling back|NCCL INFO",
         confidence="likely",
         variant="sysfs",
         survived_by=Milestone.READY,
         example="vm:90:97 [0] graph/xml.h:77 NCCL WARN Attribute busid of node nic not found",
         near_miss="vm:90:97 [0] graph/search.cc:765 NCCL WARN Could not find a path for pattern 4, "
         "falling back to simple order",
+    ),
+    Rule(
+        "topology-trace",
+        "NCCL failed while it was reading the machine's topology; the line with the reason is missing.",
+        phrases=("INFO graph/xml.cc",),
+        pattern=r":\d+ (?:\(\w+\) )?-> [23]",
+        weight=Weight.HINT,
+        confidence="possible",
+        variant="sysfs",
+        survived_by=Milestone.READY,
+        example="gpu1:20:44 [0] NCCL INFO graph/xml.cc:469 -> 2",
+        near_miss="gpu1:20:44 [0] NCCL INFO graph/xml.cc:220 Loading topology file",
     ),
 )
 

@@ -24,8 +24,9 @@ _RULES = (
             "TERM_MEMLIMIT",
             "RayOutOfMemoryError",
         ),
-        unless=r"CUDA|HIP|GPU|NCCL|OOMKilled\W+false|oom_kill(?:_disable)? 0|RESOURCE_EXH|\(2\) :|"
-        "Error 2:|ERROR_OUT",
+        pattern=r"oom.?kill|memory: Kill|handler|memory limit|on memory|pressure|\bOUT_OF_MEMORY\b|"
+        r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut",
+        unless=r"OOMKilled\W+false|oom.kill(?:.disable)?(?:\s0|\W*$)",
         example="slurmstepd: error: Detected 1 oom_kill event in StepId=8812.0. Some of the step tasks "
         "have been OOM Killed.",
         near_miss="RuntimeError: CUDA error: out of memory",

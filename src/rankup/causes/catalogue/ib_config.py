@@ -17,7 +17,7 @@ _RULES = (
             "ibv_create_qp",
         ),
         pattern="fail",
-        unless="INFO|dlv?sym|ibv_create_qp(?!.{0,30}(?:Invalid argument|not supported))",
+        unless="NCCL INFO|dlv?sym|ibv_create_qp(?!.{0,30}(?:Invalid argument|not supported))",
         confidence="likely",
         example="gpu1:20:44 [0] misc/ibvwrap.cc:302 NCCL WARN Call to ibv_modify_qp failed with 101 "
         "Network is unreachable, on dev mlx5_2:1",
@@ -36,7 +36,7 @@ _RULES = (
             "Detected mixed local Net device counts",
         ),
         pattern="NET/IB|NICs|Net device",
-        unless="INFO",
+        unless="NCCL INFO",
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:44 [0] transport/net_ib.cc:1291 NCCL WARN NET/IB : Attempted to connect "
         "incompatible devices: [0]mlx5_0:1/IB and [1]mlx5_4:1/RoCE.",

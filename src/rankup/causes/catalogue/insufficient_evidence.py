@@ -69,7 +69,7 @@ _RULES = (
             "gloo::",
         ),
         pattern="Error:|failure|exception|EnforceNotMet",
-        unless="INFO|might be asynchronously|^File |frame #|willRetry=1",
+        unless="NCCL INFO|might be asynchronously|^File |frame #|willRetry=1",
         weight=Weight.VAGUE,
         survived_by=Milestone.PROGRESS,
         example="RuntimeError: CUDA error: unknown error",
@@ -152,6 +152,32 @@ _RULES = (
         '  File "train.py", line 17, in step\n'
         "    loss.backward()\n"
         "RuntimeError: grad can be implicitly created only for scalar outputs",
+    ),
+    Rule(
+        "launcher-clean-up",
+        "A launcher is ending the job's processes, but the failure that made it do so is not in this log.",
+        phrases=(
+            "closing signal SIGTERM",
+            "Killing subprocess",
+            "via signal SIGTERM",
+            "forcefully exiting via",
+            "Job step aborted",
+        ),
+        weight=Weight.AFTERMATH,
+        variant="launcher",
+        example="W0301 10:00:00.000000 77 api.py:897] Sending process 80 closing signal SIGTERM",
+        near_miss="W0301 10:00:00.000000 77 api.py:704] Received Signals.SIGTERM death signal, shutting "
+        "down workers",
+    ),
+    Rule(
+        "cut-traceback",
+        "A traceback begins, but the exception at its end is not in this log.",
+        phrases=("Traceback (most recent",),
+        weight=Weight.AFTERMATH,
+        variant="launcher",
+        survived_by=Milestone.READY,
+        example='Traceback (most recent call last):\n  File "train.py", line 80, in <module>',
+        near_miss="To enable traceback see: https://pytorch.org/docs/stable/elastic/errors.html",
     ),
 )
 

@@ -32,8 +32,8 @@ _RULES = (
         "hangup",
         "The job got SIGHUP: its terminal or SSH session closed.",
         phrases=("SIGHUP", "got signal: 1", "Received 1 death signal", "signal 1 (Hangup)", "exitcode: -1)"),
-        pattern=r"(?:signal|Received|by) (?:Signals\.)?SIGHUP|SIGHUP death|signal: 1\b|Received 1 death|"
-        "Hangup|exitcode",
+        pattern=r"(?:signal|Received|by) (?:Signals\.)?SIGHUP|\(SIGHUP\)|SIGHUP death|signal: 1\b|"
+        "Received 1 death|Hangup|exitcode",
         unless="handlers? for",
         weight=Weight.SYMPTOM,
         variant="hangup",
@@ -62,7 +62,7 @@ _RULES = (
         "rank-terminated",
         "A rank was ended by SIGTERM, and nothing in this log sent it.",
         phrases=(
-            "failed (exitcode: -15)",
+            "exitcode: -15",
             "terminated with signal SIGTERM",
             "return code = -15",
             "exit code 143",
@@ -74,7 +74,7 @@ _RULES = (
         confidence="possible",
         example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -15) local_rank: 0 (pid: 79) of "
         "binary: python",
-        near_miss="exitcode  : -15 (pid: 80)  (SIGTERM)",
+        near_miss="Failures:\nexitcode  : -15 (pid: 80)  (SIGTERM)",
     ),
 )
 

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule
+from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -107,9 +107,11 @@ _RULES = (
             "is not divisible by",
             "is not equal to tensor",
             "Invalid NCCL_COMM_ID",
+            "hostname of the rendezvous endpoint",
         ),
         pattern=r"invalid rank|\brank (?:must|should|<)|world.size|port number (?:missing|of the rendez|"
-        "must)|nproc_per|nnodes|MIN:MAX|Port could|Port out|slurm|slots avail|group size|NCCL_COMM_ID",
+        "must)|nproc_per|nnodes|MIN:MAX|Port could|Port out|slurm|slots avail|group size|NCCL_COMM_ID|"
+        "rendezvous endpoint",
         unless="warning|heads|batch|LoRA",
         confidence="likely",
         example="ValueError: Invalid rank 4, rank should be in the interval [0, 3]",
@@ -130,6 +132,18 @@ _RULES = (
         '  File "t.py", line 3, in <module>\n'
         "    age = int(row[2])\n"
         "ValueError: invalid literal for int() with base 10: ''",
+    ),
+    Rule(
+        "script-needs-launcher",
+        "The script asks for a launcher's settings, and did not get them.",
+        phrases=("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK"),
+        pattern=r"^\S{0,80}(?:Error|Exception): .{0,200}(?:not set|be set|not defined|not found in|"
+        "missing|environ)",
+        unless="positional|NameError|KeyError|expected, but",
+        weight=Weight.EXCEPTION,
+        confidence="likely",
+        example="AssertionError: LOCAL_RANK is not set; start this script with torchrun",
+        near_miss="TypeError: main() missing 1 required positional argument: 'local_rank'",
     ),
 )
 

@@ -33,9 +33,8 @@ _RULES = (
             "not defined in file libcu",
             "symbol lookup error",
         ),
-        pattern=r"(?:symbol:? |to .)_?p?nccl|libnccl\.so|librccl|libtorch|ImportError|OSError|"
-        "symbol lookup error|libcu",
-        unless="Plugin|INFO|nvml|warn",
+        pattern=r"(?:symbol:? |to .)_?p?nccl|lib[nr]ccl\.so|ImportError|OSError|symbol lookup error",
+        unless="Plugin|NCCL INFO|nvml|warn",
         example="ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister",
         near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: undefined symbol: ncclNetPlugin_v8",
     ),
@@ -54,7 +53,7 @@ _RULES = (
         ),
         pattern="cannot open|not found|No such file|Failed to (?:find|load)|(?:not|n't) (?:be )?(?:find|"
         "load|install|enabled|available|configured)|cannot find|need to install",
-        unless="libnccl-|INFO|invalid usage",
+        unless="libnccl-|NCCL INFO|invalid usage",
         survived_by=Milestone.NETWORK,
         example="ImportError: libnccl.so.2: cannot open shared object file: No such file or directory",
         near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file: "
@@ -71,6 +70,22 @@ _RULES = (
         example="ImportError: libcudart.so.12: cannot open shared object file: No such file or directory",
         near_miss="W dso_loader.cc:64] Could not load dynamic library 'libnvinfer.so.7'; dlerror: "
         "libnvinfer.so.7: cannot open shared object file",
+    ),
+    Rule(
+        "built-for-other-cuda",
+        "Parts of the job were built for different versions of CUDA.",
+        phrases=(
+            "mismatches the version that was used to compile",
+            "CUDAMismatchException",
+            "compiled with different CUDA",
+            "cuDNN version incompatibility",
+        ),
+        pattern="Error|Exception",
+        weight=Weight.EXCEPTION,
+        confidence="likely",
+        example="RuntimeError: Detected that PyTorch and torchvision were compiled with different CUDA "
+        "major versions.",
+        near_miss="Extensions compiled with different CUDA minor versions are compatible",
     ),
 )
 

@@ -12,7 +12,6 @@ _RULES = (
             "client socket has timed out",
             "connect() timed out",
             "TCP client failed to connect",
-            "connection to the C10d store has failed",
             "Timed out connecting to store",
             "DistStoreError: Connection timed out",
         ),
@@ -28,11 +27,10 @@ _RULES = (
         phrases=(
             "client socket has failed to connect",
             "server socket on",
-            "RendezvousConnectionError",
             "Failed to connect to GCS",
             "Unable to connect to GCS",
         ),
-        unless=r"10049|errno: (?:97|99|22)\b|has started|has accepted|keep-alive|has failed to shutdown",
+        unless=r"10049|errno: (?:97|99|22)\b|has started|has accepted",
         weight=Weight.SYMPTOM,
         confidence="likely",
         survived_by=Milestone.NETWORK,
@@ -67,6 +65,36 @@ _RULES = (
         "    db.connect()\n"
         "RuntimeError: Connection refused",
     ),
+    Rule(
+        "store-silent",
+        "The node that should hold the rendezvous store does not answer.",
+        phrases=("Socket Timeout", "wait timeout after"),
+        during="c10d_rendezvous_backend",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="Traceback (most recent call last):\n"
+        '  File "c10d_rendezvous_backend.py", line 113, in _call_store\n'
+        "    return getattr(self._store, store_op)(*args)\n"
+        "RuntimeError: Socket Timeout",
+        near_miss="Traceback (most recent call last):\n"
+        '  File "elastic/utils/store.py", line 34, in get_all\n'
+        "    data = store.get(key)\n"
+        "RuntimeError: Socket Timeout",
+    ),
+    Rule(
+        "rendezvous-failed",
+        "torchrun could not connect to its rendezvous store.",
+        phrases=(
+            "RendezvousConnectionError",
+            "connection to the C10d store has failed",
+            "connection to etcd has failed",
+        ),
+        weight=Weight.VAGUE,
+        confidence="likely",
+        example="torch.distributed.elastic.rendezvous.api.RendezvousConnectionError: The connection to "
+        "the C10d store has failed.",
+        near_miss="INFO: The C10d store is used for the rendezvous",
+    ),
 )
 
 
@@ -93,4 +121,5 @@ CAUSE = Cause(
     "out or had no route: node 0 is not running, the address is wrong, or a firewall is in the way.",
     advise=_advise,
     rules=_RULES,
+    explains=("rank-missing",),
 )

@@ -17,7 +17,7 @@ _RULES = (
             "mlx5dv_devx_umem_reg",
         ),
         pattern="fail",
-        unless="Bad address|Invalid argument|not supported|dlv?sym|INFO",
+        unless="Bad address|Invalid argument|not supported|dlv?sym|NCCL INFO",
         confidence="likely",
         example="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error Cannot "
         "allocate memory",

@@ -23,11 +23,12 @@ _RULES = (
     Rule(
         "ofi-failed",
         "The OFI plugin (EFA, Slingshot) failed.",
-        phrases=("NET/OFI", "libfabric"),
-        pattern="Unable to|Couldn't|Could not|completed with error|fail|Error|abort|not supported|Invalid",
-        unless="INFO|any optimal provider|Only EFA provider|initialization failed|No eligible provider|"
-        "find a protocol|Failed to initialize|Initializing plugin|fi_getinfo|OFI NCCL failure|:(?:info|"
-        "debug|warn):|<(?:info|warn)>|TUNER",
+        phrases=("NET/OFI", "libfabric:", "Libfabric EFA provider has encountered"),
+        pattern="WARN|Unable to|Couldn't|Could not|completed with error|fail|Error|abort|not supported|"
+        "Invalid",
+        unless="NCCL INFO|any optimal provider|Only EFA provider|initialization failed|"
+        "No eligible provider|find a protocol|Failed to initialize|Initializing plugin|fi_getinfo|"
+        "OFI NCCL failure|:(?:info|debug|warn):|<(?:info|warn)>|TUNER|INFO: ",
         variant="efa",
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:51 [0] ofi_process_cq:1039 NCCL WARN NET/OFI Request 0x7f20 completed with "
@@ -43,16 +44,16 @@ _RULES = (
             "Network returned 0 device",
             "Failed to initialize NET plugin",
         ),
-        pattern=r"network \S+ not found|initialize (?:any )?NET plugin|returned 0 device",
-        unless="INFO",
+        pattern="network .{1,40} not found|initialize (?:any )?NET plugin|returned 0 device",
+        unless="NCCL INFO",
         example="gpu1:20:44 [0] net.cc:579 NCCL WARN Error: network gIB not found.",
         near_miss="OSError: Error: network is down",
     ),
     Rule(
         "networks-differ",
         "One rank's connection was of another kind than its peer expected: the ranks use different networks.",
-        phrases=("wrong type",),
-        pattern=r"socketFinalizeAccept|wrong type \d != \d",
+        phrases=("wrong type", "is neither AF_INET"),
+        pattern=r"socketFinalizeAccept|wrong type \d != \d|family [1-9]",
         confidence="likely",
         example="gpu1:20:44 [0] misc/socket.cc:441 NCCL WARN socketFinalizeAccept: wrong type 3 != 4",
         near_miss="gpu1:20:44 [0] misc/socket.cc:429 NCCL WARN socketFinalizeAccept: wrong magic 0 != "
@@ -73,7 +74,7 @@ _RULES = (
             "SHARP",
         ),
         pattern="WARN.{0,200}(?:fail|error|unable|mismatch|cannot|timeout|not )|ERROR.{0,80}sharp",
-        unless="NVLink SHARP|INFO|Got completion|ibv_|async",
+        unless="NVLink SHARP|NCCL INFO|Got completion|ibv_|async",
         confidence="likely",
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:44 [0] sharp_plugin.c:320 NCCL WARN NET/IB : SHARP coll init error: Cannot "

@@ -66,7 +66,7 @@ _RULES = (
         "geforce",
         "These GeForce cards have no P2P, and the job refuses to start until it is turned off.",
         phrases=("doesn't support faster communication", "P2P is disabled between NVLINK connected"),
-        unless="INFO|warning|Ensuring",
+        unless="NCCL INFO|warning|Ensuring",
         variant="geforce",
         survived_by=Milestone.READY,
         example="NotImplementedError: Using RTX 4000 series doesn't support faster communication "

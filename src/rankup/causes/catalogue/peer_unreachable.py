@@ -17,8 +17,8 @@ _RULES = (
             "exceeded timeouts",
             "Host is unreachable",
         ),
-        pattern=r"Net : Connect|socket(?:Start|Poll)Connect|OsSocket\w{0,8}Connect|Connect to \S+<\d+>|"
-        "Call to connect|connect returned",
+        pattern=r"Call to (?:recv|send)|Net : Connect|socket(?:Start|Poll)Connect|OsSocket\w{0,8}Connect|"
+        r"Connect to \S+<\d+>|Call to connect|connect returned",
         unless="retrying",
         weight=Weight.SYMPTOM,
         confidence="likely",
@@ -41,7 +41,8 @@ _RULES = (
         ),
         pattern=r"Net : Connect|socket(?:Start|Poll)Connect|OsSocket\w{0,8}Connect|Connect to \S+<\d+>|"
         "Call to connect|connect returned",
-        unless=r"retrying|timed out|No route|unreachable|connection abort|exceeded timeouts|-> \d|INFO",
+        unless=r"retrying|timed out|No route|unreachable|connection abort|exceeded timeouts|-> \d|"
+        "NCCL INFO",
         weight=Weight.SYMPTOM,
         confidence="possible",
         example="gpu2:71:88 [0] include/socket.h:403 NCCL WARN Connect to 10.4.0.1<40113> failed : "
@@ -68,6 +69,8 @@ _RULES = (
             "connectFullMesh failed",
             "failed to connect, willRetry=0",
             "] connect [",
+            "]: Connection timed out",
+            "]: No route to host",
         ),
         pattern=r"gloo|pair\.(?:cc|h)|willRetry",
         unless="closed by|reset by|Broken pipe|wait timeout|Socket Timeout|Failed to recv|ss_family|"
@@ -103,6 +106,17 @@ _RULES = (
         example="rankup.backend.errors.UnreachableError: rankup: rank 0 (gpu1) and rank 1 (gpu2) cannot "
         "connect to each other in either direction; rank 0 tried 10.4.0.2:40123 (no answer)",
         near_miss="rankup INFO rank 0 and rank 1 connect to each other by TCP",
+    ),
+    Rule(
+        "connect-trace",
+        "NCCL failed while it was connecting to a peer; the line with the reason is missing.",
+        phrases=("(Operation now in progress)", "(Connection timed out)", "(No route to host)"),
+        pattern=r"socket\.(?:cc|h):\d+ (?:\(\w+\) )?-> [26]",
+        weight=Weight.HINT,
+        confidence="possible",
+        survived_by=Milestone.READY,
+        example="gpu1:20:44 [0] NCCL INFO misc/socket.cc:504 -> 2 (Operation now in progress)",
+        near_miss="gpu1:20:44 [0] NCCL INFO misc/socket.cc:47 -> 3",
     ),
 )
 

@@ -18,7 +18,7 @@ _RULES = (
             "[Errno 98]",
             "errno: 48 -",
         ),
-        unless=r"ignoring|\bRAS\b|ras/|28028|trying port|prometheus|tensorboard",
+        unless=r"ignoring|\bRAS\b|ras/|28028|trying port|prometheus|tensorboard|^\[W.{0,40}socket\.cpp",
         survived_by=Milestone.READY,
         example="RuntimeError: The server socket has failed to bind to [::]:29511 (errno: 98 - Address "
         "already in use).",
@@ -30,7 +30,7 @@ _RULES = (
         "The rendezvous store could not open {port}; most often that is taken.",
         phrases=("server socket has failed to listen", "server socket has failed to bind"),
         unless=r"errno: (?:97|99|13|24)\b|10049|10013|ignoring|EACCES|EMFILE|EADDRNOTAVAIL|EAFNOSUPPORT",
-        weight=Weight.SYMPTOM,
+        weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.READY,
         example="[E socket.cpp:462] [c10d] The server socket has failed to listen on any local network "
@@ -83,5 +83,5 @@ CAUSE = Cause(
     "node 0, or a script starts its own workers under a launcher.",
     advise=_advise,
     rules=_RULES,
-    explains=("master-unreachable", "rank-missing"),
+    explains=("master-unreachable", "rank-missing", "peer-exited"),
 )

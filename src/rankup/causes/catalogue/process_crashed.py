@@ -22,7 +22,7 @@ _RULES = (
             "fatal exception: access violation",
             "3221225477",
         ),
-        unless="handlers? for",
+        unless="handlers? for|potential root|unexpectedly due to SIGSEGV",
         weight=Weight.SYMPTOM,
         example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -11) local_rank: 1 (pid: 80) of "
         "binary: python",

@@ -17,7 +17,7 @@ _RULES = (
             "workers to join",
             "Timed out waiting for all",
         ),
-        unless="exit barrier",
+        unless="exit barrier|keep-alive|to shutdown",
         weight=Weight.SYMPTOM,
         example="torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 3/4 "
         "clients joined.",
@@ -45,7 +45,7 @@ _RULES = (
             "waitForInput: socket",
         ),
         unless="ncclUniqueId|exit barrier|terminal_state",
-        during=r"^(?![\s\S]*_exit_barrier)",
+        during=r"^(?![\s\S]*(?:_exit_barrier|c10d_rendezvous_backend))",
         weight=Weight.SYMPTOM,
         confidence="likely",
         example="torch.distributed.DistStoreError: wait timeout after 900000ms, keys: "

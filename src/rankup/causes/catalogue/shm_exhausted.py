@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, for_platform, workaround
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -34,7 +34,7 @@ _RULES = (
             "could not unlink the shared memory file",
         ),
         pattern="attaching|shm_open|No such file|could not unlink|Could not (?:open|map)",
-        unless="Too many open|unlink shared memory|INFO",
+        unless="Too many open|unlink shared memory|NCCL INFO",
         confidence="likely",
         variant="not-shared",
         example="gpu1:63:70 [1] misc/shmutils.cc:103 NCCL WARN Error while attaching to shared memory "
@@ -86,6 +86,17 @@ _RULES = (
         confidence="likely",
         example="torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGBUS",
         near_miss="pcieport 0000:40:01.1: PCIe Bus Error: severity=Corrected, type=Physical Layer",
+    ),
+    Rule(
+        "shm-trace",
+        "NCCL failed while it was setting up shared memory; the line with the reason is missing.",
+        phrases=("INFO transport/shm.c", "INFO include/shm.h", "INFO misc/shmutils.cc"),
+        pattern=r":\d+ (?:\(\w+\) )?-> [12]",
+        weight=Weight.HINT,
+        confidence="possible",
+        survived_by=Milestone.READY,
+        example="gpu1:20:44 [0] NCCL INFO transport/shm.cc:100 -> 2",
+        near_miss="gpu1:20:44 [0] NCCL INFO misc/shmutils.cc:58 Cuda Host Alloc Size 4096",
     ),
 )
 

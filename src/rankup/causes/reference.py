@@ -1,0 +1,62 @@
+"""The catalogue as a reference: docs/causes.md, and the wording that `rankup causes` shares with it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from rankup.causes.advice import Facts
+from rankup.causes.harmless import HARMLESS
+from rankup.causes.model import Cause
+from rankup.report import Remedy
+
+_MOST_EXAMPLES = 3
+_INTRODUCTION = """\
+<!-- Generated from src/rankup/causes: rankup causes --markdown > docs/causes.md -->
+# Causes
+
+Every finding of `rankup explain`, `run` and `check` names one of these ids. `rankup causes ID` prints the
+same text. The advice here is general: a report fills in the ports, interfaces and sizes that it saw, and
+keeps only the form for your launcher, platform and NCCL version.
+"""
+
+
+def examples(cause: Cause) -> list[str]:
+    """A few lines that show the cause."""
+    return [rule.example.splitlines()[-1] for rule in cause.rules[:_MOST_EXAMPLES]]
+
+
+def told(remedy: Remedy) -> str:
+    """A remedy's summary, with its cost."""
+    return remedy.summary + (f" Cost: {remedy.cost}." if remedy.cost else "")
+
+
+def commands(remedy: Remedy) -> list[str]:
+    """What to type for a remedy."""
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in remedy.env.items()]
+    return [*exports, *([remedy.command] if remedy.command else [])]
+
+
+def page(causes: Sequence[Cause]) -> str:
+    """The whole reference, in Markdown."""
+    index = [f"| [`{cause.id}`](#{cause.id}) | {cause.title} |" for cause in causes]
+    harmless = [f"| `{rule.phrases[0]}` | {rule.says} |" for rule in HARMLESS]
+    parts = [
+        _INTRODUCTION,
+        "\n".join(["| Id | Meaning |", "|---|---|", *index, ""]),
+        *map(section, causes),
+        "\n".join(["## Lines that can be ignored", "", "| Line | Why |", "|---|---|", *harmless, ""]),
+    ]
+    return "\n".join(parts)
+
+
+def section(cause: Cause) -> str:
+    """One cause, in Markdown."""
+    lines = [f"## {cause.id}", "", f"**{cause.title}.** {cause.about}", ""]
+    if shown := examples(cause):
+        lines += ["```text", *shown, "```", ""]
+    for remedy in cause.advise(Facts()):
+        lines.append(f"- **{remedy.kind.capitalize()}:** {told(remedy)}")
+        if typed := commands(remedy):
+            lines += ["  ```sh", *(f"  {command}" for command in typed), "  ```"]
+    return "\n".join([*lines, ""])

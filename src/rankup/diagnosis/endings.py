@@ -1,0 +1,92 @@
+"""How a log ends: in the job's start-up, in its work, or after it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rankup.causes.model import Milestone
+from rankup.diagnosis.quotes import Quote
+
+# All are matched against the line in lower case.
+_TRAINING = re.compile(
+    r"loss(?!_?scal|_?weight)\w{0,12}\W{1,6}(?:is )?\d|\bacc(?:uracy)?\W{1,4}\d"
+    r"|\b(?:step|iter|iteration|epoch)\W{1,3}[1-9]\d*\W+\w"
+    r"|\b\d+ \d+ (?:float|half|double|bfloat16|u?int\d+) "  # a row of nccl-tests
+)
+_FINISHED = re.compile(
+    r"(?:training|test|run|job|all.?reduce|sanity check|startup)"
+    r" (?:is |was )?(?:complete|finished|done|passed|success)"
+    r"|exits successfully|successfully finished|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
+)
+# Preparing data looks like this too, so it counts only once NCCL has begun, if it ever does.
+_RATE = r"[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks)/s|gb/s|tflop)"
+_BUSY = re.compile(rf"{_RATE}|\b(?:finished|done|passed|succe\w+|completed?|ok|result)\b")
+_PREPARING = re.compile(
+    r"loading|download|fetching|map\b|convert|namespace|nthread|--\w|\b0%|init|rendezvous"
+)
+_JOINING = re.compile(
+    r"global_rank: \d+, member|rendezvous'ing|added key: store_based|distributed init \(rank"
+    r"|init (?:nccl|torch distributed) begin|is using nccl==|initializing torch ?(?:distributed|backend)"
+)
+_JOINED = re.compile(r"completed store-based|is connected to \d|processes registered|rendezvous complete")
+_NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[^\d]*$|^[#+]|\|$|before|hang|stuck")
+_MOST_KINDS = 10
+
+
+@dataclass(slots=True)
+class Ending:
+    """What is known so far of one source's end."""
+
+    last_step: Quote | None = None  # of the start-up
+    in_nccl: bool = False  # whether that was NCCL's
+    benchmark: Quote | None = None  # the heading of nccl-tests' table
+    since: set[str] = field(default_factory=set)  # the kinds of line that the job has printed since either
+    progress: bool = False
+    trained: bool = False  # progress that cannot be mistaken
+    finished: bool = False
+
+    def start_up(self, quote: Quote, *, in_nccl: bool) -> None:
+        """The start-up took another step."""
+        if in_nccl and not self.in_nccl:
+            self.progress = self.trained
+        self.last_step, self.in_nccl = quote, in_nccl or self.in_nccl
+        self.since.clear()
+
+    def begin_benchmark(self, quote: Quote) -> None:
+        """nccl-tests printed their heading."""
+        self.benchmark = quote
+        self.since.clear()
+
+    def run_on(self, body: str) -> Milestone | None:
+        """Learn from one of NCCL's lines that may end with the job's own output."""
+        text = body.lower()
+        if _TRAINING.search(text) or _FINISHED.search(text) or re.search(_RATE, text):
+            self.progress = self.trained = True
+            return Milestone.PROGRESS
+        return None
+
+    def output(self, body: str, quote: Callable[[], Quote]) -> Milestone | None:
+        """Learn from a line that is neither NCCL's nor an error. Returns the milestone that it shows."""
+        text = body.lower()
+        if "busbw" in text and "algbw" in text and not re.search(r"\d", text):
+            self.begin_benchmark(quote())
+        elif _TRAINING.search(text) and "nthread" not in text and "namespace" not in text:
+            self.progress = self.trained = True
+            return Milestone.PROGRESS
+        elif _FINISHED.search(text):
+            self.progress = self.finished = True
+            return Milestone.PROGRESS
+        elif _JOINED.search(text):
+            self.last_step = self.last_step if self.in_nccl else None
+            return Milestone.NETWORK
+        elif _JOINING.search(text):
+            self.start_up(quote(), in_nccl=False)
+        elif _BUSY.search(text) and not _PREPARING.search(text):
+            self.progress = True
+            # A word such as "done" may as well be about the clean-up after a failure.
+            return Milestone.PROGRESS if re.search(_RATE, text) else None
+        elif len(self.since) < _MOST_KINDS and not _NOT_THE_JOBS.search(text):
+            self.since.add(re.sub(r"\d+", "", text))
+        return None

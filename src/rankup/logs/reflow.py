@@ -1,0 +1,155 @@
+"""Restores the line breaks that a program printed, where a copy has added some or lost them.
+
+A line keeps the number that it began on.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+
+from rankup.logs.lines import without_prefixes
+from rankup.logs.repair import Numbered
+
+# No pattern sees more than this at once, which keeps time linear whatever the patterns are.
+LONGEST = 2000
+_OVERLAP = 200
+_WIDTHS = range(40, 251)
+_COMMON_WIDTHS = (72, 80, 100, 120, 132)
+
+# How lines begin. One of these in mid-line shows a lost newline, or two processes writing at once.
+_NCCL_IDS = r":(\d{1,8}):\d{1,8} \[-?\d{1,10}\] "
+_EXCEPTION = r"(?:[a-z_]\w{0,30}\.){0,8}(?:[A-Z]\w{0,40})?(?:Error|Exception): "
+_LINE_START = (
+    rf"(?:\[\d{{4}}-\d\d-\d\d [\d:]{{8}}\] )?\w[\w.-]{{0,63}}{_NCCL_IDS}"
+    r"|(?<!\] )(?:NCCL INFO |[\w/]{1,40}\.\w\w?:\d{1,5} NCCL WARN )"
+    r"|\[(?:rank|default)\d+\]:|\[\d+,\d+\]<std|Traceback \(most recent"
+    r"|File [\"“”][^\"”]{1,300}[\"”], line \d"
+    r"|\[[WEI]\d{0,4} [\d:. ]{0,20}\w{1,40}\.[ch]pp:|[WEI]\d{4} \d\d:\d\d:\d\d"
+    rf"|(?:WARNING|ERROR|INFO):\w{{1,40}}[.:]\w|{_EXCEPTION}|KeyboardInterrupt"
+    r"|During handling of the|The above exception was|terminate called |(?:srun|slurmstepd): "
+    r"|Root Cause \(first|Failures:|(?:exitcode|rank|host) {1,9}: |# {1,4}Rank {1,4}\d|Last error:"
+)
+_STARTS_LINE = re.compile(rf"\s*(?:{_LINE_START}|\[?\d{{4}}-\d\d-\d\d|#|frame #|[-=*]{{8}}|```)")
+_STARTS_MID_LINE = re.compile(rf"(?<=[\s\])|])(?:{_LINE_START})|\[rank\d+\]:|Traceback \(most recent")
+_NCCL_MARK = re.compile(_NCCL_IDS)
+_PERSONAL = re.compile(
+    r"\b(?:I|[Mm]y|[Aa]ny(?:one|body| ideas?)|[Tt]hanks?|Hi|Hello|[Ww]e (?:tried|use|have))\b[ ',!]"
+    r"|^(?:Is|Could|Can|How|Why|What|Does|Maybe) .*\?\s*$"
+)
+_MACHINE = re.compile(r"Error:|WARN|ERROR|NCCL INFO|\.[ch](?:c|pp):\d|^\s*\[")
+
+
+def is_prose(text: str) -> bool:
+    """Whether a person wrote this around a pasted log. Their guesses are not evidence."""
+    return len(text) < LONGEST and bool(_PERSONAL.search(text)) and not _MACHINE.search(text)
+
+
+def unwrap(lines: list[Numbered]) -> list[Numbered]:
+    """Joins the lines of a log that was hard-wrapped, at a column or between words."""
+    width, at_column = _wrapping([text for _, text in lines])
+    if not width:
+        return lines
+    joined: list[tuple[int, list[str]]] = []
+    previous = ""
+    for number, text in lines:
+        cut = at_column and len(previous) == width
+        # At a column, a space that stood in the last place has often been trimmed.
+        full = cut or (len(previous) == width - 1 if at_column else _overflows(previous, text, width))
+        if full and text.strip() and not _begins_anew(previous, text, cut):
+            joined[-1][1].append(text if cut else f" {text}")
+        else:
+            joined.append((number, [text]))
+        previous = text
+    return [(number, "".join(parts)) for number, parts in joined]
+
+
+def _begins_anew(previous: str, text: str, cut: bool) -> bool:
+    start = _STARTS_LINE.match(text)
+    if not start or not cut:
+        return bool(start)
+    # A cut through a dotted name, or just after a prefix, leaves what looks like a new line.
+    in_name = start[0].endswith(": ") and text[0].islower() and re.search(r"\s[A-Za-z.]+$", previous[-60:])
+    return not (in_name or "NCCL" in start[0])
+
+
+def _overflows(previous: str, text: str, width: int) -> bool:
+    """Whether the first word of `text` would not have fitted at the end of `previous`."""
+    words = text.split(None, 1)
+    return bool(previous.strip() and words) and len(previous) + 1 + len(words[0]) >= width
+
+
+def _wrapping(texts: list[str]) -> tuple[int, bool]:
+    """The width that the lines were wrapped to, or 0; and whether that cut through words."""
+    # Prose around a paste may be longer than the width, and so may a single word.
+    by_length = sorted(texts, key=len, reverse=True)
+    width = next((len(text) for text in by_length if " " in text.strip() and not is_prose(text)), 0)
+    if width not in _WIDTHS:
+        return 0, False
+    full = [
+        text
+        for text, following in itertools.pairwise(texts)
+        if _overflows(text, following, width) and not _STARTS_LINE.match(following)
+    ]
+    if not full or (width > max(_COMMON_WIDTHS) and len({text[-12:] for text in full}) < 2):
+        return 0, False
+    exact = sum(len(text) == width for text in full)
+    nearly = sum(len(text) > width - 20 for text in full)
+    return width, exact >= 0.7 * nearly and (exact > 2 or (exact > 0 and width in _COMMON_WIDTHS))
+
+
+def split(text: str) -> list[str]:
+    """The statements in a line, which may hold several. None is longer than `LONGEST`."""
+    if len(text) <= 60 or _is_one_nccl_line(text):
+        return [text]
+    text = _with_hosts_apart(text)
+    statements: list[str] = []
+    start = 0
+    for match in _STARTS_MID_LINE.finditer(text):
+        if _has_message(text[start : min(match.start(), start + LONGEST)], text, match):
+            statements += _pieces(text[start : match.start()])
+            start = match.start()
+    return [*statements, *_pieces(text[start:])]
+
+
+def _is_one_nccl_line(text: str) -> bool:
+    """The common case, which is quick to tell."""
+    plain = len(text) < 250 and text.count("NCCL ") == 1 and "rror" not in text and "Trace" not in text
+    return plain and bool(_NCCL_MARK.search(text, 0, 60))
+
+
+def _with_hosts_apart(text: str) -> str:
+    """Makes "failednode1:7:7 [0]" into "failed node1:7:7 [0]". A process's lines share the host's name."""
+    marks = list(_NCCL_MARK.finditer(text)) if "NCCL" in text else []
+    if len(marks) < 2:
+        return text
+    hosts: dict[str, str] = {}  # by process id, backwards
+    for mark in marks:
+        word = re.split(r"[^\w.-]", text[max(0, mark.start() - 64) : mark.start()])[-1][::-1]
+        hosts[mark[1]] = os.path.commonprefix([hosts.get(mark[1], word), word])  # noqa: RUF071
+    shortest = min(hosts.values(), key=len)
+    pieces, start = [], 0
+    for mark in marks:
+        host = shortest if hosts[mark[1]].startswith(shortest) else hosts[mark[1]]
+        cut = mark.start() - len(host)
+        if len(shortest) > 1 and cut > start and not text[cut - 1].isspace() and text[cut - 1] not in ":]":
+            pieces.append(text[start:cut])
+            start = cut
+    return " ".join([*pieces, text[start:]])
+
+
+def _has_message(before: str, text: str, following: re.Match[str]) -> bool:
+    said = without_prefixes(before).strip()
+    if not following[0].endswith(("Error: ", "Exception: ")):
+        return bool(said)
+    # "failed with: ValueError: ..." goes on, and so does "NCCL WARN Error: ...".
+    quoted = text[max(0, following.start() - 3) : following.start()].rstrip().endswith(":")
+    goes_on = quoted or following[0] in ("Error: ", "Exception: ")
+    return bool(said) and (not goes_on or said.endswith("last):") or said.startswith("File "))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    for start in range(0, max(len(text) - _OVERLAP, 1), LONGEST - _OVERLAP):
+        yield text[start : start + LONGEST]

@@ -18,10 +18,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from rankup.bench.plan import COLLECTIVES, Plan
 from tests.support.hosts import Network, why_no_namespaces
 from tests.support.processes import free_port
-
-from rankup.bench.plan import COLLECTIVES, Plan
 
 KIB, MIB = 1024, 1024 * 1024
 ALL_SIZES = (8, 512, 4 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)

@@ -232,7 +232,7 @@ WRONG_CALLS = {
     "Cannot use ReduceOp.BAND with torch.float32": lambda: dist.all_reduce(torch.ones(1), ReduceOp.BAND),
     "rank 7 is not in this group of 3": lambda: dist.group.WORLD.broadcast(torch.ones(1), 7),
     "rank -1 is not in this group of 3": lambda: dist.group.WORLD.send([torch.ones(1)], -1, 0),
-    "expected 3 tensors, one for each rank, not 1": lambda: dist.all_gather([torch.ones(1)], torch.ones(1)),
+    "expected 3 tensors, one per rank, not 1": lambda: dist.all_gather([torch.ones(1)], torch.ones(1)),
     "has 2 elements of torch.float32": lambda: dist.all_gather([torch.ones(2)] * 3, torch.ones(1)),
     "does not divide among 3 ranks": lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4)),
     "do not divide dimension 0": lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3), [1, 1, 2]),

@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch._C._distributed_c10d import Store
 from torch.autograd import profiler
-from torch.distributed import Store
 
 from rankup.backend.algorithms.opening import Disagreement
 from rankup.backend.algorithms.team import Team

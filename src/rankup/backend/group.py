@@ -1,5 +1,8 @@
 """The `ProcessGroup` that torch calls. It only translates torch's conventions into operations."""
 
+# One Python method stands for each set of overloads, which mypy does not accept as an override.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
 import weakref
@@ -10,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from rankup.backend import operations, sparse
 from rankup.backend.communicator import Communicator
@@ -48,10 +52,8 @@ class RankupGroup(dist.ProcessGroup):
     # Torch asks a backend for these.
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
 
-    def __init__(
-        self, store: dist.Store, rank: int, ranks: Sequence[int], name: str, timeout: timedelta
-    ) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-overload]
+    def __init__(self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: timedelta) -> None:
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
         self._store = store
         self._rank, self._size, self._ranks = rank, len(ranks), list(ranks)
         self._name = name
@@ -268,7 +270,7 @@ class RankupGroup(dist.ProcessGroup):
     group_name = property(getGroupName)
     group_desc = property(getGroupDesc)
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def _get_sequence_number_for_group(self) -> int:

@@ -41,7 +41,7 @@ class Parts:
             self.tensors = list(tensors)
             self.counts = [tensor.numel() for tensor in tensors]
             if len(self.counts) != ranks:
-                raise ValueError(f"expected {ranks} tensors, one for each rank, not {len(self.counts)}")
+                raise ValueError(f"expected {ranks} tensors, one per rank, not {len(self.counts)}")
         self.dtype = self.tensors[0].dtype
         if any(tensor.dtype != self.dtype for tensor in self.tensors):
             raise ValueError("the tensors of a list must have one dtype")

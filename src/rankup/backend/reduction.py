@@ -25,7 +25,7 @@ _KERNELS: dict[str, tuple[np.ufunc, Callable[..., torch.Tensor]]] = {
     "bor": (np.bitwise_or, torch.bitwise_or),
     "bxor": (np.bitwise_xor, torch.bitwise_xor),
 }
-_NAMES = {int(kind): name.lower() for name, kind in ReduceOp.RedOpType.__members__.items()}
+_NAMES = {kind.value: name.lower() for name, kind in ReduceOp.RedOpType.__members__.items()}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name)

@@ -71,7 +71,7 @@ class Plan:
             raise UsageError("name at least one backend")
 
     def counts(self, ranks: int) -> list[int]:
-        """For each size, the elements of the tensor, or of one rank's part. Empty and repeated ones are left out."""
+        """For each size, the elements of the tensor or of one rank's part, without zeros or repeats."""
         element = ELEMENT_BYTES[self.dtype]
         counts, size = [], self.smallest
         while size <= self.largest:

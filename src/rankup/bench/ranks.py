@@ -18,6 +18,8 @@ from typing import IO
 from rankup import records
 from rankup.bench.plan import Plan
 
+# Not `python -m`, under which a file in the current folder could stand in for a module.
+_WORKER = "import sys; sys.path[:] = filter(None, sys.path); from rankup.bench.worker import main; main()"
 _LOG_TAIL = 64 * 1024
 # After a rank has failed, how long the others get to fail in their own words.
 _ECHO_SECONDS = 3.0
@@ -80,7 +82,7 @@ def _start(
     stack: contextlib.ExitStack, order: Order, env: Mapping[str, str], log: IO[bytes]
 ) -> subprocess.Popen[bytes]:
     process = subprocess.Popen(
-        [sys.executable, "-m", "rankup.bench.worker", json.dumps(records.encode(order))],
+        [sys.executable, "-c", _WORKER, json.dumps(records.encode(order))],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log,

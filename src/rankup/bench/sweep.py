@@ -122,7 +122,8 @@ def _wrong_values(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list
     wrong = {outcome.rank: sum(line.wrong for line in outcome.lines) for outcome in outcomes}
     if not (ranks := [rank for rank, count in wrong.items() if count]):
         return []
-    summary = f"{plan.collective} on {backend} gave {sum(wrong.values())} wrong values on {name_numbers('rank', ranks)}."
+    where = name_numbers("rank", ranks)
+    summary = f"{plan.collective} on {backend} gave {sum(wrong.values())} wrong values on {where}."
     return [Finding("data-corruption", "certain", summary, remedies=advise("data-corruption"))]
 
 

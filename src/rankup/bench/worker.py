@@ -1,4 +1,4 @@
-"""The program of one rank: `python -m rankup.bench.worker ORDER`. It writes a `Line` for each size."""
+"""The program of one rank. Its argument is an `Order`, and it writes a `Line` for each size."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from rankup import records
 from rankup.backend.autoload import register
@@ -33,7 +34,7 @@ def measure(order: Order) -> Iterator[Line]:
         device = torch.device("cuda", order.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     timeout = timedelta(seconds=plan.timeout)
-    store = dist.TCPStore(order.host, order.port, order.ranks, order.rank == 0, timeout)
+    store = TCPStore(order.host, order.port, order.ranks, order.rank == 0, timeout)
     dist.init_process_group(
         order.backend, timeout=timeout, world_size=order.ranks, rank=order.rank, store=store
     )
@@ -78,7 +79,3 @@ def main() -> None:
 def _end_with_parent() -> None:
     os.read(0, 1)
     os._exit(1)
-
-
-if __name__ == "__main__":
-    main()

@@ -59,7 +59,7 @@ def agree(team: Team) -> None:
 def agree_and_run(team: Team, transfers: list[Transfer]) -> None:
     """`agree`, then run `transfers`.
 
-    Two ranks need not wait in between: their one link delivers the digest, and so the verdict, before any data.
+    Two ranks need not wait in between: their one link delivers the digest before any data.
     """
     if team.size == 2 and not team.agreed:
         (link,) = team.links.values()

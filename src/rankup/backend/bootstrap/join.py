@@ -24,7 +24,7 @@ from rankup.backend.transport.link import Link, LinkClosed
 from rankup.report import name_numbers
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 # Once the roster is out, every rank is listening: a link that takes this long will not come.
 _DIAL_SECONDS = 30.0
@@ -94,7 +94,7 @@ def _listen_on_tcp() -> socket.socket:
 
 
 def _listen_on_unix(name: str) -> socket.socket:
-    return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=4096)  # type: ignore[arg-type]
+    return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=4096)
 
 
 def _make_room_for_descriptors(size: int) -> None:

@@ -20,7 +20,7 @@ from rankup.backend.errors import GroupError, MismatchError, PeerTimeoutError, r
 from rankup.report import name_numbers
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 _ROUND = "rankup/round"
 

@@ -17,7 +17,7 @@ class TcpLink(Link):
         super().__init__(peer, connection, PIECE, description)
         with contextlib.suppress(OSError):  # The relay's end may be a Unix socket.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # Cloud firewalls forget a connection that is idle for minutes. These probes take an hour to give up.
+            # Cloud firewalls forget idle connections. These probes prevent that, and give up after an hour.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in (
                 (socket.TCP_KEEPIDLE, 60),

@@ -39,6 +39,7 @@ def hide(*lines, hosts=()):
         "see https://pytorch.org/docs/stable/elastic/errors.html and /pytorch/torch/csrc/cuda/nccl.cpp:12",
         "rank0: RuntimeError: no",
         "mlx5_0: the port is down",
+        "init(master_addr=args.master_addr, cache=self.local)",
         "--tokenizer bert --max_tokens=5",
     ],
 )
@@ -93,13 +94,13 @@ def test_what_is_private_goes(line, hidden):
 
 
 def test_a_known_host_is_hidden_in_all_its_forms():
-    lines = ("zeus1, zeus10.", "zeus1.lab.example", "zeus1_123_0", "zeus[1,10]", "zeus1.stderr.log")
-    assert hide(*lines, hosts=("zeus1", "zeus10")) == [
+    lines = ("zeus1, zeus10.", "zeus1.lab.example", "zeus1_123_0", "zeus[1,10]", "zeus1.zeus10.log")
+    assert hide(*lines, hosts=("zeus1", "zeus10 (node 3)")) == [
         "host-1, host-2.",
         "host-1.domain-1",
         "host-1_123_0",
         "hosts-1",
-        "host-1.stderr.log",
+        "host-1.host-2.log",
     ]
 
 

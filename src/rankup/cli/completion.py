@@ -11,6 +11,7 @@ from rankup.cli import main as entry
 
 SHELLS = ("bash", "zsh", "fish")
 
+_BACKENDS = ("nccl", "gloo", "rankup")
 _PATH_METAVARS = {"FILE", "PATH", "SCRIPT", "DIR", "COMMAND"}
 
 
@@ -54,6 +55,12 @@ def _with_candidates(original: argparse.Action) -> argparse.Action:
 
     action = copy.copy(original)
     action.choices = getattr(action, "completions", action.choices)
+    if action.dest == "backend":
+        action.choices = action.choices or _BACKENDS
+    if not action.option_strings and action.help == argparse.SUPPRESS:
+        action.help = action.dest  # shtab would skip it, as it does hidden options.
+    if isinstance(action.metavar, str):
+        action.metavar = action.metavar.replace(":", " ")  # zsh would take the rest for the candidates.
     if not action.choices and (action.metavar in _PATH_METAVARS or action.nargs == argparse.REMAINDER):
         action.complete = shtab.FILE  # type: ignore[attr-defined]
     return action

@@ -39,7 +39,10 @@ _SECRET = (
     rf"(?P<secret_name>{_SECRET_NAME}=|(?<=-){_SECRET_NAME} +(?!-)|\bBearer )[\"']?[^\s\"',]+[\"']?"
     r"|\b(?:hf_|ghp_|sk-)[A-Za-z0-9_-]{20,}"
 )
-_URL = r"(?P<scheme>\b[a-z][a-z0-9]{1,7}://)(?P<login>[^\s/@]{1,200}@)?(?P<site>[\w.-]+)(?P<page>(?::\d+)?/[^\s\"'<>)]*)?"
+_URL = (
+    r"(?P<scheme>\b[a-z][a-z0-9]{1,7}://)(?P<login>[^\s/@]{1,200}@)?(?P<site>[\w.-]+)"
+    r"(?P<page>(?::\d+)?/[^\s\"'<>)]*)?"
+)
 _PUBLIC_URL = re.compile(rf"https?://(?:{PUBLIC_SITE}(?![\w.@-])|github\.com/(?:NVIDIA|pytorch|ROCm|aws)/)")
 
 

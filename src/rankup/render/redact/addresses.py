@@ -86,4 +86,4 @@ class Addresses:
             bit = value >> shift & 1
             flip = self._flips.setdefault((bits, shift, value >> shift + 1), bit)
             alias = alias << 1 | bit ^ flip
-        return alias << _KEPT_BITS | value % 2**_KEPT_BITS
+        return alias << _KEPT_BITS | value % (1 << _KEPT_BITS)

@@ -20,6 +20,9 @@ _HOST_SETTING = (
 )
 _NOT_A_SYMBOL = r"(?!plt|GLIBC|CXXABI|sha256|0x)"
 _RELAYED = r"(?: +File \"| Traceback| \[| [\w.]{1,80}Error: )"
+_AFTER_A_TOP_DOMAIN = "|".join(
+    rf"(?<=\.{top})" for top in ("com", "org", "edu", "gov", "internal", "local", "lan")
+)
 _HOST_SIGNS = [
     re.compile(sign)
     for sign in (
@@ -42,7 +45,7 @@ _HOST_SIGNS = [
         rf"{_HOST_SETTING}[\"']?(?:=|: +)[\"']?{_HOSTS}",
         rf"(?:-{_HOST_SETTING}|_master_addr|--hosts?|(?<= )-H)[ =]{_HOSTS}",
         r"\b(ip(?:-\d{1,3}){4})\b",  # EC2
-        rf"{_HOST}(?:(?<=\.com)|(?<=\.org)|(?<=\.edu)|(?<=\.gov)|(?<=\.internal)|(?<=\.local)|(?<=\.lan))(?![\w(]|\.\w)",
+        rf"{_HOST}(?:{_AFTER_A_TOP_DOMAIN})(?![\w(]|\.\w)",
     )
 ]
 _USER_SIGNS = [
@@ -55,8 +58,10 @@ _USER_SIGNS = [
         r"\b(?:of|by) user (\w[\w-]*)",
     )
 ]
-_FILE_NAME = re.compile(r"\.(?:py|pyx|c|cc|cpp|cu|h|hpp|so|log|out|err|txt|json|xml|ya?ml|sh|gz|conf)$")
-_DOMAIN = r"(?:\.[A-Za-z][A-Za-z0-9-]*){2,}"
+_EXTENSION = r"\.(?:py|pyx|c|cc|cpp|cu|h|hpp|so|log|out|err|txt|json|xml|ya?ml|sh|gz|conf)"
+_DOMAIN = rf"(?![\w.-]{{0,200}}{_EXTENSION}\b)(?:\.[A-Za-z][A-Za-z0-9-]*){{2,}}"
+# A file, a public site, or an attribute in a traceback's code, as in `master_addr=args.master_addr`.
+_NO_HOST = re.compile(rf".*{_EXTENSION}|{PUBLIC_SITE}|github\.com|(?:self|args|os|cfg|config)\..*|.*\..*_.*")
 # Names that say nothing about their owner, and that are everyday words in a log or in advice.
 _ANONYMOUS = frozenset(
     """localhost localhost.localdomain root user admin host hostname node master worker server client rank
@@ -79,12 +84,12 @@ class Names:
     def __init__(self, report: Report) -> None:
         self._alias = Aliases()
         self._known: dict[str, str] = {}
-        findings = (*report.findings, *report.warnings)
         for host in (
             *(host.name for host in report.hosts),
             *(rank.host for rank in report.ranks),
             *(name for route in report.routes for name in (route.source, route.target)),
-            *(name for each in (*findings, *report.checks) for name in each.hosts),  # type: ignore[attr-defined]
+            *(name for finding in (*report.findings, *report.warnings) for name in finding.hosts),
+            *(name for check in report.checks for name in check.hosts),
             socket.gethostname(),
         ):
             self._add_host(host)
@@ -98,7 +103,7 @@ class Names:
             for hosts in sign.findall(labelled):
                 for host in hosts.split(","):
                     name = host.partition(":")[0].rstrip(".")
-                    if not _FILE_NAME.search(name) and not re.fullmatch(rf"{PUBLIC_SITE}|github\.com", name):
+                    if not _NO_HOST.fullmatch(name[:253]):
                         self._add_host(name)
         for sign in _USER_SIGNS:
             for user in sign.findall(labelled):
@@ -106,8 +111,11 @@ class Names:
         return text
 
     def _add_host(self, name: str) -> None:
-        if re.fullmatch(r"[\d.]*|[0-9a-f]*:[0-9a-f:]*:.*", name) or name.lower() in _ANONYMOUS:
+        if re.match(r"[\d.]*(?![\w.-])|[0-9a-f]*:[0-9a-f]*:", name):
             return  # An address is hidden as an address.
+        name = re.split(r"[^\w.-]", name)[0]  # Nodes that share a host are told apart by a suffix.
+        if name.lower() in _ANONYMOUS:
+            return
         short, _, domain = name.lower().partition(".")
         self._add("host", short)
         if domain:
@@ -135,10 +143,5 @@ class Names:
             return self._known[name]
         if name.endswith("]"):
             return self._alias("hosts", name)
-        known = name
-        while known and known not in self._known:
-            known = known.rpartition(".")[0]
-        if known and _FILE_NAME.search(name):
-            return self._known[known] + text[len(known) :]
         short, _, domain = name.partition(".")
-        return self._in_domain(short, domain) if known else self._alias("name", name)
+        return self._in_domain(short, domain) if domain else self._alias("name", name)

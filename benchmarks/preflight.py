@@ -102,9 +102,8 @@ def scale(folder, rounds):
             for _ in range(rounds)
         ]
         report, seconds = runs[-1][1], statistics.median(seconds for seconds, _ in runs)
-        print(
-            f"{count:<28}{len(report['routes']):>6}{seconds:>9.1f}  {', '.join(report['findings'][0]['hosts'])}"
-        )
+        blamed = ", ".join(report["findings"][0]["hosts"])
+        print(f"{count:<28}{len(report['routes']):>6}{seconds:>9.1f}  {blamed}")
 
 
 if __name__ == "__main__":

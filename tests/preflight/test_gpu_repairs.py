@@ -238,3 +238,10 @@ def test_one_process_for_each_rank_shares_out_the_gpus(machine, simulate):
     node, *_ = simulate("check", *boxes, nproc=1, flags=NCCL)
     (warning,) = node.report.warnings
     assert (warning.cause, warning.ranks) == ("invalid-device", (2,))
+
+
+def test_advice_that_the_search_has_disproved_is_left_out(machine, simulate):
+    (node,) = simulate("check", machine(2, faults=["hopeless shm", "no rankup"]), flags=NCCL)
+    finding = node.report.findings[0]
+    assert finding.cause == "shm-exhausted"
+    assert {remedy.kind for remedy in finding.remedies} == {"fix", "confirm"}

@@ -58,6 +58,7 @@ class Examination:
         self._crew, self._job, self._backend, self._review = crew, job, backend, review
         self._title = TITLES[backend]
         self._result = Result(backend, found)
+        self._useless: set[str] = set()
         has_gpus = all(member.survey.visible_gpus and member.runtime.cuda for member in job.members)
         self._trials = Trials(crew, job, on_gpus=backend == "nccl" or (backend == "rankup" and has_gpus))
 
@@ -135,7 +136,7 @@ class Examination:
         # A hang with no evidence and no cure may be nothing but a very slow start.
         result.proven = bool(result.swap or result.network.findings or not first.hung)
         result.problems = [
-            (finding, None) for finding in result.network.findings or [self._explain_alone(first)]
+            (finding, None) for finding in result.network.findings or [self._explain_uncured(first)]
         ]
 
     def _with_more_evidence(self, failure: Outcome) -> Outcome:
@@ -154,14 +155,17 @@ class Examination:
         result, found, given = self._result, self._result.network, self._detour()
         if found.findings and not given:
             return False  # no setting opens a firewall
-        search = Search(candidates.for_backend(self._job, self._backend, bool(given)), self._attempt)
+        options = candidates.for_backend(self._job, self._backend, bool(given))
+        search = Search(options, self._attempt)
         if found.findings or first.found:
             search.know((), first)  # otherwise the search makes sure that the failure repeats
         repairs = search.find(first, given, {each.finding.cause for each in self._review.suspicions})
         if repairs is None:
-            result.checks.append(
-                Check(f"settings for {self._title}", "failed", f"none of {search.trials} sets helps")
-            )
+            if options:
+                result.checks.append(
+                    Check(f"settings for {self._title}", "failed", f"none helps; tried {len(options)}")
+                )
+            self._useless = {name for each in candidates.combine(self._job, options) for name in each.env}
             return False
         if not repairs:
             result.checks, result.failed = [], None
@@ -201,9 +205,12 @@ class Examination:
     def _explain(self, failure: Outcome, cure: Repair | None) -> Finding:
         return explanation.explain(self._job, self._review, self._backend, failure, cure)
 
-    def _explain_alone(self, failure: Outcome) -> Finding:
+    def _explain_uncured(self, failure: Outcome) -> Finding:
         """Where nothing names the cause, at least find out whether a rank works on its own."""
         finding, job = self._explain(failure, None), self._job
+        # The catalogue must not advise what the search has just tried in vain.
+        untried = (each for each in finding.remedies if self._useless.isdisjoint(each.env))
+        finding = replace(finding, remedies=tuple(untried))
         if finding.cause != explanation.UNKNOWN:
             return finding
         summary = f"{finding.summary} Its log does not say why."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankup.host.choice import nccl_list_admits
-from rankup.host.limits import UNLIMITED
+from rankup.host.limits import UNLIMITED, Limit
 from rankup.host.rdma import Port
 from rankup.preflight.job import Job, Member, in_units, listing
 from rankup.preflight.review import HostCheck, Note, hint, not_checked, ok, warning
@@ -42,11 +42,13 @@ def _descriptors(member: Member, job: Job) -> Note:
     limit = member.survey.nofile
     if not short_of_descriptors(member, job):
         return ok(f"{limit.soft} open files")
-    return warning(
-        "fd-limit",
-        f"a process may open only {limit.soft} files (hard limit {limit.hard}), and this job may need "
-        f"{descriptors_needed(job)}",
-    )
+    detail = f"a process may open only {limit.soft} files, and this job may need {descriptors_needed(job)}"
+    return _low_limit("fd-limit", detail, limit)
+
+
+def _low_limit(cause: str, detail: str, limit: Limit) -> Note:
+    stuck = limit.soft == limit.hard
+    return Note("warning", detail + "; that is the hard limit" * stuck, cause, no_workaround=stuck)
 
 
 def _shared_memory(member: Member, job: Job) -> Note:
@@ -183,9 +185,8 @@ def _locked_memory(member: Member, job: Job) -> Note | None:
         return None
     soft = member.survey.memlock.soft
     if short_of_memlock(member, job):
-        return warning(
-            "memlock-limit", f"a process may lock only {in_units(soft)}, and RDMA pins its buffers"
-        )
+        detail = f"a process may lock only {in_units(soft)}, and RDMA pins its buffers"
+        return _low_limit("memlock-limit", detail, member.survey.memlock)
     return ok("unlimited" if soft == UNLIMITED else in_units(soft))
 
 

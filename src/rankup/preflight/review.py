@@ -12,8 +12,9 @@ from rankup.report import Check, Finding, Outcome, Remedy
 
 @dataclass(frozen=True)
 class Note:
-    """What one check saw. `detail` completes "On node1, ...". `facts` are for the catalogue's advice.
+    """What one check saw. `detail` completes "On node1, ...".
 
+    The advice is the catalogue's, fitted to `facts`, unless the note has a `remedy` of its own.
     A `hint` is common on machines that work, so it becomes a finding only to explain a failed trial.
     """
 
@@ -23,6 +24,7 @@ class Note:
     hint: bool = False
     facts: Mapping[str, Any] = field(default_factory=dict)
     remedy: Remedy | None = None
+    no_workaround: bool = False
     about: Sequence[Member] = ()
 
 
@@ -65,6 +67,9 @@ class Review:
             finding = job.finding(note.cause, "possible", sentence, members, **note.facts)
             if note.remedy:
                 finding = replace(finding, remedies=(note.remedy,))
+            elif note.no_workaround:
+                lasting = tuple(each for each in finding.remedies if each.kind != "workaround")
+                finding = replace(finding, remedies=lasting)
             self.suspicions.append(Suspicion(finding, note.hint))
 
 

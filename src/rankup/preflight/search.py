@@ -26,10 +26,6 @@ class Search:
         self._outcomes: dict[frozenset[Repair], Outcome] = {}
         self._deadline = time.monotonic() + _BUDGET
 
-    @property
-    def trials(self) -> int:
-        return len(self._outcomes)
-
     def outcome(self, repairs: Repairs) -> Outcome:
         """No set is tried twice."""
         key = frozenset(repairs)

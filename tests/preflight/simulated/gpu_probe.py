@@ -53,7 +53,8 @@ def in_set_up(rank, world, faults):
         fail("transport/p2p.cc:574", "failed to open CUDA IPC handle : 60 peer mapping resources exhausted")
     if "hidden peer" in faults and "NCCL_HOSTID" not in env:
         fail("misc/nvmlwrap.cc:183", "nvmlDeviceGetHandleByPciBusId() failed: Not Found")
-    if "small shm" in faults and not p2p_peers(rank) and env.get("NCCL_SHM_DISABLE") != "1":
+    uses_shm = not p2p_peers(rank) and env.get("NCCL_SHM_DISABLE") != "1"
+    if "hopeless shm" in faults or ("small shm" in faults and uses_shm):
         fail("misc/shmutils.cc:72", "Error: failed to extend /dev/shm/nccl-Ab3dEf to 9637892 bytes")
     if "nvls" in faults and env.get("NCCL_NVLS_ENABLE") != "0":
         fail("transport/nvls.cc:158", "Cuda failure 1 'invalid argument'", "unhandled cuda error")

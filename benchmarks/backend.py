@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from rankup.bench.plan import COLLECTIVES, Plan
@@ -175,8 +177,11 @@ def main():
     if unknown := set(args.scenarios) - SCENARIOS.keys():
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
     for scenario in args.scenarios or SCENARIOS:
+        before = psutil.cpu_times()
         run_scenario(scenario)
-        print(flush=True)
+        after = psutil.cpu_times()
+        stolen = (after.steal - before.steal) / (sum(after) - sum(before))
+        print(f"\nThe hypervisor took {stolen:.0%} of the processors' time.\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -271,6 +271,7 @@ def refusal_of_next_call():
     return eventually(lambda: call("barrier()"))
 
 
+@pytest.mark.skipif(not hasattr(dist.BarrierOptions, "asyncOp"), reason="only the wait is interrupted")
 def test_an_interrupted_collective_ends_the_group(make_ranks):
     first, second = make_ranks(2).join()
     first.run(interrupted_barrier)

@@ -1,6 +1,7 @@
 """The process group's surface: asynchrony, messages, odd tensors, wrong arguments, and the recorder."""
 
 import contextlib
+import gc
 import json
 import threading
 import warnings
@@ -79,8 +80,10 @@ def groups_run_side_by_side():
 def destroyed_groups_leave_no_threads_or_descriptors():
     def cycle():
         group = dist.new_group()
-        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
         dist.destroy_process_group(group)
+        del group
+        gc.collect()  # Torch 2.5 only drops its references.
         return psutil.Process().num_fds(), threading.active_count()
 
     dist.barrier()
@@ -138,7 +141,9 @@ def functional_collectives_work():
     from torch.distributed import _functional_collectives as functional
 
     group, tensor = dist.group.WORLD, torch.arange(3.0) + dist.get_rank()
-    assert functional.all_reduce(tensor, "sum", group).tolist() == [3, 6, 9]
+    total = functional.all_reduce(tensor, "sum", group)
+    dist.barrier()  # The handle must outlive its operation.
+    assert total.tolist() == [3, 6, 9]
     assert functional.all_gather_tensor(tensor[:1], 0, group).tolist() == [0, 1, 2]
     assert functional.reduce_scatter_tensor(tensor, "sum", 0, group).tolist() == [3 + 3 * dist.get_rank()]
     assert functional.all_to_all_single(tensor, None, None, group).tolist() == tensor.tolist()
@@ -239,7 +244,7 @@ WRONG_CALLS = {
     "supports CPU and CUDA tensors, not meta": lambda: dist.all_reduce(torch.ones(1, device="meta")),
     "only in the COO layout, in all_reduce": lambda: dist.broadcast(torch.ones(1).to_sparse(), 0),
     "only ReduceOp.SUM, not MAX": lambda: dist.all_reduce(torch.ones(1).to_sparse(), ReduceOp.MAX),
-    "whose storage was freed": lambda: dist.all_reduce(freed()),
+    "whose storage was freed": lambda: dist.group.WORLD.allreduce(freed()),
 }
 
 

@@ -75,14 +75,27 @@ def test_ddp_hooks_that_chain_futures_keep_the_replicas_equal(make_ranks, hook):
     assert first == second == third
 
 
-def test_importing_torch_loads_next_to_nothing_and_registering_twice_is_harmless(start):
+def test_importing_torch_loads_next_to_nothing_and_changes_nothing_for_other_backends(start):
     script = """
 import sys, torch.distributed as dist
 print(sorted(name for name in sys.modules if name.startswith("rankup.backend")))
 from rankup.backend.autoload import register
 register()
 print(dist.Backend.backend_list.count("rankup"), dist.Backend.default_device_backend_map["cpu"])
+dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+print(dist.group.WORLD.name())
 """
-    job = start(sys.executable, "-c", script)
+    job = start(sys.executable, "-c", script, env={"GLOO_SOCKET_IFNAME": "lo"})
+    without = start(
+        sys.executable,
+        "-c",
+        script.replace("\nregister()", ""),
+        env={"GLOO_SOCKET_IFNAME": "lo", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+    )
+    assert without.wait() == 0, without.output
     assert job.wait() == 0, job.output
-    assert job.stdout.splitlines() == ["['rankup.backend', 'rankup.backend.autoload']", "1 gloo"]
+    assert job.stdout.splitlines() == [
+        "['rankup.backend', 'rankup.backend.autoload']",
+        "1 gloo",
+        without.stdout.split()[-1],
+    ]

@@ -7,6 +7,17 @@ import sys
 from typing import Any
 
 
+class _Plugins(dict[str, Any]):
+    """Torch's table of plug-ins, with ours left out of `keys()`.
+
+    Once `keys()` has any, torch stops making Gloo the default of a group such as "cpu:gloo". Installing
+    rankup must not change jobs that do not use it.
+    """
+
+    def keys(self) -> Any:
+        return dict.fromkeys(name for name in self if name != "RANKUP").keys()
+
+
 def register() -> None:
     """Make the name "rankup" known to torch.distributed. Calling it again changes nothing."""
     # If this torch has no such interface, `init_process_group("rankup")` says that the name is unknown.
@@ -15,6 +26,7 @@ def register() -> None:
 
         if dist.is_available() and not hasattr(dist.Backend, "RANKUP"):
             dist.Backend.register_backend("rankup", _create, extended_api=True, devices=["cpu", "cuda"])
+            dist.Backend._plugins = _Plugins(dist.Backend._plugins)
 
 
 def _create(options: Any, backend_options: object) -> Any:

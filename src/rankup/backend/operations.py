@@ -71,9 +71,8 @@ def _split_counts(tensor: Tensor, ranks: int, splits: Sequence[int]) -> list[int
             raise ValueError(f"a tensor of {tensor.numel()} elements does not divide among {ranks} ranks")
         return [tensor.numel() // ranks] * ranks
     if len(splits) != ranks or min(splits) < 0 or not tensor.dim() or sum(splits) != len(tensor):
-        raise ValueError(
-            f"split sizes {list(splits)} do not divide dimension 0 of {list(tensor.shape)} among {ranks} ranks"
-        )
+        shape = list(tensor.shape)
+        raise ValueError(f"split sizes {splits} do not divide dimension 0 of {shape} among {ranks} ranks")
     return [int(rows) * math.prod(tensor.shape[1:]) for rows in splits]
 
 

@@ -10,7 +10,13 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-_state = threading.Lock()
+_state = threading.RLock()  # The garbage collector may close a group, and so end handles, under it.
+
+# In older releases, torch's C++ side holds a handle without its Python half, and waits for ever once that is
+# freed. There a handle is kept until somebody has waited for it.
+_MUST_PIN = torch.__version__ < "2.7"
+_MOST_PINNED = 1024
+_pinned: dict[int, Work] = {}
 
 
 class Work(dist.Work):
@@ -28,6 +34,11 @@ class Work(dist.Work):
         if block is not None:
             self._running = threading.Lock()
             self._running.acquire()
+        if _MUST_PIN:
+            with _state:
+                _pinned[id(self)] = self
+                if len(_pinned) > _MOST_PINNED:
+                    del _pinned[next(iter(_pinned))]
 
     @classmethod
     def of_all(cls, works: Sequence[Work]) -> Work:
@@ -67,11 +78,17 @@ class Work(dist.Work):
         return self._done
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        self._unpin()
         if self._block and not self._done:
             self._block(self, timeout.total_seconds() if timeout and timeout > timedelta() else None)
         if self._error is not None:
             raise self._error
         return True
+
+    def _unpin(self) -> None:
+        if _MUST_PIN:
+            with _state:
+                _pinned.pop(id(self), None)
 
     def synchronize(self) -> None:
         self.wait()
@@ -98,6 +115,7 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[torch.Tensor]]:
+        self._unpin()
         with _state:
             promise = self._promise or Future(devices=list({t.device for t in self._outputs if t.is_cuda}))
             done = self._done

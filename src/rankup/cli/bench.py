@@ -13,7 +13,7 @@ from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
 from rankup.host import gpus
 from rankup.launch.flags import add_layout_options, seconds, setting
-from rankup.launch.layout import find_layout
+from rankup.launch.layout import find_layout, speaks_for_all
 from rankup.render.progress import progress
 from rankup.render.terminal import inert
 
@@ -92,9 +92,10 @@ def main(argv: list[str]) -> int:
     if layout.max_nodes == 1 and not setting(args, "nproc_per_node"):
         # One rank alone, torchrun's default, would measure nothing.
         layout = dataclasses.replace(layout, nproc=(plan.device == "cuda" and gpus.visible_count()) or 2)
+    speaks = speaks_for_all(args, layout)
     with progress(f"Measuring {plan.collective}") as update:
-        report = bench(plan, layout, say=_say, progress=update)
-    return deliver(report, args)
+        report = bench(plan, layout, say=_say if speaks else lambda _: None, progress=update)
+    return deliver(report, args, show=speaks)
 
 
 def _plan(args: argparse.Namespace) -> Plan:

@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 RANKS = 1024
+RUNS = 2
 GREP = ["grep", "-cE", "NCCL WARN|Traceback|Error|Init COMPLETE|Watchdog"]
 EXPLAIN = [sys.executable, "-m", "rankup", "explain", "--json"]
 
@@ -76,6 +77,8 @@ def write_log(path, line, size):
             while log.tell() < end:
                 log.write(filler)
             log.write(FAULT.encode() * (end < size))
+        log.flush()
+        os.fsync(log.fileno())  # or the disk's work would run beside what is timed
 
 
 def measure(command, path):
@@ -89,8 +92,8 @@ def measure(command, path):
 
 def compare(name, path, megabytes):
     write_log(path, LOGS[name], megabytes * 10**6)
-    grep, _, _ = measure(GREP, path)
-    seconds, memory, output = measure(EXPLAIN, path)
+    grep, _, _ = min(measure(GREP, path) for _ in range(RUNS))
+    seconds, memory, output = min(measure(EXPLAIN, path) for _ in range(RUNS))
     finding = json.loads(output)["findings"][0]
     assert (finding["cause"], finding["ranks"]) == ("gpu-fault", [517]), finding
     print(f"{name:9}{megabytes:6} MB {grep:7.2f} s {seconds:7.2f} s {seconds / grep:6.1f}x {memory:6.0f} MB")

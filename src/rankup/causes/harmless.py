@@ -119,6 +119,8 @@ HARMLESS = (
             "Abort COMPLETE",
             "Connection closed by localRank",
             "[Service thread] Accept failed",
+            "res=3, closed=0",
+            "Failed to execute operation Close",
             "destroy_process_group() was not called",
             "process group has NOT been destroyed",
         ),

@@ -23,6 +23,15 @@ _SUFFERED = (
     *("collective-timeout", "peer-exited", "rank-missing", "rank-stalled", "job-killed"),
     *("peer-unreachable", "insufficient-evidence", "collective-mismatch"),
 )
+# With these, it matters where the job stood.
+_IN_THE_JOBS_CODE = (
+    "user-exception",
+    "gpu-oom",
+    "cuda-error",
+    "model-mismatch",
+    "launch-config",
+    "disk-full",
+)
 
 _IP = r"\d{1,3}(?:\.\d{1,3}){3}"
 _ENDPOINTS = (
@@ -77,10 +86,12 @@ def conclude(lead: Sighting, sightings: list[Sighting], job: Job) -> Conclusion:
         )
     )
     best = alike[0]
+    alike = [each for each in alike if each.weight > Weight.EXIT or each.weight == best.weight]
     quotes = _distinct([*(each.first for each in alike), *best.quotes])
     facts = _facts(best, quotes)
     ranks, hosts = _at_fault([each for each in alike if each.weight >= min(best.weight, Weight.SYMPTOM)], job)
-    traceback = next((each.traceback.text for each in alike if each.traceback), "")
+    texts = (each.traceback.text for each in alike if each.traceback and lead.cause in _IN_THE_JOBS_CODE)
+    traceback = next(texts, "")
     if best.rule.says:
         return Conclusion(
             lead.cause, best.rule.confidence, _summary(best, facts), quotes, ranks, hosts, facts, traceback

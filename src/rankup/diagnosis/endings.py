@@ -11,18 +11,21 @@ from rankup.diagnosis.quotes import Quote
 
 # All are matched against the line in lower case.
 _TRAINING = re.compile(
-    r"loss(?!_?scal|_?weight)\w{0,12}\W{1,6}(?:is )?\d|\bacc(?:uracy)?\W{1,4}\d"
-    r"|\b(?:step|iter|iteration|epoch)\W{1,3}[1-9]\d*\W+\w"
+    r"loss(?!_?scal|_?weight)\w{0,12}\W{1,6}(?:is |tensor\()?(?:\d+\.\d|nan)|\bacc(?:uracy)?\W{1,4}\d+\.\d"
+    r"|\b(?:iter|iteration|epoch|global.step)\W{1,3}[1-9]\d*\W+\w"
     r"|\b\d+ \d+ (?:float|half|double|bfloat16|u?int\d+) "  # a row of nccl-tests
 )
 _FINISHED = re.compile(
     r"(?:training|test|run|job|all.?reduce|sanity check|startup)"
     r" (?:is |was )?(?:complete|finished|done|passed|success)"
-    r"|exits successfully|successfully finished|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
+    r"|exits successfully|is successful|successfully finished"
+    r"|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
 )
 # Preparing data looks like this too, so it counts only once NCCL has begun, if it ever does.
 _RATE = r"[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks)/s|gb/s|tflop)"
-_BUSY = re.compile(rf"{_RATE}|\b(?:finished|done|passed|succe\w+|completed?|ok|result)\b")
+_BUSY = re.compile(
+    rf"{_RATE}|\b(?:finished|done|passed|succe\w+|completed?|ok|result|step\W{{1,3}}[1-9]\d*)\b|tensor\("
+)
 _PREPARING = re.compile(
     r"loading|download|fetching|map\b|convert|namespace|nthread|--\w|\b0%|init|rendezvous"
 )
@@ -31,7 +34,7 @@ _JOINING = re.compile(
     r"|init (?:nccl|torch distributed) begin|is using nccl==|initializing torch ?(?:distributed|backend)"
 )
 _JOINED = re.compile(r"completed store-based|is connected to \d|processes registered|rendezvous complete")
-_NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[^\d]*$|^[#+]|\|$|before|hang|stuck")
+_NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[^\d]*$|^[#+]|\|$|before|\bhang|stuck")
 _MOST_KINDS = 10
 
 
@@ -86,7 +89,7 @@ class Ending:
         elif _BUSY.search(text) and not _PREPARING.search(text):
             self.progress = True
             # A word such as "done" may as well be about the clean-up after a failure.
-            return Milestone.PROGRESS if re.search(_RATE, text) else None
+            return Milestone.PROGRESS if re.search(rf"{_RATE}|step", text) else None
         elif len(self.since) < _MOST_KINDS and not _NOT_THE_JOBS.search(text):
             self.since.add(re.sub(r"\d+", "", text))
         return None

@@ -49,7 +49,7 @@ def silent_hang(job: Job) -> Conclusion | None:
     ready = stages.count(Stage.READY)
     if after > _MOST_LINES_AFTER and (ready or not stages):
         return None
-    if job.first_p2p and _uses_pcie_p2p(job) and ready:
+    if job.first_p2p and _uses_pcie_p2p(job) and (ready or "Connected all" in last.line.body):
         summary = (
             "NCCL finished its set-up with GPUs linked by P2P, and then the log ends. If the job hung here, "
             "its first collective never returned, most likely because ACS or the IOMMU blocks P2P."

@@ -42,7 +42,7 @@ class Inquiry:
 
     def report(self) -> Report:
         """The verdict on all that was read."""
-        self._job.partial |= any(self._reader.passed_over[phrase] for phrase in job.ROLL_PHRASES)
+        self._job.partial |= not self._reader.dropped.isdisjoint(job.ROLL_PHRASES)
         return reporting.build(self._job, self._spotter.sightings())
 
 

@@ -48,19 +48,17 @@ def wrong_interface(root: Conclusion, job: Job) -> Conclusion | None:
     bad = {host for host, each in chosen.items() if leads_nowhere(each)}
     # Once the ranks have agreed on rings, the interfaces that they first chose are known to work.
     have_met = any(process.stage >= Stage.CONNECTING for process in job.processes.values())
-    if bad and not have_met and (connecting or len(chosen) > 1):
+    # Any interface serves a job on one host, but a bridge is seldom chosen on purpose, as loopback is.
+    between_hosts = connecting or len(chosen) > 1
+    if bad and not have_met and (between_hosts or _HOST_ONLY.match(chosen[min(bad)].name.removeprefix("lo"))):
         one = chosen[min(bad)]
-        return wrong(
-            f"NCCL chose {one.name} ({one.address}), which other hosts cannot reach.",
-            [one.quote],
-            bad,
-            one.name,
-        )
+        summary = f"NCCL chose {one.name} ({one.address}), which other hosts cannot reach."
+        return wrong(summary, [one.quote], bad, one.name, "likely" if between_hosts else "possible")
     for (host, name), (interface, link) in job.carriers.items():
         if leads_nowhere(interface) and (connecting or name != "lo"):
             summary = f"NCCL put a link on {name} ({interface.address}), which other hosts cannot reach."
             return wrong(summary, [link, interface.quote], {host}, name)
-    if not connecting and len(chosen) < 2:
+    if not between_hosts:
         return None
     name = target.partition("%")[2] or _bridge_to(target, job)
     if _HOST_ONLY_ADDRESS.match(target) or _HOST_ONLY.match(name):

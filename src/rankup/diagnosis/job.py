@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from rankup.causes.model import Milestone
@@ -71,8 +71,10 @@ _VERSION = re.compile(r"([NR])CCL version:? ?:? (\d{1,2}\.\d{1,3}\.\d{1,3})(\+[\
 _BENCHMARK_RANK = re.compile(
     r"(?:# )?Rank (\d{1,7}) (?:Group \d+ )?Pid (\d{1,8}) on (\S+) device \d+ \[\S+\] ?(.{0,60})"
 )
+# As programs print them. Prose and source code about a job have the same words.
 _OF_A_JOB = re.compile(
-    r"NCCL|RCCL|\[Gloo\]|c10d|torch\.distributed|world.size|\[(?:launch|comm)\.py:|rankup INFO"
+    r"CCL version \d|^\[Gloo\]|\[c10d\]|torch.distributed.\S{1,60}(?:\.py:\d+\]|: \[|:\w)"
+    r"|\[(?:launch|comm)\.py:|^rankup INFO|^\W{0,3}(?i:world.size|rank)\W{0,2}\d|\d(?:it/s|s/it)[],]"
 )
 
 
@@ -87,6 +89,7 @@ class Job:
         self.partial = False  # some processes were left out
         self.processes: dict[tuple[str, int], Process] = {}
         self.rank_hosts: dict[int, str] = {}  # every rank that was heard from
+        self.speakers: Counter[str] = Counter()  # what stood before lines as a host, and how often
         self.size = 0
         self.communicators: set[int] = set()  # their sizes
         self.links: dict[tuple[int, int], str] = {}
@@ -125,6 +128,8 @@ class Job:
         body, ending = line.body, self.endings[line.source]
         if line.rank is not None and len(self.rank_hosts) < _MOST:
             self.rank_hosts[line.rank] = line.host or self.rank_hosts.get(line.rank, "")
+        if len(self.speakers) < _MOST:
+            self.speakers[line.prefix_host] += 1
         if "CCL version" in body:
             self._version(line)
         if line.pid is not None or body.startswith("NCCL INFO"):  # people cut off the host's name
@@ -134,7 +139,7 @@ class Job:
             return (ending.run_on(body) if line.run_on else None) or milestone
         self.launch.observe(line)
         self.watchdog.observe(line)
-        self.recognised = self.recognised or bool(_OF_A_JOB.search(body))
+        self.recognised = self.recognised or "[rank" in line.text[:40] or bool(_OF_A_JOB.search(body))
         if not ordinary:
             return None
         if "Pid" in body and (listed := _BENCHMARK_RANK.match(body)):
@@ -211,6 +216,7 @@ class Job:
                 self.partial = True
                 return None
             self.processes[host, pid] = Process(host)
+            self.launch.observe_host(host)
         return self.processes[host, pid]
 
     def _communicator(self, rank: int, size: int, process: Process) -> None:

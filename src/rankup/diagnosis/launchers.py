@@ -44,6 +44,11 @@ class Launch:
         """One of `Facts.platform`'s values, or nothing."""
         return next((name for name in _PLATFORMS if name in self._seen), "")
 
+    def observe_host(self, name: str) -> None:
+        """Docker names a container after the start of its id."""
+        if re.fullmatch(r"[0-9a-f]{12}", name):
+            self._seen.add("docker")
+
     def observe(self, line: Line) -> None:
         """Learn from a line that is not NCCL's."""
         body = line.body

@@ -169,6 +169,9 @@ def _facts(job: Job) -> dict[str, str]:
 
 def _hosts(job: Job, conclusions: list[Conclusion]) -> tuple[Host, ...]:
     names = {each.host for each in job.processes.values()} | set(job.rank_hosts.values())
+    names |= {host for _, host in job.launch.first_failed.values()}
+    # Once or twice, "layer1: " is more likely the job's own output than pdsh's prefix.
+    names |= {host for host, lines in job.speakers.items() if lines > 2}
     hosts = []
     for name in sorted(
         names.union(*(each.hosts for each in conclusions)) - {""}, key=lambda name: (len(name), name)

@@ -69,7 +69,7 @@ def _provoked(earlier: Sighting, exception: Sighting) -> bool:
         return earlier.rule.confidence != "possible"
     chained = bool(exception.traceback and exception.traceback.chained)
     if earlier.weight == Weight.ECHO:  # which may be printed before the error that caused it
-        return chained or bool(earlier.ranks and exception.ranks and exception.ranks <= earlier.ranks)
+        return chained or bool(earlier.ranks and exception.ranks == earlier.ranks)
     return (
         earlier.weight == Weight.VAGUE
         and earlier.cause != "peer-exited"

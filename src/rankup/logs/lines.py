@@ -43,6 +43,7 @@ class Line:
     message: str = ""  # `text` without prefixes, indented as it was
     rank: int | None = None  # global, where a prefix or the file's name says so
     host: str = ""
+    prefix_host: str = ""  # the launcher's name for it, which NCCL's may differ from
     pid: int | None = None  # only on NCCL's own lines
     tag: str = ""  # any other prefix that tells processes apart
     run_on: bool = False  # newlines were lost here, so it may end with another line's text
@@ -86,7 +87,7 @@ def parse(source: str, number: int, text: str, rank: int | None = None) -> Line:
         # srun's label counts tasks, and a task is often a whole node's launcher. So it is no rank.
         if said := found.pop("rank", None) or found.pop("mpi", None):
             line.rank = int(said)
-        line.host = found.get("host") or found.get("ip", "")
+        line.host = line.prefix_host = found.get("host") or found.get("ip", "")
         line.tag = " ".join(found.values())
     if nccl := _NCCL.search(body):
         line.host, line.pid = nccl[1], int(nccl[2])

@@ -15,6 +15,7 @@ from typing import Any
 _LOWER = bytes(range(256)).lower()
 _VARYING = b"0123456789abcdefABCDEF \t"
 _LONGEST_REMEMBERED = 400
+_LONGEST_PHRASE = 60
 
 
 def shape(text: bytes) -> bytes:
@@ -42,6 +43,12 @@ class Phrases:
         candidates = self._candidates(shape(text.encode(errors="replace")))
         squeezed = squeeze(text) if candidates else ""
         return [index for index in candidates if self._squeezed[index] in squeezed]
+
+    def run_across(self, first: str, second: str) -> bool:
+        """Whether a phrase of several words begins in one line and ends in the next."""
+        end, start = first[-_LONGEST_PHRASE:], second.lstrip()[:_LONGEST_PHRASE]
+        found = {index for index in self.in_line(end + start) if len(self.texts[index]) >= 12}
+        return bool(found and found.difference(self.in_line(end), self.in_line(start)))
 
     def in_block(self, block: bytes) -> list[tuple[int, int]]:
         """An offset in the line and the phrase, for each time that a line of `block` holds one."""

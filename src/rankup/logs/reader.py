@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from rankup.logs import reflow, repair
 from rankup.logs.blocks import BLOCK, blocks
 from rankup.logs.lines import Line, parse, rank_in_name
+from rankup.logs.phrases import Phrases
 from rankup.logs.skim import Skimmer
 from rankup.logs.sources import Source
 
@@ -19,14 +19,15 @@ CLOSE_READING = BLOCK
 class Reader:
     """Reads the logs of one job. The phrases say which lines matter once there are too many to read."""
 
-    def __init__(self, alarms: Iterable[str], details: Iterable[str]) -> None:
+    def __init__(self, alarms: Sequence[str], details: Sequence[str]) -> None:
+        self._phrases = Phrases([*alarms, *details])
         self._skimmer = Skimmer(alarms, details)
         self._allowance = CLOSE_READING
 
     @property
-    def passed_over(self) -> Counter[str]:
-        """For each phrase, how many lines that held it were left out as mere repetitions."""
-        return self._skimmer.passed_over
+    def dropped(self) -> set[str]:
+        """The details that came so often that they were not followed to the end."""
+        return self._skimmer.dropped
 
     def read(self, source: Source) -> Iterator[Line]:
         """The lines that are not blank, in order."""
@@ -45,8 +46,8 @@ class Reader:
         start = list(itertools.islice(stream, 2))
         if len(start) == 1 and len(start[0]) <= self._allowance:
             self._allowance -= len(start[0])
-            yield reflow.unwrap(repair.numbered_lines(1, start[0]))
+            yield reflow.unwrap(repair.numbered_lines(1, start[0]), self._phrases)
         else:
             for number, data in self._skimmer.skim(itertools.chain(start, stream)):
                 lines = repair.numbered_lines(number, data)
-                yield reflow.unwrap(lines) if len(lines) > 2 else lines
+                yield reflow.unwrap(lines, self._phrases) if len(lines) > 2 else lines

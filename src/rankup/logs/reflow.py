@@ -9,8 +9,10 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rankup.logs.lines import without_prefixes
+from rankup.logs.phrases import Phrases, shape
 from rankup.logs.repair import Numbered
 
 # No pattern sees more than this at once, which keeps time linear whatever the patterns are.
@@ -21,7 +23,7 @@ _COMMON_WIDTHS = (72, 80, 100, 120, 132)
 
 # How lines begin. One of these in mid-line shows a lost newline, or two processes writing at once.
 _NCCL_IDS = r":(\d{1,8}):\d{1,8} \[-?\d{1,10}\] "
-_EXCEPTION = r"(?:[a-z_]\w{0,30}\.){0,8}(?:[A-Z]\w{0,40})?(?:Error|Exception): "
+_EXCEPTION = r"(?:[a-z_]\w{0,30}\.){0,8}(?:[A-Z]\w{0,40})?(?:Error|Exception|(?<=\.)\w{0,4}error): "
 _LINE_START = (
     rf"(?:\[\d{{4}}-\d\d-\d\d [\d:]{{8}}\] )?\w[\w.-]{{0,63}}{_NCCL_IDS}"
     r"|(?<!\] )(?:NCCL INFO |[\w/]{1,40}\.\w\w?:\d{1,5} NCCL WARN )"
@@ -33,7 +35,9 @@ _LINE_START = (
     r"|Root Cause \(first|Failures:|(?:exitcode|rank|host) {1,9}: |# {1,4}Rank {1,4}\d|Last error:"
 )
 _STARTS_LINE = re.compile(rf"\s*(?:{_LINE_START}|\[?\d{{4}}-\d\d-\d\d|#|frame #|[-=*]{{8}}|```)")
-_STARTS_MID_LINE = re.compile(rf"(?<=[\s\])|])(?:{_LINE_START})|\[rank\d+\]:|Traceback \(most recent")
+_STARTS_MID_LINE = re.compile(
+    rf"(?<=[\s\])|])(?:{_LINE_START})|\[rank\d+\]:|\[\d+,\d+\]<std|Traceback \(most recent"
+)
 _NCCL_MARK = re.compile(_NCCL_IDS)
 _PERSONAL = re.compile(
     r"\b(?:I|[Mm]y|[Aa]ny(?:one|body| ideas?)|[Tt]hanks?|Hi|Hello|[Ww]e (?:tried|use|have))\b[ ',!]"
@@ -47,29 +51,63 @@ def is_prose(text: str) -> bool:
     return len(text) < LONGEST and bool(_PERSONAL.search(text)) and not _MACHINE.search(text)
 
 
-def unwrap(lines: list[Numbered]) -> list[Numbered]:
-    """Joins the lines of a log that was hard-wrapped, at a column or between words."""
-    width, at_column = _wrapping([text for _, text in lines])
-    if not width:
-        return lines
+@dataclass(frozen=True)
+class _Wrapping:
+    width: int = 0
+    at_column: bool = False  # lines of the full width were cut, perhaps through a word
+    between_words: bool = False
+    plain_to_see: bool = False  # otherwise the long lines may be long by chance
+
+
+def unwrap(lines: list[Numbered], phrases: Phrases) -> list[Numbered]:
+    """Joins the lines of a log that was hard-wrapped, and any two that one of `phrases` runs across."""
+    wrapping = _wrapping([text for _, text in lines])
     joined: list[tuple[int, list[str]]] = []
     previous = ""
     for number, text in lines:
-        cut = at_column and len(previous) == width
-        # At a column, a space that stood in the last place has often been trimmed.
-        full = cut or (len(previous) == width - 1 if at_column else _overflows(previous, text, width))
-        if full and text.strip() and not _begins_anew(previous, text, cut):
-            joined[-1][1].append(text if cut else f" {text}")
-        else:
+        glue = _glue(previous, text, wrapping, phrases) if previous.strip() and text.strip() else None
+        if glue is None:
             joined.append((number, [text]))
+        else:
+            joined[-1][1].append(glue + text)
         previous = text
     return [(number, "".join(parts)) for number, parts in joined]
 
 
-def _begins_anew(previous: str, text: str, cut: bool) -> bool:
-    start = _STARTS_LINE.match(text)
-    if not start or not cut:
-        return bool(start)
+def _glue(previous: str, text: str, wrapping: _Wrapping, phrases: Phrases) -> str | None:
+    """What joins two lines, if the second carries on the first."""
+    if wrapping.at_column and len(previous) == wrapping.width:
+        return None if _begins_anew_after_cut(previous, text) else ""
+    if wrapping.between_words:
+        full = _overflows(previous, text, wrapping.width)
+    else:  # a space that stood in the last column has often been trimmed
+        full = len(previous) == wrapping.width - 1
+    if not (full or len(previous) >= _WIDTHS.start) or _begins_anew(previous, text):
+        return None
+    if full and (wrapping.plain_to_see or _breaks_a_message(previous, text, phrases)):
+        return " "
+    if phrases.run_across(previous, text):
+        return "" if len(previous) == wrapping.width else " "
+    return None
+
+
+def _breaks_a_message(previous: str, text: str, phrases: Phrases) -> bool:
+    if previous.startswith(" ") or previous.endswith((".", "!")):
+        return False
+    is_its_tail = text[0].islower() and not re.search(r"\d", text) and phrases.in_line(previous)
+    return bool(previous.endswith((":", ",")) or is_its_tail or (text[0].islower() and phrases.in_line(text)))
+
+
+def _begins_anew(previous: str, text: str) -> bool:
+    alike = len(text) > 8 and shape(text[:12].encode()) == shape(previous[:12].encode()) != b""
+    return (
+        alike or bool(_STARTS_LINE.match(text)) or len(without_prefixes(text[:LONGEST])) < len(text[:LONGEST])
+    )
+
+
+def _begins_anew_after_cut(previous: str, text: str) -> bool:
+    if not (start := _STARTS_LINE.match(text)):
+        return text[:12] == previous[:12]
     # A cut through a dotted name, or just after a prefix, leaves what looks like a new line.
     in_name = start[0].endswith(": ") and text[0].islower() and re.search(r"\s[A-Za-z.]+$", previous[-60:])
     return not (in_name or "NCCL" in start[0])
@@ -81,23 +119,22 @@ def _overflows(previous: str, text: str, width: int) -> bool:
     return bool(previous.strip() and words) and len(previous) + 1 + len(words[0]) >= width
 
 
-def _wrapping(texts: list[str]) -> tuple[int, bool]:
-    """The width that the lines were wrapped to, or 0; and whether that cut through words."""
+def _wrapping(texts: list[str]) -> _Wrapping:
     # Prose around a paste may be longer than the width, and so may a single word.
     by_length = sorted(texts, key=len, reverse=True)
     width = next((len(text) for text in by_length if " " in text.strip() and not is_prose(text)), 0)
     if width not in _WIDTHS:
-        return 0, False
-    full = [
-        text
+        return _Wrapping()
+    # Lines that differ only in their numbers are equally long without any wrapping, so they count once.
+    full = {
+        shape(text.encode()): len(text)
         for text, following in itertools.pairwise(texts)
-        if _overflows(text, following, width) and not _STARTS_LINE.match(following)
-    ]
-    if not full or (width > max(_COMMON_WIDTHS) and len({text[-12:] for text in full}) < 2):
-        return 0, False
-    exact = sum(len(text) == width for text in full)
-    nearly = sum(len(text) > width - 20 for text in full)
-    return width, exact >= 0.7 * nearly and (exact > 2 or (exact > 0 and width in _COMMON_WIDTHS))
+        if _overflows(text, following, width) and not _begins_anew(text, following)
+    }
+    nearly = [length for length in full.values() if width - 20 < length <= width]
+    exact = nearly.count(width)
+    share = exact / len(nearly) if exact > 2 or (exact and width in _COMMON_WIDTHS) else 0
+    return _Wrapping(width, share >= 0.35, share < 0.7, len(nearly) > 2)
 
 
 def split(text: str) -> list[str]:
@@ -142,7 +179,7 @@ def _with_hosts_apart(text: str) -> str:
 
 def _has_message(before: str, text: str, following: re.Match[str]) -> bool:
     said = without_prefixes(before).strip()
-    if not following[0].endswith(("Error: ", "Exception: ")):
+    if not following[0].endswith(("rror: ", "Exception: ")):
         return bool(said)
     # "failed with: ValueError: ..." goes on, and so does "NCCL WARN Error: ...".
     quoted = text[max(0, following.start() - 3) : following.start()].rstrip().endswith(":")

@@ -31,13 +31,14 @@ _RULES = (
         "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
         phrases=(
             "operation to complete",
+            "Error waiting on exit barrier",
             "Read timeout [",
             "Write timeout [",
             "failed to pass monitoredBarrier",
             "timed out in monitoredBarrier",
             "Application timeout caused pair closure",
         ),
-        pattern="time|monitoredBarrier",
+        pattern="time|monitoredBarrier|exit barrier",
         blames=r"Ranks? ([\d,\s]+) failed to pass",
         weight=Weight.SYMPTOM,
         example="RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for "

@@ -68,7 +68,9 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.variant != "not-running":
+    if facts.variant == "not-running":
+        yield workaround("Run on another node: CUDA cannot start on this one.", cost="this node's GPUs")
+    else:
         yield workaround(
             "Do without NVLink SHARP.", NCCL_NVLS_ENABLE="0", cost="somewhat slower all-reduce; NVLink stays"
         )

@@ -50,8 +50,8 @@ _RULES = (
             "failed : out of memory",
         ),
         pattern="failure|Failed|error",
+        unless=r"alloc\.h:[345]\d\b|Rem Allocator",
         variant="nccl",
-        survived_by=Milestone.PROGRESS,
         example="gpu1:20:44 [0] include/alloc.h:124 NCCL WARN Cuda failure 2 'out of memory'",
         near_miss="gpu1:20:44 [0] NCCL INFO include/alloc.h:124 Cuda Alloc Size 2097152 pointer "
         "0x7f1e00000000",
@@ -70,6 +70,17 @@ _RULES = (
         confidence="possible",
         example="RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         near_miss="cublasCreate returned CUBLAS_STATUS_SUCCESS",
+    ),
+    Rule(
+        "remote-allocator",
+        "NCCL could not allocate GPU memory for a peer. (In 2.8 to 2.11, a stray connection to its port "
+        "asks for that too.)",
+        phrases=("'out of memory'",),
+        pattern=r"alloc\.h:[345]\d\b|Rem Allocator",
+        variant="nccl",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] include/alloc.h:48 NCCL WARN Cuda failure 'out of memory'",
+        near_miss="gpu1:20:44 [0] include/alloc.h:124 NCCL WARN Cuda failure 'out of memory'",
     ),
 )
 

@@ -99,10 +99,10 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant in ("", "hidden-peer"):
         yield workaround(
-            "Give each container its own NCCL_HOSTID, never the same on two machines, so that NCCL does not "
-            "look for another container's GPUs. NCCL_P2P_DISABLE and NCCL_SHM_DISABLE do not help.",
+            "Give each container its own NCCL_HOSTID, such as its pod's name, so that NCCL does not look for "
+            "another's GPUs. Never use one id on two machines. NCCL_P2P_DISABLE does not help.",
             NCCL_HOSTID="<unique to this container>",
-            command='export NCCL_HOSTID="$(hostname)-$(stat -Lc %i /proc/self/ns/mnt)"',
+            command='export NCCL_HOSTID="$(hostname)-$(stat -Lc %i /proc/self/ns/mnt)"  # such an id',
             cost="traffic between the containers uses the network",
         )
         if facts.platform == "slurm":

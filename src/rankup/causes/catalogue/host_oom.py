@@ -72,7 +72,7 @@ _RULES = (
         pattern=r"(?:signal|with|by|received) ?\W?(?:Signals\.)?SIGKILL|\(SIGKILL\)|(?:code|"
         r"status)\W{0,4}(?:-9|137)\b|signal 9\b|(?:signal|tasks? [\d,-]+): Killed|^Killed(?: \(|$)|"
         r"\d Killed\b",
-        unless="closing signal|forcefully|Sending|OOM killer due to|potential root|KILLED BY SIGNAL: (?!9)",
+        unless="closing signal|forcefully|Sending|OOM killer due to|potential root",
         weight=Weight.SYMPTOM,
         confidence="likely",
         example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -9) local_rank: 2 (pid: 81) of "

@@ -32,9 +32,11 @@ _RULES = (
             "Could not resolve hostname",
             "error encountered when getting address info",
             "socket.herror",
+            "makeDeviceForHostname()",
             "No such host is known",
         ),
-        unless="gai error|http|urllib|huggingface|wandb|NewConnectionError|NameResolutionError|urlopen|sudo:",
+        unless=r"gai error: -?\d|http|urllib|huggingface|wandb|NewConnectionError|NameResolutionError|"
+        "urlopen|sudo:",
         during=r"^(?![\s\S]*(?:urllib|requests/|http))",
         survived_by=Milestone.NETWORK,
         example="ValueError: host not found: Name or service not known",

@@ -204,8 +204,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Rerun with NCCL's own log, first with one rank, which rules out the network and P2P. "
             "The first 'NCCL WARN' line names the cause.",
             NCCL_DEBUG="INFO",
-            command=(start or "NCCL_DEBUG=INFO <the job's command>")
-            + " 2>&1 | tee job.log; rankup explain job.log",
+            command=(start or "<the job's command>") + " 2>&1 | tee job.log; rankup explain job.log",
         )
         yield confirm(
             "If nccl-tests work on this machine, check that the job loads the same library as they do.",

@@ -103,6 +103,7 @@ _RULES = (
             "does not match the number of tasks",
             "does not match the number of nodes",
             "in your SLURM",
+            "configured in SLURM",
             "not enough slots available",
             "is not divisible by",
             "is not equal to tensor",

@@ -33,7 +33,8 @@ _RULES = (
             "not defined in file libcu",
             "symbol lookup error",
         ),
-        pattern=r"(?:symbol:? |to .)_?p?nccl|lib[nr]ccl\.so|ImportError|OSError|symbol lookup error",
+        pattern=r"(?:symbol:? |to .)_?p?nccl|lib[nr]ccl\.so|ImportError|OSError|NotFoundError|"
+        "symbol lookup error",
         unless="Plugin|NCCL INFO|nvml|warn",
         example="ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister",
         near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: undefined symbol: ncclNetPlugin_v8",

@@ -10,6 +10,7 @@ _RULES = (
         "The connection to {store} timed out.",
         phrases=(
             "client socket has timed out",
+            "failed to connect to any network address",
             "connect() timed out",
             "TCP client failed to connect",
             "Timed out connecting to store",
@@ -94,6 +95,19 @@ _RULES = (
         example="torch.distributed.elastic.rendezvous.api.RendezvousConnectionError: The connection to "
         "the C10d store has failed.",
         near_miss="INFO: The C10d store is used for the rendezvous",
+    ),
+    Rule(
+        "not-the-masters-address",
+        "The master's address is not one of this machine's, so the rendezvous store could not start on it.",
+        phrases=("server socket has failed to listen",),
+        pattern="errno: 99|EADDRNOTAVAIL|10049",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="RuntimeError: The server socket has failed to listen on any local network address. The "
+        "server socket has failed to bind to 10.4.0.9:29500 (errno: 99 - Cannot assign requested "
+        "address).",
+        near_miss="RuntimeError: The server socket has failed to listen on any local network address. "
+        "port: 29500, name: EADDRINUSE",
     ),
 )
 

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule
+from rankup.causes.model import Cause, Rule
 from rankup.report import Remedy
 
 _RULES = (
@@ -9,7 +9,6 @@ _RULES = (
         "too-many-peers",
         "A GPU has no peer mappings left: CUDA allows eight for each, over all processes.",
         phrases=("peer mapping resources exhausted", "cudaErrorTooManyPeers", "CUDA_ERROR_TOO_MANY_PEERS"),
-        survived_by=Milestone.PROGRESS,
         example="gpu1:12:40 [8] transport/p2p.cc:136 NCCL WARN failed to peer with device 0(=1a000): 711 "
         "peer mapping resources exhausted",
         near_miss="gpu1:12:40 [8] NCCL INFO Channel 00 : 8[b1000] -> 9[b2000] via P2P/IPC",

@@ -24,7 +24,7 @@ _RULES = (
     Rule(
         "gloo-no-interface",
         "GLOO_SOCKET_IFNAME names an interface that this machine does not have, or that has no address.",
-        phrases=("Unable to find address for", "Unable to find interface for"),
+        phrases=("Unable to find address for", "Unable to find interface for", "makeDeviceForInterface()"),
         unless=r"address for:? (?:[\w-]+\.[a-z][\w.-]+|localhost)|rp != nullptr",
         example="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:83] ifa != nullptr. Unable "
         "to find address for: ens5",

@@ -1,0 +1,79 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from rankup import causes
+from rankup.causes import Facts, advise, reference
+from rankup.cli.main import main
+from rankup.errors import UsageError
+
+
+def told(cause, **facts):
+    return "\n".join(
+        f"{each.summary} {each.command} {dict(each.env)}" for each in advise(cause, Facts(**facts))
+    )
+
+
+@pytest.mark.parametrize("cause", causes.every(), ids=lambda cause: cause.id)
+def test_every_cause_has_a_way_to_confirm_a_workaround_and_a_fix(cause):
+    for variant in {"", *(rule.variant for rule in cause.rules)}:
+        remedies = advise(cause.id, Facts(variant=variant))
+        kinds = {remedy.kind for remedy in remedies}
+        assert kinds >= {"confirm", "workaround"}, variant
+        assert "fix" in kinds or cause.id == "insufficient-evidence"
+        assert all(remedy.cost for remedy in remedies if remedy.kind == "workaround")
+    assert set(cause.explains) <= {each.id for each in causes.every()}
+
+
+@pytest.mark.parametrize(
+    ("cause", "facts", "has", "lacks"),
+    [
+        ("port-in-use", {"port": 29511, "launcher": "accelerate"}, "--main_process_port 29512", "29500"),
+        ("shm-exhausted", {"platform": "kubernetes"}, "emptyDir", "docker run"),
+        ("shm-exhausted", {"platform": "docker", "size": 10 << 30}, "--shm-size=20g", "emptyDir"),
+        ("shm-exhausted", {"backend": "gloo"}, "/dev/shm", "NCCL_SHM_DISABLE"),
+        ("memlock-limit", {"platform": "slurm"}, "slurmd", "docker run"),
+        (
+            "wrong-interface",
+            {"backend": "gloo", "good_interface": "ens5"},
+            "'GLOO_SOCKET_IFNAME': 'ens5'",
+            "NCCL_",
+        ),
+        ("ib-config", {"nccl_version": "2.18.1"}, "'NCCL_IB_GID_INDEX'", "unset"),
+        ("ib-config", {"nccl_version": "2.21.5"}, "unset", "'NCCL_IB_GID_INDEX'"),
+        ("p2p-limit", {"nccl_version": "2.4.8"}, "'NCCL_P2P_LEVEL': '1'", "PIX"),
+        ("p2p-unsupported", {"nccl_version": "2.14.3"}, "NCCL_P2P_DISABLE", "CUMEM"),
+    ],
+)
+def test_advice_fits_the_facts(cause, facts, has, lacks):
+    assert has in told(cause, **facts)
+    assert lacks not in told(cause, **facts)
+
+
+def test_a_fact_stays_one_word_in_a_command():
+    assert "nc -vz -w 5 'a; touch b' 29500" in told("master-unreachable", address="a; touch b", port=29500)
+
+
+def test_a_misspelt_id_gets_a_suggestion():
+    with pytest.raises(UsageError, match="did you mean p2p-hang"):
+        causes.get("p2p-hung")
+
+
+def test_the_docs_page_is_the_generated_one():
+    page = Path(__file__).parents[2] / "docs" / "causes.md"
+    assert page.read_text() == reference.page(causes.every()), (
+        "run: rankup causes --markdown > docs/causes.md"
+    )
+
+
+def test_the_command_lists_and_describes(capsys):
+    assert main(["causes"]) == 0
+    listing = capsys.readouterr().out
+    assert all(cause.id in listing for cause in causes.every())
+    assert main(["causes", "p2p-hang"]) == 0
+    assert "export NCCL_P2P_DISABLE=1" in capsys.readouterr().out
+    assert main(["causes", "p2p-hang", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["remedies"][0]["env"] == {"NCCL_P2P_DISABLE": "1"}
+    assert main(["causes", "nonsense"]) == 2
+    assert "there is no cause 'nonsense'" in capsys.readouterr().err

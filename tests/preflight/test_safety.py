@@ -1,5 +1,6 @@
 """A peer changes only what is on the list, and a check that cannot run costs only itself."""
 
+import contextlib
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -120,13 +121,23 @@ def test_a_stranger_at_the_address_is_sent_nothing():
 
 
 def test_a_broken_torch_is_not_checked_and_stops_no_job(tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9: cannot open shared object file')")
+    (tmp_path / "torch.py").write_text("raise ImportError('numpy is too old')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with assemble(Layout(), print) as team:
         report = preflight(team, **{**DEFAULTS, "probe_torch": True}).report
     (trial,) = (each for each in report.checks if each.name == "all-reduce on Gloo")
     assert (report.status, trial.outcome) == ("ok", "not checked")
-    assert "libcudnn.so.9" in trial.detail
+    assert "numpy is too old" in trial.detail
+
+
+def test_a_libnccl_that_keeps_torch_from_loading_is_a_finding(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(
+        "raise ImportError('libtorch_cuda.so: undefined symbol: ncclCommRegister')"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    report = check(backend="gloo")
+    assert (report.status, report.cause) == ("failed", "library-mismatch")
+    assert "ncclCommRegister" in report.findings[0].evidence[0].text
 
 
 def test_a_missing_interpreter_is_not_checked(tmp_path):
@@ -157,4 +168,5 @@ def test_the_probe_dies_with_rankup(start, tmp_path):
     process.wait_for("ready")
     (probe,) = process.descendants()
     process.popen.kill()
-    eventually(lambda: not probe.is_running() or probe.status() == psutil.STATUS_ZOMBIE)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        eventually(lambda: probe.status() == psutil.STATUS_ZOMBIE, "the probe to die")

@@ -49,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
 
-    from rankup.launch.layout import find_layout
+    from rankup.launch.layout import find_layout, speaks_for_all
     from rankup.preflight import session
     from rankup.render.progress import progress
     from rankup.render.terminal import inert
@@ -58,13 +58,12 @@ def main(argv: list[str]) -> int:
     if layout.max_nodes == layout.nproc == 1 and not flags.setting(args, "nproc_per_node"):
         # torchrun's default of one rank would test no link at all.
         layout = replace(layout, nproc=session.default_ranks())
+    speaks = speaks_for_all(args, layout)
+
+    def say(text: str) -> None:
+        if speaks:
+            print(f"rankup: {inert(text)}", file=sys.stderr, flush=True)
+
     with progress("Checking") as update:
-        report = session.check(
-            backend=args.backend,
-            min_busbw=args.min_busbw,
-            probe_torch=not args.no_torch,
-            layout=layout,
-            say=lambda text: print(f"rankup: {inert(text)}", file=sys.stderr, flush=True),
-            progress=update,
-        )
-    return reporting.deliver(report, args)
+        report = session.check_layout(layout, args.backend, args.min_busbw, not args.no_torch, say, update)
+    return reporting.deliver(report, args, show=speaks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,15 +59,18 @@ def take(*, with_gpus: bool = True, root: Path = Path("/")) -> Survey:
     hostname = socket.gethostname()
     boot_id = attempt("boot_id", lambda: (root / "proc/sys/kernel/random/boot_id").read_text().strip(), "")
     namespace = attempt("network_id", lambda: os.readlink("/proc/self/ns/net"), "")
+    addresses: tuple[interfaces.Interface, ...] = attempt("addresses", interfaces.read, ())
+    # Virtual machines restored from one snapshot share a boot id, but not their addresses.
+    held = zlib.crc32(" ".join(each.address for each in addresses if not each.ip.is_link_local).encode())
     nvml = attempt("nvml", lambda: gpus.read(root), None) if with_gpus else None
     devices = nvml.devices if nvml else ()
     return Survey(
         hostname=hostname,
         boot_id=boot_id,
-        network_id=f"{boot_id or hostname} {namespace}",
+        network_id=f"{boot_id or hostname} {namespace} {held:x}",
         platform=_platform(root),
         resolved=attempt("resolved", lambda: interfaces.resolve(hostname), None),
-        addresses=attempt("addresses", interfaces.read, ()),
+        addresses=addresses,
         config=attempt("config", lambda: settings.read(root=root), settings.Settings({})),
         nvml=nvml,
         visible_gpus=gpus.visible(devices, os.environ.get("CUDA_VISIBLE_DEVICES")),

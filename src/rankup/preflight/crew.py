@@ -18,7 +18,11 @@ ORDER_TIMEOUT = IMPORT_TIMEOUT + 60
 
 
 class NotCheckedError(Exception):
-    """A check could not be made. The message says why."""
+    """A check could not be made. The message says why; `node` is the one that could not, if any."""
+
+    def __init__(self, why: str, node: int | None = None) -> None:
+        super().__init__(why)
+        self.node = node
 
 
 class Crew:
@@ -40,11 +44,11 @@ class Crew:
         order = Order(step, records.encode(parts[0]))
         answers = team.gather(self._agent.obey(order), ORDER_TIMEOUT) or []
         values = []
-        for node, data in zip(team.nodes, answers, strict=False):
+        for index, (node, data) in enumerate(zip(team.nodes, answers, strict=False)):
             try:
                 answer = records.decode(Answer, data)
                 if answer.error:
-                    raise NotCheckedError(f"on {node.hostname}, {answer.error}")
+                    raise NotCheckedError(f"on {node.hostname}, {answer.error}", index)
                 values.append(records.decode(kind, answer.value))
             except records.RecordError as error:
                 raise NotCheckedError(

@@ -125,11 +125,11 @@ class Examination:
 
     def _look_for_repair(self, first: Outcome) -> None:
         result = self._result
-        if not result.network.findings:
+        hopeless = first.stage == "device" or (first.found and first.found.cause in _BEYOND_REPAIR)
+        if not (hopeless or result.network.findings):
             self._crew.say(f"{self._title} {first}; looking for a repair")
             first = self._with_more_evidence(first)
         result.failed = first
-        hopeless = first.stage == "device" or (first.found and first.found.cause in _BEYOND_REPAIR)
         if not hopeless and self._search(first):
             return
         result.swap = not hopeless and self._try_our_backend()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rankup.preflight import cache, cross_checks, host_checks, network, solo
+from rankup.preflight import cache, cross_checks, host_checks, network, solo, trial
 from rankup.preflight.agent import Options
 from rankup.preflight.crew import Crew, NotCheckedError
 from rankup.preflight.examination import Examination, Result
@@ -12,7 +12,6 @@ from rankup.preflight.job import Job
 from rankup.preflight.network import TITLES, Network
 from rankup.preflight.orders import Backend, Introduction, Runtime, Verdict
 from rankup.preflight.review import Review
-from rankup.preflight.trial import Outcome
 from rankup.preflight.verdict import Judgement
 from rankup.report import Check, Finding
 from rankup.wire.team import Team
@@ -37,7 +36,7 @@ class Inquiry:
         self._remembered = cache.recall(self._fingerprint) if self._fingerprint else None
         self._networks: dict[Backend, Network] = {}
         self._review = Review()
-        self._solo_failures: list[Finding] = []
+        self._library_failures: list[Finding] = []
         # Why there can be no trial, if there cannot.
         self._no_trial = "" if self._options.probe_torch else "torch is left out"
 
@@ -79,9 +78,21 @@ class Inquiry:
                 self._job = self._job.with_runtimes(self._crew.ask("runtime", Runtime))
             except NotCheckedError as why:
                 self._no_trial = str(why)
+                self._note_broken_import(why)
         if self._no_trial and self._may_use_nccl():
-            self._job, checks, self._solo_failures = solo.examine(self._crew, self._job)
+            self._job, checks, failures = solo.examine(self._crew, self._job)
             self._review.checks += checks
+            self._library_failures += failures
+
+    def _note_broken_import(self, why: NotCheckedError) -> None:
+        """torch may merely be absent. If the wrong libnccl keeps it from loading, that is a finding."""
+        found = trial.read_logs({"probe": [str(why)]})
+        if found and found.cause in ("library-mismatch", "driver-mismatch"):
+            at_fault = [self._job.members[why.node]] if why.node is not None else []
+            summary = f"torch cannot be imported. {found.summary}"
+            self._library_failures.append(
+                self._job.finding(found.cause, found.confidence, summary, at_fault, found.evidence)
+            )
 
     def _may_use_nccl(self) -> bool:
         if self._options.backend is not None:
@@ -133,17 +144,18 @@ class Inquiry:
         examination = Examination(self._crew, self._job, backend, found, self._review)
         if self._no_trial:
             result = examination.without_trial(self._no_trial)
-            result.problems += [(finding, None) for finding in self._solo_failures if backend == "nccl"]
+            if backend == self._backends()[0]:
+                result.problems += [(finding, None) for finding in self._library_failures]
             return result
         if backend == "other":
             return examination.without_trial(f"there is no probe for {self._options.backend}")
         if backend == "gloo" and self._backends()[0] != "gloo" and self._job.world_size > _MOST_RANKS_BESIDE:
             return examination.without_trial("the job is too large to try a second backend")
         if self._remembered and backend in self._remembered.trials and not found.findings:
-            trial = self._remembered.trials[backend]
-            checks = [replace(each, detail=f"{each.detail} (from an earlier run)") for each in trial.checks]
-            passed = Outcome("done", measurement=trial.measurement)
-            return Result(backend, found, warnings=list(trial.warnings), checks=checks, passed=passed)
+            earlier = self._remembered.trials[backend]
+            checks = [replace(each, detail=f"{each.detail} (from an earlier run)") for each in earlier.checks]
+            passed = trial.Outcome("done", measurement=earlier.measurement)
+            return Result(backend, found, warnings=list(earlier.warnings), checks=checks, passed=passed)
         if self._remembered:
             try:
                 self._crew.ask("runtime", Runtime)  # a slow import must not count as a hang

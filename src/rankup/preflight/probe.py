@@ -98,12 +98,23 @@ def _describe_runtime() -> dict[str, Any]:
     }
     if torch.version.cuda and dist.is_nccl_available():
         built_for = ".".join(map(str, torch.cuda.nccl.version()[:3]))  # type: ignore[no-untyped-call]
-        with open("/proc/self/maps") as maps:
-            loaded = re.search(r"/.*/libnccl\.so[.\d]*$", maps.read(), re.MULTILINE)
-        runtime.update(
-            built_for_nccl=built_for, nccl={"path": loaded[0] if loaded else "", "version": built_for}
-        )
+        runtime.update(built_for_nccl=built_for, nccl={"path": loaded_nccl(), "version": built_for})
     return runtime
+
+
+def loaded_nccl() -> str:
+    """The file that NCCL calls go to, or empty if it is linked statically.
+
+    Several can be loaded at once: LD_PRELOAD wins over the one that torch opens by its path.
+    """
+    for name in (None, "libnccl.so.2"):
+        with contextlib.suppress(OSError, AttributeError), open("/proc/self/maps") as maps:
+            function = ctypes.CDLL(name, os.RTLD_NOLOAD).ncclGetVersion
+            address = ctypes.cast(function, ctypes.c_void_p).value or 0
+            for start, end, path in re.findall(r"(\w+)-(\w+) [^/\n]*(/.*libnccl.*)", maps.read()):
+                if int(start, 16) <= address < int(end, 16):
+                    return str(path)
+    return ""
 
 
 def _be_rank(request: dict[str, Any], rank: int, store_socket: int, emit: Callable[..., None]) -> None:
@@ -215,7 +226,7 @@ def _reduce_and_check(device: Any, rank: int, world: int, report: Callable[..., 
 
 
 def _in_brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
 
 
 def _wait_to_be_killed() -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from rankup import records
 from rankup.errors import UsageError
+from rankup.host import gpus
+from rankup.launch.flags import STATIC_PORT
 from rankup.preflight.agent import Agent, Options
 from rankup.preflight.changes import Changes, RefusedChangeError
 from rankup.preflight.crew import ORDER_TIMEOUT, Crew, NotCheckedError
@@ -59,25 +61,41 @@ def preflight(
 def check(
     nproc_per_node: int | None = None,
     *,
+    nnodes: int = 1,
+    node_rank: int = 0,
+    master_addr: str = "127.0.0.1",
+    master_port: int | None = None,
     backend: str | None = None,
     min_busbw: float | None = None,
     probe_torch: bool = True,
-    layout: Layout | None = None,
-    say: Callable[[str], None] = lambda _: None,
+) -> Report:
+    """Test the machines as `rankup check` does, and change nothing. It is safe in a notebook.
+
+    By default there is a rank for each GPU, or two on the CPU. For several nodes, call it on each at once.
+    A remedy marked `verified` has passed the same test. Raises `UsageError` for a wrong argument.
+    """
+    layout = Layout(
+        nnodes,
+        node_rank=node_rank,
+        nproc=default_ranks() if nproc_per_node is None else nproc_per_node,
+        master_addr=master_addr,
+        master_port=(STATIC_PORT if nnodes > 1 else 0) if master_port is None else master_port,
+    )
+    return check_layout(layout, backend, min_busbw, probe_torch, _print_note)
+
+
+def check_layout(
+    layout: Layout,
+    backend: str | None,
+    min_busbw: float | None,
+    probe_torch: bool,
+    say: Callable[[str], None],
     progress: Progress | None = None,
 ) -> Report:
-    """Test this machine as `rankup check` does, and change nothing. It is safe in a notebook.
-
-    By default there is a rank for each GPU, or two on the CPU. For several nodes, call it on each with a
-    `layout` in place of `nproc_per_node`. A remedy marked `verified` has passed the same test.
-    """
-    if layout and nproc_per_node is not None:
-        raise UsageError("give either nproc_per_node or a layout, which has its own")
     if backend not in (None, "nccl", "gloo", "rankup"):
         raise UsageError(f"the backend must be nccl, gloo or rankup, not {backend!r}")
     if min_busbw is not None and not 0 < min_busbw < math.inf:
         raise UsageError(f"the least bus bandwidth must be a number of GB/s above 0, not {min_busbw}")
-    layout = layout or Layout(nproc=default_ranks() if nproc_per_node is None else nproc_per_node)
     options = Options(backend, False, min_busbw, False, probe_torch, sys.executable, proving=True)
     try:
         # If the master port is taken, the nodes meet on another, and can still run the other checks.
@@ -88,9 +106,12 @@ def check(
 
 
 def default_ranks() -> int:
-    from rankup.host import gpus
-
     return gpus.visible_count() or 2
+
+
+def _print_note(text: str) -> None:
+    """A wait for a missing node must not be silent. The text may come from another machine."""
+    print("rankup:", "".join(char if char.isprintable() else " " for char in text), file=sys.stderr)
 
 
 def _take_part(

@@ -13,8 +13,9 @@ from pathlib import Path
 from rankup import records
 from rankup.host import survey
 from rankup.launch import flags
-from rankup.preflight import check, preflight, trial
+from rankup.preflight import preflight, trial
 from rankup.preflight.prober import Prober
+from rankup.preflight.session import check_layout
 from rankup.wire.rollcall import assemble
 
 survey.take = functools.partial(survey.take, root=Path(os.environ["SIMULATED_MACHINE"]))
@@ -32,7 +33,7 @@ args = parser.parse_args()
 layout, say = flags.read_layout(args), functools.partial(print, file=sys.stderr)
 common = {"backend": args.backend, "min_busbw": args.min_busbw, "probe_torch": not args.no_torch, "say": say}
 if args.mode == "check":
-    result = {"report": check(layout=layout, **common)}
+    result = {"report": check_layout(layout, **common)}
 else:
     with assemble(layout, say) as team:
         result = preflight(team, fix=args.mode == "run", use_cache=True, **common)

@@ -1,6 +1,6 @@
 """Times `rankup explain` beside grep on large logs, and measures its memory.
 
-    python benchmarks/explain.py [--megabytes 1000] [--only NAME]
+    python benchmarks/explain.py [--megabytes 1000] [--only NAME] [--runs 3]
 
 Each log is of a 1,024-rank job with one fault in the middle, and is written to a temporary folder.
 """
@@ -17,7 +17,6 @@ import time
 from pathlib import Path
 
 RANKS = 1024
-RUNS = 2
 GREP = ["grep", "-cE", "NCCL WARN|Traceback|Error|Init COMPLETE|Watchdog"]
 EXPLAIN = [sys.executable, "-m", "rankup", "explain", "--json"]
 
@@ -64,7 +63,12 @@ def errors(rank, dice):
     return f"[rank{rank}]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer {peer}\n"
 
 
-LOGS = {"training": training, "noisy": noisy, "errors": errors}
+def varied(rank, dice):
+    """Every line is an error, and thousands differ in more than their numbers."""
+    return f"[rank{rank}]: KeyError: '{''.join(dice.choices('ghijklmnopqrstuvwxyz', k=60))}'\n"
+
+
+LOGS = {"training": training, "noisy": noisy, "errors": errors, "varied": varied}
 FAULT = nccl(517, "transport/p2p.cc:204 NCCL WARN Cuda failure 'uncorrectable ECC error encountered'")
 
 
@@ -90,12 +94,12 @@ def measure(command, path):
     return time.perf_counter() - began, usage.ru_maxrss / 1024, output
 
 
-def compare(name, path, megabytes):
+def compare(name, path, megabytes, runs):
     write_log(path, LOGS[name], megabytes * 10**6)
-    grep, _, _ = min(measure(GREP, path) for _ in range(RUNS))
-    seconds, memory, output = min(measure(EXPLAIN, path) for _ in range(RUNS))
-    finding = json.loads(output)["findings"][0]
-    assert (finding["cause"], finding["ranks"]) == ("gpu-fault", [517]), finding
+    grep, _, _ = min(measure(GREP, path) for _ in range(runs))
+    seconds, memory, output = min(measure(EXPLAIN, path) for _ in range(runs))
+    found = [(finding["cause"], finding["ranks"]) for finding in json.loads(output)["findings"]]
+    assert ("gpu-fault", [517]) in found, found
     print(f"{name:9}{megabytes:6} MB {grep:7.2f} s {seconds:7.2f} s {seconds / grep:6.1f}x {memory:6.0f} MB")
 
 
@@ -103,13 +107,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--only", choices=[*LOGS, "small"])
+    parser.add_argument("--runs", type=int, default=3, help="the quickest counts")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job.log")
         print(f"{'log':9}{'size':>9} {'grep':>9} {'rankup':>9} {'ratio':>7} {'memory':>9}")
         for name in LOGS:
             for megabytes in (args.megabytes // 10, args.megabytes) if args.only in (None, name) else ():
-                compare(name, path, megabytes)
+                compare(name, path, megabytes, args.runs)
         if args.only in (None, "small"):
             path.write_text("".join(map(start_up, range(8))) + FAULT)
             median = statistics.median(measure(EXPLAIN, path)[0] for _ in range(9))

@@ -1,3 +1,30 @@
-"""rankup gets a distributed training job running, or says exactly why it cannot."""
+"""rankup gets a distributed training job running, or says exactly why it cannot.
+
+The names in `__all__` are the public API; the subpackages are not. They load on first use, because
+`import torch` imports this package to register the backend.
+"""
+
+import importlib
+
+# Not typing's, which would take longer to import than the rest of this file.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankup.diagnosis import explain
+    from rankup.errors import UsageError
+    from rankup.preflight import check
+    from rankup.report import Evidence, Finding, Remedy, Report
 
 __version__ = "0.1.0"
+__all__ = ["Evidence", "Finding", "Remedy", "Report", "UsageError", "check", "explain"]
+
+_HOMES = {"explain": "diagnosis", "check": "preflight", "UsageError": "errors"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'rankup' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rankup.{_HOMES.get(name, 'report')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

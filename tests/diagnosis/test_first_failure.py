@@ -63,6 +63,11 @@ CASES = {
     "the same warning, fatal": ("gpu-visibility", HIDDEN_GPU, raised(SYSTEM_ERROR), STEPS),
     "output that was buffered past the crash": ("gpu-oom", raised(OOM), STEPS),
     "an exception at exit": ("healthy", STEPS, "Exception ignored in: <function>\n", raised("KeyError: 1")),
+    "an exception after a warning": ("user-exception", STEPS, "WARNING: slow disk\n", raised("KeyError: 1")),
+    "a thread that died last": ("user-exception", STEPS, "Exception in thread T:\n", raised("KeyError: 1")),
+    "a thread that died early": ("healthy", "Exception in thread T:\n", raised("KeyError: 1"), STEPS),
+    "a stray connection": ("healthy", warning(0, "Net : Connection closed by remote peer"), STEPS),
+    "one more step": ("peer-exited", warning(0, "Net : Connection closed by remote peer"), "step 3 loss 1.2"),
     "an import that was tried": ("healthy", "ModuleNotFoundError: No module named 'apex'\n", STEPS),
     "a cut-off traceback": ("insufficient-evidence", STEPS, "Traceback (most recent call last):\n"),
     "hardware behind a CUDA error": (
@@ -107,6 +112,12 @@ def test_the_rank_that_raised_is_blamed_and_its_traceback_kept():
 def test_without_prefixes_the_launcher_names_the_rank():
     (finding,) = explained(raised(OOM), torchrun_summary(1, rank=3)).findings
     assert (finding.ranks, finding.hosts) == ((3,), ("gpu1",))
+
+
+def test_sruns_label_is_the_rank_unless_each_task_is_a_launcher():
+    labelled = "".join(f" 5: {line}" for line in raised(OOM).splitlines(keepends=True))
+    assert explained(labelled).findings[0].ranks == (5,)
+    assert explained(" 5: + torchrun train.py\n", labelled).findings[0].ranks == ()
 
 
 def test_each_node_blames_itself_but_only_one_is_right():

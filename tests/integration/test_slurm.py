@@ -1,5 +1,6 @@
 """A real Slurm of one node, on a test host."""
 
+import json
 import subprocess
 
 import pytest
@@ -63,6 +64,6 @@ def test_rankup_around_srun(cluster, runs):
 
 
 def test_check_needs_no_flags(cluster, start):
-    check = start("srun", "-n", 2, *RANKUP, "check", host=cluster)
+    check = start("srun", "-n", 2, *RANKUP, "check", "--json", host=cluster)
     assert check.wait() == 0, check.output
-    assert "2 ranks" in check.stdout
+    assert json.loads(check.stdout)["facts"]["ranks"] == "2"

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.integration.outcomes import JOBS, assert_outcome, every_case, fault, options
@@ -35,7 +37,7 @@ def test_pods_need_no_flags(make_hosts, runs, start, operator):
             env |= {"PET_NNODES": "2", "PET_NODE_RANK": str(rank), "PET_NPROC_PER_NODE": "1"}
         env |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "RANK": str(rank), "WORLD_SIZE": "2"}
         pods.append({"host": host, "env": env})
-    checks = [start(*RANKUP, "check", **pod) for pod in pods]
+    checks = [start(*RANKUP, "check", "--json", **pod) for pod in pods]
     assert [check.wait() for check in checks] == [0, 0], checks[0].output
-    assert "2 hosts" in checks[0].stdout
+    assert [host["name"] for host in json.loads(checks[0].stdout)["hosts"]] == ["node0", "node1"]
     assert_outcome("healthy", runs, *(runs.node(JOBS / "plain.py", **pod) for pod in pods))

@@ -245,3 +245,9 @@ def test_advice_that_the_search_has_disproved_is_left_out(machine, simulate):
     finding = node.report.findings[0]
     assert finding.cause == "shm-exhausted"
     assert {remedy.kind for remedy in finding.remedies} == {"fix", "confirm"}
+
+
+def test_a_probe_that_dies_during_the_search_still_tells_what_it_saw(machine, simulate):
+    (node,) = simulate("run", machine(2, faults=["corrupts", "wedged"]), flags=NCCL)
+    assert (node.report.status, node.report.warnings[0].cause, node.env) == ("ok", "data-corruption", {})
+    assert row(node.report, "repairs for NCCL").outcome == "not checked"

@@ -1,5 +1,6 @@
 import json
 import stat
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,7 @@ def test_a_rank_that_sends_another_size_is_among_those_blamed(runs):
 
 
 def test_a_timeout_blames_the_rank_that_was_waited_for(runs):
-    node = runs.node(*TWO_RANKS, "--stall-after=1", FAULTY_JOB, "sleep", env={"JOB_TIMEOUT": "15"})
+    node = runs.node(*TWO_RANKS, "--stall-after=600", FAULTY_JOB, "sleep", env={"JOB_TIMEOUT": "10"})
     assert runs.verdict(node) == ("rank-stalled", [1]), node.output
 
 
@@ -83,3 +84,21 @@ def test_a_restart_shows_the_failure_and_trains_on(runs, fault):
     assert node.stderr.count("restarting after a failure") == 1
     assert ("Traceback" in node.stderr) == (fault == "raise")
     assert runs.report(node)["warnings"][-1]["ranks"] == [1]
+
+
+def test_an_earlier_process_group_is_not_compared_with_the_present_one(runs, tmp_path):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent("""
+        import os, time, torch, torch.distributed as dist
+        place = {"rank": int(os.environ["RANK"]), "world_size": 2}
+        dist.init_process_group("gloo", "file://" + os.path.abspath("first"), **place)
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", "file://" + os.path.abspath("second"), **place)
+        if dist.get_rank() == 1:
+            time.sleep(600)
+        dist.all_reduce(torch.ones(1))
+        """)
+    )
+    node = runs.node(*TWO_RANKS, "--stall-after=1", "job.py")
+    node.wait_for("Rank 0 waits in all_reduce #1 at job.py:10; rank 1 on")

@@ -110,3 +110,27 @@ def test_nccls_entries_are_read_and_nonsense_is_left_out():
     }
     (collective,) = read_collectives({"entries": [None, {**entry, "input_sizes": "x"}, entry]})
     assert (collective.number, collective.signature, collective.done) == (7, "barrier", False)
+
+
+def test_a_finished_rank_dooms_only_a_call_that_is_known_to_need_it():
+    in_recv = Snapshot(0, frames=(Frame("/job/train.py", 9, "main"), Frame(C10D, 1, "recv")))
+    finished = late(1, state="finished")
+    assert verdict(in_recv, finished, late(2)) == ("rank-stalled", (2,), False)
+    assert verdict(in_recv, finished) == ("collective-mismatch", (1,), False)
+    assert not find_stall([waiting(0, group="members unknown"), finished]).hopeless
+
+
+def test_a_mismatch_ends_nothing_while_a_rank_is_still_at_work():
+    assert not find_stall([waiting(0, operation="broadcast"), waiting(1), late(2)]).hopeless
+
+
+def test_the_backends_of_one_group_count_apart():
+    first = waiting(0)
+    on_gloo = Collective("0", 16, "barrier", "gloo", done=True)
+    assert verdict(first, late(1, collectives=(*history(15), on_gloo))) == ("rank-stalled", (1,), False)
+
+
+def test_coalesced_collectives_are_no_mismatch():
+    first = waiting(0)
+    both = replace(first, collectives=(*first.collectives, Collective("0", 16, "coalesced", "nccl")))
+    assert not find_stall([both, waiting(1)]).hopeless

@@ -11,12 +11,12 @@ from rankup.causes import Facts
 from rankup.causes.model import Weight
 from rankup.diagnosis.job import Job
 from rankup.diagnosis.quotes import Quote
-from rankup.diagnosis.sightings import Sighting
+from rankup.diagnosis.sightings import OWN_EXCEPTION, Sighting
 from rankup.report import Confidence
 
 K = TypeVar("K")
 
-_CONFIDENCE_ORDER = ("certain", "likely", "possible")
+_CONFIDENCE_ORDER: tuple[Confidence, ...] = ("certain", "likely", "possible")
 _MOST_QUOTES = 4
 # With these causes, those who print the error are not those at fault.
 _SUFFERED = (
@@ -92,14 +92,17 @@ def conclude(lead: Sighting, sightings: list[Sighting], job: Job) -> Conclusion:
     ranks, hosts = _at_fault([each for each in alike if each.weight >= min(best.weight, Weight.SYMPTOM)], job)
     texts = (each.traceback.text for each in alike if each.traceback and lead.cause in _IN_THE_JOBS_CODE)
     traceback = next(texts, "")
-    if best.rule.says:
-        return Conclusion(
-            lead.cause, best.rule.confidence, _summary(best, facts), quotes, ranks, hosts, facts, traceback
-        )
-    confidence: Confidence = "certain" if traceback else "likely"
-    summary = f"The job's own code raised {best.first.line.body[:200]}"
-    confidence = confidence if best.weight == Weight.EXCEPTION else "possible"
-    return Conclusion(lead.cause, confidence, summary, quotes, ranks, hosts, facts, traceback)
+    return Conclusion(
+        lead.cause, _confidence(best), _summary(best, facts), quotes, ranks, hosts, facts, traceback
+    )
+
+
+def _confidence(sighting: Sighting) -> Confidence:
+    if sighting.rule is not OWN_EXCEPTION or not sighting.traceback:
+        return sighting.rule.confidence
+    # Libraries raise these for faults of the machine too, in words that no rule may know yet.
+    doubts = (sighting.traceback.kind in ("RuntimeError", "OSError")) + (not sighting.traceback.text)
+    return _CONFIDENCE_ORDER[doubts] if sighting.weight == Weight.EXCEPTION else "possible"
 
 
 def _same_exception(sighting: Sighting, lead: Sighting) -> bool:
@@ -126,6 +129,8 @@ def _at_fault(sightings: list[Sighting], job: Job) -> tuple[set[int], set[str]]:
             hosts |= each.hosts
         if not ranks and (blamed := job.launch.first_failed.get(sightings[0].first.line.source)):
             ranks, hosts = {blamed[0]}, hosts | {blamed[1]}
+        if not ranks and job.launch.launcher in ("", "mpirun"):  # then each of srun's tasks is one rank
+            ranks = {task for each in sightings for task in each.tasks}
     named = dict(job.launch.first_failed.values())
     return ranks, (hosts | {job.rank_hosts.get(rank) or named.get(rank, "") for rank in ranks}) - {""}
 
@@ -159,6 +164,8 @@ def _facts(best: Sighting, quotes: list[Quote]) -> Facts:
 
 
 def _summary(sighting: Sighting, facts: Facts) -> str:
+    if sighting.rule is OWN_EXCEPTION:
+        return f"The job's own code raised {sighting.first.line.body[:200]}"
     at = f" at {facts.address}" if facts.address else ""
     return sighting.rule.says.format(
         port=f"port {facts.port}" if facts.port else "its port",

@@ -16,7 +16,7 @@ _TRAINING = re.compile(
     r"|\b\d+ \d+ (?:float|half|double|bfloat16|u?int\d+) "  # a row of nccl-tests
 )
 _FINISHED = re.compile(
-    r"(?:training|test|run|job|all.?reduce|sanity check|startup)"
+    r"(?:training|test|run|job|all.?reduce|sanity check)"
     r" (?:is |was )?(?:complete|finished|done|passed|success)"
     r"|exits successfully|is successful|successfully finished"
     r"|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
@@ -77,6 +77,7 @@ class Ending:
             self.begin_benchmark(quote())
         elif _TRAINING.search(text) and "nthread" not in text and "namespace" not in text:
             self.progress = self.trained = True
+            self.finished = False
             return Milestone.PROGRESS
         elif _FINISHED.search(text):
             self.progress = self.finished = True

@@ -86,7 +86,8 @@ def wrong_interface(root: Conclusion, job: Job) -> Conclusion | None:
         return None
     hosts = odd_ones({host: _network(each.address) for host, each in chosen.items()})
     summary = f"The hosts chose interfaces on different networks ({', '.join(list(networks.values())[:4])})."
-    return wrong(summary, [chosen[host].quote for host in dict.fromkeys([*sorted(hosts), *chosen])], hosts)
+    shown = [chosen[host].quote for host in dict.fromkeys([*sorted(hosts), *chosen])]
+    return wrong(summary, shown, hosts, confidence="likely" if len(chosen) > 1 else "possible")
 
 
 def _bridge_to(target: str, job: Job) -> str:

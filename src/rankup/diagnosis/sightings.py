@@ -24,7 +24,7 @@ _MOST_SPEAKERS = 8192
 _MOST_EXCEPTION_KINDS = 20  # in one source
 
 # An exception that meets no rule is the job's own.
-_OWN_EXCEPTION = Rule("own-exception", "", (), "", "", weight=Weight.EXCEPTION)
+OWN_EXCEPTION = Rule("own-exception", "", (), "", "", weight=Weight.EXCEPTION)
 
 
 @dataclass
@@ -43,6 +43,8 @@ class Sighting:
     processes: set[tuple[str, int]] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
     blamed: set[int] = field(default_factory=set)
+    tasks: set[int] = field(default_factory=set)  # srun's labels
+    steps_since: int = 0
     survived: bool = False  # the last time
     ever_survived: bool = False
 
@@ -114,7 +116,7 @@ class Spotter:
         lightest = Weight.SYMPTOM if harmless else Weight.AFTERMATH
         met = [each for each in met if each[1].weight >= lightest] or harmless[:1]
         if raised and not met and line.body not in ("Exception:", "Exception"):  # mp.spawn's old wrapper
-            met = [("user-exception", _OWN_EXCEPTION)]
+            met = [("user-exception", OWN_EXCEPTION)]
         for cause, rule in met:
             self._note(cause, rule, line, raised)
         return not met and not (traceback and traceback.since_frame <= 2)
@@ -122,7 +124,10 @@ class Spotter:
     def reach(self, milestone: Milestone) -> None:
         """The job has got this far, after all that was seen."""
         for key, sighting in list(self._in_doubt.items()):
-            if sighting.survived_by and milestone >= sighting.survived_by:
+            sighting.steps_since += milestone == Milestone.PROGRESS
+            # One more step may be another rank's, which had not yet noticed.
+            too_soon = sighting.survived_by == Milestone.PROGRESS and sighting.steps_since < 2
+            if sighting.survived_by and milestone >= sighting.survived_by and not too_soon:
                 sighting.survived = sighting.ever_survived = True
                 del self._in_doubt[key]
 
@@ -143,7 +148,7 @@ class Spotter:
         is_source_code = line.body.startswith(("raise ", "assert ", "warnings.warn("))
         weight, survived_by = _standing(rule, line, raised)
         kind = ""
-        if raised and rule is _OWN_EXCEPTION and len(self._exception_kinds) < _MOST_EXCEPTION_KINDS:
+        if raised and rule is OWN_EXCEPTION and len(self._exception_kinds) < _MOST_EXCEPTION_KINDS:
             self._exception_kinds.add(kind := raised.kind)
         key = (id(rule), kind, weight, survived_by, is_source_code)
         sighting = self._in_source.get(key)
@@ -159,6 +164,8 @@ class Spotter:
         if sighting.count <= _MOST_SPEAKERS:
             if line.rank is not None:
                 sighting.ranks.add(line.rank)
+            if line.tag.isascii() and line.tag.isdigit():
+                sighting.tasks.add(int(line.tag))
             if line.host:
                 sighting.hosts.add(line.host)
             if line.pid is not None:
@@ -173,8 +180,8 @@ class Spotter:
 def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight, Milestone | None]:
     """A rule's weight, and what would survive it. They depend on whether it was raised or only logged."""
     if raised and raised.survivable:
-        return Weight.ABORT if rule is _OWN_EXCEPTION else rule.weight, Milestone.READY
-    if raised and rule is _OWN_EXCEPTION and not raised.text and line.rank is None:
+        return Weight.ABORT if rule is OWN_EXCEPTION else rule.weight, Milestone.READY
+    if raised and rule is OWN_EXCEPTION and not raised.text and line.rank is None:
         return rule.weight, Milestone.READY  # with no traceback, it may have been caught and printed
     if raised:
         return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None

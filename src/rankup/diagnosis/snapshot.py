@@ -47,10 +47,10 @@ class Snapshot:
     @property
     def pending(self) -> list[Collective]:
         """The oldest unfinished collective of each group."""
-        oldest: dict[str, Collective] = {}
+        oldest: dict[tuple[str, str], Collective] = {}
         for collective in self.collectives if self.state == "running" else ():
             if not collective.done:
-                oldest.setdefault(collective.group, collective)
+                oldest.setdefault(collective.lane, collective)
         return list(oldest.values())
 
     @property
@@ -70,6 +70,10 @@ class Snapshot:
         return mpi_call[1].lower() if mpi_call else ""
 
     @property
+    def waits(self) -> bool:
+        return bool(self.pending or self.blocked_in)
+
+    @property
     def place(self) -> str:
         frame = users_frame(self.frames)
         return frame.place if frame else ""
@@ -81,7 +85,7 @@ class Snapshot:
     def progress(self) -> Rank:
         latest = next(reversed(self.collectives), None)
         count = sum(
-            {each.group: each.number for each in self.collectives if not each.point_to_point}.values()
+            {each.lane: each.number for each in self.collectives if not each.point_to_point}.values()
         )
         if latest:
             phase, step = f"collective {count}", 3 + count

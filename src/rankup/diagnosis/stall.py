@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from rankup.causes import Facts, advise
 from rankup.diagnosis.snapshot import INIT, RENDEZVOUS, Snapshot
-from rankup.logs.flight import Collective, users_frame
+from rankup.logs.flight import DEFAULT_GROUP, Collective, users_frame
 from rankup.report import Confidence, Finding, name_numbers
 
 _MOST_CLAUSES = 3
@@ -35,45 +35,59 @@ def find_stall(snapshots: Sequence[Snapshot]) -> Stall | None:
     """Explain a job that makes no progress. None if no rank is left."""
     if all(snapshot.state in ("finished", "dead") for snapshot in snapshots):
         return None
-    waiting = [each for each in snapshots if each.pending or each.blocked_in]
+    waiting = [each for each in snapshots if each.waits]
     if not waiting:
         return _standstill(snapshots)
     place = " ".join(sorted({_waits_at(each) or _call(each) for each in waiting}))
-    if mismatch := find_mismatch(snapshots, unfinished_only=True):
-        return Stall(mismatch, place, hopeless=True)
-
     by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
-    absent = _absent(waiting, by_rank)
-    at_fault = [by_rank[rank] for rank in sorted(absent - {each.rank for each in waiting}) if rank in by_rank]
+    needed, perhaps_needed = _absent(waiting, by_rank)
+    absent = needed | perhaps_needed
+    at_fault = [by_rank[rank] for rank in sorted(absent & by_rank.keys()) if not by_rank[rank].waits]
     story = who_waits(waiting)
+
     # A process that ended before init_process_group may have been a helper of the real rank.
-    if gone := [each for each in at_fault if each.gone and each.joined]:
-        cause = "peer-exited" if any(each.state == "dead" for each in gone) else "collective-mismatch"
-        return Stall(_finding(cause, "certain", f"{story}; {_whereabouts(gone)}", gone), place, hopeless=True)
-    if at_fault:
-        culprits = [each for each in at_fault if each.state == "stopped"] or at_fault
-        return Stall(
-            _finding("rank-stalled", "certain", f"{story}; {_whereabouts(culprits)}", culprits), place
-        )
+    gone = [each for each in at_fault if each.gone and each.joined]
+    if dead := [each for each in gone if each.state == "dead"]:
+        return Stall(_finding("peer-exited", "certain", f"{story}; {_whereabouts(dead)}", dead), place, True)
+    # While a rank is still at work, the numbers that torch gives collectives are too weak a proof.
+    at_work = [each for each in at_fault if not (each.gone and each.joined)]
+    if mismatch := find_mismatch(snapshots, unfinished_only=True):
+        return Stall(mismatch, place, hopeless=not at_work and absent <= by_rank.keys())
+    if missed := [each for each in gone if each.rank in needed]:
+        finding = _finding("collective-mismatch", "certain", f"{story}; {_whereabouts(missed)}", missed)
+        return Stall(finding, place, hopeless=True)
+    if at_work:
+        late = [each for each in at_work if each.state == "stopped"] or at_work
+        return Stall(_finding("rank-stalled", "certain", f"{story}; {_whereabouts(late)}", late), place)
+    if gone:
+        return Stall(_finding("collective-mismatch", "likely", f"{story}; {_whereabouts(gone)}", gone), place)
     if unseen := sorted(absent - by_rank.keys()):
         summary = f"{story}; nothing is known of {name_numbers('rank', unseen)}"
         return Stall(_finding("rank-missing", "likely", summary, [Snapshot(rank) for rank in unseen]), place)
     if absent or (len({_call(each) for each in waiting}) > 1 and not any(each.pending for each in waiting)):
-        return _wait_for_each_other(waiting, story, place)
+        return _wait_for_each_other(waiting, story, place, proven=not perhaps_needed)
     return Stall(_transport(waiting, story), place)
 
 
 def find_mismatch(snapshots: Sequence[Snapshot], unfinished_only: bool = False) -> Finding | None:
     """The earliest collective on which the ranks of a group disagree. The minority is at fault."""
-    calls: defaultdict[tuple[int, str], dict[int, Collective]] = defaultdict(dict)
+    calls: defaultdict[tuple[int, tuple[str, str]], dict[int, Collective]] = defaultdict(dict)
+    # Coalesced collectives share a number, and a snapshot may hold only some of them.
+    coalesced = set()
     for snapshot in snapshots:
         for each in snapshot.collectives:
             if not each.point_to_point:
-                calls[each.number, each.group][snapshot.rank] = each
-    disputed = [call for _, call in sorted(calls.items()) if len({c.signature for c in call.values()}) > 1]
+                if snapshot.rank in calls[each.number, each.lane]:
+                    coalesced.add((each.number, each.lane))
+                calls[each.number, each.lane][snapshot.rank] = each
+    disputed = [
+        calls[key]
+        for key in sorted(calls.keys() - coalesced)
+        if len({each.signature for each in calls[key].values()}) > 1
+    ]
     if unfinished_only:
-        stuck = {each.group for call in disputed for each in call.values() if not each.done}
-        disputed = [call for call in disputed if next(iter(call.values())).group in stuck]
+        stuck = {each.lane for call in disputed for each in call.values() if not each.done}
+        disputed = [call for call in disputed if next(iter(call.values())).lane in stuck]
     if not disputed:
         return None
 
@@ -102,35 +116,35 @@ def find_mismatch(snapshots: Sequence[Snapshot], unfinished_only: bool = False) 
 def who_waits(snapshots: Iterable[Snapshot]) -> str:
     """As in "ranks 0, 2 wait in all_reduce #16 at train.py:41"; empty if none does."""
     return _clauses(
-        [each for each in snapshots if each.pending or each.blocked_in],
+        [each for each in snapshots if each.waits],
         lambda each, many: f"wait{'' if many else 's'} in {_call(each)}{_at(_waits_at(each))}",
     )
 
 
-def _absent(waiting: Sequence[Snapshot], by_rank: dict[int, Snapshot]) -> set[int]:
+def _absent(waiting: Sequence[Snapshot], by_rank: dict[int, Snapshot]) -> tuple[set[int], set[int]]:
+    """The ranks that a collective is known to lack, and those that a call with unknown peers may lack."""
     world = range(max(max(each.world_size for each in waiting), max(by_rank) + 1))
-    issued: Counter[tuple[int, str]] = Counter()
-    for snapshot in by_rank.values():
-        for each in snapshot.collectives:
-            if not each.point_to_point:
-                issued[snapshot.rank, each.group] = each.number
-    # One waiter for each collective is enough, which keeps this linear in the ranks.
-    awaited = {(each.group, each.number, each.point_to_point): s for s in waiting for each in s.pending}
-    idle = {
-        rank
-        for rank in world
-        if rank not in by_rank or not (by_rank[rank].pending or by_rank[rank].blocked_in)
+    issued = {
+        (snapshot.rank, each.lane): each.number
+        for snapshot in by_rank.values()
+        for each in snapshot.collectives
+        if not each.point_to_point
     }
-    absent = set() if all(each.pending for each in waiting) else set(idle)
-    for (group, number, point_to_point), snapshot in awaited.items():
-        for rank in snapshot.groups.get(group, world):
+    idle = {rank for rank in world if rank not in by_rank or not by_rank[rank].waits}
+    needed: set[int] = set()
+    perhaps_needed = set() if all(each.pending for each in waiting) else set(idle)
+    # One waiter for each collective is enough, which keeps this linear in the ranks.
+    awaited = {(each.lane, each.number, each.point_to_point): s for s in waiting for each in s.pending}
+    for (lane, number, point_to_point), snapshot in awaited.items():
+        members_known = lane[0] == DEFAULT_GROUP or lane[0] in snapshot.groups
+        for rank in snapshot.groups.get(lane[0], world):
             halted = rank not in by_rank or by_rank[rank].state in ("stopped", "dead")
-            if halted or (rank in idle if point_to_point else issued[rank, group] < number):
-                absent.add(rank)
-    return absent
+            if halted or (rank in idle if point_to_point else issued.get((rank, lane), 0) < number):
+                (needed if members_known and not point_to_point else perhaps_needed).add(rank)
+    return needed, perhaps_needed
 
 
-def _wait_for_each_other(waiting: Sequence[Snapshot], story: str, place: str) -> Stall:
+def _wait_for_each_other(waiting: Sequence[Snapshot], story: str, place: str, proven: bool) -> Stall:
     if any(each.blocked_in in (RENDEZVOUS, INIT) for each in waiting):
         return Stall(_transport(waiting, story), place)
     sides = defaultdict(list)
@@ -139,7 +153,7 @@ def _wait_for_each_other(waiting: Sequence[Snapshot], story: str, place: str) ->
     largest = max(sides.values(), key=len)
     minority = [each for side in sides.values() if len(side) < len(largest) for each in side]
     # A rank with an asynchronous collective under way may yet issue the one that the others wait in.
-    hopeless = all(each.pending and each.blocked_in for each in waiting)
+    hopeless = proven and all(each.blocked_in for each in waiting) and any(each.pending for each in waiting)
     summary = f"the ranks wait for each other in different calls: {story}"
     confidence: Confidence = "certain" if hopeless else "likely"
     return Stall(_finding("collective-mismatch", confidence, summary, minority or waiting), place, hopeless)
@@ -214,7 +228,7 @@ def _waits_at(snapshot: Snapshot) -> str:
 
 
 def _in_group(collective: Collective) -> str:
-    return "" if collective.group == "0" else f" of group {collective.group[:12]}"
+    return "" if collective.group == DEFAULT_GROUP else f" of group {collective.group[:12]}"
 
 
 def _at(place: str) -> str:

@@ -19,9 +19,8 @@ _ANY_CLASS = re.compile(
     rf"{_NAME}((?:[A-Z]+[a-z]+){{2,8}}|(?<=\.)\w*(?:[Ee]rror|[Tt]imeout|[A-Z]\w+))(?::|$)"
 )
 _RAISED_LATER = re.compile(r"(?<=[\s.\]])([A-Z]\w{1,60}(?:Error|Exception)): ")
-_SURVIVABLE = re.compile(
-    r"Exception ignored|Exception in thread|--- Logging error|Error in atexit|Warning:|WARNING"
-)
+_IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
+_REPORTED = re.compile(r"Exception in thread|(?:Warning|WARNING).{0,300}: ?Traceback")
 _MOST_LINES = 120
 _MOST_SPEAKERS = 2048
 _LINES_IN_A_FRAME = 12  # source and markers; other processes' lines may come between
@@ -34,7 +33,8 @@ class Traceback:
     lines: deque[str] = field(default_factory=lambda: deque(maxlen=_MOST_LINES))
     kind: str = ""  # the exception's class, once it has ended
     chained: bool = False  # raised while another was being handled
-    survivable: bool = False  # from a thread, a destructor or a warning: the process went on
+    survivable: bool = False  # from a thread or in a warning: the process may have gone on
+    ignored: bool = False  # Python says that it did, as after an error in a destructor
     since_frame: int = 0
 
     @property
@@ -62,9 +62,8 @@ class Tracebacks:
         if "Traceback (most recent" in body:
             if not current or current.lines:
                 current = self._begin(line)
-            current.survivable = (
-                bool(_SURVIVABLE.search(f"{previous} {body}")) and "torch.dist" not in previous
-            )
+            current.ignored = bool(_IGNORED.search(f"{previous} {body}"))
+            current.survivable = current.ignored or bool(_REPORTED.search(f"{previous} {body}"))
         elif (", line " in body or ".py" in body) and _FRAME.search(body) and not _RAISED.match(body):
             current = current or self._begin(line)
             current.since_frame = 0

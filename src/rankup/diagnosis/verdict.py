@@ -28,7 +28,7 @@ def _went_on(sighting: Sighting, job: Job) -> bool:
     if sighting.ever_survived or (here.finished and sighting.weight <= Weight.ECHO):
         return True
     if sighting.traceback:
-        return sighting.traceback.survivable and job.progressed
+        return sighting.traceback.ignored and sighting.weight <= Weight.ECHO and job.progressed
     at_start_up = sighting.survived_by != Milestone.PROGRESS and sighting.weight > Weight.ABORT
     return at_start_up and not here.progress and job.progressed
 

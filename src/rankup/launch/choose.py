@@ -25,7 +25,7 @@ def for_script(args: argparse.Namespace, unknown_flags: list[str], script: list[
     launcher = torchrun.Torchrun(
         torchrun.installed(), args, [*unknown_flags, *script], layout, placed=bool(task)
     )
-    launcher.shares_output = bool(task and task.scheduler != "Kubernetes")
+    launcher.shares_output = bool(task and task.joins_output)
     return launcher
 
 

@@ -35,3 +35,9 @@ def find_layout(args: argparse.Namespace, script: str = "") -> Layout:
         master_port=flags.whole_number("MASTER_PORT", port),
         job_id=layout.job_id or task.job_id,
     )
+
+
+def speaks_for_all(args: argparse.Namespace, layout: Layout) -> bool:
+    """srun and mpirun join the output of all their tasks, so only the first should print a report."""
+    task = scheduled_task(args)
+    return not (task and task.joins_output and layout.node_rank)

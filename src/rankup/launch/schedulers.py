@@ -38,6 +38,10 @@ class Task:
     job_id: str = ""
 
     @property
+    def joins_output(self) -> bool:
+        return self.scheduler != "Kubernetes"
+
+    @property
     def port(self) -> int:
         """The same on every task, and unlikely to be another job's. It is below the kernel's own range."""
         return 10000 + zlib.crc32(self.job_id.encode()) % 10000 if self.job_id else STATIC_PORT

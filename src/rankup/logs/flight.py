@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+DEFAULT_GROUP = "0"
 # Python itself, torch, and rankup's parts inside a rank: none of them is where a user looks.
 _LIBRARY = re.compile(
     r"^<|/lib(64)?/python3\.\d+t?/(?!site-packages|dist-packages)|-packages/torch/"
@@ -46,6 +47,11 @@ class Collective:
     done: bool = False
     point_to_point: bool = False
     place: str = ""
+
+    @property
+    def lane(self) -> tuple[str, str]:
+        """A group counts apart for each of its backends."""
+        return self.group, self.backend
 
     @property
     def signature(self) -> str:

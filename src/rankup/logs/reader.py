@@ -14,6 +14,7 @@ from rankup.logs.sources import Source
 
 # So much of a job's logs is read line by line. The rest is skimmed.
 CLOSE_READING = BLOCK
+_MOST_LINES = 30_000
 
 
 class Reader:
@@ -34,7 +35,7 @@ class Reader:
         rank = rank_in_name(source.name)
         for run in self._runs(source):
             for number, text in run:
-                statements = reflow.split(text)
+                statements = reflow.split(text) if text else []
                 for statement in statements:
                     line = parse(source.name, number, statement, rank)
                     line.run_on = len(statements) > 1
@@ -44,7 +45,7 @@ class Reader:
     def _runs(self, source: Source) -> Iterator[list[repair.Numbered]]:
         stream = blocks(source)
         start = list(itertools.islice(stream, 2))
-        if len(start) == 1 and len(start[0]) <= self._allowance:
+        if len(start) == 1 and len(start[0]) <= self._allowance and start[0].count(b"\n") < _MOST_LINES:
             self._allowance -= len(start[0])
             yield reflow.unwrap(repair.numbered_lines(1, start[0]), self._phrases)
         else:

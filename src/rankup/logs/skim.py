@@ -1,7 +1,8 @@
 """Picks the lines of a large log that are worth reading.
 
-*Alarms* are the phrases of failures, and every new shape of line that holds one is read. *Details* describe
-the job, and are read once for each process. What is left out is only ever a repetition.
+*Alarms* are the phrases of failures, and a new shape of line that holds one is read. *Details* describe
+the job, and are read once for each process. What is left out is a repetition, or one of thousands of
+lines with the same phrase.
 """
 
 from __future__ import annotations
@@ -15,6 +16,9 @@ from rankup.logs.phrases import Phrases, shape
 # The first alarms of each shape come with their neighbours: enough before them to hold a traceback.
 _WITH_CONTEXT = 2
 _BEFORE, _AFTER = 80, 8
+_LONGEST_NEIGHBOUR = 16 << 10
+# A phrase that has come in this many shapes says little, and from then on is read once in a block.
+_SHAPES_PER_PHRASE = 3000
 # Later ones come alone, so that every rank is heard.
 _PER_SHAPE = 2048
 _ALONE_IN_ALL = 200_000
@@ -42,6 +46,7 @@ class Skimmer:
         self._phrases = Phrases([*sorted(self._alarms), *details])
         self._seen: dict[int, int] = {}
         self._repeats: Counter[str] = Counter()
+        self._novelties: Counter[str] = Counter()
         self._alone = 0
         self._spent_shapes: set[bytes] = set()  # of crowded blocks that had nothing new
         self._owed = 0  # lines to be picked at the start of the next block
@@ -95,7 +100,14 @@ class Skimmer:
         looks_back = False
         start = end = line_shape = floor = 0
         seen, texts = self._seen, self._phrases.texts
+        worn = {
+            texts.index(each): 0 for each, count in self._novelties.items() if count >= _SHAPES_PER_PHRASE
+        }
         for offset, index in found:
+            if index in worn:
+                worn[index] += 1
+                if worn[index] > 1:
+                    continue
             if offset >= end:
                 start = flat.rfind(b"\n", 0, offset) + 1
                 end = flat.find(b"\n", offset) + 1 or len(flat)
@@ -106,6 +118,9 @@ class Skimmer:
             key = hash((line_shape, phrase, process))
             times = seen[key] = seen.get(key, 0) + 1
             if is_alarm and times <= _WITH_CONTEXT:
+                self._novelties[phrase] += 1
+                if self._novelties[phrase] == _SHAPES_PER_PHRASE:
+                    worn[index] = 0
                 if end > floor:
                     spans.append((_back(flat, start, _BEFORE, floor), _forward(flat, end, _AFTER)))
                     looks_back |= spans[-1][0] == 0
@@ -157,13 +172,19 @@ def _back(text: bytes, offset: int, lines: int, floor: int) -> int:
     for _ in range(lines):
         if offset <= floor:
             break
-        offset = text.rfind(b"\n", floor, offset - 1) + 1 or floor
+        start = text.rfind(b"\n", floor, offset - 1) + 1 or floor
+        if offset - start > _LONGEST_NEIGHBOUR:
+            break
+        offset = start
     return offset
 
 
 def _forward(text: bytes, offset: int, lines: int) -> int:
     for _ in range(lines):
-        offset = text.find(b"\n", offset) + 1 or len(text)
+        end = text.find(b"\n", offset) + 1 or len(text)
+        if end - offset > _LONGEST_NEIGHBOUR:
+            break
+        offset = end
     return offset
 
 

@@ -87,8 +87,18 @@ class Examination:
             else:
                 self._look_for_repair(first)
         except NotCheckedError as why:
-            return self.without_trial(str(why))
+            return self._cut_short(str(why))
         return self._result
+
+    def _cut_short(self, why: str) -> Result:
+        """A hang can wedge a GPU, and the probe with it. The failure that was seen is still worth telling."""
+        result = self._result
+        if result.failed is None:
+            return self.without_trial(why)
+        findings = result.network.findings or (self._explain(result.failed, None),)
+        checks = [*result.checks, Check(f"repairs for {self._title}", "not checked", why)]
+        problems: list[tuple[Finding, Repair | None]] = [(finding, None) for finding in findings]
+        return Result(self._backend, result.network, problems, checks=checks, failed=result.failed)
 
     def _first_trial(self) -> Outcome:
         result, name = self._result, f"all-reduce on {self._title}"
@@ -125,11 +135,11 @@ class Examination:
 
     def _look_for_repair(self, first: Outcome) -> None:
         result = self._result
+        result.failed = first
         hopeless = first.stage == "device" or (first.found and first.found.cause in _BEYOND_REPAIR)
         if not (hopeless or result.network.findings):
             self._crew.say(f"{self._title} {first}; looking for a repair")
-            first = self._with_more_evidence(first)
-        result.failed = first
+            first = result.failed = self._with_more_evidence(first)
         if not hopeless and self._search(first):
             return
         result.swap = not hopeless and self._try_our_backend()

@@ -88,6 +88,8 @@ class Prober:
         env: Mapping[str, str | None],
         limits: Mapping[int, int],
     ) -> None:
+        if not self._stopped:  # another node's trouble cut the last trial short
+            self.stop(with_logs=False)
         self._trial, self._stopped = trial.number, False
         self._ranks = {rank: RankResult(rank, "store") for rank in ranks}
         self._send(

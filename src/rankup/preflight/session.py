@@ -137,6 +137,8 @@ def _take_part(
 
 
 def _lead(team: Team, agent: Agent, options: Options, progress: Progress | None) -> Verdict:
+    # Only node 0 needs these, and a job is waiting.
+    from rankup.preflight import remedies
     from rankup.preflight.inquiry import Inquiry
 
     try:
@@ -147,8 +149,8 @@ def _lead(team: Team, agent: Agent, options: Options, progress: Progress | None)
         why = str(error) if isinstance(error, NotCheckedError) else f"{type(error).__name__}: {error}"
         report = Report(
             "check" if options.proving else "run",
-            "repaired" if team.findings else "ok",
-            team.findings,
+            "ok" if not team.findings else "repaired" if options.fix else "failed",
+            team.findings if options.fix else tuple(map(remedies.unapplied, team.findings)),
             checks=(Check("preflight", "not checked", why),),
         )
         verdict = Verdict(report, announcements=(f"the machines were not checked: {why}",))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from rankup import diagnosis
 from rankup.causes import Facts, advise
 from rankup.diagnosis.snapshot import Snapshot
-from rankup.diagnosis.stall import find_mismatch
+from rankup.diagnosis.stall import find_mismatch, find_stall
 from rankup.report import Evidence, Finding, name_numbers
 from rankup.run.messages import Casualty
 
@@ -46,7 +46,7 @@ def blame(
     first = min(casualties, key=lambda casualty: (casualty.how != "vanished", casualty.rank is None))
     finding = describe(first)
     if finding.cause in _SUFFERED:
-        if better := find_mismatch(snapshots) or stall or _left_early(snapshots, first):
+        if better := find_mismatch(snapshots) or stall or _waited_for(first, snapshots):
             return replace(better, evidence=finding.evidence), exit_status(first.status)
         # The rank that noticed is not the one at fault.
         finding = replace(finding, ranks=(), hosts=())
@@ -135,23 +135,21 @@ def _name_the_minority(finding: Finding, snapshots: Sequence[Snapshot]) -> Findi
     return finding
 
 
-def _left_early(snapshots: Sequence[Snapshot], witness: Casualty) -> Finding | None:
-    """Ranks that ended well, having issued fewer collectives than one that still needed them."""
-    steps = {each.rank: each.progress().step for each in snapshots}
-    needed = steps.get(witness.rank, 0) if witness.rank is not None else 0
-    early = [
-        each for each in snapshots if each.state in ("finished", "exiting") and steps[each.rank] < needed
-    ]
-    if not early:
-        return None
-    ranks = tuple(each.rank for each in early)
-    summary = (
-        f"{name_numbers('Rank', ranks)} finished the script, having issued fewer collectives than "
-        f"rank {witness.rank}, which still waited in one."
+def _waited_for(witness: Casualty, snapshots: Sequence[Snapshot]) -> Finding | None:
+    """Put the rank that gave up back in its last collective, and see who had not come."""
+
+    def as_it_waited(snapshot: Snapshot) -> Snapshot:
+        if snapshot.state != "dead" or not snapshot.collectives:
+            return snapshot
+        *before, last = snapshot.collectives
+        return replace(snapshot, state="running", collectives=(*before, replace(last, done=False)))
+
+    stall = find_stall([as_it_waited(snapshot) for snapshot in snapshots])
+    # A rank that is merely behind explains a timeout, and not a closed connection.
+    explains = {"collective-mismatch"} | (
+        {"rank-stalled"} if describe(witness).cause != "peer-exited" else set()
     )
-    hosts = tuple(dict.fromkeys(each.host for each in early))
-    cause = "collective-mismatch"
-    return Finding(cause, "likely", summary, ranks, hosts, remedies=advise(cause))
+    return stall.finding if stall and stall.someone_waits and stall.finding.cause in explains else None
 
 
 def _finding(casualty: Casualty, cause: str, summary: str) -> Finding:

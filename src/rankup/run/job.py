@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rankup import records
+from rankup.host import settings
 from rankup.launch.launcher import Command, Launcher, Placement
 from rankup.preflight import Preflight, preflight
 from rankup.report import Finding, Report
@@ -150,7 +151,7 @@ class Job:
         hooks = str(Path(inside.__file__).with_name("site"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [hooks, env.get("PYTHONPATH")]))
         env[LAUNCHER_VARIABLE] = "1" if self._launcher.is_agent else None
-        if "NCCL_DEBUG" not in env:
+        if "NCCL_DEBUG" not in settings.read().known:
             env = {**self._folder.nccl_env(), **env}
         if start.backend:
             env[distributed.BACKEND_VARIABLE] = start.backend
@@ -166,8 +167,10 @@ class Job:
         if not self._published.acquire(blocking=False):
             return
         checked = self._preflight.report
-        repairs = self._repairs + (checked.findings if checked.status == "repaired" else ())
-        failures = outcome.findings + (checked.findings if checked.status != "repaired" else ())
+        # The preflight's findings include the roll call's.
+        before = checked.findings or self._repairs
+        repairs = tuple(each for each in before if any(remedy.applied for remedy in each.remedies))
+        failures = outcome.findings + tuple(each for each in before if each not in repairs)
         failed = outcome.status == "failed"
         report = replace(
             checked,

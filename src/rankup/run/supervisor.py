@@ -53,7 +53,7 @@ class Supervisor:
         self._judge: Judge | None = Judge(
             team, patience, bool(launcher.layout.spare_nodes), self._link_is_down
         )
-        self._pulse_every = min(1.0, min(patience.stall_after, patience.kill_after or 4.0) / 4)
+        self._pulse_every = min(1.0, patience.first_look / 4)
         self._signals: list[tuple[int, float]] = []
         # Such a launcher's own account of a failure, and its exit status, add nothing to the verdict.
         self._is_parent = launcher.ranks_are == "its children"

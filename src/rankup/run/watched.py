@@ -67,7 +67,7 @@ class WatchedRank:
 
     def ask(self, kind: str) -> None:
         """Never waits, and never piles pulses up for a rank that does not read them."""
-        if self.ended or self.said_goodbye or (kind == "pulse" and self.unanswered_since):
+        if self.ended or self.raised or self.said_goodbye or (kind == "pulse" and self.unanswered_since):
             return
         self.unanswered_since = self.unanswered_since or time.monotonic()
         with contextlib.suppress(OSError):

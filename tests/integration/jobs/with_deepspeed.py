@@ -2,6 +2,8 @@ import deepspeed
 import torch
 from faults import commit_fault, finish
 
+# Its optional shared-memory kernel would take a minute to compile.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 torch.manual_seed(0)
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

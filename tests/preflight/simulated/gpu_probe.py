@@ -16,6 +16,7 @@ ROOT = Path(os.environ["SIMULATED_MACHINE"])
 RUNTIME = json.loads((ROOT / "runtime.json").read_text())
 NVML = json.loads((ROOT / "nvml.json").read_text())
 LEVELS = ["NVL", "PIX", "PXB", "PHB", "SYS"]
+PROBE_PID = os.getpid()
 env = os.environ
 
 
@@ -88,6 +89,8 @@ def act(request, rank, store_socket, report):
         )
     if not request["diagnose"]:
         report(stage="all-reduce")
+        if "wedged" in faults and not over_pcie:
+            os.kill(PROBE_PID, signal.SIGKILL)
         if "acs" in faults and over_pcie:
             signal.pause()
         if "corrupts" in faults and over_pcie:

@@ -30,11 +30,12 @@ def position(thread: int) -> str:
     return f"{id(frame.f_code)}/{frame.f_lasti}" if frame else ""
 
 
-def snapshot(thread: int | None) -> dict[str, Any]:
+def snapshot(thread: int | None, since_ns: int) -> dict[str, Any]:
+    """Entries from before `since_ns` are those of an earlier process group, which had the same name."""
     global _cache
     # A full dump holds the interpreter for up to 0.1 s, so a slow step must pay for it only once.
-    if (now := counters()) != _cache[0]:
-        _cache = now, [entry for dump in _dumps(with_entries=True) for entry in _latest(dump)]
+    if (now := f"{since_ns}/{counters()}") != _cache[0]:
+        _cache = now, [entry for dump in _dumps(with_entries=True) for entry in _latest(dump, since_ns)]
     entries = _cache[1]
     return {"frames": _stack(thread), "entries": entries, "groups": _subgroups(entries)}
 
@@ -53,8 +54,8 @@ def _dumps(with_entries: bool) -> Iterator[dict[str, Any]]:
         yield dump(with_entries)
 
 
-def _latest(dump: dict[str, Any]) -> list[dict[str, Any]]:
-    entries = dump.get("entries") or []
+def _latest(dump: dict[str, Any], since_ns: int) -> list[dict[str, Any]]:
+    entries = [each for each in dump.get("entries") or () if each["time_created_ns"] >= since_ns]
     unfinished = [
         i for i, each in enumerate(entries) if not each["retired"] and each.get("state") != "completed"
     ]

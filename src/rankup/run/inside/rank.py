@@ -38,6 +38,7 @@ class ThisProcess:
         # Held while the watching thread is inside torch, where the interpreter's exit would abort it.
         self._busy = _thread.allocate_lock()
         self._leaving = False
+        self._since_ns = 0
         os.register_at_fork(after_in_child=self._forget)
         # Registered first, so it runs after the job's own exit handlers.
         atexit.register(self.say_goodbye)
@@ -64,7 +65,7 @@ class ThisProcess:
     def enlist(self, rank: int, world_size: int, joined: bool) -> None:
         """Tell the supervisor who this is. Called again when init_process_group knows better."""
         with contextlib.suppress(OSError, EOFError, ValueError, RuntimeError):
-            self._thread = _thread.get_ident()
+            self._thread, self._since_ns = _thread.get_ident(), time.time_ns()
             if self._connection is None:
                 self._connect()
             self._introduce(rank, world_size, joined)
@@ -126,7 +127,7 @@ class ThisProcess:
                 kind = line.receive(connection)[0]["kind"]
                 with self._busy, contextlib.suppress(Exception):
                     answer = {"counters": progress.counters(), "position": progress.position(self._thread)}
-                    details = progress.snapshot(self._thread) if kind == "snapshot" else {}
+                    details = progress.snapshot(self._thread, self._since_ns) if kind == "snapshot" else {}
                     line.send(connection, {"kind": kind, **answer, **details})
         except (EOFError, ConnectionError):
             _end_if_orphaned(supervisor)
@@ -137,7 +138,7 @@ class ThisProcess:
         try:
             from . import progress
 
-            return progress.snapshot(None)
+            return progress.snapshot(None, self._since_ns)
         except Exception:
             return {}
 

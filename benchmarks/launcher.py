@@ -1,0 +1,149 @@
+"""`rankup run` beside torchrun: seconds to a verdict, lines printed, and what a healthy job pays.
+
+    python -m benchmarks.launcher [faults] [healthy] [rollcall]
+
+It needs the test hosts, so run it as root from the repository's root, with nothing else running.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rankup.wire.layout import Layout
+from rankup.wire.rollcall import assemble
+from tests.support.hosts import Network
+from tests.support.processes import RANKUP, TORCHRUN, Process, eventually, free_port
+from tests.support.runs import FAULTY_JOB
+
+STALL_AFTER = 5
+# How long torchrun is given before it counts as silent.
+SILENCE = 15
+# The job's arguments, the right cause and ranks, and the first words of rankup's answer.
+FAULTS = {
+    "a rank raises": (["raise"], "user-exception", [1], "rankup: failed"),
+    "a rank is killed": (["kill"], "job-killed", [1], "rankup: failed"),
+    "a rank is stopped": (["stop"], "rank-stalled", [1], "rankup: no progress"),
+    "a rank sleeps in its loader": (["sleep"], "rank-stalled", [1], "rankup: no progress"),
+    "an extra barrier": (["barrier"], "collective-mismatch", [1], "rankup: failed"),
+    "a cut link": (["none", 0, 10**9], "peer-unreachable", [1], "rankup: no progress"),
+    "a missing node": (["none"], "rank-missing", [2], "rankup: waiting for node 2"),
+    "a duplicate node rank": (["none"], "rank-missing", [0], "rankup: failed"),
+}
+STEP_JOB = """
+import statistics, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+model = torch.nn.parallel.DistributedDataParallel(layers)
+optimizer, batch, times = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(256, 256), []
+for step in range(600):
+    start = time.perf_counter()
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+    times.append(time.perf_counter() - start)
+if dist.get_rank() == 0:
+    print(statistics.fmean(times[50:]))
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def try_fault(name: str, ours: bool, folder: Path) -> str:
+    arguments, cause, ranks, first_words = FAULTS[name]
+    network = Network(2, folder)
+    started, nodes = time.time(), []
+    for index, host in enumerate(network.hosts):
+        patience = [f"--stall-after={STALL_AFTER}", f"--kill-after={STALL_AFTER + 2}", "--join-timeout=6"]
+        launcher = [*RANKUP, "run", *patience, f"--report={folder}/{index}.json"] if ours else TORCHRUN
+        place = [
+            f"--nnodes={3 if 'missing' in name else 2}",
+            f"--node-rank={0 if 'duplicate' in name else index}",
+        ]
+        argv = [*launcher, *place, "--master-addr=node0", FAULTY_JOB, *arguments]
+        nodes.append(Process(argv, folder / f"node{index}", host, cwd=folder))
+    try:
+        if name == "a cut link":
+            nodes[1].wait_for("is training")
+            network.hosts[1].sh("ip link set eth0 down")
+            started = time.time()
+        elif arguments != ["none"]:
+            started = float(eventually(lambda: re.search(r"fault at (\S+)\n", nodes[1].stdout))[1])
+
+        def answered() -> bool:
+            return all(
+                first_words in node.stderr if ours else node.popen.poll() is not None for node in nodes
+            )
+
+        eventually(lambda: answered() or time.time() > started + SILENCE)
+        seconds = f"{time.time() - started:.1f} s" if answered() else "silent"
+        if not ours:
+            return f"{seconds} | {sum(node.stderr.count(chr(10)) for node in nodes)}"
+        lines = []
+        for index, node in enumerate(nodes):
+            node.wait()
+            finding = json.loads((folder / f"{index}.json").read_text())["findings"][0]
+            if (finding["cause"], finding["ranks"]) != (cause, ranks):
+                return f"WRONG: {finding['summary']} | -"
+            lines.append(node.stderr.count("\n") - finding["traceback"].count("\n"))
+        return f"{seconds} | {max(lines)}"
+    finally:
+        for each in (*nodes, network):
+            each.close()
+
+
+def faults(folder: Path) -> None:
+    print("| Fault | rankup | lines a host | torchrun ends | lines in all |\n|---|---|---|---|---|")
+    for name in FAULTS:
+        print(f"| {name} | {try_fault(name, True, folder)} | {try_fault(name, False, folder)} |", flush=True)
+
+
+def healthy(folder: Path) -> None:
+    launchers = {"torchrun": TORCHRUN, "rankup": (*RANKUP, "run")}
+    (folder / "steps.py").write_text(STEP_JOB)
+
+    def run(name: str, *job: object) -> tuple[float, str]:
+        start = time.perf_counter()
+        argv = [*launchers[name], "--nproc-per-node=2", *map(str, job)]
+        output = subprocess.run(argv, check=True, capture_output=True, text=True).stdout
+        return time.perf_counter() - start, output
+
+    run("rankup", FAULTY_JOB, "none")
+    measures = {
+        "total time, s": lambda name: run(name, FAULTY_JOB, "none")[0],
+        "mean step, ms": lambda name: 1000 * float(run(name, folder / "steps.py")[1]),
+    }
+    for title, measure in measures.items():
+        rounds = [[measure(name) for name in launchers] for _ in range(7)]
+        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
+        spread = [each[0] for each in rounds]
+        print(
+            f"{title}: torchrun {theirs:.3f} ({min(spread):.3f} to {max(spread):.3f}), "
+            f"rankup {ours:.3f}, ratio {ours / theirs:.3f}",
+            flush=True,
+        )
+
+
+def rollcall(_: Path, count: int = 256) -> None:
+    port, start = free_port(), time.perf_counter()
+    with ThreadPoolExecutor(count) as pool:
+        layouts = [Layout(count, node_rank=rank, nproc=8, master_port=port) for rank in range(count)]
+        teams = list(pool.map(lambda layout: assemble(layout, print), layouts))
+        print(f"roll call of {count} nodes: {time.perf_counter() - start:.2f} s")
+        list(pool.map(lambda team: team.close(), teams))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (faults, healthy, rollcall)}
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(XDG_STATE_HOME=scratch, XDG_CACHE_HOME=scratch, OMP_NUM_THREADS="1")
+        for name in sys.argv[1:] or parts:
+            parts[name](Path(scratch))

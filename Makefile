@@ -1,0 +1,51 @@
+# Every target sets up what it needs, in .venv and .cache.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint integration
+
+demo: $(VENV)/.demo
+	$(BIN)/rankup demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The other projects that tests drive. Without them those tests skip.
+integration: $(VENV)/.integration .cache/chainer/.done .cache/nccl/.done
+
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	touch $@
+
+$(VENV)/.demo: pyproject.toml $(VENV)/.pip
+	$(PIP) --editable . --group torch
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.demo
+	$(PIP) --group dev
+	touch $@
+
+$(VENV)/.integration: pyproject.toml $(VENV)/.dev
+	$(PIP) --group integration
+	touch $@
+
+# Chainer's last release needs an old NumPy, so it gets an environment of its own.
+.cache/chainer/.done:
+	$(PYTHON) -m venv .cache/chainer
+	.cache/chainer/bin/pip install --quiet 'numpy<1.24' 'setuptools<70' wheel
+	.cache/chainer/bin/pip install --quiet --no-build-isolation chainer==7.8.1 mpi4py
+	touch $@
+
+.cache/nccl/.done: | $(VENV)/.pip
+	$(PIP) --no-deps --upgrade --target .cache/nccl/old nvidia-nccl-cu12==2.18.1
+	$(PIP) --no-deps --upgrade --target .cache/nccl/new nvidia-nccl-cu12==2.32.7
+	touch $@

@@ -31,7 +31,9 @@ def test_mpirun_across_hosts(make_hosts, runs, tmp_path, case):
     hosts = make_hosts(2)
     # In place of ssh, whose first argument is the host.
     agent = tmp_path / "rsh"
-    agent.write_text(f'#!/bin/sh\nshift\nexec {shlex.join(hosts[1].command("sh", "-c", cwd=tmp_path))} "$*"\n')
+    agent.write_text(
+        f'#!/bin/sh\nshift\nexec {shlex.join(hosts[1].command("sh", "-c", cwd=tmp_path))} "$*"\n'
+    )
     agent.chmod(0o755)
     launch = (*MPIRUN, "-H", "node0,node1", "--mca", "plm_rsh_agent", agent, "python", JOBS / "plain.py")
     node = runs.node(*options(case), "--", *launch, host=hosts[0], env=fault(case))

@@ -43,13 +43,17 @@ def cluster(make_hosts, start, tmp_path_factory, monkeypatch):
     for daemon in ("slurmctld", "slurmd"):
         start(daemon, "-D", host=host)
     state = host.command("sinfo", "--noheader", "--format=%t")
-    eventually(lambda: subprocess.run(state, capture_output=True).stdout == b"idle\n", "an idle Slurm node", 60)
+    eventually(
+        lambda: subprocess.run(state, capture_output=True).stdout == b"idle\n", "an idle Slurm node", 60
+    )
     return host
 
 
 @every_case
 def test_a_task_for_each_rank(cluster, runs, case):
-    node = runs.node(*options(case), JOBS / "plain.py", under=("srun", "-n", 2), host=cluster, env=fault(case))
+    node = runs.node(
+        *options(case), JOBS / "plain.py", under=("srun", "-n", 2), host=cluster, env=fault(case)
+    )
     assert_outcome(case, runs, node)
 
 

@@ -7,7 +7,9 @@ import pytest
 from tests.integration.outcomes import JOBS, assert_outcome, every_case, fault, need_package, options
 
 pytestmark = pytest.mark.integration
-LISTEN = "import socket, time; s = socket.create_server(('', 29500)); print('up', flush=True); time.sleep(999)"
+LISTEN = (
+    "import socket, time; s = socket.create_server(('', 29500)); print('up', flush=True); time.sleep(999)"
+)
 
 
 @every_case
@@ -58,7 +60,16 @@ def test_the_transformers_trainer(make_hosts, runs, case):
 def test_deepspeed(make_hosts, runs, tmp_path, case):
     need_package("deepspeed")
     (tmp_path / "hostfile").write_text("node0 slots=1\nnode1 slots=1\n")
-    launch = ("--", "deepspeed", "--hostfile", "hostfile", "--no_ssh", "--master_addr", "node0", "--node_rank")
+    launch = (
+        "--",
+        "deepspeed",
+        "--hostfile",
+        "hostfile",
+        "--no_ssh",
+        "--master_addr",
+        "node0",
+        "--node_rank",
+    )
     nodes = [
         runs.node(*options(case), *launch, rank, JOBS / "with_deepspeed.py", host=host, env=fault(case))
         for rank, host in enumerate(make_hosts(2))

@@ -133,7 +133,9 @@ def test_with_a_token_a_node_that_lacks_it_is_turned_away(runs):
         (["--", "absent"], "absent: no such program"),
         (["--"], "no command"),
         (["--stall-afterr", "3", "a.py"], "unknown option --stall-afterr"),
-        (["--stall-after=0", "a.py"], "above 0"),
+        (["--stall-after=0", "a.py"], "seconds above 0"),
+        (["--min-busbw=nan", "a.py"], "GB/s above 0"),
+        (["--backend=a b", "a.py"], "invalid backend_name value: 'a b'"),
         (["--nnodes=2", "--node-rank=2", "--", "true"], "from 0 to 1"),
     ],
 )

@@ -53,7 +53,7 @@ class RankupGroup(dist.ProcessGroup):
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
 
     def __init__(self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: timedelta) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self._store = store
         self._rank, self._size, self._ranks = rank, len(ranks), list(ranks)
         self._name = name

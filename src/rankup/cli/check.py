@@ -35,7 +35,10 @@ def build_parser() -> argparse.ArgumentParser:
         help="the backend to test (default: gloo, and nccl where there are GPUs)",
     )
     parser.add_argument(
-        "--min-busbw", type=float, metavar="GB/S", help="refuse a repair with less bus bandwidth than this"
+        "--min-busbw",
+        type=flags.bandwidth,
+        metavar="GB/S",
+        help="refuse a repair with less bus bandwidth than this",
     )
     parser.add_argument(
         "--no-torch", action="store_true", help="for a job without torch: leave out the all-reduce"

@@ -15,6 +15,7 @@ from rankup.launch import choose, flags, mpirun
 from rankup.render.files import write_report
 from rankup.render.wording import inert_lines
 from rankup.report import Report
+from rankup.run.messages import backend_name
 
 _EXAMPLES = """\
 Every other flag of torchrun is passed on to it.
@@ -50,8 +51,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--no-fix", action="store_true", help="report problems, but change nothing")
     add("--no-check", action="store_true", help="skip the preflight")
-    add("--backend", metavar="NAME", help="use this backend, whatever the script asks for")
-    add("--min-busbw", type=flags.seconds, metavar="GB/S", help="refuse a repair that is slower than this")
+    add("--backend", type=backend_name, metavar="NAME", help="use this backend, whatever the script asks for")
+    add("--min-busbw", type=flags.bandwidth, metavar="GB/S", help="refuse a repair that is slower than this")
     add("--run-dir", type=Path, metavar="DIR", help="where run folders go (~/.local/state/rankup/runs)")
     add_report_options(parser, json=False)
     flags.add_layout_options(parser)

@@ -84,9 +84,7 @@ class Snapshot:
 
     def progress(self) -> Rank:
         latest = next(reversed(self.collectives), None)
-        count = sum(
-            {each.lane: each.number for each in self.collectives if not each.point_to_point}.values()
-        )
+        count = sum({each.lane: each.number for each in self.collectives if not each.point_to_point}.values())
         if latest:
             phase, step = f"collective {count}", 3 + count
         elif self.blocked_in in (RENDEZVOUS, INIT):

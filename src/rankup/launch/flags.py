@@ -142,9 +142,18 @@ def whole_number(name: str, text: str) -> int:
 
 def seconds(text: str) -> float:
     """An argparse type."""
+    return _positive(text, "seconds")
+
+
+def bandwidth(text: str) -> float:
+    """An argparse type."""
+    return _positive(text, "GB/s")
+
+
+def _positive(text: str, unit: str) -> float:
     value = float(text)
     if not (value > 0 and math.isfinite(value)):
-        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text}")
+        raise argparse.ArgumentTypeError(f"must be a number of {unit} above 0, not {text}")
     return value
 
 

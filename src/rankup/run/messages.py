@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,13 @@ START, SURVEY, NOTE, RECYCLE, VERDICT = "start", "survey", "note", "recycle", "v
 FROM_LEADER = {START, SURVEY, NOTE, RECYCLE, VERDICT}
 
 
+def backend_name(text: str) -> str:
+    """`text` if it has the form of a torch backend, such as "gloo" or "cpu:gloo,cuda:nccl"."""
+    if not re.fullmatch(r"[\w:,-]{1,100}", text, re.ASCII):
+        raise ValueError(f"{text!r} is not the name of a backend")
+    return text
+
+
 @dataclass(frozen=True)
 class Start:
     """The port is ready for the job. A node that joins an elastic job later learns the rest here too."""
@@ -22,6 +30,10 @@ class Start:
     one_port: bool
     backend: str | None
     replaces: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for name in filter(None, (self.backend, *self.replaces)):
+            backend_name(name)
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Give each container its own NCCL_HOSTID, such as its pod's name, so that NCCL does not look for "
             "another's GPUs. Never use one id on two machines. NCCL_P2P_DISABLE does not help.",
             NCCL_HOSTID="<unique to this container>",
-            command='export NCCL_HOSTID="$(hostname)-$(stat -Lc %i /proc/self/ns/mnt)"  # such an id',
+            command='echo "$(hostname)-$(stat -Lc %i /proc/self/ns/mnt)"  # prints such an id',
             cost="traffic between the containers uses the network",
         )
         if facts.platform == "slurm":

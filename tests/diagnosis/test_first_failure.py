@@ -63,6 +63,8 @@ CASES = {
     "the same warning, fatal": ("gpu-visibility", HIDDEN_GPU, raised(SYSTEM_ERROR), STEPS),
     "output that was buffered past the crash": ("gpu-oom", raised(OOM), STEPS),
     "an exception at exit": ("healthy", STEPS, "Exception ignored in: <function>\n", raised("KeyError: 1")),
+    "an exception after its echo": ("user-exception", raised(CLOSED), raised("KeyError: 1")),
+    "a class in lower case": ("user-exception", STEPS, "[rank0]: struct.error: unpack requires 4 bytes\n"),
     "an exception after a warning": ("user-exception", STEPS, "WARNING: slow disk\n", raised("KeyError: 1")),
     "a thread that died last": ("user-exception", STEPS, "Exception in thread T:\n", raised("KeyError: 1")),
     "a thread that died early": ("healthy", "Exception in thread T:\n", raised("KeyError: 1"), STEPS),

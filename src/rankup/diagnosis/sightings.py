@@ -115,6 +115,8 @@ class Spotter:
         # A harmless line often holds a general phrase too, such as "NCCL WARN".
         lightest = Weight.SYMPTOM if harmless else Weight.AFTERMATH
         met = [each for each in met if each[1].weight >= lightest] or harmless[:1]
+        if any(rule.weight >= Weight.ECHO for _, rule in met):  # then the line does give its reason
+            met = [each for each in met if each[1].weight != Weight.VAGUE]
         if raised and not met and line.body not in ("Exception:", "Exception"):  # mp.spawn's old wrapper
             met = [("user-exception", OWN_EXCEPTION)]
         for cause, rule in met:

@@ -12,7 +12,7 @@ from rankup.logs.lines import Line
 _FRAME = re.compile(r'File "?[^"]{1,400}"?, line \d|\S{1,300}\.pyx?:\d+ in \S')
 _NAME = r"(?:[\w<>]{1,60}\.){0,12}"
 _RAISED = re.compile(
-    rf"{_NAME}(\w{{1,60}}(?:Error|Exception)|(?<=\.)\w{0, 9}error|Exception|KeyboardInterrupt)(?::|$)"
+    rf"{_NAME}(\w{{1,60}}(?:Error|Exception)|(?<=\.)\w{{0,9}}error|Exception|KeyboardInterrupt)(?::|$)"
 )
 # Inside a traceback a class may have any name, and a logger's own prefix may stand before it.
 _ANY_CLASS = re.compile(

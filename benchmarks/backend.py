@@ -1,4 +1,4 @@
-"""The rankup backend beside Gloo and Open MPI: `python benchmarks/backend.py [SCENARIO]...`
+"""The rankup backend beside Gloo and Open MPI: `python -m benchmarks.backend [SCENARIO]...`
 
 Each scenario starts one set of ranks, which holds a group of every contender. At each size the contenders
 take turns at short batches of calls, so that a slow spell of the machine hits them all. A figure is the
@@ -17,8 +17,6 @@ import time
 from pathlib import Path
 
 import psutil
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from rankup.bench.plan import COLLECTIVES, Plan
 from tests.support.hosts import Network, why_no_namespaces
@@ -139,7 +137,7 @@ def run_scenario(scenario):
     if host_count > 1 and why_no_namespaces():
         print(f"{scenario}: not measured: {why_no_namespaces()}")
         return
-    command = [sys.executable, __file__, "--rank-of", scenario]
+    command = [sys.executable, "-m", __spec__.name, "--rank-of", scenario]
     env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     env = {**os.environ, **env, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     if scenario == "one-host" and shutil.which("mpirun") and importlib.util.find_spec("mpi4py"):

@@ -1,6 +1,6 @@
 """Times `rankup explain` beside grep on large logs, and measures its memory.
 
-    python benchmarks/explain.py [--megabytes 1000] [--only NAME] [--runs 3]
+    python -m benchmarks.explain [--megabytes 1000] [--only NAME] [--runs 3]
 
 Each log is of a 1,024-rank job with one fault in the middle, and is written to a temporary folder.
 """

@@ -1,6 +1,6 @@
 """What the preflight costs a healthy job, beside torchrun, and how long a repair takes.
 
-    python benchmarks/preflight.py [healthy] [repairs] [scale] [--rounds N]
+    python -m benchmarks.preflight [healthy] [repairs] [scale] [--rounds N]
 
 `repairs` and `scale` make test hosts, and so need root.
 """
@@ -10,19 +10,15 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+from tests.preflight import faults
+from tests.support.hosts import Network
+from tests.support.processes import RANKUP, TORCHRUN
 
-from tests.preflight import faults  # noqa: E402
-from tests.support.hosts import Network  # noqa: E402
-from tests.support.processes import RANKUP, TORCHRUN  # noqa: E402
-
-TRAIN = ROOT / "tests/preflight/train.py"
+TRAIN = Path(faults.__file__).with_name("train.py")
 
 
 def timed(commands, cache, env=None):

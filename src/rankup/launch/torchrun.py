@@ -19,6 +19,9 @@ _MAIN = (
     "import sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'torchrun'; "
     "from torch.distributed.run import main; main()"
 )
+# torchrun keeps one store for all rounds. A node that joins in a later round never learns its address, and
+# restarted ranks find their predecessors' keys in it.
+_FRESH_STORES = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 class Torchrun(Launcher):
@@ -58,7 +61,9 @@ class Torchrun(Launcher):
             # The node that led the roll call has the port, so it must host the store.
             conf = flags.setting(self._args, "rdzv_conf")
             changes.update(rdzv_conf=f"{conf}{',' * bool(conf)}is_host={int(placement.node_rank == 0)}")
-        return Command([*self._program, *flags.torchrun_arguments(self._args, **changes), *self.argv])
+        argv = [*self._program, *flags.torchrun_arguments(self._args, **changes), *self.argv]
+        has_rounds = layout.spare_nodes or flags.setting(self._args, "max_restarts", "0") != "0"
+        return Command(argv, {_FRESH_STORES: os.environ.get(_FRESH_STORES, "1")} if has_rounds else {})
 
 
 def installed() -> list[str]:

@@ -157,10 +157,10 @@ class Judge:
             self._progress_at if stall.someone_waits else max(self._movement_at, self._progress_at)
         )
         # A rank that works on, with an asynchronous call that nobody will answer, may yet end well.
-        doomed = (
-            stall.hopeless and self._surveyor.picture.unmoved and not (self._casualties and self._restartable)
-        )
-        first_sight = stall.hopeless and still_for < self._threshold() + 3
+        unmoved = self._surveyor.picture.unmoved
+        doomed = stall.hopeless and unmoved and not (self._casualties and self._restartable)
+        # A place is noted only once, so it is worth a second look: a busy rank may have missed the first.
+        first_sight = (stall.hopeless or not unmoved) and still_for < self._threshold() + 3
         if doomed or (kill_after is not None and still_for >= kill_after):
             self._end_stall(stall, now)
         elif still_for >= self._patience.first_look and stall.place not in self._noted and not first_sight:

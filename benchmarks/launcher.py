@@ -62,7 +62,7 @@ def try_fault(name: str, ours: bool, folder: Path) -> str:
     network = Network(2, folder)
     started, nodes = time.time(), []
     for index, host in enumerate(network.hosts):
-        patience = [f"--stall-after={STALL_AFTER}", f"--kill-after={STALL_AFTER + 2}", "--join-timeout=6"]
+        patience = [f"--stall-after={STALL_AFTER}", f"--kill-after={STALL_AFTER + 6}", "--join-timeout=6"]
         launcher = [*RANKUP, "run", *patience, f"--report={folder}/{index}.json"] if ours else TORCHRUN
         place = [
             f"--nnodes={3 if 'missing' in name else 2}",

@@ -58,6 +58,25 @@ def test_a_slow_job_gets_one_note_for_the_place_and_ends_well(runs, tmp_path):
     assert [rank["phase"] for rank in report["ranks"]] == ["finished, collective 11"] * 2
 
 
+def test_looking_at_a_stall_imports_no_part_of_torch_and_hides_none(runs, tmp_path):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent("""
+        import os, sys, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        before = set(sys.modules)
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+        print([name for name in set(sys.modules) - before if name.startswith("torch")], torch.onnx.__name__)
+        dist.destroy_process_group()
+        """)
+    )
+    node = runs.node("--no-check", "--stall-after=1", "job.py")
+    node.wait_for("job.py:7")
+    (tmp_path / "go").touch()
+    assert (node.wait(), node.stdout) == (0, "[] torch.onnx\n")
+
+
 def test_the_run_folder_is_private_and_has_the_logs_and_no_secret(runs, start):
     node = runs.node(*TWO_RANKS, FAULTY_JOB, "raise", env={"HUB_TOKEN": "hunter2-hunter2"})
     report = runs.report(node)

@@ -28,6 +28,8 @@ _FELLOWS, _BEHIND_AN_ECHO, _ON_ITS_WAY_OUT = 0.2, 1.5, 10.0
 _STALL_AFTER_A_DEATH = 2.0
 # A failure that the launcher neither ends the job for nor restarts it for is shown after this long.
 _UNANSWERED_FAILURE = 10.0
+# How long a note on a stall may wait for two surveys that agree.
+_SECOND_LOOK = 3.0
 _MOST_WARNINGS = 20
 
 
@@ -142,7 +144,8 @@ class Judge:
     def _keep_looking(self, now: float) -> None:
         """Survey a job that stands still, less often the longer it does."""
         surveyor, stall, still_for = self._surveyor, self._stall(), now - self._progress_at
-        pause = 0.5 if not stall or stall.hopeless else min(max(still_for / 10, 1.0), 10.0)
+        undecided = not stall or stall.hopeless or self._at_first_sight(still_for)
+        pause = 0.5 if undecided else min(max(still_for / 10, 1.0), 10.0)
         due = still_for >= self._threshold() and now - surveyor.asked_at > pause
         if due or (self._casualties and surveyor.asked_at < self._casualty_at):
             surveyor.ask(now)
@@ -160,7 +163,7 @@ class Judge:
         unmoved = self._surveyor.picture.unmoved
         doomed = stall.hopeless and unmoved and not (self._casualties and self._restartable)
         # A place is noted only once, so it is worth a second look: a busy rank may have missed the first.
-        first_sight = (stall.hopeless or not unmoved) and still_for < self._threshold() + 3
+        first_sight = (stall.hopeless or not unmoved) and self._at_first_sight(still_for)
         if doomed or (kill_after is not None and still_for >= kill_after):
             self._end_stall(stall, now)
         elif still_for >= self._patience.first_look and stall.place not in self._noted and not first_sight:
@@ -186,6 +189,9 @@ class Judge:
     def _threshold(self) -> float:
         after_a_death = self._casualties and not self._restartable
         return min(self._patience.first_look, _STALL_AFTER_A_DEATH if after_a_death else float("inf"))
+
+    def _at_first_sight(self, still_for: float) -> bool:
+        return still_for < self._threshold() + _SECOND_LOOK
 
     def _all_ended(self) -> bool:
         return self._surveyor.ended.issuperset(set(self._surveyor.nodes) - self._surveyor.left)

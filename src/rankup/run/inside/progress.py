@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import json
 import linecache
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _RECENT, _OLDEST_UNFINISHED, _MOST_FRAMES = 48, 16, 40
 _KEPT = ("process_group", "collective_seq_id", "p2p_seq_id", "is_p2p", "profiling_name", "retired", "state")
 _cache: tuple[str, int, list[dict[str, Any]]] = ("", 0, [])
+_dumping: set[int] = set()  # threads
 
 
 def counters() -> str:
@@ -49,11 +51,30 @@ def _dumps(with_entries: bool) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):
             if with_entries:
                 # Only this form has the calling line. The pickle is torch's own, made in this process.
-                yield pickle.loads(getattr(native, name)())
+                yield pickle.loads(_without_lazy_imports(getattr(native, name)))
             else:
                 yield json.loads(getattr(native, f"{name}_json")(False))
     if dump := getattr(sys.modules.get("rankup.backend.recorder"), "dump", None):
         yield dump(with_entries)
+
+
+def _without_lazy_imports(dump: Callable[[], bytes]) -> bytes:
+    """To name frames, torch asks for `torch._inductor`: 800 modules, imported behind the job's back."""
+    names = vars(sys.modules["torch"])
+    original = names.get("__getattr__")
+    if original and original.__module__ != __name__:
+
+        def unless_dumping(name: str) -> object:
+            if _thread.get_ident() in _dumping:
+                raise AttributeError(name)
+            return original(name)
+
+        names["__getattr__"] = unless_dumping
+    _dumping.add(_thread.get_ident())
+    try:
+        return dump()
+    finally:
+        _dumping.discard(_thread.get_ident())
 
 
 def _latest(dump: dict[str, Any], since_ns: int) -> list[dict[str, Any]]:

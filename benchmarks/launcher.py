@@ -53,6 +53,8 @@ for step in range(600):
 if dist.get_rank() == 0:
     print(statistics.fmean(times[50:]))
 dist.barrier()
+# Gloo's threads may abort the exit if their group outlives this call.
+del model
 dist.destroy_process_group()
 """
 
@@ -113,8 +115,9 @@ def healthy(folder: Path) -> None:
     def run(name: str, *job: object) -> tuple[float, str]:
         start = time.perf_counter()
         argv = [*launchers[name], "--nproc-per-node=2", *map(str, job)]
-        output = subprocess.run(argv, check=True, capture_output=True, text=True).stdout
-        return time.perf_counter() - start, output
+        done = subprocess.run(argv, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return time.perf_counter() - start, done.stdout
 
     run("rankup", FAULTY_JOB, "none")
     measures = {

@@ -23,4 +23,6 @@ assert all(each.equal(weights[0]) for each in weights), "the replicas drifted ap
 assert losses[-1] < losses[0], "the loss did not fall"
 print(f"trained on {dist.get_backend()} and {dist.get_backend(everyone)}", flush=True)
 dist.barrier()
+# Gloo's threads may abort the exit if their group outlives this call.
+del model, everyone
 dist.destroy_process_group()

@@ -53,8 +53,8 @@ for step in range(600):
 if dist.get_rank() == 0:
     print(statistics.fmean(times[50:]))
 dist.barrier()
-# Gloo's threads may abort the exit if their group outlives this call.
-del model
+# Gloo aborts the process if its thread is still letting go of the last call when Python exits.
+time.sleep(0.05)
 dist.destroy_process_group()
 """
 

@@ -1,5 +1,7 @@
 """An ordinary DDP script on Gloo, which knows nothing of rankup."""
 
+import time
+
 import torch
 import torch.distributed as dist
 
@@ -23,6 +25,6 @@ assert all(each.equal(weights[0]) for each in weights), "the replicas drifted ap
 assert losses[-1] < losses[0], "the loss did not fall"
 print(f"trained on {dist.get_backend()} and {dist.get_backend(everyone)}", flush=True)
 dist.barrier()
-# Gloo's threads may abort the exit if their group outlives this call.
-del model, everyone
+# Gloo aborts the process if its thread is still letting go of the last call when Python exits.
+time.sleep(0.05)
 dist.destroy_process_group()

@@ -38,7 +38,9 @@ SCENARIOS = {
     "others-four-ranks": (4, 1, OTHERS, FEW_SIZES),
     "ddp": (2, 1, ("ddp",), ()),
 }
-BATCHES = 7
+# A DDP step whose gradients are not reduced at all, which no backend can beat.
+SILENT = "no all-reduce"
+BATCHES = 15
 BATCH_SECONDS = 0.01
 
 
@@ -83,10 +85,13 @@ def collective_calls(collective, size, groups, mpi):
 def ddp_calls(groups):
     """A step of SGD on a 25.2M-parameter MLP, with 32 samples a rank."""
     import torch
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
-    def stepper(group):
+    def stepper(group, hook=None):
         layers = [layer for _ in range(6) for layer in (torch.nn.Linear(2048, 2048), torch.nn.ReLU())]
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
+        if hook:
+            model.register_comm_hook(None, hook)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         samples = torch.randn(32, 2048)
 
@@ -97,7 +102,8 @@ def ddp_calls(groups):
 
         return step
 
-    return {name: stepper(group) for name, group in groups.items()}
+    steps = {name: stepper(group) for name, group in groups.items()}
+    return {**steps, SILENT: stepper(groups["rankup"], noop_hook)}
 
 
 def run_rank(scenario):
@@ -119,7 +125,7 @@ def run_rank(scenario):
         ours, *theirs = compare(calls).values()
         show(what, size, f"{ours:,.0f}", *(f"{us:,.0f} | {us / ours:.2f}" for us in theirs))
 
-    peers = ["Gloo", "Open MPI"] if mpi else ["Gloo"]
+    peers = ["Gloo", "Open MPI"] if mpi else ["Gloo", SILENT] if scenario == "ddp" else ["Gloo"]
     show(scenario, "Bytes", "rankup, µs", *(f"{peer}, µs | {peer} / rankup" for peer in peers))
     show("---", *["---:"] * (2 + 2 * len(peers)))
     _, _, subjects, sizes = SCENARIOS[scenario]

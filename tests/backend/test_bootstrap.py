@@ -53,11 +53,11 @@ def make_mesh_groups():
     return [sum_of_ranks(300_000, group) for group in own]
 
 
-def test_eight_ranks_with_seven_groups_take_under_64_mb_and_no_file(make_ranks):
+def test_eight_ranks_with_seven_groups_fit_dockers_64_mib_and_take_no_file(make_ranks):
     ranks = make_ranks(8).join()
     assert ranks.run(make_mesh_groups)[7] == [22, 10]
     segments = {inode: size for mapped in ranks.run(mapped_memory) for inode, size in mapped.items()}
-    assert 0 < sum(segments.values()) < 64_000_000
+    assert 0 < sum(segments.values()) < 64 << 20
     assert not any("/dev/shm" in entry.path for entry in psutil.Process(ranks[0].pid).memory_maps())
 
 

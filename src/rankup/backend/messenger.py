@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from rankup.backend.transport.link import Link, LinkClosed
 
-MOST_PAYLOAD = 64 * 1024
+MOST_PAYLOAD = 65 * 1024  # so that a tensor of 64 KiB fits beside its envelope
 """The longest payload that is taken in without a place having been made for it."""
 
 _HEADER = struct.Struct("!BqQ")

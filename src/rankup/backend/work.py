@@ -31,6 +31,7 @@ class Work(dist.Work):
         self._done = block is None
         self._error: BaseException | None = None
         self._promise: Future[None] | None = None
+        self._callbacks: list[Callable[[], None]] = []
         if block is not None:
             self._running = threading.Lock()
             self._running.acquire()
@@ -54,18 +55,29 @@ class Work(dist.Work):
         whole = cls([tensor for work in works for tensor in work._outputs], block)
         remaining = list(works)
 
-        def one_ended(_: object) -> None:
+        def one_ended() -> None:
             if remaining.pop() is works[0]:
                 whole.finish(next((work._error for work in works if work._error), None))
 
         for work in works:
-            work.get_future().add_done_callback(one_ended)
+            work._when_done(one_ended)
         return whole
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        """Several times quicker than a future's callback."""
+        self._unpin()
+        with _state:
+            if not self._done:
+                self._callbacks.append(callback)
+                return
+        callback()
 
     def finish(self, error: BaseException | None = None) -> None:
         with _state:
             self._error, self._done = error, True
             promise, self._promise = self._promise, None
+        while self._callbacks:
+            self._callbacks.pop()()
         self._running.release()
         if promise is not None:
             promise.set_result(None)

@@ -63,11 +63,10 @@ def agree_and_run(team: Team, transfers: list[Transfer]) -> None:
     """
     if team.size == 2 and not team.agreed:
         (link,) = team.links.values()
-        transfers = [
-            Send(link, memoryview(team.digest)),
-            _Checked(link, DIGEST_BYTES, team.digest),
-            *transfers,
-        ]
+        digest, first = memoryview(team.digest), transfers[0] if transfers else None
+        if first and first.writing and first.size and not first.after:
+            digest = digest[link.write_first(digest) :]
+        transfers = [Send(link, digest), _Checked(link, DIGEST_BYTES, team.digest), *transfers]
         team.agreed = True
     agree(team)
     team.run(transfers)

@@ -30,6 +30,8 @@ from rankup.wire import relay
 COLLECTIVES, MESSAGES = CHANNELS = (0, 1)
 # Shared memory that a rank writes to, in each group.
 _MEMORY_BUDGET = {COLLECTIVES: 2048 * 1024, MESSAGES: 512 * 1024}
+# With smaller slots a message spends its time in thread switches, so links to a few neighbours get these.
+_FEW_NEIGHBOURS, _ROOMY_SLOT = 3, 128 * 1024
 
 _HEAD_START = 0.1
 _RELAY_AFTER = 1.5
@@ -120,6 +122,7 @@ class Mesh:
             handshake.require_same_user(connection)
             await self._greet(connection, wanted)
             slot = shm.slot_size(_MEMORY_BUDGET[wanted.channel], self._neighbours)
+            slot = max(slot, _ROOMY_SLOT) if self._neighbours <= _FEW_NEIGHBOURS else slot
             memory = await handshake.offer_memory(connection, slot)
             await self._settle(wanted, shm.ShmLink(wanted.peer, connection, memory, first=True), "")
 

@@ -30,6 +30,10 @@ class Link(abc.ABC):
     def write(self, data: memoryview) -> int:
         """Send the start of `data`, and return how many bytes went: 0 if the link is full."""
 
+    def write_first(self, data: memoryview) -> int:
+        """Like `write`, where another follows at once. The peer may learn of both together."""
+        return self.write(data)
+
     @abc.abstractmethod
     def read(self, into: memoryview) -> int:
         """Fill the start of `into`, and return how many bytes came: 0 if none are there."""

@@ -87,9 +87,19 @@ class ShmLink(Link):
         self._written = self._announced = 0
         self._free = SLOTS
         self._owed = 0
+        self._unsent = b""
         self._arrived: deque[memoryview] = deque()
 
     def write(self, data: memoryview) -> int:
+        size = self.write_first(data)
+        if self._unsent:
+            try:
+                self._ring()
+            except OSError:
+                raise LinkClosed(self.peer) from None
+        return size
+
+    def write_first(self, data: memoryview) -> int:
         if not self._free:
             self._listen()
             if not self._free:
@@ -98,10 +108,7 @@ class ShmLink(Link):
         self._outgoing[self._written % SLOTS][:size] = data[:size]
         self._written += 1
         self._free -= 1
-        try:
-            self._ring(size)
-        except OSError:
-            raise LinkClosed(self.peer) from None
+        self._note(size)
         return size
 
     def read(self, into: memoryview) -> int:
@@ -134,8 +141,9 @@ class ShmLink(Link):
         self._owed += 1
         # Where data flows both ways, slots go back with the notices of `write`, at no cost.
         if self._owed >= SLOTS // 2:
+            self._note(0)
             with contextlib.suppress(OSError):  # A peer that has sent everything may be gone.
-                self._ring(0)
+                self._ring()
 
     def events(self, writing: bool) -> int:
         return 0 if (self._free if writing else self._arrived) else select.POLLIN
@@ -146,10 +154,14 @@ class ShmLink(Link):
         self._arrived.clear()
         self._free = 0
 
-    def _ring(self, size: int) -> None:
+    def _note(self, size: int) -> None:
+        self._unsent += _NOTICE.pack(size, self._owed)
+        self._owed = 0
+
+    def _ring(self) -> None:
         # At most 2 * SLOTS notices are unread, so the socket is never full.
-        owed, self._owed = self._owed, 0
-        self.connection.send(_NOTICE.pack(size, owed), socket.MSG_NOSIGNAL)
+        notices, self._unsent = self._unsent, b""
+        self.connection.send(notices, socket.MSG_NOSIGNAL)
 
     def _listen(self) -> None:
         try:

@@ -39,19 +39,29 @@ FAULTS = {
     "a duplicate node rank": (["none"], "rank-missing", [0], "rankup: failed"),
 }
 STEP_JOB = """
-import statistics, time, torch, torch.distributed as dist
+import statistics, sys, threading, time, psutil, torch, torch.distributed as dist
+
+def spent_on_watching():
+    "Processor seconds of the supervisor, and of its thread in this rank."
+    threads = sys._current_frames().keys() - {threading.get_ident()}
+    supervisors = [each for each in psutil.Process().parents() if "rankup" in each.cmdline()]
+    inside = sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
+    return inside + sum(sum(each.cpu_times()[:2]) for each in supervisors)
+
 dist.init_process_group("gloo")
 layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
 model = torch.nn.parallel.DistributedDataParallel(layers)
 optimizer, batch, times = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(256, 256), []
 for step in range(600):
+    if step == 50:
+        before = spent_on_watching()
     start = time.perf_counter()
     optimizer.zero_grad()
     model(batch).square().mean().backward()
     optimizer.step()
     times.append(time.perf_counter() - start)
 if dist.get_rank() == 0:
-    print(statistics.fmean(times[50:]))
+    print(statistics.fmean(times[50:]), (spent_on_watching() - before) / sum(times[50:]))
 dist.barrier()
 # Gloo aborts the process if its thread is still letting go of the last call when Python exits.
 time.sleep(0.05)
@@ -120,10 +130,15 @@ def healthy(folder: Path) -> None:
         return time.perf_counter() - start, done.stdout
 
     run("rankup", FAULTY_JOB, "none")
-    measures = {
-        "total time, s": lambda name: run(name, FAULTY_JOB, "none")[0],
-        "mean step, ms": lambda name: 1000 * float(run(name, folder / "steps.py")[1]),
-    }
+    # Steps vary by more than the watch could cost, so its processor time is measured too.
+    shares = []
+
+    def mean_step(name: str) -> float:
+        seconds, share = map(float, run(name, folder / "steps.py")[1].split())
+        shares.append(share)
+        return 1000 * seconds
+
+    measures = {"total time, s": lambda name: run(name, FAULTY_JOB, "none")[0], "mean step, ms": mean_step}
     for title, measure in measures.items():
         rounds = [[measure(name) for name in launchers] for _ in range(7)]
         theirs, ours = map(statistics.median, zip(*rounds, strict=True))
@@ -133,6 +148,7 @@ def healthy(folder: Path) -> None:
             f"rankup {ours:.3f}, ratio {ours / theirs:.3f}",
             flush=True,
         )
+    print(f"the watch took at most {max(shares):.2%} of one core")
 
 
 def rollcall(_: Path, count: int = 256) -> None:

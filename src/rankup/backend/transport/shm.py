@@ -26,6 +26,7 @@ from rankup.backend.transport.link import Link, LinkClosed
 SLOTS = 4
 SMALLEST_SLOT = 4096
 LARGEST_SLOT = 512 * 1024
+_SMALL_MEMORY = 1024 * 1024
 _NOTICE = struct.Struct("=II")  # The length of a newly filled slot or 0, and how many slots come back.
 
 # Python builds for an old glibc, such as conda's, lack os.memfd_create and these names.
@@ -79,13 +80,15 @@ class ShmLink(Link):
 
     def __init__(self, peer: int, doorbell: socket.socket, memory: mmap.mmap, first: bool) -> None:
         """The two ends must differ in `first`, which picks the half that each writes."""
-        slot = len(memory) // (2 * SLOTS)
+        # Each slot costs system calls, so a small ring is better cut in two than in four.
+        self._slots = SLOTS if len(memory) >= _SMALL_MEMORY else SLOTS // 2
+        slot = len(memory) // (2 * self._slots)
         super().__init__(peer, doorbell, slot, f"shared memory, {len(memory) // 1024} KiB")
         slots = [memoryview(memory)[start : start + slot] for start in range(0, len(memory), slot)]
-        halves = slots[:SLOTS], slots[SLOTS:]
+        halves = slots[: self._slots], slots[self._slots :]
         self._outgoing, self._incoming = halves if first else halves[::-1]
         self._written = self._announced = 0
-        self._free = SLOTS
+        self._free = self._slots
         self._owed = 0
         self._unsent = b""
         self._arrived: deque[memoryview] = deque()
@@ -105,7 +108,7 @@ class ShmLink(Link):
             if not self._free:
                 return 0
         size = min(len(data), self.piece)
-        self._outgoing[self._written % SLOTS][:size] = data[:size]
+        self._outgoing[self._written % self._slots][:size] = data[:size]
         self._written += 1
         self._free -= 1
         self._note(size)
@@ -140,7 +143,7 @@ class ShmLink(Link):
         self._arrived.popleft()
         self._owed += 1
         # Where data flows both ways, slots go back with the notices of `write`, at no cost.
-        if self._owed >= SLOTS // 2:
+        if self._owed >= self._slots // 2:
             self._note(0)
             with contextlib.suppress(OSError):  # A peer that has sent everything may be gone.
                 self._ring()
@@ -174,8 +177,8 @@ class ShmLink(Link):
             raise LinkClosed(self.peer)
         for size, returned in _NOTICE.iter_unpack(notices):
             self._free += returned
-            if size > self.piece or self._free > SLOTS:
+            if size > self.piece or self._free > self._slots:
                 raise LinkClosed(self.peer)
             if size:
-                self._arrived.append(self._incoming[self._announced % SLOTS][:size])
+                self._arrived.append(self._incoming[self._announced % self._slots][:size])
                 self._announced += 1

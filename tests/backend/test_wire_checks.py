@@ -45,7 +45,7 @@ def test_a_frame_too_long_unasked_for_or_unknown_ends_the_link(pair, kind, size)
 
 
 @pytest.mark.parametrize(
-    "notice", [shm._NOTICE.pack(shm.SMALLEST_SLOT + 1, 0), shm._NOTICE.pack(0, 1), b"odd"]
+    "notice", [shm._NOTICE.pack(shm.LARGEST_SLOT + 1, 0), shm._NOTICE.pack(0, 1), b"odd"]
 )
 def test_an_impossible_notice_ends_a_shared_memory_link(pair, descriptor, notice):
     ours, theirs = pair

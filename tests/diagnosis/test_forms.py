@@ -103,6 +103,7 @@ CONTAINERS = {
     "docker": each_line(lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"})),
     "containerd": prefixed("2025-03-01T10:00:00.123456789Z stderr F "),
     "quoted": prefixed("> "),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "progress bars": prefixed("\r  0%|          | 0/9 [00:00<?, ?it/s]\r"),
 }

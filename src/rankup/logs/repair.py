@@ -22,7 +22,7 @@ _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "tex
 def numbered_lines(first: int, data: bytes) -> list[Numbered]:
     """The lines of `data`, without colour codes or wrappers. Returns break a line but keep its number."""
     text = _INVISIBLE.sub("", data.decode(errors="replace"))
-    text = _ESCAPES.sub("", text)
+    text = _ESCAPES.sub("", text).replace("\xa0", " ").replace("&nbsp;", " ")
     if "&gt;" in text or "&quot;" in text or "&#" in text:
         for entity, character in _ENTITIES.items():
             text = text.replace(entity, character)

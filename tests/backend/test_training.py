@@ -33,7 +33,8 @@ def test_ddp_and_fsdp2_on_one_host(start, tmp_path):
 def test_ddp_and_fsdp2_on_two_hosts_of_two_ranks(start, make_hosts, tmp_path):
     hosts = make_hosts(2)
     for host in hosts:
-        host.sh("mount -o remount,size=4k /dev/shm")
+        # Too small for any link, but conda's OpenMP keeps a page there for each process.
+        host.sh("mount -o remount,size=28k /dev/shm")
     flags = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=node0"]
     jobs = [
         start(

@@ -146,21 +146,12 @@ def test_prefixes_encodings_and_archives_change_neither_cause_nor_line(
     assert verdict(data) == (cause, verdict(LOGS[cause].encode())[1])
 
 
-@seeded
-@given(
-    cause=st.sampled_from(sorted(LOGS)),
-    reflow=st.one_of(
-        st.integers(60, 160).map(cut_at),
-        st.integers(60, 160).map(wrapped_at),
-        st.sampled_from(
-            [lambda text: text.replace("\n", " ") + "\n", lambda text: " ".join(text.split()) + "\n"]
-        ),
-    ),
-    posted=st.booleans(),
-)
-def test_wraps_and_lost_newlines_do_not_change_the_cause(cause, reflow, posted):
-    text = reflow(LOGS[cause])
-    assert verdict((in_a_post(text) if posted else text).encode())[0] == cause
+@pytest.mark.parametrize("cause", sorted(LOGS))
+def test_wraps_and_lost_newlines_do_not_change_the_cause(cause):
+    log = LOGS[cause]
+    reflowed = [wrap(width)(log) for wrap in (cut_at, wrapped_at) for width in range(60, 161)]
+    for text in (*reflowed, log.replace("\n", " ") + "\n", " ".join(log.split()) + "\n"):
+        assert verdict(text.encode())[0] == verdict(in_a_post(text).encode())[0] == cause, text
 
 
 def test_lines_that_only_happen_to_be_long_are_quoted_as_they_are():

@@ -45,6 +45,8 @@ pathlib.Path(f"pickle/trace_{rank}").write_bytes(c10d._dump_fr_trace())
 
 
 def test_what_pytorch_really_writes(start, tmp_path):
+    if pytest.importorskip("torch").__version__ < "2.8":
+        pytest.skip("Gloo has no Flight Recorder yet")
     for form in ("json", "pickle"):
         (tmp_path / form).mkdir()
     port = free_port()

@@ -76,6 +76,8 @@ def unwrap(lines: list[Numbered], phrases: Phrases) -> list[Numbered]:
 
 def _glue(previous: str, text: str, wrapping: _Wrapping, phrases: Phrases) -> str | None:
     """What joins two lines, if the second carries on the first."""
+    if len(previous) == wrapping.width and _ends_a_class_name(previous, text):
+        return ""
     if wrapping.at_column and len(previous) == wrapping.width:
         return None if _begins_anew_after_cut(previous, text) else ""
     if wrapping.between_words:
@@ -91,11 +93,18 @@ def _glue(previous: str, text: str, wrapping: _Wrapping, phrases: Phrases) -> st
     return None
 
 
+def _ends_a_class_name(previous: str, text: str) -> bool:
+    """As "Error: " does after "errors.ChildFailed", though it looks like a new line."""
+    return bool(re.fullmatch(r"(?:[a-z_]+\.)+[A-Za-z]*", previous) and re.match(r"[A-Z][A-Za-z]*: ", text))
+
+
 def _breaks_a_message(previous: str, text: str, phrases: Phrases) -> bool:
     if previous.startswith(" ") or previous.endswith((".", "!")):
         return False
     is_its_tail = text[0].islower() and not re.search(r"\d", text) and phrases.in_line(previous)
-    return bool(previous.endswith((":", ",")) or is_its_tail or (text[0].islower() and phrases.in_line(text)))
+    # NCCL ends the line of a communicator with a dash and what became of it.
+    goes_on = text[0].islower() or ("NCCL INFO" in previous and "- " in f"{previous[-2:]} {text}")
+    return bool(previous.endswith((":", ",")) or is_its_tail or (goes_on and phrases.in_line(text)))
 
 
 def _begins_anew(previous: str, text: str) -> bool:

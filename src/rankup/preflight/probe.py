@@ -15,6 +15,7 @@ if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
 import contextlib
 import ctypes
 import datetime
+import functools
 import json
 import os
 import platform
@@ -165,7 +166,13 @@ def _run_trial(request: dict[str, Any], rank: int, store_socket: int, report: Ca
     if request["alone"]:
         store = HashStore()
     elif rank == 0:
-        store = TCPStore(host, port, None, True, _NEVER, False, master_listen_fd=store_socket)
+        serve = functools.partial(
+            TCPStore, host, port, None, True, _NEVER, False, master_listen_fd=store_socket
+        )
+        try:
+            store = serve()
+        except NotImplementedError:  # in older releases, only the legacy server takes over a socket
+            store = serve(use_libuv=False)
     else:
         store = TCPStore(host, port, None, False, _NEVER)
 

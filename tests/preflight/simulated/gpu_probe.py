@@ -91,6 +91,7 @@ def act(request, rank, store_socket, report):
         report(stage="all-reduce")
         if "wedged" in faults and not over_pcie:
             os.kill(PROBE_PID, signal.SIGKILL)
+            signal.pause()
         if "acs" in faults and over_pcie:
             signal.pause()
         if "corrupts" in faults and over_pcie:

@@ -64,11 +64,15 @@ class ThisProcess:
 
     def enlist(self, rank: int, world_size: int, joined: bool) -> None:
         """Tell the supervisor who this is. Called again when init_process_group knows better."""
-        with contextlib.suppress(OSError, EOFError, ValueError, RuntimeError):
-            self._thread, self._since_ns = _thread.get_ident(), time.time_ns()
+        self._thread, self._since_ns = _thread.get_ident(), time.time_ns()
+        try:
             if self._connection is None:
                 self._connect()
             self._introduce(rank, world_size, joined)
+        except (ConnectionError, EOFError):
+            pass  # no supervisor is listening
+        except Exception as error:
+            sys.stderr.write(f"rankup: process {os.getpid()} runs unwatched: {error!r}\n")
 
     def report_exception(self, text: str) -> bool:
         """Returns whether the supervisor will show the traceback, so that this process need not."""
@@ -84,7 +88,7 @@ class ThisProcess:
 
     def _connect(self) -> None:
         connection = line.dial()
-        stacks = os.memfd_create("rankup-stacks")
+        stacks = _nameless_file()
         faulthandler.register(stack_signal(), stacks)
         if not faulthandler.is_enabled():
             faulthandler.enable(stacks)
@@ -147,6 +151,16 @@ class ThisProcess:
             self._connection.close()
             faulthandler.unregister(stack_signal())
         self._connection, self._leaving, self._busy = None, False, _thread.allocate_lock()
+
+
+def _nameless_file() -> int:
+    """Python builds for an old glibc, such as conda's, lack os.memfd_create."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rankup-stacks")
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def _end_if_orphaned(supervisor: int) -> None:

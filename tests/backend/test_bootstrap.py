@@ -81,7 +81,8 @@ def test_shared_memory_shrinks_then_gives_way_to_tcp(make_ranks, limit, link):
 
 
 def join_as_user(user, rank):
-    store = dist.TCPStore("127.0.0.1", MASTER_PORT, 2, rank == 0)
+    # The prefix keeps torch 2.5 from printing the store, which it cannot do here.
+    store = dist.PrefixStore("", dist.TCPStore("127.0.0.1", MASTER_PORT, 2, rank == 0))
     os.seteuid(user)
     dist.init_process_group("rankup", store=store, rank=rank, world_size=2)
 

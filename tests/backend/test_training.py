@@ -95,7 +95,7 @@ print(dist.group.WORLD.name())
     )
     assert without.wait() == 0, without.output
     assert job.wait() == 0, job.output
-    assert job.stdout.splitlines() == [
+    assert [line for line in job.stdout.splitlines() if "[Gloo]" not in line] == [
         "['rankup.backend', 'rankup.backend.autoload']",
         "1 gloo",
         without.stdout.split()[-1],

@@ -11,6 +11,7 @@ import pytest
 from rankup.diagnosis import explain, explain_text
 from rankup.errors import UsageError
 from rankup.logs import dumps
+from tests.support.needs import needs_gloo_recorder
 from tests.support.processes import free_port
 
 JOB = """
@@ -44,15 +45,13 @@ pathlib.Path(f"pickle/trace_{rank}").write_bytes(c10d._dump_fr_trace())
 """
 
 
+@needs_gloo_recorder
 def test_what_pytorch_really_writes(start, tmp_path):
-    if pytest.importorskip("torch").__version__ < "2.8":
-        pytest.skip("Gloo has no Flight Recorder yet")
     for form in ("json", "pickle"):
         (tmp_path / form).mkdir()
     port = free_port()
-    ranks = [
-        start(sys.executable, "-c", JOB, rank, port, env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in (0, 1)
-    ]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "100"}
+    ranks = [start(sys.executable, "-c", JOB, rank, port, env=env) for rank in (0, 1)]
     for rank in ranks:
         rank.wait()
     errors = {path.name.split(".")[0]: path.read_text() for path in tmp_path.glob("*.txt")}

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.preflight import faults
+from tests.support.needs import needs_torch
 
 TRAIN = Path(__file__).with_name("train.py")
 
@@ -60,6 +61,7 @@ def test_a_tiny_shm_and_a_low_descriptor_limit_are_reported_before_the_job_start
     assert {warning.cause for warning in report.warnings} == {"shm-exhausted", "fd-limit"}
 
 
+@needs_torch((2, 6), "this torch gets by with 16 descriptors")
 def test_a_descriptor_limit_that_stops_torch_is_repaired(make_hosts, on_hosts):
     limit = ("prlimit", "--nofile=16:4096")
     assert_repaired(

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from tests.support.needs import needs_gloo_recorder
 from tests.support.processes import RANKUP
 
 
@@ -15,7 +16,11 @@ def test_the_demo_trains(start):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("hang", "rank-stalled"), ("crash", "user-exception"), ("mismatch", "collective-mismatch")],
+    [
+        pytest.param("hang", "rank-stalled", marks=needs_gloo_recorder),
+        ("crash", "user-exception"),
+        pytest.param("mismatch", "collective-mismatch", marks=needs_gloo_recorder),
+    ],
 )
 def test_each_fault_gets_a_short_verdict(start, tmp_path, fault, cause):
     demo = start(*RANKUP, "demo", "--fault", fault, "--report", "report.json")

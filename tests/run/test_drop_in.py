@@ -1,6 +1,7 @@
 """What a job sees under `rankup run` is what it sees under torchrun."""
 
 import json
+import sys
 import textwrap
 
 import pytest
@@ -56,6 +57,14 @@ def test_the_users_sitecustomize_still_runs(runs, tmp_path):
     (tmp_path / "job.py").write_text("import sys; print(sys.modules['sitecustomize'].MINE)")
     node = runs.node("--no-check", "job.py", env={"PYTHONPATH": str(tmp_path / "site")})
     assert (node.wait(), node.stdout) == (0, "True\n")
+
+
+def test_a_job_on_one_node_keeps_off_a_taken_default_port(make_hosts, runs, start):
+    (host,) = make_hosts(1)
+    listen = "import socket; s = socket.create_server(('', 29500)); print('up', flush=True); s.accept()"
+    start(sys.executable, "-c", listen, host=host).wait_for("up")
+    node = runs.node("--no-check", "--nproc-per-node=2", FAULTY_JOB, "none", host=host)
+    assert node.wait() == 0, node.output
 
 
 def test_c10d_rendezvous_across_hosts(make_hosts, runs):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.needs import needs_gloo_recorder
 from tests.support.processes import TORCHRUN, eventually
 from tests.support.runs import FAULTY_JOB
 
@@ -44,6 +45,7 @@ def test_a_rank_is_killed(make_hosts, runs):
         ("sleep", "rank 1 on node1 is in `wait_for_go`, faulty_job.py:"),
     ],
 )
+@needs_gloo_recorder
 def test_a_rank_stalls(make_hosts, runs, fault, whereabouts):
     hosts = make_hosts(2)
     nodes = runs.on_hosts(hosts, *ENDS_STALLS, FAULTY_JOB, fault)
@@ -53,6 +55,7 @@ def test_a_rank_stalls(make_hosts, runs, fault, whereabouts):
         assert whereabouts in node.stderr
 
 
+@needs_gloo_recorder
 def test_an_extra_barrier_is_a_deadlock_that_needs_no_kill_after(make_hosts, runs):
     hosts = make_hosts(2)
     nodes = runs.on_hosts(hosts, *QUICK, FAULTY_JOB, "barrier", 0)

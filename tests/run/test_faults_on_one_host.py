@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.needs import needs_gloo_recorder
 from tests.support.processes import RANKUP
 from tests.support.runs import FAULTY_JOB
 
@@ -16,7 +17,7 @@ TWO_RANKS = ("--no-check", "--nproc-per-node=2")
     [
         ("segfault", "process-crashed", 139, "in misbehave"),
         ("exit", "user-exception", 3, "exited with status 3"),
-        ("quit", "collective-mismatch", 1, "finished the script"),
+        pytest.param("quit", "collective-mismatch", 1, "finished the script", marks=needs_gloo_recorder),
     ],
 )
 def test_the_rank_that_left_is_blamed_and_not_the_one_that_noticed(runs, fault, cause, status, shown):
@@ -33,6 +34,7 @@ def test_a_rank_that_sends_another_size_is_among_those_blamed(runs):
     assert 1 in ranks
 
 
+@needs_gloo_recorder
 def test_a_timeout_blames_the_rank_that_was_waited_for(runs):
     node = runs.node(*TWO_RANKS, "--stall-after=600", FAULTY_JOB, "sleep", env={"JOB_TIMEOUT": "10"})
     assert runs.verdict(node) == ("rank-stalled", [1]), node.output
@@ -43,6 +45,7 @@ def test_a_rank_that_holds_the_interpreter_still_shows_its_line(runs):
     node.wait_for("is in `misbehave`, faulty_job.py:")
 
 
+@needs_gloo_recorder
 def test_a_slow_job_gets_one_note_for_the_place_and_ends_well(runs, tmp_path):
     node = runs.node(*TWO_RANKS, "--stall-after=1", FAULTY_JOB, "slow")
     node.wait_for("waits in all_reduce #4")
@@ -74,7 +77,7 @@ def test_looking_at_a_stall_imports_no_part_of_torch_and_hides_none(runs, tmp_pa
     node = runs.node("--no-check", "--stall-after=1", "job.py")
     node.wait_for("job.py:7")
     (tmp_path / "go").touch()
-    assert (node.wait(), node.stdout) == (0, "[] torch.onnx\n")
+    assert (node.wait(), node.stdout.splitlines()[-1]) == (0, "[] torch.onnx")
 
 
 def test_the_run_folder_is_private_and_has_the_logs_and_no_secret(runs, start):
@@ -94,7 +97,7 @@ def test_the_run_folder_is_private_and_has_the_logs_and_no_secret(runs, start):
     assert json.loads(explained.stdout)["cause"] == "user-exception"
 
 
-@pytest.mark.parametrize("fault", ["raise", "barrier"])
+@pytest.mark.parametrize("fault", ["raise", pytest.param("barrier", marks=needs_gloo_recorder)])
 def test_a_restart_shows_the_failure_and_trains_on(runs, fault):
     words = ("--standalone", "--max-restarts=1", "--stall-after=2", FAULTY_JOB, fault)
     # Without this torch keeps the first attempt's addresses in its store, and dials them.
@@ -105,6 +108,7 @@ def test_a_restart_shows_the_failure_and_trains_on(runs, fault):
     assert runs.report(node)["warnings"][-1]["ranks"] == [1]
 
 
+@needs_gloo_recorder
 def test_an_earlier_process_group_is_not_compared_with_the_present_one(runs, tmp_path):
     (tmp_path / "job.py").write_text(
         textwrap.dedent("""

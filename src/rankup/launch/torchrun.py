@@ -13,6 +13,7 @@ from rankup.errors import UsageError
 from rankup.launch import flags, words
 from rankup.launch.launcher import Command, Launcher, Placement
 from rankup.wire.layout import Layout, join_address
+from rankup.wire.port import free_port, is_free
 
 # Not `-m`, which would put the working folder on torchrun's own import path.
 _MAIN = (
@@ -57,6 +58,9 @@ class Torchrun(Launcher):
             changes.update(nnodes=layout.nnodes, nproc_per_node=layout.nproc)
         if changes or placement.store_port != layout.master_port:
             changes.update(rdzv_endpoint=join_address(layout.master_addr, placement.store_port))
+        if not placement.store_port and not is_free(flags.STATIC_PORT):
+            # Only newer releases of torchrun look for a free port themselves.
+            changes.update(master_port=free_port())
         if dynamic and layout.max_nodes > 1 and "rdzv_backend" not in changes:
             # The node that led the roll call has the port, so it must host the store.
             conf = flags.setting(self._args, "rdzv_conf")

@@ -26,6 +26,14 @@ def listen(port: int) -> socket.socket:
     return socket.create_server(("", port), backlog=4096)
 
 
+def is_free(port: int) -> bool:
+    try:
+        listen(port).close()
+    except OSError:
+        return False
+    return True
+
+
 def free_port() -> int:
     with listen(0) as listener:
         return int(listener.getsockname()[1])

@@ -17,6 +17,7 @@ from .rank import LAUNCHER_VARIABLE, this_process
 def start() -> None:
     if not os.environ.get(SOCKET_VARIABLE):
         return
+    after_import("torch.version", distributed.turn_recorder_on)
     after_import("torch.distributed.distributed_c10d", distributed.watch_process_groups)
     after_import("torch.distributed.rendezvous", distributed.follow_moved_store)
     after_import("multiprocessing.process", launchers.watch_spawned_functions)

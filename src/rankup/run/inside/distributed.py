@@ -16,6 +16,14 @@ REPLACES_VARIABLE = "RANKUP_BACKEND_REPLACES"
 MOVED_PORT_VARIABLE = "RANKUP_MOVED_PORT"
 
 
+def turn_recorder_on(version: Any) -> None:
+    """Only the newest releases of torch do so themselves. Those from 2.8 warn of the variable's old name."""
+    old, new = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
+    release = tuple(map(int, version.__version__.split(".")[:2]))
+    if old not in os.environ and new not in os.environ:
+        os.environ[new if release >= (2, 8) else old] = "2000"
+
+
 def watch_process_groups(c10d: Any) -> None:
     import inspect
 

@@ -1,4 +1,4 @@
-"""Reads how far this rank is, from the recorders that torch and our backend keep anyway."""
+"""Reads how far this rank is, from the recorders of torch and of our backend."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ _LAYOUT_FLAGS = {
 _VALUE_FLAGS = (
     "max-restarts monitor-interval start-method event-log-handler role log-dir redirects tee "
     "local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters local-addr logs-specs "
-    "numa-binding signals-to-handle shutdown-timeout"
+    "numa-binding signals-to-handle shutdown-timeout log-line-prefix-template"
 )
 _SWITCHES = "module no-python run-path virtual-local-rank"
 _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}

@@ -137,7 +137,8 @@ def test_ranks_that_cannot_connect_say_what_they_tried(make_ranks, make_hosts, r
         host.nft(f"table inet t {{ chain input {{ type filter hook input priority 0; {rule} drop; }}; }}")
     ranks = make_ranks(hosts)
     ranks.run(os.getpid)  # Both are up, so the short timeout is spent on dialling.
-    ranks.begin_join(timeout=4)
+    ranks.begin_join(timeout=4, only=[1])
+    ranks.begin_join(timeout=7, only=[0])  # It outlasts its peer, whose leaving is not the cause.
     assert re.fullmatch(
         r"UnreachableError: rankup: rank 0 \(node0\) and rank 1 \(node1\) cannot connect to each other in "
         rf"either direction; rank 0 tried {hosts[1].address}:\d+ \({outcome_of_dial}\)",

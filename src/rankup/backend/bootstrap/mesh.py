@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -38,6 +39,7 @@ _RELAY_AFTER = 1.5
 _REDIAL_AFTER = 1.0
 _GREETING_PATIENCE = 10.0
 _RELAYED, _DIALLED_IN = "relay", "dialled in"
+_STALLED = "connected, but large packets got no answer"
 
 # How each peer process was reached before, so that later groups do not wait for the other ways again.
 _known_ways: dict[str, str] = {}
@@ -53,6 +55,8 @@ class _Wanted:
     memory_tried: asyncio.Event = field(default_factory=asyncio.Event)
     found: asyncio.Event = field(default_factory=asyncio.Event)
     attempts: dict[str, str] = field(default_factory=dict)
+    # A peer that gives up first resets and refuses, which must not hide why both waited.
+    stalled: set[str] = field(default_factory=set)
 
 
 class Mesh:
@@ -130,17 +134,21 @@ class Mesh:
         port = self._roster.cards[wanted.peer].port
         family, name = (socket.AF_INET6, f"[{address}]") if ":" in address else (socket.AF_INET, address)
         target = f"{name}:{port}"
+        loop = asyncio.get_running_loop()
         await asyncio.sleep(delay)
         while not wanted.link:
+            connected_at = math.inf
             try:
                 with self._attempt(socket.socket(family)) as connection:
                     wanted.attempts[target] = "no answer"
-                    await asyncio.get_running_loop().sock_connect(connection, (address, port))
-                    wanted.attempts[target] = "connected, but large packets got no answer"
+                    await loop.sock_connect(connection, (address, port))
+                    wanted.attempts[target], connected_at = _STALLED, loop.time()
                     await self._greet(connection, wanted)
                     await self._settle(wanted, TcpLink(wanted.peer, connection, f"TCP to {target}"), address)
             except OSError as error:
                 wanted.attempts[target] = os.strerror(error.errno) if error.errno else str(error)
+                if loop.time() - connected_at > _REDIAL_AFTER:
+                    wanted.stalled.add(target)
                 await asyncio.sleep(_REDIAL_AFTER)
 
     async def _use_relay(self, wanted: _Wanted, delay: float) -> None:
@@ -217,7 +225,8 @@ class Mesh:
 
     def _unreachable(self, wanted: _Wanted) -> UnreachableError:
         own, peer = self._own, self._roster.cards[wanted.peer]
-        tried = ", ".join(f"{target} ({outcome})" for target, outcome in wanted.attempts.items())
+        outcomes = wanted.attempts | dict.fromkeys(wanted.stalled, _STALLED)
+        tried = ", ".join(f"{target} ({outcome})" for target, outcome in outcomes.items())
         return UnreachableError(
             f"rankup: rank {own.rank} ({own.host}) and rank {peer.rank} ({peer.host}) cannot connect to each "
             f"other in either direction; rank {own.rank} tried {tried or 'nothing, for want of an address'}"

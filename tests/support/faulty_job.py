@@ -75,6 +75,7 @@ def main():
             print(f"rank {dist.get_rank()} is training", flush=True)
     print(f"rank {dist.get_rank()} on {dist.get_backend()} ends at {weights[0]:.0f}", flush=True)
     dist.barrier()
+    time.sleep(0.05)  # Gloo can hang or abort if its thread is still letting go of the last call.
     dist.destroy_process_group()
 
 

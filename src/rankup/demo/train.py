@@ -54,4 +54,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     train(sys.argv[1] if dist.get_rank() == 1 else "none")
     dist.barrier()
+    time.sleep(0.05)  # Gloo can hang or abort if its thread is still letting go of the last call.
     dist.destroy_process_group()

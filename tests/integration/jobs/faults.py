@@ -23,4 +23,5 @@ def finish(model):
     assert dist.get_world_size() == 2
     say_trained(dist.get_backend(), sum(parameter.sum().item() for parameter in model.parameters()))
     dist.barrier()
+    time.sleep(0.05)  # Gloo can hang or abort if its thread is still letting go of the last call.
     dist.destroy_process_group()

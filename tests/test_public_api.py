@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import rankup
-from rankup.report import name_numbers
+from rankup.phrases import name_numbers
 
 
 def test_the_public_names_load_on_demand_and_without_torch():

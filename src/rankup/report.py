@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -173,17 +173,3 @@ class Report:
             return records.decode(cls, {"command": "explain", **data})
         except records.RecordError as error:
             raise UsageError(f"not a rankup report: {error}") from None
-
-
-def name_numbers(noun: str, numbers: Iterable[int], most: int = 8) -> str:
-    """Name ranks or nodes briefly: `rank 1`, `ranks 0, 2`, `ranks 0-510, 512-1023`."""
-    ordered = sorted(set(numbers))
-    runs: list[list[int]] = []
-    for number in ordered:
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:most]]
-    rest = sum(len(run) for run in runs[most:])
-    return f"{noun}{'s' * (len(ordered) != 1)} {', '.join(parts)}" + (f" and {rest} more" if rest else "")

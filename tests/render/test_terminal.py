@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
+from rankup.phrases import inert
 from rankup.render.files import write_report
-from rankup.render.terminal import VERDICT_LINES, format_report, inert, print_report
+from rankup.render.terminal import VERDICT_LINES, format_report, print_report
 from rankup.render.wording import shell_lines
 from rankup.report import Check, Evidence, Finding, Remedy, Report, Stack
 from tests.render.samples import CONTROLS, TRACEBACK, broken_job, has_control_characters, sweep, with_text

@@ -15,7 +15,7 @@ from rankup.backend.bootstrap.roster import Card
 from rankup.backend.calls import Call
 from rankup.backend.errors import AbortedError, GroupError, MismatchError, PeerLostError, PeerTimeoutError
 from rankup.backend.messenger import MOST_PAYLOAD, Frame, Kind, Messenger
-from rankup.report import name_numbers
+from rankup.phrases import name_numbers
 
 _ANSWER_SECONDS = 3.0
 _STRAGGLER_SECONDS = 5.0

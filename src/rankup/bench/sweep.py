@@ -8,18 +8,19 @@ import signal
 import statistics
 from collections.abc import Callable, Sequence
 
-from rankup import records
+from rankup import phrases, records
 from rankup.bench.plan import Plan
 from rankup.bench.ranks import Order, Outcome, run_ranks
 from rankup.causes import advise
 from rankup.errors import UsageError
-from rankup.report import Finding, Measurement, Report, name_numbers
+from rankup.phrases import name_numbers
+from rankup.progress import OnProgress
+from rankup.report import Finding, Measurement, Report
 from rankup.wire.layout import Layout
 from rankup.wire.port import free_port
 from rankup.wire.rollcall import assemble
 from rankup.wire.team import Team, TeamError
 
-Progress = Callable[[float, float | None, str], None]
 _TALK_SECONDS = 90.0
 
 
@@ -28,7 +29,7 @@ def bench(
     layout: Layout,
     *,
     say: Callable[[str], None] = lambda _: None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> Report:
     """Call it on every node with the same plan. All get the same report."""
     if importlib.util.find_spec("torch") is None:
@@ -40,7 +41,7 @@ def bench(
         return Report("bench", "failed", (error.finding,))
 
 
-def _sweep(plan: Plan, team: Team, progress: Progress) -> Report:
+def _sweep(plan: Plan, team: Team, progress: OnProgress) -> Report:
     ranks = sum(node.nproc for node in team.nodes)
     _validate(plan, team, ranks)
     counts = plan.counts(ranks)
@@ -69,7 +70,7 @@ def _sweep(plan: Plan, team: Team, progress: Progress) -> Report:
         findings += _wrong_values(backend, plan, outcomes) + _failure(backend, plan, outcomes)
     hosts = len({node.hostname for node in team.nodes})
     facts = {
-        "ranks": f"{ranks} on {hosts} host{'s' * (hosts > 1)}, {plan.device} tensors",
+        "ranks": f"{ranks} on {phrases.count(hosts, 'host')}, {plan.device} tensors",
         "iterations": f"{plan.iterations} timed, {plan.warmups} to warm up, {plan.checks} checked",
         "redop": plan.op if "reduce" in plan.collective else "",
         "root": str(plan.root) if plan.collective in ("broadcast", "reduce", "gather", "scatter") else "",

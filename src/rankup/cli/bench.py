@@ -14,8 +14,8 @@ from rankup.errors import UsageError
 from rankup.host import gpus
 from rankup.launch.flags import add_layout_options, seconds, setting
 from rankup.launch.layout import find_layout, speaks_for_all
+from rankup.phrases import inert
 from rankup.render.progress import progress
-from rankup.render.terminal import inert
 
 _EXAMPLES = """examples:
   rankup bench all_reduce

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from rankup.cli import reporting
 from rankup.launch import flags
+from rankup.phrases import inert
 
 _EXAMPLES = """\
 examples:
@@ -55,7 +56,6 @@ def main(argv: list[str]) -> int:
     from rankup.launch.layout import find_layout, speaks_for_all
     from rankup.preflight import session
     from rankup.render.progress import progress
-    from rankup.render.terminal import inert
 
     layout = find_layout(args)
     if layout.max_nodes == layout.nproc == 1 and not flags.setting(args, "nproc_per_node"):

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from rankup import __version__
 from rankup.errors import UsageError
+from rankup.phrases import inert_lines
 
 COMMANDS = {
     "run": "launch a job, repair what would stop it, and watch it",
@@ -50,9 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = importlib.import_module(f"rankup.cli.{command}").main(arguments[1:])
         sys.stdout.flush()
     except UsageError as error:
-        message = "".join(
-            char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in str(error)
-        )
+        message = "\n".join(inert_lines(str(error)))
         print(f"rankup {command}: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

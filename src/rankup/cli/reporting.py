@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TextIO
 
 from rankup.errors import UsageError
+from rankup.phrases import inert
 from rankup.render.files import check_target, format_json, write_report
 from rankup.render.sheet import write
-from rankup.render.terminal import inert, print_report
+from rankup.render.terminal import print_report
 from rankup.report import Report
 
 

@@ -12,8 +12,8 @@ from typing import NoReturn
 from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
 from rankup.launch import choose, flags, mpirun
+from rankup.phrases import inert_lines
 from rankup.render.files import write_report
-from rankup.render.wording import inert_lines
 from rankup.report import Report
 from rankup.run.messages import backend_name
 

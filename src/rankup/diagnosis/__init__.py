@@ -9,8 +9,10 @@ report. `stall` compares the ranks' collectives, from Flight Recorder dumps or f
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
+
+from rankup.progress import OnProgress
 
 if TYPE_CHECKING:
     from rankup.logs.sources import Input
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["explain", "explain_text"]
 
 
-def explain(*sources: Input, progress: Callable[[float, float | None, str], None] | None = None) -> Report:
+def explain(*sources: Input, progress: OnProgress | None = None) -> Report:
     """Find the root cause in a job's logs.
 
     Each source is a file, a folder, an archive or a binary stream. `progress` is called now and then with the

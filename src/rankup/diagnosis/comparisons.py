@@ -13,7 +13,7 @@ from rankup.causes import Facts
 from rankup.diagnosis.conclusions import Conclusion, odd_ones
 from rankup.diagnosis.interfaces import wrong_interface
 from rankup.diagnosis.job import Job
-from rankup.report import name_numbers
+from rankup.phrases import name_numbers
 
 # Ranks that differ in one of these lay out their buffers or messages differently.
 _MUST_AGREE = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_NSOCKS_PERTHREAD", "NCCL_SOCKET_NTHREADS")

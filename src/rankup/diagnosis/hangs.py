@@ -7,7 +7,7 @@ from rankup.diagnosis.conclusions import Conclusion
 from rankup.diagnosis.interfaces import leads_nowhere
 from rankup.diagnosis.job import Job, Stage
 from rankup.diagnosis.quotes import Quote
-from rankup.report import name_numbers
+from rankup.phrases import name_numbers
 
 # PCIe gets a few channels, NVLink a dozen or more. It is over PCIe that ACS and the IOMMU break P2P.
 _MOST_PCIE_CHANNELS = 8

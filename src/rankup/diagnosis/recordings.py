@@ -10,7 +10,8 @@ from rankup.causes import Facts, advise
 from rankup.diagnosis.snapshot import Snapshot
 from rankup.diagnosis.stall import find_mismatch, find_stall
 from rankup.logs.flight import read_collectives
-from rankup.report import Evidence, Finding, Report, name_numbers
+from rankup.phrases import name_numbers
+from rankup.report import Evidence, Finding, Report
 
 _FINISHED_KEPT = 256  # for each rank; every unfinished collective is kept
 _MOST_RANKS = 1 << 20

@@ -11,7 +11,8 @@ from rankup.diagnosis import comparisons, hangs, verdict
 from rankup.diagnosis.conclusions import Conclusion, conclude
 from rankup.diagnosis.job import Job, Stage
 from rankup.diagnosis.sightings import Sighting
-from rankup.report import Finding, Host, Link, Noise, Rank, Report, name_numbers
+from rankup.phrases import name_numbers
+from rankup.report import Finding, Host, Link, Noise, Rank, Report
 
 _MOST_FINDINGS = 6
 _MOST_NOISE = 20

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from rankup.causes import Facts, advise
 from rankup.diagnosis.snapshot import INIT, RENDEZVOUS, Snapshot
 from rankup.logs.flight import DEFAULT_GROUP, Collective, users_frame
-from rankup.report import Confidence, Finding, name_numbers
+from rankup.phrases import name_numbers
+from rankup.report import Confidence, Finding
 
 _MOST_CLAUSES = 3
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rankup import records
 from rankup.preflight.agent import Agent
 from rankup.preflight.orders import Answer, Order, Step
 from rankup.preflight.prober import IMPORT_TIMEOUT
+from rankup.progress import OnProgress
 from rankup.wire.team import Team
 
 T = TypeVar("T")
@@ -26,9 +27,7 @@ class NotCheckedError(Exception):
 
 
 class Crew:
-    def __init__(
-        self, team: Team, agent: Agent, progress: Callable[[float, float | None, str], None] | None
-    ) -> None:
+    def __init__(self, team: Team, agent: Agent, progress: OnProgress | None) -> None:
         self._team, self._agent, self._progress = team, agent, progress
         self._steps_shown = 0
 

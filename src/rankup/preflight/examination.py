@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from rankup.phrases import bandwidth, byte_size
 from rankup.preflight import candidates, explanation, network
 from rankup.preflight.candidates import Repair
 from rankup.preflight.crew import Crew, NotCheckedError
-from rankup.preflight.job import Job, in_units, names
+from rankup.preflight.job import Job, names
 from rankup.preflight.network import TITLES, Network
 from rankup.preflight.orders import Backend
 from rankup.preflight.review import Review
@@ -205,7 +206,9 @@ class Examination:
 
     def _record_pass(self, outcome: Outcome, on: str, remark: str = "") -> None:
         self._result.passed, measured = outcome, outcome.measurement
-        speed = f", {measured.busbw:.3g} GB/s bus bandwidth at {in_units(measured.size)}" if measured else ""
+        speed = (
+            f", {bandwidth(measured.busbw)} bus bandwidth at {byte_size(measured.size)}" if measured else ""
+        )
         self._result.checks.append(Check(f"all-reduce on {on}", "ok", f"values correct{speed}{remark}"))
 
     def _detour(self) -> Repairs:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from rankup.host.choice import nccl_list_admits
 from rankup.host.limits import UNLIMITED, Limit
 from rankup.host.rdma import Port
-from rankup.preflight.job import Job, Member, in_units, listing
+from rankup.phrases import byte_size, listing
+from rankup.preflight.job import Job, Member
 from rankup.preflight.review import HostCheck, Note, hint, not_checked, ok, warning
 from rankup.report import Remedy
 
@@ -58,11 +59,11 @@ def _shared_memory(member: Member, job: Job) -> Note:
     if shm.free < _LOADER_SHM:
         return warning(
             "shm-exhausted",
-            f"/dev/shm has only {in_units(shm.free)} free of {in_units(shm.size)}: DataLoader workers, "
+            f"/dev/shm has only {byte_size(shm.free)} free of {byte_size(shm.size)}: DataLoader workers, "
             "which pass every batch through it, would die of a bus error",
             variant="loader",
         )
-    return ok("no limit" if shm.size == UNLIMITED else in_units(shm.size))
+    return ok("no limit" if shm.size == UNLIMITED else byte_size(shm.size))
 
 
 def _settings(member: Member, job: Job) -> Note:
@@ -175,8 +176,8 @@ def _nccl_shared_memory(member: Member, job: Job) -> Note | None:
     if shm is None or ranks < 2 or member.settings.get("NCCL_SHM_DISABLE", "0") != "0":
         return None
     if shm.free >= need:
-        return ok(f"{in_units(need)} or more needed")
-    detail = f"/dev/shm has {in_units(shm.free)} free, and NCCL needs {in_units(need)} or more without P2P"
+        return ok(f"{byte_size(need)} or more needed")
+    detail = f"/dev/shm has {byte_size(shm.free)} free, and NCCL needs {byte_size(need)} or more without P2P"
     return warning("shm-exhausted", detail, size=need, backend="nccl")
 
 
@@ -185,9 +186,9 @@ def _locked_memory(member: Member, job: Job) -> Note | None:
         return None
     soft = member.survey.memlock.soft
     if short_of_memlock(member, job):
-        detail = f"a process may lock only {in_units(soft)}, and RDMA pins its buffers"
+        detail = f"a process may lock only {byte_size(soft)}, and RDMA pins its buffers"
         return _low_limit("memlock-limit", detail, member.survey.memlock)
-    return ok("unlimited" if soft == UNLIMITED else in_units(soft))
+    return ok("unlimited" if soft == UNLIMITED else byte_size(soft))
 
 
 def _rdma(member: Member, job: Job) -> Note | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from rankup.host.limits import UNLIMITED
-from rankup.preflight.job import Member, in_units
+from rankup.phrases import byte_size
+from rankup.preflight.job import Member
 from rankup.report import Host
 
 _MOST_INTERFACES = 16
@@ -31,7 +32,7 @@ def describe(member: Member) -> Host:
         "RDMA": ", ".join(
             f"{port} {port.link}{'' if port.active else ' down'}" for port in survey.rdma_ports
         ),
-        "/dev/shm": in_units(survey.shm.size) if survey.shm and survey.shm.size != UNLIMITED else "",
+        "/dev/shm": byte_size(survey.shm.size) if survey.shm and survey.shm.size != UNLIMITED else "",
         "platform": survey.platform,
         **member.settings,
     }

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from rankup.causes import Facts, advise
 from rankup.host.gpus import Gpu
 from rankup.host.survey import Survey
+from rankup.phrases import listing
 from rankup.preflight.orders import Introduction, Runtime
 from rankup.report import Confidence, Evidence, Finding
 from rankup.wire.layout import Node
@@ -139,18 +140,3 @@ class Job:
 
 def names(members: Iterable[Member]) -> str:
     return listing(member.name for member in members)
-
-
-def listing(words: Iterable[str], most: int = 4) -> str:
-    """`a`, `a and b`, `a, b, c, d and 12 more`."""
-    every = list(words)
-    if len(every) > most + 1:
-        every = [*every[:most], f"{len(every) - most} more"]
-    return f"{', '.join(every[:-1])} and {every[-1]}" if len(every) > 1 else "".join(every)
-
-
-def in_units(size: int) -> str:
-    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
-        if size >= unit:
-            return f"{size / unit:.0f} {name}"
-    return f"{size} bytes"

@@ -10,9 +10,10 @@ from rankup.host import choice
 from rankup.host.choice import Choice
 from rankup.host.interfaces import Interface
 from rankup.host.settings import ENVIRONMENT
+from rankup.phrases import listing
 from rankup.preflight import mesh
 from rankup.preflight.crew import Crew, NotCheckedError
-from rankup.preflight.job import Job, Member, listing, names
+from rankup.preflight.job import Job, Member, names
 from rankup.preflight.mesh import Pair
 from rankup.preflight.orders import Backend, Call
 from rankup.report import Check, Evidence, Finding, Route

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rankup.host.limits import UNLIMITED
+from rankup.phrases import bandwidth, listing
 from rankup.preflight import changes
 from rankup.preflight.candidates import Repair
-from rankup.preflight.job import Job, Member, listing, names
+from rankup.preflight.job import Job, Member, names
 from rankup.report import Finding, Measurement, Remedy
 
 
@@ -74,4 +75,4 @@ def _overrides(members: list[Member], repair: Repair) -> str:
 
 
 def _with_speed(cost: str, measured: Measurement | None) -> str:
-    return f"{cost} (measured: {measured.busbw:.3g} GB/s bus bandwidth)" if measured else cost
+    return f"{cost} (measured: {bandwidth(measured.busbw)} bus bandwidth)" if measured else cost

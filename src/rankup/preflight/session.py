@@ -11,16 +11,16 @@ from rankup import records
 from rankup.errors import UsageError
 from rankup.host import gpus
 from rankup.launch.flags import STATIC_PORT
+from rankup.phrases import inert
 from rankup.preflight.agent import Agent, Options
 from rankup.preflight.changes import Changes, RefusedChangeError
 from rankup.preflight.crew import ORDER_TIMEOUT, Crew, NotCheckedError
 from rankup.preflight.orders import Order, Verdict
+from rankup.progress import OnProgress
 from rankup.report import Check, Report
 from rankup.wire import rollcall
 from rankup.wire.layout import Layout
 from rankup.wire.team import Team, TeamError
-
-Progress = Callable[[float, float | None, str], None]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def preflight(
     use_cache: bool,
     probe_torch: bool,
     say: Callable[[str], None],
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
     python: str = sys.executable,
 ) -> Preflight:
     """Call this on every node of `team` at once, before a job. Raises TeamError if a node is lost.
@@ -90,7 +90,7 @@ def check_layout(
     min_busbw: float | None,
     probe_torch: bool,
     say: Callable[[str], None],
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> Report:
     if backend not in (None, "nccl", "gloo", "rankup"):
         raise UsageError(f"the backend must be nccl, gloo or rankup, not {backend!r}")
@@ -111,11 +111,11 @@ def default_ranks() -> int:
 
 def _print_note(text: str) -> None:
     """A wait for a missing node must not be silent. The text may come from another machine."""
-    print("rankup:", "".join(char if char.isprintable() else " " for char in text), file=sys.stderr)
+    print("rankup:", inert(text), file=sys.stderr)
 
 
 def _take_part(
-    team: Team, options: Options, say: Callable[[str], None], progress: Progress | None
+    team: Team, options: Options, say: Callable[[str], None], progress: OnProgress | None
 ) -> Preflight:
     agent = Agent(team, options, say)
     try:
@@ -136,7 +136,7 @@ def _take_part(
     return Preflight(verdict.report, env, limits, backend, verdict.replaces, verdict.one_port)
 
 
-def _lead(team: Team, agent: Agent, options: Options, progress: Progress | None) -> Verdict:
+def _lead(team: Team, agent: Agent, options: Options, progress: OnProgress | None) -> Verdict:
     # Only node 0 needs these, and a job is waiting.
     from rankup.preflight import remedies
     from rankup.preflight.inquiry import Inquiry

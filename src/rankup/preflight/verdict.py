@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rankup.phrases import bandwidth
 from rankup.preflight import candidates, inventory, remedies
 from rankup.preflight.agent import Options
 from rankup.preflight.candidates import Repair
@@ -87,7 +88,7 @@ class Judgement:
         """--min-busbw is about the job's main backend, not a Gloo group beside it."""
         least, measured = self._options.min_busbw, result.measurement
         if least and measured and measured.busbw < least and result is self._results[0]:
-            return f"The all-reduce reaches {measured.busbw:.3g} GB/s, below --min-busbw {least:g}."
+            return f"The all-reduce reaches {bandwidth(measured.busbw)}, below --min-busbw {least:g}."
         return ""
 
     def _with_remedies(

@@ -1,8 +1,8 @@
 """A report as people see it: terminal text, JSON, Markdown and HTML.
 
 Every format is a pure function of a `Report`, and `redact` is a function from one report to another, so
-the formats cannot disagree about what was found or what is hidden. `wording` holds the phrases that they
-share. Any field may hold a stranger's log text: `wording.inert` disarms control characters for all
+the formats cannot disagree about what was found or what is hidden. `wording` holds the words that they
+share. Any field may hold a stranger's log text: `phrases.inert` disarms control characters for all
 formats, and each format escapes its own markup.
 
 The terminal path runs at the end of every command, so it imports only the standard library. Jinja2 is

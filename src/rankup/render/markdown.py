@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from rankup import __version__
+from rankup.phrases import clip, count, inert, inert_lines, name_numbers, name_some
 from rankup.render import tables, wording
-from rankup.render.wording import clip, count, inert, inert_lines, name_some
-from rankup.report import Evidence, Finding, Report, name_numbers
+from rankup.report import Evidence, Finding, Report
 
 LONGEST = 65_536  # GitHub refuses a longer issue or comment.
 

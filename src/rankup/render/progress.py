@@ -8,10 +8,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Protocol, TextIO
+from typing import TextIO
 
+from rankup.phrases import inert
+from rankup.progress import OnProgress
 from rankup.render.sheet import terminal_width, write
-from rankup.render.wording import inert
 
 _QUIET_START = 0.25  # Work that ends sooner shows nothing.
 _FRAME = 0.1
@@ -19,12 +20,8 @@ _BAR = 20
 _ERASE = "\r\x1b[K"
 
 
-class Update(Protocol):
-    def __call__(self, done: float, total: float | None, text: str = "") -> None: ...
-
-
 @contextlib.contextmanager
-def progress(title: str) -> Iterator[Update]:
+def progress(title: str) -> Iterator[OnProgress]:
     """Give a function that notes how far the work is. It is cheap, and any thread may call it."""
     line = _LiveLine(title, sys.stderr)
     if terminal_width(sys.stderr) is None:

@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Literal, TextIO
 
-from rankup.render.wording import inert, inert_lines
+from rankup.phrases import inert, inert_lines
 
 Style = Literal["", "bold", "dim", "red", "yellow", "green", "cyan"]
 Span = tuple[str, Style]

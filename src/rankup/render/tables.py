@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rankup.render.wording import bandwidth, byte_size, name_some
+from rankup.phrases import bandwidth, byte_size, name_some
 from rankup.report import Check, Measurement, Outcome, Rank, Report, Route
 
 SEVERITY: dict[Outcome, int] = {"ok": 0, "not checked": 1, "warning": 2, "failed": 3}

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TextIO
 
+from rankup.phrases import bandwidth, clip, count, inert, inert_lines, name_numbers, name_some
 from rankup.render import tables, wording
 from rankup.render.sheet import Sheet, Style, terminal_width, wants_colour, write
-from rankup.render.wording import RUN_FOLDER, clip, count, inert, inert_lines
-from rankup.report import Check, Evidence, Finding, Remedy, Report, name_numbers
-
-__all__ = ["VERDICT_LINES", "format_report", "inert", "print_report"]
+from rankup.render.wording import RUN_FOLDER
+from rankup.report import Check, Evidence, Finding, Remedy, Report
 
 VERDICT_LINES = 25
 
@@ -222,7 +221,7 @@ def _other_findings(sheet: Sheet, report: Report, detail: _Detail) -> None:
         if report.command != "run" and finding.remedies:
             _remedy(sheet, wording.best_first(finding.remedies)[0], detail, indent=4)
     if hidden := others[detail.others :]:
-        sheet.line((f"and {len(hidden)} more: {wording.name_some(f.cause for _, f in hidden)}", "dim"))
+        sheet.line((f"and {len(hidden)} more: {name_some(f.cause for _, f in hidden)}", "dim"))
 
 
 def _noise(sheet: Sheet, report: Report, detail: _Detail) -> None:
@@ -251,7 +250,7 @@ def _checks(sheet: Sheet, report: Report) -> None:
             checks if len(checks) <= _MOST_VARIANTS else checks[: 1 if outcome == "ok" else _MOST_VARIANTS]
         )
         details = [
-            f"{wording.name_some(check.hosts, 3)}: {check.detail}".removesuffix(": ")
+            f"{name_some(check.hosts, 3)}: {check.detail}".removesuffix(": ")
             if check.hosts and set(check.hosts) != everyone
             else check.detail
             for check in shown
@@ -283,7 +282,7 @@ def _bandwidth(sheet: Sheet, report: Report) -> None:
     sheet.gap()
     for sweep in tables.sweeps(report.measurements):
         for backend, points in sweep.series.items():
-            if not any(f" {wording.bandwidth(point.busbw)}" in quoted for point in points.values()):
+            if not any(f" {bandwidth(point.busbw)}" in quoted for point in points.values()):
                 peak = f"{sweep.peak(backend)} ({sweep.collective} on {backend})"
                 sheet.line(("Bus bandwidth: ", "bold"), peak)
 

@@ -1,12 +1,12 @@
-"""The phrases that every format shares, and the rule that keeps a log's text harmless."""
+"""How every format words and orders the parts of a report."""
 
 from __future__ import annotations
 
 import shlex
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from rankup.report import Evidence, Finding, Remedy, Report, Stack, name_numbers
+from rankup.phrases import clip, count, inert, inert_lines, name_numbers, name_some
+from rankup.report import Evidence, Finding, Remedy, Report, Stack
 
 RUN_FOLDER = "run folder"
 
@@ -18,55 +18,6 @@ _ALL_CLEAR = {
     "explain": "no failure found",
     "bench": "the benchmark finished",
 }
-
-
-def inert(text: str) -> str:
-    """Return `text` as one line that cannot move the cursor, change colours or reorder its neighbours.
-
-    Control, bidirectional and invisible characters are spelt out, as in `\\x1b`. So are line breaks.
-    """
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else _spell(char) for char in text.expandtabs(4))
-
-
-def _spell(char: str) -> str:
-    return " " if unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
-
-
-def inert_lines(text: str) -> list[str]:
-    """The lines of a field that may have several, such as a traceback."""
-    text = text.replace("\r\n", "\n").strip("\n")
-    return [inert(line) for line in text.split("\n")] if text else []
-
-
-def clip(text: str, most: int) -> str:
-    """Shorten from the middle: a log line starts with who spoke, and ends with what went wrong."""
-    if len(text) <= most:
-        return text
-    head = (most - 5) // 2
-    return f"{text[:head]} ... {text[head + 5 - most :]}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def name_some(names: Iterable[str], most: int = 4) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
-
-
-def byte_size(size: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >= 1 << shift:
-            return f"{size / (1 << shift):.4g} {unit}"
-    return f"{size} B"
-
-
-def bandwidth(gigabytes_per_second: float) -> str:
-    digits = ",.0f" if gigabytes_per_second >= 100 else ".3g"
-    return f"{gigabytes_per_second:{digits}} GB/s"
 
 
 def headline(report: Report) -> str:

@@ -11,7 +11,8 @@ from rankup import diagnosis
 from rankup.causes import Facts, advise
 from rankup.diagnosis.snapshot import Snapshot
 from rankup.diagnosis.stall import find_mismatch, find_stall
-from rankup.report import Evidence, Finding, name_numbers
+from rankup.phrases import name_numbers
+from rankup.report import Evidence, Finding
 from rankup.run.messages import Casualty
 
 # A rank that reports one of these was waiting for another, which is the one to look for.

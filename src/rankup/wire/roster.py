@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rankup.causes import Facts, advise
-from rankup.report import Evidence, Finding, name_numbers
+from rankup.phrases import name_numbers
+from rankup.report import Evidence, Finding
 from rankup.wire.channel import Channel
 from rankup.wire.handshake import Hello
 from rankup.wire.layout import Layout, Node

@@ -21,7 +21,7 @@ from rankup.backend.errors import GroupError, PeerLostError, PeerTimeoutError
 from rankup.backend.settings import Settings
 from rankup.backend.transport.exchange import Receive, Send, exchange
 from rankup.backend.transport.link import Link, LinkClosed
-from rankup.report import name_numbers
+from rankup.phrases import name_numbers
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store

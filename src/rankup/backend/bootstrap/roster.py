@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from rankup import records
 from rankup.backend.errors import GroupError, MismatchError, PeerTimeoutError, rebuild
-from rankup.report import name_numbers
+from rankup.phrases import name_numbers
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store

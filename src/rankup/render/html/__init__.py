@@ -12,10 +12,11 @@ import re
 import jinja2
 from markupsafe import Markup
 
-from rankup import __version__, causes
+from rankup import __version__, causes, phrases
+from rankup.phrases import inert_lines
 from rankup.render import tables, wording
 from rankup.render.html import charts, matrix, roster, topology
-from rankup.report import Report, name_numbers
+from rankup.report import Report
 
 
 def format_html(report: Report) -> str:
@@ -32,11 +33,11 @@ def format_html(report: Report) -> str:
         catalogue={cause.id: cause for cause in causes.every()},
         charts=charts,
         matrix=matrix,
+        phrases=phrases,
         roster=roster,
         tables=tables,
         topology=topology,
         wording=wording,
-        name_numbers=name_numbers,
     )
     return templates.get_template("page.html").render(report=report, version=__version__) + "\n"
 
@@ -45,13 +46,13 @@ def _finalize(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.1f}".removesuffix(".0")
     if isinstance(value, str) and not isinstance(value, Markup):
-        return "\n".join(wording.inert_lines(value))
+        return "\n".join(inert_lines(value))
     return value
 
 
 def _prose(text: str) -> Markup:
     """A sentence, with what it quotes in backticks set as code."""
-    parts = re.split(r"`([^`\n]+)`", "\n".join(wording.inert_lines(text)))
+    parts = re.split(r"`([^`\n]+)`", "\n".join(inert_lines(text)))
     return Markup().join(
         Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(parts)
     )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from rankup.render import tables, wording
+from rankup.phrases import byte_size
+from rankup.render import tables
 
 WIDTH = 400
 HEIGHT = 210
@@ -65,13 +66,11 @@ def _chart(
 
     return Chart(
         title,
-        x_ticks=[(x, wording.byte_size(size)) for size, x in x_of.items()][
-            :: -math.ceil(len(x_of) / _MOST_TICKS)
-        ],
+        x_ticks=[(x, byte_size(size)) for size, x in x_of.items()][:: -math.ceil(len(x_of) / _MOST_TICKS)],
         y_ticks=[(y_of(tick), spell(tick)) for tick in ticks],
         curves={
             backend: [
-                Point(x_of[size], y_of(value), f"{backend}, {wording.byte_size(size)}: {spell(value)}")
+                Point(x_of[size], y_of(value), f"{backend}, {byte_size(size)}: {spell(value)}")
                 for size, value in points.items()
             ]
             for backend, points in series.items()

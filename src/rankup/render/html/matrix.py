@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from rankup.render import tables, wording
+from rankup.phrases import clip, inert
+from rankup.render import tables
 from rankup.report import Report, Route
 
 _SIDE = 400
@@ -86,5 +87,5 @@ def _labels(wanted: list[str], index: dict[str, int], cell: float) -> list[tuple
     for host in wanted:
         middle = (index[host] + 0.5) * cell
         if all(abs(middle - taken) > _LINE - 1 for taken, _ in labels):
-            labels.append((middle, wording.clip(wording.inert(host), _LONGEST_NAME)))
+            labels.append((middle, clip(inert(host), _LONGEST_NAME)))
     return labels

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from rankup.phrases import clip, count, inert
 from rankup.render import wording
 from rankup.report import Link, Report
 
@@ -82,7 +83,7 @@ def draw(report: Report) -> Picture | None:
     right = boxes[-1].x + boxes[-1].width
     rest = None
     if len(shown) < len(host_of):
-        label = wording.count(len(host_of) - len(shown), "more rank")
+        label = count(len(host_of) - len(shown), "more rank")
         rest = Box(right + _GAP, len(label) * _LETTER + 2 * _PADDING, label, label, False)
         right = rest.x + rest.width
     arcs = _connect(report, host_of, {dot.rank: dot.x for dot in dots}, rest)
@@ -131,7 +132,7 @@ def _place(report: Report, host_of: dict[int, str], shown: set[int]) -> tuple[li
     pitch = _PITCH if len(shown) > MOST_RANKS // 2 else _WIDE_PITCH
     boxes, dots, x = [], [], 0.0
     for host, ranks in members.items():
-        label = wording.clip(wording.inert(host), _LONGEST_NAME) or "unknown host"
+        label = clip(inert(host), _LONGEST_NAME) or "unknown host"
         width = max(len(ranks) * pitch, len(label) * _LETTER) + 2 * _PADDING
         first = x + (width - (len(ranks) - 1) * pitch) / 2
         dots += [Dot(first + index * pitch, rank, rank in blamed_ranks) for index, rank in enumerate(ranks)]

@@ -89,7 +89,7 @@ def lay_out(host, layout):
 
 def library(release):
     path = LIBRARIES / release / "nvidia/nccl/lib/libnccl.so.2"
-    need(path.exists(), f"no libnccl in {path.parent}: docs/checking.md says how to fetch it")
+    need(path.exists(), f"no libnccl in {path.parent}: `make integration` fetches it")
     return path
 
 

@@ -6,7 +6,6 @@ A line keeps the number that it began on.
 from __future__ import annotations
 
 import itertools
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -174,7 +173,7 @@ def _with_hosts_apart(text: str) -> str:
     hosts: dict[str, str] = {}  # by process id, backwards
     for mark in marks:
         word = re.split(r"[^\w.-]", text[max(0, mark.start() - 64) : mark.start()])[-1][::-1]
-        hosts[mark[1]] = os.path.commonprefix([hosts.get(mark[1], word), word])  # noqa: RUF071
+        hosts[mark[1]] = _common_start(hosts.get(mark[1], word), word)
     shortest = min(hosts.values(), key=len)
     pieces, start = [], 0
     for mark in marks:
@@ -184,6 +183,12 @@ def _with_hosts_apart(text: str) -> str:
             pieces.append(text[start:cut])
             start = cut
     return " ".join([*pieces, text[start:]])
+
+
+def _common_start(one: str, other: str) -> str:
+    while not other.startswith(one):
+        one = one[:-1]
+    return one
 
 
 def _has_message(before: str, text: str, following: re.Match[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import unicodedata
 from collections.abc import Iterable
 
@@ -24,6 +25,11 @@ def inert_lines(text: str) -> list[str]:
     """The lines of a field that may have several, such as a traceback."""
     text = text.replace("\r\n", "\n").strip("\n")
     return [inert(line) for line in text.split("\n")] if text else []
+
+
+def print_note(text: str) -> None:
+    """Tell the user what is going on. The text may come from another machine."""
+    print(f"rankup: {inert(text)}", file=sys.stderr, flush=True)
 
 
 def clip(text: str, most: int) -> str:

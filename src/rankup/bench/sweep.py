@@ -13,7 +13,6 @@ from rankup.bench.plan import Plan
 from rankup.bench.ranks import Order, Outcome, run_ranks
 from rankup.causes import advise
 from rankup.errors import UsageError
-from rankup.phrases import name_numbers
 from rankup.progress import OnProgress
 from rankup.report import Finding, Measurement, Report
 from rankup.wire.layout import Layout
@@ -123,7 +122,7 @@ def _wrong_values(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list
     wrong = {outcome.rank: sum(line.wrong for line in outcome.lines) for outcome in outcomes}
     if not (ranks := [rank for rank, count in wrong.items() if count]):
         return []
-    where = name_numbers("rank", ranks)
+    where = phrases.name_numbers("rank", ranks)
     summary = f"{plan.collective} on {backend} gave {sum(wrong.values())} wrong values on {where}."
     return [Finding("data-corruption", "certain", summary, remedies=advise("data-corruption"))]
 

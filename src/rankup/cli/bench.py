@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import re
-import sys
 
 from rankup.bench import Plan, bench
 from rankup.bench.plan import COLLECTIVES, ELEMENT_BYTES, OPERATIONS
@@ -14,7 +13,7 @@ from rankup.errors import UsageError
 from rankup.host import gpus
 from rankup.launch.flags import add_layout_options, seconds, setting
 from rankup.launch.layout import find_layout, speaks_for_all
-from rankup.phrases import inert
+from rankup.phrases import print_note
 from rankup.render.progress import progress
 
 _EXAMPLES = """examples:
@@ -94,7 +93,7 @@ def main(argv: list[str]) -> int:
         layout = dataclasses.replace(layout, nproc=(plan.device == "cuda" and gpus.visible_count()) or 2)
     speaks = speaks_for_all(args, layout)
     with progress(f"Measuring {plan.collective}") as update:
-        report = bench(plan, layout, say=_say if speaks else lambda _: None, progress=update)
+        report = bench(plan, layout, say=print_note if speaks else lambda _: None, progress=update)
     return deliver(report, args, show=speaks)
 
 
@@ -134,7 +133,3 @@ def _size(text: str) -> int:
     if not match:
         raise argparse.ArgumentTypeError(f"must be a size such as 8, 64K, 32M or 1G, not {text!r}")
     return int(float(match[1]) * {None: 1, "K": 2**10, "M": 2**20, "G": 2**30}[match[2]])
-
-
-def _say(text: str) -> None:
-    print(f"rankup: {inert(text)}", file=sys.stderr, flush=True)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from dataclasses import replace
 
 from rankup.cli import reporting
 from rankup.launch import flags
-from rankup.phrases import inert
+from rankup.phrases import print_note
 
 _EXAMPLES = """\
 examples:
@@ -62,11 +61,7 @@ def main(argv: list[str]) -> int:
         # torchrun's default of one rank would test no link at all.
         layout = replace(layout, nproc=session.default_ranks())
     speaks = speaks_for_all(args, layout)
-
-    def say(text: str) -> None:
-        if speaks:
-            print(f"rankup: {inert(text)}", file=sys.stderr, flush=True)
-
+    say = print_note if speaks else lambda _: None
     with progress("Checking") as update:
         report = session.check_layout(layout, args.backend, args.min_busbw, not args.no_torch, say, update)
     return reporting.deliver(report, args, show=speaks)

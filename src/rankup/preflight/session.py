@@ -11,7 +11,7 @@ from rankup import records
 from rankup.errors import UsageError
 from rankup.host import gpus
 from rankup.launch.flags import STATIC_PORT
-from rankup.phrases import inert
+from rankup.phrases import print_note
 from rankup.preflight.agent import Agent, Options
 from rankup.preflight.changes import Changes, RefusedChangeError
 from rankup.preflight.crew import ORDER_TIMEOUT, Crew, NotCheckedError
@@ -81,7 +81,7 @@ def check(
         master_addr=master_addr,
         master_port=(STATIC_PORT if nnodes > 1 else 0) if master_port is None else master_port,
     )
-    return check_layout(layout, backend, min_busbw, probe_torch, _print_note)
+    return check_layout(layout, backend, min_busbw, probe_torch, print_note)
 
 
 def check_layout(
@@ -107,11 +107,6 @@ def check_layout(
 
 def default_ranks() -> int:
     return gpus.visible_count() or 2
-
-
-def _print_note(text: str) -> None:
-    """A wait for a missing node must not be silent. The text may come from another machine."""
-    print("rankup:", inert(text), file=sys.stderr)
 
 
 def _take_part(

@@ -44,7 +44,7 @@ class _LiveLine:
         self._state: tuple[float, float | None, str] = (0, None, "")
         self._started = time.monotonic()
 
-    def update(self, done: float, total: float | None, text: str = "") -> None:
+    def update(self, done: float, total: float | None, text: str) -> None:
         self._state = (done, total, text)
 
     def paint_until(self, finished: threading.Event) -> None:

@@ -13,7 +13,6 @@ import jinja2
 from markupsafe import Markup
 
 from rankup import __version__, causes, phrases
-from rankup.phrases import inert_lines
 from rankup.render import tables, wording
 from rankup.render.html import charts, matrix, roster, topology
 from rankup.report import Report
@@ -46,13 +45,13 @@ def _finalize(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.1f}".removesuffix(".0")
     if isinstance(value, str) and not isinstance(value, Markup):
-        return "\n".join(inert_lines(value))
+        return "\n".join(phrases.inert_lines(value))
     return value
 
 
 def _prose(text: str) -> Markup:
     """A sentence, with what it quotes in backticks set as code."""
-    parts = re.split(r"`([^`\n]+)`", "\n".join(inert_lines(text)))
+    parts = re.split(r"`([^`\n]+)`", "\n".join(phrases.inert_lines(text)))
     return Markup().join(
         Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(parts)
     )

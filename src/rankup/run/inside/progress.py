@@ -13,7 +13,7 @@ from typing import Any
 
 _RECENT, _OLDEST_UNFINISHED, _MOST_FRAMES = 48, 16, 40
 _KEPT = ("process_group", "collective_seq_id", "p2p_seq_id", "is_p2p", "profiling_name", "retired", "state")
-_cache: tuple[str, int, list[dict[str, Any]]] = ("", 0, [])
+_cache: tuple[str, bool, list[dict[str, Any]]] = ("", False, [])
 _dumping: set[int] = set()  # threads
 
 
@@ -37,10 +37,10 @@ def snapshot(thread: int | None, since_ns: int) -> dict[str, Any]:
     global _cache
     # A full dump holds the interpreter for up to 0.1 s, so a slow step must not pay for it again and again.
     # Two are taken, since torch counts a collective a moment before it records it.
-    now, (before, dumps_taken, entries) = f"{since_ns}/{counters()}", _cache
-    if now != before or dumps_taken < 2:
+    now, (before, taken_twice, entries) = f"{since_ns}/{counters()}", _cache
+    if now != before or not taken_twice:
         entries = [entry for dump in _dumps(with_entries=True) for entry in _latest(dump, since_ns)]
-        _cache = now, 2 if now == before else 1, entries
+        _cache = now, now == before, entries
     return {"frames": _stack(thread), "entries": entries, "groups": _subgroups(entries)}
 
 

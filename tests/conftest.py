@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.support.hosts import Network, why_no_namespaces
@@ -42,6 +44,22 @@ def start(tmp_path, tmp_path_factory):
     yield start_process
     for process in processes:
         process.close()
+
+
+@pytest.fixture
+def hold_port(start):
+    """`hold_port(host, port)` starts a process that listens there, and returns it once it does."""
+    program = (
+        "import signal, socket, sys; s = socket.create_server(('', int(sys.argv[1]))); "
+        "print('up', flush=True); signal.pause()"
+    )
+
+    def hold(host, port):
+        holder = start(sys.executable, "-c", program, port, host=host)
+        holder.wait_for("up")
+        return holder
+
+    return hold
 
 
 @pytest.fixture

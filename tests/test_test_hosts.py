@@ -1,13 +1,12 @@
 import sys
 
-LISTEN = "import socket,time; s=socket.create_server(('',7000)); print('up',flush=True); time.sleep(99)"
 DIAL = "import socket; socket.create_connection(('node0',7000),1)"
 
 
-def test_hosts_reach_each_other_by_name_until_a_firewall_stops_them(make_hosts, start):
+def test_hosts_reach_each_other_by_name_until_a_firewall_stops_them(make_hosts, start, hold_port):
     server, client = make_hosts(2)
     assert client.sh("hostname").strip() == "node1"
-    start(sys.executable, "-c", LISTEN, host=server).wait_for("up")
+    hold_port(server, 7000)
     assert start(sys.executable, "-c", DIAL, host=client).wait() == 0
     server.allow_inbound_only(7001)
     assert start(sys.executable, "-c", DIAL, host=client).wait() == 1

@@ -44,8 +44,9 @@ def test_a_frame_too_long_unasked_for_or_unknown_ends_the_link(pair, kind, size)
     assert [(frame.number, bytes(frame.payload)) for frame in frames] == [(7, b"ok")]
 
 
+# The smallest ring is cut in two, so its slots are twice the size asked for.
 @pytest.mark.parametrize(
-    "notice", [shm._NOTICE.pack(shm.LARGEST_SLOT + 1, 0), shm._NOTICE.pack(0, 1), b"odd"]
+    "notice", [shm._NOTICE.pack(2 * shm.SMALLEST_SLOT + 1, 0), shm._NOTICE.pack(0, 1), b"odd"]
 )
 def test_an_impossible_notice_ends_a_shared_memory_link(pair, descriptor, notice):
     ours, theirs = pair

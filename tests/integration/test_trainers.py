@@ -1,15 +1,10 @@
 """Accelerate, Lightning, the Transformers Trainer and DeepSpeed, each started as its users start it."""
 
-import sys
-
 import pytest
 
 from tests.integration.outcomes import JOBS, assert_outcome, every_case, fault, need_package, options
 
 pytestmark = pytest.mark.integration
-LISTEN = (
-    "import socket, time; s = socket.create_server(('', 29500)); print('up', flush=True); time.sleep(999)"
-)
 
 
 @every_case
@@ -27,11 +22,10 @@ def test_accelerate_with_a_config_file_on_two_hosts(make_hosts, runs, tmp_path, 
     assert_outcome(case, runs, *nodes)
 
 
-def test_accelerate_moves_off_a_taken_port(make_hosts, runs, start):
+def test_accelerate_moves_off_a_taken_port(make_hosts, runs, hold_port):
     need_package("accelerate")
     (host,) = make_hosts(1)
-    owner = start(sys.executable, "-c", LISTEN, host=host)
-    owner.wait_for("up")
+    owner = hold_port(host, 29500)
     launch = ("accelerate", "launch", "--multi_gpu", "--num_processes=2", JOBS / "with_accelerate.py")
     node = runs.node("--no-check", "--", *launch, host=host)
     assert node.wait() == 0, node.output

@@ -22,9 +22,9 @@ def test_every_flag_of_the_installed_torchrun_is_accepted_and_passed_on():
     from torch.distributed.run import get_args_parser
 
     theirs = get_args_parser()
-    about_torchrun_itself = ("help", "print_completion")
+    about_torchrun_itself = {"-h", "--help", "--print-completion", "--print_completion"}
     for action in theirs._actions:
-        for flag in action.option_strings * (action.dest not in about_torchrun_itself):
+        for flag in set(action.option_strings) - about_torchrun_itself:
             words = [flag] if action.nargs == 0 else [flag, next(iter(action.choices or "1"))]
             passed = flags.torchrun_arguments(parser().parse_args(words))
             assert theirs.parse_args([*passed, "a.py"]) == theirs.parse_args([*words, "a.py"])

@@ -1,7 +1,6 @@
 """What a job sees under `rankup run` is what it sees under torchrun."""
 
 import json
-import sys
 import textwrap
 
 import pytest
@@ -59,10 +58,9 @@ def test_the_users_sitecustomize_still_runs(runs, tmp_path):
     assert (node.wait(), node.stdout) == (0, "True\n")
 
 
-def test_a_job_on_one_node_keeps_off_a_taken_default_port(make_hosts, runs, start):
+def test_a_job_on_one_node_keeps_off_a_taken_default_port(make_hosts, runs, hold_port):
     (host,) = make_hosts(1)
-    listen = "import socket; s = socket.create_server(('', 29500)); print('up', flush=True); s.accept()"
-    start(sys.executable, "-c", listen, host=host).wait_for("up")
+    hold_port(host, 29500)
     node = runs.node("--no-check", "--nproc-per-node=2", FAULTY_JOB, "none", host=host)
     assert node.wait() == 0, node.output
 

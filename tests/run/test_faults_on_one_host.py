@@ -100,7 +100,6 @@ def test_the_run_folder_is_private_and_has_the_logs_and_no_secret(runs, start):
 @pytest.mark.parametrize("fault", ["raise", pytest.param("barrier", marks=needs_gloo_recorder)])
 def test_a_restart_shows_the_failure_and_trains_on(runs, fault):
     words = ("--standalone", "--max-restarts=1", "--stall-after=2", FAULTY_JOB, fault)
-    # Without this torch keeps the first attempt's addresses in its store, and dials them.
     node = runs.node(*TWO_RANKS, *words)
     assert node.wait() == 0, node.output
     assert node.stderr.count("restarting after a failure") == 1

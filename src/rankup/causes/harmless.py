@@ -123,6 +123,7 @@ HARMLESS = (
             "Failed to execute operation Close",
             "destroy_process_group() was not called",
             "process group has NOT been destroyed",
+            "was not finalized before destruction",
         ),
         weight=Weight.HARMLESS,
         example="gpu1:20:20 [0] NCCL INFO comm 0x55d1 rank 0 nranks 2 cudaDev 0 busId 1000 - Abort COMPLETE",
@@ -139,12 +140,13 @@ HARMLESS = (
     ),
     Rule(
         "barrier-device",
-        "PyTorch guessed this rank's GPU for a barrier. It matters only if the guess is wrong.",
+        "PyTorch guessed this rank's GPU. It matters only if the guess is wrong.",
         phrases=(
             "to perform barrier as devices used",
             "as device used by this process is currently unknown",
             "Guessing device ID based on global rank",
             "using best-guess GPU",
+            "User did not provide device ID; using device",
         ),
         weight=Weight.HARMLESS,
         example="[W ProcessGroupNCCL.cpp:4115] [PG ID 0 Rank 0] using GPU 0 to perform barrier as devices "

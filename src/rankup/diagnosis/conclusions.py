@@ -146,7 +146,9 @@ def _facts(best: Sighting, quotes: list[Quote]) -> Facts:
         name: found[1] if (found := _first(pattern, quotes)) else "" for name, pattern in _DETAILS.items()
     }
     size = _first(r"(?:to|size) (\d{4,15})(?: bytes|\))", quotes)
-    timeout = _first(r"(?:Timeout\(ms\)=|waiting )(\d{1,9})\d{3}(?:\b|ms)", quotes)
+    timeout = _first(
+        r"(?:Timeout\(ms\)=|waiting |\] Operation timed out after )(\d{1,9})\d{3}(?:\b|ms)", quotes
+    )
     world = _first(r"(?:world_size=|\d/(?=\d+ clients))(\d{1,7})", quotes)
     return Facts(
         variant=best.rule.variant,

@@ -73,7 +73,8 @@ _BENCHMARK_RANK = re.compile(
 )
 # As programs print them. Prose and source code about a job have the same words.
 _OF_A_JOB = re.compile(
-    r"CCL version \d|^\[Gloo\]|\[c10d\]|torch.distributed.\S{1,60}(?:\.py:\d+\]|: \[|:\w)"
+    r"CCL version \d|^\[Gloo\]|\[c10d\]|\[TC\]\[rank="
+    r"|torch.distributed.\S{1,60}(?:\.py:\d+\]|: \[|:\w)"
     r"|\[(?:launch|comm)\.py:|^rankup INFO|^\W{0,3}(?i:world.size|rank)\W{0,2}\d|\d(?:it/s|s/it)[],]"
 )
 

@@ -27,6 +27,22 @@ _RULES = (
         "TIMEOUT(ms): 600000",
     ),
     Rule(
+        "nccl2-watchdog",
+        "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
+        phrases=(
+            "] Operation timed out after",
+            "timeout watchdog detected operation timeout",
+            "timeout - collective operation timed out",
+            "Work timed out during finalize",
+        ),
+        pattern=r"\[TC\]|due to timeout|during finalize",
+        weight=Weight.SYMPTOM,
+        variant="nccl2",
+        example="[rank2]:[E301 10:00:00.244730460 WorkNCCL.cpp:379] [TC][rank=2][name=0] Operation timed "
+        "out after 600012 ms",
+        near_miss="[upload] Operation timed out after 30001 milliseconds with 0 bytes received",
+    ),
+    Rule(
         "gloo-timeout",
         "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
         phrases=(
@@ -95,11 +111,18 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "nccl2":
+        yield confirm(
+            "This PyTorch does not log which collective it was, but each rank that timed out has dumped its "
+            "Flight Recorder (TORCH_FR_DUMP_TEMP_FILE moves the files). Gather them from every node.",
+            command="rankup explain ~/.cache/torch/comm_lib_trace_rank_*",
+        )
     yield confirm(
         "Those who report a timeout are the ones that waited. Rerun under rankup to see who did not come.",
         command="rankup run -- <the job's command>",
     )
-    if facts.backend in ("", "nccl"):
+    if facts.backend in ("", "nccl") and facts.variant != "nccl2":
+        # Every release reads these names. The newest prefer TORCH_FR_*, and dump without being asked.
         yield confirm(
             "Or have PyTorch dump its Flight Recorder, and give the dumps to 'rankup explain'.",
             TORCH_NCCL_TRACE_BUFFER_SIZE="2000",

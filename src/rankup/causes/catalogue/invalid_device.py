@@ -83,6 +83,15 @@ _RULES = (
         example="RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.",
         near_miss="CUDA driver initialization took 0.4 s",
     ),
+    Rule(
+        "bound-elsewhere",
+        "The process group is bound to one GPU, and was given a tensor on another.",
+        phrases=("but an operation was issued on", "but found tensor on", "but this process group is bound"),
+        pattern=r"bound to|Expected tensor on cuda:\d+ but found tensor on cuda",
+        variant="bound",
+        example="RuntimeError: Expected tensor on cuda:1 but found tensor on cuda:0",
+        near_miss="RuntimeError: Expected all_gather output tensor on CUDA but found tensor on cpu",
+    ),
 )
 
 
@@ -91,6 +100,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix(
             "End the process that holds the GPU, or leave exclusive mode.",
             command="sudo nvidia-smi -c DEFAULT",
+        )
+    elif facts.variant == "bound":
+        yield fix(
+            "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before init_process_group, or pass it "
+            "device_id, and keep the tensors of its collectives on that GPU."
         )
     else:
         request = {

@@ -19,6 +19,7 @@ _RULES = (
             "KeyError: 'OMPI_",
             "KeyError: 'NODE_RANK'",
             "Error initializing torch.distributed using",
+            "Unable to determine rank and size from environment",
         ),
         example="ValueError: Error initializing torch.distributed using env:// rendezvous: environment "
         "variable WORLD_SIZE expected, but not set",

@@ -88,6 +88,15 @@ _RULES = (
         "major versions.",
         near_miss="Extensions compiled with different CUDA minor versions are compatible",
     ),
+    Rule(
+        "nccl-too-old",
+        "The job uses a feature that the NCCL which loaded is too old for.",
+        phrases=("requires NCCL 2.", "require NCCL 2."),
+        pattern="Error: ",
+        example="RuntimeError: Per-collective NCCL configuration requires NCCL 2.31 or later at runtime, got "
+        "23007",
+        near_miss="UserWarning: symmetric memory requires NCCL 2.27, and is off",
+    ),
 )
 
 

@@ -68,6 +68,16 @@ _RULES = (
         "via c10d key-value store by key '0', but store->get('0') got error: Broken pipe",
     ),
     Rule(
+        "nccl2-init-timeout",
+        "NCCL's set-up timed out: a rank never began it, or the ranks cannot reach each other.",
+        phrases=("NCCL communicator timed out after", "NCCL split failed timed out after"),
+        weight=Weight.SYMPTOM,
+        confidence="possible",
+        example="torch.distributed.DistBackendError: Failed to initialize NCCL communicator timed out after "
+        "600000 ms",
+        near_miss="RuntimeError: Failed to initialize NCCL communicator: unhandled system error",
+    ),
+    Rule(
         "ranks-disagree",
         "The ranks disagree about the size of the job, or two have the same number.",
         phrases=("mismatch in rank count", "has already checked in", "mismatch in info from procs"),

@@ -178,7 +178,11 @@ class Job:
             status="failed" if failed else "repaired" if repairs else "ok",
             findings=failures + repairs if failed else repairs,
             warnings=outcome.warnings + checked.warnings + (() if failed else failures),
-            facts={**checked.facts, **({"run folder": str(self._folder.path)} if self._folder.path else {})},
+            facts={
+                **checked.facts,
+                **outcome.facts,
+                **({"run folder": str(self._folder.path)} if self._folder.path else {}),
+            },
             hosts=checked.hosts or outcome.hosts,
             ranks=outcome.ranks,
             stacks=outcome.stacks,

@@ -75,6 +75,8 @@ class Judge:
         elif kind == messages.RESTARTED and not self._doomed_at:
             self._show_failure("restarting after a failure")
             self._casualties, self._known_cause = [], None
+        elif kind == messages.BLIND_SPOT:
+            self._on_blind_spot(records.decode(str, body))
         elif kind == messages.ENDED:
             self._surveyor.ended.add(sender)
         elif kind == LEFT:
@@ -107,6 +109,13 @@ class Judge:
         node_ends = casualty.rank is None and sender in (0, self._team.index)
         if casualty.fatal and (node_ends or not self._elastic):
             self._doomed_at = self._doomed_at or now
+
+    def _on_blind_spot(self, text: str) -> None:
+        known = self._surveyor.blind_spots
+        if text not in known and len(known) < _MOST_WARNINGS:
+            known.append(text)
+            if self._team.leads:
+                self._send(messages.NOTE, text)
 
     def _on_left(self, node: int, now: float) -> None:
         self._surveyor.left.add(node)
@@ -219,13 +228,14 @@ class Judge:
 
     def _conclude(self, finding: Finding | None, status: int, passed_on: int = signal.SIGTERM) -> None:
         self._concluded = True
-        snapshots = self._surveyor.picture.snapshots
+        snapshots, blind_spots = self._surveyor.picture.snapshots, self._surveyor.blind_spots
         same = (finding.cause, finding.ranks) if finding else None
         report = Report(
             "run",
             "failed" if finding else "ok",
             findings=(finding,) if finding else (),
             warnings=tuple(each for each in self._warnings if (each.cause, each.ranks) != same),
+            facts={"blind spots": " ".join(blind_spots)} if blind_spots else {},
             hosts=tuple(map(Host, dict.fromkeys(node.hostname for node in self._team.nodes))),
             ranks=tuple(snapshot.progress() for snapshot in snapshots),
             stacks=group_stacks(snapshots) if finding else (),

@@ -11,6 +11,7 @@ from rankup.report import Report
 
 # To the leader.
 PULSE, CASUALTY, SIGHTING, ENDED, RESTARTED = "pulse", "casualty", "sighting", "ended", "restarted"
+BLIND_SPOT = "blind spot"
 # From the leader.
 START, SURVEY, NOTE, RECYCLE, VERDICT = "start", "survey", "note", "recycle", "verdict"
 FROM_LEADER = {START, SURVEY, NOTE, RECYCLE, VERDICT}

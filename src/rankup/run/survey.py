@@ -33,6 +33,7 @@ class Surveyor:
         # The nodes whose connection has closed, and those whose command has ended.
         self.left: set[int] = set()
         self.ended: set[int] = set()
+        self.blind_spots: list[str] = []
         self._team, self._link_is_down = team, link_is_down
         self._number = 0
         self._answers: dict[int, tuple[Snapshot, ...]] | None = None

@@ -41,6 +41,7 @@ class Watch:
         self._processes: dict[int, WatchedRank] = {}
         self._ranks: dict[int, WatchedRank] = {}
         self._collectives_moved = self._code_moved = self._had_casualty = self._given_up = False
+        self._blind_spots: dict[str, str] = {}
         self._output_seen = 0
         self._oom_kills = _oom_kills()
         self._lock = threading.Lock()
@@ -61,6 +62,10 @@ class Watch:
     def ranks(self) -> list[WatchedRank]:
         with self._lock:
             return [self._ranks[rank] for rank in sorted(self._ranks)]
+
+    def blind_spots(self) -> dict[str, str]:
+        """What this node's processes have said that rankup cannot see or do, by key."""
+        return dict(self._blind_spots)
 
     def living(self) -> list[WatchedRank]:
         return [rank for rank in self.ranks() if not rank.ended]
@@ -179,7 +184,9 @@ class Watch:
         """Returns whether the verdict takes the place of the caller's traceback."""
         if self._given_up:
             return False
-        if message["kind"] == "raised":
+        if message["kind"] == "blind spot":
+            self._on_blind_spot(message["key"], message["text"])
+        elif message["kind"] == "raised":
             return self._on_raised(self._processes[pid], message)
         if message["kind"] == "goodbye":
             rank = self._processes[pid]
@@ -193,6 +200,11 @@ class Watch:
             self._folder.log("command").write(message["traceback"].encode(errors="replace"))
             return True
         return False
+
+    def _on_blind_spot(self, key: str, text: str) -> None:
+        if key not in self._blind_spots:
+            self._blind_spots[key] = text
+            self._tell(messages.BLIND_SPOT, text)
 
     def _on_raised(self, rank: WatchedRank, message: dict[str, Any]) -> bool:
         if not self._surely_a_rank(rank):

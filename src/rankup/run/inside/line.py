@@ -55,3 +55,11 @@ def ask(message: dict[str, Any]) -> dict[str, Any]:
             return receive(connection)[0]
     except (OSError, EOFError, ValueError):
         return {}
+
+
+def report_blind_spot(key: str, text: str) -> None:
+    """Say what rankup cannot see or do in this job, as a sentence with no rank or pid in it.
+
+    The user is told once for each `key`, and a hang is then named with less confidence.
+    """
+    ask({"kind": "blind spot", "key": key, "text": text})

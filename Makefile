@@ -49,3 +49,5 @@ $(VENV)/.integration: pyproject.toml $(VENV)/.dev
 	$(PIP) --no-deps --upgrade --target .cache/nccl/old nvidia-nccl-cu12==2.18.1
 	$(PIP) --no-deps --upgrade --target .cache/nccl/new nvidia-nccl-cu12==2.32.7
 	touch $@
+
+include tests/gpu/simulator/simulator.mk

@@ -10,6 +10,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 
@@ -25,11 +26,11 @@ def why_no_namespaces():
 
 
 class Namespaces:
-    def __init__(self):
+    python = sys.executable
+
+    def __init__(self, unshare=("unshare", "--net", "--mount", "--uts")):
         self._holder = subprocess.Popen(
-            ["unshare", "--net", "--mount", "--uts", "sh", "-c", "echo; exec cat"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            [*unshare, "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         assert self._holder.stdout.readline(), "unshare failed"
         self.pid = self._holder.pid
@@ -68,6 +69,17 @@ class Host(Namespaces):
     def __init__(self, name, address, hosts_file):
         super().__init__()
         self.name, self.address, self.hosts_file = name, address, hosts_file
+        self._containers = []
+
+    def container(self):
+        """A container on the host's network, as a Kubernetes pod with `hostNetwork` is."""
+        self._containers.append(Container(self))
+        return self._containers[-1]
+
+    def close(self):
+        for container in self._containers:
+            container.close()
+        super().close()
 
     def allow_inbound_only(self, *ports):
         """Drop every new inbound connection but those to `ports`, as a cloud firewall does."""
@@ -84,6 +96,15 @@ class Host(Namespaces):
         """Make `name` resolve to `address` on this host alone."""
         kept = [line for line in self.hosts_file.read_text().splitlines() if name not in line.split()]
         self.hosts_file.write_text("\n".join([*kept, f"{address} {name}", ""]))
+
+
+class Container(Namespaces):
+    """It has its host's name and interfaces, and mounts of its own."""
+
+    def __init__(self, host):
+        super().__init__(host.command("unshare", "--mount"))
+        self.name, self.address = host.name, host.address
+        self.sh("mount -t tmpfs shm /dev/shm")
 
 
 class Network:

@@ -15,6 +15,11 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 PATIENCE = 180
 
 
+def rankup_on(host):
+    """The command, under the Python of `host` if there is one."""
+    return (host.python, "-m", "rankup") if host else RANKUP
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.support.processes import RANKUP
+from tests.support.processes import rankup_on
 
 FAULTY_JOB = Path(__file__).with_name("faulty_job.py")
 
@@ -17,7 +17,9 @@ class Runs:
     def node(self, *words, under=(), **options):
         """`under` is a command that starts rankup, such as srun."""
         path = self._folder / f"report{len(self._reports)}.json"
-        process = self._start(*under, *RANKUP, "run", f"--report={path}", *words, **options)
+        process = self._start(
+            *under, *rankup_on(options.get("host")), "run", f"--report={path}", *words, **options
+        )
         self._reports[process] = path
         return process
 

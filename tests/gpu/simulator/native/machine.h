@@ -1,0 +1,46 @@
+// The machine that a test has described, read from the directory in $SIMULATED_MACHINE.
+#pragma once
+
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace sim {
+
+// A GPU's number counts through the whole machine. NVML and CUDA each number only those that they show.
+struct Gpu {
+  std::string bus_id, uuid;
+  int pci_switch;
+  bool hidden;        // from this container
+  bool drives_display;
+};
+
+// What a link does to P2P writes.
+enum class Writes { arrive, vanish, get_corrupted };
+
+struct Machine {
+  std::vector<Gpu> gpus;
+  std::set<std::pair<int, int>> nvlinks;
+  std::vector<std::vector<Writes>> writes;  // by source and target
+  size_t peer_limit = -1;
+  bool fatal_nvml_lookup = false;
+  std::vector<int> in_nvml, in_cuda;  // GPU numbers by index
+  const volatile char* stopped;       // a byte for each GPU, which the test may set at any time
+
+  bool has_nvlink(int one, int other) const { return nvlinks.count({one, other}); }
+  // The index in `shown` of the GPU at a PCI address, or -1.
+  int find(const std::vector<int>& shown, const char* bus_id) const;
+};
+
+const Machine& machine();
+
+// Fills `in_cuda` from CUDA_VISIBLE_DEVICES.
+void choose_cuda_devices();
+
+// Returns once the GPU runs.
+void await_gpu(int gpu);
+
+int failed_nvml_lookups();
+
+}  // namespace sim

@@ -1,0 +1,131 @@
+// NVML, as far as NCCL, torch and rankup ask it. A handle is a GPU's number plus one.
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cstdio>
+
+#include "machine.h"
+
+using sim::machine;
+
+namespace {
+
+enum Result { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+constexpr int ONE_SWITCH = 10, SEVERAL_SWITCHES = 20;  // nvmlGpuTopologyLevel_t
+constexpr int P2P_OVER_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5;
+constexpr unsigned LANES_PER_BRIDGE = 4;
+
+struct PciInfo {
+  char short_bus_id[16];
+  unsigned domain, bus, device, device_id, subsystem_id;
+  char bus_id[32];
+};
+
+struct ProcessInfo {
+  unsigned pid;
+  unsigned long long memory;
+  unsigned gpu_instance, compute_instance;
+};
+
+std::atomic<int> failed_lookups;
+
+const sim::Gpu& gpu(long handle) { return machine().gpus[handle - 1]; }
+
+Result write(char* target, unsigned size, const std::string& text) { return snprintf(target, size, "%s", text.c_str()), OK; }
+
+Result describe(long handle, PciInfo* info) {
+  *info = {};
+  write(info->short_bus_id, sizeof info->short_bus_id, gpu(handle).bus_id);
+  sscanf(info->short_bus_id, "%x:%x:%x", &info->domain, &info->bus, &info->device);
+  snprintf(info->bus_id, sizeof info->bus_id, "%08X:%02X:%02X.0", info->domain, info->bus, info->device);
+  return OK;
+}
+
+// The handle of the GPU at the far end of one lane of NVLink, or 0.
+long far_end(long handle, unsigned lane) {
+  unsigned bridge = 0;
+  for (auto [one, other] : machine().nvlinks)
+    if (one == handle - 1 && bridge++ == lane / LANES_PER_BRIDGE) return other + 1;
+  return 0;
+}
+
+}  // namespace
+
+int sim::failed_nvml_lookups() { return failed_lookups; }
+
+extern "C" {
+
+Result nvmlInit() { return OK; }
+Result nvmlInit_v2() { return OK; }
+Result nvmlInitWithFlags(unsigned) { return OK; }
+Result nvmlShutdown() { return OK; }
+
+const char* nvmlErrorString(Result result) {
+  return result == NOT_FOUND ? "Not Found" : result == NOT_SUPPORTED ? "Not Supported" : "Invalid Argument";
+}
+
+Result nvmlSystemGetDriverVersion(char* text, unsigned size) { return write(text, size, "595.45.04"); }
+Result nvmlSystemGetCudaDriverVersion(int* version) { return *version = CUDART_VERSION, OK; }
+Result nvmlDeviceGetCount_v2(unsigned* count) { return *count = machine().in_nvml.size(), OK; }
+
+Result nvmlDeviceGetHandleByIndex(unsigned index, long* handle) {
+  if (index >= machine().in_nvml.size()) return INVALID_ARGUMENT;
+  return *handle = machine().in_nvml[index] + 1, OK;
+}
+
+Result nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) { return nvmlDeviceGetHandleByIndex(index, handle); }
+
+Result nvmlDeviceGetHandleByPciBusId(const char* bus_id, long* handle) {
+  int index = machine().find(machine().in_nvml, bus_id);
+  if (index >= 0) return nvmlDeviceGetHandleByIndex(index, handle);
+  failed_lookups++;
+  return NOT_FOUND;
+}
+
+Result nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, long* handle) { return nvmlDeviceGetHandleByPciBusId(bus_id, handle); }
+
+Result nvmlDeviceGetIndex(long handle, unsigned* index) {
+  return *index = machine().find(machine().in_nvml, gpu(handle).bus_id.c_str()), OK;
+}
+
+Result nvmlDeviceGetName(long, char* text, unsigned size) { return write(text, size, "Simulated A40"); }
+Result nvmlDeviceGetUUID(long handle, char* text, unsigned size) { return write(text, size, gpu(handle).uuid); }
+Result nvmlDeviceGetPciInfo_v3(long handle, PciInfo* info) { return describe(handle, info); }
+Result nvmlDeviceGetMigMode(long, unsigned*, unsigned*) { return NOT_SUPPORTED; }
+
+Result nvmlDeviceGetCudaComputeCapability(long, int* major, int* minor) {
+  cudaDeviceGetAttribute(major, cudaDevAttrComputeCapabilityMajor, 0);
+  cudaDeviceGetAttribute(minor, cudaDevAttrComputeCapabilityMinor, 0);
+  return OK;
+}
+
+Result nvmlDeviceGetGraphicsRunningProcesses_v3(long handle, unsigned* count, ProcessInfo* processes) {
+  unsigned room = *count;
+  *count = gpu(handle).drives_display;
+  if (room < *count) return INSUFFICIENT_SIZE;
+  if (*count) processes[0] = {};
+  return OK;
+}
+
+Result nvmlDeviceGetTopologyCommonAncestor(long one, long other, int* level) {
+  return *level = gpu(one).pci_switch == gpu(other).pci_switch ? ONE_SWITCH : SEVERAL_SWITCHES, OK;
+}
+
+Result nvmlDeviceGetP2PStatus(long one, long other, int capability, int* status) {
+  bool lacking = capability == P2P_OVER_NVLINK && !machine().has_nvlink(one - 1, other - 1);
+  return *status = lacking ? P2P_NOT_SUPPORTED : P2P_OK, OK;
+}
+
+Result nvmlDeviceGetNvLinkState(long handle, unsigned lane, int* active) {
+  return *active = 1, far_end(handle, lane) ? OK : NOT_SUPPORTED;
+}
+
+Result nvmlDeviceGetNvLinkCapability(long handle, unsigned lane, int, int* capable) {
+  return nvmlDeviceGetNvLinkState(handle, lane, capable);
+}
+
+Result nvmlDeviceGetNvLinkRemotePciInfo(long handle, unsigned lane, PciInfo* info) {
+  return far_end(handle, lane) ? describe(far_end(handle, lane), info) : NOT_SUPPORTED;
+}
+
+}  // extern "C"

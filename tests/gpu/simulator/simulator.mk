@@ -1,0 +1,55 @@
+# Sets up the simulated GPU machine in .cache/gpu: 9 GB, most of it two CUDA builds of torch.
+# It needs x86-64 Linux, g++ 12 and a conda client, which CONDA names.
+CONDA ?= micromamba
+GPU := .cache/gpu
+SIMULATOR := tests/gpu/simulator
+NATIVE := $(SIMULATOR)/native
+# The last release with ProcessGroupNCCL, and the newest, which has nccl2 alone.
+TORCH_RELEASES ?= 2.14.1 2.16.0
+
+packages = $(abspath $(GPU))/torch-$(1)/packages
+NVIDIA := $(call packages,$(lastword $(TORCH_RELEASES)))/nvidia
+HEADERS := $(GPU)/torch-$(lastword $(TORCH_RELEASES))/.installed
+LIBRARY := $(CXX) -std=c++20 -O2 -Wall -shared -fPIC -isystem $(NVIDIA)/cu13/include
+HARDWARE := $(filter-out %/newer_nccl.cpp %/torch_kernels.cpp,$(wildcard $(NATIVE)/*.cpp))
+
+.PHONY: simulator
+simulator: $(GPU)/lib/libnewer_nccl.so $(TORCH_RELEASES:%=$(GPU)/torch-%/packages/simulated_kernels.so)
+
+# uv shares the files of equal wheels between environments.
+$(BIN)/uv: | $(VENV)/.pip
+	$(PIP) uv
+
+.PRECIOUS: $(GPU)/torch-%/.installed
+$(GPU)/torch-%/.installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable . torch==$* \
+		accelerate nvidia-cuda-cccl nvidia-cuda-crt
+	cd $(@D) && ln -sfn lib/python3*/site-packages packages
+	touch $@
+
+# Unlike later builds, this one links the CUDA runtime dynamically, so ours can take its place.
+$(GPU)/nccl/lib/libnccl.so.2:
+	$(CONDA) create --quiet --yes --no-deps --prefix $(abspath $(GPU)/nccl) --channel conda-forge nccl=2.14.3.1=h0800d71_0
+
+# One library is the driver, the runtime and NVML. libnccl asks for the runtime by name and version.
+$(GPU)/lib/libcuda.so.1: $(HARDWARE) $(wildcard $(NATIVE)/*.h) | $(HEADERS)
+	mkdir -p $(@D)
+	$(LIBRARY) $(HARDWARE) -Wl,-soname,libcuda.so.1 -o $@
+	ln -sf libcuda.so.1 $(@D)/libcuda.so
+	ln -sf libcuda.so.1 $(@D)/libnvidia-ml.so.1
+	echo 'libcudart.so.11.0 {};' > $(@D)/versions
+	$(LIBRARY) -Wl,--no-as-needed,--version-script=$(@D)/versions $@ -o $(@D)/libcudart.so.11.0
+
+$(GPU)/lib/libnewer_nccl.so: $(NATIVE)/newer_nccl.cpp $(GPU)/lib/libcuda.so.1 | $(GPU)/nccl/lib/libnccl.so.2
+	ln -sf ../nccl/lib/libnccl.so.2 $(@D)
+	$(LIBRARY) -isystem $(NVIDIA)/nccl/include $^ $(@D)/libnccl.so.2 -o $@
+
+# torch loads it through the entry point that it offers to makers of hardware.
+$(GPU)/torch-%/packages/simulated_kernels.so: $(NATIVE)/torch_kernels.cpp $(SIMULATOR)/torch_plugin.py \
+		| $(GPU)/torch-%/.installed $(HEADERS)
+	cp $(SIMULATOR)/torch_plugin.py $(@D)/simulated_torch_plugin.py
+	mkdir -p $(@D)/simulated_kernels-0.dist-info
+	printf 'Metadata-Version: 2.1\nName: simulated-kernels\nVersion: 0\n' > $(@D)/simulated_kernels-0.dist-info/METADATA
+	printf '[torch.backends]\nsimulated = simulated_torch_plugin:load\n' > $(@D)/simulated_kernels-0.dist-info/entry_points.txt
+	$(LIBRARY) -O1 -isystem $(@D)/torch/include $< -L$(@D)/torch/lib -ltorch_cpu -lc10 -o $@

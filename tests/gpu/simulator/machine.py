@@ -33,11 +33,13 @@ class Machine:
     display: tuple = ()
     # GPUs that neither NVML nor CUDA shows here, as in a container.
     hidden: tuple = ()
+    # Some container runtimes and hypervisors show no PCI devices.
+    in_sysfs: bool = True
     # NCCL gives up when NVML does not find a GPU, as 2.18.3 to 2.21.5 do.
     fatal_nvml_lookup: bool = False
 
     def path(self, gpu):
-        """The PCI addresses from the root port down to the GPU. A switch is an upstream and a downstream port."""
+        """The PCI addresses from the root port to the GPU. A switch has two: its way in and its way out."""
         switch, slot = divmod(gpu, self.per_switch)
         bus = 0x20 * (switch + 1)
         addresses = [(0x10, 0), (0x11, 0), (0x12, switch), (bus, 0), (bus + 1, slot), (bus + 2 + slot, 0)]
@@ -78,10 +80,13 @@ class SimulatedNode:
     def __init__(self, host, machine, directory, torch_release=None):
         self._host, self._directory = host, directory
         self.gpus = machine.gpus - len(machine.hidden)
-        directory.mkdir(parents=True, exist_ok=True)
+        directory.mkdir(exist_ok=True)
         (directory / "hardware").write_text(machine.describe(host.name))
-        (directory / "stopped").write_bytes(bytes(machine.gpus))
-        machine.write_sysfs(directory / "sys")
+        (directory / "states").write_bytes(bytes(machine.gpus))
+        (directory / "sys/class/pci_bus").mkdir(parents=True)
+        (directory / "sys/bus/pci/devices").mkdir(parents=True)
+        if machine.in_sysfs:
+            machine.write_sysfs(directory / "sys")
         host.sh(
             f"mount --bind {directory}/sys/class/pci_bus /sys/class/pci_bus;"
             f"mount --bind {directory}/sys/bus/pci/devices /sys/bus/pci/devices;"
@@ -106,8 +111,8 @@ class SimulatedNode:
         settings = [f"{name}={value}" for name, value in self._env.items()]
         return self._host.command("env", *settings, *argv, cwd=cwd)
 
-    def stop_gpu(self, gpu):
-        """From now on it finishes nothing, and reports no error."""
-        with (self._directory / "stopped").open("r+b") as file:
+    def stop_gpu(self, gpu, *, after_sending=False):
+        """It finishes nothing more, silently: from now, or once its peers have its next collective."""
+        with (self._directory / "states").open("r+b") as file:
             file.seek(gpu)
-            file.write(b"\1")
+            file.write(b"\2" if after_sending else b"\1")

@@ -57,8 +57,8 @@ Machine* read() {
       throw std::runtime_error("the machine has an unknown part: " + kind);
     }
   }
-  int file = open((directory + std::string("/stopped")).c_str(), O_RDONLY);
-  machine->stopped = static_cast<char*>(mmap(nullptr, machine->gpus.size(), PROT_READ, MAP_SHARED, file, 0));
+  int file = open((directory + std::string("/states")).c_str(), O_RDWR);
+  machine->states = static_cast<State*>(mmap(nullptr, machine->gpus.size(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   close(file);
   return machine;
 }
@@ -84,7 +84,7 @@ int Machine::find(const std::vector<int>& shown, const char* bus_id) const {
 }
 
 void await_gpu(int gpu) {
-  while (machine().stopped[gpu]) usleep(10'000);
+  while (machine().states[gpu] == State::stopped) usleep(10'000);
 }
 
 }  // namespace sim

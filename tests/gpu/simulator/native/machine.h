@@ -19,6 +19,8 @@ struct Gpu {
 // What a link does to P2P writes.
 enum class Writes { arrive, vanish, get_corrupted };
 
+enum class State : char { running, stopped, stopping };  // the last: once its next NCCL kernel has sent its part
+
 struct Machine {
   std::vector<Gpu> gpus;
   std::set<std::pair<int, int>> nvlinks;
@@ -26,7 +28,7 @@ struct Machine {
   size_t peer_limit = -1;
   bool fatal_nvml_lookup = false;
   std::vector<int> in_nvml, in_cuda;  // GPU numbers by index
-  const volatile char* stopped;       // a byte for each GPU, which the test may set at any time
+  volatile State* states;             // by GPU number; the test may change them at any time
 
   bool has_nvlink(int one, int other) const { return nvlinks.count({one, other}); }
   // The index in `shown` of the GPU at a PCI address, or -1.

@@ -231,5 +231,10 @@ std::function<void()> sim::nccl_kernel(int gpu, void** arguments) {
       nccl::Block block{gpu, *communicator, communicator->channels[std::countr_zero(left)]};
       blocks.push_back(nccl::spawn([=, index = blocks.size()] { nccl::run_block(block, works, index); }));
     }
+    blocks.clear();  // waits for them
+    if (machine().states[gpu] == State::stopping) {
+      machine().states[gpu] = State::stopped;
+      await_gpu(gpu);
+    }
   };
 }

@@ -43,7 +43,7 @@ struct CUstream_st {
     changed.wait(held, [&] { return done >= number; });
   }
 
-  bool idle() { return reached(last()) && !sim::machine().stopped[gpu]; }
+  bool idle() { return reached(last()) && sim::machine().states[gpu] != sim::State::stopped; }
 
   void drain() {
     await(last());

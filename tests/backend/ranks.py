@@ -11,11 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankup.backend.autoload import register
+from rankup.backend.autoload import has_python_backends, register
 from tests.support.processes import PATIENCE
 
+HAS_DISPATCHER = has_python_backends(torch.__version__)
+
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "rankup.backend.group"])
+_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "rankup.backend.patches"])
 
 
 class RankFailed(AssertionError):

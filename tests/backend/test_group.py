@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from rankup.backend import recorder
-from tests.backend.ranks import Ranks, outcome, sum_of_ranks
+from tests.backend.ranks import HAS_DISPATCHER, Ranks, outcome, sum_of_ranks
 from tests.support.needs import need
 from tests.support.processes import eventually
 
@@ -134,7 +134,9 @@ def torchs_shorthand_overloads_work():
     gathered = [torch.empty(1) for _ in range(3)]
     group.allgather(gathered, tensor).wait()
     assert torch.cat(gathered).tolist() == [6, 6, 6]
-    assert (group.name(), dist.get_backend()) == ("rankup", "rankup")
+    assert (backend().name(), dist.get_backend()) == ("rankup", "rankup")
+    # Torch's own process group has one name for all plug-ins.
+    assert group.name() == ("custom" if HAS_DISPATCHER else "rankup")
 
 
 def functional_collectives_work():
@@ -164,7 +166,8 @@ def special_tensors_work():
     for tensor in (inferred, torch.nn.Parameter(torch.ones(2, 3).t()), torch.tensor(1.0)):
         dist.all_reduce(tensor, async_op=True).wait()
         assert tensor.eq(3).all()
-    dist.group.WORLD.allreduce([conjugate]).wait()
+    # The dispatcher would hand any backend a copy of it.
+    backend().allreduce([conjugate]).wait()
     assert conjugate.item() == 3 - 6j
 
 
@@ -198,9 +201,12 @@ def rarer_dtypes_and_premul_sum_work():
 def the_profiler_sees_collectives():
     with torch.profiler.profile() as profile:
         sum_of_ranks()
+        dist.broadcast(torch.ones(1), 0, async_op=True).wait()
+        sent = dist.isend(torch.ones(1), (dist.get_rank() + 1) % 3)
+        dist.recv(torch.ones(1), (dist.get_rank() - 1) % 3)
+        sent.wait()
     names = {event.name for event in profile.events()}
-    # Older releases do not say that a call will block, so it runs in the worker, which is not profiled.
-    assert "rankup:all_reduce" in names or not hasattr(dist.AllreduceOptions, "asyncOp")
+    assert names >= {"rankup:all_reduce", "rankup:broadcast", "rankup:send", "rankup:recv"}
 
 
 @pytest.mark.parametrize(
@@ -241,11 +247,15 @@ WRONG_CALLS = {
     "has 2 elements of torch.float32": lambda: dist.all_gather([torch.ones(2)] * 3, torch.ones(1)),
     "does not divide among 3 ranks": lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4)),
     "do not divide dimension 0": lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3), [1, 1, 2]),
-    "supports CPU and CUDA tensors, not meta": lambda: dist.all_reduce(torch.ones(1, device="meta")),
-    "only in the COO layout, in all_reduce": lambda: dist.broadcast(torch.ones(1).to_sparse(), 0),
+    "only in the COO layout, in all_reduce": lambda: backend().broadcast([torch.ones(1).to_sparse()], 0),
     "only ReduceOp.SUM, not MAX": lambda: dist.all_reduce(torch.ones(1).to_sparse(), ReduceOp.MAX),
     "whose storage was freed": lambda: dist.group.WORLD.allreduce(freed()),
 }
+
+
+def backend():
+    """Past the dispatcher, which refuses some calls in its own words."""
+    return dist.group.WORLD._get_backend(torch.device("cpu"))
 
 
 def freed():

@@ -2,9 +2,10 @@
 
 From the top down:
 
-- `group` is the `ProcessGroup` that torch calls. `operations` checks a call's tensors and picks its
-  algorithm; `staging` and `cuda` turn tensors into flat host memory and back.
-- `communicator` runs one collective at a time, in the caller's thread or, for `async_op`, in a worker.
+- `collectives` has the methods that torch calls, on a `backend` or, up to torch 2.13, on a `group`.
+  `operations` checks a call's tensors and picks its algorithm; `staging` and `cuda` turn tensors into flat
+  host memory and back. `patches` lists what is changed in torch.
+- `communicator` runs one collective at a time, in the order and the thread that `scheduler` gives it.
 - `algorithms` are written over byte ranges. Each begins by proving that all ranks made the same call, so
   the data that follows needs no framing.
 - `transport` moves the bytes, and `bootstrap` finds the best way between each pair of ranks.

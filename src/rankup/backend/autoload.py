@@ -18,6 +18,15 @@ class _Plugins(dict[str, Any]):
         return dict.fromkeys(name for name in self if name != "RANKUP").keys()
 
 
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def has_python_backends(torch_version: str) -> bool:
+    """Whether ours can serve one device of a group. Older releases give it every device of a mixed one."""
+    return release(torch_version) >= (2, 14)
+
+
 def register() -> None:
     """Make the name "rankup" known to torch.distributed. Calling it again changes nothing."""
     # If this torch has no such interface, `init_process_group("rankup")` says that the name is unknown.
@@ -33,7 +42,19 @@ def _create(options: Any, backend_options: object) -> Any:
     """`backend_options` are ignored, so that a script which passes NCCL's runs unchanged."""
     if sys.platform != "linux":
         raise RuntimeError("the rankup backend needs Linux")
-    from rankup.backend.group import RankupGroup
+    import torch
 
+    from rankup.backend import patches
+
+    patches.apply()
     ranks = options.global_ranks_in_group or range(options.group_size)
-    return RankupGroup(options.store, options.group_rank, ranks, options.group_id, options.timeout)
+    arguments = options.store, options.group_rank, ranks, options.group_id, options.timeout
+    if not has_python_backends(torch.__version__):
+        from rankup.backend.group import RankupGroup
+
+        return RankupGroup(*arguments)
+    from rankup.backend.backend import RankupBackend
+
+    backend = RankupBackend(*arguments)
+    backend.describe_as(options.process_group)
+    return backend

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import torch
 
-DIGEST_BYTES = 16
+STAMP_BYTES = 16
+_DIGEST_BYTES = 8
 _MOST_LISTED = 8
 
 
@@ -18,13 +19,17 @@ class Call(NamedTuple):
     digest: bytes
     text: str
 
+    def stamp(self, number: int) -> bytes:
+        """What ranks compare before any data moves: the call, and its number in the group."""
+        return self.digest + number.to_bytes(STAMP_BYTES - _DIGEST_BYTES, "big")
+
 
 @functools.lru_cache(maxsize=4096)
 def call_of(name: str, tensors: tuple[tuple[int, torch.dtype], ...] = (), detail: str = "") -> Call:
     """`tensors` holds element counts and dtypes. Shapes may differ between ranks, as with Gloo and NCCL."""
     words = [describe(count, dtype) for count, dtype in tensors]
     whole = repr((name, words, detail)).encode()
-    digest = hashlib.blake2b(whole, digest_size=DIGEST_BYTES).digest()
+    digest = hashlib.blake2b(whole, digest_size=_DIGEST_BYTES).digest()
     if len(words) > _MOST_LISTED:
         # The digest tells two long lists apart even if the part shown does not.
         words[_MOST_LISTED:] = [f"{len(words) - _MOST_LISTED} more #{digest[:3].hex()}"]

@@ -1,50 +1,35 @@
-"""Runs a group's collectives one at a time, in the order of the calls.
-
-A blocking call runs in the caller's thread when nothing is queued, which saves two thread switches. Any
-other goes to a worker thread. The copies, the arithmetic and the waiting of a large collective release the
-GIL between them, so the worker and the caller's computation overlap.
-
-A future's callbacks run in the worker, and a collective that they call goes ahead of the queue. It then has
-the same place in the order whether or not the future had ended when the callback was added: DDP's PowerSGD
-hook relies on that.
-"""
+"""One rank's side of a group: its links and threads, and the life of each collective from call to end."""
 
 from __future__ import annotations
 
+import functools
 import os
-import threading
+import time
 import weakref
-from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch._C._distributed_c10d import Store
-from torch.autograd import profiler
 
 from rankup.backend.algorithms.opening import Disagreement
 from rankup.backend.algorithms.team import Team
 from rankup.backend.bootstrap.join import join
-from rankup.backend.errors import AbortedError, GroupError
+from rankup.backend.errors import AbortedError, GroupError, PeerTimeoutError
 from rankup.backend.health import Health
 from rankup.backend.mailbox import Mailbox
 from rankup.backend.messenger import Kind, Messenger
 from rankup.backend.operations import Operation
-from rankup.backend.recorder import Recorder
+from rankup.backend.recorder import Recorder, queued_entry
+from rankup.backend.scheduler import Scheduler
 from rankup.backend.settings import Settings, log
 from rankup.backend.staging import Staging
 from rankup.backend.transport.link import LinkClosed
 from rankup.backend.work import Work
 
+_WATCH_SECONDS = 1.0
+
 _living: weakref.WeakSet[Communicator] = weakref.WeakSet()
-
-
-class _Queued(NamedTuple):
-    operation: Operation
-    staging: Staging
-    timeout: float | None
-    work: Work
 
 
 class Communicator:
@@ -57,15 +42,11 @@ class Communicator:
         self.mailbox = Mailbox(self._messenger, self._health, self.recorder, rank, len(ranks), timeout)
         self._team = Team(rank, connections.collectives, connections.leaders, self._watch)
         self._global_rank = ranks[rank]
-        self._timeout = self._current_timeout = timeout
+        self.timeout = self._current_timeout = timeout
         self._logged: set[tuple[str, str]] | None = set() if settings.debug else None
 
-        self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
-        self._queue: deque[_Queued] = deque()
-        self._running = False
-        self._closed = False
-        self._worker: threading.Thread | None = None
+        self.gpus: set[torch.device] = set()  # Those that its collectives have used.
+        self._scheduler = Scheduler(self.recorder)
 
         _living.add(self)
         self._messenger.start()
@@ -78,40 +59,36 @@ class Communicator:
                 )
 
     def set_timeout(self, seconds: float) -> None:
-        self._timeout = self.mailbox.timeout = seconds
+        self.timeout = self.mailbox.timeout = seconds
+
+    @property
+    def closed(self) -> bool:
+        return self._scheduler.closed
 
     def submit(self, operation: Operation, blocking: bool, timeout: float | None) -> Work:
-        inputs, outputs = operation.inputs, operation.outputs
+        inputs, outputs, scheduler = operation.inputs, operation.outputs, self._scheduler
         staging = Staging(inputs if inputs is outputs else (*inputs, *outputs), operation.sparse)
+        if not staging.has_data:
+            return Work(outputs, None, scheduler)
         self._health.check()
-        if self._in_worker():
-            self._run(operation, staging, timeout)
-            return Work(outputs, None)
-        with self._lock:
-            if not blocking or self._running or self._queue:
-                return self._enqueue(_Queued(operation, staging, timeout, Work(outputs, self._block)))
-            self._running = True
-        try:
-            self._run(operation, staging, timeout)
-        finally:
-            self._end_turn()
-        return Work(outputs, None)
+        run = functools.partial(self._run, operation, staging, timeout)
+        if scheduler.run_now(run, blocking):
+            return Work(outputs, None, scheduler)
+        work = Work(outputs, self._block, scheduler)
+        if scheduler.closed:
+            raise self._closed_error()
+        scheduler.enqueue(run, work, queued_entry(operation.call, inputs))
+        if blocking:
+            work.wait()
+        return work
 
     def close(self, patience: float | None) -> None:
         """Give the queued collectives `patience` seconds to end, then leave the group."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            self._changed.notify_all()
-        worker = None if self._in_worker() else self._worker
-        if worker:
-            worker.join(patience)
-        self._health.fail(AbortedError(f"rankup: group {self._health.group} is closed"), tell=False)
-        if worker:
-            worker.join(1.0)
-        with self._lock:
-            self._changed.wait_for(lambda: not self._running, 1.0)
+        if self.closed:
+            return
+        self._scheduler.close(patience)
+        self._health.fail(self._closed_error(), tell=False)
+        self._scheduler.close(2.0)  # Whatever still runs sees the failure, and ends.
         self._messenger.post_to_all(Kind.GOODBYE, self.recorder.completed)
         self._messenger.stop()
         for link in self._team.links.values():
@@ -120,53 +97,15 @@ class Communicator:
 
     def disown(self) -> None:
         """In a forked child, whose copies of the sockets would hide the parent's death from its peers."""
-        self._lock = threading.Lock()
-        self._closed = True
+        self._scheduler.closed = True
         self._health.disown()
         self._messenger.close_sockets()
         for link in self._team.links.values():
             link.close()
         self.recorder.close()
 
-    def _in_worker(self) -> bool:
-        return self._worker is not None and self._worker.ident == threading.get_ident()
-
-    def _enqueue(self, queued: _Queued) -> Work:
-        if self._closed:
-            raise AbortedError(f"rankup: group {self._health.group} is closed")
-        self.recorder.collective_queued(queued.operation.call, queued.operation.inputs)
-        self._queue.append(queued)
-        self._changed.notify_all()
-        if self._worker is None:
-            self._worker = threading.Thread(target=self._serve, name="rankup-worker", daemon=True)
-            self._worker.start()
-        return queued.work
-
-    def _serve(self) -> None:
-        while True:
-            with self._lock:
-                self._changed.wait_for(lambda: not self._running if self._queue else self._closed)
-                if not self._queue:
-                    return
-                self._running = True
-            self._run_queued()
-            self._end_turn()
-
-    def _end_turn(self) -> None:
-        with self._lock:
-            self._running = False
-            if self._queue or self._closed:
-                self._changed.notify_all()
-
-    def _run_queued(self) -> None:
-        operation, staging, timeout, work = self._queue.popleft()
-        self.recorder.collective_dequeued()
-        try:
-            self._run(operation, staging, timeout)
-        except Exception as error:
-            work.finish(error)
-        else:
-            work.finish()
+    def _closed_error(self) -> AbortedError:
+        return AbortedError(f"rankup: group {self._health.group} is closed")
 
     def _run(self, operation: Operation, staging: Staging, timeout: float | None) -> None:
         team, health, call = self._team, self._health, operation.call
@@ -174,15 +113,13 @@ class Communicator:
         try:
             health.check()
             health.entered = number, call
-            self._current_timeout = timeout or self._timeout
-            team.digest, team.agreed = call.digest, False
+            self._current_timeout = timeout or self.timeout
+            team.stamp, team.agreed = call.stamp(number), False
+            if staging.devices:
+                self.gpus.update(staging.devices)
             # An overflow to infinity is routine under loss scaling, and no cause for NumPy's warning.
             with np.errstate(all="ignore"):
-                if profiler._is_profiler_enabled:
-                    with torch.profiler.record_function(f"rankup:{call.name}"):
-                        algorithm = operation.run(team, staging)
-                else:
-                    algorithm = operation.run(team, staging)
+                algorithm = operation.run(team, staging)
             staging.finish()
             self.recorder.completed = number
         except Disagreement:
@@ -211,12 +148,32 @@ class Communicator:
             raise health.timeout(self._current_timeout, number, call, awaited)
 
     def _block(self, work: Work, seconds: float | None) -> None:
-        # A callback may wait for a collective that is queued behind its own.
-        while self._in_worker() and not work.is_completed():
-            self._run_queued()
-        if not work.sleep(seconds) and seconds:
-            # Only the caller's patience has run out: the collective goes on.
-            raise self._health.timeout(seconds, *self._health.entered, ())
+        health, recorder = self._health, self.recorder
+        self._scheduler.advance(work.is_completed)
+        if self._scheduler.is_interrupted():
+            raise AbortedError(
+                f"rankup: rank {self._global_rank} cannot wait for a collective in a finalizer or signal "
+                f"handler that has interrupted {health.collective(*health.entered)}"
+            )
+        if seconds:
+            if not work.sleep(seconds):
+                # Only the caller's patience has run out: the collective goes on.
+                raise health.timeout(seconds, *health.entered, ())
+            return
+        # A collective that runs keeps its own deadline. Between two, only a callback can hold up the queue.
+        completed, since = recorder.completed, time.monotonic()
+        while not work.sleep(min(self.timeout, _WATCH_SECONDS)):
+            if not self._scheduler.is_running:
+                health.check()
+            if self._scheduler.is_running or recorder.completed != completed:
+                completed, since = recorder.completed, time.monotonic()
+            elif time.monotonic() - since > self.timeout:
+                raise health.fail(
+                    PeerTimeoutError(
+                        f"rankup: timed out after {self.timeout:g} s in group {health.group}: on rank "
+                        f"{self._global_rank}, a future's callback has not returned"
+                    )
+                )
 
 
 def _disown_all() -> None:

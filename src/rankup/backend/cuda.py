@@ -4,18 +4,50 @@ The copies run on a side stream, behind an event that marks where the caller's s
 they see all the work queued before the collective, and hold up none queued after it. They have ended before
 the operation counts as done, so any stream may use the result. Nothing here needs peer access or IPC, and
 any number of ranks can share a GPU.
+
+CUDA's current device belongs to a thread, and begins as 0. Whatever sets it, even to restore it, makes a
+context there, which takes some hundreds of MiB from rank 0's GPU. So the backend's own threads adopt an
+operation's device before they touch CUDA, and never go back.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
 CHUNK_BYTES = 32 * 1024 * 1024
 """A tensor up to this size is pinned whole. A larger one passes through two buffers of this size in turn."""
+
+
+class BackendThread(threading.Thread):
+    """A thread whose current device is the backend's to choose."""
+
+
+def adopt(device: torch.device) -> None:
+    if isinstance(threading.current_thread(), BackendThread):
+        torch.cuda.set_device(device)
+
+
+def current(device: torch.device) -> torch.cuda.device:
+    """A block in which `device` is current."""
+    adopt(device)
+    return torch.cuda.device(device)
+
+
+def synchronize(asked: Sequence[int], bound: torch.device | None, used: Collection[torch.device]) -> None:
+    """Wait for the current stream of a barrier's GPUs, which are chosen as torch does for NCCL."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return
+    own = [bound] if bound is not None and bound.type == "cuda" else list(used)
+    for index in asked or [device.index for device in own] or [torch.cuda.current_device()]:
+        # A GPU with no context has no work, and must not get a context for this.
+        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+            with current(torch.device("cuda", index)):
+                torch.cuda.current_stream(index).synchronize()
 
 
 @functools.cache
@@ -31,13 +63,14 @@ def _pinned(count: int, dtype: torch.dtype) -> torch.Tensor:
 class DeviceCopier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = _side_stream(device)
-        self._called = torch.cuda.current_stream(device).record_event()
+        with current(device):
+            self._stream = _side_stream(device)
+            self._called = torch.cuda.current_stream(device).record_event()
 
     @contextlib.contextmanager
     def ordered(self) -> Iterator[None]:
         """Run the block's GPU work after all that preceded the call, and wait for its end."""
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with current(self._device), torch.cuda.stream(self._stream):
             self._stream.wait_event(self._called)
             try:
                 yield
@@ -47,7 +80,7 @@ class DeviceCopier:
     def host_like(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.nbytes > CHUNK_BYTES:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        with torch.cuda.device(self._device):  # Or a worker thread would make a context on GPU 0.
+        with current(self._device):
             return _pinned(tensor.numel(), tensor.dtype).view(tensor.shape)
 
     def download(self, tensor: torch.Tensor, host: torch.Tensor) -> None:

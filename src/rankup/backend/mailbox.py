@@ -11,10 +11,12 @@ import functools
 import itertools
 import struct
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
+from rankup.backend import signals
 from rankup.backend.calls import call_of, describe
 from rankup.backend.errors import GroupError, MismatchError, PeerTimeoutError
 from rankup.backend.health import Health
@@ -75,20 +77,43 @@ class Mailbox:
         health.on_fault.append(self._end_all)
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        request = self._begin("send", tensor, peer, tag)
-        work = request.work
-        if peer == self._rank:
-            self._offer(_Offer(peer, request.number, tag, request.contents, request.data))
-        else:
-            envelope = _ENVELOPE.pack(tag, request.contents.encode())
-            payload = envelope + request.data if len(request.data) <= _MOST_INLINE else envelope
-            self._messenger.post(peer, Kind.OFFER, request.number, payload)
-        self._end_orphans()
-        return work
+        return self._begin("send", tensor, peer, tag, self._post_send)
 
     def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
-        request = self._begin("recv", tensor, peer, tag)
-        work = request.work
+        return self._begin("recv", tensor, peer, tag, self._post_recv)
+
+    def _begin(
+        self, name: str, tensor: torch.Tensor, peer: int | None, tag: int, post: Callable[[_Request], None]
+    ) -> Work:
+        self._health.check()
+        staging = Staging([tensor])
+        if not staging.has_data:
+            return Work([tensor], None)
+        data = staging.reads(tensor) if name == "send" else staging.writes(tensor)
+        count = tensor.numel()
+        request = _Request(name, peer, tag, describe(count, tensor.dtype), data, staging)
+        request.number = next(self._numbers)
+        request.work = Work([tensor], functools.partial(self._block, request.number))
+        self._recorder.message_posted(request.number, call_of(name, ((count, tensor.dtype),)), tensor, peer)
+        self._open[request.number] = request
+        # Posting takes locks, which a signal handler's own message would wait for.
+        if self._messenger.calls or signals.may_interrupt():
+            self._messenger.call_soon(functools.partial(post, request))
+        else:
+            post(request)
+        return request.work
+
+    def _post_send(self, request: _Request) -> None:
+        assert request.peer is not None
+        if request.peer == self._rank:
+            self._offer(_Offer(request.peer, request.number, request.tag, request.contents, request.data))
+        else:
+            envelope = _ENVELOPE.pack(request.tag, request.contents.encode())
+            payload = envelope + request.data if len(request.data) <= _MOST_INLINE else envelope
+            self._messenger.post(request.peer, Kind.OFFER, request.number, payload)
+        self._end_orphans()
+
+    def _post_recv(self, request: _Request) -> None:
         with self._lock:
             offer = next((offer for offer in self._offers if _matches(request, offer)), None)
             if offer:
@@ -99,20 +124,6 @@ class Mailbox:
         if offer:
             self._take(request, offer)
         self._end_orphans()
-        return work
-
-    def _begin(self, name: str, tensor: torch.Tensor, peer: int | None, tag: int) -> _Request:
-        self._health.check()
-        staging = Staging([tensor])
-        data = staging.reads(tensor) if name == "send" else staging.writes(tensor)
-        count = tensor.numel()
-        request = _Request(name, peer, tag, describe(count, tensor.dtype), data, staging)
-        request.number = next(self._numbers)
-        request.work = Work([tensor], functools.partial(self._block, request.number))
-        self._recorder.message_posted(request.number, call_of(name, ((count, tensor.dtype),)), tensor, peer)
-        with self._lock:
-            self._open[request.number] = request
-        return request
 
     def _offer(self, offer: _Offer) -> None:
         with self._lock:

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rankup.backend.cuda import BackendThread
 from rankup.backend.transport.link import Link, LinkClosed
 
 MOST_PAYLOAD = 65 * 1024  # so that a tensor of 64 KiB fits beside its envelope
@@ -61,11 +62,12 @@ class Messenger:
         self.on_closed: list[Callable[[int], None]] = []
         self.place_for: Callable[[int, int], memoryview | None] = lambda peer, number: None
         self._streams = {peer: _Stream(link) for peer, link in links.items()}
+        self.calls: deque[Callable[[], None]] = deque()  # Each stays here until it has returned.
         self._lock = threading.Lock()
         self._wake, self._woken = socket.socketpair()
         self._wake.setblocking(False)
         self._stop_by: float | None = None
-        self._thread = threading.Thread(target=self._serve, name="rankup-messenger", daemon=True)
+        self._thread = BackendThread(target=self._serve, name="rankup-messenger", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -85,6 +87,11 @@ class Messenger:
             unfinished = stream.outbox or not stream.link.events(writing=False)
         if unfinished:
             self._interrupt()
+
+    def call_soon(self, call: Callable[[], None]) -> None:
+        """Have the messenger's thread make a call. This takes no lock."""
+        self.calls.append(call)
+        self._interrupt()
 
     def post_to_all(self, kind: Kind, number: int = 0, payload: bytes = b"") -> None:
         for peer in list(self._streams):
@@ -132,6 +139,9 @@ class Messenger:
                         busy.add(descriptor)
                     else:
                         self._woken.recv(4096)
+                        while self.calls:
+                            self.calls[0]()
+                            self.calls.popleft()
                         busy.update(by_descriptor)
         finally:
             with self._lock:

@@ -16,7 +16,7 @@ from rankup.backend.algorithms.reduce_scatter import reduce_scatter as scatter_s
 from rankup.backend.algorithms.team import Team, cut
 from rankup.backend.calls import Call, call_of
 from rankup.backend.reduction import Reduction, reduction_of
-from rankup.backend.staging import Staging, overlap
+from rankup.backend.staging import Staging, any_overlap, overlap
 
 # Below this mean size, coalesced tensors are worth copying into one buffer.
 _MOST_TO_PACK = 256 * 1024
@@ -104,12 +104,16 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Oper
     def run(team: Team, staging: Staging) -> str:
         views = [staging.updates(tensor) for tensor in tensors]
         sizes = [len(view) for view in views]
-        if sum(sizes) > _MOST_TO_PACK * len(sizes) or len({tensor.dtype for tensor in tensors}) > 1:
-            return _names([_all_reduce(team, *each) for each in zip(views, reductions, strict=True)])
-        packed = memoryview(bytearray().join(views))
-        algorithm = _all_reduce(team, packed, reductions[0])
-        for view, result in zip(views, cut(packed, sizes), strict=True):
-            view[:] = result
+        if sum(sizes) <= _MOST_TO_PACK * len(sizes) and len({tensor.dtype for tensor in tensors}) == 1:
+            packed = memoryview(bytearray().join(views))
+            algorithm, results = _all_reduce(team, packed, reductions[0]), cut(packed, sizes)
+        else:
+            # A tensor that is listed twice must not be summed twice.
+            results = [memoryview(bytearray(view)) for view in views] if any_overlap(tensors) else views
+            algorithm = _names([_all_reduce(team, *each) for each in zip(results, reductions, strict=True)])
+        if results is not views:
+            for view, result in zip(views, results, strict=True):
+                view[:] = result
         return algorithm
 
     signature = tuple((tensor.numel(), tensor.dtype) for tensor in tensors)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -34,27 +34,25 @@ _SCALAR_TYPES = {
 }
 
 # The collective's number, the message's number or 0, the name, the inputs' shapes and dtypes, and the time.
-_Entry = tuple[int, int, str, list[tuple[Sequence[int], "torch.dtype"]], int]
+Entry = tuple[int, int, str, list[tuple[Sequence[int], "torch.dtype"]], int]
+
+
+def queued_entry(call: Call, inputs: Sequence[torch.Tensor]) -> Entry:
+    return 0, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()
 
 
 class Recorder:
     def __init__(self, name: str, rank: int, ranks: Sequence[int]) -> None:
         self.name = name
-        self.description = ""
+        self.describe: Callable[[], str] = str
+        # The collectives that wait behind the one with the given number.
+        self.queued: Callable[[int], list[Entry]] = lambda started: []
         self.started = self.completed = 0
         self._rank = rank
         self._ranks = list(ranks)
-        self._entries: deque[_Entry] = deque(maxlen=_KEPT)
-        self._queued: deque[_Entry] = deque()
+        self._entries: deque[Entry] = deque(maxlen=_KEPT)
         self._open_messages: set[int] = set()
         _recorders[id(self)] = self
-
-    def collective_queued(self, call: Call, inputs: Sequence[torch.Tensor]) -> None:
-        """It gets its number when it starts, since a callback's collective may yet go ahead of it."""
-        self._queued.append((0, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()))
-
-    def collective_dequeued(self) -> None:
-        self._queued.popleft()
 
     def collective_started(self, call: Call, inputs: Sequence[torch.Tensor]) -> int:
         """Return its number, which counts from 1."""
@@ -65,7 +63,8 @@ class Recorder:
 
     @property
     def enqueued(self) -> int:
-        return self.started + len(self._queued)
+        started = self.started
+        return started + len(self.queued(started))
 
     def message_posted(self, number: int, call: Call, tensor: torch.Tensor, peer: int | None) -> None:
         arrow = "->" if call.name == "send" else "<-"
@@ -80,7 +79,7 @@ class Recorder:
         _recorders.pop(id(self), None)
 
     def config(self) -> dict[str, str]:
-        return {"name": self.name, "desc": self.description, "ranks": str(self._ranks)}
+        return {"name": self.name, "desc": self.describe(), "ranks": str(self._ranks)}
 
     def status(self) -> dict[str, int]:
         return {
@@ -91,17 +90,18 @@ class Recorder:
 
     def entries(self) -> list[dict[str, Any]]:
         while True:
-            started, begun, queued = self.started, self._entries.copy(), self._queued.copy()
+            started = self.started
+            begun, queued = self._entries.copy(), self.queued(started)
             if started == self.started:
                 break
         waiting = [(started + place, *entry[1:]) for place, entry in enumerate(queued, 1)]
-        found = []
+        found, description = [], self.describe()
         for collective, message, name, inputs, created in (*begun, *waiting):
             retired = message not in self._open_messages if message else collective <= self.completed
             dtypes = [str(dtype).removeprefix("torch.") for _, dtype in inputs]
             found.append(
                 {
-                    "process_group": [self.name, self.description],
+                    "process_group": [self.name, description],
                     "collective_seq_id": collective,
                     "p2p_seq_id": message,
                     "is_p2p": bool(message),

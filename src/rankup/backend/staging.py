@@ -6,13 +6,13 @@ A contiguous CPU tensor is used where it lies. Any other is copied.
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
-if TYPE_CHECKING:
-    from rankup.backend.cuda import DeviceCopier
+from rankup.backend.cuda import DeviceCopier
 
 # Not `Tensor.numpy()`: that makes the storage unresizable for good, and FSDP frees memory by resizing it.
 _Anywhere = ctypes.c_ubyte * (1 << 48)
@@ -32,6 +32,12 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memoryview(memory).cast("B")[:size]
 
 
+def any_overlap(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether any two, if used where they lie, have bytes in common."""
+    spans = sorted((t.data_ptr(), t.nbytes) for t in tensors if t.nbytes)
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
+
+
 def overlap(outputs: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor]) -> bool:
     """Whether an output and an input, if used where they lie, have bytes in common."""
     spans = [
@@ -48,19 +54,21 @@ def overlap(outputs: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor]) -> 
 class Staging:
     """The tensors of one operation. Make it in the caller's thread, which knows the current stream."""
 
-    __slots__ = ("_results", "devices")
+    __slots__ = ("_results", "devices", "has_data")
 
     def __init__(self, tensors: Iterable[torch.Tensor], sparse: bool = False) -> None:
         self.devices: dict[torch.device, DeviceCopier] = {}
         self._results: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.has_data = True  # Meta and fake tensors have none, and a call on them does nothing.
         for tensor in tensors:
+            if tensor.is_meta or (type(tensor) not in _PLAIN and isinstance(tensor, FakeTensor)):
+                self.has_data = False
+                continue
             if tensor.layout is not torch.strided and not sparse:
                 raise ValueError("rankup supports sparse tensors only in the COO layout, in all_reduce")
             if not tensor.is_cpu and tensor.device not in self.devices:
                 if not tensor.is_cuda:
                     raise ValueError(f"rankup supports CPU and CUDA tensors, not {tensor.device}")
-                from rankup.backend.cuda import DeviceCopier
-
                 self.devices[tensor.device] = DeviceCopier(tensor.device)
             if not sparse and not tensor.data_ptr() and type(tensor) in _PLAIN and tensor.numel():
                 raise ValueError(_FREED)
@@ -79,10 +87,15 @@ class Staging:
         for tensor, host in self._results:
             # Inference mode may write to every kind of tensor, and keeps the copy out of autograd.
             with torch.inference_mode():
+                target = tensor.data
+                if 0 in target.stride():
+                    # Along an expanded dimension, all elements are one.
+                    first = tuple(slice(None if stride else 1) for stride in target.stride())
+                    target, host = target[first], host[first].contiguous()
                 if copier := self.devices.get(tensor.device):
-                    copier.upload(host, tensor.data)
+                    copier.upload(host, target)
                 else:
-                    tensor.data.copy_(host)
+                    target.copy_(host)
 
     def _copy(self, tensor: torch.Tensor, read: bool, write: bool) -> torch.Tensor:
         copier = self.devices.get(tensor.device)

@@ -1,27 +1,42 @@
-"""The handle of an operation."""
+"""The handle of an operation. It holds no lock that a signal handler or a finalizer could wait for."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-_state = threading.RLock()  # The garbage collector may close a group, and so end handles, under it.
+from rankup.backend import futures
+from rankup.backend.dynamo import never_compiled
+
+if TYPE_CHECKING:
+    from rankup.backend.scheduler import Scheduler
 
 # In older releases, torch's C++ side holds a handle without its Python half, and waits for ever once that is
 # freed. There a handle is kept until somebody has waited for it.
 _MUST_PIN = torch.__version__ < "2.7"
 _MOST_PINNED = 1024
-_pinned: dict[int, Work] = {}
+_pinned: OrderedDict[int, Work] = OrderedDict()
+
+_get_future = dist.Work.get_future
+_NO_FUTURE: Future[list[torch.Tensor]] = Future()
+_unwrapping: dict[int, list[Work]] = {}  # By thread.
 
 
+@never_compiled
 class Work(dist.Work):
     def __init__(
-        self, outputs: Sequence[torch.Tensor], block: Callable[[Work, float | None], None] | None
+        self,
+        outputs: Sequence[torch.Tensor],
+        block: Callable[[Work, float | None], None] | None,
+        scheduler: Scheduler | None = None,
     ) -> None:
         """`block(work, seconds)` waits for the end or raises; None is for an operation that has ended."""
         super().__init__()
@@ -30,16 +45,29 @@ class Work(dist.Work):
         self._block = block
         self._done = block is None
         self._error: BaseException | None = None
-        self._promise: Future[None] | None = None
-        self._callbacks: list[Callable[[], None]] = []
+        self._scheduler = scheduler
         if block is not None:
+            self._callbacks: list[Callable[[], None]] = []
             self._running = threading.Lock()
             self._running.acquire()
         if _MUST_PIN:
-            with _state:
-                _pinned[id(self)] = self
-                if len(_pinned) > _MOST_PINNED:
-                    del _pinned[next(iter(_pinned))]
+            _pinned[id(self)] = self
+            if len(_pinned) > _MOST_PINNED:
+                _pinned.popitem(last=False)
+
+    @staticmethod
+    def behind(handle: dist.Work) -> Work | None:
+        """The handle of ours that torch has wrapped in `handle`, if any. Only `get_future` reaches it."""
+        thread = threading.get_ident()
+        outer, _unwrapping[thread] = _unwrapping.get(thread), []
+        try:
+            with contextlib.suppress(RuntimeError):  # Gloo's send and recv have no future.
+                _get_future(handle)
+        finally:
+            found = _unwrapping.pop(thread)
+            if outer is not None:  # A signal handler has interrupted this method.
+                _unwrapping[thread] = outer
+        return found[0] if found else None
 
     @classmethod
     def of_all(cls, works: Sequence[Work]) -> Work:
@@ -52,7 +80,9 @@ class Work(dist.Work):
                 work.wait(timedelta(seconds=seconds or 0))
             whole.sleep(None)
 
-        whole = cls([tensor for work in works for tensor in work._outputs], block)
+        # Messages end outside the order of the collectives, so a batch with one holds no place in it.
+        scheduler = works[0]._scheduler if all(work._scheduler for work in works) else None
+        whole = cls([tensor for work in works for tensor in work._outputs], block, scheduler)
         remaining = list(works)
 
         def one_ended() -> None:
@@ -66,21 +96,26 @@ class Work(dist.Work):
     def _when_done(self, callback: Callable[[], None]) -> None:
         """Several times quicker than a future's callback."""
         self._unpin()
-        with _state:
+        if not self._done:
+            self._callbacks.append(callback)
             if not self._done:
-                self._callbacks.append(callback)
+                return
+            try:
+                self._callbacks.remove(callback)
+            except ValueError:  # It ended just now, and `finish` has taken the callback.
                 return
         callback()
 
     def finish(self, error: BaseException | None = None) -> None:
-        with _state:
-            self._error, self._done = error, True
-            promise, self._promise = self._promise, None
-        while self._callbacks:
-            self._callbacks.pop()()
+        self._error = error
+        self._done = True
         self._running.release()
-        if promise is not None:
-            promise.set_result(None)
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                break
+            callback()
 
     def sleep(self, seconds: float | None) -> bool:
         """Wait up to `seconds` for the end, and return whether it came."""
@@ -99,8 +134,7 @@ class Work(dist.Work):
 
     def _unpin(self) -> None:
         if _MUST_PIN:
-            with _state:
-                _pinned.pop(id(self), None)
+            _pinned.pop(id(self), None)
 
     def synchronize(self) -> None:
         self.wait()
@@ -127,13 +161,10 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[torch.Tensor]]:
-        self._unpin()
-        with _state:
-            promise = self._promise or Future(devices=list({t.device for t in self._outputs if t.is_cuda}))
-            done = self._done
-            if not done:
-                self._promise = promise
-        if done:
-            promise.set_result(None)
-        # Only a callback that raises gives a future an error that C++, and so DDP, can see.
-        return promise.then(lambda _: self.result())
+        if (thread := threading.get_ident()) in _unwrapping:
+            _unwrapping[thread].append(self)
+            return _NO_FUTURE
+        gpus = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
+        future, complete = futures.make(self.result, gpus, self._scheduler)
+        self._when_done(complete)
+        return future

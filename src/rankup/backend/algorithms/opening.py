@@ -1,6 +1,6 @@
 """The first round of every collective: a barrier that compares the calls, and reduces a small payload.
 
-Each message is the call's digest and then the payload. In a small group everyone sends to everyone, and
+Each message is the call's stamp and then the payload. In a small group everyone sends to everyone, and
 reduces in the order of ranks. In a larger one, payloads are reduced up a tree, inside each host first, and
 the result comes back down. Either way no rank gets past the opening unless all made the same call.
 """
@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from rankup.backend.algorithms.team import Team
-from rankup.backend.calls import DIGEST_BYTES
+from rankup.backend.calls import STAMP_BYTES
 from rankup.backend.transport.exchange import Combine, Receive, Send, Transfer
 from rankup.backend.transport.link import Link
 
@@ -26,17 +26,17 @@ class Disagreement(Exception):
 
 
 class _Checked(Receive):
-    """Compares the digest as soon as it is there: if it differs, the rest may never come."""
+    """Compares the stamp as soon as it is there: if it differs, the rest may never come."""
 
-    __slots__ = ("_digest",)
+    __slots__ = ("_stamp",)
 
-    def __init__(self, link: Link, size: int, digest: bytes) -> None:
+    def __init__(self, link: Link, size: int, stamp: bytes) -> None:
         super().__init__(link, memoryview(bytearray(size)))
-        self._digest = digest
+        self._stamp = stamp
 
     def advance(self) -> int:
         count = self.link.read(self.data[self.done :])
-        if self.done < DIGEST_BYTES <= self.done + count and self.data[:DIGEST_BYTES] != self._digest:
+        if self.done < STAMP_BYTES <= self.done + count and self.data[:STAMP_BYTES] != self._stamp:
             raise Disagreement
         return count
 
@@ -59,14 +59,14 @@ def agree(team: Team) -> None:
 def agree_and_run(team: Team, transfers: list[Transfer]) -> None:
     """`agree`, then run `transfers`.
 
-    Two ranks need not wait in between: their one link delivers the digest before any data.
+    Two ranks need not wait in between: their one link delivers the stamp before any data.
     """
     if team.size == 2 and not team.agreed:
         (link,) = team.links.values()
-        digest, first = memoryview(team.digest), transfers[0] if transfers else None
+        stamp, first = memoryview(team.stamp), transfers[0] if transfers else None
         if first and first.writing and first.size and not first.after:
-            digest = digest[link.write_first(digest) :]
-        transfers = [Send(link, digest), _Checked(link, DIGEST_BYTES, team.digest), *transfers]
+            stamp = stamp[link.write_first(stamp) :]
+        transfers = [Send(link, stamp), _Checked(link, STAMP_BYTES, team.stamp), *transfers]
         team.agreed = True
     agree(team)
     team.run(transfers)
@@ -74,7 +74,7 @@ def agree_and_run(team: Team, transfers: list[Transfer]) -> None:
 
 def carry(team: Team, payload: memoryview | bytes | bytearray, combine: Combine) -> memoryview:
     """Return the reduction of every rank's `payload`."""
-    message = memoryview(bytearray(team.digest) + payload)
+    message = memoryview(bytearray(team.stamp) + payload)
     result = _direct(team, message, combine) if team.size <= _MOST_DIRECT else _tree(team, message, combine)
     team.agreed = True
     return result
@@ -82,12 +82,12 @@ def carry(team: Team, payload: memoryview | bytes | bytearray, combine: Combine)
 
 def _direct(team: Team, message: memoryview, combine: Combine) -> memoryview:
     links = team.links.values()
-    receives = [_Checked(link, len(message), team.digest) for link in links]
+    receives = [_Checked(link, len(message), team.stamp) for link in links]
     team.run([Send(link, message) for link in links] + receives)
-    if len(message) == DIGEST_BYTES:
+    if len(message) == STAMP_BYTES:
         return _NOTHING
-    payloads = [receive.data[DIGEST_BYTES:] for receive in receives]
-    payloads.insert(team.rank, message[DIGEST_BYTES:])
+    payloads = [receive.data[STAMP_BYTES:] for receive in receives]
+    payloads.insert(team.rank, message[STAMP_BYTES:])
     result = payloads[0]
     for payload in payloads[1:]:
         combine(result, payload, result)
@@ -97,16 +97,16 @@ def _direct(team: Team, message: memoryview, combine: Combine) -> memoryview:
 def _tree(team: Team, message: memoryview, combine: Combine) -> memoryview:
     children = [team.links[child] for child in team.children]
     if children:
-        receives = [_Checked(link, len(message), team.digest) for link in children]
+        receives = [_Checked(link, len(message), team.stamp) for link in children]
         team.run(receives)
-        if payload := message[DIGEST_BYTES:]:
+        if payload := message[STAMP_BYTES:]:
             for receive in receives:
-                combine(payload, receive.data[DIGEST_BYTES:], payload)
+                combine(payload, receive.data[STAMP_BYTES:], payload)
     if team.parent is not None:
         parent = team.links[team.parent]
-        answer = _Checked(parent, len(message), team.digest)
+        answer = _Checked(parent, len(message), team.stamp)
         team.run([Send(parent, message), answer])
         message = answer.data
     if children:
         team.run([Send(link, message) for link in reversed(children)])
-    return message[DIGEST_BYTES:]
+    return message[STAMP_BYTES:]

@@ -31,7 +31,7 @@ class Team:
             self.parent, other_hosts = tree([host[0] for host in self.hosts], rank, FAN_OUT)
             self.children += other_hosts
 
-        self.digest = b""  # Of the call in progress.
+        self.stamp = b""  # Of the call in progress.
         self.agreed = True
         self._watch = watch
         self._scratch = memoryview(b"")

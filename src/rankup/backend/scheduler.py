@@ -1,0 +1,166 @@
+"""The order of a group's collectives, and the thread that each runs in.
+
+They run one at a time, in the order of the calls. A blocking call runs in the caller's thread when nothing
+is queued, which saves two thread switches. Any other goes to the worker thread.
+
+A future's callback holds a place in that order from the moment when it is added, and the collectives that it
+calls take this place. The order is then the same on a rank where the future had ended, so that the callback
+ran at once, and on one where it ran later. It is also NCCL's order, which DDP's PowerSGD hook relies on.
+
+A caller never waits for a lock here, so a signal handler or a finalizer may call in between any two lines.
+"""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rankup.backend import signals
+from rankup.backend.cuda import BackendThread
+from rankup.backend.recorder import Entry, Recorder
+from rankup.backend.work import Work
+
+
+@dataclass(slots=True)
+class _Collective:
+    place: int
+    run: Callable[[], None]
+    work: Work
+    entry: Entry
+    number: int = 0  # Known when it starts, since a callback's collective may yet go ahead of it.
+
+
+class _Callback(NamedTuple):
+    place: int
+    is_due: Callable[[], bool]
+    run: Callable[[], None]
+
+
+class Scheduler:
+    def __init__(self, recorder: Recorder) -> None:
+        self.closed = False
+        self._recorder = recorder
+        recorder.queued = self._queued_entries
+        self._places = itertools.count(1)
+        self._collectives: deque[_Collective] = deque()
+        self._callbacks: deque[_Callback] = deque()
+        self._turn = threading.Lock()
+        self._running_in = 0  # The thread that is inside a collective.
+        self._worker_with_turn = 0
+        self._callback_place = 0
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._worker = BackendThread(target=self._serve, name="rankup-worker", daemon=True)
+        self._worker.start()
+
+    def run_now(self, run: Callable[[], None], blocking: bool) -> bool:
+        """Run a collective in this thread if its turn has come, and return whether it had."""
+        if self._callback_place and self.is_calling_back():
+            # Even an asynchronous one, since the worker is the thread that would wait for it.
+            place = self._callback_place
+            while self._collectives and self._collectives[0].place < place:
+                self._run_collective()
+            self._run(run)
+            return True
+        if not blocking or self._collectives or self._callbacks or signals.may_interrupt():
+            return False
+        if not self._turn.acquire(blocking=False):
+            return False
+        try:
+            self._run(run)
+        finally:
+            self._turn.release()
+        return True
+
+    def enqueue(self, run: Callable[[], None], work: Work, entry: Entry) -> None:
+        self._collectives.append(_Collective(next(self._places), run, work, entry))
+        self._wake.put(None)
+        self.advance(work.is_completed)
+
+    def add_callback(self, is_due: Callable[[], bool], run: Callable[[], None]) -> None:
+        """It must fall due through a collective or a callback that came before it."""
+        self._callbacks.append(_Callback(next(self._places), is_due, run))
+        self._wake.put(None)
+
+    def advance(self, has_ended: Callable[[], bool]) -> None:
+        """A callback that waits for something queued behind it must run that itself."""
+        while self.is_calling_back() and not has_ended() and self._step():
+            pass
+
+    def is_calling_back(self) -> bool:
+        return self._worker_with_turn == threading.get_ident() and not self._running_in
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running_in)
+
+    def is_interrupted(self) -> bool:
+        """Whether this thread is in the middle of a collective, which it cannot end from here."""
+        return self._running_in == threading.get_ident()
+
+    def close(self, patience: float | None) -> None:
+        """Wait up to `patience` seconds for what is queued or running."""
+        self.closed = True
+        self._wake.put(None)
+        if threading.current_thread() is not self._worker and not self.is_interrupted():
+            self._worker.join(patience)
+
+    def _serve(self) -> None:
+        closing = False
+        while not closing:
+            self._wake.get()
+            closing = self.closed
+            if closing or self._collectives or self._callbacks:
+                with self._turn:
+                    self._worker_with_turn = threading.get_ident()
+                    while self._step():
+                        pass
+                    self._worker_with_turn = 0
+
+    def _step(self) -> bool:
+        # Look at the collectives first: a callback that was added before one of them is then seen too.
+        has_collective = bool(self._collectives)
+        if self._callbacks and self._callbacks[0].is_due():
+            self._run_callback()
+        elif has_collective:
+            self._run_collective()
+        else:
+            return False
+        return True
+
+    def _run_callback(self) -> None:
+        outer, self._callback_place = self._callback_place, self._callbacks[0].place
+        try:
+            self._callbacks.popleft().run()
+        finally:
+            self._callback_place = outer
+
+    def _run_collective(self) -> None:
+        collective = self._collectives[0]
+        collective.number = self._recorder.started + 1
+        failure = None
+        try:
+            self._run(collective.run)
+        except Exception as error:
+            failure = error
+        self._collectives.popleft().work.finish(failure)
+
+    def _run(self, run: Callable[[], None]) -> None:
+        try:
+            self._running_in = threading.get_ident()
+            run()
+        finally:
+            self._running_in = 0
+
+    def _queued_entries(self, started: int) -> list[Entry]:
+        """Those whose numbers are certain: a wrong one would look like a mismatch to a watcher."""
+        collectives = self._collectives.copy()
+        if not collectives:
+            return []
+        places = [callback.place for callback in self._callbacks.copy()]
+        limit = self._callback_place or min(places, default=collectives[-1].place + 1)
+        return [each.entry for each in collectives if each.place < limit and not 0 < each.number <= started]

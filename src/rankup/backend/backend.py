@@ -33,6 +33,8 @@ class RankupBackend(Collectives, Backend):
         reference = weakref.ref(group)
         self._communicator.recorder.describe = lambda: getattr(reference(), "group_desc", "")
 
+    allreduce_sparse = Collectives.allreduce  # Where the dispatcher sends sparse CUDA tensors.
+
     @property
     def options(self) -> Any:
         options: Any = Backend.Options(NAME, timedelta(seconds=self._communicator.timeout))

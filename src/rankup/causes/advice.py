@@ -30,6 +30,11 @@ class Facts:
     world_size: int | None = None
     gpus: int | None = None  # on one host
     timeout_s: int | None = None
+    said: str = ""  # the evidence, with its neighbours and its traceback
+
+    def shows(self, pattern: str) -> bool:
+        """Whether a regular expression is found in the evidence, whatever the case."""
+        return bool(re.search(pattern, self.said, re.IGNORECASE))
 
     def nccl_since(self, *release: int) -> bool:
         """Whether NCCL is at least this release. An unknown one counts as recent."""

@@ -33,6 +33,7 @@ class Milestone(enum.IntEnum):
     NETWORK = enum.auto()  # NCCL has chosen one
     READY = enum.auto()  # a communicator is complete
     PROGRESS = enum.auto()  # the job prints steps or results
+    FINISHED = enum.auto()  # and says that it has
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Rule:
 
     A line matches if it holds one of `phrases`, whatever its case and spacing, and meets the regular
     expressions: `pattern` must be found in it and `unless` must not, and `during` must be found in it or in
-    the traceback or few lines that lead up to it. They ignore case, and a space in them is optional.
+    what leads up to it: its traceback, NCCL's trace in its thread, or else a few lines. They ignore case,
+    and a space in them is optional.
     """
 
     name: str
@@ -57,6 +59,8 @@ class Rule:
     confidence: Confidence = "certain"
     variant: str = ""
     survived_by: Milestone | None = None  # if the job gets this far afterwards, the line did no harm
+    explains: tuple[str, ...] = ()  # causes that only seem present after this line, whatever their weight
+    relayed: bool = False  # the rank that prints it need not be at fault
 
     def accepts(self, line: str, lead_up: Callable[[], str]) -> bool:
         """Whether a line that holds one of the phrases meets the other conditions."""

@@ -21,7 +21,8 @@ _MOST_QUOTES = 4
 # With these causes, those who print the error are not those at fault.
 _SUFFERED = (
     *("collective-timeout", "peer-exited", "rank-missing", "rank-stalled", "job-killed"),
-    *("peer-unreachable", "insufficient-evidence", "collective-mismatch"),
+    *("peer-unreachable", "insufficient-evidence", "collective-mismatch", "master-unreachable"),
+    *("data-corruption", "non-finite", "launcher-ssh", "nccl-bug"),
 )
 # With these, it matters where the job stood.
 _IN_THE_JOBS_CODE = (
@@ -37,7 +38,7 @@ _IP = r"\d{1,3}(?:\.\d{1,3}){3}"
 _ENDPOINTS = (
     r"remote=\[([\w.:%-]+)\]:(\d{1,5})",
     r"(?:to|peer|from) ([\w.:%-]{2,80})<(\d{1,5})>",
-    r"\(([\w.:-]{1,253}), ?(\d{1,5})\)",
+    r"\((\[?[\w.:/-]{1,253}\]?), ?(\d{1,5})\)",
     r"\[([\w.:%-]{2,253})\]:(\d{1,5})",
     rf"({_IP}):(\d{{1,5}})\b",
     r"()\bport\W{1,3}(\d{2,5})\b",
@@ -122,7 +123,7 @@ def _distinct(quotes: list[Quote]) -> list[Quote]:
 def _at_fault(sightings: list[Sighting], job: Job) -> tuple[set[int], set[str]]:
     ranks = {rank for each in sightings for rank in each.blamed}
     hosts: set[str] = set()
-    if not ranks and sightings[0].cause not in _SUFFERED:
+    if not ranks and sightings[0].cause not in _SUFFERED and not sightings[0].rule.relayed:
         for each in sightings:
             processes = (job.processes[key] for key in each.processes if key in job.processes)
             ranks |= each.ranks | {process.rank for process in processes if process.rank is not None}
@@ -132,7 +133,8 @@ def _at_fault(sightings: list[Sighting], job: Job) -> tuple[set[int], set[str]]:
         if not ranks and job.launch.launcher in ("", "mpirun"):  # then each of srun's tasks is one rank
             ranks = {task for each in sightings for task in each.tasks}
     named = dict(job.launch.first_failed.values())
-    return ranks, (hosts | {job.rank_hosts.get(rank) or named.get(rank, "") for rank in ranks}) - {""}
+    hosts |= {job.rank_hosts.get(rank) or named.get(rank, "") for rank in ranks}
+    return ranks, {job.aliases.get(host, host) for host in hosts} - {""}
 
 
 def _first(pattern: str, quotes: list[Quote]) -> re.Match[str] | None:

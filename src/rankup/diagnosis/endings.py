@@ -34,8 +34,26 @@ _JOINING = re.compile(
     r"|init (?:nccl|torch distributed) begin|is using nccl==|initializing torch ?(?:distributed|backend)"
 )
 _JOINED = re.compile(r"completed store-based|is connected to \d|processes registered|rendezvous complete")
+# What launchers and trainers print on the way to the first collective.
+_SETTING_UP = re.compile(
+    r"local_rank: \d+ - cuda_visible|distributed_backend=|^\w+_(?:addr|port|ranks|world_sizes|count)="
+    r"|^group_\w+=|\b[gthi]pu available|(?:total|trainable) params|model params size"
+)
+_RELAUNCHED = re.compile(r"values were not passed to `accelerate|setting omp_num_threads environment")
+# Two of these make a sentence, which is no sign of progress even if it has "works" or "done".
+_SMALL_WORDS = re.compile(
+    r"\b(?:it|this|that|but|then|when|if|so|also|still|same|again|here|there|you|we|they|just|after|works?"
+    r"|should|would|never|nothing|doesn't|didn't|only|even|fine)\b"
+)
+_STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?/ ?\d")
 _NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[^\d]*$|^[#+]|\|$|before|\bhang|stuck")
 _MOST_KINDS = 10
+
+
+def step_of(body: str) -> str:
+    """Equal for what the ranks print about one step, as far as can be told."""
+    step = _STEP.search(body)
+    return step[1] or step[2] if step else body
 
 
 @dataclass(slots=True)
@@ -49,13 +67,19 @@ class Ending:
     progress: bool = False
     trained: bool = False  # progress that cannot be mistaken
     finished: bool = False
+    relaunched: bool = False  # what follows is another run's, and does not say how this one went on
 
     def start_up(self, quote: Quote, *, in_nccl: bool) -> None:
         """The start-up took another step."""
         if in_nccl and not self.in_nccl:
             self.progress = self.trained
         self.last_step, self.in_nccl = quote, in_nccl or self.in_nccl
+        self.relaunched = False
         self.since.clear()
+
+    def relaunch(self) -> None:
+        """A job was started."""
+        self.relaunched = self.in_nccl
 
     def begin_benchmark(self, quote: Quote) -> None:
         """nccl-tests printed their heading."""
@@ -75,15 +99,20 @@ class Ending:
         text = body.lower()
         if "busbw" in text and "algbw" in text and not re.search(r"\d", text):
             self.begin_benchmark(quote())
+        elif _RELAUNCHED.search(text):
+            self.relaunch()
+        elif len(_SMALL_WORDS.findall(text)) >= 2 and not re.search(r"[=|]|\d\.\d{3}", text):
+            return None
         elif _TRAINING.search(text) and "nthread" not in text and "namespace" not in text:
             self.progress = self.trained = True
             self.finished = False
             return Milestone.PROGRESS
         elif _FINISHED.search(text):
             self.progress = self.finished = True
-            return Milestone.PROGRESS
+            return Milestone.FINISHED
         elif _JOINED.search(text):
-            self.last_step = self.last_step if self.in_nccl else None
+            if not self.in_nccl:
+                self.start_up(quote(), in_nccl=False)
             return Milestone.NETWORK
         elif _JOINING.search(text):
             self.start_up(quote(), in_nccl=False)
@@ -91,6 +120,8 @@ class Ending:
             self.progress = True
             # A word such as "done" may as well be about the clean-up after a failure.
             return Milestone.PROGRESS if re.search(rf"{_RATE}|step", text) else None
-        elif len(self.since) < _MOST_KINDS and not _NOT_THE_JOBS.search(text):
+        elif len(self.since) < _MOST_KINDS and not (
+            self.relaunched or _NOT_THE_JOBS.search(text) or _SETTING_UP.search(text)
+        ):
             self.since.add(re.sub(r"\d+", "", text))
         return None

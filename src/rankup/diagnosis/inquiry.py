@@ -37,7 +37,7 @@ class Inquiry:
             self._quoter.advance(line)
             ordinary = self._spotter.observe(line)
             if milestone := self._job.observe(line, ordinary):
-                self._spotter.reach(milestone)
+                self._spotter.reach(milestone, line)
         return line is not None
 
     def report(self) -> Report:

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from rankup.causes.model import Milestone
 from rankup.diagnosis.endings import Ending
 from rankup.diagnosis.launchers import Launch
+from rankup.diagnosis.numerics import Numerics
 from rankup.diagnosis.quotes import Quote, Quoter
 from rankup.diagnosis.watchdog import Watchdog
-from rankup.logs.lines import Line
+from rankup.logs.kinds import is_launch
+from rankup.logs.lines import Kind, Line
 
 # What to look for in a log that is too large to read whole. Without all of the first, absence proves nothing.
 ROLL_PHRASES = ("Init COMPLETE", "Init START", "Bootstrap : Using", "Bootstrap: Using")
@@ -76,6 +78,7 @@ _OF_A_JOB = re.compile(
     r"CCL version \d|^\[Gloo\]|\[c10d\]|\[TC\]\[rank="
     r"|torch.distributed.\S{1,60}(?:\.py:\d+\]|: \[|:\w)"
     r"|\[(?:launch|comm)\.py:|^rankup INFO|^\W{0,3}(?i:world.size|rank)\W{0,2}\d|\d(?:it/s|s/it)[],]"
+    r"|\d (?:tokens|samples|images)/s"
 )
 
 
@@ -86,11 +89,13 @@ class Job:
         self._quoter = quoter
         self.launch = Launch()
         self.watchdog = Watchdog(quoter)
+        self.numerics = Numerics(quoter)
         self.recognised = False  # as the log of a job at all
         self.partial = False  # some processes were left out
         self.processes: dict[tuple[str, int], Process] = {}
         self.rank_hosts: dict[int, str] = {}  # every rank that was heard from
         self.speakers: Counter[str] = Counter()  # what stood before lines as a host, and how often
+        self.aliases: dict[str, str] = {}  # the launcher's names for hosts that NCCL calls otherwise
         self.size = 0
         self.communicators: set[int] = set()  # their sizes
         self.links: dict[tuple[int, int], str] = {}
@@ -127,10 +132,20 @@ class Job:
     def observe(self, line: Line, ordinary: bool) -> Milestone | None:
         """Learn from a line. Returns the milestone that it shows, if any."""
         body, ending = line.body, self.endings[line.source]
+        if line.after_gap:
+            self.numerics.skip(line.source)
+        if line.kind is Kind.COMMAND:
+            self.launch.observe(line)
+            if is_launch(body):
+                ending.relaunch()
+        if line.kind is not Kind.OUTPUT:
+            return None
         if line.rank is not None and len(self.rank_hosts) < _MOST:
             self.rank_hosts[line.rank] = line.host or self.rank_hosts.get(line.rank, "")
         if len(self.speakers) < _MOST:
             self.speakers[line.prefix_host] += 1
+            if line.prefix_host and line.prefix_host != line.host:
+                self.aliases[line.prefix_host] = line.host
         if "CCL version" in body:
             self._version(line)
         if line.pid is not None or body.startswith("NCCL INFO"):  # people cut off the host's name
@@ -143,6 +158,7 @@ class Job:
         self.recognised = self.recognised or "[rank" in line.text[:40] or bool(_OF_A_JOB.search(body))
         if not ordinary:
             return None
+        self.numerics.observe(line)
         if "Pid" in body and (listed := _BENCHMARK_RANK.match(body)):
             if len(self.rank_hosts) < _MOST and len(self.facts) < _MOST:
                 self.rank_hosts[int(listed[1])] = listed[3]

@@ -26,6 +26,7 @@ _PHASES = {
 }
 # These break one link, and both its ends then fail to finish NCCL's set-up.
 _LINK_CAUSES = ("p2p-limit", "p2p-unsupported")
+_SAY_LITTLE = ("insufficient-evidence", "job-killed")
 
 
 def build(job: Job, sightings: list[Sighting]) -> Report:
@@ -58,6 +59,9 @@ def _conclusions(job: Job, failed: list[Sighting], has_noise: bool) -> list[Conc
             conclusions.append(hang)  # a job that got as far as NCCL had its port, so this is another run
         elif hang.cause == "p2p-hang" and conclusions[0].facts.variant == "scheduler":
             conclusions.insert(0, dataclasses.replace(hang, confidence="possible"))
+    if (diverged := _divergence(job)) and "non-finite" not in (each.cause for each in conclusions):
+        explains_the_end = not conclusions or conclusions[0].cause in _SAY_LITTLE
+        conclusions.insert(0 if explains_the_end else len(conclusions), diverged)
     if conclusions:
         root = comparisons.refine(conclusions[0], job)
         conclusions[0] = hangs.first_collective_hung(root, job) or root
@@ -69,6 +73,14 @@ def _conclusions(job: Job, failed: list[Sighting], has_noise: bool) -> list[Conc
             Conclusion("insufficient-evidence", "certain", summary, [], facts=Facts(variant="no-log"))
         ]
     return conclusions
+
+
+def _divergence(job: Job) -> Conclusion | None:
+    if not (diverged := job.numerics.diverged()):
+        return None
+    value, streak = diverged
+    summary = f"The {value} became NaN or infinite, and stayed so to the end of the log."
+    return Conclusion("non-finite", "likely", summary, [streak.first, streak.last])
 
 
 def _warnings(job: Job) -> list[Conclusion]:
@@ -173,6 +185,7 @@ def _hosts(job: Job, conclusions: list[Conclusion]) -> tuple[Host, ...]:
     names |= {host for _, host in job.launch.first_failed.values()}
     # Once or twice, "layer1: " is more likely the job's own output than pdsh's prefix.
     names |= {host for host, lines in job.speakers.items() if lines > 2}
+    names -= job.aliases.keys()
     hosts = []
     for name in sorted(
         names.union(*(each.hosts for each in conclusions)) - {""}, key=lambda name: (len(name), name)

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from rankup import causes
 from rankup.causes.harmless import HARMLESS
 from rankup.causes.model import Milestone, Rule, Weight
+from rankup.diagnosis.endings import step_of
 from rankup.diagnosis.quotes import Quote, Quoter
 from rankup.diagnosis.tracebacks import Traceback, Tracebacks
-from rankup.logs.lines import Line
+from rankup.diagnosis.traces import Traces
+from rankup.logs.kinds import Classifier, is_talk
+from rankup.logs.lines import Kind, Line
 from rankup.logs.phrases import Phrases
-from rankup.logs.reflow import is_prose
 from rankup.report import HEALTHY
 
 _EXCEPTION_PHRASES = ("Error", "Exception")
@@ -22,6 +24,7 @@ _PYTHON_WARNING = re.compile(r"[a-z]Warning: ")
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
 _MOST_EXCEPTION_KINDS = 20  # in one source
+_STEPS_AFTER_A_CATCH = 3  # fewer may be output that was buffered, or another rank's
 
 # An exception that meets no rule is the job's own.
 OWN_EXCEPTION = Rule("own-exception", "", (), "", "", weight=Weight.EXCEPTION)
@@ -47,6 +50,7 @@ class Sighting:
     steps_since: int = 0
     survived: bool = False  # the last time
     ever_survived: bool = False
+    caught: bool = False  # by the look of its traceback
 
     @property
     def first(self) -> Quote:
@@ -78,6 +82,10 @@ class Spotter:
         self._quoter = quoter
         self._phrases, self._users = _index()
         self._tracebacks = Tracebacks()
+        self._traces = Traces()
+        self._classifier = Classifier()
+        self._has_died = False  # a process of this source, of an exception that nothing caught
+        self._steps_since_catch: set[str] | None = None
         self._sightings: list[Sighting] = []
         self._source = ""
         self._in_source: dict[object, Sighting] = {}
@@ -95,15 +103,23 @@ class Spotter:
         return self._sightings
 
     def observe(self, line: Line) -> bool:
-        """Returns whether the line is ordinary output: no error, noise, traceback or prose."""
+        """Sets the line's kind. Returns whether it is ordinary output: no error, noise or traceback."""
         if line.source != self._source:
             self._source = line.source
             self._in_source, self._in_doubt, self._exception_kinds = {}, {}, set()
-            self._in_later_failures = False
+            self._in_later_failures = self._has_died = False
+            self._steps_since_catch = None
+        if not self._tracebacks.is_open(line):
+            line.kind = self._classifier.kind(line)
+        # Where newlines were lost, a command may run on into its output.
+        if line.kind is not Kind.OUTPUT and not (line.kind is Kind.COMMAND and line.run_on):
+            return False
         traceback = self._tracebacks.observe(line)
         raised = traceback if traceback and traceback.kind else None
-        if not raised and line.pid is None and is_prose(line.text):
+        if traceback and not raised and is_talk(line.text):
             return False
+        if raised and raised.text and not (raised.caught or raised.survivable):
+            self._has_died = True
         if line.body.startswith(("Failures:", "Root Cause")):
             self._in_later_failures = line.body.startswith("Failures:")
         elif self._in_later_failures and line.body.startswith(("exitcode", "traceback : Signal")):
@@ -120,13 +136,20 @@ class Spotter:
         if raised and not met and line.body not in ("Exception:", "Exception"):  # mp.spawn's old wrapper
             met = [("user-exception", OWN_EXCEPTION)]
         for cause, rule in met:
-            self._note(cause, rule, line, raised)
+            self._note(cause, rule, line, traceback)
         return not met and not (traceback and traceback.since_frame <= 2)
 
-    def reach(self, milestone: Milestone) -> None:
-        """The job has got this far, after all that was seen."""
+    def reach(self, milestone: Milestone, line: Line) -> None:
+        """`line` shows that the job has got this far, after all that was seen."""
+        steps = int(milestone >= Milestone.PROGRESS)
+        if self._steps_since_catch is not None:
+            if steps:
+                self._steps_since_catch.add(step_of(line.body))
+            if len(self._steps_since_catch) < _STEPS_AFTER_A_CATCH and milestone < Milestone.FINISHED:
+                return
+            steps, self._steps_since_catch = _STEPS_AFTER_A_CATCH, None
         for key, sighting in list(self._in_doubt.items()):
-            sighting.steps_since += milestone == Milestone.PROGRESS
+            sighting.steps_since += steps
             # One more step may be another rank's, which had not yet noticed.
             too_soon = sighting.survived_by == Milestone.PROGRESS and sighting.steps_since < 2
             if sighting.survived_by and milestone >= sighting.survived_by and not too_soon:
@@ -134,6 +157,7 @@ class Spotter:
                 del self._in_doubt[key]
 
     def _rules_met(self, line: Line, traceback: Traceback | None) -> list[tuple[str, Rule]]:
+        trace = self._traces.observe(line)
         phrases = self._phrases.in_line(line.body)
         if not phrases:
             return []
@@ -141,22 +165,28 @@ class Spotter:
         def lead_up() -> str:
             if traceback and len(traceback.lines) > 1:
                 return "\n".join(each.strip() for each in traceback.lines if each.strip(" ^~"))
-            return "\n".join(self._quoter.recent())
+            return "\n".join(trace or self._quoter.recent())
 
         candidates = {id(each[1]): each for phrase in phrases for each in self._users[phrase]}
         return [each for each in candidates.values() if each[1].accepts(line.body, lead_up)]
 
-    def _note(self, cause: str, rule: Rule, line: Line, raised: Traceback | None) -> None:
+    def _note(self, cause: str, rule: Rule, line: Line, traceback: Traceback | None) -> None:
+        raised = traceback if traceback and traceback.kind else None
         is_source_code = line.body.startswith(("raise ", "assert ", "warnings.warn("))
         weight, survived_by = _standing(rule, line, raised)
+        caught = bool(traceback and traceback.caught and not (survived_by or self._has_died))
+        if caught:
+            survived_by, self._steps_since_catch = Milestone.PROGRESS, set()
+        elif is_source_code and not traceback:
+            survived_by = Milestone.READY
         kind = ""
         if raised and rule is OWN_EXCEPTION and len(self._exception_kinds) < _MOST_EXCEPTION_KINDS:
             self._exception_kinds.add(kind := raised.kind)
-        key = (id(rule), kind, weight, survived_by, is_source_code)
+        key = (id(rule), kind, weight, survived_by, is_source_code, caught)
         sighting = self._in_source.get(key)
         if not sighting:
             sighting = self._in_source[key] = Sighting(
-                cause, rule, weight, survived_by, raised, is_source_code
+                cause, rule, weight, survived_by, raised, is_source_code, caught=caught
             )
             self._sightings.append(sighting)
         sighting.count += 1
@@ -164,6 +194,8 @@ class Spotter:
             sighting.quotes.append(self._quoter.quote())
             sighting.blamed |= rule.blamed(line.body)
         if sighting.count <= _MOST_SPEAKERS:
+            if traceback and traceback.rank is not None:
+                sighting.blamed.add(traceback.rank)
             if line.rank is not None:
                 sighting.ranks.add(line.rank)
             if line.tag.isascii() and line.tag.isdigit():

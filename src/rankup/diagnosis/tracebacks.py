@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections import deque
 from dataclasses import dataclass, field
 
 from rankup.logs.lines import Line
@@ -12,7 +11,8 @@ from rankup.logs.lines import Line
 _FRAME = re.compile(r'File "?[^"]{1,400}"?, line \d|\S{1,300}\.pyx?:\d+ in \S')
 _NAME = r"(?:[\w<>]{1,60}\.){0,12}"
 _RAISED = re.compile(
-    rf"{_NAME}(\w{{1,60}}(?:Error|Exception)|(?<=\.)\w{{0,9}}error|Exception|KeyboardInterrupt)(?::|$)"
+    rf"{_NAME}(\w{{1,60}}(?:Error|Exception)|(?<=\.)\w{{0,9}}error|Exception|KeyboardInterrupt)"
+    r"(?:\([\w.]{1,60}\))?(?::|$)"  # Ray adds the class that it wraps
 )
 # Inside a traceback a class may have any name, and a logger's own prefix may stand before it.
 _ANY_CLASS = re.compile(
@@ -20,8 +20,15 @@ _ANY_CLASS = re.compile(
 )
 _RAISED_LATER = re.compile(r"(?<=[\s.\]])([A-Z]\w{1,60}(?:Error|Exception)): ")
 _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
-_REPORTED = re.compile(r"Exception in thread|(?:Warning|WARNING).{0,300}: ?Traceback")
-_MOST_LINES = 120
+_REPORTED = re.compile(
+    r"Exception in thread|(?:Warning|WARNING).{0,300}: ?Traceback|WON'T CONVERT"
+    r"|(?i:\b(?:retrying|will retry|falling back|skipping|ignoring|continuing|non-fatal)\b).{0,200}Traceback"
+)
+_LOGGED_AS_WARNING = re.compile(r"(?:^|[\s\]:])(?:W\d{4} \d\d:|WARNING\b).{0,200}Traceback")
+# An exception that nothing caught has passed through one of these. A caught one begins where it was caught.
+_OUTERMOST = re.compile(r"\bin (?:<module>|<cell|_run_module_as_main|_?_bootstrap|_wrap\b|spawn_main)")
+_FROM_RANK = re.compile(r"last\): \(RANK (\d{1,7})\)")  # torch.distributed.checkpoint
+_MOST_LINES = 160
 _MOST_SPEAKERS = 2048
 _LINES_IN_A_FRAME = 12  # source and markers; other processes' lines may come between
 
@@ -30,11 +37,13 @@ _LINES_IN_A_FRAME = 12  # source and markers; other processes' lines may come be
 class Traceback:
     """One traceback, as far as it has been printed."""
 
-    lines: deque[str] = field(default_factory=lambda: deque(maxlen=_MOST_LINES))
+    lines: list[str] = field(default_factory=list)
     kind: str = ""  # the exception's class, once it has ended
     chained: bool = False  # raised while another was being handled
     survivable: bool = False  # from a thread or in a warning: the process may have gone on
     ignored: bool = False  # Python says that it did, as after an error in a destructor
+    caught: bool = False  # it has its heading, and none of the program's outermost frames
+    rank: int | None = None  # that raised it, where another prints it
     since_frame: int = 0
 
     @property
@@ -50,6 +59,10 @@ class Tracebacks:
         self._open: dict[object, Traceback] = {}
         self._previous = ""
 
+    def is_open(self, line: Line) -> bool:
+        """Whether the process that printed `line` is in the middle of one."""
+        return line.speaker in self._open
+
     def observe(self, line: Line) -> Traceback | None:
         """The traceback that `line` is part of. If it is the last line, that has its `kind`."""
         body, previous, self._previous = line.body, self._previous, line.body
@@ -63,10 +76,16 @@ class Tracebacks:
             if not current or current.lines:
                 current = self._begin(line)
             current.ignored = bool(_IGNORED.search(f"{previous} {body}"))
-            current.survivable = current.ignored or bool(_REPORTED.search(f"{previous} {body}"))
+            reported = _REPORTED.search(f"{previous} {body}") or _LOGGED_AS_WARNING.search(
+                f"{previous} {body}" if line.run_on and previous.endswith("]") else line.text
+            )
+            current.survivable = current.ignored or bool(reported)
+            current.rank = int(relayed[1]) if (relayed := _FROM_RANK.search(body)) else None
+            current.caught = True
         elif (", line " in body or ".py" in body) and _FRAME.search(body) and not _RAISED.match(body):
             current = current or self._begin(line)
             current.since_frame = 0
+            current.caught = current.caught and not _OUTERMOST.search(body)
         elif kind := _exception_class(line, current):
             current = self._open.pop(line.speaker, None) or Traceback()
             current.kind = kind
@@ -78,6 +97,8 @@ class Tracebacks:
                 del self._open[line.speaker]
                 return None
         current.lines.append(line.message[:400])
+        if len(current.lines) > _MOST_LINES:  # the job's own frames come first, and the error's last
+            current.lines[_MOST_LINES // 2 : _MOST_LINES // 2 + 2] = ["  ..."]
         return current
 
     def _begin(self, line: Line) -> Traceback:
@@ -92,6 +113,7 @@ def _exception_class(line: Line, current: Traceback | None) -> str:
         return raised[1]
     if not current or line.body.startswith(("raise ", "except ")):
         return ""
-    if current.since_frame and not line.message.startswith("   ") and (raised := _ANY_CLASS.match(line.body)):
+    after_source = current.since_frame or line.run_on
+    if after_source and not line.message.startswith("   ") and (raised := _ANY_CLASS.match(line.body)):
         return "" if raised[1].endswith(("Warning", "Exit")) else raised[1]
     return raised[1] if (raised := _RAISED_LATER.search(line.body)) else ""

@@ -16,6 +16,12 @@ def failures(sightings: list[Sighting], job: Job) -> list[Sighting]:
     alarming = [each for each in sightings if each.weight > Weight.HARMLESS and not each.survived]
     if all(each.survived_by for each in alarming):
         alarming = [each for each in alarming if not _went_on(each, job)]
+    if alarming and all(each.weight <= Weight.EXIT for each in alarming):
+        # A program may catch an error, print it and exit, and only then flush its steps.
+        last = [each for each in sightings if each.caught and each.survived and each.traceback][-1:]
+        alarming = (
+            [*last, *alarming] if any(each.rule.variant == "launcher" for each in alarming) else alarming
+        )
     by_source: dict[str, list[Sighting]] = {}
     for each in alarming:
         by_source.setdefault(each.first.line.source, []).append(each)
@@ -25,6 +31,8 @@ def failures(sightings: list[Sighting], job: Job) -> list[Sighting]:
 def _went_on(sighting: Sighting, job: Job) -> bool:
     """With nothing fatal seen, a warning is harmless if it recurs, or the progress is in another file."""
     here = job.endings[sighting.first.line.source]
+    if sighting.caught:
+        return sighting.ever_survived
     if sighting.ever_survived or (here.finished and sighting.weight <= Weight.ECHO):
         return True
     if sighting.traceback:
@@ -34,7 +42,9 @@ def _went_on(sighting: Sighting, job: Job) -> bool:
 
 
 def _is_fatal(sighting: Sighting) -> bool:
-    return sighting.weight > Weight.AFTERMATH and (not sighting.survived_by or bool(sighting.traceback))
+    return sighting.weight > Weight.AFTERMATH and (
+        not sighting.survived_by or sighting.caught or bool(sighting.traceback)
+    )
 
 
 def _is_stop(sighting: Sighting) -> bool:
@@ -116,6 +126,9 @@ def _first_of_heaviest(failed: list[Sighting]) -> Sighting:
 
 
 def _explains(one: Sighting, other: Sighting) -> bool:
+    if other.cause in one.rule.explains:
+        # Unless the job's own code met that error first, and NCCL only ran into it again.
+        return not other.precedes(one) or "Cuda failure" in other.first.line.body
     if other.cause not in causes.get(one.cause).explains:
         return False
     if one.weight == Weight.HINT:
@@ -130,7 +143,7 @@ def _explained_by(root: Sighting, failed: list[Sighting]) -> Sighting:
 def _independent(sighting: Sighting, root: Sighting) -> bool:
     if sighting.cause == root.cause or sighting.first is root.first or sighting.is_source_code:
         return False
-    if sighting.cause in causes.get(root.cause).explains:
+    if sighting.cause in causes.get(root.cause).explains or _explains(root, sighting):
         return False
     if sighting.traceback and sighting.traceback.chained and not _on_other_ranks(sighting, root):
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from dataclasses import dataclass
 
@@ -11,14 +12,15 @@ _TYPOGRAPHY = str.maketrans(
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _PREFIX = re.compile(
     r"\s*(?:"
-    r"\[rank(?P<rank>\d{1,7})\]:"  # PyTorch
+    r"\[rank(?P<rank>\d{1,7})\](?::|(?= ))"  # PyTorch
     r"|\[\d+,(?P<mpi>\d{1,7})\] ?<std(?:out|err)>:"  # Open MPI
     r"|\[(?P<hydra>\d{1,7})\](?:<std(?:out|err)>:| |$)"  # MPICH, Horovod
     r"|(?P<task>\d{1,5}):(?: |$)"  # srun --label
     r"|\[(?P<local>[A-Za-z][\w.-]{0,62}:?\d)\]:"  # torchrun --tee
-    r"|\((?P<actor>[\w.:<> -]{0,80}pid=\d+)(?:, ip=(?P<ip>[\d.]+))?\)"  # Ray, vLLM, SkyPilot
+    r"|\((?P<actor>[\w.:<> -]{0,80}pid=\d+)(?:, ip=\[?(?P<ip>[\da-f.:]+)\]?)?\)"  # Ray, vLLM, SkyPilot
     r"|\[(?P<pod>pod/[\w./-]+)\]|(?P<service>[a-z][\w.-]{0,62}[-_]\d+) +\| "  # kubectl, Compose
-    r"|(?P<host>(?:\d{1,3}\.){3}\d{1,3}|[a-z][a-z_-]{0,30}\d[\w.-]{0,40}"  # pdsh
+    r"|(?!(?:python|mlx|hfi|cuda|eth|rank|step|epoch|iter|layer|loss|top|sha|fp|bf)[\d._]+:)"  # no hosts
+    r"(?P<host>(?:\d{1,3}\.){3}\d{1,3}|[a-z][a-z_-]{0,30}\d[\w.-]{0,40}"  # pdsh
     r"|localhost|[a-z-]{0,20}(?:master|worker|node|host)[a-z-]{0,9}):(?: |$)"
     r"|[\w.-]{1,64} [\w./-]{1,40}(?P<pid>\[\d{1,8}\]): "  # journald
     r"|[^\t]{1,80}\t[^\t]{1,80}\t(?=\d{4}-\d\d-\d\dT)|\d{1,7}\t(?!\d)"  # GitHub Actions, cat -n
@@ -30,6 +32,15 @@ _PREFIX = re.compile(
 _NCCL = re.compile(r"(?<![\w.-])([\w.-]{1,64}):(\d{1,8}):\d{1,8} \[(-?\d+)\] ")
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node[-_])(?<!local[-_])rank[-_. ]?(\d{1,7})(?!\d)", re.IGNORECASE)
 _MOST_PREFIXES = 8
+
+
+class Kind(enum.Enum):
+    """Only a program's output is evidence of what the job did."""
+
+    OUTPUT = enum.auto()
+    SOURCE = enum.auto()
+    COMMAND = enum.auto()
+    TALK = enum.auto()
 
 
 @dataclass(slots=True)
@@ -47,6 +58,8 @@ class Line:
     pid: int | None = None  # only on NCCL's own lines
     tag: str = ""  # any other prefix that tells processes apart
     run_on: bool = False  # newlines were lost here, so it may end with another line's text
+    kind: Kind = Kind.OUTPUT
+    after_gap: bool = False  # lines before it were not read
 
     @property
     def speaker(self) -> tuple[str, int | None, str]:

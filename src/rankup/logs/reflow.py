@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rankup.logs.kinds import is_talk
 from rankup.logs.lines import without_prefixes
 from rankup.logs.phrases import Phrases, shape
 from rankup.logs.repair import Numbered
@@ -25,7 +26,7 @@ _NCCL_IDS = r":(\d{1,8}):\d{1,8} \[-?\d{1,10}\] "
 _EXCEPTION = r"(?:[a-z_]\w{0,30}\.){0,8}(?:[A-Z]\w{0,40})?(?:Error|Exception|(?<=\.)\w{0,4}error): "
 _LINE_START = (
     rf"(?:\[\d{{4}}-\d\d-\d\d [\d:]{{8}}\] )?\w[\w.-]{{0,63}}{_NCCL_IDS}"
-    r"|(?<!\] )(?:NCCL INFO |[\w/]{1,40}\.\w\w?:\d{1,5} NCCL WARN )"
+    r"|(?<!\] )(?:NCCL INFO |[\w/]{1,40}\.\w\w?:\d{1,5} (?:NCCL )?WARN )"
     r"|\[(?:rank|default)\d+\]:|\[\d+,\d+\]<std|Traceback \(most recent"
     r"|File [\"“”][^\"”]{1,300}[\"”], line \d"
     r"|\[[WEI]\d{0,4} [\d:. ]{0,20}\w{1,40}\.[ch]pp:|[WEI]\d{4} \d\d:\d\d:\d\d"
@@ -33,21 +34,25 @@ _LINE_START = (
     r"|During handling of the|The above exception was|terminate called |(?:srun|slurmstepd): "
     r"|Root Cause \(first|Failures:|(?:exitcode|rank|host) {1,9}: |# {1,4}Rank {1,4}\d|Last error:"
 )
-_STARTS_LINE = re.compile(rf"\s*(?:{_LINE_START}|\[?\d{{4}}-\d\d-\d\d|#|frame #|[-=*]{{8}}|```)")
+_STARTS_LINE = re.compile(
+    rf"\s*(?:{_LINE_START}|\[?\d{{4}}-\d\d-\d\d|#|frame #|[-=*]{{8}}|```|nccl[A-Z]\w{{1,30}}: |\[rank\d+\] "
+    r"|\.\. \S+ pid \d|export [A-Z]|\$ )"
+)
 _STARTS_MID_LINE = re.compile(
     rf"(?<=[\s\])|])(?:{_LINE_START})|\[rank\d+\]:|\[\d+,\d+\]<std|Traceback \(most recent"
+    r"|(?<!:\d )(?<!:\d\d )(?<!\d{3} )\[\d{1,2}\] NCCL INFO "
+)
+# Where a traceback is all on one line, weaker marks count too, even with no space before them.
+_FLAT_TRACEBACK = re.compile(r"last\):.{0,40}File .{1,300}, line \d")
+_STARTS_IN_FLAT_TRACEBACK = re.compile(
+    r"(?<!raise )(?<!OutOf)(?:(?:Assertion|NotImplemented|Memory)Error|StopIteration)(?![(:,])"
+    rf"|{_STARTS_MID_LINE.pattern}|(?<=\^){_EXCEPTION}|RuntimeError: \[|terminate called "
+    r"|(?<![\s.])torch\.distributed\.Dist\w{1,20}Error: "
+    r"|(?<=[\s)\]^])(?:[a-z_]\w{0,30}\.){1,8}(?:[A-Z][a-z]{1,20}){2,6}: "
+    r"|(?<!: )(?<!:  )(?<!with )\[[\w./-]{0,200}gloo/[\w/]{1,60}\.\w\w?:\d{1,5}\] "
 )
 _NCCL_MARK = re.compile(_NCCL_IDS)
-_PERSONAL = re.compile(
-    r"\b(?:I|[Mm]y|[Aa]ny(?:one|body| ideas?)|[Tt]hanks?|Hi|Hello|[Ww]e (?:tried|use|have))\b[ ',!]"
-    r"|^(?:Is|Could|Can|How|Why|What|Does|Maybe) .*\?\s*$"
-)
-_MACHINE = re.compile(r"Error:|WARN|ERROR|NCCL INFO|\.[ch](?:c|pp):\d|^\s*\[")
-
-
-def is_prose(text: str) -> bool:
-    """Whether a person wrote this around a pasted log. Their guesses are not evidence."""
-    return len(text) < LONGEST and bool(_PERSONAL.search(text)) and not _MACHINE.search(text)
+_COMPLETE = re.compile(r'\s*(?:File ".*", line \d+, in \S+|[-=*#]{8,}|[~^]+)\s*$')
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,9 @@ def _glue(previous: str, text: str, wrapping: _Wrapping, phrases: Phrases) -> st
         full = len(previous) == wrapping.width - 1
     if not (full or len(previous) >= _WIDTHS.start) or _begins_anew(previous, text):
         return None
-    if full and (wrapping.plain_to_see or _breaks_a_message(previous, text, phrases)):
+    # Wrapping does not indent, unless it is by hand.
+    plainly_wrapped = wrapping.plain_to_see and not text.startswith("  ")
+    if full and (plainly_wrapped or _breaks_a_message(previous, text, phrases)):
         return " "
     if phrases.run_across(previous, text):
         return "" if len(previous) == wrapping.width else " "
@@ -108,14 +115,17 @@ def _breaks_a_message(previous: str, text: str, phrases: Phrases) -> bool:
 
 def _begins_anew(previous: str, text: str) -> bool:
     alike = len(text) > 8 and shape(text[:12].encode()) == shape(previous[:12].encode()) != b""
-    return (
-        alike or bool(_STARTS_LINE.match(text)) or len(without_prefixes(text[:LONGEST])) < len(text[:LONGEST])
-    )
+    return alike or bool(_STARTS_LINE.match(text) or _COMPLETE.match(previous)) or _has_prefix(text)
+
+
+def _has_prefix(text: str) -> bool:
+    return len(without_prefixes(text[:LONGEST])) < len(text[:LONGEST])
 
 
 def _begins_anew_after_cut(previous: str, text: str) -> bool:
     if not (start := _STARTS_LINE.match(text)):
-        return text[:12] == previous[:12]
+        said = without_prefixes(text[:LONGEST])
+        return text[:12] == previous[:12] or (_has_prefix(text) and bool(_STARTS_LINE.match(said)))
     # A cut through a dotted name, or just after a prefix, leaves what looks like a new line.
     in_name = start[0].endswith(": ") and text[0].islower() and re.search(r"\s[A-Za-z.]+$", previous[-60:])
     return not (in_name or "NCCL" in start[0])
@@ -130,7 +140,7 @@ def _overflows(previous: str, text: str, width: int) -> bool:
 def _wrapping(texts: list[str]) -> _Wrapping:
     # Prose around a paste may be longer than the width, and so may a single word.
     by_length = sorted(texts, key=len, reverse=True)
-    width = next((len(text) for text in by_length if " " in text.strip() and not is_prose(text)), 0)
+    width = next((len(text) for text in by_length if " " in text.strip() and not is_talk(text)), 0)
     if width not in _WIDTHS:
         return _Wrapping()
     # Lines that differ only in their numbers are equally long without any wrapping, so they count once.
@@ -152,7 +162,8 @@ def split(text: str) -> list[str]:
     text = _with_hosts_apart(text)
     statements: list[str] = []
     start = 0
-    for match in _STARTS_MID_LINE.finditer(text):
+    starts = _STARTS_IN_FLAT_TRACEBACK if _FLAT_TRACEBACK.search(text) else _STARTS_MID_LINE
+    for match in starts.finditer(text):
         if _has_message(text[start : min(match.start(), start + LONGEST)], text, match):
             statements += _pieces(text[start : match.start()])
             start = match.start()
@@ -171,10 +182,13 @@ def _with_hosts_apart(text: str) -> str:
     if len(marks) < 2:
         return text
     hosts: dict[str, str] = {}  # by process id, backwards
+    words = set()
     for mark in marks:
-        word = re.split(r"[^\w.-]", text[max(0, mark.start() - 64) : mark.start()])[-1][::-1]
+        words.add(word := re.split(r"[^\w.-]", text[max(0, mark.start() - 64) : mark.start()])[-1][::-1])
         hosts[mark[1]] = _common_start(hosts.get(mark[1], word), word)
     shortest = min(hosts.values(), key=len)
+    if shortest not in words:  # hosts with one ending, such as a-gpu and b-gpu, and equal process ids
+        return text
     pieces, start = [], 0
     for mark in marks:
         host = shortest if hosts[mark[1]].startswith(shortest) else hosts[mark[1]]

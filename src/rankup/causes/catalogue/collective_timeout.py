@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -18,6 +18,7 @@ _RULES = (
             "NCCL operation timed out",
             "NCCL timeout in",
             "Operation timed out!",
+            "timed out in blocking wait",
         ),
         weight=Weight.SYMPTOM,
         example="[rank2]:[E ProcessGroupNCCL.cpp:616] [Rank 2] Watchdog caught collective operation "
@@ -47,19 +48,106 @@ _RULES = (
         "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
         phrases=(
             "operation to complete",
-            "Error waiting on exit barrier",
             "Read timeout [",
             "Write timeout [",
             "failed to pass monitoredBarrier",
             "timed out in monitoredBarrier",
             "Application timeout caused pair closure",
         ),
-        pattern="time|monitoredBarrier|exit barrier",
+        pattern="time|monitoredBarrier",
         blames=r"Ranks? ([\d,\s]+) failed to pass",
         weight=Weight.SYMPTOM,
         example="RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for "
         "send operation to complete",
         near_miss="Waiting for the save operation to complete",
+    ),
+    Rule(
+        "exit-barrier",
+        "This node's ranks ended, and its launcher waited in vain for the other nodes' to end too.",
+        phrases=("Error waiting on exit barrier", "Socket Timeout", "wait timeout after"),
+        during="exit.barrier|terminal_state",
+        weight=Weight.ECHO,
+        confidence="likely",
+        example="ERROR:torch.distributed.elastic.agent.server.api:Error waiting on exit barrier. Elapsed: "
+        "300.1 seconds",
+        near_miss="torch.distributed.DistStoreError: wait timeout after 900000ms, keys: /none/role_info/1",
+    ),
+    Rule(
+        "serving-watchdog",
+        "The inference engine gave up on a step that its workers never finished.",
+        phrases=(
+            "watchdog timeout (",
+            "Engine iteration timed out",
+            "RPC call to",
+            "could finish the model loading, but there are other ranks",
+        ),
+        pattern=r"watchdog timeout|timed out|model loading",
+        unless="HCCL|soft=True",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        variant="serving",
+        example="[2025-03-01 10:00:00 TP1] Scheduler watchdog timeout (self.watchdog_timeout=300, "
+        "self.soft=False)",
+        near_miss="server_args=ServerArgs(tp_size=8, watchdog_timeout=300)",
+    ),
+    Rule(
+        "serving-wait",
+        "The inference engine keeps waiting for a worker, which hangs or is busy for long.",
+        phrases=("No available shared memory broadcast block", "No available block found in"),
+        weight=Weight.HINT,
+        confidence="possible",
+        variant="serving",
+        survived_by=Milestone.PROGRESS,
+        example="INFO 03-01 10:00:00 [shm_broadcast.py:466] No available shared memory broadcast block found "
+        "in 60 seconds.",
+        near_miss="INFO 03-01 10:00:00 [shm_broadcast.py:289] vLLM message queue communication handle",
+    ),
+    Rule(
+        "deepep",
+        "DeepEP's exchange of tokens timed out. The ranks that say so waited for another.",
+        phrases=("DeepEP",),
+        pattern=r"DeepEP [\w\s():-]{0,50}\btimeout(?:,| \(| for | check)|DeepEP error: CPU recv timeout",
+        unless="Warning: DeepEP",  # it has masked that rank, and goes on
+        weight=Weight.SYMPTOM,
+        variant="deepep",
+        explains=("cuda-error",),  # its kernels end themselves with a trap
+        example="DeepEP timeout for dispatch receivers, rank 3, responsible_channel = 1, tokens remained: 40",
+        near_miss="Using DeepEP with a timeout of 100 s",
+    ),
+    Rule(
+        "xla",
+        "A barrier or collective of JAX timed out: not every process reached it.",
+        phrases=("Barrier timed out", "Termination timeout for", "Shutdown barrier has failed"),
+        unless="RegisterTask|Wait_for_all_tasks_to_register|PjRT_Client_Connect",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        variant="xla",
+        example="F rendezvous.cc:127] Termination timeout for `all gather` of 40 seconds exceeded. Expected "
+        "8 threads to join the rendezvous, but only 7 of them arrived on time.",
+        near_miss="Shutdown barrier in coordination service has passed.",
+    ),
+    Rule(
+        "xla-wait",
+        "XLA keeps waiting for devices that have not reached a collective.",
+        phrases=("and may be stuck",),
+        pattern="This thread has been waiting",
+        weight=Weight.HINT,
+        confidence="likely",
+        variant="xla",
+        survived_by=Milestone.PROGRESS,
+        example="E rendezvous.cc:92] This thread has been waiting for `acquire clique` for 10 seconds and "
+        "may be stuck.",
+        near_miss="E rendezvous.cc:98] This thread is unstuck waiting for `acquire clique` after 12s.",
+    ),
+    Rule(
+        "hccl",
+        "A collective of HCCL timed out. The ranks that say so waited for one that was slow, stuck or gone.",
+        phrases=("EI0002", "Communication_Error_Timeout", "Notify register times out", "dispatch timeout"),
+        pattern=r"\bEI0002|Error_Timeout|Notify|seq_num \d+ dispatch",
+        weight=Weight.SYMPTOM,
+        variant="hccl",
+        example="EI0002: [PID: 81] The wait execution of the Notify register times out.",
+        near_miss="set dispatchTimeout_ 600 s.",
     ),
     Rule(
         "watchdog-aftermath",
@@ -99,7 +187,7 @@ _RULES = (
         "PyTorch's watchdog ended the job after a timeout or an error; the line with the reason is missing.",
         phrases=(
             "detected by watchdog at work",
-            "Some NCCL operations have failed or timed out",
+            "CCL operations have failed or timed out",
             "To avoid data inconsistency, we are taking",
         ),
         weight=Weight.VAGUE,

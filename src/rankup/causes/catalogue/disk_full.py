@@ -19,6 +19,15 @@ _RULES = (
         example="OSError: [Errno 28] No space left on device: '/data/run/step-300.pt'",
         near_miss="OSError: [Errno 28] No space left on device: '/dev/shm/cache-3'",
     ),
+    Rule(
+        "short-write",
+        "torch.save could not write all of its file. A full disk or quota is the usual reason.",
+        phrases=("unexpected pos",),
+        pattern=r"inline_container.{0,40}unexpected pos \d+ vs \d",
+        confidence="likely",
+        example="RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 8192 vs 8080",
+        near_miss="TypeError: save() got an unexpected positional argument",
+    ),
 )
 
 

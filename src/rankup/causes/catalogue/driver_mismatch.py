@@ -70,6 +70,16 @@ _RULES = (
         example="RuntimeError: CUDA error: no kernel image is available for execution on the device",
         near_miss="UserWarning: No kernel was found for this shape; using the default",
     ),
+    Rule(
+        "kernel-too-large",
+        "NCCL's kernels need more shared memory than this GPU has: this release does not fit it.",
+        phrases=("exceeds device/fn maxSharedMem",),
+        confidence="likely",
+        variant="architecture",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] NCCL INFO ncclMaxSharedMem 90000 exceeds device/fn maxSharedMem 80000",
+        near_miss="gpu1:20:44 [0] NCCL INFO 2 coll channels, 2 p2p channels",
+    ),
 )
 
 

@@ -72,6 +72,7 @@ _RULES = (
         pattern=r"(?:signal|with|by|received) ?\W?(?:Signals\.)?SIGKILL|\(SIGKILL\)|(?:code|"
         r"status)\W{0,4}(?:-9|137)\b|signal 9\b|(?:signal|tasks? [\d,-]+): Killed|^Killed(?: \(|$)|"
         r"\d Killed\b",
+        during=r"^(?![\s\S]*sigquit)",  # SGLang kills its own processes after a failure
         unless="closing signal|forcefully|Sending|OOM killer due to|potential root",
         weight=Weight.SYMPTOM,
         confidence="likely",

@@ -50,6 +50,7 @@ _RULES = (
         phrases=("Unable to resolve hostname to a (local) address",),
         weight=Weight.HINT,
         confidence="likely",
+        variant="own-name",
         survived_by=Milestone.READY,
         example="[W ProcessGroupGloo.cpp:751] Warning: Unable to resolve hostname to a (local) address. "
         "Using the loopback address as fallback.",
@@ -63,6 +64,8 @@ _RULES = (
         pattern="refused|timed out|failed to connect|timeout",
         unless=r"closed by|reset by|NCCL|Read error|remote=\[127\.0\.0\.1\]:\d+\)",
         confidence="likely",
+        variant="own-name",
+        relayed=True,
         example="RuntimeError: [gloo/transport/tcp/pair.cc:799] connect [127.0.1.1]:20411: Connection "
         "refused",
         near_miss="RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer "

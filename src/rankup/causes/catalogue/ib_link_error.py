@@ -18,6 +18,7 @@ _RULES = (
         ),
         unless=r"(?:error|status)[=\s]?5\b|FLUSH_ERR|NET/OFI",
         weight=Weight.SYMPTOM,
+        relayed=True,
         example="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
         "10.4.0.2<39104> with error 12, opcode 0, len 0, vendor err 129",
         near_miss="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
@@ -30,6 +31,7 @@ _RULES = (
         pattern=r"(?:error|status)[=\s]?5\b|FLUSH_ERR|Got completion with error$",
         weight=Weight.SYMPTOM,
         confidence="likely",
+        relayed=True,
         example="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
         "10.4.0.2<39104> with error 5, opcode 0, len 0, vendor err 249",
         near_miss="gpu1:20:51 [0] NCCL INFO Got completion for request 3",

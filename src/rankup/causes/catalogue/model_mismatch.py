@@ -16,6 +16,7 @@ _RULES = (
         during="DDP expects|of the same param|_verify_param|verify_model",
         weight=Weight.SYMPTOM,
         variant="differs",
+        relayed=True,
         example="RuntimeError: DDP expects same model across all ranks, but Rank 1 has 62 params, while "
         "rank 0 has inconsistent 64 params.",
         near_miss="The checksum appears not to match the manifest",

@@ -52,6 +52,22 @@ _RULES = (
         near_miss="The remote process started on gpu2",
     ),
     Rule(
+        "jax-task-lost",
+        "Another of JAX's processes stopped answering, and its own error is not in this log.",
+        phrases=(
+            "heartbeat timeout. This indicates",
+            "stopped sending heartbeats",
+            "JAX distributed service detected fatal errors",
+            "tried to connect with a different incarnation",
+        ),
+        blames=r"task:(\d+) (?:heartbeat timeout|unexpectedly)",
+        weight=Weight.ECHO,
+        confidence="likely",
+        example="UNAVAILABLE: Task /job:jax_worker/replica:0/task:3 heartbeat timeout. This indicates that "
+        "the remote task has failed, got preempted, or crashed unexpectedly.",
+        near_miss="Starting JAX distributed service on [::]:1234 with a heartbeat timeout of 100 s",
+    ),
+    Rule(
         "pipe-closed",
         "A process lost its pipe to another, which had ended. Why that one ended is not in this log.",
         phrases=("ConnectionResetError", "BrokenPipeError", "EOFError", "ConnectionRefusedError"),

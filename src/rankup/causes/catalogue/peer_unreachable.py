@@ -11,7 +11,7 @@ _RULES = (
         "usual reason.",
         phrases=(
             "Connection timed out",
-            "No route to host",
+            "No route to",
             "Network is unreachable",
             "Software caused connection abort",
             "exceeded timeouts",
@@ -89,7 +89,6 @@ _RULES = (
             "unable to complete a TCP connection",
             "mca_btl_tcp_endpoint_complete_connect",
             "does not know how to route a message",
-            "ssh: connect to host",
             "unable to connect from",
             "are unable to reach each other",
         ),

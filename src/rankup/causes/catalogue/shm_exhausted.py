@@ -51,6 +51,22 @@ _RULES = (
         near_miss="gpu1:63:70 [1] transport/nvls.cc:97 NCCL WARN Cuda failure 'invalid argument'",
     ),
     Rule(
+        "nccl-host-memory",
+        "CUDA failed while NCCL was setting up host memory to share between ranks. The GPU's own memory and "
+        "the job's kernels are not involved.",
+        phrases=("shmutils.cc", "shm.h:", "transport/shm.cc"),
+        pattern=r"WARN (?:Cuda|HIP) failure|INFO \S+ (?:\(\w+\) )?-> 1",
+        unless="WARN Cuda failure.{0,8}'(?:invalid argument|OS call failed)",
+        during=r"WARN (?:Cuda|HIP) failure(?!.{0,40}(?:ECC|assert|launch fail|peer access))",
+        confidence="likely",
+        variant="cumem-host",
+        explains=("gpu-oom", "cuda-error"),
+        example="gpu1:63:70 [1] include/alloc.h:56 NCCL WARN Cuda failure 2 'out of memory'\n"
+        "gpu1:63:70 [1] NCCL INFO transport/shm.cc:538 -> 1",
+        near_miss="gpu1:63:70 [1] include/alloc.h:229 NCCL WARN Cuda failure 2 'out of memory'\n"
+        "gpu1:64:71 [2] NCCL INFO transport/shm.cc:538 -> 1",
+    ),
+    Rule(
         "loader-shm",
         "PyTorch could not put a tensor in shared memory: /dev/shm is full or too small.",
         phrases=(

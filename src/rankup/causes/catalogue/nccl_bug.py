@@ -1,0 +1,55 @@
+from collections.abc import Iterator
+
+from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "stray-connection",
+        "Something connected to one of NCCL's ports and hung up, as a port scan or a health check does. "
+        "Before 2.27.3 that ends NCCL's set-up.",
+        phrases=("INFO bootstrap.cc",),
+        # Accepting a connection passes through four functions of socket.cc, and receiving through two.
+        during=r"Connection closed by remote peer.*\n(?:.*socket\.cc:\d+ -> 6.*\n){4}.*bootstrap\.cc.*$",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        variant="stray-connection",
+        survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] misc/socket.cc:71 NCCL WARN socketProgress: Connection closed by remote "
+        "peer\n"
+        + "gpu1:20:44 [0] NCCL INFO misc/socket.cc:80 -> 6\n" * 4
+        + "gpu1:20:44 [0] NCCL INFO bootstrap.cc:701 -> 6",
+        near_miss="gpu1:20:44 [0] misc/socket.cc:71 NCCL WARN socketProgress: Connection closed by remote "
+        "peer\n"
+        + "gpu1:20:44 [0] NCCL INFO misc/socket.cc:80 -> 6\n" * 2
+        + "gpu1:20:44 [0] NCCL INFO bootstrap.cc:701 -> 6",
+    ),
+)
+
+
+def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "stray-connection":
+        yield workaround(
+            "Keep port scanners and health checks away from the nodes, and start again.", cost="none"
+        )
+    else:
+        yield workaround("Go back to the last release that worked for this job.", cost="its older features")
+    yield fix(
+        "Use one current NCCL on every node. A later 2.x runs under a PyTorch that was built for an earlier.",
+        command="pip install --upgrade --no-deps nvidia-nccl-cu12  # or -cu13, as 'pip list' has it",
+    )
+    yield confirm(
+        "See which library loads.", command="LD_DEBUG=libs python -c 'import torch' 2>&1 | grep 'init.*nccl'"
+    )
+
+
+CAUSE = Cause(
+    id="nccl-bug",
+    title="A known fault of this NCCL release",
+    about="The log shows the mark of a fault that a later release of NCCL cures. The known ones are listed "
+    "at "
+    "the end of the reference; where one only may be involved, it appears in another cause's advice.",
+    advise=_advise,
+    rules=_RULES,
+)

@@ -1,0 +1,81 @@
+from collections.abc import Iterator
+
+from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.model import Cause, Rule
+from rankup.report import Remedy
+
+_RULES = (
+    Rule(
+        "scale-exhausted",
+        "The gradients overflow at every loss scale, down to the smallest.",
+        phrases=("loss scale already at minimum", "Minimum loss scale reached", "grad_scale is too small"),
+        variant="fp16",
+        example="Exception: Current loss scale already at minimum - cannot decrease scale anymore.",
+        near_miss="[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 65536, reducing to "
+        "32768",
+    ),
+    Rule(
+        "check-failed",
+        "The job stopped because its loss or gradients were NaN or infinite.",
+        phrases=(
+            "found NaN in local",
+            "found Inf in local",
+            "Unexpected result nan",
+            "Unexpected result inf",
+            "is non-finite, so it cannot be clipped",
+            "returned nan values in its",
+            "NaN found in input tensor",
+            "gradient norm is not finite",
+            "inf/nan detected",
+            "Loss became infinite or NaN",
+            "gradients are Nan/Inf",
+            "diverged with loss = NaN",
+            "Loss is nan",
+            "Loss is inf",
+            "NaN loss",
+            "NaN detected in",
+        ),
+        pattern=r"(?:Error|Exception): |stopping|aborting",
+        unless="skipping|^raise|^assert",
+        example="RuntimeError: Rank 3, node gpu1, device 3, iteration 812: Unexpected result nan (message="
+        "'found NaN in local forward loss calculation')",
+        near_miss="Loss or gradient norm is not finite; skipping step 812",
+    ),
+    Rule(
+        "collective-input",
+        "A rank passed NaN to a collective, and PyTorch's check for that ended it.",
+        phrases=("isnan(",),
+        pattern=r"(?:checkForNaN|checkChunk|CheckBytePack|NanCheck).{0,300}Assertion",
+        explains=("cuda-error",),
+        example="NanCheck.cu:28: checkForNaN: block: [0,0,0], thread: [3,0,0] Assertion `!isnan(data[i])` "
+        "failed.",
+        near_miss="Checking isnan(loss) every 10 steps",
+    ),
+)
+
+
+def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "fp16" or not facts.shows("bf16|bfloat16"):
+        yield fix("If the job uses fp16, train in bf16 (bfloat16), or in fp32 on GPUs that lack it.")
+    yield fix(
+        "Lower the learning rate or lengthen its warm-up, and clip the gradients. If it is so from the first "
+        "step, look at the initial weights, and for batches in which every label is masked."
+    )
+    yield workaround(
+        "Resume from the last checkpoint with finite weights, and skip the batches where it began.",
+        cost="the work since that checkpoint",
+    )
+    yield confirm(
+        "Find the first operation that gives NaN. If it is always on one GPU, test that GPU.",
+        command="torch.autograd.set_detect_anomaly(True)",
+    )
+
+
+CAUSE = Cause(
+    id="non-finite",
+    title="The loss or the gradients stay NaN or infinite",
+    about="The job stopped for it, or runs on and learns nothing. One rank's NaN reaches all the others "
+    "through the all-reduce. A few overflows that a loss scaler skips are normal, and are not reported.",
+    advise=_advise,
+    rules=_RULES,
+)

@@ -33,6 +33,8 @@ def test_a_shell_line_in_a_file_has_no_effect(read, tmp_path, line):
         ("NCCL_P2P_DISABLED", "NCCL_P2P_DISABLE"),
         ("NCCL_DISABLE_P2P", "NCCL_P2P_DISABLE"),
         ("NCL_DEBUG", "NCCL_DEBUG"),
+        ("TORCH_NCCL_BLOCKING_WAITS", "TORCH_NCCL_BLOCKING_WAIT"),
+        ("TORCH_DIST_USE_NCCL_2", "TORCH_DIST_USE_NCCL2"),
         ("GLOO_SOCKET_IFNAM", "GLOO_SOCKET_IFNAME"),
     ],
 )
@@ -48,6 +50,9 @@ def test_a_misspelt_name(read, name, meant):
         ("NCCL_DEBUG", "DEBUG", "info"),
         ("NCCL_DEBUG_SUBSYS", "INIT NET", "^init,NET"),
         ("NCCL_P2P_DISABLE", "true", "1"),
+        ("TORCH_NCCL_BLOCKING_WAIT", "on", "True"),
+        ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", "long", "600"),
+        ("TORCH_DIST_USE_NCCL2", "false", "0"),
         ("NCCL_BUFFSIZE", "4M", "0x400000"),
         ("NCCL_P2P_LEVEL", "NVLINK", "NVL"),
         ("NCCL_SOCKET_IFNAME", "eth0, eth1", "^=lo,docker0"),
@@ -65,3 +70,7 @@ def test_the_variables_of_plugins_and_images_are_no_mistake_and_stay_private(rea
         NCCL_VERSION="2.21.5-1", NCCL_FASTRAK_IFNAME="eth1", NCCL_UCX_TLS="rc", NCCL_API_KEY="secret"
     )
     assert (found.mistakes, set(found.known)) == ((), {"NCCL_CONF_FILE", "NCCL_VERSION"})
+
+
+def test_the_key_that_encrypts_nccl_stays_private(read):
+    assert "hunter2" not in repr(read(TORCH_NCCL_ENCRYPTION_PSK="hunter2", NCCL_ENCRYPTION_PSK="hunter2"))

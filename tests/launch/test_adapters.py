@@ -96,6 +96,18 @@ def test_a_slurm_task_for_each_gpu_gets_torchs_variables(launcher, monkeypatch, 
     }
 
 
+@pytest.mark.parametrize(
+    ("gpus_per_task", "visible", "local_ranks"),
+    [("2", 2, "0000"), ("a100:2", 2, "0000"), ("1", 4, "0123"), ("", 2, "0101"), ("", 0, "0123")],
+    ids=["two of its own", "named by type", "not bound", "shared", "no GPUs"],
+)
+def test_local_rank_is_a_gpu_that_the_task_sees(launcher, monkeypatch, gpus_per_task, visible, local_ranks):
+    monkeypatch.setattr(gpus, "visible_count", lambda: visible)
+    step = {**SLURM_STEP, **TASK_PER_GPU, "SLURM_GPUS_PER_TASK": gpus_per_task}
+    tasks = [launcher("train.py", **{**step, "SLURM_LOCALID": str(index)}) for index in range(4)]
+    assert "".join(task.command(Placement(19, 5)).env["LOCAL_RANK"] for task in tasks) == local_ranks
+
+
 @pytest.mark.parametrize("by_hand", [{"SLURM_PTY_PORT": "1"}, {"SLURM_STEP_ID": "4294967290"}])
 def test_an_interactive_shell_is_no_task(launcher, by_hand):
     assert shape(launcher("train.py", **{**SLURM_STEP, **by_hand})) == (1, 0, 1, "127.0.0.1")

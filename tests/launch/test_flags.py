@@ -1,4 +1,5 @@
 import argparse
+import os
 
 import pytest
 
@@ -72,3 +73,14 @@ def test_a_flag_beats_its_variable(monkeypatch):
 def test_a_wrong_flag_is_named(line, message):
     with pytest.raises(UsageError, match=message):
         layout(line)
+
+
+def test_cpus_are_counted_as_the_installed_torchrun_counts_them():
+    from torch.distributed.run import determine_local_world_size
+
+    every = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(every)])
+    try:
+        assert layout("--nproc-per-node cpu").nproc == determine_local_world_size("cpu")
+    finally:
+        os.sched_setaffinity(0, every)

@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs of this machine, as NVML describes them, and those that CUDA will show to the job."""
+"""The NVIDIA GPUs of this machine, as NVML describes them, and the GPUs that the job will see."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from rankup import records
 DISTANCES = ("NVL", "PIX", "PXB", "PHB", "SYS")
 
 _DRIVER_FILES = ("dev/nvidiactl", "proc/driver/nvidia", "dev/dxg")
+_ROCM_DRIVER = "dev/kfd"
 # Without persistence mode, NVML wakes each GPU in turn, which takes seconds on a full machine.
 _NVML_TIMEOUT = 30.0
 
@@ -73,8 +74,16 @@ def visible(devices: Sequence[Gpu], selection: str | None) -> tuple[str, ...]:
     return tuple(chosen)
 
 
+def seen_by_job(nvml: Gpus | None, root: Path = Path("/")) -> tuple[str, ...]:
+    """The GPUs that a job started from this process will see. torch is asked where NVML cannot say."""
+    if nvml and nvml.devices:
+        return visible(nvml.devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if (nvml and nvml.error) or (root / _ROCM_DRIVER).exists():
+        from rankup.host import torch_devices
+
+        return torch_devices.gpus()
+    return ()
+
+
 def visible_count() -> int:
-    """How many GPUs a job started from this process will see."""
-    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = None if selection == "" else read()
-    return len(visible(gpus.devices, selection)) if gpus else 0
+    return 0 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else len(seen_by_job(read()))

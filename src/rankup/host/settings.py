@@ -23,7 +23,26 @@ _SUBSYSTEMS = (
 _NUMBER = r"\s*[-+]?(0x[0-9a-f]+|\d+)\s*"
 _LEVEL = (rf"(?i){'|'.join(_PATH_LEVELS)}|\d+", f"one of {', '.join(_PATH_LEVELS[:6])}")
 _FAMILY = ("AF_INET6?", "AF_INET or AF_INET6")
+# torch raises on any other value.
+_SWITCH = ("(?i)[01ynft]|yes|no|true|false", "0 or 1")
+_TORCH_SWITCHES = (
+    "AVOID_RECORD_STREAMS BCAST_UNIQUEID BLOCKING_WAIT CUDA_EVENT_CACHE DESYNC_DEBUG DUMP_ON_TIMEOUT "
+    "ENABLE_MONITORING ENABLE_TIMING EXTRA_DUMP_ON_EXEC HIGH_PRIORITY LOG_CPP_STACK_ON_UNCLEAN_SHUTDOWN "
+    "NAN_CHECK PROPAGATE_ERROR RETHROW_CUDA_ERRORS SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING "
+    "TEARDOWN_ON_TIMEOUT TRACE_CPP_STACK USE_COMM_NONBLOCKING USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+)
+_TORCH_NUMBERS = (
+    "ASYNC_ERROR_HANDLING COORD_CHECK_MILSEC HEARTBEAT_TIMEOUT_SEC NONBLOCKING_TIMEOUT RANKS_PER_ROOT "
+    "TRACE_BUFFER_SIZE WAIT_TIMEOUT_DUMP_MILSEC"
+)
+# What torch's NCCL process groups read. TORCH_NCCL_ENCRYPTION_PSK is a secret, and must stay out.
+_TORCH_FORMS = {
+    **{f"TORCH_NCCL_{name}": _SWITCH for name in _TORCH_SWITCHES.split()},
+    **{f"TORCH_NCCL_{name}": (f"(?i){_NUMBER}", "a number") for name in _TORCH_NUMBERS.split()},
+    "TORCH_DIST_USE_NCCL2": ("[01]", "0 or 1"),
+}
 _FORMS = {
+    **_TORCH_FORMS,
     "NCCL_DEBUG": ("(?i)VERSION|WARN|ATTN|INFO|ABORT|TRACE", "one of VERSION, WARN, INFO and TRACE"),
     "NCCL_DEBUG_SUBSYS": (
         rf"(?i)\^?(({_SUBSYSTEMS})(,|$))+",
@@ -37,7 +56,9 @@ _FORMS = {
     "NCCL_IB_HCA": (r"""[^\s"']+""", "a list of names without spaces or quotes"),
     "GLOO_SOCKET_IFNAME": (r"""[^\s"'^=]+""", "a list of exact names, without ^, = or spaces"),
 }
+_PREFIX = re.compile("(TORCH_)?NCC?L+_|GLOO_|TORCH_DIST_USE_NCC")
 _OTHER_READERS = (
+    *_TORCH_FORMS,
     "GLOO_SOCKET_IFNAME",
     "GLOO_DEVICE_TRANSPORT",
     # Read by older releases of torch, or set by NVIDIA's container images.
@@ -70,7 +91,7 @@ class Settings:
 
 def read(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Settings:
     """The environment wins over the user's file, and that over /etc/nccl.conf."""
-    found = {name: Setting(value) for name, value in environment.items() if re.match("NCC?L+_|GLOO_", name)}
+    found = {name: Setting(value) for name, value in environment.items() if _PREFIX.match(name)}
     mistakes = []
     for path in (_user_file(environment), root / "etc/nccl.conf"):
         for name, value in _assignments(path):

@@ -73,7 +73,7 @@ def take(*, with_gpus: bool = True, root: Path = Path("/")) -> Survey:
         addresses=addresses,
         config=attempt("config", lambda: settings.read(root=root), settings.Settings({})),
         nvml=nvml,
-        visible_gpus=gpus.visible(devices, os.environ.get("CUDA_VISIBLE_DEVICES")),
+        visible_gpus=attempt("visible_gpus", lambda: gpus.seen_by_job(nvml, root), ()) if with_gpus else (),
         bus=attempt("bus", lambda: pci.read([gpu.bus_id for gpu in devices], root), pci.Pci()),
         rdma_ports=attempt("rdma_ports", lambda: rdma.read(root), ()) if devices else (),
         shm=attempt("shm", lambda: limits.shared_memory(root), None),

@@ -29,7 +29,7 @@ _LAYOUT_FLAGS = {
 _VALUE_FLAGS = (
     "max-restarts monitor-interval start-method event-log-handler role log-dir redirects tee "
     "local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters local-addr logs-specs "
-    "numa-binding signals-to-handle shutdown-timeout log-line-prefix-template"
+    "numa-binding signals-to-handle shutdown-timeout exit-barrier-timeout log-line-prefix-template"
 )
 _SWITCHES = "module no-python run-path virtual-local-rank"
 _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
@@ -127,10 +127,14 @@ def count_ranks(nproc_per_node: str) -> int:
     if not nproc_per_node.isalpha():
         return whole_number("--nproc-per-node", nproc_per_node)
     cpus = os.cpu_count() or 1
-    if nproc_per_node == "cpu":
-        return cpus
-    # torch counts other makers' devices itself, and its count is the one that starts the ranks.
-    return gpus.visible_count() or (cpus if nproc_per_node == "auto" else 1)
+    if nproc_per_node in ("gpu", "auto") and (visible := gpus.visible_count()):
+        return visible
+    from rankup.host import torch_devices
+
+    # Only torch knows other makers' devices, and whether its release counts all CPUs or the job's.
+    return torch_devices.local_world_size(nproc_per_node) or (
+        cpus if nproc_per_node in ("cpu", "auto") else 1
+    )
 
 
 def whole_number(name: str, text: str) -> int:

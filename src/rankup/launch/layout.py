@@ -29,12 +29,18 @@ def find_layout(args: argparse.Namespace, script: str = "") -> Layout:
         nnodes=task.count,
         node_rank=task.index,
         nproc=flags.count_ranks(flags.setting(args, "nproc_per_node", fitting)),
-        # A task that is bound to one GPU sees it as number 0.
-        first_local_rank=0 if visible == 1 else task.local_index,
+        first_local_rank=_first_gpu(task, visible),
         master_addr=master_of(task, flags.setting(args, "master_addr", env.get("MASTER_ADDR", ""))),
         master_port=flags.whole_number("MASTER_PORT", port),
         job_id=layout.job_id or task.job_id,
     )
+
+
+def _first_gpu(task: Task, visible: int) -> int:
+    """Scripts take LOCAL_RANK for the number of their GPU, and a task numbers only those that it sees."""
+    if not visible:
+        return task.local_index
+    return 0 if visible == task.own_gpus else task.local_index % visible
 
 
 def speaks_for_all(args: argparse.Namespace, layout: Layout) -> bool:

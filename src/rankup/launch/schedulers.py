@@ -36,6 +36,8 @@ class Task:
     # Empty where the scheduler does not say.
     first_host: str = ""
     job_id: str = ""
+    # How many GPUs the scheduler set aside for each task, if it did.
+    own_gpus: int = 0
 
     @property
     def joins_output(self) -> bool:
@@ -75,6 +77,8 @@ def _slurm_task() -> Task | None:
     # As in "8(x3),2".
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))
     per_node = [int(tasks) for tasks, times in runs for _ in range(int(times or 1))] or [1]
+    # As in "2" or "a100:1,v100:1".
+    gpus = re.findall(r"(?:^|[:,])(\d+)(?=,|$)", env.get("SLURM_GPUS_PER_TASK", ""))
     return Task(
         "srun",
         _number("SLURM_PROCID"),
@@ -83,6 +87,7 @@ def _slurm_task() -> Task | None:
         per_node[min(_number("SLURM_NODEID"), len(per_node) - 1)],
         first_host(env.get("SLURM_STEP_NODELIST", "")),
         f"slurm-{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}",
+        sum(map(int, gpus)),
     )
 
 

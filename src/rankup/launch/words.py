@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import re
 import shutil
@@ -50,6 +51,18 @@ def is_python(name: str) -> bool:
     return bool(_PYTHON.fullmatch(os.path.basename(name)))
 
 
+def isolating_flags(argv: Sequence[str]) -> list[str]:
+    """Those of a `python` command's flags that keep PYTHONPATH or sitecustomize out."""
+    flags = itertools.takewhile(lambda word: word.startswith("-"), argv[1:] if is_python(argv[0]) else ())
+    return [
+        f"-{letter}"
+        for flag in flags
+        if re.fullmatch("-[bBEIOqsSu]+[cm]?", flag)
+        for letter in flag
+        if letter in "EIS"
+    ]
+
+
 def interpreter(name: str) -> str:
     """The Python that the program `name` is, or starts with; else the one that runs rankup."""
     first_line = _head(shutil.which(name) or "").partition("\n")[0]
@@ -63,7 +76,10 @@ def may_use_torch(argv: Sequence[str]) -> bool:
         return False
     script = next((word for word in argv if word.endswith(".py")), None)
     if script is None:
-        return is_python(argv[0]) or _head(shutil.which(argv[0]) or "").startswith("#!")
+        runs_a_shell_script = any(word.endswith(".sh") for word in argv)
+        return (
+            is_python(argv[0]) or runs_a_shell_script or _head(shutil.which(argv[0]) or "").startswith("#!")
+        )
     text = _head(script)
     return "torch" in text or not _MPI_LIBRARY.search(text)
 

@@ -57,7 +57,7 @@ def note(name, job):
     [
         ("descriptor limit", {"nofile": Limit(256, 4096)}, "fd-limit", "only 256 files"),
         ("/dev/shm", {"shm": SharedMemory(64 * MIB, MIB)}, "shm-exhausted", "1 MiB free of 64 MiB"),
-        ("/dev/shm for NCCL", {"shm": SharedMemory(64 * MIB, 64 * MIB)}, "shm-exhausted", "needs 73.56 MiB"),
+        ("/dev/shm for NCCL", {"shm": SharedMemory(64 * MIB, 64 * MIB)}, "shm-exhausted", "needs 101.6 MiB"),
         ("GPU driver", {"nvml": None}, "invalid-device", "no NVIDIA driver"),
         (
             "GPU driver",

@@ -31,6 +31,8 @@ class Options:
     probe_torch: bool
     python: str
     proving: bool = False
+    # Whether the script can be given our backend. It may take as long as an import of torch.
+    can_swap: Callable[[], bool] = lambda: True
 
 
 class Agent:
@@ -74,6 +76,7 @@ class Agent:
             "import": lambda _: bool(self._probe()),
             "runtime": lambda _: self._probe().runtime(),
             "init alone": lambda _: libnccl.init_alone(),
+            "can swap": lambda _: self._options.can_swap(),
             "listen": lambda part: self._listen(records.decode(str, part)),
             "dial": lambda part: self._dial(records.decode(Calls, part)),
             "start": lambda part: self._start(records.decode(Trial, part)),

@@ -1,8 +1,8 @@
-"""Remembers passed trials, so that a job that is started again does not import torch twice.
+"""Remembers passed trials and proven repairs, so that a job that is started again starts sooner.
 
-Only a pass is kept, under a fingerprint of everything that it depended on and that can be read: the boot,
-GPUs, interfaces, limits, settings and libraries of every node. Firewalls and links cannot be read, so the
-network test is never cached.
+Each is kept under a fingerprint of everything that it depended on and that can be read: the boot, GPUs,
+interfaces, limits, settings and libraries of every node. A pass is trusted. A repair is only tried first.
+Firewalls and links cannot be read, so the network test is never cached.
 """
 
 from __future__ import annotations
@@ -17,13 +17,17 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from rankup import __version__, records
 from rankup.preflight.orders import Runtime
 from rankup.report import Check, Finding, Measurement
 
 _LIFETIME = 24 * 3600
-_VARIABLES = ("NCCL_", "GLOO_", "TORCH_", "CUDA_", "RANKUP_", "FI_", "OFI_", "UCX_", "LD_", "PYTHONPATH")
+_VARIABLES = (
+    *("NCCL_", "GLOO_", "TORCH_", "CUDA_", "RANKUP_", "FI_", "OFI_", "UCX_", "LD_", "PYTHONPATH"),
+    *("RCCL_", "HIP_", "ROCR_", "HSA_"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,17 @@ class Pass:
 
     runtimes: tuple[Runtime, ...]
     trials: Mapping[str, PassedTrial]
+
+
+@dataclass(frozen=True)
+class LastRepair:
+    """`repairs` are digests of their changes. With `swap`, no setting helped and our backend did."""
+
+    repairs: tuple[str, ...] = ()
+    swap: bool = False
+
+
+T = TypeVar("T", Pass, LastRepair)
 
 
 def digest(value: object) -> str:
@@ -70,15 +85,15 @@ def software(python: str) -> str:
     return digest([__version__, variables, [(file, _stamp(file)) for file in files]])
 
 
-def recall(fingerprint: str) -> Pass | None:
+def recall(kind: type[T], fingerprint: str) -> T | None:
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         path = _folder() / fingerprint
         if 0 <= time.time() - path.stat().st_mtime < _LIFETIME:
-            return records.decode(Pass, json.loads(path.read_bytes()))
+            return records.decode(kind, json.loads(path.read_bytes()))
     return None
 
 
-def remember(fingerprint: str, result: Pass) -> None:
+def remember(fingerprint: str, result: Pass | LastRepair) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

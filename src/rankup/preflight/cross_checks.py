@@ -22,7 +22,10 @@ _OWN_TO_A_NODE = (
     "NCCL_SOCKET_IFNAME",
     "NCCL_TOPO",
     "NCCL_VERSION",
+    "TORCH_NCCL_",
 )
+# Of torch's own, these decide how the ranks meet.
+_SHARED_BY_ALL = ("TORCH_NCCL_BCAST_UNIQUEID", "TORCH_NCCL_RANKS_PER_ROOT")
 
 
 def differing_settings(job: Job) -> list[str]:
@@ -30,7 +33,8 @@ def differing_settings(job: Job) -> list[str]:
     return [
         name
         for name in sorted(set().union(*every))
-        if not name.startswith(_OWN_TO_A_NODE) and len({settings.get(name) for settings in every}) > 1
+        if (name in _SHARED_BY_ALL or not name.startswith(_OWN_TO_A_NODE))
+        and len({settings.get(name) for settings in every}) > 1
     ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from rankup.phrases import bandwidth, byte_size
-from rankup.preflight import candidates, explanation, network
+from rankup.preflight import cache, candidates, explanation, network, remedies
 from rankup.preflight.candidates import Repair
 from rankup.preflight.crew import Crew, NotCheckedError
 from rankup.preflight.job import Job, names
@@ -53,6 +53,9 @@ class Result:
     def measurement(self) -> Measurement | None:
         return self.passed.measurement if self.passed else None
 
+    def as_last_repair(self) -> cache.LastRepair:
+        return cache.LastRepair(tuple(cache.digest(each.changes) for each in self.repairs), self.swap)
+
 
 class Examination:
     def __init__(self, crew: Crew, job: Job, backend: Backend, found: Network, review: Review) -> None:
@@ -60,7 +63,9 @@ class Examination:
         self._title = TITLES[backend]
         self._result = Result(backend, found)
         self._useless: set[str] = set()
-        has_gpus = all(member.survey.visible_gpus and member.runtime.cuda for member in job.members)
+        has_gpus = all(
+            each.survey.visible_gpus and (each.runtime.cuda or each.runtime.nccl) for each in job.members
+        )
         self._trials = Trials(crew, job, on_gpus=backend == "nccl" or (backend == "rankup" and has_gpus))
 
     def without_trial(self, why: str) -> Result:
@@ -74,7 +79,8 @@ class Examination:
             repairs=detour,
         )
 
-    def with_trial(self) -> Result:
+    def with_trial(self, last: cache.LastRepair) -> Result:
+        """`last` is what cured this backend on these nodes before."""
         lacking = [member for member in self._job.members if not member.runtime.nccl]
         if self._backend == "nccl" and lacking:
             summary = f"On {names(lacking)}, torch {lacking[0].runtime.torch} was built without NCCL."
@@ -82,11 +88,18 @@ class Examination:
             check = Check("all-reduce on NCCL", "failed", "torch has no NCCL", finding.hosts)
             return Result("nccl", self._result.network, [(finding, None)], checks=[check], proven=True)
         try:
+            search = Search((), self._attempt)
+            known = _find_again(last, self._candidates())
+            # Once a trial has passed, the one that shows the repair to be needed still has a short deadline.
+            holds = bool(known) and search.outcome(known).passed
             first = self._first_trial()
             if first.passed:
                 self._accept(first)
+            elif holds:
+                self._result.failed = first
+                self._adopt(known, search, first)
             else:
-                self._look_for_repair(first)
+                self._look_for_repair(first, swap_first=last.swap)
         except NotCheckedError as why:
             return self._cut_short(str(why))
         return self._result
@@ -134,21 +147,29 @@ class Examination:
             summary = "NCCL uses TCP between the hosts, although each has an active RDMA port."
             result.warnings.append(job.finding("slow-transport", "certain", summary, backend="nccl"))
 
-    def _look_for_repair(self, first: Outcome) -> None:
+    def _look_for_repair(self, first: Outcome, *, swap_first: bool) -> None:
         result = self._result
         result.failed = first
         hopeless = first.stage == "device" or (first.found and first.found.cause in _BEYOND_REPAIR)
+        if swap_first and not hopeless and self._has_evidence(first) and self._swap():
+            result.proven, result.problems = True, [(self._explain_uncured(first), None)]
+            return
         if not (hopeless or result.network.findings):
             self._crew.say(f"{self._title} {first}; looking for a repair")
             first = result.failed = self._with_more_evidence(first)
         if not hopeless and self._search(first):
             return
-        result.swap = not hopeless and self._try_our_backend()
-        # A hang with no evidence and no cure may be nothing but a very slow start.
-        result.proven = bool(result.swap or result.network.findings or not first.hung)
-        result.problems = [
-            (finding, None) for finding in result.network.findings or [self._explain_uncured(first)]
-        ]
+        result.proven = bool(result.network.findings or not first.hung)
+        if not hopeless and self._has_evidence(first):
+            result.proven |= self._swap()
+        findings = result.network.findings or (self._explain_uncured(first),)
+        if not (hopeless or self._has_evidence(first)):
+            findings = tuple(map(self._offer_our_backend, findings))
+        result.problems = [(finding, None) for finding in findings]
+
+    def _has_evidence(self, failure: Outcome) -> bool:
+        """A silent hang may be only a very slow start, or one that the script's own settings avoid."""
+        return bool(self._result.network.findings or failure.found or not failure.hung)
 
     def _with_more_evidence(self, failure: Outcome) -> Outcome:
         result, job = self._result, self._job
@@ -166,7 +187,7 @@ class Examination:
         result, found, given = self._result, self._result.network, self._detour()
         if found.findings and not given:
             return False  # no setting opens a firewall
-        options = candidates.for_backend(self._job, self._backend, bool(given))
+        options = self._candidates()
         search = Search(options, self._attempt)
         if found.findings or first.found:
             search.know((), first)  # otherwise the search makes sure that the failure repeats
@@ -182,6 +203,11 @@ class Examination:
             result.checks, result.failed = [], None
             self._accept(search.outcome(()), f"; an earlier trial {first}")
             return True
+        self._adopt(repairs, search, first, given)
+        return True
+
+    def _adopt(self, repairs: Repairs, search: Search, first: Outcome, given: Repairs = ()) -> None:
+        result, found = self._result, self._result.network
         result.repairs, result.proven = repairs, True
         for repair in repairs:
             rest = tuple(each for each in repairs if each is not repair)
@@ -189,20 +215,33 @@ class Examination:
             findings = found.findings if repair in given else (self._explain(without, repair),)
             result.problems += [(finding, repair) for finding in findings]
         self._record_pass(search.outcome(repairs), f"{self._title} with the repair")
-        return True
 
-    def _try_our_backend(self) -> bool:
+    def _swap(self) -> bool:
+        if outcome := self._try_our_backend():
+            self._record_pass(outcome, "rankup")
+            self._result.swap = True
+        return self._result.swap
+
+    def _offer_our_backend(self, finding: Finding) -> Finding:
+        if not (outcome := self._try_our_backend()):
+            return finding
+        offer = remedies.for_swap(self._job, self._title, outcome.measurement, applied=False)
+        return replace(finding, remedies=(*finding.remedies, offer))
+
+    def _try_our_backend(self) -> Outcome | None:
         if self._backend == "rankup":
-            return False
+            return None
         self._crew.show("all-reduce on rankup's backend")
         raised = candidates.combine(self._job, candidates.raise_limits(self._job, "rankup"))
         outcome = self._trials.run("rankup", raised, relay=True)
-        if outcome.passed:
-            self._record_pass(outcome, "rankup")
+        if not outcome.passed:
+            detail = f"it {outcome}: {outcome.error}" if outcome.error else f"it {outcome}"
+        elif all(self._crew.ask("can swap", bool)):
+            return outcome
         else:
-            detail = f"it {outcome}" + f": {outcome.error}" * bool(outcome.error)
-            self._result.checks.append(Check("all-reduce on rankup", "failed", detail))
-        return outcome.passed
+            detail = "it passes, but rankup cannot replace the script's backend in the job's interpreter"
+        self._result.checks.append(Check("all-reduce on rankup", "failed", detail))
+        return None
 
     def _record_pass(self, outcome: Outcome, on: str, remark: str = "") -> None:
         self._result.passed, measured = outcome, outcome.measurement
@@ -210,6 +249,9 @@ class Examination:
             f", {bandwidth(measured.busbw)} bus bandwidth at {byte_size(measured.size)}" if measured else ""
         )
         self._result.checks.append(Check(f"all-reduce on {on}", "ok", f"values correct{speed}{remark}"))
+
+    def _candidates(self) -> list[Repair]:
+        return candidates.for_backend(self._job, self._backend, pinned=bool(self._result.network.detour))
 
     def _detour(self) -> Repairs:
         detour = self._result.network.detour
@@ -236,3 +278,9 @@ class Examination:
                 else f" On {where} it fails even with one rank, which rules out the network and P2P."
             )
         return replace(finding, summary=summary)
+
+
+def _find_again(last: cache.LastRepair, options: list[Repair]) -> Repairs:
+    """The candidates that `last` names. None of them, unless all are still candidates."""
+    by_digest = {cache.digest(form.changes): form for each in options for form in (each, *each.milder)}
+    return tuple(by_digest[each] for each in last.repairs) if by_digest.keys() >= set(last.repairs) else ()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from rankup.host.choice import nccl_list_admits
 from rankup.host.limits import UNLIMITED, Limit
 from rankup.host.rdma import Port
@@ -14,6 +16,15 @@ from rankup.report import Remedy
 _LOADER_SHM = 32 << 20
 # A ring on two channels: each rank has one incoming and one outgoing connection on each.
 _NCCL_SHM_PER_RANK = 2 * (9_637_888 + 4096)
+# The size of ncclProxyOpsPool from each release on. Every rank that uses the network keeps one.
+_NCCL_PROXY_POOL = {
+    (2, 26): 33_030_528,
+    (2, 25): 31_850_880,
+    (2, 24): 14_156_128,
+    (2, 23): 10_486_112,
+    (2, 21): 7_340_384,
+    (2, 12): 4_194_656,
+}
 _RDMA_MEMLOCK = 1 << 30
 _MOST_PEERS = 8
 
@@ -70,9 +81,12 @@ def _settings(member: Member, job: Job) -> Note:
     config = member.survey.config
     if "config" in member.survey.unread:
         return not_checked(member.survey.unread["config"])
-    if config.mistakes:
+    mistakes = list(config.mistakes)
+    if member.settings.get("TORCH_DIST_USE_NCCL2") == "0" and member.torch_release >= (2, 16):
+        mistakes.append("TORCH_DIST_USE_NCCL2=0 has no effect: from 2.16 torch ships only nccl2")
+    if mistakes:
         remedy = Remedy("Correct or remove the setting: the library does not complain about it.", kind="fix")
-        return Note("warning", "; ".join(config.mistakes), "settings-mismatch", remedy=remedy)
+        return Note("warning", "; ".join(mistakes), "settings-mismatch", remedy=remedy)
     return ok(f"{len(config.known)} set" if config.known else "none set")
 
 
@@ -80,6 +94,8 @@ def _driver(member: Member, job: Job) -> Note:
     nvml = member.survey.nvml
     if "nvml" in member.survey.unread:
         return not_checked(member.survey.unread["nvml"])
+    if nvml is None and member.survey.visible_gpus and not member.runtime.cuda:
+        return not_checked("the GPUs are not NVIDIA's")
     if nvml is None:
         return warning("invalid-device", "there is no NVIDIA driver")
     if "mismatch" in nvml.error.lower():
@@ -93,7 +109,7 @@ def _driver(member: Member, job: Job) -> Note:
 
 def _gpu_count(member: Member, job: Job) -> Note | None:
     survey = member.survey
-    if survey.nvml is None or survey.nvml.error:
+    if not survey.visible_gpus and (survey.nvml is None or survey.nvml.error):
         return None
     ranks, gpus = member.first_gpu + len(member.ranks), len(survey.visible_gpus)
     if not member.has_enough_gpus:
@@ -171,14 +187,24 @@ def _fabric_manager(member: Member, job: Job) -> Note | None:
 
 
 def _nccl_shared_memory(member: Member, job: Job) -> Note | None:
-    shm, ranks = member.survey.shm, sum(len(each.ranks) for each in job.beside(member))
-    need = ranks * _NCCL_SHM_PER_RANK
-    if shm is None or ranks < 2 or member.settings.get("NCCL_SHM_DISABLE", "0") != "0":
+    shm, need = member.survey.shm, _nccl_shm_needed(member, job)
+    if shm is None or not need:
         return None
     if shm.free >= need:
         return ok(f"{byte_size(need)} or more needed")
-    detail = f"/dev/shm has {byte_size(shm.free)} free, and NCCL needs {byte_size(need)} or more without P2P"
-    return warning("shm-exhausted", detail, size=need, backend="nccl")
+    detail = f"/dev/shm has {byte_size(shm.free)} free, and NCCL needs {byte_size(need)} by estimate"
+    return replace(warning("shm-exhausted", detail, size=need, backend="nccl"), disproved_by="nccl")
+
+
+def _nccl_shm_needed(member: Member, job: Job) -> int:
+    ranks, settings = sum(len(each.ranks) for each in job.beside(member)), member.settings
+    on_nvlink = job.gpu_distances(member) == {"NVL"} and settings.get("NCCL_P2P_DISABLE", "0") == "0"
+    each = 0
+    if ranks > 1 and not on_nvlink and settings.get("NCCL_SHM_DISABLE", "0") == "0":
+        each += _NCCL_SHM_PER_RANK
+    if ranks < job.world_size:
+        each += next((size for since, size in _NCCL_PROXY_POOL.items() if member.nccl_release >= since), 0)
+    return ranks * each
 
 
 def _locked_memory(member: Member, job: Job) -> Note | None:

@@ -33,7 +33,7 @@ class Inquiry:
         )
         self._job = Job.of(team.nodes, introductions)
         self._fingerprint = self._take_fingerprint(introductions)
-        self._remembered = cache.recall(self._fingerprint) if self._fingerprint else None
+        self._remembered = cache.recall(cache.Pass, self._fingerprint) if self._fingerprint else None
         self._networks: dict[Backend, Network] = {}
         self._review = Review()
         self._library_failures: list[Finding] = []
@@ -45,6 +45,9 @@ class Inquiry:
         backends = self._backends()
         self._check_hosts()
         results = [self._examine(backend) for backend in backends]
+        for result in results:
+            if result.passed and not result.swap:
+                self._review.note_pass(result.backend)
         if self._fingerprint and not self._remembered and _is_clean(results[0]):
             trials = {str(each.backend): _as_passed(each) for each in results if _is_clean(each)}
             cache.remember(
@@ -113,7 +116,7 @@ class Inquiry:
             # Without GPUs either, all that is left to test is the way between the nodes.
             return ["nccl" if self._may_use_nccl() else "other"]
         # Most NCCL jobs open a Gloo group as well. More ranks than GPUs are a sign of a job for the CPU.
-        fits = all(each.has_enough_gpus or not each.survey.devices for each in self._job.members)
+        fits = all(each.has_enough_gpus or not each.knows_its_gpus for each in self._job.members)
         return ["nccl", "gloo"] if self._may_use_nccl() and (fits or self._options.proving) else ["gloo"]
 
     def _check_hosts(self) -> None:
@@ -161,7 +164,15 @@ class Inquiry:
                 self._crew.ask("runtime", Runtime)  # a slow import must not count as a hang
             except NotCheckedError as why:
                 return examination.without_trial(str(why))
-        return examination.with_trial()
+        if not self._fingerprint or found.findings:
+            return examination.with_trial(cache.LastRepair())
+        key = cache.digest([self._fingerprint, backend])
+        last = cache.recall(cache.LastRepair, key) or cache.LastRepair()
+        result = examination.with_trial(last)
+        # An entry that is not renewed expires, and the whole search is made again.
+        if result.as_last_repair() != last:
+            cache.remember(key, result.as_last_repair())
+        return result
 
 
 def _is_clean(result: Result) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,14 @@ class Member:
     @property
     def nccl_release(self) -> tuple[int, ...]:
         return self.runtime.nccl.release if self.runtime.nccl else ()
+
+    @property
+    def torch_release(self) -> tuple[int, ...]:
+        return tuple(int(number) for number in re.findall(r"\d{1,4}", self.runtime.torch)[:2])
+
+    @property
+    def knows_its_gpus(self) -> bool:
+        return bool(self.survey.devices or self.survey.visible_gpus)
 
     @property
     def has_enough_gpus(self) -> bool:

@@ -11,7 +11,18 @@ from rankup.preflight.changes import Changes
 from rankup.report import Link, Report
 
 Step = Literal[
-    "survey", "import", "runtime", "init alone", "listen", "dial", "start", "poll", "stop", "say", "finish"
+    "survey",
+    "import",
+    "runtime",
+    "init alone",
+    "can swap",
+    "listen",
+    "dial",
+    "start",
+    "poll",
+    "stop",
+    "say",
+    "finish",
 ]
 # "other" is one that cannot be probed, such as MPI.
 Backend = Literal["nccl", "gloo", "rankup", "other"]

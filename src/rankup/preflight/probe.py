@@ -97,7 +97,8 @@ def _describe_runtime() -> dict[str, Any]:
         "cuda": torch.version.cuda or "",
         "other_accelerator": bool(torch.version.hip or getattr(torch.version, "xpu", None)),
     }
-    if torch.version.cuda and dist.is_nccl_available():
+    # On ROCm, torch's NCCL is RCCL.
+    if (torch.version.cuda or torch.version.hip) and dist.is_nccl_available():
         built_for = ".".join(map(str, torch.cuda.nccl.version()[:3]))  # type: ignore[no-untyped-call]
         runtime.update(built_for_nccl=built_for, nccl={"path": loaded_nccl(), "version": built_for})
     return runtime
@@ -108,11 +109,11 @@ def loaded_nccl() -> str:
 
     Several can be loaded at once: LD_PRELOAD wins over the one that torch opens by its path.
     """
-    for name in (None, "libnccl.so.2"):
+    for name in (None, "libnccl.so.2", "librccl.so.1"):
         with contextlib.suppress(OSError, AttributeError), open("/proc/self/maps") as maps:
             function = ctypes.CDLL(name, os.RTLD_NOLOAD).ncclGetVersion
             address = ctypes.cast(function, ctypes.c_void_p).value or 0
-            for start, end, path in re.findall(r"(\w+)-(\w+) [^/\n]*(/.*libnccl.*)", maps.read()):
+            for start, end, path in re.findall(r"(\w+)-(\w+) [^/\n]*(/.*lib[nr]ccl.*)", maps.read()):
                 if int(start, 16) <= address < int(end, 16):
                     return str(path)
     return ""

@@ -38,6 +38,11 @@ def for_swap(job: Job, title: str, measured: Measurement | None, applied: bool) 
     )
 
 
+def is_applied_swap(remedy: Remedy) -> bool:
+    """Every other repair is a variable or a command."""
+    return remedy.applied and not (remedy.env or remedy.command)
+
+
 def lead_with(finding: Finding, proven: list[Remedy]) -> Finding:
     """A proven repair makes the catalogue's guesses needless. Its permanent fixes stay."""
     if not proven:

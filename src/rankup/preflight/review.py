@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankup.preflight.job import Job, Member, names
+from rankup.preflight.orders import Backend
 from rankup.report import Check, Finding, Outcome, Remedy
 
 
@@ -16,6 +17,7 @@ class Note:
 
     The advice is the catalogue's, fitted to `facts`, unless the note has a `remedy` of its own.
     A `hint` is common on machines that work, so it becomes a finding only to explain a failed trial.
+    An estimate is `disproved_by` a trial that passes on that backend.
     """
 
     outcome: Outcome
@@ -26,12 +28,15 @@ class Note:
     remedy: Remedy | None = None
     no_workaround: bool = False
     about: Sequence[Member] = ()
+    disproved_by: Backend | None = None
 
 
 @dataclass(frozen=True)
 class Suspicion:
     finding: Finding
     hint: bool
+    row: Check
+    disproved_by: Backend | None
 
 
 HostCheck = Callable[[Member, Job], Note | None]
@@ -61,6 +66,14 @@ class Review:
     def about(self, cause: str) -> list[Finding]:
         return [each.finding for each in self.suspicions if each.finding.cause == cause]
 
+    def note_pass(self, backend: Backend) -> None:
+        """A trial has passed, so what was only an estimate of its needs is no longer a warning."""
+        for suspicion in [each for each in self.suspicions if each.disproved_by == backend]:
+            self.suspicions.remove(suspicion)
+            row = suspicion.row
+            passed = replace(row, outcome="ok", detail=f"{row.detail}, but the all-reduce passes")
+            self.checks[self.checks.index(row)] = passed
+
     def _add(self, job: Job, name: str, note: Note, members: Sequence[Member], sentence: str) -> None:
         self.checks.append(Check(name, note.outcome, note.detail, tuple(member.name for member in members)))
         if note.cause:
@@ -70,7 +83,7 @@ class Review:
             elif note.no_workaround:
                 lasting = tuple(each for each in finding.remedies if each.kind != "workaround")
                 finding = replace(finding, remedies=lasting)
-            self.suspicions.append(Suspicion(finding, note.hint))
+            self.suspicions.append(Suspicion(finding, note.hint, self.checks[-1], note.disproved_by))
 
 
 def _guarded(check: Callable[..., Note | None], *arguments: object) -> Note | None:

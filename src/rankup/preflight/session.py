@@ -50,12 +50,14 @@ def preflight(
     say: Callable[[str], None],
     progress: OnProgress | None = None,
     python: str = sys.executable,
+    can_swap: Callable[[], bool] = lambda: True,
 ) -> Preflight:
     """Call this on every node of `team` at once, before a job. Raises TeamError if a node is lost.
 
     `backend` is None if unknown. The report is `failed` only if the job is proven unable to run.
     """
-    return _take_part(team, Options(backend, fix, min_busbw, use_cache, probe_torch, python), say, progress)
+    options = Options(backend, fix, min_busbw, use_cache, probe_torch, python, can_swap=can_swap)
+    return _take_part(team, options, say, progress)
 
 
 def check(

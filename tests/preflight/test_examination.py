@@ -1,0 +1,138 @@
+"""What the preflight concludes from trials whose outcomes are given, and how few it needs."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from rankup.host.gpus import Gpu, Gpus
+from rankup.host.libnccl import Library
+from rankup.host.limits import SharedMemory
+from rankup.host.settings import Setting, Settings
+from rankup.host.survey import Survey
+from rankup.preflight import examination, host_checks
+from rankup.preflight.cache import LastRepair
+from rankup.preflight.job import Job, Member
+from rankup.preflight.network import Network
+from rankup.preflight.orders import Runtime
+from rankup.preflight.review import Review
+from rankup.preflight.trial import Outcome
+
+MIB = 1 << 20
+PASSES, HANGS, FAILS = Outcome("done"), Outcome("all-reduce", hung=True), Outcome("init", error="error 2")
+
+
+def job(hosts=1, link="PIX", nccl="2.27.7", torch="2.9.0"):
+    gpus = tuple(Gpu(f"GPU-{n}", distances=tuple("" if n == m else link for m in range(4))) for n in range(4))
+    survey = Survey(
+        nvml=Gpus("570", 12080, gpus),
+        visible_gpus=tuple(gpu.uuid for gpu in gpus),
+        shm=SharedMemory(64 * MIB, 64 * MIB),
+    )
+    runtime = Runtime(torch=torch, cuda="12.8", nccl=Library(version=nccl))
+    return Job(
+        tuple(
+            Member(
+                n, f"node{n}", range(4 * n, 4 * n + 4), replace(survey, network_id=str(n)), runtime=runtime
+            )
+            for n in range(hosts)
+        )
+    )
+
+
+@pytest.fixture
+def examine(monkeypatch):
+    """Gives the result, and the backend and variables of each trial. `nccl` is an outcome by variables."""
+
+    def run(nccl, last=None, network=None):
+        trials = []
+
+        def trial(_, backend, changes, **options):
+            trials.append((backend, *changes[0].env))
+            return nccl(changes[0].env) if backend == "nccl" else PASSES
+
+        monkeypatch.setattr(examination.Trials, "run", trial)
+        crew = SimpleNamespace(say=print, show=print, ask=lambda *_: [True])
+        subject = examination.Examination(crew, job(), "nccl", network or Network(), Review())
+        return subject.with_trial(last or LastRepair()), trials
+
+    return run
+
+
+def needs(variable):
+    return lambda env: PASSES if variable in env else HANGS
+
+
+def test_the_last_repair_spares_the_search_and_is_proven_again(examine):
+    first, searched = examine(needs("NCCL_P2P_DISABLE"))
+    again, trials = examine(needs("NCCL_P2P_DISABLE"), first.as_last_repair())
+    assert len(searched) > 2
+    assert trials == [("nccl", "NCCL_P2P_DISABLE"), ("nccl",)]
+    assert again.problems[0][0] == first.problems[0][0]
+    assert (again.proven, again.as_last_repair()) == (True, first.as_last_repair())
+
+
+def test_the_last_repair_is_dropped_when_it_is_needless_or_useless(examine):
+    last = examine(needs("NCCL_P2P_DISABLE"))[0].as_last_repair()
+    mended, _ = examine(lambda _: PASSES, last)
+    assert (mended.problems, mended.as_last_repair()) == ([], LastRepair())
+    other, _ = examine(needs("NCCL_SHM_DISABLE"), last)
+    assert [dict(each.changes[0].env) for each in other.repairs] == [{"NCCL_SHM_DISABLE": "1"}]
+
+
+def test_a_swap_that_was_needed_before_spares_the_search(examine):
+    first, _ = examine(lambda _: FAILS)
+    again, trials = examine(lambda _: FAILS, first.as_last_repair())
+    assert (first.swap, again.swap, again.proven) == (True, True, True)
+    assert set(trials) == {("nccl",), ("rankup",)}
+
+
+@pytest.mark.parametrize("last", [LastRepair(), LastRepair(swap=True)])
+def test_a_hang_without_evidence_only_offers_our_backend(examine, last):
+    result, _ = examine(lambda _: HANGS, last)
+    ((finding, _),) = result.problems
+    assert (result.swap, result.proven, result.curable) == (False, False, False)
+    assert (finding.remedies[-1].verified, finding.remedies[-1].applied) == (True, False)
+    assert "--backend rankup" in finding.remedies[-1].command
+
+
+def test_a_hang_behind_a_firewall_is_swapped(examine):
+    blocked = job().finding("peer-unreachable", "certain", "Blocked.")
+    result, trials = examine(lambda _: HANGS, network=Network(findings=(blocked,)))
+    assert (result.swap, result.proven, trials) == (True, True, [("nccl",), ("rankup",)])
+
+
+def review_of(checked, name):
+    review = Review()
+    review.check_hosts(checked, {name: {**host_checks.EVERY_JOB, **host_checks.NCCL_JOB}[name]})
+    return review
+
+
+@pytest.mark.parametrize(
+    ("shape", "need"),
+    [
+        ({"link": "NVL"}, ""),
+        ({"link": "PIX"}, "73.56 MiB"),
+        ({"link": "NVL", "hosts": 2}, "126 MiB"),
+        ({"link": "PIX", "hosts": 2, "nccl": "2.14.3"}, "89.56 MiB"),
+    ],
+)
+def test_nccl_needs_dev_shm_for_pairs_without_nvlink_and_for_its_proxies(shape, need):
+    warnings = review_of(job(**shape), "/dev/shm for NCCL").about("shm-exhausted")
+    assert [f"needs {need}" in each.summary for each in warnings] == ([True] if need else [])
+
+
+def test_a_passed_trial_withdraws_the_estimate():
+    review = review_of(job(), "/dev/shm for NCCL")
+    review.note_pass("gloo")
+    assert review.suspicions
+    review.note_pass("nccl")
+    assert (review.suspicions, review.checks[0].outcome) == ([], "ok")
+
+
+@pytest.mark.parametrize(("torch", "outcome"), [("2.15.0+cu130", "ok"), ("2.16.0+cu130", "warning")])
+def test_the_way_back_from_nccl2_ends_with_2_15(torch, outcome):
+    (member,) = job(torch=torch).members
+    config = Settings({"TORCH_DIST_USE_NCCL2": Setting("0")})
+    checked = Job((replace(member, survey=replace(member.survey, config=config)),))
+    assert review_of(checked, "settings").checks[0].outcome == outcome

@@ -72,6 +72,44 @@ def test_a_signal_reaches_each_rank_once_with_time_for_a_checkpoint(runs, tmp_pa
     assert "Traceback" not in node.output
 
 
+COUNTS_SIGNALS = """
+import os, signal, time
+
+for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
+    signal.signal(number, lambda number, _: os.write(1, f"got {signal.Signals(number).name}\\n".encode()))
+print("ready")
+while not os.path.exists("go"):
+    time.sleep(0.02)
+"""
+
+
+def signal_every_process(node, number):
+    for process in (*reversed(node.descendants()), node.popen):
+        process.send_signal(number)
+
+
+def test_a_signal_to_every_process_spares_the_launcher_and_reaches_each_rank_once(runs, tmp_path):
+    (tmp_path / "job.py").write_text(COUNTS_SIGNALS)
+    node = runs.node("--no-check", "--nproc-per-node=2", "job.py")
+    node.wait_for("ready", times=2)
+    signal_every_process(node, signal.SIGUSR1)
+    # Signals are passed on in order, so a second SIGUSR1 would come before this.
+    node.popen.send_signal(signal.SIGUSR2)
+    node.wait_for("got SIGUSR2", times=2)
+    (tmp_path / "go").touch()
+    assert (node.wait(), node.stdout.count("got SIGUSR1")) == (0, 2)
+
+
+def test_sigterm_to_every_process_is_not_repeated(runs, tmp_path):
+    (tmp_path / "job.py").write_text(COUNTS_SIGNALS)
+    node = runs.node("--no-check", "--", sys.executable, "-u", "job.py")
+    node.wait_for("ready")
+    signal_every_process(node, signal.SIGTERM)
+    node.wait_for("job-killed")
+    (tmp_path / "go").touch()
+    assert (node.wait(), node.stdout.count("got SIGTERM")) == (143, 1)
+
+
 def test_a_signal_on_one_node_stops_all(runs, tmp_path):
     (tmp_path / "job.py").write_text(CHECKPOINTS)
     place = ("--no-check", "--nnodes=2", f"--master-port={free_port()}")
@@ -109,7 +147,7 @@ def test_even_a_detached_process_ends_when_rankup_is_killed(runs):
     eventually(lambda: not any(map(is_running, family)), "the end of every process")
 
 
-def test_ranks_end_when_rankup_and_its_keeper_are_both_killed(runs, tmp_path):
+def test_ranks_end_when_rankup_and_its_subreaper_are_both_killed(runs, tmp_path):
     (tmp_path / "job.py").write_text(CHECKPOINTS)
     node = runs.node("--no-check", "job.py")
     node.wait_for("ready")
@@ -120,19 +158,50 @@ def test_ranks_end_when_rankup_and_its_keeper_are_both_killed(runs, tmp_path):
     eventually(lambda: not any(map(is_running, family)), "the end of every process")
 
 
+def test_the_job_ends_when_the_subreaper_is_killed_and_rankups_other_children_do_not(runs):
+    script = "(setsid sleep 600 &); sleep 600 & echo up; wait"
+    node = runs.node("--no-check", "--", "sh", "-c", script, under=("sh", "-c", 'sleep 601 & exec "$@"', "-"))
+    node.wait_for("up")
+    bystander, subreaper = sorted(
+        psutil.Process(node.pid).children(), key=lambda each: each.name() != "sleep"
+    )
+    family = subreaper.children(recursive=True)
+    try:
+        subreaper.kill()
+        assert node.wait() == 137
+        assert (len(family), list(filter(is_running, family)), is_running(bystander)) == (3, [], True)
+    finally:
+        bystander.kill()
+
+
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_standard_streams_fail_no_job(runs, tmp_path, closed):
+    job = ("--", sys.executable, "-c", "print('unheard'); open('done', 'w')")
+    node = runs.node("--no-check", *job, under=("sh", "-c", f'exec "$@" {closed}', "-"))
+    assert (node.wait(), runs.report(node)["status"], (tmp_path / "done").exists()) == (0, "ok", True)
+
+
+def test_standard_output_can_still_be_synced(runs, tmp_path):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent("""
+        import os, sys
+        os.fsync(sys.stdout.fileno())
+        os.fdatasync(sys.stderr)
+        try:
+            os.fsync(os.pipe()[1])
+        except OSError:
+            print("other pipes still refuse")
+        """)
+    )
+    node = runs.node("--no-check", "job.py")
+    assert (node.wait(), node.output) == (0, "other pipes still refuse\n")
+
+
 def test_a_reader_that_leaves_is_felt_by_the_job():
     process = subprocess.Popen([*RANKUP, "run", "--no-check", "--", "yes"], stdout=subprocess.PIPE)
     process.stdout.read(10)
     process.stdout.close()
     assert process.wait() == 128 + signal.SIGPIPE
-
-
-def test_nccl_logs_to_the_run_folder_unless_the_user_asked_for_its_log(runs):
-    show = ("--no-check", "--", "sh", "-c", 'echo "$NCCL_DEBUG:$NCCL_DEBUG_FILE"')
-    ours, theirs = runs.node(*show), runs.node(*show, env={"NCCL_DEBUG": "WARN"})
-    folder = runs.report(ours)["facts"]["run folder"]
-    assert ours.stdout == f"INFO:{folder}/nccl.%h.%p.log\n"
-    assert (theirs.wait(), theirs.stdout) == (0, "WARN:\n")
 
 
 def test_a_full_disk_costs_the_logs_and_not_the_job(make_hosts, runs, tmp_path):

@@ -62,6 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
+    _open_closed_streams()
     args, unknown_flags = build_parser().parse_known_args(argv)
     words = argv[len(argv) - len(args.words) :]
     if "--" in argv[: len(argv) - len(words) + 1]:
@@ -96,6 +97,15 @@ def main(argv: list[str]) -> int:
         patience, not args.no_fix, not args.no_check, args.backend, args.min_busbw, args.run_dir
     )
     return Job(launcher, options, say, publish).run()
+
+
+def _open_closed_streams() -> None:
+    """After `>&-`, the first file or socket that we open would become the job's standard output."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+            os.set_inheritable(fd, True)
+            setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
 
 
 def _become(argv: list[str]) -> NoReturn:

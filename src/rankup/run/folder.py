@@ -13,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+from rankup.run.inside import streams
 from rankup.run.messages import Excerpt
 
 PART_LIMIT = 4 << 20
@@ -92,10 +93,8 @@ class RunFolder:
     def nccl_env(self) -> dict[str, str]:
         if not self.path:
             return {}
-        return {
-            "NCCL_DEBUG": "INFO",
-            "NCCL_DEBUG_FILE": f"{str(self.path).replace('%', '%%')}/nccl.%h.%p.log",
-        }
+        log = f"{str(self.path).replace('%', '%%')}/nccl.%h.%p.log"
+        return {"NCCL_DEBUG": streams.NCCL_LOG_LEVEL, "NCCL_DEBUG_FILE": log, streams.NCCL_LOG_VARIABLE: log}
 
     def nccl_excerpts(self, pid: int) -> tuple[Excerpt, ...]:
         """The end of NCCL's log of one process, if it holds a warning."""

@@ -9,7 +9,7 @@ import resource
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -19,9 +19,9 @@ from rankup.host import settings
 from rankup.launch.launcher import Command, Launcher, Placement
 from rankup.preflight import Preflight, preflight
 from rankup.report import Finding, Report
-from rankup.run import blame, inside, messages, secrets
+from rankup.run import blame, messages, patching, secrets
 from rankup.run.folder import RunFolder
-from rankup.run.inside import distributed
+from rankup.run.inside import distributed, streams, swap
 from rankup.run.inside.rank import LAUNCHER_VARIABLE
 from rankup.run.judge import Patience
 from rankup.run.messages import Casualty, Start
@@ -112,20 +112,21 @@ class Job:
         supervisor.launch(command.argv, self._environment(team, command, start, placement), limits)
         verdict = supervisor.await_verdict()
         self._speaks |= team.index == 1 and not supervisor.heard_from_leader
-        return supervisor.stop(verdict, lambda: self._conclude(verdict.report))
+        return supervisor.stop(verdict, lambda: self._conclude(verdict.report, supervisor.blind_spots()))
 
     def _check(self, team: Team) -> Preflight:
         options, launcher = self._options, self._launcher
         with _visible_gpus(launcher.gpus):
             return preflight(
                 team,
-                backend=options.backend,
+                backend=options.backend and patching.backend_to_probe(options.backend),
                 fix=options.fix,
                 min_busbw=options.min_busbw,
                 use_cache=True,
                 probe_torch=launcher.uses_torch,
                 say=self._say,
                 python=launcher.python,
+                can_swap=lambda: patching.can_swap(launcher),
             )
 
     def _settle_port(self, team: Team) -> tuple[Start, Placement]:
@@ -133,8 +134,12 @@ class Job:
         checked, store_port = self._preflight, team.address[1]
         if team.leads:
             replaces = () if self._options.backend else checked.replaces
-            start = Start(checked.one_port, checked.backend or self._options.backend, replaces)
-            if (team.size > 1 and checked.one_port) or self._launcher.layout.spare_nodes:
+            # With no preflight to say whether our backend needs the relay, it must have one.
+            one_port = checked.one_port or (
+                not self._options.check and self._options.backend == "rankup" and team.size > 1
+            )
+            start = Start(one_port, checked.backend or self._options.backend, replaces)
+            if (team.size > 1 and one_port) or self._launcher.layout.spare_nodes:
                 store_port = free_port()
                 team.route_store(store_port)
             else:
@@ -148,27 +153,28 @@ class Job:
         self, team: Team, command: Command, start: Start, placement: Placement
     ) -> dict[str, str]:
         env: dict[str, str | None] = {**os.environ, **command.env, **self._preflight.env}
-        hooks = str(Path(inside.__file__).with_name("site"))
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [hooks, env.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = patching.python_path(env.get("PYTHONPATH"))
         env[LAUNCHER_VARIABLE] = "1" if self._launcher.is_agent else None
-        if "NCCL_DEBUG" not in settings.read().known:
-            env = {**self._folder.nccl_env(), **env}
+        if settings.read().known.keys().isdisjoint(streams.NCCL_LOG_SETTINGS):
+            env.update(self._folder.nccl_env())
         if start.backend:
-            env[distributed.BACKEND_VARIABLE] = start.backend
-            env[distributed.REPLACES_VARIABLE] = ",".join(start.replaces)
+            env[swap.BACKEND_VARIABLE] = start.backend
+            env[swap.REPLACES_VARIABLE] = ",".join(start.replaces)
         if start.one_port:
             env.update(team.relay_env())
         if placement.store_port != (asked := self._launcher.layout.master_port):
             env[distributed.MOVED_PORT_VARIABLE] = f"{asked}:{placement.store_port}"
         return {name: value for name, value in env.items() if value is not None}
 
-    def _conclude(self, outcome: Report) -> None:
+    def _conclude(self, outcome: Report, blind_spots: Collection[str] = ()) -> None:
         """Join what the roll call, the preflight and the watch found."""
         if not self._published.acquire(blocking=False):
             return
         checked = self._preflight.report
         # The preflight's findings include the roll call's.
-        before = checked.findings or self._repairs
+        before = patching.without_failed_repairs(
+            checked.findings or self._repairs, blind_spots, self._launcher
+        )
         repairs = tuple(each for each in before if any(remedy.applied for remedy in each.remedies))
         failures = outcome.findings + tuple(each for each in before if each not in repairs)
         failed = outcome.status == "failed"

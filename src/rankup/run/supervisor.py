@@ -7,12 +7,13 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import psutil
 
 from rankup import records
+from rankup.host.processes import read_stat, send_signal
 from rankup.launch.launcher import Launcher
 from rankup.report import Finding, Report
 from rankup.run import blame, messages, secrets
@@ -21,7 +22,7 @@ from rankup.run.inside.line import SOCKET_VARIABLE
 from rankup.run.judge import Judge, Patience
 from rankup.run.messages import Casualty, Sighting, Verdict
 from rankup.run.output import Output
-from rankup.run.tree import ProcessTree, read_stat, send_signal
+from rankup.run.tree import ProcessTree
 from rankup.run.watch import Watch
 from rankup.wire.team import JOINED, Message, Team
 
@@ -32,6 +33,7 @@ _HERE, _SIGNAL, _EXIT = -1, "signal", "exit"
 _TICK = 0.05
 # How long a failed rank's exit handlers may take, and what a finished job's helpers get to end in.
 _EXIT_HANDLERS, _STRAGGLERS = 10.0, 5.0
+_IDLE_LAUNCHER = 3.0
 # After this long without a verdict on a signal, the node passes it on alone.
 _SIGNAL_PATIENCE = 1.0
 
@@ -63,7 +65,7 @@ class Supervisor:
         for number in (*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGWINCH):
             # Under nohup, SIGHUP stays ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda caught, _: self._team.inbox.put(Message(_HERE, _SIGNAL, caught)))
+                signal.signal(number, lambda caught, _: self._note_signal(caught))
         taps = self._output.tap([1, 2], self._folder.log("command"), keep_apart=self._is_parent)
         self._launcher_errors = taps[1][1]
         self._tree = ProcessTree(
@@ -122,10 +124,17 @@ class Supervisor:
         own = self._tree.status if self._ended_itself and not self._is_parent else None
         return blame.exit_status(own) if own else verdict.status
 
+    def blind_spots(self) -> Collection[str]:
+        """The keys of what the job's processes on this node could not see or change."""
+        return self._watch.blind_spots().keys()
+
     def _handle(self, message: Message) -> Verdict | None:
         sender, kind, body = message
         if sender == _HERE:
-            (self._on_signal if kind == _SIGNAL else self._on_exit)(body)
+            if kind == _SIGNAL:
+                self._on_signal(*body)
+            else:
+                self._on_exit(body)
         elif kind == JOINED:
             self._team.send(messages.START, self._start, to=[sender])
         elif kind not in messages.FROM_LEADER:
@@ -156,13 +165,17 @@ class Supervisor:
     def _tell(self, kind: str, body: Any) -> None:
         self._team.send(kind, secrets.scrub(records.encode(body)), to={0, self._team.index})
 
-    def _on_signal(self, number: int) -> None:
+    def _note_signal(self, number: int) -> None:
+        self._team.inbox.put(Message(_HERE, _SIGNAL, (number, time.monotonic())))
+
+    def _on_signal(self, number: int, at: float) -> None:
         if number == signal.SIGWINCH:
             self._output.resize()
         elif number in USER_SIGNALS:
-            send_signal(self._recipients(number), number)
+            if not self._tree.all_got(number, at):
+                send_signal(self._recipients(number), number)
         else:
-            self._signals.append((number, time.monotonic()))
+            self._signals.append((number, at))
             self._tell(
                 messages.CASUALTY, Casualty("signalled", self._node.hostname, None, -number, fatal=True)
             )
@@ -194,17 +207,25 @@ class Supervisor:
 
     def _wind_down(self, verdict: Verdict) -> None:
         tree, watch = self._tree, self._watch
+        tree.note_shared_memory()
         culprits = verdict.report.findings[0].ranks if verdict.status else ()
         leaving = [rank for rank in watch.living() if rank.raised and rank.rank in culprits]
         self._wait(lambda: all(rank.said_goodbye or rank.ended for rank in leaving), _EXIT_HANDLERS)
 
         deadline = time.monotonic() + self._launcher.grace
         first = self._recipients(verdict.signal)
-        send_signal(first, verdict.signal)
+        # A second signal may cut short the checkpoint that the first began.
+        if not any(number == verdict.signal and tree.all_got(number, at) for number, at in self._signals):
+            send_signal(first, verdict.signal)
         send_signal((rank.pid for rank in watch.living()), signal.SIGCONT)
         self._wait(lambda: not watch.living(), deadline - time.monotonic())
         if tree.status is None and tree.pid not in first:
             send_signal([tree.pid], verdict.signal)
+        if self._is_parent and self._wait(
+            lambda: tree.status is not None or tree.processes() == [tree.pid], deadline - time.monotonic()
+        ):
+            # Its ranks are gone, and torchrun heeds no signal while it waits for the other nodes.
+            deadline = min(deadline, time.monotonic() + _IDLE_LAUNCHER)
         if self._wait(lambda: tree.status is not None, deadline - time.monotonic()):
             send_signal(tree.processes(), signal.SIGTERM)
             self._wait(lambda: not tree.processes(), _STRAGGLERS)
@@ -233,7 +254,7 @@ class Supervisor:
             except queue.Empty:
                 continue
             if (sender, kind) == (_HERE, _SIGNAL):
-                self._on_signal(body)
+                self._on_signal(*body)
         return True
 
     def _link_is_down(self) -> bool:

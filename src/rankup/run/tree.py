@@ -1,4 +1,4 @@
-"""The job's processes on this node, below their keeper."""
+"""The job's processes on this node, below their subreaper."""
 
 from __future__ import annotations
 
@@ -10,9 +10,16 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 
-from rankup.run import keeper
+from rankup.host.processes import descendants
+from rankup.host.processes import read_stat as read_stat
+from rankup.run import subreaper
+
+# A scheduler that signals every process of a job gets through all of them in this time.
+_BROADCAST_TIME = 0.25
+_LOOK_TIME = 2.0
 
 
 class ProcessTree:
@@ -25,12 +32,19 @@ class ProcessTree:
         on_exit: Callable[[int], None],
     ) -> None:
         """`limits` are the job's soft limits. `on_exit` gets the status, negative for a signal."""
+        # Such as the `tee` of `exec rankup run ... > >(tee log)`.
+        self._not_the_jobs = descendants(os.getpid())
+        # If the subreaper is killed, its orphans come here.
+        subreaper.become_subreaper()
         self._line, theirs = socket.socketpair()
         packed_limits = ",".join(f"{kind}={soft}" for kind, soft in limits.items())
-        with theirs:
-            theirs.set_inheritable(True)
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", keeper.__file__, str(theirs.fileno()), packed_limits, *argv],
+        with theirs, open(subreaper.__file__, "rb") as source:
+            for fd in (theirs.fileno(), source.fileno()):
+                os.set_inheritable(fd, True)
+            # Not by its path: `pkill -f rankup` would then look like a signal to every process.
+            program = f"/proc/self/fd/{source.fileno()}"
+            self._subreaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", program, str(theirs.fileno()), packed_limits, *argv],
                 env=env,
                 stdout=streams[0],
                 stderr=streams[1],
@@ -40,37 +54,48 @@ class ProcessTree:
                 start_new_session=True,
             )
         self._news = self._line.makefile("rb")
-        self.pid = int(self._news.readline() or self._keeper.pid)
+        self.pid = int(self._news.readline().removeprefix(b"pid") or self._subreaper.pid)
         self.status: int | None = None
-        threading.Thread(target=self._wait, args=(on_exit,), daemon=True).start()
+        self._looked = threading.Event()
+        self._signalled_at: dict[int, float] = {}
+        threading.Thread(target=self._listen, args=(on_exit,), daemon=True).start()
 
     def processes(self) -> list[int]:
-        return keeper.descendants(self._keeper.pid)
+        if self._subreaper.poll() is None:
+            return descendants(self._subreaper.pid)
+        others = {pid for each in self._not_the_jobs for pid in (each, *descendants(each))}
+        return [pid for pid in descendants(os.getpid()) if pid not in others]
+
+    def all_got(self, number: int, at: float) -> bool:
+        """Whether the signal that came `at` that time went to every process. It is known after a moment."""
+        time.sleep(max(at + _BROADCAST_TIME - time.monotonic(), 0))
+        return self._signalled_at.get(number, float("-inf")) > at - _BROADCAST_TIME
+
+    def note_shared_memory(self) -> None:
+        """Call this before the ranks are ended: only while they live can their files be told from others."""
+        with contextlib.suppress(OSError):
+            self._line.send(b"?")
+            self._looked.wait(_LOOK_TIME)
 
     def kill_all(self) -> None:
         with contextlib.suppress(OSError):
             self._line.shutdown(socket.SHUT_WR)
-        self._keeper.wait()
+        if self._subreaper.wait():
+            subreaper.kill(self.processes)
 
-    def _wait(self, on_exit: Callable[[int], None]) -> None:
-        # The command dies with the keeper.
-        self.status = int(self._news.readline() or -signal.SIGKILL)
-        on_exit(self.status)
-
-
-def send_signal(pids: Iterable[int], number: int) -> None:
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
-
-
-def read_stat(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat from the state on; none if the process is gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].split()
-    except OSError:
-        return []
+    def _listen(self, on_exit: Callable[[int], None]) -> None:
+        for what, number in map(bytes.split, self._news):
+            if what == b"signal":
+                self._signalled_at[int(number)] = time.monotonic()
+            elif what == b"looked":
+                self._looked.set()
+            else:
+                self.status = int(number)
+                on_exit(self.status)
+        if self.status is None:
+            # The command dies with the subreaper.
+            self.status = -signal.SIGKILL
+            on_exit(self.status)
 
 
 def allow_many_descriptors() -> None:

@@ -1,4 +1,4 @@
-"""What changes in torch.distributed: a rank enlists at init, and takes the job's backend and store."""
+"""What changes in torch.distributed: a rank enlists at init, and finds a store that has moved."""
 
 from __future__ import annotations
 
@@ -7,56 +7,32 @@ import functools
 import os
 from typing import Any
 
+from .hooks import before_call
 from .rank import this_process
 
-# The backend to use, and (optionally) the only backends that it stands in for, with commas between.
-BACKEND_VARIABLE = "RANKUP_BACKEND"
-REPLACES_VARIABLE = "RANKUP_BACKEND_REPLACES"
 # OLD:NEW, for a script that has the store's port written in it.
 MOVED_PORT_VARIABLE = "RANKUP_MOVED_PORT"
+
+
+def release(version: Any) -> tuple[int, ...]:
+    """`version` is the module torch.version."""
+    return tuple(map(int, version.__version__.split(".")[:2]))
 
 
 def turn_recorder_on(version: Any) -> None:
     """Only the newest releases of torch do so themselves. Those from 2.8 warn of the variable's old name."""
     old, new = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
-    release = tuple(map(int, version.__version__.split(".")[:2]))
     if old not in os.environ and new not in os.environ:
-        os.environ[new if release >= (2, 8) else old] = "2000"
+        os.environ[new if release(version) >= (2, 8) else old] = "2000"
 
 
 def watch_process_groups(c10d: Any) -> None:
-    import inspect
+    def enlist(arguments: dict[str, Any]) -> None:
+        if arguments.get("backend") != "fake":
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                this_process.enlist(*_identity(arguments), joined=True)
 
-    init, new_group = c10d.init_process_group, c10d.new_group
-
-    def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments | None:
-        try:
-            return inspect.signature(function).bind(*args, **kwargs)
-        except TypeError:
-            return None
-
-    @functools.wraps(init)
-    def init_process_group(*args: Any, **kwargs: Any) -> Any:
-        call = bind(init, args, kwargs)
-        if call is None or call.arguments.get("backend") == "fake":
-            return init(*args, **kwargs)
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            this_process.enlist(*_identity(call.arguments), joined=True)
-        _swap_backend(call.arguments, call.arguments.get("backend") or "nccl")
-        return init(*call.args, **call.kwargs)
-
-    @functools.wraps(new_group)
-    def swapped_new_group(*args: Any, **kwargs: Any) -> Any:
-        call = bind(new_group, args, kwargs)
-        if call is None:
-            return new_group(*args, **kwargs)
-        # A subgroup that names no backend has the default group's.
-        _swap_backend(call.arguments, call.arguments.get("backend") or c10d.get_backend())
-        return new_group(*call.args, **call.kwargs)
-
-    c10d.init_process_group = init_process_group
-    if os.environ.get(BACKEND_VARIABLE):
-        c10d.new_group = swapped_new_group
+    c10d.init_process_group = before_call(c10d.init_process_group, enlist, needs=("rank", "world_size"))
 
 
 def follow_moved_store(rendezvous: Any) -> None:
@@ -83,20 +59,3 @@ def _identity(arguments: dict[str, Any]) -> tuple[int, int]:
         return given if given >= 0 else int(query.get(name) or os.environ[name.upper()])
 
     return read("rank"), read("world_size")
-
-
-def _swap_backend(arguments: dict[str, Any], asked: str) -> None:
-    chosen = os.environ.get(BACKEND_VARIABLE)
-    names = {part.rpartition(":")[2] for part in str(asked).lower().split(",")}
-    replaces = set(filter(None, os.environ.get(REPLACES_VARIABLE, "").split(",")))
-    # MPI's ranks come from its own runtime, and have no store to meet at.
-    if not chosen or "mpi" in names or (replaces and not names & {*replaces, chosen}):
-        return
-    if chosen == "rankup":
-        # torch does this on import, unless TORCH_DEVICE_BACKEND_AUTOLOAD is off.
-        __import__("rankup.backend.autoload", fromlist=["register"]).register()
-    arguments["backend"] = chosen
-    if chosen != "nccl":
-        # Both are NCCL's alone.
-        arguments.pop("pg_options", None)
-        arguments.pop("device_id", None)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 import sys
 from types import TracebackType
 from typing import Any
 
 from . import line
-from .rank import this_process
+from .rank import LAUNCHER_VARIABLE, this_process
 
 # How launchers say that a rank has failed.
 _LAUNCHER_ERRORS = {
@@ -24,7 +25,7 @@ _TRACEBACK_LIMIT = 12_000
 _HERE = os.path.dirname(__file__)
 
 
-def install_excepthook() -> None:
+def install_excepthook(_: object) -> None:
     previous = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -37,6 +38,16 @@ def install_excepthook() -> None:
             previous(kind, error, trace)
 
     sys.excepthook = excepthook
+
+
+def outlive_user_signals(_: object) -> None:
+    """A scheduler warns every process of a job. A launcher would die of that, and take the ranks with it."""
+    # DeepSpeed starts a second launcher below the first.
+    if os.environ.get(LAUNCHER_VARIABLE) or "deepspeed.launcher.launch" in getattr(sys, "orig_argv", ()):
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                # A handler, unlike ignoring, is not passed on to the ranks.
+                signal.signal(number, lambda *_: None)
 
 
 def watch_spawned_functions(process: Any) -> None:

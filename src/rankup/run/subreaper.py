@@ -1,9 +1,11 @@
 """The parent of a job, run as a script: it makes sure that nothing outlives the supervisor.
 
-    keeper.py FD RLIMIT=SOFT,... COMMAND...
+    /proc/self/fd/SELF FD RLIMIT=SOFT,... COMMAND...
 
-It writes the command's process id to the socket FD, and later its exit status. When the supervisor's
-end closes, for whatever reason, it kills every descendant. As a subreaper it keeps those that detach.
+It writes lines to the socket FD: `pid N` for the command, `signal N` for each signal that it gets itself,
+and `exit N` when the command ends. Sent a byte, it notes which files the job's NCCL has in /dev/shm, and says
+`looked 0`. When the supervisor's end closes, for whatever reason, it kills every descendant, those that have
+detached too, and removes those files.
 """
 
 from __future__ import annotations
@@ -16,24 +18,18 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable
+
+if __name__ == "__main__":
+    # It runs without site-packages, so that no hook of the job's runs here.
+    sys.path.append(os.path.realpath(__file__).rsplit("/", 3)[0])
+
+from rankup.host import processes, shm
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # A process stuck in a driver cannot be killed, and is not waited for beyond this.
 _KILL_PATIENCE = 10.0
-
-
-def descendants(ancestor: int) -> list[int]:
-    """The live processes below `ancestor`, parents first."""
-    children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as stat:
-            state, parent = stat.read().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                children.setdefault(int(parent), []).append(int(name))
-    found = children.pop(ancestor, [])
-    for pid in found:
-        found += children.pop(pid, [])
-    return found
+_LOOK_EVERY_MS = 250
 
 
 def _start(limits: str, argv: list[str]) -> int:
@@ -59,41 +55,65 @@ def _start(limits: str, argv: list[str]) -> int:
         os._exit(127)
 
 
+def become_subreaper() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def kill(find: Callable[[], list[int]]) -> None:
+    """Until `find` finds no more, since a process may fork as it is killed."""
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while (left := find()) and time.monotonic() < deadline:
+        processes.send_signal(left, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _tell(supervisor: int, what: bytes, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(supervisor, b"%s %d\n" % (what, number))
+
+
 def _reap(command: int, supervisor: int) -> None:
     with contextlib.suppress(ChildProcessError):
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             if reaped[0] == command:
-                with contextlib.suppress(OSError):
-                    os.write(supervisor, b"%d\n" % os.waitstatus_to_exitcode(reaped[1]))
+                _tell(supervisor, b"exit", os.waitstatus_to_exitcode(reaped[1]))
 
 
 def main(supervisor: int, limits: str, argv: list[str]) -> None:
     os.set_inheritable(supervisor, False)
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    become_subreaper()
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     # Schedulers signal every process of a job. A handler, unlike ignoring, is not passed on to the command.
     for name in ("CHLD", "TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
         if signal.getsignal(number := signal.Signals[f"SIG{name}"]) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    segments = shm.Segments(os.getpid())
     command = _start(limits, argv)
     try:
-        os.write(supervisor, b"%d\n" % command)
+        _tell(supervisor, b"pid", command)
         watched = select.poll()
         for fd in (supervisor, woken):
             watched.register(fd, select.POLLIN)
-        while supervisor not in dict(watched.poll()):
-            os.read(woken, 4096)
+        while True:
+            ready = dict(watched.poll(_LOOK_EVERY_MS))
+            for caught in os.read(woken, 4096) if woken in ready else b"":
+                if caught != signal.SIGCHLD:
+                    _tell(supervisor, b"signal", caught)
             _reap(command, supervisor)
+            segments.look()
+            if supervisor in ready:
+                if not os.read(supervisor, 1):
+                    return
+                _tell(supervisor, b"looked", 0)
+    except ConnectionError:
+        pass  # the supervisor died with a line unread
     finally:
-        deadline = time.monotonic() + _KILL_PATIENCE
-        while (left := descendants(os.getpid())) and time.monotonic() < deadline:
-            for pid in left:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
-            time.sleep(0.01)
+        kill(lambda: processes.descendants(os.getpid()))
         _reap(command, supervisor)
+        segments.remove()
 
 
 if __name__ == "__main__":
+    os.close(int(os.path.basename(__file__)))
     main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])

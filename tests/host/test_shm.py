@@ -36,3 +36,38 @@ def test_only_the_files_of_the_jobs_own_nccl_are_removed(make_hosts, runs, start
     eventually(lambda: host.processes() == [other.pid], "the end of the job")
     kept = ["dataset", "nccl-foreign", "nccl-older", "nccl-shared", "nccl-unheld"]
     assert host.sh("ls /dev/shm").split() == kept
+
+
+TRIAL = """
+import os, signal, sys
+from rankup.preflight import probe
+
+def hold_a_segment(request, rank, store_socket, report):
+    os.open(f"/dev/shm/nccl-rank{rank}", os.O_RDWR | os.O_CREAT)
+    report(stage="done")
+    signal.pause()
+
+if sys.argv[1:]:
+    probe._run_trial, probe._describe_runtime = hold_a_segment, dict
+    sys.exit(probe.main())
+
+from rankup.preflight.changes import Changes
+from rankup.preflight.orders import Trial
+from rankup.preflight.prober import Prober
+
+Prober.program = __file__
+prober = Prober(sys.executable)
+for number, end in enumerate([lambda: prober.stop(with_logs=False), prober.close]):
+    prober.start(Trial(number, "nccl", Changes()), [0, 1], 2, ("", 0), {}, {})
+    while prober.poll(1).stage != "done":
+        pass
+    before = len(os.listdir("/dev/shm"))
+    end()
+    print(before, len(os.listdir("/dev/shm")))
+"""
+
+
+def test_a_trial_leaves_nothing_whether_it_is_stopped_or_cut_short(make_hosts, start, tmp_path):
+    (tmp_path / "trial.py").write_text(TRIAL)
+    process = start(sys.executable, tmp_path / "trial.py", host=make_hosts(1)[0])
+    assert (process.wait(), process.output) == (0, "2 0\n2 0\n")

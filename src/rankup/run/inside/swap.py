@@ -36,7 +36,8 @@ def swap_backends(c10d: Any) -> None:
         if "rankup" in backend:
             # torch does this on import, unless TORCH_DEVICE_BACKEND_AUTOLOAD is off.
             importlib.import_module("rankup.backend.autoload").register()
-            if backend != chosen and not _serves_one_device():
+            # In an older torch our backend is a whole process group, and would take NCCL's place too.
+            if backend != chosen and release(c10d.torch.version) < (2, 14):
                 line.report_blind_spot(MIXED_GROUP, _KEPT_MIXED_GROUP)
                 return
         arguments["backend"] = backend
@@ -87,11 +88,6 @@ def _by_device(c10d: Any, asked: str) -> dict[str, str]:
     if asked in ("", "undefined"):
         asked = str(c10d.BackendConfig(c10d.Backend.UNDEFINED))
     return dict(part.rpartition(":")[::2] for part in asked.split(","))
-
-
-def _serves_one_device() -> bool:
-    """In an older torch our backend is a whole process group, and would take NCCL's place too."""
-    return bool(importlib.import_module("rankup.backend.patches").HAS_PYTHON_BACKENDS)
 
 
 def _split_anyway(c10d: Any, split_group: Any) -> Any:

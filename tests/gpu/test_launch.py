@@ -1,0 +1,70 @@
+"""The trials, the backend swap and the clean-up, on torch's own NCCL process groups."""
+
+import json
+
+import pytest
+
+from rankup.run.inside import swap
+from tests.gpu.simulator import Machine
+from tests.support.processes import eventually, free_port
+
+
+def segments(node):
+    return {name for name in node.sh("ls /dev/shm").split() if name.startswith("nccl-")}
+
+
+@pytest.mark.gpu
+def test_trials_forked_from_one_import_pass_and_leave_nothing(node, start):
+    before = segments(node)
+    check = start(
+        node.python, "-m", "rankup", "check", "--json", f"--nproc-per-node={min(node.gpus, 2)}", host=node
+    )
+    assert check.wait() == 0, check.output
+    rows = {row["name"]: row["outcome"] for row in json.loads(check.stdout)["checks"]}
+    assert (rows["all-reduce on NCCL"], rows["all-reduce on Gloo"]) == ("ok", "ok")
+    assert segments(node) <= before
+
+
+@pytest.mark.gpu
+def test_the_swap_reaches_every_nccl_group(node, runs, jobs):
+    flags = ("--no-check", "--backend=rankup", "--nproc-per-node=2", f"--master-port={free_port()}")
+    job = runs.node(*flags, jobs / "many_groups.py", "nccl", host=node)
+    assert (job.wait(), job.stdout) == (0, "backends rankup\n" * 2), job.output
+    assert "blind spots" not in runs.report(job)["facts"]
+
+
+@pytest.mark.gpu
+@pytest.mark.one_torch
+def test_a_mixed_group_keeps_nccl_when_only_gloo_is_replaced(node, runs, jobs):
+    # As the preflight sets them when Gloo fails.
+    env = {swap.BACKEND_VARIABLE: "rankup", swap.REPLACES_VARIABLE: "gloo"}
+    flags = ("--no-check", "--nproc-per-node=2", f"--master-port={free_port()}")
+    job = runs.node(*flags, jobs / "many_groups.py", "cpu:gloo,cuda:nccl", host=node, env=env)
+    assert job.wait() == 0, job.output
+    cpu = "gloo" if "keeps both" in job.stderr else "rankup"
+    assert job.stdout.count(f"backends cpu:{cpu},cuda:nccl\n") == 2
+
+
+@pytest.mark.simulated
+@pytest.mark.one_torch
+def test_an_ended_job_leaves_no_segment_and_its_script_gets_the_log_it_asked_for(make_nodes, runs, jobs):
+    (node,) = make_nodes(Machine(2))
+    job = runs.node("--no-check", "--nproc-per-node=2", jobs / "unanswered_receive.py", host=node)
+    job.wait_for("summed 2.0", times=2)
+    eventually(lambda: segments(node), "NCCL's segment")
+    job.popen.terminate()
+    assert (job.wait(), segments(node)) == (143, set())
+    assert "Init COMPLETE" in job.stdout
+
+
+@pytest.mark.simulated
+@pytest.mark.one_torch
+def test_the_second_launch_takes_the_repair_without_a_search(make_nodes, runs):
+    (node,) = make_nodes(Machine(2, corrupting=[(0, 1)]))
+    command = ("--backend=nccl", "--nproc-per-node=2", "--", "python", "-c", "import os; print(os.environ)")
+    for searches in (True, False):
+        job = runs.node(*command, host=node)
+        assert (runs.report(job)["status"], runs.report(job)["cause"]) == ("repaired", "data-corruption")
+        assert "'NCCL_P2P_DISABLE': '1'" in job.stdout
+        assert ("looking for a repair" in job.stderr) == searches
+    assert segments(node) == set()

@@ -25,16 +25,17 @@ class Segments:
 
     def __init__(self, ancestor: int) -> None:
         self._ancestor = ancestor
-        self._seen = _existing()
+        self._seen = self._settled = _existing()
         self._ours: set[Segment] = set()
 
     def look(self) -> None:
         """Call this often, since a rank may die at any time. It reads /proc only when a file is new."""
         existing = _existing()
         self._ours &= existing
-        if new := existing - self._seen:
+        # Each gets two looks, since its name appears a moment before its maker's descriptor does.
+        if new := existing - self._settled - self._ours:
             self._ours |= _held(new, processes.descendants(self._ancestor))
-        self._seen = existing
+        self._settled, self._seen = self._seen, existing
 
     def remove(self) -> None:
         """Call this once the processes are dead. A file that any other still holds is left to it."""

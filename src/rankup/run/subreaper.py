@@ -29,7 +29,8 @@ from rankup.host import processes, shm
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # A process stuck in a driver cannot be killed, and is not waited for beyond this.
 _KILL_PATIENCE = 10.0
-_LOOK_EVERY_MS = 250
+# Milliseconds between looks at /dev/shm. A file that a rank makes and dies with in less time is missed.
+_WHILE_RUNNING, _WHILE_ENDING = 250, 5
 
 
 def _start(limits: str, argv: list[str]) -> int:
@@ -95,8 +96,9 @@ def main(supervisor: int, limits: str, argv: list[str]) -> None:
         watched = select.poll()
         for fd in (supervisor, woken):
             watched.register(fd, select.POLLIN)
+        pause = _WHILE_RUNNING
         while True:
-            ready = dict(watched.poll(_LOOK_EVERY_MS))
+            ready = dict(watched.poll(pause))
             for caught in os.read(woken, 4096) if woken in ready else b"":
                 if caught != signal.SIGCHLD:
                     _tell(supervisor, b"signal", caught)
@@ -106,6 +108,7 @@ def main(supervisor: int, limits: str, argv: list[str]) -> None:
                 if not os.read(supervisor, 1):
                     return
                 _tell(supervisor, b"looked", 0)
+                pause = _WHILE_ENDING
     except ConnectionError:
         pass  # the supervisor died with a line unread
     finally:

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from device import take_gpu
 
-os.environ.update(NCCL_DEBUG="INFO", NCCL_P2P_DISABLE="1")
+# With one channel there is one such segment.
+os.environ.update(NCCL_DEBUG="INFO", NCCL_P2P_DISABLE="1", NCCL_MAX_NCHANNELS="1", NCCL_MAX_P2P_NCHANNELS="1")
 device = take_gpu()
 dist.init_process_group("nccl", device_id=device)
 value = torch.ones(4, device=device)

@@ -4,13 +4,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint integration
+.PHONY: demo test incidents lint integration
 
 demo: $(VENV)/.demo
 	$(BIN)/rankup demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# Needs root, and Open MPI. See docs/tested.md.
+incidents: simulator $(VENV)/.mpi
+	$(BIN)/python -m tests.gpu.incidents $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,6 +32,10 @@ $(VENV)/.pip:
 
 $(VENV)/.demo: pyproject.toml $(VENV)/.pip
 	$(PIP) --editable . --group torch
+	touch $@
+
+$(VENV)/.mpi: $(VENV)/.demo
+	$(PIP) mpi4py
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.demo

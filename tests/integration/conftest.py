@@ -3,6 +3,8 @@ import sysconfig
 
 import pytest
 
+from tests.support.mpi import MPI_SETTINGS
+
 
 @pytest.fixture(autouse=True)
 def activated(monkeypatch):
@@ -10,8 +12,5 @@ def activated(monkeypatch):
     monkeypatch.setenv("PATH", f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
-    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
-    monkeypatch.setenv("OMPI_MCA_rmaps_base_oversubscribe", "1")
-    monkeypatch.setenv("OMPI_MCA_hwloc_base_binding_policy", "none")
-    monkeypatch.setenv("OMPI_MCA_mpi_yield_when_idle", "1")
+    for name, value in MPI_SETTINGS.items():
+        monkeypatch.setenv(name, value)

@@ -1,9 +1,9 @@
-import shlex
 from pathlib import Path
 
 import pytest
 
 from tests.integration.outcomes import JOBS, assert_outcome, every_case, fault, need_package, options
+from tests.support.mpi import reaching
 from tests.support.needs import need, need_program
 
 pytestmark = pytest.mark.integration
@@ -29,13 +29,7 @@ def test_a_torch_script_under_mpirun(host, runs, case):
 def test_mpirun_across_hosts(make_hosts, runs, tmp_path, case):
     need_program("mpirun")
     hosts = make_hosts(2)
-    # In place of ssh, whose first argument is the host.
-    agent = tmp_path / "rsh"
-    agent.write_text(
-        f'#!/bin/sh\nshift\nexec {shlex.join(hosts[1].command("sh", "-c", cwd=tmp_path))} "$*"\n'
-    )
-    agent.chmod(0o755)
-    launch = (*MPIRUN, "-H", "node0,node1", "--mca", "plm_rsh_agent", agent, "python", JOBS / "plain.py")
+    launch = (*MPIRUN, "-H", "node0,node1", *reaching(hosts[1], tmp_path), "python", JOBS / "plain.py")
     node = runs.node(*options(case), "--", *launch, host=hosts[0], env=fault(case))
     assert_outcome(case, runs, node)
     assert [rank["host"] for rank in runs.report(node)["ranks"]] == ["node0", "node1"]

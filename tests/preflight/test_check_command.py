@@ -101,14 +101,3 @@ def test_the_function_spans_nodes_and_gives_each_the_same_report():
 def test_the_function_refuses_a_backend_that_it_cannot_probe():
     with pytest.raises(UsageError, match="nccl, gloo or rankup"):
         check(backend="mpi")
-
-
-@pytest.mark.gpu
-def test_real_gpus_pass_or_get_a_verified_repair():
-    from rankup.host import gpus
-
-    if not gpus.visible_count():
-        pytest.skip("needs a GPU")
-    report = check(backend="nccl")
-    assert report.hosts[0].facts["NCCL"]
-    assert report.status == "ok" or report.findings[0].remedies[0].verified

@@ -1,8 +1,6 @@
-"""The whole preflight on GPU machines, of which only NVML, sysfs and the probe's ranks are simulated."""
+"""The whole preflight, with ranks that act out what the real NCCL of tests/gpu cannot meet."""
 
 import resource
-
-import pytest
 
 NCCL = ("--backend", "nccl")
 
@@ -18,12 +16,9 @@ def trials(machine):
 
 def test_a_healthy_machine_is_left_alone_and_its_trials_are_not_repeated(machine, simulate):
     box = machine(4)
-    box.set_acs(0x1D)
     (first,) = simulate("run", box)
     assert (first.report.status, first.report.warnings, first.env, first.backend) == ("ok", (), {}, None)
     assert first.said == ""
-    assert row(first.report, "ACS and IOMMU").outcome == "warning"
-    assert {link.transport for link in first.report.links} == {"P2P/IPC"}
     assert trials(box) == ["nccl", "gloo"]
 
     (second,) = simulate("run", box)
@@ -35,54 +30,6 @@ def test_a_healthy_machine_is_left_alone_and_its_trials_are_not_repeated(machine
     simulate("run", box, env={"NCCL_ALGO": "Ring"})
     simulate("run", box, nproc=2)
     assert trials(box) == ["nccl", "gloo"] * 4
-
-
-def test_p2p_that_hangs_after_a_clean_start_is_turned_off(machine, simulate):
-    box = machine(4, island=2, nccl="2.14.3", faults=["acs"])
-    box.set_acs(0x1D)
-    box.set_iommu("DMA-FQ")
-    (node,) = simulate("run", box)
-    (finding,) = node.report.findings
-    assert (node.report.status, finding.cause, node.env) == (
-        "repaired",
-        "p2p-hang",
-        {"NCCL_P2P_DISABLE": "1"},
-    )
-    assert "hangs in the first all-reduce" in finding.summary
-    assert "ACS redirects peer-to-peer traffic at 0000:00:01.0" in finding.summary
-    repair, permanent = finding.remedies
-    assert (repair.verified, repair.applied) == (True, True)
-    assert "7.5 GB/s" in repair.cost
-    assert "ACS and the IOMMU" in permanent.summary
-    assert "NCCL_P2P_DISABLE=1" in node.said
-
-
-def test_nvlink_is_kept_when_only_pcie_hangs(machine, simulate):
-    (node,) = simulate("run", machine(4, island=2, near="NVL", faults=["acs"]), flags=NCCL)
-    assert node.env == {"NCCL_P2P_LEVEL": "NVL"}
-
-
-@pytest.mark.parametrize(
-    ("island", "repair"), [(5, {"NCCL_P2P_LEVEL": "PIX"}), (10, {"NCCL_P2P_DISABLE": "1"})]
-)
-def test_ten_gpus_get_the_narrowest_p2p_setting_that_works(machine, simulate, island, repair):
-    box = machine(10, island=island, faults=["peer limit"])
-    box.nvml["xorg"] = 1
-    (node,) = simulate("run", box)
-    finding = node.report.findings[0]
-    assert (finding.cause, finding.confidence, node.env) == ("p2p-limit", "certain", repair)
-    assert "peer mapping resources exhausted" in finding.evidence[0].text
-    assert "display server" in finding.summary
-
-
-def test_two_pods_on_one_host_get_an_identity_each(machine, simulate):
-    pods = [machine(2, first=first, faults=["hidden peer"]) for first in (0, 2)]
-    one, other = simulate("run", *pods)
-    assert (one.report.status, one.report.cause) == ("repaired", "gpu-visibility")
-    assert one.env.keys() == other.env.keys() == {"NCCL_HOSTID"}
-    assert one.env != other.env
-    assert [dict(remedy.env) for remedy in one.report.findings[0].remedies[:2]] == [one.env, other.env]
-    assert trials(pods[0]) == ["nccl", "nccl", "gloo"]
 
 
 def test_a_bare_error_ends_with_the_evidence_and_no_guess(machine, simulate):
@@ -108,12 +55,6 @@ def test_our_backend_is_the_last_repair_and_replaces_only_what_is_broken(machine
     assert trials(box).index("rankup") > 3
 
 
-def test_a_fault_that_hides_another_needs_both_repairs(machine, simulate):
-    (node,) = simulate("run", machine(2, faults=["acs", "small shm"]), flags=NCCL)
-    assert node.env == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
-    assert [finding.cause for finding in node.report.findings] == ["p2p-hang", "shm-exhausted"]
-
-
 def test_a_cure_is_found_without_any_evidence(machine, simulate):
     (node,) = simulate("run", machine(2, faults=["cumem"]), flags=NCCL)
     assert (node.report.cause, node.env) == ("p2p-unsupported", {"NCCL_CUMEM_ENABLE": "0"})
@@ -124,11 +65,6 @@ def test_nvls_is_turned_off_for_a_fabric_that_is_not_ready(machine, simulate):
     box.nvml["fabric_state"] = 2
     (node,) = simulate("run", box, flags=NCCL)
     assert (node.report.cause, node.env) == ("fabric-manager", {"NCCL_NVLS_ENABLE": "0"})
-
-
-def test_wrong_values_are_a_failure(machine, simulate):
-    (node,) = simulate("run", machine(2, faults=["corrupts"]), flags=NCCL)
-    assert (node.report.cause, node.env) == ("data-corruption", {"NCCL_P2P_DISABLE": "1"})
 
 
 def test_a_rank_that_crashes_is_named(machine, simulate):
@@ -160,16 +96,8 @@ def test_a_low_memlock_limit_is_raised_before_rdma_is_given_up(machine, simulate
     assert node.limits == {str(resource.RLIMIT_MEMLOCK): 2 << 20}
 
 
-def test_a_firewall_between_gpu_hosts_goes_straight_to_our_backend(machine, simulate, make_hosts):
-    hosts, boxes = make_hosts(2), [machine(1, first=first, faults=["no nccl"]) for first in (0, 1)]
-    hosts[1].allow_inbound_only()
-    node, _ = simulate("run", *boxes, hosts=hosts, flags=NCCL)
-    assert (node.report.cause, node.report.findings[0].hosts) == ("peer-unreachable", ("node1",))
-    assert (node.backend, node.one_port, trials(boxes[0])) == ("rankup", True, ["nccl", "rankup"])
-
-
 def test_a_repair_below_min_busbw_is_refused(machine, simulate):
-    (node,) = simulate("run", machine(2, faults=["corrupts"]), flags=("--min-busbw", "10"))
+    (node,) = simulate("run", machine(2, faults=["cumem"]), flags=("--min-busbw", "10"))
     finding = node.report.findings[0]
     assert (node.report.status, node.env) == ("failed", {})
     assert "5 GB/s, below --min-busbw 10" in finding.summary
@@ -184,13 +112,13 @@ def test_min_busbw_does_not_stop_a_job_that_needs_no_repair(machine, simulate):
 
 
 def test_without_fix_nothing_changes_and_only_a_known_backend_stops_the_job(machine, simulate):
-    box = machine(2, faults=["corrupts"])
+    box = machine(2, faults=["cumem"])
     (known,) = simulate("no-fix", box, flags=NCCL)
-    assert (known.report.status, known.report.cause, known.env) == ("failed", "data-corruption", {})
+    assert (known.report.status, known.report.cause, known.env) == ("failed", "p2p-unsupported", {})
     (unknown,) = simulate("no-fix", box)
     assert (unknown.report.status, unknown.report.warnings[0].cause, unknown.env) == (
         "ok",
-        "data-corruption",
+        "p2p-unsupported",
         {},
     )
 
@@ -203,7 +131,7 @@ def test_more_ranks_than_gpus_may_be_a_job_for_the_cpu(machine, simulate):
 
 
 def test_nccl_is_asked_for_its_own_diagnostics_where_it_has_them(machine, simulate):
-    (node,) = simulate("check", machine(2, nccl="2.32.7", faults=["acs"]), flags=NCCL)
+    (node,) = simulate("check", machine(2, nccl="2.32.7", faults=["p2p hangs"]), flags=NCCL)
     finding = node.report.findings[0]
     assert finding.cause == "p2p-hang"
     assert "only 0/2 GPU-to-GPU peer accesses" in finding.evidence[0].text
@@ -240,14 +168,7 @@ def test_one_process_for_each_rank_shares_out_the_gpus(machine, simulate):
     assert (warning.cause, warning.ranks) == ("invalid-device", (2,))
 
 
-def test_advice_that_the_search_has_disproved_is_left_out(machine, simulate):
-    (node,) = simulate("check", machine(2, faults=["hopeless shm", "no rankup"]), flags=NCCL)
-    finding = node.report.findings[0]
-    assert finding.cause == "shm-exhausted"
-    assert {remedy.kind for remedy in finding.remedies} == {"fix", "confirm"}
-
-
 def test_a_probe_that_dies_during_the_search_still_tells_what_it_saw(machine, simulate):
-    (node,) = simulate("run", machine(2, faults=["corrupts", "wedged"]), flags=NCCL)
-    assert (node.report.status, node.report.warnings[0].cause, node.env) == ("ok", "data-corruption", {})
+    (node,) = simulate("run", machine(2, faults=["nvls", "wedged"], near="NVL"), flags=NCCL)
+    assert (node.report.status, node.report.warnings[0].cause, node.env) == ("ok", "fabric-manager", {})
     assert row(node.report, "repairs for NCCL").outcome == "not checked"

@@ -106,6 +106,10 @@ class Container(Namespaces):
         self.name, self.address = host.name, host.address
         self.sh("mount -t tmpfs shm /dev/shm")
 
+    def processes(self):
+        """They count as the host's."""
+        return []
+
 
 class Network:
     """`count` hosts, node0 to nodeN, on one bridge. The far end of node0's link is `switch`'s `port0`."""

@@ -33,8 +33,8 @@ class Machine:
     display: tuple = ()
     # GPUs that neither NVML nor CUDA shows here, as in a container.
     hidden: tuple = ()
-    # Some container runtimes and hypervisors show no PCI devices.
-    in_sysfs: bool = True
+    # NVML has been upgraded under a running driver, and refuses to start. CUDA still works.
+    nvml_mismatch: bool = False
     # NCCL gives up when NVML does not find a GPU, as 2.18.3 to 2.21.5 do.
     fatal_nvml_lookup: bool = False
 
@@ -57,6 +57,8 @@ class Machine:
             lines += [f"{fault} {one} {other}\n{fault} {other} {one}" for one, other in links]
         if self.peer_limit is not None:
             lines.append(f"peer-limit {self.peer_limit}")
+        if self.nvml_mismatch:
+            lines.append("nvml-mismatch")
         if self.fatal_nvml_lookup:
             lines.append("fatal-nvml-lookup")
         return "\n".join(lines) + "\n"
@@ -83,10 +85,7 @@ class SimulatedNode:
         directory.mkdir(exist_ok=True)
         (directory / "hardware").write_text(machine.describe(host.name))
         (directory / "states").write_bytes(bytes(machine.gpus))
-        (directory / "sys/class/pci_bus").mkdir(parents=True)
-        (directory / "sys/bus/pci/devices").mkdir(parents=True)
-        if machine.in_sysfs:
-            machine.write_sysfs(directory / "sys")
+        machine.write_sysfs(directory / "sys")
         host.sh(
             f"mount --bind {directory}/sys/class/pci_bus /sys/class/pci_bus;"
             f"mount --bind {directory}/sys/bus/pci/devices /sys/bus/pci/devices;"

@@ -6,6 +6,8 @@ SIMULATOR := tests/gpu/simulator
 NATIVE := $(SIMULATOR)/native
 # The last release with ProcessGroupNCCL, and the newest, which has nccl2 alone.
 TORCH_RELEASES ?= 2.14.1 2.16.0
+# Like the one in the first incident, this release dies on a taken port. Later ones move off it.
+ACCELERATE := accelerate==1.5.2
 
 packages = $(abspath $(GPU))/torch-$(1)/packages
 NVIDIA := $(call packages,$(lastword $(TORCH_RELEASES)))/nvidia
@@ -24,7 +26,7 @@ $(BIN)/uv: | $(VENV)/.pip
 $(GPU)/torch-%/.installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable . torch==$* \
-		accelerate nvidia-cuda-cccl nvidia-cuda-crt
+		$(ACCELERATE) nvidia-cuda-cccl nvidia-cuda-crt
 	cd $(@D) && ln -sfn lib/python3*/site-packages packages
 	touch $@
 
@@ -32,14 +34,11 @@ $(GPU)/torch-%/.installed: pyproject.toml | $(BIN)/uv
 $(GPU)/nccl/lib/libnccl.so.2:
 	$(CONDA) create --quiet --yes --no-deps --prefix $(abspath $(GPU)/nccl) --channel conda-forge nccl=2.14.3.1=h0800d71_0
 
-# One library is the driver, the runtime and NVML. libnccl asks for the runtime by name and version.
-$(GPU)/lib/libcuda.so.1: $(HARDWARE) $(wildcard $(NATIVE)/*.h) | $(HEADERS)
+# One library is the driver, the runtime and NVML.
+$(GPU)/lib/libcuda.so.1: $(HARDWARE) $(wildcard $(NATIVE)/*.h) $(NATIVE)/versions.map | $(HEADERS)
 	mkdir -p $(@D)
-	$(LIBRARY) $(HARDWARE) -Wl,-soname,libcuda.so.1 -o $@
-	ln -sf libcuda.so.1 $(@D)/libcuda.so
-	ln -sf libcuda.so.1 $(@D)/libnvidia-ml.so.1
-	echo 'libcudart.so.11.0 {};' > $(@D)/versions
-	$(LIBRARY) -Wl,--no-as-needed,--version-script=$(@D)/versions $@ -o $(@D)/libcudart.so.11.0
+	$(LIBRARY) $(HARDWARE) -Wl,-soname,libcuda.so.1,--version-script=$(NATIVE)/versions.map -o $@
+	for name in libcuda.so libcudart.so.11.0 libnvidia-ml.so.1; do ln -sf libcuda.so.1 $(@D)/$$name; done
 
 $(GPU)/lib/libnewer_nccl.so: $(NATIVE)/newer_nccl.cpp $(GPU)/lib/libcuda.so.1 | $(GPU)/nccl/lib/libnccl.so.2
 	ln -sf ../nccl/lib/libnccl.so.2 $(@D)

@@ -1,6 +1,7 @@
 """The real probe, but for what its ranks do: here they act out NCCL on a machine with the given faults.
 
-Each fault is a function of the rank's environment. It logs and fails as NCCL does, unless it is cured.
+It serves only where the real NCCL of tests/gpu cannot: features newer than its release, RDMA, and faults of
+the probe itself. Unlike that simulator, it knows each fault's cure.
 """
 
 import json
@@ -14,8 +15,6 @@ from rankup.preflight import probe
 
 ROOT = Path(os.environ["SIMULATED_MACHINE"])
 RUNTIME = json.loads((ROOT / "runtime.json").read_text())
-NVML = json.loads((ROOT / "nvml.json").read_text())
-LEVELS = ["NVL", "PIX", "PXB", "PHB", "SYS"]
 PROBE_PID = os.getpid()
 env = os.environ
 
@@ -31,18 +30,6 @@ def fail(place, warning, error="unhandled system error"):
     raise RuntimeError(f"NCCL error in: NCCLUtils.cpp:77, {error}, NCCL version {RUNTIME['nccl']}")
 
 
-def p2p_peers(rank):
-    """The distances to the GPUs that this rank's GPU reaches by P2P."""
-    if env.get("NCCL_P2P_DISABLE") == "1":
-        return []
-    gpus = NVML["gpus"]
-    own = gpus[rank % len(gpus)]
-    distances = [NVML["near" if gpu["island"] == own["island"] else "far"] for gpu in gpus if gpu is not own]
-    return [
-        each for each in distances if LEVELS.index(each) <= LEVELS.index(env.get("NCCL_P2P_LEVEL", "SYS"))
-    ]
-
-
 def in_set_up(rank, world, faults):
     if "mystery" in faults or ("once" in faults and env["NCCL_DEBUG_FILE"].endswith(f"/0.{rank}.nccl")):
         fail("", "")
@@ -50,13 +37,6 @@ def in_set_up(rank, world, faults):
         fail("", "", "unhandled cuda error")
     if world == 1:
         return
-    if "peer limit" in faults and len(p2p_peers(rank)) > 8 and rank == 9:
-        fail("transport/p2p.cc:574", "failed to open CUDA IPC handle : 60 peer mapping resources exhausted")
-    if "hidden peer" in faults and "NCCL_HOSTID" not in env:
-        fail("misc/nvmlwrap.cc:183", "nvmlDeviceGetHandleByPciBusId() failed: Not Found")
-    uses_shm = not p2p_peers(rank) and env.get("NCCL_SHM_DISABLE") != "1"
-    if "hopeless shm" in faults or ("small shm" in faults and uses_shm):
-        fail("misc/shmutils.cc:72", "Error: failed to extend /dev/shm/nccl-Ab3dEf to 9637892 bytes")
     if "nvls" in faults and env.get("NCCL_NVLS_ENABLE") != "0":
         fail("transport/nvls.cc:158", "Cuda failure 1 'invalid argument'", "unhandled cuda error")
     if env.get("NCCL_IB_DISABLE") != "1":
@@ -78,28 +58,20 @@ def act(request, rank, store_socket, report):
         log(f"NCCL INFO NCCL version {RUNTIME['nccl']}+cuda12.4")
         log("NCCL INFO Bootstrap : Using eth0:198.18.0.1<0>")
         in_set_up(rank, world, faults)
-        transport = "P2P/IPC" if p2p_peers(rank) else "SHM/direct/direct"
-        transport = "NET/Socket/0" if env.get("NCCL_IB_DISABLE") == "1" else transport
-        log(f"NCCL INFO Channel 00/0 : {rank}[0] -> {(rank + 1) % world}[1] via {transport}")
-        log(f"NCCL INFO comm 0x55d0 rank {rank} nranks {world} cudaDev 0 busId 1a000 - Init COMPLETE")
-    over_pcie = any(distance != "NVL" for distance in p2p_peers(rank))
-    if env.get("NCCL_RUN_DIAGNOSTICS") and "acs" in faults and rank == 0:
+    if env.get("NCCL_RUN_DIAGNOSTICS") and "p2p hangs" in faults and rank == 0:
         print(
             "node0:77 NCCL DIAG [INFO] p2p: only 0/2 GPU-to-GPU peer accesses passed verification", flush=True
         )
     if not request["diagnose"]:
         report(stage="all-reduce")
-        if "wedged" in faults and not over_pcie:
+        if "wedged" in faults:
             os.kill(PROBE_PID, signal.SIGKILL)
             signal.pause()
-        if "acs" in faults and over_pcie:
+        if "p2p hangs" in faults and env.get("NCCL_P2P_DISABLE") != "1":
             signal.pause()
-        if "corrupts" in faults and over_pcie:
-            report(wrong=7)
-            raise RuntimeError("7 of 1024 values are wrong after an all-reduce")
         if "segfault" in faults and rank == 1:
             os.kill(os.getpid(), signal.SIGSEGV)
-        gigabytes_per_second = 1 if request["backend"] != "nccl" else 20 if p2p_peers(rank) else 5
+        gigabytes_per_second = 5 if env.get("NCCL_CUMEM_ENABLE") == "0" else 20
         report(size=10**8, seconds=0.1 / gigabytes_per_second)
     report(stage="done")
     signal.pause()

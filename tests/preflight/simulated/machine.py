@@ -1,8 +1,9 @@
 """A GPU machine on disk: NVML's answers, a sysfs tree, and the faults that its NCCL will show."""
 
 import json
-import struct
 from pathlib import Path
+
+from tests.support import sysfs
 
 HERE = Path(__file__).parent
 
@@ -18,7 +19,6 @@ class Machine:
             "cuda": 12040,
             "near": near,
             "far": far,
-            "xorg": 0,
             "fabric_state": 0,
             "gpus": [
                 {
@@ -46,12 +46,8 @@ class Machine:
         path.write_text(text)
 
     def set_acs(self, control):
-        """The bridge's configuration space: error reporting first, then ACS."""
-        space = bytearray(4096)
-        struct.pack_into("<I", space, 0x100, 0x0001 | 1 << 16 | 0x148 << 20)
-        struct.pack_into("<IHH", space, 0x148, 0x000D | 1 << 16, 0x5F, control)
         self.bridge.mkdir(parents=True, exist_ok=True)
-        (self.bridge / "config").write_bytes(space)
+        (self.bridge / "config").write_bytes(sysfs.pci_config(control))
 
     def set_iommu(self, kind):
         for gpu in self.nvml["gpus"]:

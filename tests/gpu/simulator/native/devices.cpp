@@ -95,7 +95,8 @@ cudaError_t cudaSetDevice(int index) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
+asm(".symver properties_in_cuda_13, cudaGetDeviceProperties@@libcudart.so.13");
+cudaError_t properties_in_cuda_13(cudaDeviceProp* properties, int index) {
   SIM_START();
   if (!exists(index)) return sim::fail(cudaErrorInvalidDevice);
   cudaDeviceProp& p = *properties = {};
@@ -110,6 +111,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
     sscanf(digits, "%2hhx", &byte);
     digits += 2;
   }
+  return cudaSuccess;
+}
+
+// CUDA 11's record is shorter, and NCCL reads only the compute capability from it.
+asm(".symver properties_in_cuda_11, cudaGetDeviceProperties@libcudart.so.11.0");
+cudaError_t properties_in_cuda_11(char* record, int) {
+  constexpr int CAPABILITY[] = {MAJOR, MINOR}, OFFSET = 360;
+  memcpy(record + OFFSET, CAPABILITY, sizeof CAPABILITY);
   return cudaSuccess;
 }
 

@@ -51,6 +51,8 @@ Machine* read() {
       machine->writes[one][other] = kind == "swallows" ? Writes::vanish : Writes::get_corrupted;
     } else if (kind == "peer-limit") {
       lines >> machine->peer_limit;
+    } else if (kind == "nvml-mismatch") {
+      machine->nvml_mismatch = true;
     } else if (kind == "fatal-nvml-lookup") {
       machine->fatal_nvml_lookup = true;
     } else {

@@ -26,7 +26,7 @@ struct Machine {
   std::set<std::pair<int, int>> nvlinks;
   std::vector<std::vector<Writes>> writes;  // by source and target
   size_t peer_limit = -1;
-  bool fatal_nvml_lookup = false;
+  bool nvml_mismatch = false, fatal_nvml_lookup = false;
   std::vector<int> in_nvml, in_cuda;  // GPU numbers by index
   volatile State* states;             // by GPU number; the test may change them at any time
 

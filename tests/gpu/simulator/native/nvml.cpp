@@ -10,7 +10,7 @@ using sim::machine;
 
 namespace {
 
-enum Result { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum Result { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, MISMATCH = 18 };
 constexpr int ONE_SWITCH = 10, SEVERAL_SWITCHES = 20;  // nvmlGpuTopologyLevel_t
 constexpr int P2P_OVER_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5;
 constexpr unsigned LANES_PER_BRIDGE = 4;
@@ -55,13 +55,21 @@ int sim::failed_nvml_lookups() { return failed_lookups; }
 
 extern "C" {
 
-Result nvmlInit() { return OK; }
-Result nvmlInit_v2() { return OK; }
-Result nvmlInitWithFlags(unsigned) { return OK; }
+Result nvmlInit() { return machine().nvml_mismatch ? MISMATCH : OK; }
+Result nvmlInit_v2() { return nvmlInit(); }
+Result nvmlInitWithFlags(unsigned) { return nvmlInit(); }
 Result nvmlShutdown() { return OK; }
 
 const char* nvmlErrorString(Result result) {
-  return result == NOT_FOUND ? "Not Found" : result == NOT_SUPPORTED ? "Not Supported" : "Invalid Argument";
+  switch (result) {
+    case OK: return "Success";
+    case INVALID_ARGUMENT: return "Invalid Argument";
+    case NOT_SUPPORTED: return "Not Supported";
+    case NOT_FOUND: return "Not Found";
+    case INSUFFICIENT_SIZE: return "Insufficient Size";
+    case MISMATCH: return "Driver/library version mismatch";
+  }
+  return "Unknown Error";
 }
 
 Result nvmlSystemGetDriverVersion(char* text, unsigned size) { return write(text, size, "595.45.04"); }

@@ -62,7 +62,7 @@ def nvmlDeviceGetMigMode(gpu):
 
 
 def nvmlDeviceGetGraphicsRunningProcesses(gpu):
-    return ["Xorg"] * _machine["xorg"]
+    return []
 
 
 def nvmlDeviceGetP2PStatus(one, other, capability):

@@ -1,0 +1,54 @@
+import argparse
+import shutil
+import sys
+import textwrap
+
+from tests.gpu.incidents.scenes import INCIDENTS
+from tests.gpu.incidents.stage import Stage
+from tests.gpu.simulator import software
+from tests.support.hosts import why_no_namespaces
+
+OUTPUT = software.CHECKOUT / "build/incidents"
+WIDTHS = (1, 33, 31, 34, 7)
+
+
+def print_row(*cells):
+    columns = [textwrap.wrap(str(cell), width) for cell, width in zip(cells, WIDTHS, strict=True)]
+    for line in range(max(map(len, columns))):
+        texts = (column[line] if line < len(column) else "" for column in columns)
+        print("  ".join(text.ljust(width) for text, width in zip(texts, WIDTHS, strict=True)).rstrip())
+    print(flush=True)
+
+
+def play(number, torch_release):
+    """Whether the incident held."""
+    incident, directory = INCIDENTS[number - 1], OUTPUT / str(number)
+    shutil.rmtree(directory, ignore_errors=True)
+    directory.mkdir(parents=True)
+    with Stage(directory, torch_release) as stage:
+        try:
+            symptom, repair = incident(stage)
+        except AssertionError as error:
+            print_row(number, incident.__doc__, "FAILED", "", "")
+            print(error, file=sys.stderr)
+            return False
+    print_row(number, incident.__doc__, symptom, repair, f"{stage.seconds:.0f}")
+    return True
+
+
+def main():
+    if problem := why_no_namespaces() or software.why_not_set_up():
+        sys.exit(problem)
+    releases, every = software.torch_releases(), range(1, len(INCIDENTS) + 1)
+    parser = argparse.ArgumentParser(prog="make incidents")
+    parser.add_argument("--only", type=int, nargs="+", choices=every, default=every)
+    parser.add_argument("--torch", choices=releases, default=releases[-1])
+    args = parser.parse_args()
+    print(f"Simulated GPUs, real NCCL, torch {args.torch}. All output is kept in {OUTPUT}.\n")
+    print_row("", "Incident", "Symptom without rankup", "With rankup", "Seconds")
+    held = [play(number, args.torch) for number in args.only]
+    print(f"{sum(held)} of {len(held)} incidents hold.")
+    sys.exit(0 if all(held) else 1)
+
+
+main()

@@ -1,0 +1,113 @@
+"""Each incident takes a stage, and gives the user's symptom and what rankup did about it."""
+
+from tests.gpu.incidents.stage import assert_fails, assert_hangs, assert_repaired
+from tests.gpu.simulator import Machine, every_link
+from tests.support.mpi import MPI_SETTINGS, reaching
+
+LOGGED = {"NCCL_DEBUG": "INFO"}
+
+
+def accelerate_hangs(stage):
+    """Accelerate on 4 GPUs whose PCIe links lose P2P writes"""
+    (host,) = stage.hosts(1)
+    node = stage.install(host, Machine(4, per_switch=2, swallowing=every_link(4), acs=True))
+    flags = ("--multi_gpu", "--num_processes=4", "--main_process_port=29500")
+    command = ("accelerate", "launch", *flags, "with_accelerate.py")
+
+    first = stage.start(node, *command, env=LOGGED)
+    first.wait_for("preparing the model", times=4)
+    first.wait_for("Init COMPLETE", times=4)
+    assert_hangs(first)
+    assert "the model is ready" not in first.output, first.output
+    # The hung job still holds its port, for this retry and for rankup's.
+    assert_fails(stage.start(node, *command), "29500", "(?i)address already in use|another process")
+
+    processes, reports = stage.with_rankup((node, command))
+    assert f"pid {first.pid}" in processes[0].stderr, f"the port's owner is not named:\n{processes[0].stderr}"
+    repair = assert_repaired(processes, reports, {"p2p-hang", "port-in-use"}, ranks=4)
+    return "prepare(model) hangs after Init COMPLETE; the retry dies on port 29500", repair
+
+
+def ten_gpus(stage):
+    """mp.spawn on 10 GPUs that can map 8 peers each, 9 of them joined by a display server"""
+    (host,) = stage.hosts(1)
+    node = stage.install(host, Machine(10, per_switch=5, peer_limit=8, display=range(9)))
+    command = ("python", "with_spawn.py", "--dist-url=tcp://127.0.0.1:23456")
+
+    assert_fails(stage.start(node, *command), "unhandled cuda error")
+
+    repair = assert_repaired(*stage.with_rankup((node, command)), {"p2p-limit"}, ranks=10)
+    return "unhandled cuda error", repair
+
+
+def cloud_firewall(stage):
+    """tcp:// on two hosts whose firewalls leave only the master port open"""
+    hosts = stage.hosts(2)
+    launches = []
+    for rank, host in enumerate(hosts):
+        host.allow_inbound_only(8894)
+        # The user waited 410 s for three connections to time out. Here each takes 3 s.
+        host.sh("echo 1 > /proc/sys/net/ipv4/tcp_syn_retries")
+        command = (
+            "python",
+            "with_spawn.py",
+            "--dist-url=tcp://node0:8894",
+            "--world-size=2",
+            f"--rank={rank}",
+        )
+        launches.append((stage.install(host, Machine(1)), command))
+
+    master, worker = (stage.start(node, *command) for node, command in launches)
+    assert_fails(worker, "unhandled system error|remote process exited or there was a network error")
+    master.close()
+
+    processes, reports = stage.with_rankup(*launches)
+    return "unhandled system error", assert_repaired(processes, reports, {"peer-unreachable"}, ranks=2)
+
+
+def two_pods(stage):
+    """torchrun in two host-network containers, each with 2 of the host's 4 GPUs"""
+    (host,) = stage.hosts(1)
+    launches = []
+    for rank, hidden in enumerate([(2, 3), (0, 1)]):
+        pod = stage.install(host.container(), Machine(4, hidden=hidden, fatal_nvml_lookup=True))
+        place = ("--nnodes=2", f"--node-rank={rank}", "--master-addr=node0", "--nproc-per-node=2")
+        launches.append((pod, ("torchrun", *place, "with_torchrun.py")))
+
+    for process in [stage.start(pod, *command, env=LOGGED) for pod, command in launches]:
+        assert_fails(
+            process, r"nvmlDeviceGetHandleByPciBusId\(\) failed: Not Found", "unhandled system error"
+        )
+
+    repair = assert_repaired(*stage.with_rankup(*launches), {"gpu-visibility"}, ranks=4)
+    return "nvmlDeviceGetHandleByPciBusId() failed; unhandled system error", repair
+
+
+def mpi_without_torch(stage):
+    """mpiexec with NCCL and no torch, where one host's NVML no longer fits its driver"""
+    hosts = stage.hosts(2)
+    sick = stage.install(hosts[0], Machine(2, nvml_mismatch=True), torch=False)
+    healthy = stage.install(hosts[1], Machine(2), torch=False)
+    alone = ("mpiexec", "-n", 2, "python", "with_mpi.py")
+    across = ("mpiexec", "-n", 4, "-H", "node0:2,node1:2", *reaching(healthy, stage.directory), *alone[3:])
+
+    failing = stage.start(sick, *alone, env=MPI_SETTINGS)
+    assert_fails(failing, "NcclError: unhandled system error")
+    assert "mismatch" not in failing.output, f"the cause is not hidden:\n{failing.output}"
+    frozen = stage.start(sick, *across, env=MPI_SETTINGS)
+    frozen.wait_for("NcclError")
+    assert_hangs(frozen)
+    frozen.close()
+
+    for command in (alone, across):
+        (process,), (report,) = stage.with_rankup((sick, command), env=MPI_SETTINGS)
+        finding = report["findings"][0]
+        assert process.wait(), process.output
+        assert (finding["cause"], finding["hosts"]) == ("driver-mismatch", ["node0"]), process.output
+        assert any("Driver/library version mismatch" in line["text"] for line in finding["evidence"]), (
+            process.output
+        )
+    return "a bare unhandled system error; across hosts it freezes", f"names {finding['cause']} on node0"
+
+
+INCIDENTS = (accelerate_hangs, ten_gpus, cloud_firewall, two_pods, mpi_without_torch)

@@ -1,0 +1,81 @@
+"""The search for a repair, where real NCCL meets a fault of the machine. `make incidents` has more."""
+
+import json
+
+import pytest
+
+from rankup.report import Report
+from tests.gpu.simulator import Machine, every_link
+from tests.support.processes import rankup_on
+
+pytestmark = [pytest.mark.simulated, pytest.mark.one_torch]
+
+
+@pytest.fixture
+def check(start):
+    def run(node, *flags):
+        process = start(*rankup_on(node), "check", "--json", "--backend=nccl", *flags, host=node)
+        assert process.wait() in (0, 1), process.output
+        return Report.from_dict(json.loads(process.stdout))
+
+    return run
+
+
+def proven(report):
+    return {
+        name: value
+        for finding in report.findings
+        for remedy in finding.remedies
+        if remedy.verified
+        for name, value in remedy.env.items()
+    }
+
+
+def test_acs_alone_is_no_fault(make_nodes, check):
+    report = check(*make_nodes(Machine(4, per_switch=2, acs=True)))
+    assert (report.status, report.warnings) == ("ok", ())
+    assert {row.name: row.outcome for row in report.checks}["ACS and IOMMU"] == "warning"
+    assert {link.transport for link in report.links} == {"P2P/IPC"}
+
+
+def test_nvlink_is_kept_when_only_pcie_hangs(make_nodes, check):
+    bridged = [(0, 1), (2, 3)]
+    over_pcie = [link for link in every_link(4) if link not in bridged]
+    report = check(*make_nodes(Machine(4, per_switch=2, nvlinks=bridged, swallowing=over_pcie, acs=True)))
+    (finding,) = report.findings
+    assert (finding.cause, proven(report)) == ("p2p-hang", {"NCCL_P2P_LEVEL": "NVL"})
+    assert "hangs in the first all-reduce" in finding.summary
+    assert "ACS redirects peer-to-peer traffic at 0000:10:00.0" in finding.summary
+    assert "ACS and the IOMMU" in finding.remedies[-1].summary
+
+
+def test_a_tenth_gpu_on_a_switch_of_its_own_costs_only_the_links_between_switches(make_nodes, check):
+    (node,) = make_nodes(Machine(10, per_switch=3, peer_limit=8, display=range(9)))
+    report = check(node)
+    finding = report.findings[0]
+    assert (finding.cause, finding.confidence) == ("p2p-limit", "certain")
+    assert proven(report) == {"NCCL_P2P_LEVEL": "PIX"}
+    assert "peer mapping resources exhausted" in finding.evidence[0].text
+    assert "display server" in finding.summary
+    assert check(node, "--nproc-per-node=8").status == "ok"
+
+
+def test_wrong_values_are_a_failure(make_nodes, check):
+    report = check(*make_nodes(Machine(2, corrupting=[(0, 1)])))
+    assert (report.cause, proven(report)) == ("data-corruption", {"NCCL_P2P_DISABLE": "1"})
+
+
+def test_a_fault_that_hides_another_needs_both_repairs(make_nodes, check):
+    (node,) = make_nodes(Machine(2, corrupting=[(0, 1)]))
+    node.sh("mount -t tmpfs -o size=24m shm /dev/shm")
+    report = check(node)
+    assert proven(report) == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+    assert [finding.cause for finding in report.findings] == ["data-corruption", "shm-exhausted"]
+
+
+def test_advice_that_the_search_has_disproved_is_left_out(make_nodes, check):
+    (node,) = make_nodes(Machine(2))
+    node.sh("mount -t tmpfs -o size=4k shm /dev/shm")
+    report = check(node)
+    assert report.cause == "shm-exhausted"
+    assert [remedy.env for remedy in report.findings[0].remedies if remedy.env] == []

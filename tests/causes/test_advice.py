@@ -5,6 +5,7 @@ import pytest
 
 from rankup import causes
 from rankup.causes import Facts, advise, reference
+from rankup.causes.releases import KNOWN_FAULTS
 from rankup.cli.main import main
 from rankup.errors import UsageError
 
@@ -49,6 +50,17 @@ def test_every_cause_has_a_way_to_confirm_a_workaround_and_a_fix(cause):
 def test_advice_fits_the_facts(cause, facts, has, lacks):
     assert has in told(cause, **facts)
     assert lacks not in told(cause, **facts)
+
+
+def test_a_job_that_ran_under_rankup_is_not_told_to():
+    assert "rankup run" in told("collective-timeout")
+    assert "rankup run" not in told("collective-timeout", under_rankup=True)
+
+
+def test_known_faults_are_in_the_order_of_their_cures_and_name_real_causes():
+    cures = [tuple(map(int, fault.cured.split("."))) for fault in KNOWN_FAULTS]
+    assert cures == sorted(cures)
+    assert {cause for fault in KNOWN_FAULTS for cause in fault.causes} <= {each.id for each in causes.every()}
 
 
 def test_a_fact_stays_one_word_in_a_command():

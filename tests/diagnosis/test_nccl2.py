@@ -72,4 +72,4 @@ def test_a_timeout_blames_nobody_and_points_to_the_dumps_that_exist():
     assert finding.ranks == ()
     assert "comm_lib_trace_rank_" in finding.remedies[0].command
     assert "(now 600 s)" in " ".join(each.summary for each in finding.remedies)
-    assert not any(each.env for each in finding.remedies)
+    assert not any(name.startswith("TORCH_") for each in finding.remedies for name in each.env)

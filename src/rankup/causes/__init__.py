@@ -7,6 +7,7 @@ a cause means adding one file. `rankup causes` and docs/causes.md are generated 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import pkgutil
@@ -14,12 +15,14 @@ import pkgutil
 from rankup.causes import catalogue
 from rankup.causes.advice import Facts
 from rankup.causes.model import Cause
+from rankup.causes.releases import known_faults
 from rankup.errors import UsageError
 from rankup.report import Remedy
 
 __all__ = ["Cause", "Facts", "advise", "every", "get"]
 
 _NO_FACTS = Facts()
+_PLACE_OF_A_GUESS = 3  # a fault that only the release suggests comes after the usual remedies
 
 
 @functools.cache
@@ -47,4 +50,20 @@ def get(cause: str) -> Cause:
 
 def advise(cause: str, facts: Facts = _NO_FACTS) -> tuple[Remedy, ...]:
     """What to do about a cause, most useful first, fitted to what is known."""
-    return tuple(get(cause).advise(facts))
+    remedies = [each for each in get(cause).advise(facts) if not _was_tried(each, facts)]
+    if fault := max(known_faults(cause, facts), key=lambda each: each.telling, default=None):
+        remedies.insert(0 if fault.telling or cause == "nccl-bug" else _PLACE_OF_A_GUESS, fault.remedy(facts))
+    return tuple(_for_launcher(each, facts) for each in remedies)
+
+
+def _was_tried(remedy: Remedy, facts: Facts) -> bool:
+    if facts.under_rankup and "rankup run -- " in remedy.command:
+        return True
+    return bool(remedy.env) and facts.in_force(remedy.env)
+
+
+def _for_launcher(remedy: Remedy, facts: Facts) -> Remedy:
+    """mpirun does not pass its environment on to other hosts."""
+    if facts.launcher != "mpirun" or facts.one_host or not remedy.env or remedy.command:
+        return remedy
+    return dataclasses.replace(remedy, command=f"mpirun {' '.join(f'-x {name}' for name in remedy.env)} ...")

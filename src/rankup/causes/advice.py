@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from rankup.report import Remedy
 
@@ -30,7 +31,40 @@ class Facts:
     world_size: int | None = None
     gpus: int | None = None  # on one host
     timeout_s: int | None = None
-    said: str = ""  # the evidence, with its neighbours and its traceback
+    said: str = ""  # the decisive line; then the other evidence, its neighbours and the traceback
+    hosts: int | None = None  # at least so many; 1 only if the job is known to be on one
+    progressed: bool = False  # the job is known to have made steps
+    network: str = ""  # NCCL's name for the one that it used, such as Socket, IB or AWS Libfabric
+    frameworks: frozenset[str] = (
+        frozenset()
+    )  # accelerate, deepspeed, lightning, megatron, sglang, trainer, vllm
+    settings: Mapping[str, str] = field(default_factory=dict)  # the variables that were in force
+    ports_tried: frozenset[int] = frozenset()
+    under_rankup: bool = False  # the job ran under `rankup run`
+
+    @property
+    def one_host(self) -> bool:
+        """Whether the job is known to be on one host."""
+        return self.hosts == 1
+
+    @property
+    def several_hosts(self) -> bool:
+        """Whether the job is known to be on several."""
+        return (self.hosts or 0) > 1
+
+    @property
+    def at_start(self) -> bool:
+        """Whether there is evidence, and none of it shows the job past its start."""
+        return bool(self.said) and not self.progressed
+
+    @property
+    def on_loopback(self) -> bool:
+        """Whether the address is this machine's own, by any name."""
+        return bool(re.match(r"localhost|127\.|::1$|0\.0\.0\.0$|kubernetes\.docker\.internal", self.address))
+
+    def in_force(self, env: Mapping[str, str]) -> bool:
+        """Whether the job ran with all of these settings already."""
+        return all(self.settings.get(name, "").lower() == value.lower() for name, value in env.items())
 
     def shows(self, pattern: str) -> bool:
         """Whether a regular expression is found in the evidence, whatever the case."""
@@ -41,9 +75,9 @@ class Facts:
         numbers = tuple(int(number) for number in re.findall(r"\d{1,4}", self.nccl_version)[:3])
         return not numbers or numbers >= release
 
-    def word(self, field: str, placeholder: str) -> str:
+    def word(self, name: str, placeholder: str) -> str:
         """A fact as one shell word, since it may come from a log; or `<placeholder>`."""
-        value = getattr(self, field)
+        value = getattr(self, name)
         return shlex.quote(str(value)) if value else f"<{placeholder}>"
 
     def interface_settings(self) -> dict[str, str]:
@@ -68,6 +102,54 @@ def confirm(summary: str, *, command: str = "", **env: str) -> Remedy:
     return Remedy(summary, env, kind="confirm", command=command)
 
 
-def for_platform(facts: Facts, **remedies: Remedy) -> list[Remedy]:
-    """The remedy for the job's platform, or all of them when that is unknown or has none."""
-    return [remedies[facts.platform]] if facts.platform in remedies else list(remedies.values())
+def for_platform(facts: Facts, **remedies: Remedy) -> Remedy:
+    """The remedy for the job's platform. When that is unknown or has none, the first, telling of them all."""
+    if facts.platform in remedies:
+        return remedies[facts.platform]
+    summary = " ".join(each.summary for each in remedies.values())
+    return replace(next(iter(remedies.values())), summary=summary)
+
+
+def start_up_tests(facts: Facts) -> list[Remedy]:
+    """The transports to try a failed first collective without, the likeliest first."""
+    p2p = workaround(
+        "Try without peer-to-peer transfers. If the job then runs, look for PCIe ACS or an IOMMU in their "
+        "way.",
+        NCCL_P2P_DISABLE="1",
+        cost="traffic goes through host memory",
+    )
+    without_rdma = facts.backend != "gloo" and facts.network != "Socket"
+    network = workaround(
+        "Across hosts, name the interface that reaches the other nodes"
+        + (", and try without RDMA." if without_rdma else "."),
+        cost="without RDMA, far less bandwidth" if without_rdma else "none",
+        **facts.interface_settings(),
+        **({"NCCL_IB_DISABLE": "1"} if without_rdma else {}),
+    )
+    tests = [network, p2p] if facts.several_hosts else [p2p] if facts.one_host else [p2p, network]
+    return [each for each in tests if each is not p2p or facts.backend in ("", "nccl")]
+
+
+def without_cumem() -> Remedy:
+    """For CUDA errors in NCCL's allocations."""
+    return workaround(
+        "Have NCCL allocate without cuMem, which fails under WSL, on some virtual GPUs and in containers.",
+        NCCL_CUMEM_HOST_ENABLE="0",
+        NCCL_CUMEM_ENABLE="0",
+        cost="little",
+    )
+
+
+def without_custom_kernels(facts: Facts) -> list[Remedy]:
+    """Inference engines communicate through kernels and CUDA graphs of their own."""
+    flags = {"vllm": "--enforce-eager", "sglang": "--disable-cuda-graph"}
+    named = [flag for name, flag in flags.items() if name in facts.frameworks]
+    if not named and facts.variant != "serving":
+        return []
+    graphs = named[0] if named else " or ".join(flags.values())
+    return [
+        workaround(
+            f"Start the engine with --disable-custom-all-reduce, and without CUDA graphs ({graphs}).",
+            cost="slower decoding",
+        )
+    ]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from rankup.causes.advice import Facts
 from rankup.causes.harmless import HARMLESS
 from rankup.causes.model import Cause
+from rankup.causes.releases import KNOWN_FAULTS
 from rankup.report import Remedy
 
 _MOST_EXAMPLES = 3
@@ -17,8 +18,15 @@ _INTRODUCTION = """\
 
 Every finding of `rankup explain`, `run` and `check` names one of these ids. `rankup causes ID` prints the
 same text. The advice here is general: a report fills in the ports, interfaces and sizes that it saw, and
-keeps only the form for your launcher, platform and NCCL version.
+keeps only the form for your launcher, platform and NCCL version. It leaves out what the log shows was tried.
 """
+_FAULTS_HEADING = """\
+## Known faults of NCCL
+
+From NCCL's release notes. Where the log's release and evidence fit one, the advice names it.
+
+| Cured in | Since | Fault | Passes for |
+|---|---|---|---|"""
 
 
 def examples(cause: Cause) -> list[str]:
@@ -41,10 +49,16 @@ def page(causes: Sequence[Cause]) -> str:
     """The whole reference, in Markdown."""
     index = [f"| [`{cause.id}`](#{cause.id}) | {cause.title} |" for cause in causes]
     harmless = [f"| `{rule.phrases[0]}` | {rule.says} |" for rule in HARMLESS]
+    faults = [
+        f"| {fault.cured} | {'' if fault.since == '2' else fault.since} | {fault.what} | "
+        f"`{fault.causes[0]}` |"
+        for fault in KNOWN_FAULTS
+    ]
     parts = [
         _INTRODUCTION,
         "\n".join(["| Id | Meaning |", "|---|---|", *index, ""]),
         *map(section, causes),
+        "\n".join([_FAULTS_HEADING, *faults, ""]),
         "\n".join(["## Lines that can be ignored", "", "| Line | Why |", "|---|---|", *harmless, ""]),
     ]
     return "\n".join(parts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from rankup.causes import Facts
@@ -89,7 +89,8 @@ def conclude(lead: Sighting, sightings: list[Sighting], job: Job) -> Conclusion:
     best = alike[0]
     alike = [each for each in alike if each.weight > Weight.EXIT or each.weight == best.weight]
     quotes = _distinct([*(each.first for each in alike), *best.quotes])
-    facts = _facts(best, quotes)
+    ports = (_facts(each, [quote]).port for each in alike[:_MOST_QUOTES] for quote in each.quotes)
+    facts = replace(_facts(best, quotes), ports_tried=frozenset(filter(None, ports)))
     ranks, hosts = _at_fault([each for each in alike if each.weight >= min(best.weight, Weight.SYMPTOM)], job)
     texts = (each.traceback.text for each in alike if each.traceback and lead.cause in _IN_THE_JOBS_CODE)
     traceback = next(texts, "")

@@ -59,6 +59,7 @@ class Interface:
 
 
 _COMM = re.compile(r"\brank (\d{1,7}) n[rR]anks (\d{1,7})")
+_NODES = re.compile(r" nNodes (\d{1,6})")
 _LINK = re.compile(
     r"(\d{1,7})(?:\[\w+\])? ?-> ?(\d{1,7})(?:\[\w+\])?"
     r" (?:\[(\w+)\] )?via (direct shared|P2P/direct pointer|\S+)"
@@ -87,7 +88,7 @@ class Job:
 
     def __init__(self, quoter: Quoter) -> None:
         self._quoter = quoter
-        self.launch = Launch()
+        self.launch = Launch(quoter)
         self.watchdog = Watchdog(quoter)
         self.numerics = Numerics(quoter)
         self.recognised = False  # as the log of a job at all
@@ -100,6 +101,8 @@ class Job:
         self.communicators: set[int] = set()  # their sizes
         self.links: dict[tuple[int, int], str] = {}
         self.first_p2p: Quote | None = None
+        self.nodes = 0  # as NCCL counted them
+        self.has_info = False  # NCCL_DEBUG was INFO
         self.channels = 0
         self.ring = ""
         self.tree: dict[int, int] = {}  # each rank's parent
@@ -132,6 +135,7 @@ class Job:
     def observe(self, line: Line, ordinary: bool) -> Milestone | None:
         """Learn from a line. Returns the milestone that it shows, if any."""
         body, ending = line.body, self.endings[line.source]
+        self.has_info = self.has_info or "NCCL INFO" in body
         if line.after_gap:
             self.numerics.skip(line.source)
         if line.kind is Kind.COMMAND:
@@ -203,6 +207,8 @@ class Job:
             if "Destroy" in said or "Abort" in said:
                 return Stage.CLOSED
             self._communicator(int(comm[1]), int(comm[2]), process)
+            if nodes := _NODES.search(said):
+                self.nodes = max(self.nodes, int(nodes[1]))
             return Stage.READY if "COMPLETE" in said else Stage.MEETING_PEERS
         if said.startswith(("Launch mode", "Init timings")):
             return Stage.READY

@@ -7,7 +7,7 @@ import dataclasses
 from rankup import causes
 from rankup.causes import Facts
 from rankup.causes.model import Weight
-from rankup.diagnosis import comparisons, hangs, verdict
+from rankup.diagnosis import circumstances, comparisons, hangs, verdict
 from rankup.diagnosis.conclusions import Conclusion, conclude
 from rankup.diagnosis.job import Job, Stage
 from rankup.diagnosis.sightings import Sighting
@@ -63,7 +63,7 @@ def _conclusions(job: Job, failed: list[Sighting], has_noise: bool) -> list[Conc
         explains_the_end = not conclusions or conclusions[0].cause in _SAY_LITTLE
         conclusions.insert(0 if explains_the_end else len(conclusions), diverged)
     if conclusions:
-        root = comparisons.refine(conclusions[0], job)
+        root = circumstances.reconsider(comparisons.refine(conclusions[0], job), job)
         conclusions[0] = hangs.first_collective_hung(root, job) or root
     elif not job.recognised and not has_noise:
         summary = (
@@ -111,17 +111,6 @@ def _broken_links(root: Conclusion, job: Job) -> set[tuple[int, int]]:
 
 
 def _finding(conclusion: Conclusion, job: Job) -> Finding:
-    known = conclusion.facts
-    asked_for = (facts.get("NCCL_SOCKET_IFNAME", "") for facts in job.facts.values())
-    facts = dataclasses.replace(
-        known,
-        platform=job.launch.platform,
-        launcher=job.launch.launcher,
-        nccl_version=job.nccl_version,
-        backend=known.backend or ("nccl" if job.processes or job.nccl_version else ""),
-        world_size=known.world_size or job.size or None,
-        interface=known.interface or next(filter(None, asked_for), ""),
-    )
     return Finding(
         cause=conclusion.cause,
         confidence=conclusion.confidence,
@@ -129,7 +118,7 @@ def _finding(conclusion: Conclusion, job: Job) -> Finding:
         ranks=tuple(sorted(conclusion.ranks)),
         hosts=tuple(sorted(conclusion.hosts)),
         evidence=tuple(quote.evidence() for quote in conclusion.quotes),
-        remedies=causes.advise(conclusion.cause, facts),
+        remedies=causes.advise(conclusion.cause, circumstances.facts_for(conclusion, job)),
         traceback=conclusion.traceback,
     )
 

@@ -105,7 +105,7 @@ def _ends_a_class_name(previous: str, text: str) -> bool:
 
 
 def _breaks_a_message(previous: str, text: str, phrases: Phrases) -> bool:
-    if previous.startswith(" ") or previous.endswith((".", "!")):
+    if previous.startswith(" ") or previous.endswith((".", "!", "'", '"', ")", "]")):
         return False
     is_its_tail = text[0].islower() and not re.search(r"\d", text) and phrases.in_line(previous)
     # NCCL ends the line of a communicator with a dash and what became of it.

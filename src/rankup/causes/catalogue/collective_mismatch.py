@@ -98,6 +98,15 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.shows("ALL_?GATHER_BASE|REDUCE_SCATTER_BASE|Forward order|disagreement|/zero/|/fsdp/"):
+        yield fix(
+            "Under ZeRO-3 or FSDP every module that runs is a collective, so all ranks must run the same "
+            "ones. "
+            "Give a branch that some batches skip (an image encoder, an expert) a dummy input."
+        )
+        yield workaround("Keep the parameters whole: ZeRO-2, or DDP.", cost="more GPU memory")
+        yield confirm("See which call each rank stands in.", command="rankup run -- <the job's command>")
+        return
     yield fix(
         "Make every rank call the same collectives in the same order, with the same shapes. Look for one "
         "under 'if rank == 0', a skipped batch, or loaders of different lengths."

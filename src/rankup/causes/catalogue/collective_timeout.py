@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, start_up_tests, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
@@ -198,30 +198,65 @@ _RULES = (
 )
 
 
+# Where a framework calls init_process_group, or waits by itself. The more particular come first.
+_TIMEOUTS = {
+    "hccl": "HCCL_EXEC_TIMEOUT",
+    "xla": "the timeout that the message names",
+    "sglang": "--watchdog-timeout and --dist-timeout",
+    "vllm": "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
+    "serving": "the engine's timeout (SGLang's --watchdog-timeout)",
+    "megatron": "--distributed-timeout-minutes",
+    "trainer": "the Trainer's ddp_timeout",
+    "lightning": "the strategy's timeout",
+    "accelerate": "the timeout in InitProcessGroupKwargs, or the Trainer's ddp_timeout",
+}
+
+
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    is_first = facts.at_start and facts.shows(r"SeqNum=[1-3]\b|_verify_param|_sync_module_states")
+    if is_first:
+        yield from start_up_tests(facts)
+    yield from without_custom_kernels(facts)
     if facts.variant == "nccl2":
         yield confirm(
             "This PyTorch does not log which collective it was, but each rank that timed out has dumped its "
             "Flight Recorder (TORCH_FR_DUMP_TEMP_FILE moves the files). Gather them from every node.",
             command="rankup explain ~/.cache/torch/comm_lib_trace_rank_*",
         )
-    yield confirm(
+    elif facts.variant == "deepep":
+        yield fix(
+            "Look in all nodes' logs for a rank that died or ran out of memory. If it never works between "
+            "nodes, check NVSHMEM's set-up: IBGDA, NVSHMEM_HCA_LIST and NVSHMEM_IB_GID_INDEX."
+        )
+    rerun = confirm(
         "Those who report a timeout are the ones that waited. Rerun under rankup to see who did not come.",
         command="rankup run -- <the job's command>",
     )
-    if facts.backend in ("", "nccl") and facts.variant != "nccl2":
+    if not is_first and not facts.variant:
+        yield rerun
+    yield fix(
+        "Have every rank make the same calls: saving, evaluating and logging often hold collectives, so they "
+        "cannot be under 'if rank == 0', and all ranks need as many batches. Do long work on one rank, such "
+        "as preparing data, before the job."
+    )
+    names = (name for key, name in _TIMEOUTS.items() if key == facts.variant or key in facts.frameworks)
+    setting = next(names, "init_process_group's timeout")
+    now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""
+    yield workaround(
+        f"If one rank is only slow, as when it saves, raise {setting}{now}.",
+        cost="a real hang is noticed later",
+    )
+    if facts.at_start and not is_first and not facts.shows("SeqNum=") and facts.variant != "hccl":
+        yield from start_up_tests(facts)[:1]  # for all that the log says, it was the first
+    if is_first or facts.variant:
+        yield rerun
+    if facts.backend in ("", "nccl") and not facts.variant:
         # Every release reads these names. The newest prefer TORCH_FR_*, and dump without being asked.
         yield confirm(
-            "Or have PyTorch dump its Flight Recorder, and give the dumps to 'rankup explain'.",
+            "Have PyTorch dump its Flight Recorder, and give the dumps to 'rankup explain'.",
             TORCH_NCCL_TRACE_BUFFER_SIZE="2000",
             TORCH_NCCL_DUMP_ON_TIMEOUT="1",
         )
-    now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""
-    yield workaround(
-        f"If one rank is only slow, as when it saves, raise init_process_group's timeout{now}.",
-        cost="a real hang is noticed later",
-    )
-    yield fix("Move long work on one rank out from between collectives, and keep all ranks' calls in step.")
 
 
 CAUSE = Cause(

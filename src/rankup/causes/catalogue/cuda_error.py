@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
 
@@ -69,6 +69,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         "Mend the kernel's input: most often an index, label or token id beyond a table's size. If it "
         "always strikes the same GPU, test that GPU."
     )
+    yield from without_custom_kernels(facts)
+    if facts.at_start and facts.shows("NCCL") and not facts.shows("assert"):
+        yield workaround(
+            "If it strikes in the first collective, upgrade NCCL for this GPU, or try without P2P.",
+            NCCL_P2P_DISABLE="1",
+            cost="traffic goes through host memory",
+        )
     yield workaround(
         "Turn custom and fused kernels off, or skip the batch that fails.", cost="speed, or some data"
     )

@@ -17,6 +17,15 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    has_plugin = facts.network not in ("", "Socket", "IB")
+    if has_plugin or facts.several_hosts:
+        yield workaround(
+            "Test again over plain sockets. If the values are then right, update the network plugin, "
+            "libfabric "
+            "or the adapters' firmware, or turn GPUDirect RDMA off (NCCL_NET_GDR_LEVEL=0).",
+            NCCL_NET="Socket",
+            cost="far less bandwidth between nodes",
+        )
     yield workaround(
         "Turn peer-to-peer transfers off, and test again.",
         NCCL_P2P_DISABLE="1",

@@ -28,6 +28,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first collective, and start "
         "no more ranks on a node than it has visible GPUs."
     )
+    if facts.platform == "slurm":
+        yield fix("Let every task see the node's GPUs (--gpus-per-node), and pick one by SLURM_LOCALID.")
     yield workaround("To share one GPU on purpose, use the gloo backend.", cost="much slower than NCCL")
     yield confirm("Count the GPUs that a rank sees.", command="echo $CUDA_VISIBLE_DEVICES; nvidia-smi -L")
 

@@ -1,6 +1,7 @@
+import re
 from collections.abc import Iterator
 
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
@@ -89,21 +90,68 @@ _RULES = (
 )
 
 
+_SIZE = r"(\d+(?:\.\d+)?) ([KMG]iB|bytes)"
+_GIB = {"GiB": 1.0, "MiB": 2**-10, "KiB": 2**-20, "bytes": 2**-30}
+_OVERHEAD_GIB = 3  # a process's context, and NCCL's buffers
+
+
+def _gib(facts: Facts, *wordings: str) -> float | None:
+    """A size from PyTorch's message, which was reworded in 2.1."""
+    found = next(filter(None, (re.search(each.format(_SIZE), facts.said) for each in wordings)), None)
+    return float(found[1]) * _GIB[found[2]] if found else None
+
+
+def _memory(facts: Facts) -> tuple[float, float | None]:
+    """The GiB that others hold, if that is much; and those that PyTorch has reserved but not used."""
+    total = _gib(facts, "total capac[it]+y of {}", "{} total capacity")
+    free = _gib(facts, "{} (?:is )?free")
+    allocated = _gib(facts, "{} is allocated by", "{} already allocated")
+    unused = _gib(facts, "{} is reserved by PyTorch but")
+    reserved = _gib(facts, "{} reserved in total")
+    if total is None or free is None or allocated is None:
+        return 0, None
+    unused = unused if reserved is None else reserved - allocated
+    others = total - free - allocated - (unused or 0)
+    return others if others > max(_OVERHEAD_GIB, total / 5) else 0, unused
+
+
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    others, unused = _memory(facts)
+    if others:
+        yield fix(
+            f"About {others:.0f} GiB of this GPU are not this rank's tensors, so another process holds them. "
+            "End it, or use other GPUs. If it is the job's other ranks, call torch.cuda.set_device first "
+            "and load checkpoints with map_location='cpu'.",
+            command="nvidia-smi --query-compute-apps=gpu_bus_id,pid,used_memory,name --format=csv",
+        )
+    if facts.frameworks & {"vllm", "sglang"} or facts.shows(
+        "KV cache|cache blocks|mem-fraction|memory utilization"
+    ):
+        yield fix(
+            "Change the engine's share of the GPU (--gpu-memory-utilization, --mem-fraction-static): lower "
+            "if "
+            "an allocation failed, higher if the KV cache does not fit. Or shorten --max-model-len."
+        )
     if facts.variant == "nccl":
         yield fix(
             "Leave room for NCCL, which allocates outside PyTorch's cache: lower the memory fraction, or "
             "run one collective before the model loads."
         )
     yield fix(
-        "Need less: a smaller batch with gradient accumulation, activation checkpointing, or sharding. Check "
-        "that each rank uses its own GPU, and loads checkpoints with map_location='cpu'."
+        "Need less: a smaller batch with gradient accumulation, shorter sequences, activation checkpointing, "
+        "or sharding (FSDP, ZeRO-3, offload). Check that each rank uses its own GPU, and loads checkpoints "
+        "with map_location='cpu'."
     )
-    yield workaround(
-        "If much is reserved but unallocated, let the allocator grow its segments.",
-        PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
-        cost="little",
-    )
+    if facts.variant == "nccl":
+        yield confirm("Look for other processes on the GPU.", command="nvidia-smi")
+        yield without_cumem()
+        return
+    if unused is None or unused >= max(0.5, _gib(facts, "Tried to allocate {}") or 0):
+        yield workaround(
+            "If much is reserved but unallocated, let the allocator grow its segments.",
+            PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
+            cost="little",
+        )
     yield confirm("Look for other processes on the GPU.", command="nvidia-smi")
 
 

@@ -109,7 +109,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             yield fix("Let every task see the node's GPUs: use --gpus-per-node in place of --gpus-per-task.")
         else:
             upgrade = "" if facts.nccl_since(2, 22, 3) else " From 2.22.3, NCCL looks up only its own GPU."
-            yield fix(f"Put all of a node's GPUs in one pod or container.{upgrade}")
+            slurm = (
+                "" if facts.platform else " Under Slurm, ask for --gpus-per-node, and bind none to a task."
+            )
+            yield fix(f"Put all of a node's GPUs in one pod or container.{slurm}{upgrade}")
     if facts.variant in ("", "sysfs"):
         yield workaround(
             "Describe the topology to NCCL in a file.", NCCL_TOPO_FILE="<topology.xml>", cost="none"

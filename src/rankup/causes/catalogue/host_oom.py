@@ -93,7 +93,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         f"Give the job more RAM ({limit}), or stop every rank from holding its own copy of the model and "
         "the data."
     )
-    yield workaround("Use fewer DataLoader workers, or fewer ranks on each node.", cost="slower training")
+    yield workaround(
+        "Use fewer DataLoader workers, fewer ranks on each node, or less offloading to the CPU; or add swap.",
+        cost="slower training",
+    )
     commands = {
         "slurm": "sacct -j <job> -o JobID,State,MaxRSS,ReqMem",
         "kubernetes": "kubectl describe pod <pod> | grep -i oom",

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
@@ -85,7 +86,11 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    name = facts.address or "each node's name"
+    is_the_masters = bool(facts.address) and facts.variant != "own-name" and not facts.on_loopback
+    name = facts.address if is_the_masters else "each node's name"
+    if is_the_masters and re.search(r"[][/]|^[^:]+:\d+$", name):
+        yield fix(f"Give the master's address bare: {name} must lose any brackets, scheme or port.")
+        is_the_masters, name = False, "each node's name"
     yield workaround(
         "Give the master as an IP address (--master-addr, and --local-addr for a c10d rendezvous), and "
         "name the interface so that no host name is looked up.",
@@ -99,7 +104,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             f"Make {name} resolve to its real address on every node, in DNS or /etc/hosts. "
             "Remove any line there that puts it on 127.0.1.1."
         )
-    word = facts.word("address", "name") if facts.address else '"$(hostname)"'
+    word = facts.word("address", "name") if is_the_masters else '"$(hostname)"'
     yield confirm("On every node, this should print a routable address.", command=f"getent hosts {word}")
 
 

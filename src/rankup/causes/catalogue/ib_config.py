@@ -73,7 +73,7 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    automatic = facts.nccl_since(2, 21, 5)
+    automatic = bool(facts.nccl_version) and facts.nccl_since(2, 21, 5)
     gid = "leave NCCL_IB_GID_INDEX unset, as NCCL now picks it" if automatic else "set its RoCE v2 GID index"
     yield fix(
         f"List only adapters that are up, of one link type and on one fabric. For RoCE, {gid}.",

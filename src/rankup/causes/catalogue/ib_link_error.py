@@ -69,15 +69,36 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    adapter = facts.device or "the adapter"
-    yield fix(
-        f"If the job had been running, check the cable and switch port of {adapter}, and that the peer was "
-        "alive. If it never passes traffic, check the GID index, NCCL_IB_HCA, the MTU and RoCE flow control."
+    hardware = fix(
+        f"If the job had been running, check the cable and switch port of {facts.device or 'the adapter'}, "
+        "and that the peer was alive. Under load, check RoCE's flow control (PFC, NCCL_IB_TC) and the MTU."
     )
-    yield workaround("Ride out short outages.", NCCL_IB_TIMEOUT="22", cost="a dead link is noticed later")
+    patience = workaround(
+        "Ride out short outages.", NCCL_IB_TIMEOUT="22", cost="a dead link is noticed later"
+    )
+    if facts.shows(r"(?:error|status)[= ]?(?:4|10|11)\b|(?:PROT|ACCESS|REM_OP)_ERR"):
+        yield workaround(
+            "The adapter could not reach the GPU's memory, as when ACS or the IOMMU is on. Try without "
+            "GPUDirect RDMA.",
+            NCCL_NET_GDR_LEVEL="0",
+            cost="a copy through host memory",
+        )
+    if facts.progressed:
+        yield from (hardware, patience)
+    else:
+        chosen = facts.settings.get("NCCL_IB_GID_INDEX")
+        gid = f"not {chosen}" if chosen else "often 3"
+        yield fix(
+            "If traffic never passes, list only adapters that reach each other. For RoCE, choose the GID of "
+            "RoCE v2 that show_gids gives; NCCL does so itself from 2.21.5.",
+            NCCL_IB_HCA="<adapters>",
+            NCCL_IB_GID_INDEX=f"<index, {gid}>",
+        )
     yield workaround(
         "Use sockets in place of RDMA.", NCCL_IB_DISABLE="1", cost="far less bandwidth between nodes"
     )
+    if not facts.progressed:
+        yield from (patience, hardware)
     yield confirm(
         "Test the link without NCCL; run the same on the peer without an address.",
         command=f"ib_write_bw -d {facts.word('device', 'adapter')} {facts.word('address', 'peer')}",

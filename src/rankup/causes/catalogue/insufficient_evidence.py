@@ -1,6 +1,13 @@
 from collections.abc import Iterator
 
-from rankup.causes.advice import Facts, confirm, workaround
+from rankup.causes.advice import (
+    Facts,
+    confirm,
+    start_up_tests,
+    without_cumem,
+    without_custom_kernels,
+    workaround,
+)
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
@@ -207,6 +214,7 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    has_nccl_log = facts.in_force({"NCCL_DEBUG": "INFO"})
     if facts.variant == "no-log":
         yield confirm(
             "Give rankup the job's own output, standard error included.",
@@ -220,9 +228,22 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.variant in ("hang", "interrupted"):
         yield confirm(
             "If the job hangs, see where each rank stands, and what NCCL did last.",
-            command="NCCL_DEBUG=INFO rankup run -- <the job's command>",
+            command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
+        if facts.at_start:
+            yield from start_up_tests(facts)
+        yield from without_custom_kernels(facts)
     else:
+        yield from _for_nccl_error(facts, has_nccl_log)
+    yield workaround(
+        "Run under rankup, which tests the machines first and collects the evidence itself.",
+        command="rankup run -- <the job's command>",
+        cost="a few seconds at the start",
+    )
+
+
+def _for_nccl_error(facts: Facts, has_nccl_log: bool) -> Iterator[Remedy]:
+    if not has_nccl_log:
         start = "mpirun -n 1 -x NCCL_DEBUG=INFO <program>" if facts.launcher == "mpirun" else ""
         yield confirm(
             "Rerun with NCCL's own log, first with one rank, which rules out the network and P2P. "
@@ -230,14 +251,35 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             NCCL_DEBUG="INFO",
             command=(start or "<the job's command>") + " 2>&1 | tee job.log; rankup explain job.log",
         )
+    elif not facts.shows("NCCL WARN"):
         yield confirm(
-            "If nccl-tests work on this machine, check that the job loads the same library as they do.",
-            command="LD_DEBUG=libs <the job's command> 2>&1 | grep 'init.*nccl'",
+            "NCCL's log is on, but its first 'NCCL WARN' line is not here. Read all nodes' logs, whole.",
+            command="rankup explain <every node's log>",
         )
-    yield workaround(
-        "Run under rankup, which tests the machines first and collects the evidence itself.",
-        command="rankup run -- <the job's command>",
-        cost="a few seconds at the start",
+    if facts.shows("invalid.?usage"):
+        yield confirm(
+            "'Invalid usage' is most often two ranks on one GPU. Each must call torch.cuda.set_device with "
+            "its LOCAL_RANK, and a node must have no more ranks than GPUs.",
+            command="echo $CUDA_VISIBLE_DEVICES; nvidia-smi -L",
+        )
+    elif facts.at_start and facts.shows("unhandled.?cuda.?error|Cuda failure"):
+        yield confirm(
+            "See that the GPUs have free memory, and that the driver and the GPU suit this build of CUDA.",
+            command="nvidia-smi",
+        )
+        if not facts.several_hosts:
+            yield from start_up_tests(facts)[:1]
+        if facts.nccl_since(2, 19):
+            yield without_cumem()
+    elif facts.at_start and facts.shows("(?:system|internal).?error"):
+        yield confirm(
+            "In a container, /dev/shm is often too small: give it --shm-size=8g or --ipc=host.",
+            command="df -h /dev/shm",
+        )
+        yield from start_up_tests(facts)
+    yield confirm(
+        "If nccl-tests work on this machine, check that the job loads the same library as they do.",
+        command="LD_DEBUG=libs <the job's command> 2>&1 | grep 'init.*nccl'",
     )
 
 

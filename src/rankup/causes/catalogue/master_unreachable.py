@@ -114,13 +114,29 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     port = facts.port or "<port>"
-    yield fix(
-        "Start node 0 too, give every node an address of node 0 that it can reach (not localhost, nor a "
-        f"public address behind NAT), and allow TCP to port {port} in the cloud's and the host's firewall."
-    )
-    yield workaround(
-        "On a single machine, meet on loopback.", command="torchrun --standalone ...", cost="one node only"
-    )
+    if facts.on_loopback:
+        yield fix(
+            f"{facts.address} is this machine, so no network is in the way: nothing listened there. On one "
+            "node, see whether rank 0 started at all. On several, give every node the real address of node 0."
+        )
+    else:
+        yield fix(
+            "Start node 0 too, give every node an address of node 0 that it can reach (not localhost, nor a "
+            f"public address behind NAT), and allow TCP to port {port} in the cloud's and the host's "
+            f"firewall." + (" Containers need --network=host." if facts.platform == "docker" else "")
+        )
+    if facts.port == 29400 or facts.shows("c10d_rendezvous|C10d store"):
+        yield fix(
+            "With a c10d rendezvous, a node opens the store only if the endpoint is its own host name or "
+            "address. Make them agree in /etc/hosts, or tell node 0 so.",
+            command="torchrun --rdzv-conf is_host=1 ...",
+        )
+    if not facts.several_hosts:
+        yield workaround(
+            "On a single machine, meet on loopback: --standalone, or --master-addr 127.0.0.1.",
+            command="torchrun --standalone ...",
+            cost="one node only",
+        )
     yield confirm(
         "While node 0 waits, try its port from this node. 'Refused' means that nothing listens, so read "
         "node 0's log; silence means a firewall or a wrong address.",

@@ -61,7 +61,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Turn GPUDirect RDMA off.", NCCL_NET_GDR_LEVEL="0", cost="a copy through host memory"
         )
         yield fix("Load the peer memory module.", command="sudo modprobe nvidia-peermem")
-    yield from for_platform(
+    yield for_platform(
         facts,
         docker=fix(
             "Lift the container's limit on locked memory.", command="docker run --ulimit memlock=-1 ..."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, start_up_tests, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
 
@@ -48,10 +48,18 @@ _RULES = (
 )
 
 
+def _unused_flag(facts: Facts) -> str:
+    if "trainer" in facts.frameworks:
+        return ": the Trainer's ddp_find_unused_parameters."
+    return ": strategy='ddp_find_unused_parameters_true'." if "lightning" in facts.frameworks else "."
+
+
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.shows(r"(?:has|inconsistent) 0 params|without overflow"):  # the comparison got garbage
+        yield from start_up_tests(facts)[:1]
     if facts.variant in ("", "unused"):
         yield workaround(
-            "Pass find_unused_parameters=True to DistributedDataParallel.",
+            "Pass find_unused_parameters=True to DistributedDataParallel" + _unused_flag(facts),
             cost="a walk of the graph each step",
         )
         yield fix("Freeze or remove the parameters that do not contribute to the loss.")
@@ -59,7 +67,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround(
             "Pass static_graph=True to DistributedDataParallel.", cost="the graph must not change"
         )
-        yield fix("Checkpoint with use_reentrant=False, and call backward once for each forward.")
+        yield fix(
+            "Checkpoint with use_reentrant=False and find_unused_parameters=False, and call backward once "
+            "for each forward."
+        )
     if facts.variant in ("", "differs"):
         yield fix(
             "Build the same model on every rank before wrapping it. If one rank seems to have 0 parameters, "

@@ -31,7 +31,8 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "stray-connection":
         yield workaround(
-            "Keep port scanners and health checks away from the nodes, and start again.", cost="none"
+            "Until NCCL is 2.27.3 or later, keep port scanners and health checks away from the nodes.",
+            cost="none",
         )
     else:
         yield workaround("Go back to the last release that worked for this job.", cost="its older features")

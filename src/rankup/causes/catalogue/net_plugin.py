@@ -85,6 +85,18 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.shows("wrong type|Using network"):
+        yield fix(
+            "Give every node the same NCCL_IB_DISABLE, NCCL_NET and NCCL_SOCKET_IFNAME. A launcher that uses "
+            "ssh passes on only what it is told to: mpirun -x NAME, or DeepSpeed's .deepspeed_env."
+        )
+    if facts.shows(r"fork\(\)|FORK_SAFE"):
+        yield fix("Let libfabric survive the DataLoader's fork.", FI_EFA_FORK_SAFE="1")
+    elif facts.shows("register memory|Cannot allocate memory"):
+        yield fix(
+            "Lift the limit on locked memory (--ulimit memlock=-1), and keep EFA off huge pages.",
+            FI_EFA_USE_HUGE_PAGE="0",
+        )
     if facts.variant == "efa":
         yield fix(
             "Install matching EFA, libfabric and aws-ofi-nccl releases on every node, pass the EFA devices "
@@ -102,9 +114,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         cost="far less bandwidth between nodes",
         **(settings or {"NCCL_IB_DISABLE": "1"}),
     )
-    yield confirm(
-        "Compare the 'Using network' lines of all ranks.", NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET"
-    )
+    log = {} if facts.in_force({"NCCL_DEBUG": "INFO"}) else {"NCCL_DEBUG": "INFO"}
+    yield confirm("Compare the 'Using network' lines of all ranks.", **log)
 
 
 CAUSE = Cause(

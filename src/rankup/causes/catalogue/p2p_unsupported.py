@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
@@ -89,8 +89,9 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.variant == "cumem" or (facts.nccl_version and facts.nccl_since(2, 19)):
-        yield workaround("Share buffers by CUDA IPC in place of cuMem.", NCCL_CUMEM_ENABLE="0", cost="little")
+    has_cumem = facts.nccl_since(2, 19) and bool(facts.nccl_version or facts.variant == "cumem")
+    if has_cumem and facts.variant != "geforce":
+        yield without_cumem()
     also = {"NCCL_IB_DISABLE": "1"} if facts.variant == "geforce" else {}
     yield workaround(
         "Turn peer-to-peer transfers off.",
@@ -98,6 +99,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         cost="traffic goes through host memory",
         **also,
     )
+    if facts.platform == "wsl" or facts.in_force({"NCCL_P2P_DISABLE": "1"}):
+        yield workaround("Keep NCCL out of shared memory too.", NCCL_SHM_DISABLE="1", cost="slower sockets")
     yield fix(
         "Update the driver, and keep a host's ranks in one container (or share its PID and IPC namespaces) "
         "with all its GPUs visible. GeForce cards since the RTX 40 series have no P2P: leave it off there."

@@ -105,9 +105,17 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         command="rankup explain <every node's log>",
     )
     yield confirm(
-        "If the peer left no error, it was killed.", command="sudo dmesg -T | grep -iE 'oom|xid|segfault'"
+        "If the peer left no error, it was killed, most often for lack of host memory.",
+        command="sudo dmesg -T | grep -iE 'oom|xid|segfault'",
     )
     yield fix("Mend the first failure. If the peer simply finished early, end with a barrier on all ranks.")
+    if facts.at_start and not facts.one_host:
+        yield workaround(
+            "If it happens at every start, the connection may reach another service than the peer. Name the "
+            "interface that joins the nodes, and use one NCCL and PyTorch on all.",
+            cost="none",
+            **facts.interface_settings(),
+        )
     yield workaround(
         "Restart from a checkpoint when a rank dies.",
         command="torchrun --max-restarts 3 ...",

@@ -121,12 +121,29 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.said and (facts.one_host or (facts.on_loopback and not facts.several_hosts)):
+        yield from _on_one_host(facts)
+        return
     where = "NetworkPolicy" if facts.platform == "kubernetes" else "cloud security group"
     yield fix(
         "Allow TCP on all ports, in both directions, between the nodes' private addresses: in the "
         f"{where} and in each host's firewall (iptables, nftables, ufw, firewalld). Every rank listens "
         "on random ports, so opening the master port is not enough."
+        + (" Containers need --network=host." if facts.platform == "docker" else "")
     )
+    if facts.said:  # a log, unlike a probe, cannot rule the interface out
+        instead = f", in place of {facts.interface}" if facts.interface else ""
+        yield workaround(
+            f"If the nodes have several interfaces, name the one that joins them{instead}.",
+            cost="none",
+            **facts.interface_settings(),
+        )
+    if facts.shows(r"Open MPI|btl_tcp"):
+        yield workaround(
+            "Name it for MPI too.",
+            command="mpirun --mca btl_tcp_if_include <interface> --mca oob_tcp_if_include <interface> ...",
+            cost="none",
+        )
     yield workaround(
         "Start the job with rankup, which can carry all traffic through the master port.",
         command="rankup run <torchrun's flags> <script>",
@@ -137,6 +154,19 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         "With the job stopped, listen on a spare port on the peer (nc -l 45000) and connect from this node.",
         command=f"nc -vz -w 5 {target} 45000",
     )
+
+
+def _on_one_host(facts: Facts) -> Iterator[Remedy]:
+    yield fix(
+        "The peer is on this machine, so it had most likely ended, or its address is stale. Look for its own "
+        "error, and for ranks or a store left from an earlier run."
+    )
+    yield workaround(
+        "Keep the traffic on loopback, clear of the host's firewall and any VPN.",
+        cost="one node only",
+        **dict.fromkeys(facts.interface_settings(), "lo"),
+    )
+    yield confirm("Look for leftovers, and for rules on this host.", command="ss -ltnp; sudo iptables -S")
 
 
 CAUSE = Cause(

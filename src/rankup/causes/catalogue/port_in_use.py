@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
@@ -59,7 +60,8 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     port = facts.port or 29500
-    free = port + 1 if port < 65535 else 29500
+    candidates = itertools.chain(range(port + 1, 65536), itertools.count(29500))
+    free = next(each for each in candidates if each not in facts.ports_tried)
     flags = {
         "torchrun": f"torchrun --master-port {free} ...",
         "accelerate": f"accelerate launch --main_process_port {free} ...",
@@ -72,6 +74,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround(f"{summary} Launchers take it as --master-port.", MASTER_PORT=str(free), cost="none")
     owner = facts.owner or "the process that holds it, often a rank left over from the last run"
     yield fix(f"Free port {port}: end {owner}. Jobs that share a machine each need their own port.")
+    if facts.said:
+        yield fix(
+            "If every port is taken, two of the job's own processes open it. Start one launcher on each node "
+            "(srun --ntasks-per-node=1), each with its own node rank, and none around a script that spawns."
+        )
     yield confirm("See who listens on it.", command=f"ss -ltnp 'sport = :{port}'")
 
 

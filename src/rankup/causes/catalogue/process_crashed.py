@@ -103,6 +103,14 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix(
             "Rebuild compiled extensions for this PyTorch and CUDA, and update the library that crashes."
         )
+    if facts.at_start and facts.variant != "illegal-instruction" and facts.shows("nccl"):
+        yield workaround(
+            "If it crashes inside NCCL, try without its plugin, RDMA and P2P, and then turn each back on.",
+            NCCL_NET_PLUGIN="none",
+            NCCL_IB_DISABLE="1",
+            NCCL_P2P_DISABLE="1",
+            cost="slower transports",
+        )
     yield workaround("Turn compiled extensions and DataLoader workers off, one by one.", cost="speed")
 
 

@@ -119,20 +119,23 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     gib = max(8, -(-2 * (facts.size or 0) // 2**30))
-    if facts.variant == "cumem-host":
+    if facts.variant == "cumem-host" and facts.nccl_since(2, 24):
         yield workaround(
             "Use /dev/shm in place of cuMem host memory.", NCCL_CUMEM_HOST_ENABLE="0", cost="none"
         )
-        yield fix("Allow NUMA calls in the container (--cap-add SYS_NICE), or use NCCL 2.26.3 or later.")
-    elif facts.variant == "not-shared":
+        yield fix("Allow NUMA calls in the container (--cap-add SYS_NICE), and use a current NCCL.")
+    if facts.variant == "not-shared":
         yield fix(
             "Give all ranks on a host one /dev/shm (--ipc=host, or one pod), and keep other programs from "
             "emptying it: set RemoveIPC=no in logind.conf."
         )
     else:
-        yield from for_platform(
+        yield for_platform(
             facts,
-            docker=fix("Enlarge /dev/shm: Docker gives 64 MB.", command=f"docker run --shm-size={gib}g ..."),
+            docker=fix(
+                "Enlarge /dev/shm: Docker gives 64 MB, unless it gets --shm-size or --ipc=host.",
+                command=f"docker run --shm-size={gib}g ...",
+            ),
             kubernetes=fix(
                 f"In Kubernetes, mount emptyDir: {{medium: Memory, sizeLimit: {gib}Gi}} at /dev/shm."
             ),

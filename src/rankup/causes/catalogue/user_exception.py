@@ -70,7 +70,73 @@ _RULES = (
 )
 
 
+# Exceptions that code which works in one process meets in many, and what mends each.
+_KNOWN = (
+    (
+        "FileNotFoundError|No such file or directory",
+        "If the path is right, every rank must see it. Put the data, and caches that rank 0 builds, on a "
+        "shared file system or copy them to each node, and wait at a barrier before reading.",
+    ),
+    (
+        "FileExistsError|Directory not empty",
+        "The ranks race to write one path. Let one write it while the others wait at a barrier, or pass "
+        "exist_ok=True.",
+    ),
+    (
+        "Error: .*expandable.segments",
+        "Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF: this feature "
+        "cannot work with it.",
+    ),
+    (
+        "on the same device|device_map",
+        "Put each rank's model and batches on cuda:LOCAL_RANK alone. device_map='auto' spreads a model over"
+        " all GPUs, and does not go with data parallelism.",
+    ),
+    (
+        "Parallel' object has no attribute",
+        "Reach the wrapped model's own attributes through model.module.",
+    ),
+    (
+        r'key\(s\) in state_dict: "module\.',
+        "The checkpoint's keys have DDP's prefix. Save and load model.module's state_dict.",
+    ),
+    (
+        "modified by an inplace operation",
+        "With several forward passes before one backward, give DDP broadcast_buffers=False, or use "
+        "SyncBatchNorm.",
+    ),
+    (
+        "re-initialize CUDA in forked",
+        "Start processes with the 'spawn' method, or touch CUDA only after the fork.",
+    ),
+    (
+        "Can't pickle|cannot pickle|bootstrapping phase",
+        "Spawned processes import the script again and get their arguments by pickle. Define functions at "
+        "its top level, and guard it with if __name__ == '__main__'.",
+    ),
+    (
+        "unscale FP16 gradients",
+        "Keep the trained parameters in fp32 under fp16 autocast, or train in bf16.",
+    ),
+    (
+        "does not require grad and does not have",
+        "With frozen inputs, checkpoint with use_reentrant=False.",
+    ),
+    (
+        "ModuleNotFoundError|No module named",
+        "Install the module on every node, in the environment whose Python the launcher starts.",
+    ),
+    (
+        "cannot import name|unexpected keyword argument|module '.*' has no attribute",
+        "Two packages do not fit each other. Install the versions that the project asks for, on every node.",
+    ),
+)
+
+
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    known = next((advice for pattern, advice in _KNOWN if facts.shows(rf"\A.*(?:{pattern})")), "")
+    if known:
+        yield fix(known)
     yield fix("Mend the exception. The connection errors and timeouts on other ranks follow from it.")
     yield confirm("See whether it fails in one process too.", command="torchrun --nproc-per-node 1 <script>")
     yield workaround(

@@ -68,6 +68,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         cost="none",
         **facts.interface_settings(),
     )
+    if facts.launcher == "mpirun":
+        yield workaround(
+            "Name it for MPI too.", command="mpirun --mca btl_tcp_if_include <interface> ...", cost="none"
+        )
     yield fix("Keep the setting in the job's environment, or NCCL's in /etc/nccl.conf on each node.")
     yield confirm(
         "List the interfaces, and see which one leads to another node.",

@@ -10,7 +10,7 @@ import pytest
 
 from rankup.preflight import check, echo, host_checks, inquiry, preflight
 from rankup.preflight.changes import Changes, RefusedChangeError
-from rankup.preflight.orders import Listener, Order, Trial, Verdict
+from rankup.preflight.orders import Calls, Listener, Order, Trial, Verdict
 from rankup.report import Report
 from rankup.wire.layout import Layout
 from rankup.wire.rollcall import assemble
@@ -90,6 +90,7 @@ def test_a_node_refuses_such_a_trial_and_a_foreign_address():
         for order in (
             Order("start", Trial(0, "gloo", Changes({"HOME": "x"}))),
             Order("listen", "0.0.0.0"),
+            Order("dial", Calls((Listener("127.0.0.1", free_port(), "hello"),))),
         ):
             team.broadcast(order, PATIENCE)
             errors.append(team.gather(None, PATIENCE)[1]["error"])
@@ -97,9 +98,10 @@ def test_a_node_refuses_such_a_trial_and_a_foreign_address():
         return errors
 
     leader, follower = two_nodes(lead, lambda team: preflight(team, **DEFAULTS))
-    trial, listen = leader.result()
+    trial, listen, dial = leader.result()
     assert "refused to change 'HOME'" in trial
     assert "not an address of this node" in listen
+    assert "no node of the job has declared" in dial
     assert follower.result().env == {}
 
 

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 
+import rankup
 from rankup.wire import framing
 from rankup.wire.member import spare_ports
 from tests.support.processes import PATIENCE, eventually
@@ -134,3 +135,12 @@ def test_garbage_scans_and_silent_callers_do_not_disturb_the_roll_call(nodes):
 
 def test_many_nodes(nodes):
     assert [team.index for team in nodes.team(48)] == list(range(48))
+
+
+def test_a_release_that_speaks_another_protocol_is_named(nodes):
+    leader = nodes.start(0, join_timeout=5)
+    with dial(nodes.port) as caller:
+        greeting = {"protocol": 99, "release": "7.1.0"}
+        caller.sendall(framing.CONTROL_OPENING + framing.pack({"kind": "greeting", "body": greeting}))
+        nodes.wait_until_said(f"7.1.0 with protocol 99, where this node has {rankup.__version__}")
+    assert nodes.failure(leader).cause == "rank-missing"

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from rankup.wire import relay
+from rankup.wire import reconnect, relay
 from rankup.wire.port import listen
 from rankup.wire.team import TeamError
 from tests.support.processes import PATIENCE, free_port
@@ -59,3 +59,40 @@ def test_the_relay_turns_away_a_wrong_key(nodes, monkeypatch):
     monkeypatch.setenv(relay.VARIABLE, f"guess@127.0.0.1:{nodes.port}")
     with pytest.raises(ConnectionError):
         relay.connect("0-1", PATIENCE)
+
+
+def cut(team, node):
+    """Reset the connection under `team`, as a firewall that forgets it does."""
+    team._on_loop(lambda: (channel := team._links[node].channel) and channel.writer.transport.abort())
+
+
+@pytest.mark.parametrize("holds_port", [True, False])
+def test_every_message_arrives_once_and_in_order_however_often_the_connection_breaks(nodes, holds_port):
+    teams = nodes.team()
+    for team in () if holds_port else teams:
+        team.release_port()
+    for batch in range(6):
+        for number in range(100):
+            for team in teams:
+                team.send("news", [batch, number], to=team.peers)
+            if number == 50:
+                cut(teams[batch % 2], 1 - batch % 2)
+        for team in teams:
+            heard = [team.inbox.get(timeout=PATIENCE) for _ in range(100)]
+            assert [(kind, body) for _, kind, body in heard] == [("news", [batch, n]) for n in range(100)]
+    assert all(team.inbox.empty() for team in teams)
+
+
+def test_a_gather_outlasts_a_broken_connection(nodes):
+    teams = nodes.team()
+    cut(teams[0], 1)
+    assert list(nodes.pool.map(lambda team: team.all_gather(team.index, PATIENCE), teams)) == [[0, 1]] * 2
+
+
+def test_a_caller_without_the_jobs_key_cannot_take_a_nodes_place(nodes):
+    leader, member = nodes.team()
+    request = reconnect.Request("guess", member.index, 0)
+    with pytest.raises(EOFError):
+        member._loop.run(reconnect._dial(member._links[0], *member.address, request))
+    member.send("news", to=[0])
+    assert leader.inbox.get(timeout=PATIENCE) == (1, "news", None)

@@ -126,6 +126,9 @@ class Agent:
     def _dial(self, calls: Calls) -> list[Call]:
         from concurrent.futures import ThreadPoolExecutor
 
+        declared = {address for node in self._team.nodes for address in node.addresses}
+        if foreign := [each.address for each in calls.listeners if each.address not in declared]:
+            raise ValueError(f"refused to call {foreign[0]!r:.60}, which no node of the job has declared")
         with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
             return list(pool.map(lambda listener: echo.call(listener, calls.second_try), calls.listeners))
 

@@ -9,12 +9,14 @@ import resource
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
 from rankup import records
+from rankup.errors import UsageError
 from rankup.host import settings
 from rankup.launch.launcher import Command, Launcher, Placement
 from rankup.preflight import Preflight, preflight
@@ -48,6 +50,9 @@ class Options:
 class _Signalled(BaseException):
     """rankup was told to stop before the job had started."""
 
+    def finding(self) -> Finding:
+        return blame.describe(Casualty("signalled", socket.gethostname(), None, -self.args[0]))
+
 
 class Job:
     def __init__(
@@ -74,13 +79,16 @@ class Job:
         _interrupt_on_signals()
         try:
             with self._meet() as team:
-                return self._run_with(team)
+                try:
+                    return self._run_with(team)
+                except _Signalled as caught:
+                    team.abort(caught.finding())
+                    raise
         except TeamError as error:
             finding, status = error.finding, 1
             self._speaks |= 0 in finding.ranks and self._launcher.layout.node_rank == 1
         except _Signalled as caught:
-            casualty = Casualty("signalled", socket.gethostname(), None, -caught.args[0])
-            finding, status = blame.describe(casualty), blame.exit_status(casualty.status)
+            finding, status = caught.finding(), 128 + caught.args[0]
         self._conclude(Report("run", "failed", (finding,)))
         return status
 
@@ -112,7 +120,16 @@ class Job:
         supervisor.launch(command.argv, self._environment(team, command, start, placement), limits)
         verdict = supervisor.await_verdict()
         self._speaks |= team.index == 1 and not supervisor.heard_from_leader
-        return supervisor.stop(verdict, lambda: self._conclude(verdict.report, supervisor.blind_spots()))
+
+        def announce() -> None:
+            try:
+                self._conclude(verdict.report, supervisor.blind_spots())
+            except UsageError:
+                raise
+            except Exception as error:  # the job's exit status must still get out
+                self._say(f"the report could not be made: {error!r}")
+
+        return supervisor.stop(verdict, announce)
 
     def _check(self, team: Team) -> Preflight:
         options, launcher = self._options, self._launcher
@@ -147,6 +164,8 @@ class Job:
             team.send(messages.START, start, to=range(1, team.size))
         else:
             start = _await_start(team)
+            if not (start.one_port or self._launcher.layout.spare_nodes):
+                team.release_port()
         return start, Placement(team.index, store_port, start.one_port)
 
     def _environment(
@@ -213,13 +232,13 @@ def _visible_gpus(gpus: str) -> Iterator[None]:
 
 
 def _await_start(team: Team) -> Start:
-    try:
-        _, kind, body = team.inbox.get(timeout=_START_TIMEOUT)
-        if kind == messages.START:
-            return records.decode(Start, body)
-    except (queue.Empty, records.RecordError):
-        pass
-    raise TeamError(team.blame("peer-exited", [0], "left before the job started."))
+    deadline = time.monotonic() + _START_TIMEOUT
+    while time.monotonic() < deadline and not (team.is_gone(0) and team.inbox.empty()):
+        with contextlib.suppress(queue.Empty, records.RecordError):
+            _, kind, body = team.inbox.get(timeout=0.5)
+            if kind == messages.START:
+                return records.decode(Start, body)
+    raise TeamError(team.failure or team.blame("peer-exited", [0], "left before the job started."))
 
 
 def _interrupt_on_signals() -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import psutil
@@ -17,6 +18,7 @@ from rankup.host.processes import read_stat, send_signal
 from rankup.launch.launcher import Launcher
 from rankup.report import Finding, Report
 from rankup.run import blame, messages, secrets
+from rankup.run.contact import WITHDRAWN, Contact
 from rankup.run.folder import RunFolder
 from rankup.run.inside.line import SOCKET_VARIABLE
 from rankup.run.judge import Judge, Patience
@@ -30,6 +32,8 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # Events of this node, which share the team's inbox.
 _HERE, _SIGNAL, _EXIT = -1, "signal", "exit"
+# To the other nodes: the first rank that this one really got.
+_PLACED = "placed"
 _TICK = 0.05
 # How long a failed rank's exit handlers may take, and what a finished job's helpers get to end in.
 _EXIT_HANDLERS, _STRAGGLERS = 10.0, 5.0
@@ -55,6 +59,7 @@ class Supervisor:
         self._judge: Judge | None = Judge(
             team, patience, bool(launcher.layout.spare_nodes), self._link_is_down
         )
+        self._contact = Contact(team, bool(launcher.layout.spare_nodes), say)
         self._pulse_every = min(1.0, patience.first_look / 4)
         self._signals: list[tuple[int, float]] = []
         # Such a launcher's own account of a failure, and its exit status, add nothing to the verdict.
@@ -77,7 +82,8 @@ class Supervisor:
         )
         for fd, _ in taps:
             os.close(fd)
-        self._watch.start(self._tree.pid, self._launcher.ranks_are)
+        with self._guarded():
+            self._watch.start(self._tree.pid, self._launcher.ranks_are)
 
     def await_verdict(self) -> Verdict:
         next_pulse = 0.0
@@ -86,22 +92,18 @@ class Supervisor:
                 message = self._team.inbox.get(timeout=_TICK)
             except queue.Empty:
                 message = None
-            try:
+            with self._guarded():
                 if message and (verdict := self._handle(message)):
                     return verdict
+            with self._guarded():
                 if time.monotonic() > next_pulse:
                     next_pulse = time.monotonic() + self._pulse_every
+                    self._inform_judge(self._contact.review(ended_well=self._tree.status == 0))
+                    self._report_ranks()
                     self._watch.take_pulse()
                     self._folder.trim_nccl_logs()
                 if self._judge and self._team.inbox.empty():
                     self._judge.deliberate()
-            except records.RecordError:
-                continue
-            except Exception as error:
-                if self._judge:
-                    self._say(f"the watch has failed, and the job goes on without it: {error!r}")
-                self._judge = None
-                self._watch.give_up()
             if verdict := self._verdict_without_judge():
                 return verdict
 
@@ -128,6 +130,41 @@ class Supervisor:
         """The keys of what the job's processes on this node could not see or change."""
         return self._watch.blind_spots().keys()
 
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A fault of ours costs the diagnosis and not the job."""
+        try:
+            yield
+        except records.RecordError:
+            pass
+        except Exception as error:
+            self._watch.give_up()
+            if self._judge:
+                self._judge = None
+                self._say(f"the watch has failed, and the job goes on without it: {error!r}")
+                self._withdraw(self._team.peers)
+
+    def _withdraw(self, nodes: list[int]) -> None:
+        if self._team.leads:
+            self._team.send(WITHDRAWN, to=nodes)
+
+    def _inform_judge(self, news: list[Message]) -> None:
+        for message in news:
+            if self._judge:
+                self._judge.hear(message)
+
+    def _report_ranks(self) -> None:
+        """c10d rendezvous orders the nodes by its own rule, which differs between releases."""
+        team, node = self._team, self._team.nodes[self._team.index]
+        ranks = sorted(rank.rank for rank in self._watch.ranks())
+        if (
+            self._launcher.layout.node_rank is None
+            and len(ranks) == node.nproc
+            and ranks[0] != node.first_rank
+        ):
+            team.place(team.index, ranks[0])
+            team.send(_PLACED, ranks[0], to=team.peers)
+
     def _handle(self, message: Message) -> Verdict | None:
         sender, kind, body = message
         if sender == _HERE:
@@ -137,17 +174,23 @@ class Supervisor:
                 self._on_exit(body)
         elif kind == JOINED:
             self._team.send(messages.START, self._start, to=[sender])
+            self._withdraw([] if self._judge else [sender])
+        elif kind == _PLACED:
+            self._team.place(sender, records.decode(int, body))
         elif kind not in messages.FROM_LEADER:
-            if self._judge:
-                self._judge.hear(message)
+            self._inform_judge(self._contact.translate(message))
         elif sender in (0, self._team.index):
             return self._obey(sender, kind, body)
         return None
 
     def _obey(self, sender: int, kind: str, body: Any) -> Verdict | None:
         if kind == messages.VERDICT:
-            self.heard_from_leader = sender == 0
-            return records.decode(Verdict, body)
+            verdict = records.decode(Verdict, body)
+            if verdict.status or self._tree.status == 0 or sender == self._team.index:
+                self.heard_from_leader = sender == 0
+                return verdict
+            # The leader gave up waiting for this node, whose own part is still to be judged.
+            self._inform_judge(self._contact.translate(Message(sender, WITHDRAWN, None)))
         if kind == messages.NOTE:
             self._say(records.decode(str, body))
         elif kind == messages.SURVEY:
@@ -201,6 +244,8 @@ class Supervisor:
             return Verdict(Report("run", "failed", (finding,)), 128 + number, number)
         if self._judge or (status := self._tree.status) is None:
             return None
+        if not status and self._team.leads and not self._contact.all_are_done:
+            return None  # the others may still need this node's port
         summary = f"The job ended with status {status} on {host}, unwatched."
         findings = (Finding("insufficient-evidence", "possible", summary),) if status else ()
         return Verdict(Report("run", "failed" if status else "ok", findings), blame.exit_status(status))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from typing import Any
 
 from rankup import records
@@ -15,11 +14,10 @@ _BACKLOG_LIMIT = 4 * framing.MEMBER_LIMIT
 
 
 class Channel:
-    """Frames over a stream. Only the event loop's thread may use it, apart from reading `heard_at`."""
+    """Frames over a stream. Only the event loop's thread may use it."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
-        self.heard_at = time.monotonic()
         self.peer, self.own_address = (
             str((writer.get_extra_info(end) or ("",))[0]).removeprefix("::ffff:")
             for end in ("peername", "sockname")
@@ -38,7 +36,6 @@ class Channel:
     async def receive(self, limit: int = framing.MEMBER_LIMIT) -> tuple[str, Any]:
         size = framing.payload_size(await self.reader.readexactly(framing.HEADER.size), limit)
         message = framing.unpack(await self.reader.readexactly(size))
-        self.heard_at = time.monotonic()
         return message["kind"], message.get("body")
 
     def close(self) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import hmac
 import os
+import re
 import secrets
 from dataclasses import dataclass
 
-from rankup import records
+from rankup import __version__, records
 from rankup.wire import framing
 from rankup.wire.channel import Channel
 from rankup.wire.layout import Layout
 
 # Raised when a change to any message would confuse a node of an earlier release.
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class Refused(Exception):
@@ -28,6 +29,8 @@ class Hello:
     instance: str
     # Set once the node has looked in vain for a leader that runs the same script.
     any_script: bool = False
+    # The only ones at which the other nodes will test the network to this one.
+    addresses: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,19 @@ class _Greeting:
     protocol: int
     nonce: str = ""
     proof: str = ""
+    # The first release did not say.
+    release: str = ""
+
+
+def _greet(channel: Channel, nonce: str = "", proof: str = "") -> None:
+    channel.send("greeting", _Greeting(PROTOCOL, nonce, proof, __version__))
 
 
 async def greet_leader(channel: Channel) -> None:
     """The dialling side. It proves the token first, so that a scanner gets nothing to guess at."""
     challenge = await _greeting(channel)
     nonce = secrets.token_hex(16)
-    channel.send("greeting", _Greeting(PROTOCOL, nonce, _proof("member", challenge.nonce, nonce)))
+    _greet(channel, nonce, _proof("member", challenge.nonce, nonce))
     _verify(await _greeting(channel), _proof("leader", challenge.nonce, nonce))
 
 
@@ -49,14 +58,14 @@ async def greet_member(channel: Channel) -> None:
     """The listening side."""
     nonce = secrets.token_hex(16)
     channel.writer.write(framing.LEADER_ANSWER)
-    channel.send("greeting", _Greeting(PROTOCOL, nonce))
+    _greet(channel, nonce)
     answer = await _greeting(channel)
     try:
         _verify(answer, _proof("member", nonce, answer.nonce))
     except Refused:
-        channel.send("greeting", _Greeting(PROTOCOL))
+        _greet(channel)
         raise
-    channel.send("greeting", _Greeting(PROTOCOL, proof=_proof("leader", nonce, answer.nonce)))
+    _greet(channel, proof=_proof("leader", nonce, answer.nonce))
 
 
 async def _greeting(channel: Channel) -> _Greeting:
@@ -68,7 +77,11 @@ async def _greeting(channel: Channel) -> _Greeting:
 
 def _verify(greeting: _Greeting, proof: str) -> None:
     if greeting.protocol != PROTOCOL:
-        raise Refused("runs another release of rankup")
+        theirs = greeting.release if re.fullmatch(r"[\w.+]{1,40}", greeting.release, re.ASCII) else "0.1.0"
+        raise Refused(
+            f"runs another release of rankup: {theirs} with protocol {greeting.protocol}, "
+            f"where this node has {__version__} with protocol {PROTOCOL}"
+        )
     if not hmac.compare_digest(greeting.proof, proof):
         raise Refused("has another RANKUP_TOKEN")
 

@@ -62,6 +62,8 @@ class Node:
     nproc: int = 1
     first_rank: int = 0
     first_local_rank: int = 0
+    # Its own, as it declared them on joining.
+    addresses: tuple[str, ...] = ()
 
     @property
     def ranks(self) -> range:

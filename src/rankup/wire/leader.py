@@ -8,14 +8,15 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from rankup import records
 from rankup.report import Finding
-from rankup.wire import framing
+from rankup.wire import reconnect
 from rankup.wire.channel import BROKEN, Channel, frame
 from rankup.wire.handshake import Hello, Refused, greet_member
 from rankup.wire.layout import Node
-from rankup.wire.port import OPENING_TIMEOUT, OnePort
+from rankup.wire.port import OPENING_TIMEOUT, OnePort, listen
 from rankup.wire.roster import Arrival, Roster
 from rankup.wire.team import JOINED, Loop, Message, Team, TeamError
 
@@ -27,6 +28,7 @@ _LAST_CALL = 2.0
 _TORCHRUN_PATIENCE = 3.0
 _FIRST_REMINDER = 3.0
 _MOST_NOTES = 16
+_HELLO_LIMIT = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Welcome:
     nodes: tuple[Node, ...]
     relay_key: str
     findings: tuple[Finding, ...]
+    # Where a node reconnects once torch's store has the master port.
+    control_port: int
     late: bool = False
 
 
@@ -95,30 +99,44 @@ class Leader:
             await asyncio.wait(self._waiters.values(), timeout=1)
 
     async def _form_team(self, port_number: int) -> Team:
+        control_port, listener = OnePort(self._on_node, lambda _: False), listen(0)
+        self._control_port = listener.getsockname()[1]
         seats, waiters = self._roster.seat(), list(self._waiters.values())
         nodes = tuple(node for _, node in seats)
         key = self._port.relay_key
         team = self._team = Team(
-            self._loop, 0, nodes, ("127.0.0.1", port_number), key, self._repairs, self._port
+            self._loop,
+            0,
+            nodes,
+            ("127.0.0.1", port_number),
+            key,
+            self._repairs,
+            self._port,
+            control_port=control_port,
         )
         for waiter in waiters:
             waiter.cancel()
         await asyncio.gather(*waiters, return_exceptions=True)
-        welcome = frame("welcome", Welcome(nodes, key, self._repairs))
+        welcome = frame("welcome", Welcome(nodes, key, self._repairs, self._control_port))
         for index, (arrival, _) in enumerate(seats):
             if arrival.channel:
                 arrival.channel.send("seat", index)
                 arrival.channel.send_frame(welcome)
                 team.attach(index, arrival.channel)
+        await control_port.serve(listener)
         return team
 
     async def _on_node(self, channel: Channel) -> None:
         try:
-            hello = await asyncio.wait_for(_read_hello(channel), OPENING_TIMEOUT)
+            kind, body = await asyncio.wait_for(_read_opening(channel), OPENING_TIMEOUT)
         except Refused as refusal:
             self._note_refusal(f"a node at {channel.peer} {refusal}")
             channel.close()
             return
+        if kind == reconnect.KIND and self._team:
+            self._team.readmit(channel, records.decode(reconnect.Request, body))
+            return
+        hello = records.decode(Hello, body)
         arrival = Arrival(hello, channel)
         if hello.instance == self._hello.instance:
             channel.send("yourself")
@@ -156,7 +174,10 @@ class Leader:
         team.nodes.append(arrival.as_node(team.nodes[-1].ranks.stop))
         channel.send("admitted")
         channel.send("seat", index)
-        channel.send("welcome", Welcome(tuple(team.nodes), self._port.relay_key, self._repairs, late=True))
+        welcome = Welcome(
+            tuple(team.nodes), self._port.relay_key, self._repairs, self._control_port, late=True
+        )
+        channel.send("welcome", welcome)
         team.attach(index, channel)
         team.inbox.put(Message(index, JOINED, None))
 
@@ -200,6 +221,6 @@ class Leader:
         self._changed.clear()
 
 
-async def _read_hello(channel: Channel) -> Hello:
+async def _read_opening(channel: Channel) -> tuple[str, Any]:
     await greet_member(channel)
-    return records.decode(Hello, (await channel.receive(framing.STRANGER_LIMIT))[1])
+    return await channel.receive(_HELLO_LIMIT)

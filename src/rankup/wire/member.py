@@ -147,13 +147,18 @@ class Member:
         raise TeamError(self._blame_master("master-unreachable", "The", "left during the roll call"))
 
     def _form_team(self, welcome: Welcome, index: int, channel: Channel, port: int) -> Team:
-        if not 0 < index < len(welcome.nodes) or not welcome.relay_key.isalnum():
+        if (
+            not 0 < index < len(welcome.nodes)
+            or not welcome.relay_key.isalnum()
+            or not 0 < welcome.control_port < 65536
+        ):
             raise framing.WireError("a welcome makes no sense")
         address = (channel.peer, port)
         team = Team(
             self._loop, index, welcome.nodes, address, welcome.relay_key, welcome.findings, late=welcome.late
         )
         team.attach(0, channel)
+        team.keep_connected(welcome.control_port)
         return team
 
     def _blame_master(self, cause: str, opening: str, what: str) -> Finding:

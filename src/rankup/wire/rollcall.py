@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import itertools
 import secrets
 import socket
 from collections.abc import Callable
 from dataclasses import replace
 
 from rankup.causes import Facts, advise
-from rankup.host import ports
+from rankup.host import interfaces, ports
 from rankup.report import Finding, Remedy
 from rankup.wire.channel import Channel
 from rankup.wire.handshake import Hello
@@ -19,6 +21,8 @@ from rankup.wire.member import YOURSELF, Member, knock, spare_ports
 from rankup.wire.port import free_port, listen
 from rankup.wire.team import Loop, Team, TeamError
 
+_MOST_ADDRESSES = 64
+
 
 def assemble(layout: Layout, say: Callable[[str], None], fix: bool = True) -> Team:
     """Meet the other nodes, or raise TeamError. With `fix`, a taken master port gives way to another."""
@@ -27,7 +31,7 @@ def assemble(layout: Layout, say: Callable[[str], None], fix: bool = True) -> Te
     try:
         if layout.max_nodes == 1:
             return _alone(loop, hello, fix)
-        return loop.run(_meet(loop, hello, say, fix))
+        return loop.run(_meet(loop, replace(hello, addresses=_own_addresses()), say, fix))
     except BaseException:
         loop.close()
         raise
@@ -93,6 +97,18 @@ async def _unless_rival(leading: asyncio.Task[Team], member: Member) -> Team:
         return await member.wait_for_team(rival[1], rival[0])
     search.cancel()
     return await leading
+
+
+def _own_addresses() -> tuple[str, ...]:
+    """Those on which a backend may listen. Every node gets all nodes' lists, so they must be short."""
+    by_interface: dict[str, list[str]] = {}
+    with contextlib.suppress(OSError):
+        for each in interfaces.read():
+            if not (each.ip.is_loopback or (each.ip.version == 6 and each.ip.is_link_local)):
+                by_interface.setdefault(each.name, []).append(each.address)
+    # Each interface's first address comes before any second one.
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_interface.values()))
+    return tuple(filter(None, in_turn))[:_MOST_ADDRESSES]
 
 
 def _is_own_address(host: str) -> bool:

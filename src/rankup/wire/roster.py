@@ -24,7 +24,14 @@ class Arrival:
 
     def as_node(self, first_rank: int) -> Node:
         layout, address = self.hello.layout, self.channel.peer if self.channel else ""
-        return Node(self.hello.hostname, address, layout.nproc, first_rank, layout.first_local_rank)
+        return Node(
+            self.hello.hostname,
+            address,
+            layout.nproc,
+            first_rank,
+            layout.first_local_rank,
+            self.hello.addresses,
+        )
 
 
 class Roster:

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import hmac
 import queue
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from rankup import records
 from rankup.causes import advise
 from rankup.report import Finding
-from rankup.wire import relay
-from rankup.wire.channel import BROKEN, Channel, frame
+from rankup.wire import reconnect, relay
+from rankup.wire.channel import Channel, frame
+from rankup.wire.framing import WireError
 from rankup.wire.layout import Node, join_address
+from rankup.wire.link import HEARTBEAT as HEARTBEAT
+from rankup.wire.link import Link
 from rankup.wire.port import OnePort
 
 T = TypeVar("T")
-HEARTBEAT = 0.5
-# The kinds of `Message` that the team makes itself.
+_RECONNECT_TIME = 3.0
+# The kinds of `Message` that the team makes itself. A node has left only if it said so: see `link`.
 JOINED, LEFT = "joined", "left"
 
 
@@ -83,6 +88,7 @@ class Team:
         findings: Sequence[Finding] = (),
         port: OnePort | None = None,
         late: bool = False,
+        control_port: OnePort | None = None,
     ) -> None:
         self.index, self.nodes = index, list(nodes)
         # The leader's port, as this node reaches it.
@@ -93,12 +99,14 @@ class Team:
         self.late = late
         # Everything that is not part of a gather or a broadcast. Callers may add events of their own.
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        # Why another node has given up, if one has.
+        self.failure: Finding | None = None
         self._loop, self._port, self._relay_key = loop, port, relay_key
-        self._channels: dict[int, Channel] = {}
+        self._control_port, self._holds_port = control_port, True
+        self._links: dict[int, Link] = {}
+        self._own_addresses: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
         self._values: defaultdict[int, deque[Any]] = defaultdict(deque)
-        self._gone: set[int] = set()
-        self._failure: Finding | None = None
         self._changed = threading.Condition()
 
     @property
@@ -108,6 +116,11 @@ class Team:
     @property
     def leads(self) -> bool:
         return self.index == 0
+
+    @property
+    def peers(self) -> list[int]:
+        """The nodes that this one talks to: all others on the leader, else the leader alone."""
+        return list(self._links)
 
     def gather(self, value: Any, timeout: float) -> list[Any] | None:
         """Every node's value, on the leader; None elsewhere."""
@@ -136,24 +149,40 @@ class Team:
 
         def write() -> None:
             for target in targets:
-                if channel := self._channels.get(target):
-                    channel.send_frame(data)
+                if link := self._links.get(target):
+                    link.send(data)
 
         self._on_loop(write)
 
     def abort(self, finding: Finding) -> TeamError:
         """Make every node's gathers and broadcasts fail with `finding`. Returns the error to raise here."""
-        self.send("abort", finding, to=list(self._channels))
+        self.send("abort", finding, to=self.peers)
         return TeamError(finding)
 
     def silence(self, node: int) -> float:
         """Seconds since `node` was last heard; a live one speaks every `HEARTBEAT`."""
-        channel = self._channels.get(node)
-        return time.monotonic() - channel.heard_at if channel else 0.0
+        link = self._links.get(node)
+        return time.monotonic() - link.heard_at if link else 0.0
+
+    def is_out_of_reach(self, node: int) -> bool:
+        """Whether `node` has had no connection for longer than it takes to make a new one."""
+        return self._links[node].channel is None and self.silence(node) > _RECONNECT_TIME
+
+    def has_hung_up(self, node: int) -> bool:
+        """Whether `node`'s connection was closed, as a killed process's is. A firewall can do that too."""
+        return self._links[node].closed_at is not None
+
+    def is_gone(self, node: int) -> bool:
+        """Before the job starts, a node that hangs up and does not come back is not waited for."""
+        return self._links[node].has_left or (self.has_hung_up(node) and self.is_out_of_reach(node))
 
     def own_addresses(self) -> set[str]:
         """This node's ends of its connections."""
-        return {channel.own_address for channel in list(self._channels.values())}
+        return self._own_addresses
+
+    def place(self, node: int, first_rank: int) -> None:
+        """Correct `node`'s ranks, where the launcher has dealt them out in another order."""
+        self.nodes[node] = replace(self.nodes[node], first_rank=first_rank)
 
     def route_store(self, port: int) -> None:
         """On the leader: pass torch store connections to the one port on to this local port."""
@@ -161,7 +190,8 @@ class Team:
             self._port.store_port = port
 
     def release_port(self) -> None:
-        """On the leader: stop listening, so that torch's store can have the port."""
+        """Leave the master port to torch's store: the leader stops listening, and the others dialling."""
+        self._holds_port = False
         if self._port:
             self._on_loop(self._port.release)
 
@@ -171,18 +201,20 @@ class Team:
 
     def close(self) -> None:
         async def hang_up() -> None:
-            # Closing with unread data resets the connection, and the last message could be lost.
-            for channel in self._channels.values():
-                with contextlib.suppress(OSError):
-                    channel.writer.write_eof()
+            for task in self._tasks:
+                task.cancel()
+            if self._control_port:
+                self._control_port.release()
+            links = self._links.values()
+            for link in links:
+                link.say_goodbye()
             deadline = time.monotonic() + 1
-            while len(self._gone) < len(self._channels) and time.monotonic() < deadline:
+            while any(link.channel for link in links) and time.monotonic() < deadline:
                 await asyncio.sleep(0.005)
-            for channel in self._channels.values():
-                channel.writer.transport.abort()
+            for link in links:
+                link.drop()
 
         self.release_port()
-        self._on_loop(self._stop_heartbeat)
         self._loop.run(hang_up())
         self._loop.close()
 
@@ -193,15 +225,32 @@ class Team:
         self.close()
 
     def attach(self, node: int, channel: Channel) -> None:
-        """Start talking to `node`. For the roll call, on the loop's thread."""
+        """Start talking to `node`. For the roll call, on the loop's thread, as are the next two."""
         if not self._tasks:
             self._tasks.append(asyncio.create_task(self._beat()))
-        channel.heard_at = time.monotonic()
-        self._channels[node] = channel
-        self._tasks.append(asyncio.create_task(self._read(node, channel)))
+        link = self._links[node] = Link(partial(self._deliver, node), partial(self._on_left, node))
+        link.attach(channel)
+        self._own_addresses = self._own_addresses | {channel.own_address}
+
+    def keep_connected(self, control_port: int) -> None:
+        """On a member: reconnect to the leader's `control_port`, or to the master port while it has that."""
+        host, master_port = self.address
+
+        def ports() -> list[int]:
+            return [master_port, control_port] if self._holds_port else [control_port]
+
+        work = reconnect.keep_connected(self._links[0], host, ports, self._relay_key, self.index)
+        self._tasks.append(asyncio.create_task(work))
+
+    def readmit(self, channel: Channel, request: reconnect.Request) -> None:
+        """On the leader: take back a node whose connection broke."""
+        link = self._links.get(request.node)
+        if not (link and request.key.isascii() and hmac.compare_digest(request.key, self._relay_key)):
+            raise WireError("a caller is no node of this job")
+        reconnect.answer(link, channel, request)
 
     def present(self) -> int:
-        return self.size - len(self._gone)
+        return 1 + sum(not (self.has_hung_up(node) or self.is_out_of_reach(node)) for node in self.peers)
 
     def _on_loop(self, action: Callable[[], None]) -> None:
         async def act() -> None:
@@ -209,51 +258,42 @@ class Team:
 
         self._loop.run(act())
 
-    def _stop_heartbeat(self) -> None:
-        if self._tasks:
-            self._tasks[0].cancel()
-
     async def _beat(self) -> None:
-        beat = frame("beat")
         while True:
             await asyncio.sleep(HEARTBEAT)
-            for channel in self._channels.values():
-                channel.send_frame(beat)
+            for link in self._links.values():
+                link.beat()
 
-    async def _read(self, node: int, channel: Channel) -> None:
-        with contextlib.suppress(*BROKEN):
-            while True:
-                kind, body = await channel.receive()
-                if kind in ("value", "abort"):
-                    with self._changed:
-                        if kind == "value":
-                            self._values[node].append(body)
-                        else:
-                            self._failure = self._failure or records.decode(Finding, body)
-                        self._changed.notify_all()
-                elif kind not in ("beat", JOINED, LEFT):
-                    self.inbox.put(Message(node, kind, body))
-        channel.close()
+    def _deliver(self, node: int, kind: str, body: Any) -> None:
+        if kind in ("value", "abort"):
+            with self._changed:
+                if kind == "value":
+                    self._values[node].append(body)
+                else:
+                    self.failure = self.failure or records.decode(Finding, body)
+                self._changed.notify_all()
+        elif kind not in (JOINED, LEFT):
+            self.inbox.put(Message(node, kind, body))
+
+    def _on_left(self, node: int) -> None:
         with self._changed:
-            self._gone.add(node)
             self._changed.notify_all()
         self.inbox.put(Message(node, LEFT, None))
 
     def _take(self, senders: Sequence[int], timeout: float) -> list[Any]:
-        def owing() -> list[int]:
-            return [sender for sender in senders if not self._values[sender]]
-
+        deadline = time.monotonic() + timeout
         with self._changed:
-            self._changed.wait_for(
-                lambda: not owing() or self._failure or self._gone.intersection(owing()), timeout
-            )
-            if not (late := owing()):
+            while late := [sender for sender in senders if not self._values[sender]]:
+                gone = list(filter(self.is_gone, late))
+                if self.failure or gone or time.monotonic() > deadline:
+                    break
+                self._changed.wait(HEARTBEAT)
+            else:
                 return [self._values[sender].popleft() for sender in senders]
-            failure, gone = self._failure, sorted(self._gone.intersection(late))
         if gone:
-            raise self.abort(failure or self.blame("peer-exited", gone, "left before the job started."))
+            raise self.abort(self.failure or self.blame("peer-exited", gone, "left before the job started."))
         raise self.abort(
-            failure or self.blame("peer-unreachable", late, f"gave no answer in {timeout:.0f} s.")
+            self.failure or self.blame("peer-unreachable", late, f"gave no answer in {timeout:.0f} s.")
         )
 
     def blame(self, cause: str, nodes: Sequence[int], what_happened: str) -> Finding:

@@ -68,3 +68,14 @@ def test_the_second_launch_takes_the_repair_without_a_search(make_nodes, runs):
         assert "'NCCL_P2P_DISABLE': '1'" in job.stdout
         assert ("looking for a repair" in job.stderr) == searches
     assert segments(node) == set()
+
+
+@pytest.mark.simulated
+@pytest.mark.one_torch
+def test_torch_counts_the_gpus_when_nvml_is_broken(make_nodes, start):
+    (node,) = make_nodes(Machine(3, nvml_mismatch=True))
+    check = start(node.python, "-m", "rankup", "check", "--json", "--no-torch", host=node)
+    check.wait()
+    report = json.loads(check.stdout)
+    assert report["facts"]["ranks"] == "3"
+    assert not any(".." in each["summary"] for each in report["warnings"] + report["findings"])

@@ -11,12 +11,14 @@ from rankup.host.limits import SharedMemory
 from rankup.host.settings import Setting, Settings
 from rankup.host.survey import Survey
 from rankup.preflight import examination, host_checks
+from rankup.preflight.agent import Options
 from rankup.preflight.cache import LastRepair
 from rankup.preflight.job import Job, Member
 from rankup.preflight.network import Network
 from rankup.preflight.orders import Runtime
 from rankup.preflight.review import Review
 from rankup.preflight.trial import Outcome
+from rankup.preflight.verdict import Judgement
 
 MIB = 1 << 20
 PASSES, HANGS, FAILS = Outcome("done"), Outcome("all-reduce", hung=True), Outcome("init", error="error 2")
@@ -100,6 +102,19 @@ def test_a_hang_behind_a_firewall_is_swapped(examine):
     blocked = job().finding("peer-unreachable", "certain", "Blocked.")
     result, trials = examine(lambda _: HANGS, network=Network(findings=(blocked,)))
     assert (result.swap, result.proven, trials) == (True, True, [("nccl",), ("rankup",)])
+
+
+def test_a_fault_that_both_backends_meet_is_one_finding_with_both_repairs():
+    blocked = job().finding("peer-unreachable", "certain", "Blocked.")
+    results = [
+        examination.Result(backend, Network(), [(blocked, None)], swap=True, proven=True, passed=PASSES)
+        for backend in ("nccl", "gloo")
+    ]
+    options = Options(None, fix=True, min_busbw=None, use_cache=False, probe_torch=True, python="")
+    verdict = Judgement(job(), options, Review(), results).verdict(())
+    (finding,) = verdict.report.findings
+    assert [remedy.applied for remedy in finding.remedies] == [True, True, False]
+    assert verdict.replaces == ("nccl", "gloo")
 
 
 def review_of(checked, name):

@@ -67,3 +67,10 @@ def test_a_descriptor_limit_that_stops_torch_is_repaired(make_hosts, on_hosts):
     assert_repaired(
         *on_hosts(make_hosts(1), "run", "--nproc-per-node", 2, TRAIN, prefix=limit), "fd-limit", "gloo"
     )
+
+
+def test_a_warning_that_comes_true_becomes_the_verdicts_evidence(make_hosts, on_hosts):
+    job = ("--", "sh", "-c", "echo 'OSError: [Errno 24] Too many open files' >&2; exit 1")
+    _, (report,) = on_hosts(make_hosts(1), "run", *job, prefix=("prlimit", "--nofile=128:128"))
+    assert (report.cause, report.warnings) == ("fd-limit", ())
+    assert "may open only 128 files" in report.findings[0].evidence[-1].text

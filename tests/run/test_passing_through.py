@@ -235,6 +235,6 @@ def test_a_fault_in_the_watch_costs_the_diagnosis_and_not_the_job(start, tmp_pat
 
 
 def test_a_fault_in_the_report_costs_no_exit_status(start):
-    broken = "import sys; from rankup.cli import main, run; run.write_report = lambda *_: 1 / 0; sys.exit(main.main())"
+    broken = "from rankup.cli import main, run; run.write_report = lambda *_: 1 / 0; exit(main.main())"
     node = start(sys.executable, "-c", broken, "run", "--no-check", "--", "true")
     assert (node.wait(), "the report could not be made" in node.stderr) == (0, True)

@@ -38,6 +38,7 @@ class Options:
 class Agent:
     def __init__(self, team: Team, options: Options, say: Callable[[str], None]) -> None:
         self._team, self._options, self._say = team, options, say
+        self._said: set[str] = set()
         self._prober: Prober | None = None
         self._server: echo.EchoServer | None = None
         self._interfaces: tuple[interfaces.Interface, ...] = ()
@@ -63,6 +64,12 @@ class Agent:
             for name in wanted.limits
         }
 
+    def say(self, line: str) -> None:
+        """What was said while the search went on is not said again at its end."""
+        if line not in self._said:
+            self._said.add(line)
+            self._say(line)
+
     def close(self) -> None:
         self._stop_listening()
         if self._prober:
@@ -82,7 +89,7 @@ class Agent:
             "start": lambda part: self._start(records.decode(Trial, part)),
             "poll": lambda _: self._probe().poll(_POLL_SECONDS),
             "stop": lambda part: self._probe().stop(records.decode(bool, part)),
-            "say": lambda part: self._say(records.decode(str, part)),
+            "say": lambda part: self.say(records.decode(str, part)),
         }
 
     def _introduce(self) -> Introduction:

@@ -139,7 +139,7 @@ class Inquiry:
             found = self._networks[backend] = network.inspect(self._crew, self._job, backend)
             if found.findings and backend == "nccl":
                 # What follows may take a while.
-                self._crew.say(f"{found.findings[0].cause}: {found.findings[0].summary}")
+                self._crew.say(f"found {found.findings[0].cause}: {found.findings[0].summary}")
         return self._networks[backend]
 
     def _examine(self, backend: Backend) -> Result:

@@ -56,7 +56,7 @@ class Review:
                 if note := _guarded(check, member, job):
                     groups.setdefault((note.outcome, note.detail), (note, []))[1].append(member)
             for note, members in groups.values():
-                self._add(job, name, note, members, f"On {names(members)}, {note.detail}.")
+                self._add(job, name, note, members, f"On {names(members)}, {note.detail.rstrip('.')}.")
 
     def check_job(self, job: Job, checks: Mapping[str, JobCheck]) -> None:
         for name, check in checks.items():

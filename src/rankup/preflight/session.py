@@ -128,7 +128,7 @@ def _take_part(
     finally:
         agent.close()
     for line in verdict.announcements:
-        say(line)
+        agent.say(line)
     backend = "rankup" if verdict.replaces else None
     return Preflight(verdict.report, env, limits, backend, verdict.replaces, verdict.one_port)
 

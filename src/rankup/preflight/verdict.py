@@ -37,6 +37,9 @@ class Judgement:
         for result in self._results:
             self._weigh(result)
         self._add_suspicions()
+        self._stopping, self._repaired, self._warnings = map(
+            _merged, (self._stopping, self._repaired, self._warnings)
+        )
         if self._stopping:
             # Nothing is changed for a job that does not start.
             findings = [remedies.unapplied(each) for each in self._stopping + self._repaired]
@@ -152,6 +155,18 @@ class Judgement:
             checks=(*self._review.checks, *(check for result in results for check in _rows(result))),
             measurements=tuple(each.measurement for each in results if each.measurement),
         )
+
+
+def _merged(findings: Sequence[Finding]) -> list[Finding]:
+    """A fault that both backends meet is one finding, with the repairs for both ahead of the advice."""
+    merged: dict[object, Finding] = {}
+    for finding in findings:
+        key = finding.cause, finding.summary, finding.hosts
+        if first := merged.get(key):
+            both = [*first.remedies, *(each for each in finding.remedies if each not in first.remedies)]
+            finding = replace(first, remedies=tuple(sorted(both, key=lambda each: not each.verified)))
+        merged[key] = finding
+    return list(merged.values())
 
 
 def _rows(result: Result) -> list[Check]:

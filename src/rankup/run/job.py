@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import queue
 import resource
@@ -20,7 +21,7 @@ from rankup.errors import UsageError
 from rankup.host import settings
 from rankup.launch.launcher import Command, Launcher, Placement
 from rankup.preflight import Preflight, preflight
-from rankup.report import Finding, Report
+from rankup.report import Evidence, Finding, Report
 from rankup.run import blame, messages, patching, secrets
 from rankup.run.folder import RunFolder
 from rankup.run.inside import distributed, streams, swap
@@ -143,7 +144,7 @@ class Job:
                 probe_torch=launcher.uses_torch,
                 say=self._say,
                 python=launcher.python,
-                can_swap=lambda: patching.can_swap(launcher),
+                can_swap=functools.cache(lambda: patching.can_swap(launcher)),
             )
 
     def _settle_port(self, team: Team) -> tuple[Start, Placement]:
@@ -197,12 +198,18 @@ class Job:
         repairs = tuple(each for each in before if any(remedy.applied for remedy in each.remedies))
         failures = outcome.findings + tuple(each for each in before if each not in repairs)
         failed = outcome.status == "failed"
+        foreseen = [each for each in checked.warnings if outcome.findings and each.cause == outcome.cause]
+        if foreseen:
+            # A warning that has come true is evidence, and no second finding.
+            evidence = (*failures[0].evidence, *(Evidence("preflight", 0, each.summary) for each in foreseen))
+            failures = (replace(failures[0], evidence=evidence), *failures[1:])
+        warnings = outcome.warnings + tuple(each for each in checked.warnings if each not in foreseen)
         report = replace(
             checked,
             command="run",
             status="failed" if failed else "repaired" if repairs else "ok",
             findings=failures + repairs if failed else repairs,
-            warnings=outcome.warnings + checked.warnings + (() if failed else failures),
+            warnings=warnings + (() if failed else failures),
             facts={
                 **checked.facts,
                 **outcome.facts,

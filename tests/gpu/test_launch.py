@@ -79,3 +79,18 @@ def test_torch_counts_the_gpus_when_nvml_is_broken(make_nodes, start):
     report = json.loads(check.stdout)
     assert report["facts"]["ranks"] == "3"
     assert not any(".." in each["summary"] for each in report["warnings"] + report["findings"])
+
+
+@pytest.mark.simulated
+@pytest.mark.one_torch
+def test_a_hung_trial_shows_its_transport_and_that_set_up_ended(make_nodes, start):
+    (node,) = make_nodes(Machine(2, swallowing=[(0, 1)]))
+    # The usual deadline would only make the test longer.
+    impatient = "from rankup.preflight import trial; trial.PATIENCE['all-reduce'] = 10"
+    script = f"import rankup; {impatient}; found = rankup.check(backend='nccl').findings[0]"
+    script += "; print(*(line.text for line in found.evidence))"
+    check = start(node.python, "-c", script, host=node)
+    assert check.wait() == 0, check.output
+    assert "via P2P/IPC" in check.stdout
+    assert "Init COMPLETE" in check.stdout
+    assert segments(node) == set()

@@ -27,6 +27,7 @@ _LONGEST_SILENCE, _LONGEST_TRIAL = 300.0, 600.0
 # These tell that something went wrong, not what.
 _VAGUE_CAUSES = ("insufficient-evidence", "collective-timeout", "peer-exited", "user-exception")
 _DIAG_P2P = re.compile(r"NCCL DIAG .*p2p: only \d+/\d+")
+_MILESTONE = re.compile(r"NCCL WARN .{0,30}| via \w+/[A-Za-z]+|Init (START|COMPLETE)")
 _MOST_LOGS, _MOST_EVIDENCE = 8, 6
 _numbers = itertools.count()
 
@@ -131,7 +132,7 @@ class Trials:
             hung=not failed,
             error=failed[0].error if failed else "",
             ranks=tuple(rank.rank for rank in culprits) if len(culprits) < len(ranks) or failed else (),
-            evidence=last_words(logs),
+            evidence=last_words(logs) if failed else _how_far(logs) or last_words(logs),
         )
         if any(rank.wrong for rank in failed):
             corrupt = self._job.finding("data-corruption", "certain", "It returns wrong values.")
@@ -180,6 +181,17 @@ def last_words(logs: dict[str, list[str]]) -> tuple[Evidence, ...]:
     for source, lines in logs.items():
         warnings = [Evidence(source, 0, line) for line in dict.fromkeys(lines[:-1]) if "NCCL WARN" in line]
         return (*warnings[: _MOST_EVIDENCE - 1], Evidence(source, 0, lines[-1], before=tuple(lines[:-1])))
+    return ()
+
+
+def _how_far(logs: dict[str, list[str]]) -> tuple[Evidence, ...]:
+    """A hang has no last words. Its first log shows the warnings, the transports, and if set-up ended."""
+    for source, lines in logs.items():
+        telling: dict[str, str] = {}
+        for line in lines:
+            if milestone := _MILESTONE.search(line):
+                telling.setdefault(milestone[0], line)
+        return tuple(Evidence(source, 0, line) for line in telling.values())[:_MOST_EVIDENCE]
     return ()
 
 

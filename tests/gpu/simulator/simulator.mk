@@ -25,7 +25,7 @@ $(BIN)/uv: | $(VENV)/.pip
 .PRECIOUS: $(GPU)/torch-%/.installed
 $(GPU)/torch-%/.installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --editable . torch==$* \
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --editable . torch==$* \
 		$(ACCELERATE) nvidia-cuda-cccl nvidia-cuda-crt
 	cd $(@D) && ln -sfn lib/python3*/site-packages packages
 	touch $@

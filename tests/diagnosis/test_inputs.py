@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -72,6 +73,34 @@ def test_an_archive_that_was_cut_short_is_read_up_to_the_cut():
     report = explain(io.BytesIO(gzip.compress(text.encode())[:-2000]))
     assert report.cause == "gpu-oom"
     assert "cut short" in report.facts["not read"]
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress])
+def test_a_small_archive_without_its_last_bytes_still_has_its_error(compress):
+    assert explain(io.BytesIO(compress((STEPS + raised(OOM)).encode())[:-6])).cause == "gpu-oom"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("start", ["█ 1/9\n", "\0" * 64])
+def test_a_log_without_a_byte_order_mark_may_begin_with_anything(start, encoding):
+    assert explain(io.BytesIO((start + STEPS + raised(OOM)).encode(encoding))).cause == "gpu-oom"
+
+
+def test_entities_are_read_as_their_characters():
+    report = explain(io.BytesIO(raised("KeyError: &#39;a&#39; &rarr; /get?x=1&copy=2").encode()))
+    assert report.findings[0].evidence[0].text == "KeyError: 'a' → /get?x=1&copy=2"
+
+
+def test_a_folder_that_is_too_deep_or_too_wide_is_refused(tmp_path, monkeypatch):
+    write(
+        tmp_path, {"deep/" + "d/" * 101 + "job.log": STEPS, **{f"wide/{n}/job.log": STEPS for n in range(6)}}
+    )
+    with pytest.raises(UsageError, match="nested more than 100 deep"):
+        explain(tmp_path / "deep")
+    assert explain(tmp_path / "deep/d").status == "ok"
+    monkeypatch.setattr(sources, "MAX_FOLDER_ENTRIES", 11)
+    with pytest.raises(UsageError, match="more than 11 files and folders"):
+        explain(tmp_path / "wide")
 
 
 def nested(depth):

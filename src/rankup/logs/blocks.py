@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-import re
+import json
 from collections.abc import Iterator
 
 from rankup.logs.sources import LimitError, Source
@@ -11,39 +11,30 @@ from rankup.logs.sources import LimitError, Source
 BLOCK = 1 << 20
 MAX_LINE = 16 << 20
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Bell, backspace, tab, line ends and escape are what terminals leave in text.
-_CONTROLS = bytes(set(range(32)) - set(b"\a\b\t\n\v\f\r\x1b"))
+# Bell, backspace, tab, line ends and escape are what terminals leave in text, and file systems leave zeros.
+_CONTROLS = bytes(set(range(32)) - set(b"\0\a\b\t\n\v\f\r\x1b"))
 
 
-def _wide_encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) * 0.35 and min(even, odd) < len(head) * 0.05:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return ""
+def _encoding(head: bytes) -> str:
+    """UTF-8, -16 or -32, by the rule for JSON: a byte-order mark, or the zeros of the first character."""
+    return "utf-8" if head.startswith(bytes(4)) else json.detect_encoding(head)
 
 
 def is_text(head: bytes) -> bool:
-    """Whether a file that begins so is text. Runs of zeros do not count: network file systems leave them."""
-    if encoding := _wide_encoding(head):
-        head = head.decode(encoding, "replace").encode()
-    sample = re.sub(rb"\0{16,}", b"", head)
+    """Whether a file that begins so is text."""
+    encoding = _encoding(head)
+    sample = head.decode(encoding, "replace").encode().replace(b"\0", b"")
     controls = len(sample) - len(sample.translate(None, _CONTROLS))
-    return controls <= 1 + len(sample) * 0.03 and not head.startswith((b"\x7fELF", b"%PDF", b"\x89PNG"))
+    # Almost any bytes are valid UTF-16, but in a log most characters have a zero.
+    is_plausible = encoding[-3:] not in ("-le", "-be") or head.count(0) >= len(head) / 4
+    is_known_binary = head.startswith((b"\x7fELF", b"%PDF", b"\x89PNG"))
+    return controls <= 1 + len(sample) * 0.03 and is_plausible and not is_known_binary
 
 
 def blocks(source: Source) -> Iterator[bytes]:
     """Blocks of about `BLOCK` bytes that end where a line does. A progress bar's return ends one too."""
-    encoding = _wide_encoding(source.head)
-    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+    encoding = _encoding(source.head)
+    decoder = None if encoding.startswith("utf-8") else codecs.getincrementaldecoder(encoding)("replace")
     pieces: list[bytes] = []
     size = unbroken = 0
     while data := source.read(BLOCK):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ _ESCAPES = re.compile(
 _INVISIBLE = re.compile("[\0\b\ufeff\u200b\xad]+")
 _QUOTE = re.compile(r"(?: {0,3}>(?: |$|(?=>)))+")
 _CRI = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+) std(?:out|err) ([FP]) ?")
-_ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "&#39;": "'", "&#x27;": "'", "&amp;": "&"}
+_ENTITY = re.compile(r"&#?\w{1,8};")  # not the "&copy=1" of a URL, which html.unescape would also take
 _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "text", "data")
 
 
@@ -24,8 +25,7 @@ def numbered_lines(first: int, data: bytes) -> list[Numbered]:
     text = _INVISIBLE.sub("", data.decode(errors="replace"))
     text = _ESCAPES.sub("", text).replace("\xa0", " ").replace("&nbsp;", " ")
     if "&gt;" in text or "&quot;" in text or "&#" in text:
-        for entity, character in _ENTITIES.items():
-            text = text.replace(entity, character)
+        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     if "\n" not in text.rstrip("\n"):  # classic Mac line ends
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     lines: Iterable[Numbered] = enumerate(text.split("\n"), first)

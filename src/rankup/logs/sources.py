@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import itertools
 import os
 import re
 import stat
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, cast
@@ -18,6 +19,8 @@ FREE_EXPANSION = 256 << 20
 MAX_RATIO = 500
 MAX_DEPTH = 4
 MAX_MEMBERS = 100_000
+MAX_FOLDER_DEPTH = 100
+MAX_FOLDER_ENTRIES = 500_000
 HEAD = 8192
 
 # What lies beside logs in a project's folder. Source code and notes are full of error texts.
@@ -26,7 +29,6 @@ _NOT_LOGS = re.compile(
     r"|pth?|ckpt|bin|safetensors|distcp|np[yz]|parquet|arrow|png|jpg|pdf)$",
     re.IGNORECASE,
 )
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz", b"BZh": "bzip2"}
 
 Input = str | os.PathLike[str] | IO[bytes]
 
@@ -107,6 +109,7 @@ class Inputs:
         self._given = inputs
         self._progress = progress
         self._done = 0
+        self._entries = 0
         self._total: int | None = 0
         self._listed: dict[object, tuple[Input, bool]] = {}
         for each in inputs:
@@ -147,13 +150,36 @@ class Inputs:
         if not stat.S_ISDIR(status.st_mode):
             self._list_file(path, status, named=True)
             return
-        for folder, folders, names in os.walk(path, onerror=self._skip_folder):
-            folders[:] = sorted(name for name in folders if _may_be_log(name))
-            for name in sorted(filter(_may_be_log, names), key=_reading_order):
-                with contextlib.suppress(OSError):  # a dangling link
-                    status = os.stat(file := os.path.join(folder, name))
-                    if stat.S_ISREG(status.st_mode):
-                        self._list_file(file, status, named=False)
+        for file in self._files_in(path):
+            with contextlib.suppress(OSError):  # a dangling link
+                if stat.S_ISREG((status := os.stat(file)).st_mode):
+                    self._list_file(file, status, named=False)
+
+    def _files_in(self, top: str) -> list[str]:
+        files: list[str] = []
+        folders = [(top, 0)]
+        while folders:
+            folder, depth = folders.pop()
+            if depth > MAX_FOLDER_DEPTH:
+                raise LimitError(
+                    f"{top} has folders nested more than {MAX_FOLDER_DEPTH} deep; name the logs' own"
+                )
+            try:
+                with os.scandir(folder) as listing:
+                    entries = list(itertools.islice(listing, MAX_FOLDER_ENTRIES + 1))
+            except OSError as error:
+                self.skipped[folder] = _reason(error)
+                continue
+            self._entries += len(entries)
+            if self._entries > MAX_FOLDER_ENTRIES:
+                raise LimitError(
+                    f"{top} holds more than {MAX_FOLDER_ENTRIES:,} files and folders; name the logs' own"
+                )
+            entries = [each for each in entries if _may_be_log(each.name)]
+            inner = {each.path for each in entries if each.is_dir(follow_symlinks=False)}
+            files += sorted((each.path for each in entries if each.path not in inner), key=_reading_order)
+            folders += [(path, depth + 1) for path in sorted(inner, reverse=True)]
+        return files
 
     def _list_file(self, path: str, status: os.stat_result, *, named: bool) -> None:
         identity = (status.st_dev, status.st_ino) if status.st_ino else path
@@ -161,9 +187,6 @@ class Inputs:
             self._listed[identity] = (path, named)
             known = self._total is not None and stat.S_ISREG(status.st_mode)
             self._total = (self._total or 0) + status.st_size if known else None
-
-    def _skip_folder(self, error: OSError) -> None:
-        self.skipped[str(error.filename)] = _reason(error)
 
     def _open(self, name: str, stream: IO[bytes]) -> Iterator[Source]:
         meter = _Meter(name)
@@ -183,9 +206,8 @@ class Inputs:
     def _unpack(self, source: Source, meter: _Meter, depth: int) -> Iterator[Source]:
         if depth > MAX_DEPTH:
             raise LimitError(f"{meter.name} has archives nested more than {MAX_DEPTH} deep")
-        kind = next((kind for magic, kind in _COMPRESSIONS.items() if source.head.startswith(magic)), "")
-        if kind:
-            inner = Source(source.name, meter.expanding(_decompressor(kind, source)))
+        if decompress := _decompressor(source):
+            inner = Source(source.name, meter.expanding(decompress))
             yield from self._unpack(inner, meter, depth + 1)
         elif source.head.startswith((b"PK\3\4", b"PK\5\6")):
             yield from self._unpack_members(source, _zip_members(source, meter), meter, depth)
@@ -208,24 +230,42 @@ class Inputs:
             archive.damage = _reason(error)
 
 
-def _decompressor(kind: str, source: Source) -> Callable[[int], bytes]:
-    """`read1` hands over what it has before it meets any damage, where `read` would drop it."""
-    stream: Any = source
-    if kind == "gzip":
-        import gzip
+class _Peekable(io.RawIOBase):
+    """A source as a file that has no name, so that only its content says how it is compressed."""
 
-        return gzip.GzipFile(fileobj=stream, mode="rb").read1
-    if kind == "xz":
-        import lzma
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
-        return lzma.LZMAFile(stream).read1
-    if kind == "bzip2":
-        import bz2
+    def readable(self) -> bool:
+        return True
 
-        return bz2.BZ2File(stream).read1
-    import zstandard
+    def peek(self, size: int) -> bytes:
+        return self._source.head[:size]
 
-    return zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True).read1
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _decompressor(source: Source) -> Callable[[int], bytes] | None:
+    """What reads `source` uncompressed, if it is compressed."""
+    if source.head.isascii():
+        return None  # and the import, which takes as long as a small log, is spared
+    import xopen
+
+    packed: Any = _Peekable(source)
+    stream: Any = xopen.xopen(packed, "rb", threads=0)
+    done = 0
+
+    def read(size: int) -> bytes:
+        # A read that meets the cut of an archive loses what it had, so each is small beside what was read.
+        nonlocal done
+        data: bytes = stream.read1(min(size, max(16, done >> 10)))
+        done += len(data)
+        return data
+
+    return None if stream is packed else read
 
 
 def _zip_members(source: Source, meter: _Meter) -> Iterator[Source]:
@@ -275,6 +315,6 @@ def _reading_order(name: str) -> tuple[bool, int, str]:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, (EOFError, zlib.error)):
+    if isinstance(error, EOFError):
         return "the compressed data is incomplete"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

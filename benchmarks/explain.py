@@ -3,6 +3,7 @@
     python -m benchmarks.explain [--megabytes 1000] [--only NAME] [--runs 3]
 
 Each log is of a 1,024-rank job with one fault in the middle, and is written to a temporary folder.
+The `ranks` logs are of 10,000 and 100,000 ranks that start NCCL and then time out, all but one.
 """
 
 import argparse
@@ -25,17 +26,17 @@ def nccl(rank, text):
     return f"gpu{rank // 8:03}:{4000 + rank}:{9000 + rank} [{rank % 8}] {text}\n"
 
 
-def start_up(rank):
-    following = (rank + 1) % RANKS
+def start_up(rank, size=RANKS, channels=16):
+    following = (rank + 1) % size
     via = "via P2P/CUMEM" if following % 8 else "[send] via NET/IB/0/GDRDMA"
-    comm = f"comm 0x55{rank:06x} rank {rank} nranks {RANKS} cudaDev {rank % 8} busId 1b000"
+    comm = f"comm 0x55{rank:06x} rank {rank} nranks {size} cudaDev {rank % 8} busId 1b000"
     said = [
-        f"Bootstrap : Using eth0:10.0.0.{rank // 8 + 1}<0>",
+        f"Bootstrap : Using eth0:10.0.{rank // 2000}.{rank // 8 % 250 + 1}<0>",
         "NET/Plugin: No plugin found (libnccl-net.so)",
         "Using network IB",
         f"{comm} - Init START",
         f"Trees [0] -1/-1/-1->{rank}->{rank - 1}",
-        *(f"Channel {channel:02}/0 : {rank}[0] -> {following}[1] {via}" for channel in range(16)),
+        *(f"Channel {channel:02}/0 : {rank}[0] -> {following}[1] {via}" for channel in range(channels)),
         "Connected all rings",
         f"{comm} - Init COMPLETE",
     ]
@@ -58,6 +59,12 @@ def noisy(rank, dice):
     return start_up(rank) if roll < 0.03 else training(rank, dice)
 
 
+def warnings(rank, dice):
+    event = dice.choice(("GID table change", "client reregistration"))
+    line = nccl(rank, f"transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : {event}")
+    return line if dice.random() < 0.9 else training(rank, dice)
+
+
 def errors(rank, dice):
     peer = f"[10.0.0.{dice.randrange(128)}]:{dice.randrange(65536)}"
     return f"[rank{rank}]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer {peer}\n"
@@ -68,7 +75,7 @@ def varied(rank, dice):
     return f"[rank{rank}]: KeyError: '{''.join(dice.choices('ghijklmnopqrstuvwxyz', k=60))}'\n"
 
 
-LOGS = {"training": training, "noisy": noisy, "errors": errors, "varied": varied}
+LOGS = {"training": training, "noisy": noisy, "warnings": warnings, "errors": errors, "varied": varied}
 FAULT = nccl(517, "transport/p2p.cc:204 NCCL WARN Cuda failure 'uncorrectable ECC error encountered'")
 
 
@@ -94,27 +101,45 @@ def measure(command, path):
     return time.perf_counter() - began, usage.ru_maxrss / 1024, output
 
 
-def compare(name, path, megabytes, runs):
-    write_log(path, LOGS[name], megabytes * 10**6)
+def timed_out(rank):
+    return (
+        f"[rank{rank}]:[E301 10:00:00.1 ProcessGroupNCCL.cpp:616] [Rank {rank}] Watchdog caught collective "
+        "operation timeout: WorkNCCL(SeqNum=812, OpType=ALLREDUCE, NumelIn=64, NumelOut=64, "
+        "Timeout(ms)=600000) ran for 600031 milliseconds before timing out.\n"
+    )
+
+
+def write_hang(path, ranks, silent):
+    with path.open("w") as log:
+        log.writelines(start_up(rank, ranks, channels=2) for rank in range(ranks))
+        log.writelines(timed_out(rank) for rank in range(ranks) if rank != silent)
+
+
+def compare(name, path, runs, rank_at_fault, cause=None):
     grep, _, _ = min(measure(GREP, path) for _ in range(runs))
     seconds, memory, output = min(measure(EXPLAIN, path) for _ in range(runs))
-    found = [(finding["cause"], finding["ranks"]) for finding in json.loads(output)["findings"]]
-    assert ("gpu-fault", [517]) in found, found
-    print(f"{name:9}{megabytes:6} MB {grep:7.2f} s {seconds:7.2f} s {seconds / grep:6.1f}x {memory:6.0f} MB")
+    found = [each["ranks"] for each in json.loads(output)["findings"] if cause in (None, each["cause"])]
+    assert [rank_at_fault] in found, found
+    megabytes = path.stat().st_size // 10**6
+    print(f"{name:14}{megabytes:6} MB {grep:7.2f} s {seconds:7.2f} s {seconds / grep:6.1f}x {memory:6.0f} MB")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--only", choices=[*LOGS, "small"])
-    parser.add_argument("--runs", type=int, default=3, help="the quickest counts")
+    parser.add_argument("--only", choices=[*LOGS, "ranks", "small"])
+    parser.add_argument("--runs", type=int, default=3, help="the quickest counts; the slow logs run once")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job.log")
-        print(f"{'log':9}{'size':>9} {'grep':>9} {'rankup':>9} {'ratio':>7} {'memory':>9}")
+        print(f"{'log':14}{'size':>9} {'grep':>9} {'rankup':>9} {'ratio':>7} {'memory':>9}")
         for name in LOGS:
             for megabytes in (args.megabytes // 10, args.megabytes) if args.only in (None, name) else ():
-                compare(name, path, megabytes, args.runs)
+                write_log(path, LOGS[name], megabytes * 10**6)
+                compare(name, path, 1 if name == "varied" else args.runs, 517, "gpu-fault")
+        for ranks in (10_000, 100_000) if args.only in (None, "ranks") else ():
+            write_hang(path, ranks, silent=7777)
+            compare(f"{ranks:,} ranks", path, 1, 7777)
         if args.only in (None, "small"):
             path.write_text("".join(map(start_up, range(8))) + FAULT)
             median = statistics.median(measure(EXPLAIN, path)[0] for _ in range(9))

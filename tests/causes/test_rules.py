@@ -11,6 +11,7 @@ from rankup.diagnosis import explain_text
 from rankup.diagnosis.quotes import Quoter
 from rankup.diagnosis.sightings import Spotter
 from rankup.logs.reader import Reader
+from rankup.logs.skim import Wanted
 from rankup.logs.sources import Source
 
 RULES = {f"{cause.id}/{rule.name}": (cause.id, rule) for cause in causes.every() for rule in cause.rules}
@@ -20,7 +21,7 @@ EVERY_RULE = {name: rule for name, (_, rule) in RULES.items()} | {rule.name: rul
 def rules_met(text):
     quoter = Quoter()
     spotter = Spotter(quoter)
-    for line in Reader([], []).read(Source("job.log", io.BytesIO(text.encode()).read)):
+    for line in Reader(Wanted()).read(Source("job.log", io.BytesIO(text.encode()).read)):
         quoter.advance(line)
         spotter.observe(line)
     return [sighting.rule for sighting in spotter.sightings()]

@@ -79,7 +79,7 @@ def _left_behind(job: Job, last: Quote) -> Conclusion | None:
     """Some ranks finished NCCL's set-up and others did not. An excerpt looks the same, so ask for much."""
     stages = {each.rank: each.stage for each in job.processes.values() if each.rank is not None}
     behind = {rank for rank, stage in stages.items() if stage < Stage.READY}
-    if job.partial or not behind or len(stages) < job.size or len(behind) * 3 > len(stages):
+    if job.start_up_partial or not behind or len(stages) < job.size or len(behind) * 3 > len(stages):
         return None
     summary = f"The log ends, without an error, before {name_numbers('rank', behind)} finished NCCL's set-up."
     hosts = {job.rank_hosts.get(rank, "") for rank in behind} - {""}
@@ -91,7 +91,7 @@ def _left_behind(job: Job, last: Quote) -> Conclusion | None:
 def _never_came(job: Job, last: Quote) -> Conclusion | None:
     """Most ranks wait to meet a few that never began. The log must be of all hosts to show that."""
     came = {each.rank for each in job.processes.values() if each.stage == Stage.MEETING_PEERS}
-    if job.partial or any(each.stage > Stage.MEETING_PEERS for each in job.processes.values()):
+    if job.start_up_partial or any(each.stage > Stage.MEETING_PEERS for each in job.processes.values()):
         return None
     if not 0 < (job.size - len(came)) * 3 <= job.size:
         return None

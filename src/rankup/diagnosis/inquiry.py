@@ -9,7 +9,7 @@ import os
 from rankup.diagnosis import job, reporting
 from rankup.diagnosis.quotes import Quoter
 from rankup.diagnosis.recordings import Recordings
-from rankup.diagnosis.sightings import Spotter
+from rankup.diagnosis.sightings import Spotter, wanted
 from rankup.errors import UsageError
 from rankup.logs import dumps
 from rankup.logs.blocks import is_text
@@ -28,7 +28,7 @@ class Inquiry:
         self._quoter = Quoter()
         self._job = job.Job(self._quoter)
         self._spotter = Spotter(self._quoter)
-        self._reader = Reader(self._spotter.alarms, [*self._spotter.harmless, *job.PHRASES])
+        self._reader = Reader(wanted(job.ROLL, job.DETAILS))
 
     def read_log(self, source: Source) -> bool:
         """Whether it held any text."""
@@ -42,7 +42,8 @@ class Inquiry:
 
     def report(self) -> Report:
         """The verdict on all that was read."""
-        self._job.partial |= not self._reader.dropped.isdisjoint(job.ROLL_PHRASES)
+        self._job.start_up_partial |= not self._reader.dropped.isdisjoint(job.START_UP_PHRASES)
+        self._job.partial |= not self._reader.dropped.isdisjoint(job.TIMEOUT_PHRASES)
         return reporting.build(self._job, self._spotter.sightings())
 
 

@@ -16,15 +16,15 @@ from rankup.diagnosis.watchdog import Watchdog
 from rankup.logs.kinds import is_launch
 from rankup.logs.lines import Kind, Line
 
-# What to look for in a log that is too large to read whole. Without all of the first, absence proves nothing.
-ROLL_PHRASES = ("Init COMPLETE", "Init START", "Bootstrap : Using", "Bootstrap: Using")
-PHRASES = (
-    *ROLL_PHRASES,
-    *("NCCL version", "RCCL version", "Using network", "NET/Socket : Using", "cudaDriverVersion"),
-    *("INFO Channel 00", "INFO Ring 00", "INFO Trees [0]", "set by environment to", "last enqueued"),
-    "(local_rank: ",
+# What to look for in a log that is too large to read whole. Without every such line, absence proves nothing.
+START_UP_PHRASES = ("Init COMPLETE", "Init START")
+TIMEOUT_PHRASES = ("WorkNCCL(", "last enqueued", "] Operation timed out after ")
+ROLL = (*START_UP_PHRASES, *TIMEOUT_PHRASES, "INFO Channel 00", "INFO Ring 00", "INFO Trees [0]")
+DETAILS = (
+    *("Bootstrap : Using", "Bootstrap: Using", "Using network", "NET/Socket : Using", "cudaDriverVersion"),
+    *("NCCL version", "RCCL version", "set by environment to", "(local_rank: ", " nNodes ", "export NCCL_"),
 )
-_MOST = 32768  # processes, links and the like; no log can make the job grow beyond it
+_MOST = 1 << 18  # processes, links and the like; no log can make the job grow beyond it
 
 
 class Stage(enum.IntEnum):
@@ -92,7 +92,8 @@ class Job:
         self.watchdog = Watchdog(quoter)
         self.numerics = Numerics(quoter)
         self.recognised = False  # as the log of a job at all
-        self.partial = False  # some processes were left out
+        self.partial = False  # some processes, or some of the watchdog's lines, were left out
+        self.start_up_partial = False  # some processes, or some lines about their start-up, were
         self.processes: dict[tuple[str, int], Process] = {}
         self.rank_hosts: dict[int, str] = {}  # every rank that was heard from
         self.speakers: Counter[str] = Counter()  # what stood before lines as a host, and how often
@@ -236,7 +237,7 @@ class Job:
     def _process(self, host: str, pid: int) -> Process | None:
         if (host, pid) not in self.processes:
             if len(self.processes) >= _MOST:
-                self.partial = True
+                self.partial = self.start_up_partial = True
                 return None
             self.processes[host, pid] = Process(host)
             self.launch.observe_host(host)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rankup import causes
@@ -17,9 +18,10 @@ from rankup.diagnosis.traces import Traces
 from rankup.logs.kinds import Classifier, is_talk
 from rankup.logs.lines import Kind, Line
 from rankup.logs.phrases import Phrases
+from rankup.logs.skim import Wanted
 from rankup.report import HEALTHY
 
-_EXCEPTION_PHRASES = ("Error", "Exception")
+_EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"[a-z]Warning: ")
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
@@ -75,6 +77,21 @@ def _index() -> tuple[Phrases, list[list[tuple[str, Rule]]]]:
     return Phrases(users), list(users.values())
 
 
+def wanted(roll: Sequence[str], details: Sequence[str]) -> Wanted:
+    """What to read of a large log: the rules' phrases, besides those given."""
+    phrases, users = _index()
+    failures, warnings, harmless = [], [], []
+    for phrase, rules in zip(phrases.texts, users, strict=True):
+        alarming = [rule for cause, rule in rules if cause != HEALTHY]
+        if not alarming:
+            harmless.append(phrase)
+        elif all(rule.survived_by and rule.weight <= Weight.SYMPTOM for rule in alarming):
+            warnings.append(phrase)
+        else:
+            failures.append(phrase)
+    return Wanted(failures, _EXCEPTION_CLASSES, warnings, roll, [*harmless, *details])
+
+
 class Spotter:
     """Applies the rules to each line."""
 
@@ -92,11 +109,6 @@ class Spotter:
         self._in_doubt: dict[object, Sighting] = {}  # which the job may yet survive
         self._exception_kinds: set[str] = set()
         self._in_later_failures = False
-        self.harmless = [phrase for rule in HARMLESS for phrase in rule.phrases]
-        self.alarms = [
-            *(phrase for cause in causes.every() for rule in cause.rules for phrase in rule.phrases),
-            *_EXCEPTION_PHRASES,
-        ]
 
     def sightings(self) -> list[Sighting]:
         """In the order of their first lines."""
@@ -116,7 +128,7 @@ class Spotter:
             return False
         traceback = self._tracebacks.observe(line)
         raised = traceback if traceback and traceback.kind else None
-        if traceback and not raised and is_talk(line.text):
+        if traceback and not raised and (is_talk(line.text) or _is_quoted_code(line, traceback)):
             return False
         if raised and raised.text and not (raised.caught or raised.survivable):
             self._has_died = True
@@ -209,6 +221,12 @@ class Spotter:
             self._in_doubt[key] = sighting
         elif weight > Weight.HARMLESS:
             self._in_doubt.clear()  # output that comes after a fatal error had only been buffered
+
+
+def _is_quoted_code(line: Line, traceback: Traceback) -> bool:
+    """The source under a frame. A `raise` is evidence, since the exception itself may have been cut off."""
+    is_under_frame = traceback.since_frame == 1 and line.message.startswith("    ")
+    return is_under_frame and not line.body.startswith(("raise ", "assert "))
 
 
 def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight, Milestone | None]:

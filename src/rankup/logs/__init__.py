@@ -8,6 +8,7 @@
     lines      launchers' prefixes taken off, leaving who spoke and what was said
     reader     the steps above, in that order
 
+`kinds` tells a program's output from source listings, shell commands and talk.
 `phrases` finds fixed phrases for `skim` and for the rules. `dumps` and `flight` read Flight Recorder
 dumps. Every step streams, so memory does not grow with the log.
 """

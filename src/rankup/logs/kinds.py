@@ -14,7 +14,10 @@ _PERSONAL = re.compile(
 )
 _MACHINE = re.compile(r"Error:|WARN|ERROR|NCCL INFO|\.[ch](?:c|pp):\d|^\s*\[|Hello (?:from|[Ww]orld)")
 
-_PROMPT = r"(?:\([\w./-]+\) ?)*(?:\[?[\w.-]+@[\w.-]+[: ][^$#%]{0,200}[$#%]|(?:ba)?sh-[\d.]+[$#]|[$❯]|\++) "
+_PROMPT = (
+    r"(?:\([\w./-]+\) ?){0,3}"
+    r"(?:\[?[\w.-]{1,64}@[\w.-]{2,64}[: ][^$#%]{0,200}(?:[$#]| %)|(?:ba)?sh-[\d.]+[$#]|[$❯]|\++) "
+)
 _LAUNCHER = (
     r"(?:\S*/)?(?:torchrun|accelerate launch|deepspeed|mpirun|mpiexec|horovodrun|srun|sbatch|python[\d.]*"
     r"|rankup run|docker run|bash|sh) +(?:-|\S+\.(?:py|sh|sbatch)\b)"
@@ -32,7 +35,7 @@ _STATEMENT = re.compile(
 # These are code where code surrounds them.
 _EXPRESSION = re.compile(
     r"(?:raise|assert|return|yield|del|global|pass|break|continue)\b|#|[rfb]?[\"']|[)\]}]"
-    r"|[\w.\[\]\"', ]{1,80}(?:: [\w\[\]., |]{1,40})? [-+*/|]?= |[A-Za-z_][\w.]*\(|\w+=\S.*,$"
+    r"|[\w.\[\]\"', ]{1,80}(?:: [\w\[\]., |]{1,40})? [-+*/|]?= |[A-Za-z_][\w.]*\((?!\): )|\w+=\S.*,$"
 )
 _LONGEST_DOCSTRING = 100
 
@@ -52,11 +55,13 @@ class Classifier:
 
     def __init__(self) -> None:
         self._listing: object = None  # who is printing source
+        self._warned = False
         self._docstring = 0  # the lines that an open one may still take
 
     def kind(self, line: Line) -> Kind:
         """What the next line is."""
         body = line.body
+        after_warning, self._warned = self._warned or body.startswith("warnings."), "Warning: " in body
         if line.pid is not None or "Traceback (most recent" in body:
             self._listing, self._docstring = None, 0
             return Kind.OUTPUT
@@ -64,7 +69,8 @@ class Classifier:
             return Kind.SOURCE
         self._listing, self._docstring = None, 0
         if _STATEMENT.match(body) and not line.run_on:
-            self._listing = line.speaker
+            # Python quotes a single line under each warning.
+            self._listing = None if after_warning else line.speaker
             return Kind.SOURCE
         if _COMMAND.match(body):
             return Kind.COMMAND

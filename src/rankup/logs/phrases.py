@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 _LOWER = bytes(range(256)).lower()
@@ -29,9 +29,10 @@ def squeeze(text: str) -> str:
 
 
 class Phrases:
-    """A set of phrases, each known by its index in `texts`."""
+    """A set of phrases, each known by its index in `texts`. In a block, those in `exact` need their case."""
 
-    def __init__(self, texts: Iterable[str]) -> None:
+    def __init__(self, texts: Iterable[str], exact: Collection[str] = ()) -> None:
+        self._exact = exact
         self.texts = tuple(dict.fromkeys(texts))
         self._squeezed = [squeeze(text) for text in self.texts]
         # Searching str is several times quicker than searching bytes.
@@ -87,7 +88,7 @@ class Phrases:
             database.compile(
                 expressions=[text.encode() for text in self.texts],
                 ids=list(range(len(self.texts))),
-                flags=hyperscan.HS_FLAG_CASELESS,
+                flags=[0 if text in self._exact else hyperscan.HS_FLAG_CASELESS for text in self.texts],
                 literal=True,
             )
         except hyperscan.error:  # a processor that it does not support

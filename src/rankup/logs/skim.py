@@ -1,14 +1,14 @@
 """Picks the lines of a large log that are worth reading.
 
-*Alarms* are the phrases of failures, and a new shape of line that holds one is read. *Details* describe
-the job, and are read once for each process. What is left out is a repetition, or one of thousands of
-lines with the same phrase.
+What is left out is a repetition, or one of thousands of lines with the same phrase. A phrase that only ever
+repeats is dropped, and `dropped` says so: from then on, that a line was not read does not mean it is absent.
 """
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rankup.logs.phrases import Phrases, shape
@@ -19,15 +19,36 @@ _BEFORE, _AFTER = 80, 8
 _LONGEST_NEIGHBOUR = 16 << 10
 # A phrase that has come in this many shapes says little, and from then on is read once in a block.
 _SHAPES_PER_PHRASE = 3000
-# Later ones come alone, so that every rank is heard.
+# Later ones come alone, so that the ranks are heard.
 _PER_SHAPE = 2048
+_PER_WARNING = 64
 _ALONE_IN_ALL = 200_000
-_FLOOD = 10_000  # repetitions, after which a detail is no longer looked for
+_FLOOD = 2000  # repetitions, after which a warning or a detail is no longer looked for
+_FLOOD_PER_SPEAKER = 4
 _CROWDED = 3000  # phrases in a block, above which comparing shapes is quicker than finding them
 _MOST_REMEMBERED = 200_000
+_MOST_ON_THE_ROLL = 2_000_000  # in one log
 _EDGE = 12  # lines read at the beginning and the end of every log
+_LAST_STEPS = 200  # and at the end of one that is longer than a block
+_RANK_OR_GROUP = re.compile(rb"(?:[Rr]ank[ =]?|PG (?:ID )?|name=)(\w+)|^ ?(\d+): ")
 
 Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The phrases that make a line worth reading."""
+
+    failures: Sequence[str] = ()  # in every new shape of line, to the end
+    classes: Sequence[str] = ()  # the same, but only in this case, as in "Error"
+    warnings: Sequence[str] = ()  # the same, until they flood the log
+    roll: Sequence[str] = ()  # once for each process, however many there are
+    details: Sequence[str] = ()  # once for each host
+
+    @property
+    def phrases(self) -> list[str]:
+        """All of them."""
+        return [*self.failures, *self.classes, *self.warnings, *self.roll, *self.details]
 
 
 @dataclass(frozen=True)
@@ -41,33 +62,44 @@ class _Picks:
 class Skimmer:
     """One serves all the logs of a job."""
 
-    def __init__(self, alarms: Iterable[str], details: Iterable[str]) -> None:
-        self._alarms = frozenset(alarms)
-        self._phrases = Phrases([*sorted(self._alarms), *details])
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+        self._failures = frozenset([*wanted.failures, *wanted.classes])
+        self._alarms = self._failures.union(wanted.warnings)
+        self._roll = frozenset(wanted.roll)
+        self._phrases = Phrases(wanted.phrases, exact=wanted.classes)
         self._seen: dict[int, int] = {}
+        self._on_the_roll: set[int] = set()
+        self._speakers: Counter[str] = Counter()  # by phrase of the roll
         self._repeats: Counter[str] = Counter()
         self._novelties: Counter[str] = Counter()
         self._alone = 0
         self._spent_shapes: set[bytes] = set()  # of crowded blocks that had nothing new
         self._owed = 0  # lines to be picked at the start of the next block
-        self.dropped: set[str] = set()  # the details that were not followed to the end
+        self.dropped: set[str] = set()  # the phrases that were not followed to the end
 
     def skim(self, blocks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         """Runs of neighbouring lines, in order, each with the number of its first line."""
         number = 1
         rest = b""
         self._owed = _EDGE
+        self._on_the_roll.clear()  # a rank's number within a group recurs in other ranks' logs
+        last_lines = 0
         for picks in self._picked(blocks):
-            if picks.looks_back and rest:
+            if picks.looks_back and (rest := rest[_back(rest, len(rest), _BEFORE, 0) :]):
                 yield number - rest.count(b"\n"), rest
+                rest = b""
             counted = 0
             for start, end in picks.spans:
                 number += picks.block.count(b"\n", counted, start)
                 counted = start
                 yield number, picks.block[start:end]
             number += _count_lines(picks.block, counted)
-            rest = picks.block[picks.rest :]
-        if rest := rest[_back(rest, len(rest), _EDGE, 0) :]:
+            # The last block may be short, so the lines before it stay at hand.
+            rest = picks.block[picks.rest :] if picks.rest else rest + picks.block
+            rest = rest if picks.rest else rest[_back(rest, len(rest), _LAST_STEPS, 0) :]
+            last_lines = _LAST_STEPS if last_lines else _EDGE
+        if rest := rest[_back(rest, len(rest), last_lines, 0) :]:
             yield number - rest.count(b"\n"), rest
 
     def _picked(self, blocks: Iterable[bytes]) -> Iterator[_Picks]:
@@ -89,57 +121,79 @@ class Skimmer:
         looks_back = False
         if not self._is_spent(flat):
             found = self._phrases.in_block(flat)
-            new, looks_back = self._choose(flat, found)
+            new, looks_back, calls_the_roll = self._choose(flat, found)
             spans += new
-            self._note_crowding(flat, len(found), bool(new))
+            self._note_crowding(flat, len(found), bool(new) or calls_the_roll)
         spans = _merged(spans)
-        return _Picks(block, spans, looks_back, _back(flat, len(flat), _BEFORE, spans[-1][1] if spans else 0))
+        rest = _back(flat, len(flat), _LAST_STEPS, spans[-1][1] if spans else 0)
+        return _Picks(block, spans, looks_back, rest)
 
-    def _choose(self, flat: bytes, found: list[tuple[int, int]]) -> tuple[list[Span], bool]:
+    def _choose(self, flat: bytes, found: list[tuple[int, int]]) -> tuple[list[Span], bool, bool]:
+        """The lines; whether they reach into the previous block; and whether the roll was called."""
         spans: list[Span] = []
-        looks_back = False
+        looks_back = calls_the_roll = False
         start = end = line_shape = floor = 0
         seen, texts = self._seen, self._phrases.texts
-        worn = {
-            texts.index(each): 0 for each, count in self._novelties.items() if count >= _SHAPES_PER_PHRASE
-        }
+        worn = {each: 0 for each, count in self._novelties.items() if count >= _SHAPES_PER_PHRASE}
         for offset, index in found:
-            if index in worn:
-                worn[index] += 1
-                if worn[index] > 1:
+            phrase = texts[index]
+            if phrase in worn:
+                worn[phrase] += 1
+                if worn[phrase] > 1:
                     continue
             if offset >= end:
                 start = flat.rfind(b"\n", 0, offset) + 1
                 end = flat.find(b"\n", offset) + 1 or len(flat)
                 line_shape = hash(shape(flat[start:end]))
-            phrase = texts[index]
+            if phrase in self._roll:
+                calls_the_roll = True
+                if self._is_new_on_the_roll(phrase, line_shape, flat[start : min(end, start + 300)]):
+                    spans.append((start, end))
+                continue
             is_alarm = phrase in self._alarms
-            process = b"" if is_alarm else _process(flat[start : min(end, start + 200)])
-            key = hash((line_shape, phrase, process))
+            host = b"" if is_alarm else _process(flat[start : min(end, start + 200)]).partition(b":")[0]
+            key = hash((line_shape, phrase, host))
             times = seen[key] = seen.get(key, 0) + 1
+            most = _PER_SHAPE if phrase in self._failures else 1 if host else _PER_WARNING
             if is_alarm and times <= _WITH_CONTEXT:
                 self._novelties[phrase] += 1
                 if self._novelties[phrase] == _SHAPES_PER_PHRASE:
-                    worn[index] = 0
+                    worn[phrase] = 0
                 if end > floor:
                     spans.append((_back(flat, start, _BEFORE, floor), _forward(flat, end, _AFTER)))
                     looks_back |= spans[-1][0] == 0
                     self._owed, floor = _AFTER if spans[-1][1] == len(flat) else 0, end
-            elif times <= (1 if process else _PER_SHAPE) and self._alone < _ALONE_IN_ALL:
+            elif times <= most and self._alone < _ALONE_IN_ALL:
                 self._alone += 1
+                self._speakers[phrase] += 8 if host else 0  # each of a host's GPUs will say it too
                 spans.append((start, end))
-            elif not is_alarm:
+            elif phrase not in self._failures:
                 self._repeats[phrase] += 1
         if len(seen) > _MOST_REMEMBERED:
             seen.clear()
         self._drop_floods()
-        return spans, looks_back
+        return spans, looks_back, calls_the_roll
+
+    def _is_new_on_the_roll(self, phrase: str, line_shape: int, line: bytes) -> bool:
+        key = hash((line_shape, phrase, _process(line) or tuple(_RANK_OR_GROUP.findall(line))))
+        is_new = key not in self._on_the_roll
+        self._on_the_roll.add(key)
+        (self._speakers if is_new else self._repeats)[phrase] += 1
+        return is_new
 
     def _drop_floods(self) -> None:
-        most = _FLOOD if self._alone < _ALONE_IN_ALL else 0
-        if floods := {phrase for phrase, count in self._repeats.items() if count > most} - self.dropped:
-            self.dropped |= floods
-            self._phrases = Phrases(text for text in self._phrases.texts if text not in floods)
+        def floods(phrase: str, share: float = 1) -> bool:
+            return self._repeats[phrase] > share * max(_FLOOD, _FLOOD_PER_SPEAKER * self._speakers[phrase])
+
+        candidates = self._repeats.keys() - self.dropped
+        # Dropping compiles the search anew, so those that are about to flood go too.
+        going = {each for each in candidates if floods(each, 0.5)} if any(map(floods, candidates)) else set()
+        if len(self._on_the_roll) > _MOST_ON_THE_ROLL:
+            going |= self._roll - self.dropped
+        if going:
+            self.dropped |= going
+            kept = (text for text in self._phrases.texts if text not in going)
+            self._phrases = Phrases(kept, exact=self._wanted.classes)
 
     def _is_spent(self, flat: bytes) -> bool:
         # Exit codes and signals differ only in their digits, which a shape does not have.
@@ -161,11 +215,9 @@ def _process(line: bytes) -> bytes:
 
 
 def _count_lines(block: bytes, start: int) -> int:
-    if len(block) - start < 1 << 18:
-        return block.count(b"\n", start)
-    import numpy  # several times quicker than bytes.count, which would take as long as the search
-
-    return int(numpy.count_nonzero(numpy.frombuffer(block, numpy.uint8)[start:] == ord("\n")))
+    # Three times quicker than bytes.count, which would take as long as the search.
+    rest = block[start:]
+    return len(rest) - len(rest.replace(b"\n", b""))
 
 
 def _back(text: bytes, offset: int, lines: int, floor: int) -> int:

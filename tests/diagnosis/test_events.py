@@ -73,6 +73,26 @@ def test_a_hang_and_its_retry_in_one_paste(between, newline):
     ]
 
 
+@pytest.mark.parametrize("step", ["loss = 2.31", "Acc@1 76.1% loss 2.31", "'loss': 2.31"])
+def test_output_that_looks_like_code_is_still_output(step):
+    quoted = "model.py:7: FutureWarning: autocast is deprecated\n  with autocast():\n"
+    assert causes_in(start_up(), quoted, step) == []
+
+
+def test_a_logger_may_begin_a_traceback_and_the_job_may_catch_it_often():
+    logged = "".join(
+        f"(Actor pid=7) {line}\n"
+        for line in f"12:00:01,5 ERROR rewards: {raised('KeyError: 1')}".splitlines()
+    )
+    assert causes_in(logged, MANY_STEPS, logged) == []
+    assert causes_in(logged, MANY_STEPS, logged, timed_out(0, 9)) == ["collective-timeout"]
+
+
+def test_the_code_under_a_frame_is_no_error():
+    text = raised("IndexError: 0").replace("step(batch)", 'if "CUDA out of memory" in error.args[0]:')
+    assert causes_in(text) == ["user-exception"]
+
+
 def test_a_command_is_no_error():
     assert causes_in(STEPS, "$ dmesg | grep 'Out of memory: Killed'\n+ echo Segmentation fault\n") == []
 

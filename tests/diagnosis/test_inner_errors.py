@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.diagnosis.samples import OOM, STEPS, SYSTEM_ERROR, explained, nccl, raised, timed_out, warning
+from tests.diagnosis.samples import (
+    OOM,
+    STEPS,
+    SYSTEM_ERROR,
+    explained,
+    nccl,
+    raised,
+    start_up,
+    timed_out,
+    warning,
+)
 
 CHAINED = "\nThe above exception was the direct cause of the following exception:\n\n"
 CHECKPOINT = raised("torch.distributed.checkpoint.api.CheckpointException: CheckpointException ranks:[2]", 7)
@@ -99,6 +109,12 @@ def test_a_kernel_that_failed_first_is_not_blamed_on_the_transport():
     assert explained(own, failure_in("transport/p2p.cc", ILLEGAL)).cause == "cuda-error"
 
 
+def test_a_bad_access_in_nccl_tests_is_the_transports():
+    failure = "gpu1: Test CUDA failure common.cu:297 'an illegal memory access was encountered'\n"
+    assert explained(start_up(), failure).cause == "p2p-unsupported"
+    assert explained(start_up(), raised(f"RuntimeError: {ILLEGAL}")).cause == "cuda-error"
+
+
 def test_a_checkpoint_names_the_rank_that_failed_and_not_the_one_that_prints():
     inner = raised("KeyError: 'optimizer'", 7).replace("last):", "last): (RANK 2)")
     (finding,) = explained(CHECKPOINT, inner).findings
@@ -119,6 +135,11 @@ def steps(form, numbers):
             "non-finite",
         ),
         (steps("iteration {}/ 90 | loss scale: 4096.0 | grad norm: inf |", range(12)), "healthy"),
+        (
+            steps("iteration {}/ 90 | loss scale: 1.0 | number of skipped iterations: 1 |", range(9)),
+            "non-finite",
+        ),
+        (raised("AssertionError: Rank 3: found NaN in local grad norm"), "non-finite"),
         (steps("step {} loss nan", range(30, 40)) + "step 40 loss 2.1\n", "healthy"),
         (steps("step 30 loss nan on GPU {}", range(8)), "healthy"),
         (steps("step {} loss 2.1 best_loss inf val_loss nan", range(9)), "healthy"),

@@ -67,6 +67,15 @@ def reconsider(root: Conclusion, job: Job) -> Conclusion:
             )
             facts = dataclasses.replace(root.facts, variant="cumem")
             return Conclusion("p2p-unsupported", "possible", summary, root.quotes, facts=facts)
+    elif root.cause == "cuda-error" and not job.progressed:
+        facts = facts_for(root, job)
+        if facts.shows("Test (?:CUDA|HIP|NCCL) failure") and (job.first_p2p or not job.links):
+            summary = (
+                "nccl-tests, which have no kernels of the job's own, failed in their first collective. A GPU "
+                "that cannot reach its peer's memory as the driver promised does that."
+            )
+            quotes = [*root.quotes[:1], *filter(None, [job.first_p2p])]
+            return Conclusion("p2p-unsupported", "likely" if job.first_p2p else "possible", summary, quotes)
     elif root.cause == "insufficient-evidence" and job.nccl_version:
         for fault in known_faults(root.cause, facts_for(root, job)):
             if fault.telling:

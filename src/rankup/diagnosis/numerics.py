@@ -15,6 +15,7 @@ _VALUE = re.compile(
 )
 _NOT_TRAINING = re.compile(r"(?:best|min|eval|val|valid|validation|test)[\w/ ]{0,8}$")
 _SCALER = re.compile(r"(?:loss.?scale|grad.?scale|scaler)\D{0,24}(\d+)")
+_SKIPPED = re.compile(r"loss scale: .*number of skipped iterations: [1-9]")
 _LOSS_REPORTS = 3
 _GRADIENT_REPORTS = 5
 # A loss scaler halves its scale after each overflow, and starts from 2**32 at most.
@@ -50,6 +51,8 @@ class Numerics:
         for value in _VALUE.finditer(text):
             if not _NOT_TRAINING.search(text, max(0, value.start() - 20), value.start()):
                 finite.setdefault(bool(value[1]), not value[2])
+        if _SKIPPED.search(text):
+            finite.setdefault(False, False)  # Megatron prints no norm where it skipped every step
         for is_loss, is_finite in finite.items():
             key = (line.speaker, is_loss)
             if is_finite:

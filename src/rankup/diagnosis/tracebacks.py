@@ -96,7 +96,7 @@ class Tracebacks:
             if current.since_frame > _LINES_IN_A_FRAME:
                 del self._open[line.speaker]
                 return None
-        current.lines.append(line.message[:400])
+        current.lines.append(line.message[: 1000 if current.kind else 400])
         if len(current.lines) > _MOST_LINES:  # the job's own frames come first, and the error's last
             current.lines[_MOST_LINES // 2 : _MOST_LINES // 2 + 2] = ["  ..."]
         return current

@@ -14,11 +14,15 @@ _WAITS = ("master-unreachable", "peer-unreachable", "ib-link-error", "rank-missi
 def failures(sightings: list[Sighting], job: Job) -> list[Sighting]:
     """The sightings that may have ended the job."""
     alarming = [each for each in sightings if each.weight > Weight.HARMLESS and not each.survived]
+    # An exception that the job has caught and survived before is not what ended it this time.
+    alarming = [
+        it for it in alarming if not (it.caught and it.ever_survived and it.cause == "user-exception")
+    ]
     if all(each.survived_by for each in alarming):
         alarming = [each for each in alarming if not _went_on(each, job)]
     if alarming and all(each.weight <= Weight.EXIT for each in alarming):
         # A program may catch an error, print it and exit, and only then flush its steps.
-        last = [each for each in sightings if each.caught and each.survived and each.traceback][-1:]
+        last = [each for each in sightings if each.caught and each.ever_survived and each.traceback][-1:]
         alarming = (
             [*last, *alarming] if any(each.rule.variant == "launcher" for each in alarming) else alarming
         )

@@ -34,6 +34,7 @@ _RULES = (
         phrases=(
             "unspecified launch failure",
             "CUDA_ERROR_LAUNCH_FAILED",
+            "HSA_STATUS_ERROR_EXCEPTION",
             "launch timed out and was terminated",
             "invalid configuration argument",
             "too many resources requested for launch",

@@ -28,6 +28,8 @@ _RULES = (
             "cudaMalloc failed",
             "No available memory for the cache blocks",
             "less than desired GPU memory utilization",
+            "[CUDA]: out of memory",
+            "tokens that can be stored in KV cache",
             "KV cache is needed, which is larger than",
             "try to increase --mem-fraction-static",
             "Error: The memory capacity is unbalanced",
@@ -152,7 +154,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
             cost="little",
         )
-    yield confirm("Look for other processes on the GPU.", command="nvidia-smi")
+    if not others:
+        yield confirm("Look for other processes on the GPU.", command="nvidia-smi")
 
 
 CAUSE = Cause(

@@ -154,6 +154,7 @@ _RULES = (
             "Background loop has errored",
             "Received sigquit from a child",
             "SIGQUIT received",
+            "scheduler is dead",
             "EngineCore failed to start",
             "ABORT!!! Out of all",
             "is killed by signal",

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -27,12 +27,24 @@ _RULES = (
             "more than the number of GPUs",
             "invalid device index",
             "is out of bounds for available",
+            "DP adjusted local rank",
+            "is less than total desired GPUs",
             "Device id must be less than GPU count",
             "'visible_device_list' listed an invalid",
         ),
         unless=r"p2p\.c[cu]|nvls\.cc|DeviceFunction|DevicePointer|is False",
         example="RuntimeError: CUDA error: invalid device ordinal",
         near_miss="RuntimeError: CUDA error: invalid device function",
+    ),
+    Rule(
+        "ray-has-no-room",
+        "Ray keeps waiting for the GPUs that the job asks for: the cluster does not have so many free.",
+        phrases=("Waiting for creating a placement group", "No available node types can fulfill resource"),
+        weight=Weight.HINT,
+        confidence="likely",
+        survived_by=Milestone.NETWORK,
+        example="INFO Waiting for creating a placement group of specs for 30 seconds. specs=[{'GPU': 1.0}]",
+        near_miss="INFO No current placement group found. Creating a new placement group.",
     ),
     Rule(
         "no-gpu",

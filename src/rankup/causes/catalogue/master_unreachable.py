@@ -28,6 +28,7 @@ _RULES = (
         phrases=(
             "client socket has failed to connect",
             "server socket on",
+            "UNAVAILABLE: failed to connect to all addresses",
             "Failed to connect to GCS",
             "Unable to connect to GCS",
         ),

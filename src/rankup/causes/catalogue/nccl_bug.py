@@ -11,7 +11,7 @@ _RULES = (
         "Before 2.27.3 that ends NCCL's set-up.",
         phrases=("INFO bootstrap.cc",),
         # Accepting a connection passes through four functions of socket.cc, and receiving through two.
-        during=r"Connection closed by remote peer.*\n(?:.*socket\.cc:\d+ -> 6.*\n){4}.*bootstrap\.cc.*$",
+        during=r"\A(?=.*closed by remote peer).*(?:\n(?=.*socket\.cc:).*){4}\n.*$",
         weight=Weight.SYMPTOM,
         confidence="likely",
         variant="stray-connection",

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -13,6 +13,18 @@ _RULES = (
         example="Exception: Current loss scale already at minimum - cannot decrease scale anymore.",
         near_miss="[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 65536, reducing to "
         "32768",
+    ),
+    Rule(
+        "overflow-at-minimum",
+        "The gradients overflow even at the smallest loss scale, so every step is skipped.",
+        phrases=("OVERFLOW!",),
+        pattern=r"loss scale: 1(?:\.0)?, reducing to 1\b",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        variant="fp16",
+        survived_by=Milestone.PROGRESS,
+        example="[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 1, reducing to 1",
+        near_miss="[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 2, reducing to 1",
     ),
     Rule(
         "check-failed",
@@ -32,11 +44,13 @@ _RULES = (
             "diverged with loss = NaN",
             "Loss is nan",
             "Loss is inf",
+            "loss is not finite",
             "NaN loss",
+            "non-finite loss",
             "NaN detected in",
         ),
         pattern=r"(?:Error|Exception): |stopping|aborting",
-        unless="skipping|^raise|^assert",
+        unless=r"skipping|^(?:raise|assert)\s",
         example="RuntimeError: Rank 3, node gpu1, device 3, iteration 812: Unexpected result nan (message="
         "'found NaN in local forward loss calculation')",
         near_miss="Loss or gradient norm is not finite; skipping step 812",

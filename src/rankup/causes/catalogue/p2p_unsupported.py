@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
+from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
@@ -75,6 +75,16 @@ _RULES = (
         near_miss="pc:12:40 [0] enqueue.cc:115 NCCL WARN Cuda failure 999 'unknown error'",
     ),
     Rule(
+        "custom-all-reduce",
+        "The inference engine's own all-reduce could not map its peers' memory.",
+        phrases=("custom_all_reduce.cuh:",),
+        pattern="Cuda error.{0,200}'(?:invalid argument|peer access|operation not|invalid resource)",
+        confidence="likely",
+        variant="serving",
+        example="Failed: Cuda error csrc/custom_all_reduce.cuh:364 'invalid argument'",
+        near_miss="Failed: Cuda error csrc/custom_all_reduce.cuh:336 'out of memory'",
+    ),
+    Rule(
         "geforce",
         "These GeForce cards have no P2P, and the job refuses to start until it is turned off.",
         phrases=("doesn't support faster communication", "P2P is disabled between NVLINK connected"),
@@ -89,6 +99,8 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "serving":
+        yield from without_custom_kernels(facts)
     has_cumem = facts.nccl_since(2, 19) and bool(facts.nccl_version or facts.variant == "cumem")
     if has_cumem and facts.variant != "geforce":
         yield without_cumem()

@@ -73,6 +73,27 @@ def test_a_verdict_fits_however_much_was_found(width, words):
     assert text.endswith("/runs/1\n")
 
 
+def frames(folder, names):
+    return "".join(f'  File "{folder}/{name}.py", line 7, in f\n    {name}()\n    ^^^\n' for name in names)
+
+
+@pytest.mark.parametrize("command", ["run", "explain"])
+def test_a_long_traceback_leaves_the_cause_and_the_fix_on_one_screen(command):
+    library = frames("/venv/lib/python3.11/site-packages/torch", [f"hook{n}" for n in range(30)])
+    traceback = (
+        f"Traceback (most recent call last):\n{frames('/work', ['train', 'loop'])}{library}"
+        f"{frames('/work', ['model'])}{library}RuntimeError: shapes differ\n" + "more\n" * 50 + "the end"
+    )
+    remedy = Remedy("Mend it.", kind="fix")
+    finding = Finding("user-exception", "certain", "It raised.", remedies=(remedy,), traceback=traceback)
+    lines = [line.strip() for line in format_report(Report(command, "failed", (finding,))).splitlines()]
+    assert len(lines) <= 24
+    assert [line for line in lines if line.endswith(("()", "frames"))] == [
+        *("train()", "loop()", "... 30 frames", "model()", "... 29 frames", "hook29()")
+    ]
+    assert {"RuntimeError: shapes differ", "the end", "Fix: Mend it."} <= set(lines)
+
+
 def test_the_rank_at_fault_is_shown_among_many_stacks():
     stacks = (*(Stack((n, n + 100), (f"other.py:{n}",)) for n in range(2, 50)), Stack((1,), ("data.py:18",)))
     stalled = Finding("rank-stalled", "certain", "", ranks=(1,))

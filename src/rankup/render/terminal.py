@@ -13,6 +13,7 @@ from typing import Any, TextIO
 from rankup.phrases import bandwidth, clip, count, inert, inert_lines, name_numbers, name_some
 from rankup.render import tables, wording
 from rankup.render.sheet import Sheet, Style, terminal_width, wants_colour, write
+from rankup.render.tracebacks import shorten
 from rankup.render.wording import RUN_FOLDER
 from rankup.report import Check, Evidence, Finding, Remedy, Report
 
@@ -73,9 +74,11 @@ def print_report(report: Report, stream: TextIO) -> None:
 
 
 def format_report(report: Report, *, width: int | None = None, colour: bool = False) -> str:
+    if report.command == "explain" and report.findings:
+        return _lay_out(report, _Detail(in_full=3, evidence=3, noise=3), width).text(colour)
     if report.command != "run":
         return _lay_out(report, _Detail(), width).text(colour)
-    traceback = len(inert_lines(report.findings[0].traceback)) if report.findings else 0
+    traceback = len(shorten(report.findings[0].traceback)) if report.findings else 0
     for detail in _less_and_less():
         sheet = _lay_out(report, detail, width)
         if len(sheet.lines) - traceback <= VERDICT_LINES:
@@ -131,7 +134,7 @@ def _extent(report: Report) -> str:
 def _finding(sheet: Sheet, finding: Finding, detail: _Detail, root_of: Report | None = None) -> None:
     """The root cause, alone, is shown with its traceback, or else with the stacks of its report."""
     sheet.prose(finding.summary, most=detail.summary_lines)
-    traceback = inert_lines(finding.traceback) if root_of else []
+    traceback = shorten(finding.traceback) if root_of else []
     if traceback:
         sheet.gap()
         for line in traceback:
@@ -141,7 +144,9 @@ def _finding(sheet: Sheet, finding: Finding, detail: _Detail, root_of: Report | 
     if evidence:
         sheet.gap()
     for each in evidence[: detail.evidence]:
-        sheet.line((_place(each), "dim"), clip(each.text.strip(), _LONGEST_QUOTE), indent=4)
+        repeats = finding.traceback.endswith(each.text.strip()[-_LONGEST_NOISE:]) and traceback
+        text = "the last line above" if repeats else clip(each.text.strip(), _LONGEST_QUOTE)
+        sheet.line((_place(each), "dim"), text, indent=4)
     if root_of and not traceback:
         _stacks(sheet, root_of, detail)
     remedies = _worth_showing(finding, detail)

@@ -1,0 +1,48 @@
+"""Each takes any bytes, and raises only if a parser breaks its promise."""
+
+import contextlib
+import io
+import json
+
+from rankup.diagnosis import explain
+from rankup.errors import UsageError
+from rankup.logs import dumps, lines, reflow, repair
+from rankup.logs.phrases import Phrases
+from rankup.render.terminal import format_report
+
+_PHRASES = Phrases(["Connection closed by peer", "out of memory"])
+
+
+def _letters(texts):
+    return "".join("".join(texts).split())
+
+
+def pickles(data):
+    with contextlib.suppress(UsageError):
+        assert isinstance(dumps.load(b"\x80\x02" + data), dict)
+
+
+def prefixes(data):
+    text = data.decode(errors="replace")
+    line = lines.parse("job.log", 1, text)
+    assert text.endswith(lines.without_prefixes(text))
+    assert line.rank is None or line.rank >= 0
+
+
+def unwrapping(data):
+    """Joining and splitting lines neither loses text nor adds any."""
+    numbered = repair.numbered_lines(1, data)
+    joined = [text for _, text in reflow.unwrap(numbered, _PHRASES)]
+    assert _letters(joined) == _letters(text for _, text in numbered)
+    for text in joined:
+        assert len(text) > reflow.LONGEST - 200 or _letters(reflow.split(text)) == _letters([text])
+
+
+def whole(data):
+    with contextlib.suppress(UsageError):
+        report = explain(io.BytesIO(data))
+        json.dumps(report.to_dict(), ensure_ascii=False).encode()
+        assert "\x1b" not in format_report(report)
+
+
+TARGETS = {target.__name__: target for target in (pickles, prefixes, unwrapping, whole)}

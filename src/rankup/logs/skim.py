@@ -17,6 +17,7 @@ from rankup.logs.phrases import Phrases, shape
 _WITH_CONTEXT = 2
 _BEFORE, _AFTER = 80, 8
 _LONGEST_NEIGHBOUR = 16 << 10
+_LOOK_BACK = 64 << 10
 # A phrase that has come in this many shapes says little, and from then on is read once in a block.
 _SHAPES_PER_PHRASE = 3000
 # Later ones come alone, so that the ranks are heard.
@@ -56,7 +57,6 @@ class _Picks:
     block: bytes
     spans: list[Span]
     looks_back: bool  # into the previous block
-    rest: int  # where the lines begin that the next block may look back to
 
 
 class Skimmer:
@@ -95,9 +95,7 @@ class Skimmer:
                 counted = start
                 yield number, picks.block[start:end]
             number += _count_lines(picks.block, counted)
-            # The last block may be short, so the lines before it stay at hand.
-            rest = picks.block[picks.rest :] if picks.rest else rest + picks.block
-            rest = rest if picks.rest else rest[_back(rest, len(rest), _LAST_STEPS, 0) :]
+            rest = _last_of(rest, picks)
             last_lines = _LAST_STEPS if last_lines else _EDGE
         if rest := rest[_back(rest, len(rest), last_lines, 0) :]:
             yield number - rest.count(b"\n"), rest
@@ -124,9 +122,7 @@ class Skimmer:
             new, looks_back, calls_the_roll = self._choose(flat, found)
             spans += new
             self._note_crowding(flat, len(found), bool(new) or calls_the_roll)
-        spans = _merged(spans)
-        rest = _back(flat, len(flat), _LAST_STEPS, spans[-1][1] if spans else 0)
-        return _Picks(block, spans, looks_back, rest)
+        return _Picks(block, _merged(spans), looks_back)
 
     def _choose(self, flat: bytes, found: list[tuple[int, int]]) -> tuple[list[Span], bool, bool]:
         """The lines; whether they reach into the previous block; and whether the roll was called."""
@@ -208,6 +204,15 @@ class Skimmer:
             self._spent_shapes.update(shape(flat).split(b"\n"))
 
 
+def _last_of(rest: bytes, picks: _Picks) -> bytes:
+    """The unread lines at the end, to look back to. A block may be short, so those before it can count."""
+    unread = picks.spans[-1][1] if picks.spans else 0
+    text = picks.block[max(unread, len(picks.block) - _LOOK_BACK) :]
+    if len(text) == len(picks.block):
+        text = (rest + text)[-_LOOK_BACK:]
+    return text[text.find(b"\n") + 1 :] if len(text) == _LOOK_BACK else text
+
+
 def _process(line: bytes) -> bytes:
     """The `host:pid` of one of NCCL's lines."""
     before, is_nccl, _ = line.partition(b"] NCCL")
@@ -215,9 +220,11 @@ def _process(line: bytes) -> bytes:
 
 
 def _count_lines(block: bytes, start: int) -> int:
-    # Three times quicker than bytes.count, which would take as long as the search.
-    rest = block[start:]
-    return len(rest) - len(rest.replace(b"\n", b""))
+    if len(block) - start < 1 << 18:
+        return block.count(b"\n", start)
+    import numpy  # several times quicker than bytes.count, which would take as long as the search
+
+    return int(numpy.count_nonzero(numpy.frombuffer(block, numpy.uint8)[start:] == ord("\n")))
 
 
 def _back(text: bytes, offset: int, lines: int, floor: int) -> int:

@@ -6,7 +6,7 @@ import pytest
 
 from rankup.diagnosis import explain
 from rankup.logs import blocks, reader, skim
-from tests.diagnosis.samples import OOM, STEPS, comm, raised, timed_out, warning
+from tests.diagnosis.samples import OOM, STEPS, comm, raised, start_up, timed_out, warning
 
 
 @pytest.fixture(autouse=True)
@@ -29,8 +29,8 @@ def test_one_silent_rank_among_thousands_is_named():
 
 
 def test_it_is_named_in_a_job_with_many_communicators():
-    start_up = "".join(comm(rank, 64, "Init COMPLETE") for rank in range(64)) * 100
-    assert explained(start_up, STEPS, timeouts(64, silent=40)).findings[0].ranks == (40,)
+    started = "".join(comm(rank, 64, "Init COMPLETE") for rank in range(64)) * 100
+    assert explained(started, STEPS, timeouts(64, silent=40)).findings[0].ranks == (40,)
 
 
 def test_a_flood_of_warnings_hides_no_failure():
@@ -47,6 +47,11 @@ def test_a_loss_is_non_finite_only_if_it_is_in_all_the_last_lines(length):
 
     assert explained(steps(lambda step: "nan" if step > 2000 else 2.5)).cause == "non-finite"
     assert explained(steps(lambda step: 2.5 if 20 < step < length - 2 else "nan")).status == "ok"
+
+
+def test_no_hang_is_read_into_lines_that_were_skipped():
+    assert explained(start_up(), "loading\n" * 50, STEPS, "writing\n" * 20_000).status == "ok"
+    assert explained("loading\n" * 20_000, start_up()).cause == "p2p-hang"
 
 
 def test_a_caught_error_in_a_long_run_is_survived():

@@ -36,7 +36,11 @@ def setup():
 MANY_STEPS = "".join(f"step {number} loss 2.{number}\n" for number in range(1, 6))
 UNCAUGHT = raised(OOM).replace("in main", "in <module>")
 PORT_TAKEN = raised("RuntimeError: The server socket has failed to bind to [::]:29500 (errno: 98).")
-TALK = "It never gets done, even after 2 hours.\nSame here on 4 cards.\nTried step 3 of the guide, no luck.\n"
+TALK = (
+    "It never gets done, even after 2 hours.\nSame here on 4 cards.\nTried step 3 of the guide, no luck.\n"
+    "The load of all 4 GPUs is at 100% and the fans are ok.\n- Platform: Linux-5.4\n- PyTorch version: "
+    "2.0.1\n"
+)
 SHELL = (
     "export NCCL_IB_GID_INDEX=3\n(ml) me@gpu1:~/run2$ nvidia-smi -L\nCUDA_VISIBLE_DEVICES=0,1 accelerate "
     "launch --num_processes 2 train.py\n"

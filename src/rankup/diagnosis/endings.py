@@ -45,9 +45,24 @@ _SMALL_WORDS = re.compile(
     r"\b(?:it|this|that|but|then|when|if|so|also|still|same|again|here|there|you|we|they|just|after|works?"
     r"|should|would|never|nothing|doesn't|didn't|only|even|fine)\b"
 )
+_COMMON_WORDS = re.compile(
+    rf"{_SMALL_WORDS.pattern}|\b(?:the|an?|is|are|was|and|or|to|of|with|for|on|in|at|me)\b"
+)
+_DESCRIBES_A_MACHINE = re.compile(
+    r"^(?:[-*] |(?:system info|platform|os|environment|hardware)\b)|\bversion\W{1,4}\d"
+)
 _STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?/ ?\d")
 _NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[^\d]*$|^[#+]|\|$|before|\bhang|stuck")
 _MOST_KINDS = 10
+
+
+def _is_sentence(body: str) -> bool:
+    """Programs are terser, or give figures."""
+    return (
+        body[:1].isupper()
+        and len(_COMMON_WORDS.findall(body.lower())) >= 3
+        and not re.search(r"\d\.\d|[|]", body)
+    )
 
 
 def step_of(body: str) -> str:
@@ -80,6 +95,10 @@ class Ending:
     def relaunch(self) -> None:
         """A job was started."""
         self.relaunched = self.in_nccl
+
+    def skip(self) -> None:
+        """Lines were not read. They may have shown progress, so the log does not end where it stood."""
+        self.last_step = self.benchmark = None
 
     def begin_benchmark(self, quote: Quote) -> None:
         """nccl-tests printed their heading."""
@@ -116,6 +135,8 @@ class Ending:
             return Milestone.NETWORK
         elif _JOINING.search(text):
             self.start_up(quote(), in_nccl=False)
+        elif _is_sentence(body) or _DESCRIBES_A_MACHINE.search(text):
+            return None
         elif _BUSY.search(text) and not _PREPARING.search(text):
             self.progress = True
             # A word such as "done" may as well be about the clean-up after a failure.

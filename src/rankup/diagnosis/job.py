@@ -139,6 +139,7 @@ class Job:
         self.has_info = self.has_info or "NCCL INFO" in body
         if line.after_gap:
             self.numerics.skip(line.source)
+            ending.skip()
         if line.kind is Kind.COMMAND:
             self.launch.observe(line)
             if is_launch(body):

@@ -1,4 +1,4 @@
-"""What the first release stored opens whole. Never regenerate `run-directory`: add one for each new format."""
+"""What the first release stored opens whole. Never regenerate the directory: add one for each format."""
 
 import json
 import shutil

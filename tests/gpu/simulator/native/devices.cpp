@@ -44,7 +44,8 @@ cudaError_t launch(const void* kernel, void** arguments, cudaStream_t stream) {
   if (strstr(name, "ncclKernel")) {
     sim::enqueue(stream, sim::nccl_kernel(sim::current_gpu(), arguments));
   } else if (strstr(name, "spin_kernel")) {  // torch.cuda._sleep
-    sim::enqueue(stream, [cycles = *static_cast<long*>(arguments[0])] { usleep(cycles / CYCLES_PER_MICROSECOND); });
+    sim::enqueue(stream,
+                 [cycles = *static_cast<long*>(arguments[0])] { usleep(cycles / CYCLES_PER_MICROSECOND); });
   } else {
     // To do nothing would let a test pass on values that were never computed.
     fprintf(stderr, "the simulated GPU cannot run the kernel %s\n", name);
@@ -124,7 +125,9 @@ cudaError_t properties_in_cuda_11(char* record, int) {
 
 // Every optional feature is absent.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
-  *value = which == cudaDevAttrComputeCapabilityMajor ? MAJOR : which == cudaDevAttrComputeCapabilityMinor ? MINOR : 0;
+  *value = which == cudaDevAttrComputeCapabilityMajor   ? MAJOR
+           : which == cudaDevAttrComputeCapabilityMinor ? MINOR
+                                                        : 0;
   return cudaSuccess;
 }
 
@@ -155,16 +158,26 @@ cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); 
 
 const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
-    case cudaSuccess: return "no error";
-    case cudaErrorInvalidValue: return "invalid argument";
-    case cudaErrorMemoryAllocation: return "out of memory";
-    case cudaErrorInitializationError: return "initialization error";
-    case cudaErrorNoDevice: return "no CUDA-capable device is detected";
-    case cudaErrorInvalidDevice: return "invalid device ordinal";
-    case cudaErrorNotReady: return "device not ready";
-    case cudaErrorTooManyPeers: return "peer mapping resources exhausted";
-    case cudaErrorNotSupported: return "operation not supported";
-    default: return "unrecognized error code";
+    case cudaSuccess:
+      return "no error";
+    case cudaErrorInvalidValue:
+      return "invalid argument";
+    case cudaErrorMemoryAllocation:
+      return "out of memory";
+    case cudaErrorInitializationError:
+      return "initialization error";
+    case cudaErrorNoDevice:
+      return "no CUDA-capable device is detected";
+    case cudaErrorInvalidDevice:
+      return "invalid device ordinal";
+    case cudaErrorNotReady:
+      return "device not ready";
+    case cudaErrorTooManyPeers:
+      return "peer mapping resources exhausted";
+    case cudaErrorNotSupported:
+      return "operation not supported";
+    default:
+      return "unrecognized error code";
   }
 }
 
@@ -179,7 +192,9 @@ void __cudaRegisterFunction(void**, const void* kernel, char*, const char* name)
   kernel_names()[kernel] = name;
 }
 
-unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) { return launch_stream = stream, 0; }
+unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {
+  return launch_stream = stream, 0;
+}
 
 cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, size_t*, cudaStream_t* stream) {
   return *stream = launch_stream, cudaSuccess;
@@ -187,7 +202,8 @@ cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, size_t*, cudaStream_t* stre
 
 cudaError_t __cudaGetKernel(const void** handle, const void* kernel) { return *handle = kernel, cudaSuccess; }
 
-cudaError_t __cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t,
+                               cudaStream_t stream) {
   return launch(kernel, arguments, stream);
 }
 

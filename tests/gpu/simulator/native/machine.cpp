@@ -60,7 +60,8 @@ Machine* read() {
     }
   }
   int file = open((directory + std::string("/states")).c_str(), O_RDWR);
-  machine->states = static_cast<State*>(mmap(nullptr, machine->gpus.size(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  machine->states =
+      static_cast<State*>(mmap(nullptr, machine->gpus.size(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   close(file);
   return machine;
 }

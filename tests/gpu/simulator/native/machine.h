@@ -12,14 +12,18 @@ namespace sim {
 struct Gpu {
   std::string bus_id, uuid;
   int pci_switch;
-  bool hidden;        // from this container
+  bool hidden;  // from this container
   bool drives_display;
 };
 
 // What a link does to P2P writes.
 enum class Writes { arrive, vanish, get_corrupted };
 
-enum class State : char { running, stopped, stopping };  // the last: once its next NCCL kernel has sent its part
+enum class State : char {
+  running,
+  stopped,
+  stopping
+};  // the last: once its next NCCL kernel has sent its part
 
 struct Machine {
   std::vector<Gpu> gpus;

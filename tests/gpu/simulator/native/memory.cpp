@@ -91,7 +91,8 @@ bool is_pageable(const void* address) { return !region_at(address); }
 
 bool sim::corrupts_writes_to(const void* address) {
   auto region = region_at(address);
-  return region && region->mapped_by && machine().writes[*region->mapped_by][region->gpu] == Writes::get_corrupted;
+  return region && region->mapped_by &&
+         machine().writes[*region->mapped_by][region->gpu] == Writes::get_corrupted;
 }
 
 extern "C" {
@@ -102,7 +103,8 @@ cudaError_t cudaMalloc(void** address, size_t size) {
   Region region{(size / PAGE + 1) * PAGE, sim::current_gpu(), allocated};
   size_t free, total;
   cudaMemGetInfo(&free, &total);
-  if (size > free || ftruncate(device_file(), allocated += region.size)) return sim::fail(cudaErrorMemoryAllocation);
+  if (size > free || ftruncate(device_file(), allocated += region.size))
+    return sim::fail(cudaErrorMemoryAllocation);
   return map(address, region, MAP_SHARED, device_file());
 }
 
@@ -133,20 +135,26 @@ cudaError_t cudaHostUnregister(void* address) {
   return cudaSuccess;
 }
 
-cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned) { return *on_device = on_host, cudaSuccess; }
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned) {
+  return *on_device = on_host, cudaSuccess;
+}
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
   auto region = region_at(address);
   bool on_device = region && region->gpu != PINNED;
-  attributes->type = on_device ? cudaMemoryTypeDevice : region ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
-  attributes->device = on_device ? machine().find(machine().in_cuda, machine().gpus[region->gpu].bus_id.c_str()) : 0;
+  attributes->type = on_device ? cudaMemoryTypeDevice
+                     : region  ? cudaMemoryTypeHost
+                               : cudaMemoryTypeUnregistered;
+  attributes->device =
+      on_device ? machine().find(machine().in_cuda, machine().gpus[region->gpu].bus_id.c_str()) : 0;
   attributes->devicePointer = region ? const_cast<void*>(address) : nullptr;
   attributes->hostPointer = on_device ? nullptr : const_cast<void*>(address);
   return cudaSuccess;
 }
 
 // As in CUDA, pageable memory has been read or written by the time that the call returns.
-cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind, cudaStream_t stream) {
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind,
+                            cudaStream_t stream) {
   if (cudaStreamQuery(stream) == cudaSuccess) {
     memmove(target, source, size);
   } else if (is_pageable(source)) {
@@ -163,7 +171,8 @@ cudaError_t cudaMemcpy(void* target, const void* source, size_t size, cudaMemcpy
   return cudaStreamSynchronize(nullptr);
 }
 
-cudaError_t cudaMemcpyPeerAsync(void* target, int, const void* source, int, size_t size, cudaStream_t stream) {
+cudaError_t cudaMemcpyPeerAsync(void* target, int, const void* source, int, size_t size,
+                                cudaStream_t stream) {
   return cudaMemcpyAsync(target, source, size, cudaMemcpyDefault, stream);
 }
 
@@ -172,7 +181,9 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t s
   return cudaSuccess;
 }
 
-cudaError_t cudaMemset(void* target, int value, size_t size) { return cudaMemsetAsync(target, value, size, nullptr); }
+cudaError_t cudaMemset(void* target, int value, size_t size) {
+  return cudaMemsetAsync(target, value, size, nullptr);
+}
 
 // A broken link does not show here. That is what makes it a hang and not an error.
 cudaError_t cudaDeviceCanAccessPeer(int* can, int one, int other) { return *can = one != other, cudaSuccess; }

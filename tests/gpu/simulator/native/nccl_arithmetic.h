@@ -23,16 +23,26 @@ struct BFloat16 {
 template <class Action>
 void with_type(Type type, Action action) {
   switch (type) {
-    case INT8: return action(int8_t());
-    case UINT8: return action(uint8_t());
-    case INT32: return action(int32_t());
-    case UINT32: return action(uint32_t());
-    case INT64: return action(int64_t());
-    case UINT64: return action(uint64_t());
-    case FLOAT16: return action(_Float16());
-    case FLOAT32: return action(float());
-    case FLOAT64: return action(double());
-    default: return action(BFloat16());
+    case INT8:
+      return action(int8_t());
+    case UINT8:
+      return action(uint8_t());
+    case INT32:
+      return action(int32_t());
+    case UINT32:
+      return action(uint32_t());
+    case INT64:
+      return action(int64_t());
+    case UINT64:
+      return action(uint64_t());
+    case FLOAT16:
+      return action(_Float16());
+    case FLOAT32:
+      return action(float());
+    case FLOAT64:
+      return action(double());
+    default:
+      return action(BFloat16());
   }
 }
 
@@ -65,7 +75,8 @@ struct Arithmetic {
 
   // For the whole sum.
   void finish(char* data, size_t bytes) const {
-    if (op == SUM_THEN_DIVIDE) update(data, bytes, [&]<class T>(T value, size_t) { return value / T(share.scalar); });
+    if (op == SUM_THEN_DIVIDE)
+      update(data, bytes, [&]<class T>(T value, size_t) { return value / T(share.scalar); });
   }
 
  private:
@@ -73,7 +84,8 @@ struct Arithmetic {
   void update(char* data, size_t bytes, Function function) const {
     with_type(type, [&]<class T>(T) {
       T* values = reinterpret_cast<T*>(data);
-      for (size_t index = 0; index < bytes / sizeof(T); index++) values[index] = function(values[index], index);
+      for (size_t index = 0; index < bytes / sizeof(T); index++)
+        values[index] = function(values[index], index);
     });
   }
 };

@@ -41,13 +41,16 @@ struct Framing {
   int slices = 1, steps = 1;
 
   size_t step_bytes(const Block& block) const { return block.communicator.buffer_bytes[protocol] / STEPS; }
-  size_t slice_bytes(const Block& block) const { return step_bytes(block) * steps / (protocol == LL ? 2 : 1); }
+  size_t slice_bytes(const Block& block) const {
+    return step_bytes(block) * steps / (protocol == LL ? 2 : 1);
+  }
   size_t chunk_bytes(const Block& block) const { return slice_bytes(block) * slices; }
 };
 
 class Fifo {
  public:
-  Fifo(const Block& block, Connection& connection, Framing framing) : block(block), connection(connection), framing(framing) {
+  Fifo(const Block& block, Connection& connection, Framing framing)
+      : block(block), connection(connection), framing(framing) {
     uint64_t whole = framing.slices * framing.steps;
     connection.step = (connection.step + whole - 1) / whole * whole;
   }
@@ -58,7 +61,8 @@ class Fifo {
       Bytes slice(data + offset, data + offset + size);
       if (corrupts_writes_to(slot()))
         for (size_t last = PACKET - 1; last < size; last += PACKET) slice[last] ^= 1;
-      if (connection.sizes) connection.sizes[connection.step % STEPS] = framing.protocol == LL ? lines(size) * 16 : size;
+      if (connection.sizes)
+        connection.sizes[connection.step % STEPS] = framing.protocol == LL ? lines(size) * 16 : size;
       if (framing.protocol == LL) return write_lines(slice);
       memcpy(slot(), slice.data(), size);
       std::atomic_thread_fence(std::memory_order_release);
@@ -101,7 +105,8 @@ class Fifo {
   char* slot() const {
     size_t index = connection.step % STEPS;
     bool shared = connection.offsets && framing.protocol == SIMPLE;
-    return connection.buffer[framing.protocol] + (shared ? connection.offsets[index] : index * framing.step_bytes(block));
+    return connection.buffer[framing.protocol] +
+           (shared ? connection.offsets[index] : index * framing.step_bytes(block));
   }
 
   // In the low-latency protocol, every 4 bytes of data are followed by the number of their step,

@@ -30,14 +30,20 @@ std::jthread spawn(Body body) {
 class CollectiveShare {
  public:
   CollectiveShare(const Block& block, const Share& share, Arithmetic arithmetic)
-      : block(block), channel(block.channel), share(share), arithmetic(arithmetic), ranks(block.communicator.size) {}
+      : block(block),
+        channel(block.channel),
+        share(share),
+        arithmetic(arithmetic),
+        ranks(block.communicator.size) {}
 
   void run(Collective collective, Algorithm algorithm, Protocol protocol) {
-    if (protocol == LL128 || algorithm > RING) throw std::runtime_error("the simulated GPU lacks LL128 and CollNet");
+    if (protocol == LL128 || algorithm > RING)
+      throw std::runtime_error("the simulated GPU lacks LL128 and CollNet");
     Framing framing{protocol};
     if (algorithm == TREE) return all_reduce_on_tree(framing);
     if (protocol == SIMPLE && collective != BROADCAST && collective != REDUCE) framing = {SIMPLE, 2, 2};
-    Fifo in(block, channel.peers[channel.previous].from[0], framing), out(block, channel.peers[channel.next].to[0], framing);
+    Fifo in(block, channel.peers[channel.previous].from[0], framing),
+        out(block, channel.peers[channel.next].to[0], framing);
     for (auto& spans : cut(framing.chunk_bytes(block), collective == ALL_REDUCE ? ranks : 1)) {
       if (collective == ALL_REDUCE) all_reduce(in, out, spans);
       if (collective == ALL_GATHER) all_gather(in, out, spans[0]);
@@ -73,7 +79,9 @@ class CollectiveShare {
   }
 
   // Where `rank` has that span in a buffer with a part for each rank.
-  Span of_rank(int rank, Span span) const { return {rank * share.count * arithmetic.width() + span.offset, span.bytes}; }
+  Span of_rank(int rank, Span span) const {
+    return {rank * share.count * arithmetic.width() + span.offset, span.bytes};
+  }
 
   Bytes load(Span span) const {
     Bytes data(share.input + span.offset, share.input + span.offset + span.bytes);
@@ -131,16 +139,20 @@ class CollectiveShare {
   }
 
   void broadcast(Fifo& in, Fifo& out, Span span) const {
-    if (is_root(channel.ring[0])) store(load(span), span);
-    else in.receive(share.output + span.offset, span.bytes);
+    if (is_root(channel.ring[0]))
+      store(load(span), span);
+    else
+      in.receive(share.output + span.offset, span.bytes);
     if (!is_root(channel.next)) out.send(share.output + span.offset, span.bytes);
   }
 
   void reduce(Fifo& in, Fifo& out, Span span) const {
     Bytes data = load(span);
     if (!is_root(channel.previous)) add(data, in);
-    if (is_root(channel.ring[0])) store(data, span);
-    else out.send(data.data(), data.size());
+    if (is_root(channel.ring[0]))
+      store(data, span);
+    else
+      out.send(data.data(), data.size());
   }
 
   void all_reduce_on_tree(Framing framing) const {
@@ -148,15 +160,18 @@ class CollectiveShare {
     for (int child : channel.children)
       if (child >= 0) children.push_back(&channel.peers[child]);
     Peer* parent = channel.parent < 0 ? nullptr : &channel.peers[channel.parent];
-    auto rounds = cut(framing.protocol == LL ? framing.chunk_bytes(block) : share.tree_chunk * arithmetic.width(), 1);
+    auto rounds =
+        cut(framing.protocol == LL ? framing.chunk_bytes(block) : share.tree_chunk * arithmetic.width(), 1);
     for (auto& spans : rounds) {
       Bytes data = load(spans[0]);
       for (Peer* child : children) {
         Fifo in(block, child->from[0], framing);
         add(data, in);
       }
-      if (parent) Fifo(block, parent->to[0], framing).send(data.data(), data.size());
-      else store(data, spans[0]);
+      if (parent)
+        Fifo(block, parent->to[0], framing).send(data.data(), data.size());
+      else
+        store(data, spans[0]);
     }
     for (auto& spans : rounds) {
       char* sum = share.output + spans[0].offset;
@@ -175,8 +190,10 @@ void transfer(const Block& block, const Transfer& transfer) {
   size_t chunk = transfer.chunk_bytes / (transfer.protocol == LL ? 2 : 1), offset = 0;
   do {
     size_t bytes = std::min(chunk, transfer.bytes() - offset);
-    if (sends) fifo.send(transfer.address() + offset, bytes);
-    else fifo.receive(transfer.address() + offset, bytes);
+    if (sends)
+      fifo.send(transfer.address() + offset, bytes);
+    else
+      fifo.receive(transfer.address() + offset, bytes);
     offset += bytes;
   } while (offset < transfer.bytes());
 }
@@ -188,7 +205,8 @@ void run_transfers(const Block& block, const Work& work) {
     if (each.kind == Transfer::NONE || each.peer < 0) continue;
     if (each.peer != block.communicator.rank) threads.push_back(spawn([&] { transfer(block, each); }));
     // A rank's send to itself follows the matching receive.
-    else if (each.kind == Transfer::SEND) memmove((&each)[-1].address(), each.address(), each.bytes());
+    else if (each.kind == Transfer::SEND)
+      memmove((&each)[-1].address(), each.address(), each.bytes());
   }
 }
 
@@ -212,8 +230,10 @@ void run_shares(const Block& block, const Work& work) {
 void run_block(const Block& block, const Work* works, int first) {
   for (Work work = works[first]; !*block.communicator.aborted; work = works[work.next]) {
     if (work.last && work.acknowledged) *block.channel.works_read = work.next;
-    if (work.function == 0) run_transfers(block, work);
-    else run_shares(block, work);
+    if (work.function == 0)
+      run_transfers(block, work);
+    else
+      run_shares(block, work);
     if (work.last) return;
   }
 }

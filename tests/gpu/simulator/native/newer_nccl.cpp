@@ -53,15 +53,18 @@ ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int size, ncclUniqueId i
   int before = sim::failed_nvml_lookups();
   TRY(real(communicator, size, id, rank));
   // 2.14.3 warns and goes on where 2.18.3 to 2.21.5 give up. It has still chosen which GPUs to look up.
-  return sim::machine().fatal_nvml_lookup && sim::failed_nvml_lookups() > before ? ncclSystemError : ncclSuccess;
+  return sim::machine().fatal_nvml_lookup && sim::failed_nvml_lookups() > before ? ncclSystemError
+                                                                                 : ncclSuccess;
 }
 
 // A configuration only tunes, or allows a call to return before it is done.
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniqueId id, int rank, ncclConfig_t*) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t*) {
   return ncclCommInitRank(communicator, size, id, rank);
 }
 
-ncclResult_t ncclCommInitRankScalable(ncclComm_t* communicator, int size, int rank, int, ncclUniqueId* ids, ncclConfig_t*) {
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* communicator, int size, int rank, int, ncclUniqueId* ids,
+                                      ncclConfig_t*) {
   return ncclCommInitRank(communicator, size, ids[0], rank);
 }
 
@@ -85,8 +88,8 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* co
   return ncclCommInitRank(communicator, members.size(), ids[members[0].rank], place);
 }
 
-ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t communicator,
-                          cudaStream_t stream) {
+ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type,
+                          ncclComm_t communicator, cudaStream_t stream) {
   TRY(ncclGroupStart());
   for (int peer = 0; peer < Place(communicator).size; peer++) {
     size_t offset = peer * count * width(type);
@@ -102,20 +105,26 @@ ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataT
   TRY(ncclGroupStart());
   ncclSend(input, count, type, root, communicator, stream);
   for (int peer = 0; place.rank == root && peer < place.size; peer++)
-    ncclRecv(static_cast<char*>(output) + peer * count * width(type), count, type, peer, communicator, stream);
+    ncclRecv(static_cast<char*>(output) + peer * count * width(type), count, type, peer, communicator,
+             stream);
   return ncclGroupEnd();
 }
 
 // Registering a buffer only saves a copy.
-ncclResult_t ncclCommRegister(const ncclComm_t, void* buffer, size_t, void** handle) { return *handle = buffer, ncclSuccess; }
+ncclResult_t ncclCommRegister(const ncclComm_t, void* buffer, size_t, void** handle) {
+  return *handle = buffer, ncclSuccess;
+}
 ncclResult_t ncclCommDeregister(const ncclComm_t, void*) { return ncclSuccess; }
-ncclResult_t ncclMemAlloc(void** address, size_t size) { return cudaMalloc(address, size) ? ncclUnhandledCudaError : ncclSuccess; }
+ncclResult_t ncclMemAlloc(void** address, size_t size) {
+  return cudaMalloc(address, size) ? ncclUnhandledCudaError : ncclSuccess;
+}
 ncclResult_t ncclMemFree(void* address) { return cudaFree(address) ? ncclUnhandledCudaError : ncclSuccess; }
 
 }  // extern "C"
 
-// Left undefined, these would reach the newer libnccl that torch also loads, with a communicator of the older.
-#define UNSUPPORTED(name) \
+// Left undefined, these would reach the newer libnccl that torch also loads, with a communicator of the
+// older.
+#define UNSUPPORTED(name)              \
   ncclResult_t no_##name() asm(#name); \
   ncclResult_t no_##name() { return unsupported(#name); }
 

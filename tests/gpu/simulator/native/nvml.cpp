@@ -10,7 +10,14 @@ using sim::machine;
 
 namespace {
 
-enum Result { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, MISMATCH = 18 };
+enum Result {
+  OK = 0,
+  INVALID_ARGUMENT = 2,
+  NOT_SUPPORTED = 3,
+  NOT_FOUND = 6,
+  INSUFFICIENT_SIZE = 7,
+  MISMATCH = 18
+};
 constexpr int ONE_SWITCH = 10, SEVERAL_SWITCHES = 20;  // nvmlGpuTopologyLevel_t
 constexpr int P2P_OVER_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5;
 constexpr unsigned LANES_PER_BRIDGE = 4;
@@ -31,7 +38,9 @@ std::atomic<int> failed_lookups;
 
 const sim::Gpu& gpu(long handle) { return machine().gpus[handle - 1]; }
 
-Result write(char* target, unsigned size, const std::string& text) { return snprintf(target, size, "%s", text.c_str()), OK; }
+Result write(char* target, unsigned size, const std::string& text) {
+  return snprintf(target, size, "%s", text.c_str()), OK;
+}
 
 Result describe(long handle, PciInfo* info) {
   *info = {};
@@ -62,12 +71,18 @@ Result nvmlShutdown() { return OK; }
 
 const char* nvmlErrorString(Result result) {
   switch (result) {
-    case OK: return "Success";
-    case INVALID_ARGUMENT: return "Invalid Argument";
-    case NOT_SUPPORTED: return "Not Supported";
-    case NOT_FOUND: return "Not Found";
-    case INSUFFICIENT_SIZE: return "Insufficient Size";
-    case MISMATCH: return "Driver/library version mismatch";
+    case OK:
+      return "Success";
+    case INVALID_ARGUMENT:
+      return "Invalid Argument";
+    case NOT_SUPPORTED:
+      return "Not Supported";
+    case NOT_FOUND:
+      return "Not Found";
+    case INSUFFICIENT_SIZE:
+      return "Insufficient Size";
+    case MISMATCH:
+      return "Driver/library version mismatch";
   }
   return "Unknown Error";
 }
@@ -81,7 +96,9 @@ Result nvmlDeviceGetHandleByIndex(unsigned index, long* handle) {
   return *handle = machine().in_nvml[index] + 1, OK;
 }
 
-Result nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) { return nvmlDeviceGetHandleByIndex(index, handle); }
+Result nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) {
+  return nvmlDeviceGetHandleByIndex(index, handle);
+}
 
 Result nvmlDeviceGetHandleByPciBusId(const char* bus_id, long* handle) {
   int index = machine().find(machine().in_nvml, bus_id);
@@ -90,14 +107,18 @@ Result nvmlDeviceGetHandleByPciBusId(const char* bus_id, long* handle) {
   return NOT_FOUND;
 }
 
-Result nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, long* handle) { return nvmlDeviceGetHandleByPciBusId(bus_id, handle); }
+Result nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, long* handle) {
+  return nvmlDeviceGetHandleByPciBusId(bus_id, handle);
+}
 
 Result nvmlDeviceGetIndex(long handle, unsigned* index) {
   return *index = machine().find(machine().in_nvml, gpu(handle).bus_id.c_str()), OK;
 }
 
 Result nvmlDeviceGetName(long, char* text, unsigned size) { return write(text, size, "Simulated A40"); }
-Result nvmlDeviceGetUUID(long handle, char* text, unsigned size) { return write(text, size, gpu(handle).uuid); }
+Result nvmlDeviceGetUUID(long handle, char* text, unsigned size) {
+  return write(text, size, gpu(handle).uuid);
+}
 Result nvmlDeviceGetPciInfo_v3(long handle, PciInfo* info) { return describe(handle, info); }
 Result nvmlDeviceGetMigMode(long, unsigned*, unsigned*) { return NOT_SUPPORTED; }
 

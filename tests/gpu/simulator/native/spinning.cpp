@@ -15,7 +15,8 @@ namespace {
 void nap_if_nccl(void* caller) {
   int saved = errno;
   dl_find_object object;
-  if (_dl_find_object(caller, &object) == 0 && strstr(object.dlfo_link_map->l_name, "/libnccl.so")) usleep(300);
+  if (_dl_find_object(caller, &object) == 0 && strstr(object.dlfo_link_map->l_name, "/libnccl.so"))
+    usleep(300);
   errno = saved;
 }
 

@@ -30,7 +30,8 @@ Tensor on_host(const Tensor& tensor) {
   if (!tensor.is_cuda()) {
     // A scalar, which a kernel takes by value.
     Tensor copy = tensor.clone();
-    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+      copy.unsafeGetTensorImpl()->set_wrapped_number(true);
     return copy;
   }
   auto options = at::TensorOptions(tensor.scalar_type());
@@ -39,7 +40,9 @@ Tensor on_host(const Tensor& tensor) {
   return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(), options);
 }
 
-Tensor blank(const Tensor& tensor) { return tensor.is_cuda() ? at::zeros_like(on_host(tensor)) : on_host(tensor); }
+Tensor blank(const Tensor& tensor) {
+  return tensor.is_cuda() ? at::zeros_like(on_host(tensor)) : on_host(tensor);
+}
 
 IValue convert(const IValue& value, const Conversion& conversion) {
   if (value.isTensor() && value.toTensor().defined()) return conversion(value.toTensor());
@@ -64,7 +67,8 @@ std::vector<Tensor> tensors_in(const Values& values) {
 }
 
 // The arguments that an operator changes, and the results that it makes.
-std::vector<Tensor> written(const c10::FunctionSchema& schema, const Values& arguments, const Values& results) {
+std::vector<Tensor> written(const c10::FunctionSchema& schema, const Values& arguments,
+                            const Values& results) {
   Values values;
   for (size_t index = 0; index < arguments.size(); index++)
     if (schema.is_mutable({c10::SchemaArgType::input, index})) values.push_back(arguments[index]);
@@ -87,13 +91,15 @@ Run run_on_cpu(const OperatorHandle& op, const Values& arguments) {
 
 void deliver(const std::vector<Tensor>& sources, const std::vector<Tensor>& targets) {
   for (size_t index = 0; index < sources.size(); index++)
-    if (sources[index].const_data_ptr() != targets[index].const_data_ptr()) targets[index].copy_(sources[index]);
+    if (sources[index].const_data_ptr() != targets[index].const_data_ptr())
+      targets[index].copy_(sources[index]);
 }
 
 // Runs the operator on zeros, to learn the shapes of its results before its inputs are ready.
 std::optional<Run> rehearse(const OperatorHandle& op, const Values& arguments) {
   // These wait for the GPU on real hardware too, but for random numbers, which must not be drawn twice.
-  for (auto tag : {at::Tag::data_dependent_output, at::Tag::dynamic_output_shape, at::Tag::nondeterministic_seeded})
+  for (auto tag :
+       {at::Tag::data_dependent_output, at::Tag::dynamic_output_shape, at::Tag::nondeterministic_seeded})
     if (op.hasTag(tag)) return {};
   try {
     return run_on_cpu(op, convert(arguments, blank));
@@ -111,11 +117,14 @@ c10::Device device_of(const Values& arguments) {
 }
 
 // The results as the caller gets them: its own arguments, or new tensors on the GPU.
-Values allocate(const c10::FunctionSchema& schema, const Values& arguments, const Values& on_cpu, c10::Device device) {
+Values allocate(const c10::FunctionSchema& schema, const Values& arguments, const Values& on_cpu,
+                c10::Device device) {
   Values results;
   for (size_t index = 0; index < on_cpu.size(); index++) {
     if (auto alias = schema.returns()[index].alias_info()) {
-      auto is_it = [&](const c10::Argument& each) { return each.alias_info() && *each.alias_info() == *alias; };
+      auto is_it = [&](const c10::Argument& each) {
+        return each.alias_info() && *each.alias_info() == *alias;
+      };
       auto& declared = schema.arguments();
       results.push_back(arguments[std::find_if(declared.begin(), declared.end(), is_it) - declared.begin()]);
     } else {
@@ -129,7 +138,8 @@ Values allocate(const c10::FunctionSchema& schema, const Values& arguments, cons
 
 void enqueue(cudaStream_t stream, std::function<void()> work) {
   using Work = std::function<void()>;
-  cudaLaunchHostFunc(stream, [](void* data) { (*std::unique_ptr<Work>(static_cast<Work*>(data)))(); }, new Work(work));
+  cudaLaunchHostFunc(
+      stream, [](void* data) { (*std::unique_ptr<Work>(static_cast<Work*>(data)))(); }, new Work(work));
 }
 
 void kernel(const OperatorHandle& op, Values* stack) {
@@ -150,8 +160,10 @@ void kernel(const OperatorHandle& op, Values* stack) {
     if (auto sizes = run.written[targets.size()].sizes(); sizes != tensor.sizes()) tensor.resize_(sizes);
     targets.push_back(tensor.is_cuda() ? on_host(tensor) : tensor);
   }
-  if (rehearsal) enqueue(stream, [=] { deliver(run_on_cpu(op, inputs).written, targets); });
-  else deliver(run.written, targets);
+  if (rehearsal)
+    enqueue(stream, [=] { deliver(run_on_cpu(op, inputs).written, targets); });
+  else
+    deliver(run.written, targets);
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
@@ -165,7 +177,9 @@ void copy(const OperatorHandle& op, Values* stack) {
 }
 
 bool computes(const OperatorHandle& op) {
-  auto is_view = [](const c10::Argument& result) { return result.alias_info() && !result.alias_info()->isWrite(); };
+  auto is_view = [](const c10::Argument& result) {
+    return result.alias_info() && !result.alias_info()->isWrite();
+  };
   auto& name = op.schema().name();
   return name.rfind("aten::", 0) == 0 && !WITHOUT_KERNELS.count(name) &&
          std::none_of(op.schema().returns().begin(), op.schema().returns().end(), is_view);
@@ -183,7 +197,8 @@ extern "C" void replace_cuda_kernels() {
   auto& dispatcher = c10::Dispatcher::singleton();
   auto replace = [&](const c10::OperatorName& name, c10::KernelFunction function) {
     // Dropping the handle would undo it.
-    new auto(dispatcher.registerImpl(name, c10::DispatchKey::CUDA, function, std::nullopt, nullptr, "simulated"));
+    new auto(
+        dispatcher.registerImpl(name, c10::DispatchKey::CUDA, function, std::nullopt, nullptr, "simulated"));
   };
   for (const auto& name : dispatcher.getAllOpNames()) {
     auto op = dispatcher.findSchema(name);

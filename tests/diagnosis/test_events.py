@@ -31,6 +31,10 @@ def setup():
     if "RANK" not in os.environ:
         raise RuntimeError("RANK expected, but not set")
     message = "Segmentation fault"
+    retry = (
+        attempt < 3
+        and "Connection reset by peer" in message
+    )
     print("Training complete")
 """
 MANY_STEPS = "".join(f"step {number} loss 2.{number}\n" for number in range(1, 6))

@@ -37,6 +37,11 @@ _EXPRESSION = re.compile(
     r"(?:raise|assert|return|yield|del|global|pass|break|continue)\b|#|[rfb]?[\"']|[)\]}]"
     r"|[\w.\[\]\"', ]{1,80}(?:: [\w\[\]., |]{1,40})? [-+*/|]?= |[A-Za-z_][\w.]*\((?!\): )|\w+=\S.*,$"
 )
+# A log may be pasted with an indent, straight after code.
+_LOGGED = re.compile(
+    r"[\w.]+(?:Error|Exception): |File \"|\[(?:[WEI]\d* |\d{4}-)|[WEI]\d{4} |.*\bNCCL (?:WARN|INFO) "
+)
+_OPENS_DOCSTRING = re.compile(r'r?"""\w[^"]*$')
 _LONGEST_DOCSTRING = 100
 
 
@@ -50,11 +55,16 @@ def is_launch(command: str) -> bool:
     return bool(_LAUNCH.search(command))
 
 
+def _indent(line: Line) -> int:
+    return len(line.message) - len(line.message.lstrip())
+
+
 class Classifier:
     """Follows the lines that are outside tracebacks. Many scripts log their own source before they start."""
 
     def __init__(self) -> None:
         self._listing: object = None  # who is printing source
+        self._margin = 0  # how far its first line is indented
         self._warned = False
         self._docstring = 0  # the lines that an open one may still take
 
@@ -67,7 +77,10 @@ class Classifier:
             return Kind.OUTPUT
         if self._listing == line.speaker and self._continues_listing(line):
             return Kind.SOURCE
-        self._listing, self._docstring = None, 0
+        self._listing, self._docstring, self._margin = None, 0, _indent(line)
+        if _OPENS_DOCSTRING.match(body) and not _MACHINE.search(body):
+            self._listing, self._docstring = line.speaker, _LONGEST_DOCSTRING
+            return Kind.SOURCE
         if _STATEMENT.match(body) and not line.run_on:
             # Python quotes a single line under each warning.
             self._listing = None if after_warning else line.speaker
@@ -86,5 +99,5 @@ class Classifier:
             return True
         if body.startswith("#") and ("Rank" in body or "busbw" in body or "bounds" in body):
             return False  # nccl-tests
-        is_argument = line.message.startswith("    ") and body.endswith((",", "(", "\\"))
-        return is_argument or bool(_STATEMENT.match(body) or _EXPRESSION.match(body))
+        is_indented = _indent(line) > self._margin and not _LOGGED.match(body)
+        return is_indented or bool(_STATEMENT.match(body) or _EXPRESSION.match(body))

@@ -178,19 +178,35 @@ def test_sockets_over_infiniband_are_a_warning():
 
 
 IDLE = "[rank2]:[E] [PG ID 0 Rank 2] Last enqueued NCCL work: 8, last completed NCCL work: 8.\n"
+NCCL2 = (
+    "[rank{0}]:[E301 10:00:00.1 WorkNCCL.cpp:379] [TC][rank={0}][name=0] Operation timed out after 8000 ms\n"
+)
+
+
+def in_subgroup(rank, in_group, operation="ALLREDUCE", name=3):
+    return timed_out(rank, 9, operation, in_group=in_group) + (
+        f"[rank{rank}]:[E] [PG ID 2 PG GUID {name}(mesh_tp) Rank {in_group}]  failure detected by watchdog "
+        "at work sequence id: 9 PG status: last enqueued work: 9, last completed work: 8\n"
+    )
 
 
 @pytest.mark.parametrize(
     ("pieces", "cause", "ranks"),
     [
         ([timed_out(0, 9), timed_out(1, 9)], "collective-timeout", ()),
-        ([timed_out(0, 9), timed_out(1, 8), timed_out(2, 9)], "collective-timeout", (1,)),
-        ([timed_out(0, 9), timed_out(1, 9), IDLE], "collective-timeout", (2,)),
-        ([timed_out(rank, 9) for rank in (0, 1, 3)], "collective-timeout", (2,)),
+        ([timed_out(0, 9), timed_out(1, 8), timed_out(2, 9)], "rank-stalled", (1,)),
+        ([timed_out(0, 9), timed_out(1, 9), IDLE], "rank-stalled", (2,)),
+        ([timed_out(rank, 9) for rank in (0, 1, 3)], "rank-stalled", (2,)),
         ([timed_out(0, 9), timed_out(1, 9, "BROADCAST"), timed_out(2, 9)], "collective-mismatch", (1,)),
         ([timed_out(0, 9), timed_out(1, 9), timed_out(2, 9, elements=65)], "collective-mismatch", (2,)),
         ([timed_out(0, 9, "SEND"), timed_out(1, 9, "RECV")], "collective-timeout", ()),
         ([timed_out(0, 9), timed_out(5, 9, "BROADCAST", in_group=1)], "collective-timeout", ()),
+        ([in_subgroup(4, 0), in_subgroup(6, 1), in_subgroup(10, 3)], "rank-stalled", (8,)),
+        ([in_subgroup(0, 0), in_subgroup(1, 1), IDLE], "rank-stalled", (2,)),
+        ([in_subgroup(4, 0), in_subgroup(5, 1, "BROADCAST"), in_subgroup(6, 2)], "collective-mismatch", (5,)),
+        ([in_subgroup(0, 0), in_subgroup(1, 0, "BROADCAST", name=4)], "collective-timeout", ()),
+        ([NCCL2.format(rank) for rank in (0, 1, 3)], "rank-stalled", (2,)),
+        ([NCCL2.format(rank) for rank in (0, 1, 2)], "collective-timeout", ()),
     ],
 )
 def test_timeouts_are_compared_within_one_group(pieces, cause, ranks):

@@ -3,7 +3,7 @@
 One pass over the lines feeds two observers. `sightings` notes which of the catalogue's rules each line meets,
 and `job` rebuilds the job: its hosts, ranks, links and how far each got. Then `verdict` separates the first
 failure from its echoes, `comparisons` and `hangs` add what no single line shows, and `reporting` writes the
-report. `stall` compares the ranks' collectives, from Flight Recorder dumps or from a live job.
+report. `watchdog` and `recordings` turn timeouts and Flight Recorder dumps into a job for `rankup.diagnose`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def explain(*sources: Input, progress: OnProgress | None = None) -> Report:
     bytes read, their total if it is known, and the current file. Raises `UsageError` if a source is missing
     or unreadable, or if none holds any text.
     """
-    # Imported here because `run` imports this package for `stall`, and a healthy job never needs the rest.
+    # Imported here because `run` imports this package, and a healthy job never needs the rest of it.
     from rankup.diagnosis.inquiry import inquire
     from rankup.logs.sources import Inputs
 

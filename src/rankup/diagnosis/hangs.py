@@ -1,8 +1,11 @@
-"""Reasoning from absence: a job that hangs prints no error, and its log just ends."""
+"""Hangs in logs: who was waited for when the watchdog fired, and what it means that a log just ends."""
 
 from __future__ import annotations
 
+import dataclasses
+
 from rankup.causes import Facts
+from rankup.diagnose.hangs import Kind, find_hang
 from rankup.diagnosis.conclusions import Conclusion
 from rankup.diagnosis.interfaces import leads_nowhere
 from rankup.diagnosis.job import Job, Stage
@@ -24,10 +27,37 @@ def _uses_pcie_p2p(job: Job) -> bool:
     )
 
 
+def who_was_waited_for(root: Conclusion, job: Job) -> Conclusion | None:
+    """The hang analysis on the watchdog's lines. A log may be an excerpt, so silence counts for little."""
+    watchdog = job.watchdog
+    hang = find_hang(watchdog.job(job.size, job.rank_hosts)) if watchdog.timeouts else None
+    if not hang or hang.kind not in (Kind.MISMATCH, Kind.GPU_STUCK, Kind.ABSENT, Kind.UNSEEN):
+        return None
+    finding, waiting = hang.finding, len(watchdog.timeouts)
+    few = len(finding.ranks) * 3 <= waiting
+    cause, summary = finding.cause, finding.summary
+    if hang.kind is Kind.UNSEEN:
+        if job.partial or watchdog.overflowed or not (few or job.size == 2):
+            return None
+        cause = "rank-stalled"
+        summary += " A rank that reports no timeout probably never got there."
+    elif (
+        hang.kind is Kind.ABSENT and finding.confidence != "certain" and not (few or len(finding.ranks) == 1)
+    ):
+        return None
+    at_fault = set(finding.ranks)
+    shown = [*finding.ranks[:2], next((rank for rank in watchdog.timeouts if rank not in at_fault), -1)]
+    quotes = [] if hang.kind is Kind.MISMATCH else root.quotes[:1]
+    quotes += [quote for rank in shown if (quote := watchdog.quote(rank)) and quote not in quotes]
+    hosts = {job.rank_hosts.get(rank, "") for rank in at_fault} - {""}
+    facts = dataclasses.replace(root.facts, variant=hang.variant)
+    return Conclusion(cause, "likely", summary, quotes, at_fault, hosts, facts)
+
+
 def first_collective_hung(root: Conclusion, job: Job) -> Conclusion | None:
     """A timeout in the very first collective, over PCIe P2P, that no rank stayed out of."""
-    waits = job.watchdog.waits.values()
-    first = waits and all((wait.sequence or 1) <= 1 for wait in waits)
+    timeouts = job.watchdog.timeouts.values()
+    first = timeouts and all(each.operation and each.number <= 1 for each in timeouts)
     if root.cause != "collective-timeout" or root.ranks or not first or job.progressed:
         return None
     if not job.first_p2p or not _uses_pcie_p2p(job):

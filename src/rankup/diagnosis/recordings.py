@@ -4,42 +4,46 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections import defaultdict
 from typing import Any
 
 from rankup.causes import Facts, advise
-from rankup.diagnosis.snapshot import Snapshot
-from rankup.diagnosis.stall import find_mismatch, find_stall
-from rankup.logs.flight import read_collectives
+from rankup.diagnose.hangs import Kind, find_hang, find_mismatch
+from rankup.diagnose.progress import progress
+from rankup.job.collectives import Sequencer
+from rankup.job.state import JobState, RankSnapshot
+from rankup.logs.flight import read_record
 from rankup.phrases import name_numbers
 from rankup.report import Evidence, Finding, Report
 
-_FINISHED_KEPT = 256  # for each rank; every unfinished collective is kept
-_MOST_RANKS = 1 << 20
+_FINISHED_KEPT = 256  # for each rank
 
 
 class Recordings:
     """The dumps of one job. A dump does not hold its rank: that is at the end of the file's name."""
 
     def __init__(self) -> None:
-        self._snapshots: dict[int, Snapshot] = {}
+        self._snapshots: dict[int, RankSnapshot] = {}
         self._sources: dict[int, str] = {}
 
     def add(self, source: str, dump: dict[str, Any]) -> None:
         """Take in one rank's dump."""
         named = re.search(r"(?<!\d)(\d{1,6})\D*$", source.replace("\\", "/").rpartition("/")[2])
         rank = int(named[1]) if named else len(self._snapshots)
-        every = read_collectives(dump)
-        recent = len(every) - _FINISHED_KEPT
-        kept = tuple(each for index, each in enumerate(every) if index >= recent or not each.done)
-        groups = _groups(dump.get("pg_config"))
-        world_size = max((max(ranks) + 1 for ranks in groups.values()), default=0)
-        self._snapshots[rank] = Snapshot(rank, world_size=world_size, collectives=kept, groups=groups)
+        record = read_record([dump], finished_kept=_FINISHED_KEPT)
+        self._snapshots[rank] = RankSnapshot(
+            rank,
+            world_size=record.world_size,
+            collectives=record.collectives,
+            groups=record.groups,
+            unrecorded=record.unrecorded,
+        )
         self._sources[rank] = source
 
     def report(self) -> Report:
         """Who is at fault, if anyone."""
-        snapshots = [self._snapshots[rank] for rank in sorted(self._snapshots)]
-        finding = _compare(snapshots)
+        job = JobState.of(self._snapshots.values())
+        finding = _compare(job)
         if finding:
             shown = [
                 rank for rank in dict.fromkeys([*finding.ranks[:2], *self._sources]) if rank in self._sources
@@ -50,54 +54,55 @@ class Recordings:
             "failed" if finding else "ok",
             findings=(finding,) if finding else (),
             facts={"Flight Recorder dumps": name_numbers("rank", self._snapshots)},
-            ranks=tuple(each.progress() for each in snapshots),
+            ranks=tuple(map(progress, job.ranks.values())),
         )
 
     def _evidence(self, rank: int) -> Evidence:
         snapshot = self._snapshots[rank]
         call = next(iter(snapshot.pending or snapshot.collectives[-1:]), None)
-        state = "last issued" if not call or call.done else "has not finished"
-        told = f"{state} #{call.number}, {call.signature}" if call else "recorded no collective"
+        if snapshot.unrecorded:
+            told = "has a dump of a shape that rankup does not know"
+        elif call:
+            number = f"#{call.number}, " if call.number else ""
+            told = f"{'has not finished' if call.pending else 'last issued'} {number}{call.signature}"
+        else:
+            told = "has no collective on record"
         return Evidence(self._sources[rank], 0, f"rank {rank} {told}")
 
 
-def _groups(config: Any) -> dict[str, tuple[int, ...]]:
-    """Each group's members, which a dump gives as a list or as the text of one."""
-    groups = {}
-    for name, group in config.items() if isinstance(config, dict) else ():
-        listed = str(group.get("ranks", "")) if isinstance(group, dict) else ""
-        if ranks := tuple(rank for rank in map(int, re.findall(r"\d{1,7}", listed)) if rank < _MOST_RANKS):
-            groups[str(name) or "0"] = ranks  # Gloo leaves the default group's name empty here
-    return groups
-
-
-def _compare(snapshots: list[Snapshot]) -> Finding | None:
-    if mismatch := find_mismatch(snapshots):
+def _compare(job: JobState) -> Finding | None:
+    if mismatch := find_mismatch(job):
         return mismatch
-    stall = find_stall(snapshots)
-    finding = stall.finding if stall and stall.someone_waits else _behind(snapshots)
+    hang = find_hang(job)
+    if hang and hang.kind is Kind.STANDSTILL:
+        hang = find_hang(_before_the_timeout(job))
+    finding = hang.finding if hang and hang.kind is not Kind.STANDSTILL else None
     if finding and finding.cause == "rank-stalled":
         return finding
-    size = max(2, *(each.world_size for each in snapshots))
-    if len(snapshots) * 2 <= size or not any(each.collectives for each in snapshots):
+    snapshots = job.ranks.values()
+    if len(snapshots) * 2 <= max(2, job.world_size) or not any(each.collectives for each in snapshots):
         summary = "These dumps are of too few ranks, or hold too little, to compare. Give every rank's dump."
-        remedies = advise("insufficient-evidence", Facts(variant="hang"))
-        return Finding("insufficient-evidence", "certain", summary, remedies=remedies)
-    return finding
+    elif not finding and (unread := [each.rank for each in snapshots if each.unrecorded]):
+        summary = f"The dump of {name_numbers('rank', unread)} has a shape that rankup does not know."
+    else:
+        return finding
+    remedies = advise("insufficient-evidence", Facts(variant="hang"))
+    return Finding("insufficient-evidence", "certain", summary, remedies=remedies)
 
 
-def _behind(snapshots: list[Snapshot]) -> Finding | None:
-    """Gloo marks a collective that timed out as finished, so only the counts show who never came."""
-    latest: dict[str, dict[int, int]] = {}
-    for snapshot in snapshots:
-        for each in snapshot.collectives:
-            if not each.point_to_point:
-                latest.setdefault(each.group, {})[snapshot.rank] = each.number
-    for numbers in latest.values():
-        furthest = max(numbers.values())
-        if behind := tuple(rank for rank, number in numbers.items() if number < furthest):
-            summary = (
-                f"The others issued collective #{furthest}, which {name_numbers('rank', behind)} never did."
-            )
-            return Finding("rank-stalled", "likely", summary, behind, remedies=advise("rank-stalled"))
-    return None
+def _before_the_timeout(job: JobState) -> JobState:
+    """Gloo marks a collective that timed out as finished. Reopen those that some member never issued."""
+    numbers: defaultdict[Sequencer, set[int]] = defaultdict(set)
+    for snapshot in job.ranks.values():
+        for sequencer, last in snapshot.latest.items():
+            numbers[sequencer].add(last.number)
+
+    def reopened(snapshot: RankSnapshot) -> RankSnapshot:
+        ahead = [last for key, last in snapshot.latest.items() if last.number > min(numbers[key]) > 0]
+        calls = (
+            dataclasses.replace(each, state="scheduled") if each in ahead else each
+            for each in snapshot.collectives
+        )
+        return dataclasses.replace(snapshot, collectives=tuple(calls))
+
+    return JobState.of(map(reopened, job.ranks.values()), blind_spots=["Which collectives timed out."])

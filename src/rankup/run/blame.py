@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from rankup import diagnosis
 from rankup.causes import Facts, advise
-from rankup.diagnosis.snapshot import Snapshot
-from rankup.diagnosis.stall import find_mismatch, find_stall
+from rankup.diagnose.hangs import Kind, find_hang, find_mismatch
+from rankup.job.state import JobState, RankSnapshot
 from rankup.phrases import name_numbers
 from rankup.report import Evidence, Finding
 from rankup.run.messages import Casualty
@@ -35,19 +35,17 @@ def first_failure(casualties: Sequence[Casualty]) -> Casualty | None:
     return None
 
 
-def blame(
-    casualties: Sequence[Casualty], snapshots: Sequence[Snapshot], stall: Finding | None
-) -> tuple[Finding, int]:
+def blame(casualties: Sequence[Casualty], job: JobState, stall: Finding | None) -> tuple[Finding, int]:
     """The root cause and the job's exit status. `stall` is why the job stood still before, if it did."""
     if first := first_failure(casualties):
         finding = _with_fellows(first, casualties)
         if finding.cause == "collective-mismatch":
-            finding = _name_the_minority(finding, snapshots)
+            finding = _name_the_minority(finding, job)
         return finding, exit_status(first.status)
     first = min(casualties, key=lambda casualty: (casualty.how != "vanished", casualty.rank is None))
     finding = describe(first)
     if finding.cause in _SUFFERED:
-        if better := find_mismatch(snapshots) or stall or _waited_for(first, snapshots):
+        if better := find_mismatch(job) or stall or _waited_for(first, job):
             return replace(better, evidence=finding.evidence), exit_status(first.status)
         # The rank that noticed is not the one at fault.
         finding = replace(finding, ranks=(), hosts=())
@@ -107,7 +105,11 @@ def _read_logs(casualty: Casualty) -> Finding | None:
 
     if not findings:
         return None
-    return replace(findings[0], evidence=tuple(map(in_the_whole_log, findings[0].evidence)))
+    # The log does not show that the job already runs under rankup.
+    remedies = tuple(each for each in findings[0].remedies if "rankup run -- " not in each.command)
+    return replace(
+        findings[0], evidence=tuple(map(in_the_whole_log, findings[0].evidence)), remedies=remedies
+    )
 
 
 def _with_fellows(first: Casualty, casualties: Sequence[Casualty]) -> Finding:
@@ -125,32 +127,34 @@ def _with_fellows(first: Casualty, casualties: Sequence[Casualty]) -> Finding:
     )
 
 
-def _name_the_minority(finding: Finding, snapshots: Sequence[Snapshot]) -> Finding:
+def _name_the_minority(finding: Finding, job: JobState) -> Finding:
     """The rank that notices a mismatch need not be the one that caused it."""
-    if mismatch := find_mismatch(snapshots):
+    if mismatch := find_mismatch(job):
         return replace(mismatch, evidence=finding.evidence, traceback=finding.traceback)
-    if len(snapshots) == 2:
+    if len(job.ranks) == 2:
         # Its record died with it, and one witness makes no majority.
-        ranks, hosts = zip(*((each.rank, each.host) for each in snapshots), strict=True)
+        ranks, hosts = zip(*((each.rank, each.host) for each in job.ranks.values()), strict=True)
         return replace(finding, ranks=ranks, hosts=tuple(dict.fromkeys(hosts)))
     return finding
 
 
-def _waited_for(witness: Casualty, snapshots: Sequence[Snapshot]) -> Finding | None:
+def _waited_for(witness: Casualty, job: JobState) -> Finding | None:
     """Put the rank that gave up back in its last collective, and see who had not come."""
 
-    def as_it_waited(snapshot: Snapshot) -> Snapshot:
+    def as_it_waited(snapshot: RankSnapshot) -> RankSnapshot:
         if snapshot.state != "dead" or not snapshot.collectives:
             return snapshot
         *before, last = snapshot.collectives
-        return replace(snapshot, state="running", collectives=(*before, replace(last, done=False)))
+        return replace(snapshot, state="running", collectives=(*before, replace(last, state="scheduled")))
 
-    stall = find_stall([as_it_waited(snapshot) for snapshot in snapshots])
+    hang = find_hang(JobState.of(map(as_it_waited, job.ranks.values()), job.blind_spots, live=True))
     # A rank that is merely behind explains a timeout, and not a closed connection.
     explains = {"collective-mismatch"} | (
         {"rank-stalled"} if describe(witness).cause != "peer-exited" else set()
     )
-    return stall.finding if stall and stall.someone_waits and stall.finding.cause in explains else None
+    return (
+        hang.finding if hang and hang.kind is not Kind.STANDSTILL and hang.finding.cause in explains else None
+    )
 
 
 def _finding(casualty: Casualty, cause: str, summary: str) -> Finding:
@@ -161,7 +165,7 @@ def _finding(casualty: Casualty, cause: str, summary: str) -> Finding:
         summary,
         ranks=() if casualty.rank is None else (casualty.rank,),
         hosts=(casualty.host,),
-        remedies=advise(cause, Facts(variant=variant)),
+        remedies=advise(cause, Facts(variant=variant, under_rankup=True)),
         traceback=casualty.traceback,
     )
 

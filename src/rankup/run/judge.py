@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankup import records
-from rankup.diagnosis.snapshot import group_stacks
-from rankup.diagnosis.stall import Stall
+from rankup.diagnose.hangs import Hang, Kind
+from rankup.diagnose.progress import group_stacks, progress
 from rankup.report import Finding, Host, Report
 from rankup.run import blame, messages
 from rankup.run.messages import Casualty, Pulse, Sighting, Verdict
@@ -30,6 +30,8 @@ _STALL_AFTER_A_DEATH = 2.0
 _UNANSWERED_FAILURE = 10.0
 # How long a note on a stall may wait for two surveys that agree.
 _SECOND_LOOK = 3.0
+# When every rank stands in an operation for this long, they may disagree, so look before --stall-after.
+_EARLY_LOOK = 1.5
 _MOST_WARNINGS = 20
 
 
@@ -51,7 +53,9 @@ class Judge:
         self._team, self._patience, self._elastic = team, patience, elastic
         self._surveyor = Surveyor(team, link_is_down)
         self._progress_at = self._movement_at = time.monotonic()
-        self._noted: set[str] = set()
+        self._pulses: dict[int, Pulse] = {}
+        self._early_look, self._looked_early = _EARLY_LOOK, False
+        self._noted: set[tuple[Kind, str]] = set()
         self._warnings: list[Finding] = []
         self._casualties: list[Casualty] = []
         self._casualty_at = 0.0
@@ -65,9 +69,7 @@ class Judge:
         sender, kind, body = message
         now = time.monotonic()
         if kind == messages.PULSE:
-            self._movement_at = now
-            if records.decode(Pulse, body).collectives:
-                self._progress_at = now
+            self._on_pulse(sender, records.decode(Pulse, body), now)
         elif kind == messages.SIGHTING:
             self._surveyor.hear(sender, records.decode(Sighting, body))
         elif kind == messages.CASUALTY:
@@ -98,10 +100,22 @@ class Judge:
             self._keep_looking(now)
             self._weigh_stall(now)
 
+    def _on_pulse(self, node: int, pulse: Pulse, now: float) -> None:
+        self._pulses[node] = pulse
+        if pulse.code:
+            self._movement_at = now
+        if pulse.collectives:
+            self._progress_at = now
+            if self._looked_early:
+                # The job has long operations, and must not pay for a look at each.
+                self._early_look, self._looked_early = 2 * self._early_look, False
+
     def _on_casualty(self, sender: int, casualty: Casualty, now: float) -> None:
         if not self._casualties:
             stall = self._stall()
-            self._stall_before_casualty = stall.finding if stall and stall.someone_waits else None
+            self._stall_before_casualty = (
+                stall.finding if stall and stall.kind is not Kind.STANDSTILL else None
+            )
             self._casualty_at, self._casualty_shown = now, False
         self._casualties.append(casualty)
         self._restartable = casualty.restartable or self._elastic
@@ -119,6 +133,7 @@ class Judge:
 
     def _on_left(self, node: int, now: float) -> None:
         self._surveyor.left.add(node)
+        self._pulses.pop(node, None)
         if self._elastic and node != 0:
             self._send(messages.NOTE, f"{self._team.nodes[node].hostname} has left the job")
         elif not self._doomed_at and node not in self._surveyor.ended:
@@ -134,7 +149,9 @@ class Judge:
             ready, passed_on = not surveyor.busy or waited > _FELLOWS, -first.status
         elif first or self._known_cause:
             ready = waited > (_BEHIND_AN_ECHO if surveyor.busy else _FELLOWS)
-        elif waited < _ON_ITS_WAY_OUT and any(each.state == "exiting" for each in surveyor.picture.snapshots):
+        elif waited < _ON_ITS_WAY_OUT and any(
+            each.state == "exiting" for each in surveyor.picture.job.ranks.values()
+        ):
             ready = False
             if now - surveyor.asked_at > _FELLOWS:
                 surveyor.ask(now)
@@ -153,10 +170,24 @@ class Judge:
     def _keep_looking(self, now: float) -> None:
         """Survey a job that stands still, less often the longer it does."""
         surveyor, stall, still_for = self._surveyor, self._stall(), now - self._progress_at
-        undecided = not stall or stall.hopeless or self._at_first_sight(still_for)
-        pause = 0.5 if undecided else min(max(still_for / 10, 1.0), 10.0)
-        due = still_for >= self._threshold() and now - surveyor.asked_at > pause
-        if due or (self._casualties and surveyor.asked_at < self._casualty_at):
+        since_asked, longest_wait = now - surveyor.asked_at, self._longest_wait()
+        if self._casualties and surveyor.asked_at < self._casualty_at:
+            surveyor.ask(now)
+        elif still_for >= self._threshold():
+            undecided = not stall or stall.fatal or self._at_first_sight(still_for)
+            if since_asked > (0.5 if undecided else min(max(still_for / 10, 1.0), 10.0)):
+                surveyor.ask(now)
+        elif longest_wait >= max(self._patience.first_look, 2 * still_for):
+            # Some ranks wait while others go on. Once that has been said, it is worth few more looks.
+            undecided = self._at_first_sight(longest_wait) or bool(stall and stall.fatal)
+            if since_asked > (0.5 if undecided else longest_wait / 4):
+                surveyor.ask(now, min_wait=self._patience.first_look / 2)
+        elif (
+            still_for >= self._early_look
+            and since_asked > (0.5 if stall and not surveyor.picture.unmoved else still_for / 2)
+            and self._all_pending()
+        ):
+            self._looked_early = True
             surveyor.ask(now)
         if self._casualties and now - self._casualty_at > _UNANSWERED_FAILURE:
             self._show_failure("the job goes on after a failure")
@@ -165,35 +196,55 @@ class Judge:
         stall, kill_after = self._stall(), self._patience.kill_after
         if stall is None:
             return
-        still_for = now - (
-            self._progress_at if stall.someone_waits else max(self._movement_at, self._progress_at)
-        )
-        # A rank that works on, with an asynchronous call that nobody will answer, may yet end well.
-        unmoved = self._surveyor.picture.unmoved
-        doomed = stall.hopeless and unmoved and not (self._casualties and self._restartable)
+        picture = self._surveyor.picture
+        if picture.min_wait:
+            still_for, heading = self._longest_wait(), "no progress in part of the job"
+        elif stall.kind is Kind.STANDSTILL:
+            still_for, heading = now - max(self._movement_at, self._progress_at), "no progress"
+        else:
+            still_for, heading = now - self._progress_at, "no progress"
+        doomed = stall.fatal and picture.unmoved and not (self._casualties and self._restartable)
+        # Ranks may rightly wait for hours for others that work, so only a whole job's standstill counts.
+        overdue = kill_after is not None and still_for >= kill_after and not picture.min_wait
         # A place is noted only once, so it is worth a second look: a busy rank may have missed the first.
-        first_sight = (stall.hopeless or not unmoved) and self._at_first_sight(still_for)
-        if doomed or (kill_after is not None and still_for >= kill_after):
+        first_sight = (stall.fatal or not picture.unmoved) and (
+            picture.min_wait or self._at_first_sight(still_for)
+        )
+        due = still_for >= self._patience.first_look or stall.kind is Kind.MISMATCH
+        if doomed or overdue:
             self._end_stall(stall, now)
-        elif still_for >= self._patience.first_look and stall.place not in self._noted and not first_sight:
-            self._noted.add(stall.place)
+        elif due and not first_sight and (stall.kind, stall.place) not in self._noted:
+            self._noted.add((stall.kind, stall.place))
             self._warn(stall.finding)
-            self._send(messages.NOTE, f"no progress for {still_for:.0f} s. {stall.finding.summary}")
+            self._send(messages.NOTE, f"{heading} for {still_for:.0f} s. {stall.finding.summary}")
 
-    def _end_stall(self, stall: Stall, now: float) -> None:
+    def _end_stall(self, stall: Hang, now: float) -> None:
         if not any(map(blame.is_failure, self._casualties)) and stall.finding.cause != "peer-exited":
             self._known_cause = stall.finding
-        restartable = any(snapshot.restartable for snapshot in self._surveyor.picture.snapshots)
+        restartable = any(snapshot.restartable for snapshot in self._surveyor.picture.job.ranks.values())
         if restartable and not self._surveyor.silent_nodes():
-            self._progress_at = now
+            self._progress_at, self._pulses = now, {}
             self._send(messages.RECYCLE, None)
         else:
             self._conclude(*(self._root_cause() if self._casualties else (stall.finding, 1)))
 
-    def _stall(self) -> Stall | None:
-        """Only a picture taken well after the last progress shows one."""
+    def _stall(self) -> Hang | None:
+        """The last picture's hang, if the job has really stood still for long enough to show one."""
         picture = self._surveyor.picture
-        return picture.stall if picture.taken_at - self._progress_at >= self._threshold() else None
+        hang, still_for = picture.hang, picture.taken_at - self._progress_at
+        if hang is None:
+            return None
+        if picture.min_wait:
+            lasts = self._longest_wait() >= self._patience.first_look
+            return hang if lasts and hang.kind is not Kind.STANDSTILL else None
+        on_record = hang.kind is Kind.MISMATCH and still_for >= self._early_look
+        return hang if on_record or still_for >= self._threshold() else None
+
+    def _longest_wait(self) -> float:
+        return max((pulse.longest_wait for pulse in self._pulses.values()), default=0.0)
+
+    def _all_pending(self) -> bool:
+        return bool(self._pulses) and all(pulse.all_pending for pulse in self._pulses.values())
 
     def _threshold(self) -> float:
         after_a_death = self._casualties and not self._restartable
@@ -208,7 +259,7 @@ class Judge:
     def _root_cause(self) -> tuple[Finding, int]:
         if self._known_cause:
             return self._known_cause, 1
-        return blame.blame(self._casualties, self._surveyor.picture.snapshots, self._stall_before_casualty)
+        return blame.blame(self._casualties, self._surveyor.picture.job, self._stall_before_casualty)
 
     def _show_failure(self, heading: str) -> None:
         """A failure that does not end the job is still shown, since its traceback was held back."""
@@ -228,7 +279,7 @@ class Judge:
 
     def _conclude(self, finding: Finding | None, status: int, passed_on: int = signal.SIGTERM) -> None:
         self._concluded = True
-        snapshots, blind_spots = self._surveyor.picture.snapshots, self._surveyor.blind_spots
+        snapshots, blind_spots = self._surveyor.picture.job.ranks.values(), self._surveyor.blind_spots
         same = (finding.cause, finding.ranks) if finding else None
         report = Report(
             "run",
@@ -237,7 +288,7 @@ class Judge:
             warnings=tuple(each for each in self._warnings if (each.cause, each.ranks) != same),
             facts={"blind spots": " ".join(blind_spots)} if blind_spots else {},
             hosts=tuple(map(Host, dict.fromkeys(node.hostname for node in self._team.nodes))),
-            ranks=tuple(snapshot.progress() for snapshot in snapshots),
+            ranks=tuple(map(progress, snapshots)),
             stacks=group_stacks(snapshots) if finding else (),
         )
         self._send(messages.VERDICT, Verdict(report, status, int(passed_on)))

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from rankup.diagnosis.snapshot import Snapshot
+from rankup.job.state import RankSnapshot
 from rankup.report import Report
 
 # To the leader.
@@ -39,9 +39,15 @@ class Start:
 
 @dataclass(frozen=True)
 class Pulse:
-    """Something changed on a node: a collective started or ended, or only a stack or the output moved."""
+    """A node's heartbeat, which it sends only while something changes or waits."""
 
+    # Whether a collective has started or ended, and whether a stack or the output has moved.
     collectives: bool
+    code: bool = True
+    # The longest that any of its ranks has waited in one group, in seconds.
+    longest_wait: float = 0.0
+    # Whether each of its ranks has an unfinished operation.
+    all_pending: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class Sighting:
     """One node's answer to a survey."""
 
     survey: int
-    snapshots: tuple[Snapshot, ...]
+    snapshots: tuple[RankSnapshot, ...]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import subprocess
 import sysconfig
 import time
 
-from rankup.logs.flight import Frame
+from rankup.job.stacks import Frame
 from rankup.run.inside.rank import stack_signal
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from rankup.diagnosis.snapshot import Snapshot
-from rankup.diagnosis.stall import Stall, find_stall, who_waits
+from rankup.diagnose.hangs import Hang, Kind, find_hang
+from rankup.diagnose.waits import WaitGraph
+from rankup.diagnose.wording import who_waits
+from rankup.job.state import JobState, RankSnapshot
 from rankup.run import messages
 from rankup.run.messages import Sighting
 from rankup.wire.team import HEARTBEAT, Team
@@ -17,12 +19,14 @@ _LOST_AFTER = 4 * HEARTBEAT
 
 @dataclass(frozen=True)
 class Picture:
-    """The job as it was at `taken_at`. `stall` is why it stands still, supposing that it does."""
+    """The job as it was at `taken_at`. `hang` is why it stands still, supposing that it does."""
 
     taken_at: float = 0.0
-    snapshots: Sequence[Snapshot] = ()
-    stall: Stall | None = None
-    # Whether the waiting ranks were at the very same lines in the picture before.
+    job: JobState = field(default_factory=JobState)
+    hang: Hang | None = None
+    # Above 0 if part of the job was moving: then only waits of this many seconds count.
+    min_wait: float = 0.0
+    # Whether the picture before showed the same ranks at fault, and the others in the very same calls.
     unmoved: bool = False
 
 
@@ -35,8 +39,8 @@ class Surveyor:
         self.ended: set[int] = set()
         self.blind_spots: list[str] = []
         self._team, self._link_is_down = team, link_is_down
-        self._number = 0
-        self._answers: dict[int, tuple[Snapshot, ...]] | None = None
+        self._number, self._min_wait = 0, 0.0
+        self._answers: dict[int, tuple[RankSnapshot, ...]] | None = None
 
     @property
     def busy(self) -> bool:
@@ -47,8 +51,9 @@ class Surveyor:
         """Those that this node can reach: all from the leader, else only itself."""
         return range(self._team.size) if self._team.leads else [self._team.index]
 
-    def ask(self, now: float) -> None:
+    def ask(self, now: float, min_wait: float = 0.0) -> None:
         if not self.busy:
+            self._min_wait = min_wait
             self._number, self._answers, self.asked_at = self._number + 1, {}, now
             self._team.send(messages.SURVEY, self._number, to=self.nodes)
 
@@ -65,12 +70,12 @@ class Surveyor:
             return
         seen = [snapshot for snapshots in self._answers.values() for snapshot in snapshots]
         # A script that spawns the real ranks may have a rank's variables itself.
-        by_rank = {snapshot.rank: snapshot for snapshot in sorted(seen, key=lambda each: each.joined)}
-        snapshots = [by_rank[rank] for rank in sorted(by_rank)]
+        job = JobState.of(sorted(seen, key=lambda each: each.joined), self.blind_spots, live=True)
         # A verdict on part of the ranks would blame the rest.
-        stall = None if owing else self._lost_contact(snapshots) or find_stall(snapshots)
-        unmoved = _waiters(snapshots) == _waiters(self.picture.snapshots)
-        self.picture, self._answers = Picture(self.asked_at, snapshots, stall, unmoved), None
+        hang = None if owing else self._lost_contact(job) or find_hang(job, self._min_wait)
+        picture = Picture(self.asked_at, job, hang, self._min_wait)
+        self.picture = replace(picture, unmoved=_standing(picture) == _standing(self.picture))
+        self._answers = None
 
     def is_lost(self, node: int) -> bool:
         return node in self.left or self._team.silence(node) > _LOST_AFTER
@@ -79,7 +84,7 @@ class Surveyor:
         peers = range(1, self._team.size) if self._team.leads else [0]
         return [node for node in peers if node not in self.left | self.ended and self.is_lost(node)]
 
-    def _lost_contact(self, snapshots: Sequence[Snapshot]) -> Stall | None:
+    def _lost_contact(self, job: JobState) -> Hang | None:
         team, silent = self._team, self.silent_nodes()
         if not silent:
             return None
@@ -89,10 +94,17 @@ class Surveyor:
             here = team.nodes[team.index].hostname
             what = f"fell silent, as seen from {here}: the link is cut, or the host is down or frozen."
             finding = team.blame("peer-unreachable", silent, what)
-        if waiting := who_waits(snapshots):
+        graph = WaitGraph(job)
+        if waiting := who_waits(graph, graph.pending):
             finding = replace(finding, summary=f"{finding.summary}\nMeanwhile {waiting}.")
-        return Stall(finding, f"lost {silent}")
+        return Hang(Kind.TRANSPORT, finding, place=f"lost {silent}")
 
 
-def _waiters(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
-    return [snapshot for snapshot in snapshots if snapshot.waits]
+def _standing(picture: Picture) -> object:
+    hang = picture.hang
+    calls = {
+        rank: (each.pending, each.frames)
+        for rank, each in picture.job.ranks.items()
+        if each.pending and (each.waited or 0) >= picture.min_wait
+    }
+    return hang and (hang.kind, hang.finding.ranks, hang.place, hang.fatal, calls)

@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from rankup.host.processes import descendants
-from rankup.host.processes import read_stat as read_stat
 from rankup.run import subreaper
 
 # A scheduler that signals every process of a job gets through all of them in this time.

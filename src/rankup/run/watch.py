@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rankup.diagnosis.snapshot import Snapshot
+from rankup.job.state import RankSnapshot
 from rankup.run import messages
 from rankup.run.folder import RunFolder
 from rankup.run.inside import line
@@ -43,6 +43,7 @@ class Watch:
         self._collectives_moved = self._code_moved = self._had_casualty = self._given_up = False
         self._blind_spots: dict[str, str] = {}
         self._output_seen = 0
+        self._last_pulse = messages.Pulse(collectives=False, code=False)
         self._oom_kills = _oom_kills()
         self._lock = threading.Lock()
         # An abstract socket needs no disk, and leaves no file.
@@ -71,15 +72,20 @@ class Watch:
         return [rank for rank in self.ranks() if not rank.ended]
 
     def take_pulse(self) -> None:
-        written = self._output.bytes_passed()
-        if self._collectives_moved or self._code_moved or written != self._output_seen:
-            collectives, self._collectives_moved, self._code_moved = self._collectives_moved, False, False
-            self._output_seen = written
-            self._tell(messages.PULSE, messages.Pulse(collectives))
-        for rank in self.living():
+        written, living = self._output.bytes_passed(), self.living()
+        collectives, self._collectives_moved = self._collectives_moved, False
+        code, self._code_moved = self._code_moved or written != self._output_seen, False
+        self._output_seen = written
+        heartbeats = [rank.heartbeats for rank in living if not rank.said_goodbye]
+        longest_wait = max((each.longest_wait for each in heartbeats), default=0.0)
+        pulse = messages.Pulse(collectives, code, longest_wait, all(each.pending for each in heartbeats))
+        if collectives or code or pulse != self._last_pulse:
+            self._tell(messages.PULSE, pulse)
+        self._last_pulse = pulse
+        for rank in living:
             rank.ask("pulse")
 
-    def snapshots(self) -> tuple[Snapshot, ...]:
+    def snapshots(self) -> tuple[RankSnapshot, ...]:
         ranks, deadline = self.ranks(), time.monotonic() + _ANSWER_TIME
         for rank in ranks:
             rank.snapshot_arrived.clear()
@@ -129,7 +135,7 @@ class Watch:
         line.send(rank.connection, {})
         with contextlib.suppress(OSError, EOFError):
             while True:
-                with contextlib.suppress(ValueError, KeyError):
+                with contextlib.suppress(ValueError, LookupError, TypeError):
                     self._on_answer(rank, line.receive(rank.connection)[0])
         rank.note_disconnection()
         if not rank.ended:
@@ -144,9 +150,12 @@ class Watch:
         if answer["kind"] == "thread":
             rank.watching_thread = answer["id"]
             return
-        self._collectives_moved |= answer["counters"] != rank.counters
-        self._code_moved |= answer["position"] != rank.position
-        rank.counters, rank.position = answer["counters"], answer["position"]
+        collectives, code = rank.heartbeats.take(answer, time.monotonic())
+        self._collectives_moved |= collectives
+        self._code_moved |= code
+        for backend, reason in answer["unreadable"].items():
+            text = f"The Flight Recorder of {backend} cannot be read: {reason}."
+            self._on_blind_spot(f"recorder of {backend}", f"{text} Its hangs are judged from stacks alone.")
         if answer["kind"] == "snapshot":
             rank.take_details(answer)
             rank.snapshot_arrived.set()

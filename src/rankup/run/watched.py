@@ -7,15 +7,18 @@ import os
 import socket
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankup import records
-from rankup.diagnosis.snapshot import Snapshot, State
-from rankup.logs.flight import Collective, Frame, read_collectives
+from rankup.host.processes import read_stat
+from rankup.job.collectives import DEFAULT_GROUP, Collective, Group
+from rankup.job.stacks import Frame, hidden_in, users_frame
+from rankup.job.state import RankSnapshot, RankState
+from rankup.logs.flight import Record, label, read_record
 from rankup.run import stacks
+from rankup.run.heartbeats import Heartbeats
 from rankup.run.inside import line
-from rankup.run.tree import read_stat
 
 _PF_EXITING = 0x4
 _STAT_FLAGS, _STAT_EXIT_CODE = 6, 49
@@ -40,11 +43,11 @@ class WatchedRank:
     # Whether its launcher has treated it as a rank.
     vouched_for: bool = False
 
-    counters: str = ""
-    position: str = ""
+    heartbeats: Heartbeats = field(default_factory=Heartbeats)
     frames: tuple[Frame, ...] = ()
-    collectives: tuple[Collective, ...] = ()
-    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    record: Record = field(default_factory=Record)
+    # The age of its oldest unfinished collective at the last snapshot, in seconds.
+    pending_for: float = 0.0
     unanswered_since: float | None = None
     snapshot_arrived: threading.Event = field(default_factory=threading.Event)
 
@@ -56,7 +59,7 @@ class WatchedRank:
     mourned: bool = False
 
     @property
-    def state(self) -> State:
+    def state(self) -> RankState:
         if self.raised or self.status or (self.ended and self.status is None and not self.said_goodbye):
             return "dead"
         if self.ended:
@@ -74,28 +77,34 @@ class WatchedRank:
             line.send(self.connection, {"kind": kind}, flags=socket.MSG_DONTWAIT)
 
     def take_details(self, message: dict[str, Any]) -> None:
-        self.frames = records.decode(tuple[Frame, ...], message.get("frames", []))
-        self.collectives = read_collectives(message)
-        self.groups = records.decode(dict[str, tuple[int, ...]], message.get("groups", {}))
+        self.frames, self.record = read_details(message)
+        self.thread = message.get("thread", self.thread)
+        since = self.record.pending_since
+        self.pending_for = (message.get("time_ns", since) - since) / 1e9 if since else 0.0
+        if not since:
+            self.heartbeats.forget_waits()
 
-    def snapshot(self, host: str, deadline: float) -> Snapshot:
+    def snapshot(self, host: str, deadline: float) -> RankSnapshot:
         """After `ask("snapshot")`. A rank that gives no answer is read from outside."""
         if self.state == "running":
             self.snapshot_arrived.wait(max(deadline - time.monotonic(), 0))
-        state, frames = self.state, self.frames
-        collectives = self.collectives
-        if state in ("running", "stopped") and not self.snapshot_arrived.is_set():
-            frames, collectives = self._frames_from_outside(state), ()
-        return Snapshot(
+        state, frames, record = self.state, self.frames, self.record
+        answered = state not in ("running", "stopped") or self.snapshot_arrived.is_set()
+        if not answered:
+            frames, record = self._frames_from_outside(state), Record()
+        return RankSnapshot(
             self.rank,
             host,
             state,
             self.world_size,
-            self.joined,
-            frames,
-            collectives,
-            self.groups,
-            self.restartable,
+            joined=self.joined,
+            frames=frames,
+            collectives=record.collectives,
+            groups=record.groups,
+            unrecorded=record.unrecorded,
+            answered=answered,
+            waited=max(self.pending_for, self.heartbeats.still_for),
+            restartable=self.restartable,
         )
 
     def note_disconnection(self) -> None:
@@ -115,7 +124,7 @@ class WatchedRank:
         lines = [f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in frames]
         return f"Stack (most recent call last):\n{''.join(lines)}" if lines else ""
 
-    def _frames_from_outside(self, state: State) -> tuple[Frame, ...]:
+    def _frames_from_outside(self, state: RankState) -> tuple[Frame, ...]:
         if frames := stacks.with_py_spy(self.pid):
             return frames
         if (
@@ -124,3 +133,45 @@ class WatchedRank:
         ):
             return stacks.with_faulthandler(self.pid, self.watching_thread, self.thread, self.dump_fd)
         return ()
+
+
+def read_details(message: dict[str, Any]) -> tuple[tuple[Frame, ...], Record]:
+    """A rank's stack and record, from its snapshot or its last words."""
+    frames = records.decode(tuple[Frame, ...], message.get("frames", []))
+    callers = [
+        [{"filename": file, "line": line, "name": name} for file, line, name in caller]
+        for caller in message.get("callers", ())
+    ]
+    dumps = [
+        {**dump, "entries": [{**entry, "frames": callers[entry["frames"]]} for entry in dump["entries"]]}
+        for dump in message.get("dumps", ())
+    ]
+    members = message.get("members", {})
+    record = read_record(dumps, {name: group["ranks"] for name, group in members.items()})
+
+    # What the rank is blocked in, but no recorder shows yet.
+    blocked = [Collective(name, 1, "", "nccl", "connecting") for name in message.get("connecting", ())]
+    recorded = any(each.pending and each.point_to_point for each in record.collectives)
+    if (transfer := message.get("transfer")) and not recorded:
+        call, peer = (
+            Collective(transfer["group"], 0, transfer["operation"], point_to_point=True),
+            transfer["peer"],
+        )
+        blocked.append(
+            replace(call, sends_to=(peer,))
+            if call.operation == "send"
+            else replace(call, receives_from=(peer,))
+        )
+    place = frame.place if (frame := users_frame(frames)) else ""
+    groups = dict(record.groups)
+    for name in {each.group for each in blocked} - {DEFAULT_GROUP} & members.keys():
+        groups[name] = Group.of(members[name]["ranks"], label(members[name]["description"]))
+    return frames, replace(
+        record,
+        collectives=(
+            *record.collectives,
+            *(replace(each, place=place, hidden_in=hidden_in(frames)) for each in blocked),
+        ),
+        groups=groups,
+        unrecorded=(*record.unrecorded, *message.get("unreadable", ())),
+    )

@@ -97,7 +97,24 @@ _RULES = (
 )
 
 
+_BOTH_WAYS = "Let one side {} first, or post both calls together with batch_isend_irecv."
+_FIXES = {
+    "send-first": "Each rank sends before it receives, and a send waits for its receiver. "
+    + _BOTH_WAYS.format("receive"),
+    "recv-first": "Each rank receives before it sends. " + _BOTH_WAYS.format("send"),
+    "full_tensor": "full_tensor() gathers from every rank of the mesh. Call it on all ranks, and use the "
+    "result on one.",
+    "checkpoint": "A distributed checkpoint is a collective. Save and load on all ranks, not under "
+    "'if rank == 0'; or pass no_dist=True for tensors that are not sharded.",
+}
+
+
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant in _FIXES:
+        yield fix(_FIXES[facts.variant])
+        return
+    if facts.variant == "sizes":
+        yield fix("Pass tensors of one size and type on every rank. Pad uneven shards to the largest.")
     if facts.shows("ALL_?GATHER_BASE|REDUCE_SCATTER_BASE|Forward order|disagreement|/zero/|/fsdp/"):
         yield fix(
             "Under ZeRO-3 or FSDP every module that runs is a collective, so all ranks must run the same "

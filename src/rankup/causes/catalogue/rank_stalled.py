@@ -21,21 +21,38 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    yield fix(
-        "Mend what holds the rank up: a blocked data loader, a lock, a slow file system, or long work that "
-        "only this rank does."
-    )
+    if facts.variant == "gpu":
+        yield confirm("On that rank's host, look for an error of its GPU.", command="dmesg -T | grep -i xid")
+        yield confirm("If there is none, find the kernel that never ends.", CUDA_LAUNCH_BLOCKING="1")
+        yield workaround("Run the job without that GPU or host.", cost="fewer GPUs until it is reset")
+        return
+    if facts.variant == "debugger":
+        yield fix(
+            "Remove the breakpoint, or answer its prompt. torch.distributed.breakpoint(rank) stops one rank "
+            "and holds the others."
+        )
+        return
+    if facts.variant == "loader":
+        yield fix("Fix what the DataLoader's worker waits for: often a file system, a lock or a download.")
+        yield workaround(
+            "Give the DataLoader a timeout, so that it raises.", cost="a slow read then fails the job"
+        )
+    else:
+        yield fix(
+            "Fix what holds the rank up: a blocked data loader, a lock, a slow file system, or long work "
+            "that only this rank does."
+        )
     yield workaround(
         "If it is only slow, raise init_process_group's timeout.", cost="a real hang is noticed later"
     )
-    yield confirm("See where it stands.", command="py-spy dump --nonblocking --pid <pid>")
+    yield confirm("See where it stands.", command="rankup run -- <the job's command>")
 
 
 CAUSE = Cause(
     id="rank-stalled",
     title="A rank never reached the collective that the others wait in",
-    about="The rank is alive, but busy, blocked or stopped outside communication. The ranks that time out "
-    "are the innocent ones.",
+    about="The rank is alive, but busy, blocked or stopped outside communication, or its GPU has stopped. "
+    "The ranks that time out are the innocent ones.",
     advise=_advise,
     rules=_RULES,
     explains=("collective-timeout",),

@@ -1,4 +1,4 @@
-"""The local socket between a process and its supervisor: one JSON object a packet, with descriptors."""
+"""The local socket between a process and its supervisor: JSON objects, with descriptors."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from typing import Any
 
 SOCKET_VARIABLE = "RANKUP_WATCH"
 # Below the kernel's default socket buffer, which a packet must fit.
-PACKET_LIMIT = 192 * 1024
+PACKET_LIMIT = 64 * 1024
+_MESSAGE_LIMIT = 32 << 20
+# Begins each packet of a long message but the last.
+_MORE, _LAST = b"+", b"."
 
 
 def peer(connection: socket.socket) -> tuple[int, int]:
@@ -35,16 +38,29 @@ def dial() -> socket.socket:
 
 def send(connection: socket.socket, message: dict[str, Any], fds: Sequence[int] = (), flags: int = 0) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
-    # A job may have put SIGPIPE back to its default, which would end it.
-    connection.sendmsg([json.dumps(message).encode()], rights, flags | socket.MSG_NOSIGNAL)
+    data, size = json.dumps(message).encode(), PACKET_LIMIT - 1
+    for start in range(0, len(data), size):
+        last = start + size >= len(data)
+        packet = [_LAST if last else _MORE, data[start : start + size]]
+        # A job may have put SIGPIPE back to its default, which would end it.
+        connection.sendmsg(packet, rights if last else [], flags | socket.MSG_NOSIGNAL)
 
 
 def receive(connection: socket.socket) -> tuple[dict[str, Any], list[int]]:
     """Raises EOFError once the other side has gone."""
-    data, rights, _, _ = connection.recvmsg(PACKET_LIMIT, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC)
-    if not data:
-        raise EOFError
-    return json.loads(data), [fd for _, _, packed in rights for (fd,) in struct.iter_unpack("i", packed)]
+    data = bytearray()
+    while len(data) < _MESSAGE_LIMIT:
+        packet, rights, _, _ = connection.recvmsg(
+            PACKET_LIMIT, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC
+        )
+        if not packet:
+            raise EOFError
+        data += packet[1:]
+        if not packet.startswith(_MORE):
+            return json.loads(data), [
+                fd for *_, packed in rights for (fd,) in struct.iter_unpack("i", packed)
+            ]
+    raise ValueError("a message is too long")
 
 
 def ask(message: dict[str, Any]) -> dict[str, Any]:

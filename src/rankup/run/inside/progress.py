@@ -1,131 +1,152 @@
-"""Reads how far this rank is, from the recorders of torch and of our backend."""
+"""A rank's answers: a cheap heartbeat, and a snapshot with its stack and its recorded operations."""
 
 from __future__ import annotations
 
-import _thread
 import contextlib
-import json
-import linecache
-import pickle
+import math
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections import Counter
 from typing import Any
 
-_RECENT, _OLDEST_UNFINISHED, _MOST_FRAMES = 48, 16, 40
-_KEPT = ("process_group", "collective_seq_id", "p2p_seq_id", "is_p2p", "profiling_name", "retired", "state")
-_cache: tuple[str, bool, list[dict[str, Any]]] = ("", False, [])
-_dumping: set[int] = set()  # threads
+from . import recorders, stacks
+
+_MOST_ENTRIES, _LAST_WORDS = 4000, 256
+# An entry's frames are kept as far as the first that is in none of these.
+_LIBRARIES = ("/torch/", "/contextlib.py", "/typing_extensions.py", "/rankup/")
+_KEPT = (
+    *("record_id", "pg_id", "process_group", "collective_seq_id", "p2p_seq_id", "op_id", "is_p2p"),
+    *("profiling_name", "retired", "state", "time_created_ns", "thread_id"),
+)
 
 
-def counters() -> str:
-    """Changes whenever a collective starts or ends. It takes some 50 microseconds."""
-    readings: list[object] = [dump.get("pg_status") for dump in _dumps(with_entries=False)]
-    # Gloo's recorder leaves out send and recv, and before torch 2.8 everything.
-    for group in _groups():
+class Progress:
+    def __init__(self, thread: int) -> None:
+        """`thread` has just joined a process group. Older entries are another group's, of the same name."""
+        self._joined_by = self._thread = thread
+        self._since_ns = time.time_ns()
+        self._statuses: dict[str, list[int]] = {}
+        self._record: dict[str, Any] = {}
+        self._recorded_at: list[object] = []
+
+    def heartbeat(self) -> dict[str, Any]:
+        """`statuses` has each group's last enqueued and last completed operation."""
+        numbers, unreadable = recorders.sequence_numbers(), dict[str, str]()
+        if not recorders.being_changed():
+            dumps, unreadable = recorders.read(numbers, with_entries=False)
+            self._statuses = {
+                f"{backend}/{key}": [
+                    int(status[f"last_{end}_collective"]) for end in ("enqueued", "completed")
+                ]
+                for backend, dump in dumps.items()
+                for key, status in dump.get("pg_status", {}).items()
+            }
+        return {
+            "statuses": self._statuses,
+            # They also move with what no recorder shows, such as Gloo's sends.
+            "numbers": str(hash(repr(numbers))),
+            "position": stacks.position(self._thread),
+            "in_distributed": stacks.in_torch_distributed(self._thread),
+            "unreadable": unreadable,
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        heartbeat = self.heartbeat()
+        # A full dump holds the interpreter for up to 0.1 s, so a slow step must not pay for it again and
+        # again. Two are taken, since torch counts a collective a moment before it records it.
+        now = heartbeat["statuses"], heartbeat["numbers"]
+        if recorders.being_changed():
+            self._record, self._recorded_at = {}, []
+        elif not (self._recorded_at == [now, now] and self._is_idle()):
+            self._record = self._read_record(recorders.sequence_numbers(), _MOST_ENTRIES)
+            self._recorded_at = [*self._recorded_at[-1:], now]
+        dumps = self._record.get("dumps", ())
+        issued = Counter(entry.get("thread_id", "") for dump in dumps for entry in dump["entries"])
+        self._thread = stacks.training_thread(self._joined_by, issued)
+        transfer = None
         with contextlib.suppress(Exception):
-            readings.append(group._get_sequence_number_for_group())
-    return str(hash(repr(readings)))
+            transfer = stacks.transfer(self._thread)
+        details = {"frames": stacks.frames(self._thread), "thread": self._thread, "transfer": transfer}
+        return {**heartbeat, **self._record, **details, "time_ns": time.time_ns()}
+
+    def last_words(self) -> dict[str, Any]:
+        # The groups may have been destroyed by now, and their recorders are still there.
+        usual: dict[str, dict[str, int]] = {"gloo": {}, recorders.LEGACY_NCCL: {}, "nccl2": {}}
+        return (
+            self._read_record(usual | recorders.sequence_numbers(), _LAST_WORDS) if recorders.c10d() else {}
+        )
+
+    def _is_idle(self) -> bool:
+        """Otherwise an entry may change while the counters do not."""
+        dumps = self._record.get("dumps", ())
+        return all(dump["entries"][-1]["retired"] for dump in dumps if dump["entries"])
+
+    def _read_record(self, numbers: dict[str, dict[str, int]], most: int) -> dict[str, Any]:
+        dumps, unreadable = recorders.read(numbers, with_entries=True)
+        callers: dict[tuple[tuple[str, int, str], ...], int] = {}
+        trimmed, release = [], str(getattr(sys.modules.get("torch"), "__version__", ""))
+        for backend, dump in dumps.items():
+            try:
+                entries = [
+                    each for each in dump["entries"][-most:] if each["time_created_ns"] >= self._since_ns
+                ]
+                entries = [_trim(each, callers) for each in entries]
+                trimmed.append({"torch": release, "pg_status": dump.get("pg_status"), "entries": entries})
+            except (AttributeError, LookupError, TypeError):
+                unreadable[backend] = "its entries have a shape that rankup does not know"
+        return {
+            "dumps": trimmed,
+            # Each entry's `frames` is an index into these.
+            "callers": list(callers),
+            "members": _members(),
+            "connecting": _connecting(numbers, dumps.get(recorders.LEGACY_NCCL), self._since_ns),
+            "unreadable": unreadable,
+        }
 
 
-def position(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
-    return f"{id(frame.f_code)}/{frame.f_lasti}" if frame else ""
-
-
-def snapshot(thread: int | None, since_ns: int) -> dict[str, Any]:
-    """Entries from before `since_ns` are those of an earlier process group, which had the same name."""
-    global _cache
-    # A full dump holds the interpreter for up to 0.1 s, so a slow step must not pay for it again and again.
-    # Two are taken, since torch counts a collective a moment before it records it.
-    now, (before, taken_twice, entries) = f"{since_ns}/{counters()}", _cache
-    if now != before or not taken_twice:
-        entries = [entry for dump in _dumps(with_entries=True) for entry in _latest(dump, since_ns)]
-        _cache = now, now == before, entries
-    return {"frames": _stack(thread), "entries": entries, "groups": _subgroups(entries)}
-
-
-def _dumps(with_entries: bool) -> Iterator[dict[str, Any]]:
-    native = sys.modules.get("torch._C._distributed_c10d")
-    # The recorders are not safe to call while torch is still being imported.
-    for name in ("_dump_fr_trace", "_dump_nccl_trace") if _c10d() else ():
-        with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):
-            if with_entries:
-                # Only this form has the calling line. The pickle is torch's own, made in this process.
-                yield pickle.loads(_without_lazy_imports(getattr(native, name)))
-            else:
-                yield json.loads(getattr(native, f"{name}_json")(False))
-    if dump := getattr(sys.modules.get("rankup.backend.recorder"), "dump", None):
-        yield dump(with_entries)
-
-
-def _without_lazy_imports(dump: Callable[[], bytes]) -> bytes:
-    """To name frames, torch asks for `torch._inductor`: 800 modules, imported behind the job's back."""
-    names = vars(sys.modules["torch"])
-    original = names.get("__getattr__")
-    if original and original.__module__ != __name__:
-
-        def unless_dumping(name: str) -> object:
-            if _thread.get_ident() in _dumping:
-                raise AttributeError(name)
-            return original(name)
-
-        names["__getattr__"] = unless_dumping
-    _dumping.add(_thread.get_ident())
-    try:
-        return dump()
-    finally:
-        _dumping.discard(_thread.get_ident())
-
-
-def _latest(dump: dict[str, Any], since_ns: int) -> list[dict[str, Any]]:
-    entries = [each for each in dump.get("entries") or () if each["time_created_ns"] >= since_ns]
-    unfinished = [
-        i for i, each in enumerate(entries) if not each["retired"] and each.get("state") != "completed"
-    ]
-    last_of_group = {each["process_group"][0]: i for i, each in enumerate(entries) if not each.get("is_p2p")}
-    # A GPU's queue can run far ahead, so what is recent is counted from the first unfinished entry.
-    end = unfinished[0] if unfinished else len(entries)
-    chosen = {*range(max(end - _RECENT, 0), end), *unfinished[:_OLDEST_UNFINISHED], *last_of_group.values()}
-    return [_trim(entries[i]) for i in sorted(chosen)[-128:]]
-
-
-def _trim(entry: dict[str, Any]) -> dict[str, Any]:
+def _trim(entry: dict[str, Any], callers: dict[tuple[tuple[str, int, str], ...], int]) -> dict[str, Any]:
     trimmed = {key: entry[key] for key in _KEPT if key in entry}
     trimmed["input_dtypes"] = list(entry.get("input_dtypes") or ())[:1]
-    trimmed["input_sizes"] = list(entry.get("input_sizes") or ())[:16]
-    trimmed["frames"] = [each for each in entry.get("frames") or () if "/torch/" not in each["filename"]][:2]
+    inputs, outputs = (
+        [math.prod(shape) for shape in entry.get(key) or ()] for key in ("input_sizes", "output_sizes")
+    )
+    trimmed["input_sizes"] = [
+        [count] for count in (inputs if len(inputs) < 2 else (inputs[0], sum(inputs[1:])))
+    ]
+    trimmed["output_sizes"] = [[count] for count in sorted(set(outputs))[:2]]
+    frames = []
+    for frame in entry.get("frames") or ():
+        frames.append((frame["filename"], frame["line"], frame["name"]))
+        if not any(part in frame["filename"] for part in _LIBRARIES):
+            break
+    trimmed["frames"] = callers.setdefault(tuple(frames), len(callers))
     return trimmed
 
 
-def _stack(thread: int | None) -> list[dict[str, Any]]:
-    frame = sys._current_frames().get(thread) if thread else None
-    frames: list[dict[str, Any]] = []
-    while frame:
-        code = frame.f_code
-        frames.append({"file": code.co_filename, "line": frame.f_lineno or 0, "function": code.co_name})
-        frame = frame.f_back
-    if frames:
-        frames[0]["source"] = linecache.getline(frames[0]["file"], frames[0]["line"]).strip()[:200]
-    if len(frames) > 2 * _MOST_FRAMES:
-        del frames[_MOST_FRAMES:-_MOST_FRAMES]
-    return frames[::-1]
+def _connecting(numbers: dict[str, dict[str, int]], dump: Any, since_ns: int) -> list[str]:
+    """ProcessGroupNCCL counts a group's first collective, builds the communicator, and then records it."""
+    entries = dump["entries"] if dump else None
+    if entries is None or (entries and entries[0]["record_id"] and entries[0]["time_created_ns"] >= since_ns):
+        return []  # its entry may have been overwritten
+    recorded = {
+        each["process_group"][0]
+        for each in entries
+        if each["collective_seq_id"] and each["time_created_ns"] >= since_ns
+    }
+    return [
+        name
+        for name, number in numbers[recorders.LEGACY_NCCL].items()
+        if number == 1 and name not in recorded
+    ]
 
 
-def _subgroups(entries: list[dict[str, Any]]) -> dict[str, list[int]]:
-    wanted = {entry["process_group"][0] for entry in entries if not entry["retired"]} - {"0"}
-    world = getattr(_c10d(), "_world", None)
+def _members() -> dict[str, dict[str, Any]]:
+    world = getattr(recorders.c10d(), "_world", None)
     if not world:
         return {}
-    names, members = dict(world.pg_names), dict(world.pg_group_ranks)
+    members = dict(world.pg_group_ranks)
     return {
-        name: list(members[group]) for group, name in names.items() if name in wanted and group in members
+        name: {"ranks": list(members[group]), "description": getattr(group, "group_desc", "")}
+        for group, name in dict(world.pg_names).items()
+        if name != "0" and group in members
     }
-
-
-def _groups() -> list[Any]:
-    return list(getattr(getattr(_c10d(), "_world", None), "pg_map", ()))
-
-
-def _c10d() -> Any:
-    module = sys.modules.get("torch.distributed.distributed_c10d")
-    return module if hasattr(module, "new_group") else None

@@ -14,6 +14,7 @@ import time
 from typing import Any
 
 from . import line
+from .progress import Progress
 
 # Set for a launcher that may itself have been given a rank's variables.
 LAUNCHER_VARIABLE = "RANKUP_LAUNCHER"
@@ -38,7 +39,7 @@ class ThisProcess:
         # Held while the watching thread is inside torch, where the interpreter's exit would abort it.
         self._busy = _thread.allocate_lock()
         self._leaving = False
-        self._since_ns = 0
+        self._progress = Progress(self._thread)
         os.register_at_fork(after_in_child=self._forget)
         # Registered first, so it runs after the job's own exit handlers.
         atexit.register(self.say_goodbye)
@@ -64,7 +65,8 @@ class ThisProcess:
 
     def enlist(self, rank: int, world_size: int, joined: bool) -> None:
         """Tell the supervisor who this is. Called again when init_process_group knows better."""
-        self._thread, self._since_ns = _thread.get_ident(), time.time_ns()
+        self._thread = _thread.get_ident()
+        self._progress = Progress(self._thread)
         try:
             if self._connection is None:
                 self._connect()
@@ -122,17 +124,14 @@ class ThisProcess:
     def _answer(self, connection: socket.socket) -> None:
         # The job's signals must wake its own threads.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {stack_signal()})
-        from . import progress
-
         try:
             supervisor = line.peer(connection)[0]
             line.send(connection, {"kind": "thread", "id": _thread.get_native_id()})
             while True:
                 kind = line.receive(connection)[0]["kind"]
                 with self._busy, contextlib.suppress(Exception):
-                    answer = {"counters": progress.counters(), "position": progress.position(self._thread)}
-                    details = progress.snapshot(self._thread, self._since_ns) if kind == "snapshot" else {}
-                    line.send(connection, {"kind": kind, **answer, **details})
+                    answer = self._progress.snapshot() if kind == "snapshot" else self._progress.heartbeat()
+                    line.send(connection, {"kind": kind, **answer})
         except (EOFError, ConnectionError):
             _end_if_orphaned(supervisor)
         except Exception:
@@ -140,9 +139,7 @@ class ThisProcess:
 
     def _last_words(self) -> dict[str, Any]:
         try:
-            from . import progress
-
-            return progress.snapshot(None, self._since_ns)
+            return self._progress.last_words()
         except Exception:
             return {}
 

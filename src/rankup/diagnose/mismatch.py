@@ -1,0 +1,91 @@
+"""Members of a group that issued different collectives at one number."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rankup.diagnose.waits import WaitGraph
+from rankup.job.collectives import DEFAULT_GROUP, Collective, Group, Sequencer
+from rankup.job.state import JobState, RankSnapshot
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    # What each rank called, the odd ones first.
+    calls: dict[int, Collective]
+    at_fault: list[int]
+
+
+def first_mismatch(job: JobState) -> Mismatch | None:
+    """The earliest on record, finished or not."""
+    return _earliest(job.ranks.values())
+
+
+def blocking_mismatch(graph: WaitGraph) -> tuple[Mismatch | None, set[int]]:
+    """The earliest in a group whose members wait in one, and the ranks that stand in different calls."""
+    ranks, found = graph.job.ranks, None
+    for wait in graph.waits:
+        call = wait.call
+        if not call.number:
+            continue
+        standing = {rank: each for rank, each in wait.calls.items() if each.number == call.number}
+        past = [each for rank in wait.past for each in ranks[rank].collectives if _same_slot(each, call)]
+        proven = _differ(standing.values()) and not _alike_on_the_wire(standing.values())
+        if proven or (found is None and _differ([*standing.values(), *past])):
+            members = {*wait.calls, *wait.missing, *wait.past} & ranks.keys()
+            found = _earliest([ranks[rank] for rank in sorted(members)], call.sequencer)
+            if proven:
+                return found, set(standing)
+    return found, set()
+
+
+def _same_slot(one: Collective, other: Collective) -> bool:
+    return one.number == other.number and one.sequencer == other.sequencer
+
+
+def _differ(calls: Iterable[Collective]) -> bool:
+    distinct = {(each.kind, each.tensors) for each in calls if each.kind}
+    return len({kind for kind, _ in distinct}) > 1 or len({tensors for _, tensors in distinct} - {""}) > 1
+
+
+def _alike_on_the_wire(calls: Iterable[Collective]) -> bool:
+    """NCCL has no barrier. torch reduces one float in its place, so those two can complete each other."""
+    return all(
+        each.on_gpu and (each.kind, each.tensors) in (("barrier", ""), ("all_reduce", "1 float"))
+        for each in calls
+    )
+
+
+def _earliest(snapshots: Iterable[RankSnapshot], only: Sequencer | None = None) -> Mismatch | None:
+    slots: defaultdict[tuple[int, Sequencer, Group | None], dict[int, Collective]] = defaultdict(dict)
+    for snapshot in snapshots:
+        for each in snapshot.collectives:
+            if each.number and each.kind and (only is None or only == (each.group, each.backend)):
+                group = None if only or each.group == DEFAULT_GROUP else snapshot.groups.get(each.group)
+                slots[each.number, (each.group, each.backend), group][snapshot.rank] = each
+    habit: Counter[tuple[str, str]] = Counter()
+    for _, calls in sorted(slots.items(), key=lambda slot: slot[0][:2]):
+        finished = not any(each.pending for each in calls.values())
+        if _differ(calls.values()) and not (finished and _alike_on_the_wire(calls.values())):
+            return _blame_the_minority(calls, habit)
+        habit.update({(each.kind, each.tensors) for each in calls.values()})
+    return None
+
+
+def _blame_the_minority(calls: dict[int, Collective], habit: Counter[tuple[str, str]]) -> Mismatch:
+    """Between equal sides, the one that breaks the job's habit is at fault."""
+    sides: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for rank, call in calls.items():
+        sides[call.kind, call.tensors].append(rank)
+    weight = {
+        side: (len(ranks), not calls[ranks[0]].hidden_in, habit[side], side[0] != "barrier")
+        for side, ranks in sides.items()
+    }
+    ordered = sorted(sides, key=weight.__getitem__)
+    tied = weight[ordered[-1]] == weight[ordered[-2]]
+    return Mismatch(
+        {rank: calls[rank] for side in ordered for rank in sides[side]},
+        [rank for side in (ordered if tied else ordered[:-1]) for rank in sides[side]],
+    )

@@ -1,0 +1,156 @@
+"""Finds and reads the Flight Recorders of this process. Each backend has one of its own."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# ProcessGroupNCCL's name. torch's newer NCCL backend is "nccl2", whatever the script calls it.
+LEGACY_NCCL = "nccl"
+_OURS = "rankup"
+_CREATING_A_GROUP = (
+    "_new_process_group_helper",
+    "split_group",
+    "shrink_group",
+    "_maybe_attach_flight_recorder",
+)
+_CAPTURE_MODE_THREAD_LOCAL = 1
+_dumping: set[int] = set()  # threads
+
+
+def c10d() -> Any:
+    """None until its import is over: before that, the recorders are not safe to call."""
+    module = sys.modules.get("torch.distributed.distributed_c10d")
+    return module if hasattr(module, "new_group") else None
+
+
+def sequence_numbers() -> dict[str, dict[str, int]]:
+    """How many operations each backend has begun on each group; -1 where it does not count them."""
+    numbers: dict[str, dict[str, int]] = {}
+    for group, name in dict(getattr(getattr(c10d(), "_world", None), "pg_names", {})).items():
+        for backend in _backends(group):
+            try:
+                number = backend._get_sequence_number_for_group()
+            except (AttributeError, RuntimeError):
+                number = -1
+            numbers.setdefault(backend.name(), {})[name] = number
+    return {backend: groups for backend, groups in numbers.items() if backend not in (_OURS, "fake")}
+
+
+def _backends(group: Any) -> Iterator[Any]:
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError):
+            yield group._get_backend(device)
+
+
+def being_changed() -> bool:
+    """A new group adds itself to maps that a dump reads without a lock."""
+    for frame in sys._current_frames().values():
+        name = frame.f_code.co_name
+        if name in _CREATING_A_GROUP or (name.startswith("_create_") and name.endswith("_process_group")):
+            return True
+    return False
+
+
+def read(numbers: dict[str, dict[str, int]], with_entries: bool) -> tuple[dict[str, Any], dict[str, str]]:
+    """The dump of each backend that is in use, and for the others the reason why there is none."""
+    dumps, unreadable = {}, {}
+    for backend, groups in numbers.items():
+        try:
+            dumps[backend] = _dump(backend, with_entries)
+            if (
+                backend != "gloo"
+                and max(groups.values(), default=0) > 1
+                and not dumps[backend].get("pg_status")
+            ):
+                raise LookupError("it records nothing")
+        except Exception as error:
+            dumps.pop(backend, None)
+            if any(groups.values()):
+                unreadable[backend] = str(error) if type(error) is LookupError else repr(error)[:200]
+    if dump := getattr(sys.modules.get("rankup.backend.recorder"), "dump", None):
+        dumps[_OURS] = dump(with_entries)
+    return dumps, unreadable
+
+
+def _dump(backend: str, with_entries: bool) -> Any:
+    native = sys.modules["torch._C._distributed_c10d"]
+    if _setting("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE") == "0":
+        raise LookupError("its buffer size is set to 0")
+    name, arguments = "_dump_fr_trace", {}
+    if backend == LEGACY_NCCL:
+        name = "_dump_nccl_trace"
+    elif "backend:" in (getattr(native, name, None).__doc__ or ""):  # its signature, from torch 2.15
+        arguments = {"backend": backend}
+    elif backend != "gloo":
+        name = f"_dump_{backend}_trace"
+    if not hasattr(native, name):
+        raise LookupError("this release of torch has none for that backend")
+    if backend == LEGACY_NCCL:
+        blocking = _setting("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT") == "1"
+        if blocking and _setting("TORCH_NCCL_CUDA_EVENT_CACHE") == "0":
+            # With no watchdog to retire them, the entries keep pointers to events that have been freed.
+            raise LookupError("it is not safe with blocking waits and no event cache")
+    if not with_entries:
+        return json.loads(getattr(native, f"{name}_json")(False, **arguments))
+    if backend == LEGACY_NCCL:
+        _prepare_to_query_events()
+    import pickle
+
+    # Only this form has the calling line. The pickle is torch's own, made in this process.
+    return pickle.loads(_without_lazy_imports(functools.partial(getattr(native, name), **arguments)))
+
+
+def _setting(*names: str) -> str:
+    value = next(filter(None, map(os.environ.get, names)), "").lower()
+    return {"true": "1", "false": "0"}.get(value, value)
+
+
+def _prepare_to_query_events() -> None:
+    """As torch's watchdog does. Else a query makes a context on GPU 0, and spoils a graph's capture."""
+    import ctypes
+
+    torch = sys.modules["torch"]
+    if not torch.cuda.is_initialized() or _thread.get_ident() == _main_thread():
+        return
+    used = [
+        index for index in range(torch._C._cuda_getDeviceCount()) if torch._C._cuda_hasPrimaryContext(index)
+    ]
+    if used:
+        # A stray context is most often on GPU 0.
+        torch._C._cuda_setDevice(used[-1])
+    prefix = "hip" if torch.version.hip else "cuda"
+    exchange = getattr(ctypes.CDLL(None), f"{prefix}ThreadExchangeStreamCaptureMode", None)
+    exchange = exchange or getattr(ctypes.CDLL(torch._C.__file__), f"{prefix}ThreadExchangeStreamCaptureMode")
+    exchange(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)))
+
+
+def _main_thread() -> int | None:
+    """It reads the recorders for its last words, and keeps the device that the job gave it."""
+    ident: int | None = sys.modules["threading"].main_thread().ident
+    return ident
+
+
+def _without_lazy_imports(dump: Callable[[], bytes]) -> bytes:
+    """To name frames, torch asks for `torch._inductor`: 800 modules, imported behind the job's back."""
+    names = vars(sys.modules["torch"])
+    original = names.get("__getattr__")
+    if original and original.__module__ != __name__:
+
+        def unless_dumping(name: str) -> object:
+            if _thread.get_ident() in _dumping:
+                raise AttributeError(name)
+            return original(name)
+
+        names["__getattr__"] = unless_dumping
+    _dumping.add(_thread.get_ident())
+    try:
+        return dump()
+    finally:
+        _dumping.discard(_thread.get_ident())

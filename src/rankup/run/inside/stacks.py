@@ -1,0 +1,96 @@
+"""The stacks of this process's threads."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from . import recorders
+
+_MOST_FRAMES = 40
+_WAITS_FOR_THREADS = ("_shutdown", "join")
+
+
+def frames(thread: int | None) -> list[dict[str, Any]]:
+    """The innermost last, with the text of its line."""
+    import linecache
+
+    found: list[dict[str, Any]] = [
+        {"file": frame.f_code.co_filename, "line": frame.f_lineno or 0, "function": frame.f_code.co_name}
+        for frame in _walk(thread)
+    ]
+    if found:
+        found[0]["source"] = linecache.getline(found[0]["file"], found[0]["line"]).strip()[:200]
+    if len(found) > 2 * _MOST_FRAMES:
+        del found[_MOST_FRAMES:-_MOST_FRAMES]
+    return found[::-1]
+
+
+def position(thread: int) -> str:
+    frame = sys._current_frames().get(thread)
+    return f"{id(frame.f_code)}/{frame.f_lasti}" if frame else ""
+
+
+def in_torch_distributed(thread: int) -> bool:
+    frame = sys._current_frames().get(thread)
+    return frame is not None and "/torch/distributed/" in frame.f_code.co_filename
+
+
+def training_thread(joined_by: int, issued: Counter[str]) -> int:
+    """Usually the thread that joined the group, but Ray and others train in another.
+
+    `issued` counts the recorded operations by the id of their thread.
+    """
+    live = [thread for thread in sys._current_frames() if not _waits_for_threads(thread)]
+    if joined_by in live and issued[str(joined_by)]:
+        return joined_by
+    busiest = max(live, key=lambda thread: issued[str(thread)], default=joined_by)
+    if issued[str(busiest)]:
+        return busiest
+    others = [thread for thread in sys._current_frames() if thread in _non_daemons() and thread in live]
+    return next(
+        filter(in_torch_distributed, live), joined_by if joined_by in live or not others else others[0]
+    )
+
+
+def transfer(thread: int | None) -> dict[str, Any] | None:
+    """The send or receive that a thread is blocked in. Gloo records none, nor NCCL while it connects."""
+    frame, c10d = next(_walk(thread), None), recorders.c10d()
+    if not (frame and c10d) or frame.f_globals is not vars(c10d):
+        return None
+    operation = frame.f_code.co_name.removeprefix("i")
+    if operation not in ("send", "recv"):
+        return None
+    arguments, name = frame.f_locals, "dst" if operation == "send" else "src"
+    group = arguments.get("group") or c10d.GroupMember.WORLD
+    peer, in_group = arguments.get(name), arguments.get(f"group_{name}")
+    if peer is None and in_group is not None:
+        peer = c10d.get_global_rank(group, in_group)
+    return None if peer is None else {"operation": operation, "group": group.group_name, "peer": int(peer)}
+
+
+def others_still_run() -> bool:
+    """Whether Python will wait for another thread before it exits."""
+    return len(_non_daemons()) > 1
+
+
+def _non_daemons() -> set[int]:
+    threading = sys.modules.get("threading")
+    return {each.ident for each in threading.enumerate() if not each.daemon} if threading else set()
+
+
+def _waits_for_threads(thread: int) -> bool:
+    return any(
+        frame.f_code.co_name in _WAITS_FOR_THREADS and frame.f_code.co_filename.endswith("/threading.py")
+        for frame in _walk(thread)
+    )
+
+
+def _walk(thread: int | None) -> Iterator[FrameType]:
+    frame = sys._current_frames().get(thread) if thread else None
+    while frame:
+        yield frame
+        frame = frame.f_back

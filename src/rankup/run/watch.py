@@ -13,8 +13,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from rankup.diagnose import activity
 from rankup.job.state import RankSnapshot
-from rankup.run import messages
+from rankup.run import messages, stacks
 from rankup.run.folder import RunFolder
 from rankup.run.inside import line
 from rankup.run.messages import Casualty, Excerpt
@@ -90,10 +91,16 @@ class Watch:
         for rank in ranks:
             rank.snapshot_arrived.clear()
             rank.ask("snapshot")
-        taken = tuple(rank.snapshot(self._node.hostname, deadline) for rank in ranks)
+        taken = tuple(self._snapshot(rank, deadline) for rank in ranks)
         # The judge must hear of any progress first, or it would take a moving job for a deadlocked one.
         self.take_pulse()
         return taken
+
+    def _snapshot(self, rank: WatchedRank, deadline: float) -> RankSnapshot:
+        snapshot = rank.snapshot(self._node.hostname, deadline)
+        if snapshot.state == "running" and activity.waits_for_loader(snapshot.frames):
+            return replace(snapshot, worker_frames=stacks.of_busy_worker(rank.pid, self.address))
+        return snapshot
 
     def mourn_the_dead(self) -> None:
         """The command has failed, so a process that died before init_process_group was no mere helper."""
@@ -150,6 +157,11 @@ class Watch:
         if answer["kind"] == "thread":
             rank.watching_thread = answer["id"]
             return
+        if answer["kind"] == "fault":
+            rank.faulty = True
+            self._on_blind_spot("fault", f"rankup cannot read a rank's progress: {answer['error']}.")
+            return
+        rank.faulty, rank.signal_is_ours = False, answer["signal"]
         collectives, code = rank.heartbeats.take(answer, time.monotonic())
         self._collectives_moved |= collectives
         self._code_moved |= code
@@ -183,6 +195,13 @@ class Watch:
         self._collectives_moved = True
         if restarted:
             self._tell(messages.RESTARTED, None)
+        if not streams:
+            # It has connected again, after the job closed its descriptor. Its output is as it was.
+            rank.tapped = rank.speaks_to_user = self._is_the_launchers(rank)
+            return []
+        rank.speaks_to_user |= (
+            hello["by_mpi"] or self._is_the_launchers(rank) or self._output.is_tapped(streams[1])
+        )
         # The output of a mere helper in a wrapper script may be data on its way to another program.
         if rank.tapped or not (self._surely_a_rank(rank) or all(map(self._output.is_tapped, streams))):
             return []
@@ -203,6 +222,10 @@ class Watch:
                 rank.take_details(message)
             rank.said_goodbye = self._collectives_moved = True
             self._output.drain(1.0)
+        elif message["kind"] == "function returned":
+            self._processes[pid].returned = True
+        elif message["kind"] == "signal taken":
+            self._processes[pid].signal_taken = True
         elif message["kind"] == "reaped":
             self._on_reaped(message["pid"], message["status"], message["local_rank"])
         elif message["kind"] == "launcher raised" and (self._had_casualty or self.stopping.is_set()):
@@ -226,7 +249,7 @@ class Watch:
         logs = (log.excerpt(text), *self._folder.nccl_excerpts(rank.pid))
         self._report(rank, Casualty("raised", self._node.hostname, rank.rank, 1, text, logs))
         self.stopping.wait(_HOLD if self._is_fatal(rank) else _ANSWER_TIME / 2)
-        return True
+        return rank.speaks_to_user
 
     def _on_reaped(self, pid: int, status: int, local_rank: int) -> None:
         if rank := self._processes.get(pid):

@@ -14,7 +14,7 @@ from rankup import records
 from rankup.host.processes import read_stat
 from rankup.job.collectives import DEFAULT_GROUP, Collective, Group
 from rankup.job.stacks import Frame, hidden_in, users_frame
-from rankup.job.state import RankSnapshot, RankState
+from rankup.job.state import ANY_BACKEND, RankSnapshot, RankState
 from rankup.logs.flight import Record, label, read_record
 from rankup.run import stacks
 from rankup.run.heartbeats import Heartbeats
@@ -40,6 +40,11 @@ class WatchedRank:
     watching_thread: int = 0
     restartable: bool = False
     tapped: bool = False
+    # Whether its errors were on their way to the user, and not to a program that may read them.
+    speaks_to_user: bool = False
+    # Whether the signal that asks for its stack was still rankup's at its last answer, and ever taken.
+    signal_is_ours: bool = False
+    signal_taken: bool = False
     # Whether its launcher has treated it as a rank.
     vouched_for: bool = False
 
@@ -53,6 +58,10 @@ class WatchedRank:
 
     raised: bool = False
     said_goodbye: bool = False
+    # Its function has returned, but other threads of the job keep it running.
+    returned: bool = False
+    # Its last answer was that rankup's own code in it had failed.
+    faulty: bool = False
     ended: bool = False
     # None while it runs, and if it was reaped before its status could be read.
     status: int | None = None
@@ -60,7 +69,11 @@ class WatchedRank:
 
     @property
     def state(self) -> RankState:
-        if self.raised or self.status or (self.ended and self.status is None and not self.said_goodbye):
+        if (
+            self.raised
+            or self.status
+            or (self.ended and self.status is None and not (self.said_goodbye or self.returned))
+        ):
             return "dead"
         if self.ended:
             return "finished"
@@ -91,7 +104,10 @@ class WatchedRank:
         state, frames, record = self.state, self.frames, self.record
         answered = state not in ("running", "stopped") or self.snapshot_arrived.is_set()
         if not answered:
-            frames, record = self._frames_from_outside(state), Record()
+            frames, record = (
+                self._frames_from_outside(state),
+                Record(unrecorded=(ANY_BACKEND,) if self.faulty else ()),
+            )
         return RankSnapshot(
             self.rank,
             host,
@@ -127,10 +143,8 @@ class WatchedRank:
     def _frames_from_outside(self, state: RankState) -> tuple[Frame, ...]:
         if frames := stacks.with_py_spy(self.pid):
             return frames
-        if (
-            state == "running"
-            and time.monotonic() - (self.unanswered_since or time.monotonic()) > _SURELY_HELD
-        ):
+        silent_for = time.monotonic() - (self.unanswered_since or time.monotonic())
+        if state == "running" and silent_for > _SURELY_HELD and self.signal_is_ours and not self.signal_taken:
             return stacks.with_faulthandler(self.pid, self.watching_thread, self.thread, self.dump_fd)
         return ()
 

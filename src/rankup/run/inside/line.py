@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 SOCKET_VARIABLE = "RANKUP_WATCH"
@@ -34,6 +35,17 @@ def dial() -> socket.socket:
         connection.close()
         raise
     return connection
+
+
+@contextlib.contextmanager
+def borrowed(fd: int) -> Iterator[socket.socket]:
+    """A socket object that never closes `fd`, whose number may be the job's by the time it is collected."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=fd)
+    try:
+        connection.settimeout(None)
+        yield connection
+    finally:
+        connection.detach()
 
 
 def send(connection: socket.socket, message: dict[str, Any], fds: Sequence[int] = (), flags: int = 0) -> None:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import distributed, launchers, line, streams, swap
+from . import distributed, launchers, line, streams, swap, workers
 from .hooks import after_import
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -60,6 +60,11 @@ PATCHES = (
         f"{_ELASTIC}.agent.server.api",
         launchers.quieten_torchrun,
         "rankup cannot filter this torchrun's log, which may blame ranks that were only stopped.",
+    ),
+    Patch(
+        "torch.utils.data._utils.worker",
+        workers.answer_in_workers,
+        "rankup cannot read the stacks of DataLoader workers in this torch.",
     ),
     Patch("sys", launchers.install_excepthook, "rankup cannot see the exceptions of ranks in this Python."),
     Patch(

@@ -8,18 +8,20 @@ import contextlib
 import faulthandler
 import os
 import signal
-import socket
 import sys
 import time
 from typing import Any
 
-from . import line
+from . import line, stack_signal, stacks
+from .descriptors import Kept
 from .progress import Progress
 
 # Set for a launcher that may itself have been given a rank's variables.
 LAUNCHER_VARIABLE = "RANKUP_LAUNCHER"
 # A rank's children inherit its variables, and must not pass for it.
 _OWNER_VARIABLE = "RANKUP_RANK_OWNER"
+# Set once that rank has joined its group. What it starts from then on cannot be a member of the job.
+_JOINED_VARIABLE = "RANKUP_RANK_JOINED"
 _TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _MPI_VARIABLES = (
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
@@ -27,14 +29,13 @@ _MPI_VARIABLES = (
 )
 
 
-def stack_signal() -> int:
-    """Makes faulthandler write the stacks, even while compiled code holds the interpreter."""
-    return signal.SIGRTMAX - 7
-
-
 class ThisProcess:
     def __init__(self) -> None:
-        self._connection: socket.socket | None = None
+        self._connection: Kept | None = None
+        # Where faulthandler writes, and whether it writes a crash there too.
+        self._stacks: Kept | None = None
+        self._takes_crashes = False
+        self._hello: dict[str, Any] = {}
         self._thread = _thread.get_ident()
         # Held while the watching thread is inside torch, where the interpreter's exit would abort it.
         self._busy = _thread.allocate_lock()
@@ -50,7 +51,7 @@ class ThisProcess:
 
     def enlist_if_launched_as_rank(self) -> None:
         env = os.environ
-        if env.get(_OWNER_VARIABLE, str(os.getpid())) != str(os.getpid()):
+        if _rank_above():
             return
         by_mpi = False
         for names in _MPI_VARIABLES:
@@ -61,16 +62,36 @@ class ThisProcess:
                     env.setdefault(ours, env[theirs])
         rank, size, local_rank = (env.get(name, "") for name in _TORCH_VARIABLES[:3])
         if rank.isdigit() and size.isdigit() and local_rank:
-            self.enlist(int(rank), int(size), joined=by_mpi)
+            self._enlist(int(rank), int(size), joined=by_mpi, by_mpi=by_mpi)
 
     def enlist(self, rank: int, world_size: int, joined: bool) -> None:
-        """Tell the supervisor who this is. Called again when init_process_group knows better."""
+        """For init_process_group, which knows better than the launcher's variables who this is."""
+        if not _is_a_helper(world_size):
+            self._enlist(rank, world_size, joined, by_mpi=bool(self._hello.get("by_mpi")))
+            if world_size > 1:
+                os.environ[_JOINED_VARIABLE] = "1"
+
+    def _enlist(self, rank: int, world_size: int, joined: bool, by_mpi: bool) -> None:
         self._thread = _thread.get_ident()
         self._progress = Progress(self._thread)
+        restarts = [os.environ.get(f"TORCHELASTIC_{name}", "0") for name in ("RESTART_COUNT", "MAX_RESTARTS")]
         try:
+            self._hello = {
+                "kind": "hello",
+                "rank": rank,
+                "world_size": world_size,
+                "joined": joined,
+                "by_mpi": by_mpi,
+                "parent": os.getppid(),
+                "thread": self._thread,
+                "restartable": int(restarts[0]) < int(restarts[1]),
+            }
             if self._connection is None:
                 self._connect()
-            self._introduce(rank, world_size, joined)
+                os.environ[_OWNER_VARIABLE] = str(os.getpid())
+                # Not a threading.Thread, so that the job sees no thread but its own.
+                _thread.start_new_thread(self._answer, ())
+            self._introduce()
         except (ConnectionError, EOFError):
             pass  # no supervisor is listening
         except Exception as error:
@@ -82,60 +103,73 @@ class ThisProcess:
         return bool(line.ask({"kind": "raised", "traceback": text, **self._last_words()}).get("shown"))
 
     def say_goodbye(self) -> None:
-        if self.is_rank and not self._leaving:
-            self._leaving = True
-            self._busy.acquire(timeout=2)
-            _flush()
-            line.ask({"kind": "goodbye", **self._last_words()})
+        if not self.is_rank or self._leaving:
+            return
+        _flush()
+        if stacks.others_still_run():
+            # multiprocessing waits for them after this, and then runs no exit handlers.
+            line.ask({"kind": "function returned"})
+            return
+        self._leaving = True
+        self._busy.acquire(timeout=2)
+        line.ask({"kind": "goodbye", **self._last_words()})
 
     def _connect(self) -> None:
-        connection = line.dial()
-        stacks = _nameless_file()
-        faulthandler.register(stack_signal(), stacks)
-        if not faulthandler.is_enabled():
-            faulthandler.enable(stacks)
-        line.send(connection, {"kind": "connect"}, [stacks])
-        line.receive(connection)
-        connection.settimeout(None)
-        os.environ[_OWNER_VARIABLE] = str(os.getpid())
-        self._connection = connection
-        # Not a threading.Thread, so that the job sees no thread but its own.
-        _thread.start_new_thread(self._answer, (connection,))
+        with line.dial() as connection:
+            if not (self._stacks and self._stacks.is_ours()):
+                self._stacks = Kept(_nameless_file())
+                stack_signal.register(self._stacks.fd)
+                self._takes_crashes |= not faulthandler.is_enabled()
+                if self._takes_crashes:
+                    faulthandler.enable(self._stacks.fd)
+            line.send(connection, {"kind": "connect"}, [self._stacks.fd])
+            line.receive(connection)
+            self._connection = Kept(connection.detach())
 
-    def _introduce(self, rank: int, world_size: int, joined: bool) -> None:
-        restarts = [os.environ.get(f"TORCHELASTIC_{name}", "0") for name in ("RESTART_COUNT", "MAX_RESTARTS")]
-        hello = {
-            "kind": "hello",
-            "rank": rank,
-            "world_size": world_size,
-            "joined": joined,
-            "parent": os.getppid(),
-            "thread": self._thread,
-            "restartable": int(restarts[0]) < int(restarts[1]),
-        }
+    def _introduce(self) -> None:
         _flush()
         with line.dial() as connection:
-            line.send(connection, hello, [1, 2])
+            line.send(connection, self._hello, [1, 2])
             _, replacements = line.receive(connection)
         for number, replacement in enumerate(replacements, 1):
             os.dup2(replacement, number)
             os.close(replacement)
 
-    def _answer(self, connection: socket.socket) -> None:
+    def _answer(self) -> None:
         # The job's signals must wake its own threads.
-        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {stack_signal()})
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {stack_signal.NUMBER})
+        with contextlib.suppress(Exception):
+            while self._connection and self._stacks:
+                self._answer_on(self._connection, self._stacks)
+                # The job has closed a descriptor of ours.
+                self._connection.close()
+                self._connect()
+                line.ask(self._hello)
+
+    def _answer_on(self, kept: Kept, stacks_file: Kept) -> None:
+        """Returns when a descriptor is no longer ours. Each use is checked first."""
         try:
-            supervisor = line.peer(connection)[0]
-            line.send(connection, {"kind": "thread", "id": _thread.get_native_id()})
-            while True:
-                kind = line.receive(connection)[0]["kind"]
-                with self._busy, contextlib.suppress(Exception):
-                    answer = self._progress.snapshot() if kind == "snapshot" else self._progress.heartbeat()
-                    line.send(connection, {"kind": kind, **answer})
-        except (EOFError, ConnectionError):
-            _end_if_orphaned(supervisor)
-        except Exception:
-            return
+            with line.borrowed(kept.fd) if kept.is_ours() else contextlib.nullcontext() as connection:
+                if connection is None:
+                    return
+                supervisor = line.peer(connection)[0]
+                answer: dict[str, Any] = {"kind": "thread", "id": _thread.get_native_id()}
+                while kept.is_ours() and stacks_file.is_ours():
+                    line.send(connection, answer)
+                    answer = self._reply(line.receive(connection)[0]["kind"])
+        except (EOFError, OSError) as error:
+            if kept.is_ours():
+                if isinstance(error, (EOFError, ConnectionError)):
+                    _end_if_orphaned(supervisor)
+                raise
+
+    def _reply(self, kind: str) -> dict[str, Any]:
+        with self._busy:
+            try:
+                answer = self._progress.snapshot() if kind == "snapshot" else self._progress.heartbeat()
+            except Exception as error:
+                return {"kind": "fault", "error": repr(error)[:200]}
+        return {"kind": kind, "signal": stack_signal.is_ours(), **answer}
 
     def _last_words(self) -> dict[str, Any]:
         try:
@@ -146,8 +180,27 @@ class ThisProcess:
     def _forget(self) -> None:
         if self._connection:
             self._connection.close()
-            faulthandler.unregister(stack_signal())
-        self._connection, self._leaving, self._busy = None, False, _thread.allocate_lock()
+            stack_signal.unregister()
+        self._connection = self._stacks = None
+        self._hello, self._leaving, self._busy = {}, False, _thread.allocate_lock()
+        self._takes_crashes = False
+
+
+def _rank_above() -> str:
+    """The pid of the rank that started this process, if one did."""
+    owner = os.environ.get(_OWNER_VARIABLE, "")
+    return "" if owner == str(os.getpid()) else owner
+
+
+def _is_a_helper(world_size: int) -> bool:
+    """A rank may start the other ranks, as Lightning does. Or it starts a trial, or an inference engine."""
+    if not (above := _rank_above()):
+        return False
+    try:
+        captured = not os.path.samestat(os.fstat(2), os.stat(f"/proc/{above}/fd/2"))
+    except OSError:
+        captured = False
+    return captured or world_size == 1 or _JOINED_VARIABLE in os.environ
 
 
 def _nameless_file() -> int:

@@ -74,7 +74,9 @@ def transfer(thread: int | None) -> dict[str, Any] | None:
 
 def others_still_run() -> bool:
     """Whether Python will wait for another thread before it exits."""
-    return len(_non_daemons()) > 1
+    threading = sys.modules.get("threading")
+    # By the exit handlers it has waited already, and marked the main thread as stopped.
+    return bool(threading and threading.main_thread().is_alive()) and len(_non_daemons()) > 1
 
 
 def _non_daemons() -> set[int]:

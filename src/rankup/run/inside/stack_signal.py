@@ -1,0 +1,68 @@
+"""The signal that makes faulthandler write the stacks, even while compiled code holds the interpreter.
+
+The job may set any signal's handler at any time. From then on this one is the job's, and is never sent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import signal
+import sys
+from typing import Any
+
+from . import line
+
+NUMBER = signal.SIGRTMAX - 7
+_handler: int | None = None
+
+
+def register(fd: int) -> None:
+    global _handler
+    with contextlib.suppress(ImportError):  # a Python without ctypes
+        if is_ours() or _current_handler() is None:
+            faulthandler.register(NUMBER, fd)
+            if _handler is None:
+                _notice_changes()
+            _handler = _current_handler()
+
+
+def unregister() -> None:
+    if is_ours():
+        faulthandler.unregister(NUMBER)
+
+
+def is_ours() -> bool:
+    return _handler is not None and _current_handler() == _handler
+
+
+def _current_handler() -> int | None:
+    """None for the default. `signal.getsignal` does not see what compiled code has set."""
+    import ctypes
+
+    action = (ctypes.c_void_p * 32)()  # room for a struct sigaction, which begins with the handler
+    _libc().sigaction(NUMBER, None, action)
+    handler: int | None = action[0]
+    return handler
+
+
+@functools.cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None)
+
+
+def _notice_changes() -> None:
+    """A heartbeat would tell the supervisor too, unless the job takes the interpreter before the next."""
+    module: Any = sys.modules["_signal"]
+    set_handler = module.signal
+
+    @functools.wraps(set_handler)
+    def tell_and_set(number: int, handler: Any) -> Any:
+        if number == NUMBER and is_ours():
+            line.ask({"kind": "signal taken"})
+        return set_handler(number, handler)
+
+    module.signal = tell_and_set

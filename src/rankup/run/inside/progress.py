@@ -31,7 +31,8 @@ class Progress:
 
     def heartbeat(self) -> dict[str, Any]:
         """`statuses` has each group's last enqueued and last completed operation."""
-        numbers, unreadable = recorders.sequence_numbers(), dict[str, str]()
+        numbers = recorders.sequence_numbers()
+        unreadable: dict[str, str] = {}
         if not recorders.being_changed():
             dumps, unreadable = recorders.read(numbers, with_entries=False)
             self._statuses = {
@@ -73,7 +74,9 @@ class Progress:
         # The groups may have been destroyed by now, and their recorders are still there.
         usual: dict[str, dict[str, int]] = {"gloo": {}, recorders.LEGACY_NCCL: {}, "nccl2": {}}
         return (
-            self._read_record(usual | recorders.sequence_numbers(), _LAST_WORDS) if recorders.c10d() else {}
+            self._read_record({**usual, **recorders.sequence_numbers()}, _LAST_WORDS)
+            if recorders.c10d()
+            else {}
         )
 
     def _is_idle(self) -> bool:

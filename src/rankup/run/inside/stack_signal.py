@@ -42,16 +42,9 @@ def _current_handler() -> int | None:
     import ctypes
 
     action = (ctypes.c_void_p * 32)()  # room for a struct sigaction, which begins with the handler
-    _libc().sigaction(NUMBER, None, action)
+    ctypes.CDLL(None).sigaction(NUMBER, None, action)
     handler: int | None = action[0]
     return handler
-
-
-@functools.cache
-def _libc() -> Any:
-    import ctypes
-
-    return ctypes.CDLL(None)
 
 
 def _notice_changes() -> None:

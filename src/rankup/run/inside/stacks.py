@@ -61,7 +61,7 @@ def transfer(thread: int | None) -> dict[str, Any] | None:
     frame, c10d = next(_walk(thread), None), recorders.c10d()
     if not (frame and c10d) or frame.f_globals is not vars(c10d):
         return None
-    operation = frame.f_code.co_name.removeprefix("i")
+    operation = frame.f_code.co_name.lstrip("i")
     if operation not in ("send", "recv"):
         return None
     arguments, name = frame.f_locals, "dst" if operation == "send" else "src"

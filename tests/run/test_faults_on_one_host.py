@@ -104,7 +104,9 @@ def test_a_restart_shows_the_failure_and_trains_on(runs, fault):
     assert node.wait() == 0, node.output
     assert node.stderr.count("restarting after a failure") == 1
     assert ("Traceback" in node.stderr) == (fault == "raise")
-    assert runs.report(node)["warnings"][-1]["ranks"] == [1]
+    # On a busy machine, starting and exiting get notes too.
+    failures = [each for each in runs.report(node)["warnings"] if each["cause"] != "rank-stalled"]
+    assert failures[-1]["ranks"] == [1]
 
 
 @needs_gloo_recorder

@@ -64,6 +64,7 @@ def test_a_source_listing_is_neither_failure_nor_progress():
     assert causes_in(LISTING, STEPS) == []
     assert causes_in(LISTING, start_up()) == causes_in(start_up(), LISTING) == ["p2p-hang"]
     assert causes_in(LISTING, raised(OOM)) == causes_in(LISTING, OOM) == ["gpu-oom"]
+    assert causes_in(LISTING, "[10:00:00]   GPU has fallen off the bus\n") == ["gpu-fault"]
 
 
 def test_talk_and_shell_lines_do_not_hide_a_hang():

@@ -55,6 +55,11 @@ def is_launch(command: str) -> bool:
     return bool(_LAUNCH.search(command))
 
 
+def _printer(line: Line) -> object:
+    """A time stamp names no speaker, but tells a log's lines from code that has none."""
+    return line.speaker, len(line.text) > len(line.message.strip())
+
+
 def _indent(line: Line) -> int:
     return len(line.message) - len(line.message.lstrip())
 
@@ -75,15 +80,15 @@ class Classifier:
         if line.pid is not None or "Traceback (most recent" in body:
             self._listing, self._docstring = None, 0
             return Kind.OUTPUT
-        if self._listing == line.speaker and self._continues_listing(line):
+        if self._listing == _printer(line) and self._continues_listing(line):
             return Kind.SOURCE
         self._listing, self._docstring, self._margin = None, 0, _indent(line)
         if _OPENS_DOCSTRING.match(body) and not _MACHINE.search(body):
-            self._listing, self._docstring = line.speaker, _LONGEST_DOCSTRING
+            self._listing, self._docstring = _printer(line), _LONGEST_DOCSTRING
             return Kind.SOURCE
         if _STATEMENT.match(body) and not line.run_on:
             # Python quotes a single line under each warning.
-            self._listing = None if after_warning else line.speaker
+            self._listing = None if after_warning else _printer(line)
             return Kind.SOURCE
         if _COMMAND.match(body):
             return Kind.COMMAND
@@ -99,5 +104,5 @@ class Classifier:
             return True
         if body.startswith("#") and ("Rank" in body or "busbw" in body or "bounds" in body):
             return False  # nccl-tests
-        is_indented = _indent(line) > self._margin and not _LOGGED.match(body)
+        is_indented = _indent(line) >= self._margin + 2 and not _LOGGED.match(body)
         return is_indented or bool(_STATEMENT.match(body) or _EXPRESSION.match(body))

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from rankup.backend import recorder
-from tests.backend.ranks import HAS_DISPATCHER, Ranks, outcome, sum_of_ranks
+from tests.backend.ranks import Ranks, outcome, sum_of_ranks
 from tests.support.needs import need
 from tests.support.processes import eventually
 
@@ -134,9 +134,7 @@ def torchs_shorthand_overloads_work():
     gathered = [torch.empty(1) for _ in range(3)]
     group.allgather(gathered, tensor).wait()
     assert torch.cat(gathered).tolist() == [6, 6, 6]
-    assert (backend().name(), dist.get_backend()) == ("rankup", "rankup")
-    # Torch's own process group has one name for all plug-ins.
-    assert group.name() == ("custom" if HAS_DISPATCHER else "rankup")
+    assert (group.name(), dist.get_backend()) == ("rankup", "rankup")
 
 
 def functional_collectives_work():

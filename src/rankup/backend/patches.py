@@ -35,6 +35,9 @@ def apply() -> None:
         for name in ("is_completed", "result", "source_rank", "_source_rank", "synchronize"):
             _wrap(dist.Work, name, _ask_our_handle)
         _wrap(dist.ProcessGroup, "split_group", _leave_outsiders_out)
+    for name in ("name", "_get_backend_name"):
+        _wrap(dist.ProcessGroup, name, _name_our_group)
+    _wrap(DistributedDataParallel, "_get_ddp_logging_data", _log_our_name)
     # From 2.15 torch would record every call a second time.
     vars(c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
 
@@ -54,11 +57,28 @@ def _ask_our_handle(method: Callable[..., Any], handle: dist.Work) -> Any:
     return method(handle) if work is None else getattr(work, method.__name__)()
 
 
+def _our_devices(group: Any) -> list[torch.device]:
+    return [each for each in group._device_types if isinstance(group._get_backend(each), Collectives)]
+
+
+def _name_our_group(name: Callable[..., str], group: Any) -> str:
+    """Torch has one name for the groups of all plug-ins."""
+    answer = name(group)
+    return NAME if answer == "custom" and _our_devices(group) else answer
+
+
+def _log_our_name(get_data: Callable[..., dict[str, Any]], model: Any) -> dict[str, Any]:
+    data = get_data(model)
+    if data.get("backend_name") == "custom":
+        data["backend_name"] = model.process_group.name()
+    return data
+
+
 def _leave_outsiders_out(
     split: Callable[..., Any], group: Any, ranks: list[int], *args: Any, **kwargs: Any
 ) -> Any:
     """These releases crash when a Python backend answers that this rank is not in the new group."""
-    ours = [each for each in group._device_types if isinstance(group._get_backend(each), Collectives)]
+    ours = _our_devices(group)
     if ours and group.rank() not in ranks:
         # NCCL alone needs the outsiders to take part.
         gpus = [each for each in group._device_types if each.type != "cpu" and each not in ours]
@@ -68,8 +88,8 @@ def _leave_outsiders_out(
 
 def _use_python_hook(register: Callable[..., None], model: Any, comm_hook_type: Any) -> None:
     """The C++ hook asserts on the value of a future that was made in Python."""
-    backend = model.process_group._get_backend(torch.device(model.device_type))
-    if isinstance(backend, Collectives) and comm_hook_type == BuiltinCommHookType.FP16_COMPRESS:
+    is_ours = torch.device(model.device_type) in _our_devices(model.process_group)
+    if is_ours and comm_hook_type == BuiltinCommHookType.FP16_COMPRESS:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
         model.register_comm_hook(model.process_group, fp16_compress_hook)

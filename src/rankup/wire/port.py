@@ -15,6 +15,7 @@ from rankup.wire.channel import BROKEN, Channel
 
 OPENING_TIMEOUT = 10.0
 _MOST_SILENT_CALLERS = 512
+_SILENT_AFTER = 0.2
 _CHUNK = 1 << 20
 _SAFE_SEGMENT = 1200
 
@@ -80,17 +81,24 @@ class OnePort:
             channel.close()
 
     async def _read_opening(self, channel: Channel) -> bytes:
+        reading = asyncio.ensure_future(channel.reader.readexactly(len(framing.CONTROL_OPENING)))
+        try:
+            # A burst of real callers is accepted before any of it is read, and must not count as silent.
+            await asyncio.wait([reading], timeout=_SILENT_AFTER)
+            if not reading.done():
+                self._count_as_silent(channel)
+            return await asyncio.wait_for(reading, OPENING_TIMEOUT)
+        finally:
+            reading.cancel()
+            self._silent.pop(channel, None)
+
+    def _count_as_silent(self, channel: Channel) -> None:
         # Callers that say nothing must not use up the descriptors that real nodes need.
         if len(self._silent) >= _MOST_SILENT_CALLERS:
             oldest = next(iter(self._silent))
             del self._silent[oldest]
             oldest.close()
         self._silent[channel] = None
-        try:
-            size = len(framing.CONTROL_OPENING)
-            return await asyncio.wait_for(channel.reader.readexactly(size), OPENING_TIMEOUT)
-        finally:
-            self._silent.pop(channel, None)
 
     async def _pair(self, channel: Channel) -> None:
         _, body = await asyncio.wait_for(channel.receive(framing.STRANGER_LIMIT), OPENING_TIMEOUT)

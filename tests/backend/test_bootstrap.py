@@ -11,7 +11,9 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from rankup.backend.bootstrap import handshake, mesh
+from rankup.backend import communicator
+from rankup.backend.bootstrap import dialler, handshake
+from rankup.backend.multiplexer import Multiplexer
 from rankup.wire.layout import Layout
 from rankup.wire.rollcall import assemble
 from tests.backend import reference
@@ -156,7 +158,7 @@ def join_the_relays_team(nodes, master):
 
 
 def sum_in_a_group_that_may_not_wait_for_direct_links():
-    mesh._RELAY_AFTER = 10 * PATIENCE
+    dialler._RELAY_AFTER = 10 * PATIENCE
     return sum_of_ranks(group=dist.new_group(timeout=timedelta(seconds=PATIENCE)))
 
 
@@ -182,11 +184,16 @@ def listening_port(rank):
     return next((each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN), None)
 
 
+def name_of_the_process():
+    return communicator._multiplexer.acquire(lambda: Multiplexer(1)).process
+
+
 def test_strangers_on_a_data_port_do_not_disturb_the_start(make_ranks):
     ranks = make_ranks(2, {"RANKUP_TRANSPORT": "tcp"})
+    process = ranks[1].run(name_of_the_process)
     ranks.begin_join(only=[1])
     port = eventually(lambda: listening_port(ranks[1]))
-    greeting = handshake._GREETING.pack(handshake._MAGIC, 0, 1, 0)
+    greeting = handshake._GREETING.pack(handshake._MAGIC, b"another", process.encode(), 0)
     another_job = greeting + handshake._sign("another secret", b"greet", greeting) + handshake._PADDING
     strangers = []
     for words in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 4096, greeting[:5], another_job):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from rankup.backend import calls, recorder
 from rankup.backend.algorithms import opening
 from rankup.backend.algorithms.team import Team
+from rankup.backend.topology import Topology
 from rankup.backend.transport.tcp import TcpLink
 from tests.backend.ranks import Ranks, outcome, set_timeout, sum_of_ranks
 from tests.support.processes import PATIENCE, eventually
@@ -182,6 +183,23 @@ def test_a_callback_does_not_wait_for_later_collectives(three):
     assert three.run(a_callback_runs_although_a_later_collective_cannot) == [3, 3, 3]
 
 
+def a_messages_callback_waits_for_another_message():
+    if dist.get_rank() == 1:
+        dist.recv(torch.empty(1), 0)
+        for value in (1.0, 2.0):
+            dist.send(torch.tensor([value]), 0)
+    if dist.get_rank():
+        return None
+    first, second = torch.zeros(1), torch.zeros(1)
+    both = dist.irecv(first, 1).get_future().then(lambda _: dist.recv(second, 1))
+    dist.send(torch.empty(1), 1)
+    return both.wait(), first.item(), second.item()
+
+
+def test_a_messages_callback_does_not_hold_up_other_messages(three):
+    assert three.run(a_messages_callback_waits_for_another_message)[0] == (1, 1, 2)
+
+
 def has_started(number):
     return recorder.dump(False)["pg_status"]["0"]["last_started_collective"] == number
 
@@ -302,7 +320,7 @@ def test_the_same_call_under_another_number_is_a_disagreement():
     call = calls.call_of("barrier")
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        team = Team(0, {1: TcpLink(1, ours, "test")}, (0, 1), print)
+        team = Team(Topology(0, "ab"), {1: TcpLink(1, ours, "test")}, print)
         team.stamp, team.agreed = call.stamp(7), False
         theirs.sendall(call.stamp(8))
         with pytest.raises(opening.Disagreement):

@@ -8,9 +8,10 @@ import threading
 
 import pytest
 
-from rankup.backend import messenger
+from rankup.backend.bootstrap.roster import Card
 from rankup.backend.messenger import Kind, Messenger
-from rankup.backend.transport import shm
+from rankup.backend.multiplexer import HEADER, Multiplexer
+from rankup.backend.transport import lane, shm
 from rankup.backend.transport.link import LinkClosed
 from rankup.backend.transport.tcp import TcpLink
 from tests.support.processes import PATIENCE
@@ -30,18 +31,53 @@ def descriptor():
     os.close(number)
 
 
-@pytest.mark.parametrize(("kind", "size"), [(Kind.FAULT, 2**60), (Kind.DATA, 8), (200, 0)])
-def test_a_frame_too_long_unasked_for_or_unknown_ends_the_link(pair, kind, size):
-    ours, theirs = pair
-    frames, closed = [], threading.Event()
-    receiver = Messenger({1: TcpLink(1, ours, "test")})
-    receiver.handlers = dict.fromkeys(Kind, frames.append)
-    receiver.on_closed.append(lambda peer: closed.set())
-    receiver.start()
-    theirs.sendall(messenger._HEADER.pack(Kind.STATUS, 7, 2) + b"ok" + messenger._HEADER.pack(kind, 0, size))
-    assert closed.wait(PATIENCE)
-    receiver.stop()
-    assert [(frame.number, bytes(frame.payload)) for frame in frames] == [(7, b"ok")]
+@pytest.fixture
+def messenger(pair):
+    """Rank 0 of three, with rank 1 at the other end of `pair`. It keeps the `frames` that it gets."""
+    multiplexer = Multiplexer(0)
+    messenger = Messenger(multiplexer)
+    messenger.frames, messenger.closed = [], threading.Event()
+    messenger.handlers = dict.fromkeys(Kind, messenger.frames.append)
+    messenger.on_closed.append(lambda peer: messenger.closed.set())
+    messenger.start([Card(rank, 3, "host", 1, f"process {rank}", "network", 0) for rank in range(3)], 0)
+    multiplexer.add("process 1", TcpLink(1, pair[0], "test"))
+    yield messenger
+    multiplexer.stop()
+
+
+def frame(slot, number, payload):
+    return HEADER.pack(slot, 1, Kind.STATUS, number, len(payload)) + payload
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "size"),
+    [(1, Kind.FAULT, 2**60), (1, Kind.DATA, 8), (1, 200, 0), (2, Kind.FAULT, 0), (2**31, Kind.FAULT, 0)],
+    ids=["too long", "not asked for", "unknown", "in another rank's name", "from no member"],
+)
+def test_a_wrong_frame_ends_the_link(pair, messenger, source, kind, size):
+    pair[1].sendall(frame(messenger.slot, 7, b"ok") + HEADER.pack(messenger.slot, source, kind, 0, size))
+    assert messenger.closed.wait(PATIENCE)
+    assert [(frame.number, bytes(frame.payload)) for frame in messenger.frames] == [(7, b"ok")]
+
+
+@pytest.mark.parametrize("size", [0, HEADER.size, 1_000_000])
+def test_a_frame_for_a_closed_group_is_skipped(pair, messenger, size):
+    pair[1].sendall(frame(messenger.slot + 1, 6, b"x" * size) + frame(messenger.slot, 7, b"ok"))
+    pair[1].close()
+    assert messenger.closed.wait(PATIENCE)
+    assert [(frame.number, bytes(frame.payload)) for frame in messenger.frames] == [(7, b"ok")]
+
+
+def test_a_lane_takes_no_more_than_its_window_and_no_credit_that_is_not_due():
+    with contextlib.closing(lane.Bell()) as bell:
+        link = lane.Lane(1, bell, len, print)
+        assert sum(link.write(memoryview(bytes(lane.PIECE))) for _ in range(100)) == lane.WINDOW
+        for total in (-1, lane.WINDOW + 1):
+            with pytest.raises(ValueError, match="not written"):
+                link.on_credit(total)
+        link.on_bytes(memoryview(bytes(lane.WINDOW)))
+        with pytest.raises(ValueError, match="overrun"):
+            link.on_bytes(memoryview(b"x"))
 
 
 # The smallest ring is cut in two, so its slots are twice the size asked for.

@@ -1,8 +1,10 @@
+import asyncio
+import socket
 from datetime import timedelta
 
 import pytest
 
-from rankup.wire import reconnect, relay
+from rankup.wire import framing, port, reconnect, relay
 from rankup.wire.port import listen
 from rankup.wire.team import TeamError
 from tests.support.processes import PATIENCE, free_port
@@ -44,10 +46,16 @@ def test_torchs_store_works_through_the_one_port(nodes):
     assert server.get("key") == b"x" * 1_000_000
 
 
+def call_the_relay(pair):
+    link = asyncio.run(asyncio.wait_for(relay.connect(pair), PATIENCE))
+    link.settimeout(PATIENCE)
+    return link
+
+
 def test_the_relay_joins_two_callers(nodes, monkeypatch):
     _, member = nodes.team()
     monkeypatch.setenv(relay.VARIABLE, member.relay_env()[relay.VARIABLE])
-    one, other = nodes.pool.map(lambda _: relay.connect("0-1", PATIENCE), range(2))
+    one, other = nodes.pool.map(call_the_relay, ["0-1"] * 2)
     payload = bytes(range(256)) * 20_000
     with other:
         nodes.pool.submit(lambda: (one.sendall(payload), one.close()))
@@ -58,7 +66,7 @@ def test_the_relay_turns_away_a_wrong_key(nodes, monkeypatch):
     nodes.team()
     monkeypatch.setenv(relay.VARIABLE, f"guess@127.0.0.1:{nodes.port}")
     with pytest.raises(ConnectionError):
-        relay.connect("0-1", PATIENCE)
+        call_the_relay("0-1")
 
 
 def cut(team, node):
@@ -96,3 +104,24 @@ def test_a_caller_without_the_jobs_key_cannot_take_a_nodes_place(nodes):
         member._loop.run(reconnect._dial(member._links[0], *member.address, request))
     member.send("news", to=[0])
     assert leader.inbox.get(timeout=PATIENCE) == (1, "news", None)
+
+
+def test_a_burst_of_ranks_is_served_before_silent_callers(monkeypatch):
+    monkeypatch.setattr(port, "_MOST_SILENT_CALLERS", 4)
+
+    async def answers():
+        one_port, listener = port.OnePort(None, None), socket.create_server(("127.0.0.1", 0))
+        # All wait in the listener's backlog, so they are accepted at once.
+        callers = [socket.create_connection(listener.getsockname(), PATIENCE) for _ in range(60)]
+        for index, rank in enumerate(ranks := callers[:40]):
+            call = {"kind": "relay", "body": [one_port.relay_key, str(index // 2)]}
+            rank.sendall(framing.RELAY_OPENING + framing.pack(call))
+        await one_port.serve(listener)
+        try:
+            return [await asyncio.to_thread(caller.recv, 1) for caller in (*ranks, callers[40])]
+        finally:
+            one_port.release()
+            for caller in callers:
+                caller.close()
+
+    assert asyncio.run(answers()) == [relay.JOINED] * 40 + [b""]

@@ -8,10 +8,11 @@ From the top down:
 - `communicator` runs one collective at a time, in the order and the thread that `scheduler` gives it.
 - `algorithms` are written over byte ranges. Each begins by proving that all ranks made the same call, so
   the data that follows needs no framing.
-- `transport` moves the bytes, and `bootstrap` finds the best way between each pair of ranks.
+- `transport` moves the bytes, and `bootstrap` finds the best way between two ranks.
 
-Each pair of ranks has two links. One carries collectives. The other is served by the `messenger` thread,
-and carries send and recv (`mailbox`) and the traffic of `health`: who died, who left, who is where.
+Two processes that talk have one connection for all their groups, served by the `multiplexer`'s thread. It
+carries each group's `messenger`: send and recv (`mailbox`), and the traffic of `health`: who died, who left,
+who is where. For its collectives a group has `links` of its own, as long as there are sockets to spare.
 
 Importing this package imports nothing: `autoload` runs at every `import torch`.
 """

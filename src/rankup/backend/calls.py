@@ -36,5 +36,6 @@ def call_of(name: str, tensors: tuple[tuple[int, torch.dtype], ...] = (), detail
     return Call(name, digest, f"{name}({', '.join(filter(None, [*words, detail]))})")
 
 
+@functools.lru_cache(maxsize=4096)
 def describe(count: int, dtype: torch.dtype) -> str:
     return f"{count} x {str(dtype).removeprefix('torch.')}"

@@ -52,7 +52,7 @@ def _profiled(name: str, issue: Callable[..., Work], *arguments: Any) -> Work:
     with profiler.record_function(f"{NAME}:{name}") as span:
         work = issue(*arguments)
         if not work.is_completed():
-            span._call_end_callbacks_on_future(work.get_future())
+            span._call_end_callbacks_on_future(work.future())
     return work
 
 

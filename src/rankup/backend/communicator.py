@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
@@ -12,54 +13,107 @@ import numpy as np
 import torch
 from torch._C._distributed_c10d import Store
 
-from rankup.backend.algorithms.opening import Disagreement
+from rankup.backend.algorithms.opening import Disagreement, agree
 from rankup.backend.algorithms.team import Team
+from rankup.backend.bootstrap.dialler import Dialler
 from rankup.backend.bootstrap.join import join
+from rankup.backend.calls import call_of
 from rankup.backend.errors import AbortedError, GroupError, PeerTimeoutError
 from rankup.backend.health import Health
+from rankup.backend.links import Links
 from rankup.backend.mailbox import Mailbox
-from rankup.backend.messenger import Kind, Messenger
+from rankup.backend.messenger import Messenger
+from rankup.backend.multiplexer import Multiplexer
 from rankup.backend.operations import Operation
 from rankup.backend.recorder import Recorder, queued_entry
 from rankup.backend.scheduler import Scheduler
 from rankup.backend.settings import Settings, log
+from rankup.backend.shared import Shared
 from rankup.backend.staging import Staging
+from rankup.backend.topology import Topology
 from rankup.backend.transport.link import LinkClosed
 from rankup.backend.work import Work
 
 _WATCH_SECONDS = 1.0
+# Once the roster is out, every rank is listening: a link that takes this long will not come.
+_DIAL_SECONDS = 30.0
 
+_multiplexer: Shared[Multiplexer] = Shared()
+_dialler: Shared[Dialler] = Shared()
 _living: weakref.WeakSet[Communicator] = weakref.WeakSet()
 
 
 class Communicator:
     def __init__(self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: float) -> None:
         settings = Settings.from_environment()
-        connections = join(store, rank, ranks, name, timeout, settings)
-        self.recorder = Recorder(name, rank, ranks)
-        self._messenger = Messenger(connections.messages)
-        self._health = Health(self._messenger, connections.cards, rank, name)
-        self.mailbox = Mailbox(self._messenger, self._health, self.recorder, rank, len(ranks), timeout)
-        self._team = Team(rank, connections.collectives, connections.leaders, self._watch)
-        self._global_rank = ranks[rank]
         self.timeout = self._current_timeout = timeout
-        self._logged: set[tuple[str, str]] | None = set() if settings.debug else None
-
         self.gpus: set[torch.device] = set()  # Those that its collectives have used.
-        self._scheduler = Scheduler(self.recorder)
+        self._global_rank = ranks[rank]
+        self._logged: set[tuple[str, str]] | None = set() if settings.debug else None
+        # What `close` undoes, and so does a start that fails. The dialler may go sooner.
+        with contextlib.ExitStack() as stack:
+            multiplexer = _multiplexer.acquire(lambda: Multiplexer(ranks[rank]))
+            stack.callback(_multiplexer.release, multiplexer)
+            self.recorder = Recorder(name, rank, ranks)
+            stack.callback(self.recorder.close)
+            connections = stack.enter_context(contextlib.ExitStack())
+            messenger = Messenger(multiplexer)
+            stack.callback(lambda: messenger.stop(self.recorder.completed))
+            dialling, dialler = stack.enter_context(contextlib.ExitStack()), None
+            if len(ranks) > 1:
+                dialler = _dialler.acquire(lambda: Dialler(multiplexer))
+                dialling.callback(_dialler.release, dialler)
 
+            roster = join(store, rank, ranks, name, timeout, settings, messenger, dialler)
+            topology = Topology(rank, [card.place for card in roster.cards])
+            self._health = Health(messenger, roster.cards, topology, name)
+            self.mailbox = Mailbox(messenger, self._health, self.recorder, rank, len(ranks), timeout)
+            self._links = Links(messenger, self._health, dialler, roster, topology, settings)
+            connections.callback(self._links.close)
+            dialling.callback(self._links.stop_dialling)
+            self._links.patience = min(timeout, _DIAL_SECONDS + len(ranks) / 10)
+            messenger.start(roster.cards, rank)
+            self._connect(topology)
+            if topology.is_small:
+                dialling.close()
+            self._leave = stack.pop_all().close
+        # A peer may be slow to answer a later dial, while another of its threads holds the interpreter.
+        self._links.patience, self._links.watch = timeout, self._watch
+        self._team = Team(topology, self._links, self._watch)
+        self._scheduler = Scheduler(self.recorder)
         _living.add(self)
-        self._messenger.start()
-        if settings.debug:
-            for peer, link in connections.collectives.items():
-                log(
-                    ranks[rank],
-                    name,
-                    f"rank {ranks[peer]} on {connections.cards[peer].host} via {link.description}",
+
+    def _connect(self, topology: Topology) -> None:
+        """Link this rank to its first peers, and wait until every rank has."""
+        health, links = self._health, self._links
+        what, patience = f"the start of group {health.group}", 3 * links.patience
+
+        def watch(idle: float, awaited: list[int]) -> None:
+            health.check()
+            if idle > patience:
+                raise PeerTimeoutError(
+                    f"rankup: timed out after {patience:g} s in {what}: "
+                    f"{health.names(awaited)} did not answer"
                 )
 
+        peers = topology.first_peers()
+        links.watch, team = watch, Team(topology, links, watch)
+        team.stamp, team.agreed = call_of("start").stamp(0), False
+        try:
+            for peer in peers:
+                links.request(peer)
+            for peer in peers:
+                links[peer]
+            agree(team)
+            links.flush()
+        except LinkClosed as closed:
+            health.await_last_words(closed.peer)
+            raise health.fail(health.lost(closed.peer, what)) from None
+        except GroupError as error:
+            raise health.fail(error) from None
+
     def set_timeout(self, seconds: float) -> None:
-        self.timeout = self.mailbox.timeout = seconds
+        self.timeout = self.mailbox.timeout = self._links.patience = seconds
 
     @property
     def closed(self) -> bool:
@@ -89,19 +143,13 @@ class Communicator:
         self._scheduler.close(patience)
         self._health.fail(self._closed_error(), tell=False)
         self._scheduler.close(2.0)  # Whatever still runs sees the failure, and ends.
-        self._messenger.post_to_all(Kind.GOODBYE, self.recorder.completed)
-        self._messenger.stop()
-        for link in self._team.links.values():
-            link.close()
-        self.recorder.close()
+        self._leave()
 
     def disown(self) -> None:
         """In a forked child, whose copies of the sockets would hide the parent's death from its peers."""
         self._scheduler.closed = True
         self._health.disown()
-        self._messenger.close_sockets()
-        for link in self._team.links.values():
-            link.close()
+        self._links.disown()
         self.recorder.close()
 
     def _closed_error(self) -> AbortedError:
@@ -120,6 +168,8 @@ class Communicator:
             # An overflow to infinity is routine under loss scaling, and no cause for NumPy's warning.
             with np.errstate(all="ignore"):
                 algorithm = operation.run(team, staging)
+            if self._links.lanes:
+                self._links.flush()
             staging.finish()
             self.recorder.completed = number
         except Disagreement:

@@ -1,11 +1,13 @@
 """Knows who is alive and where each rank stands, and puts a failure into words.
 
-The first failure is final. Whoever finds it tells all the others, so every rank raises the same error, even
-one that was waiting for somebody else.
+The first failure is final. Whoever finds it tells its neighbours, and they tell theirs, so every rank raises
+the same error, even one that was waiting for somebody else. In a large group all news travels that way, along
+the tree.
 """
 
 from __future__ import annotations
 
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,35 +16,41 @@ from rankup.backend import errors
 from rankup.backend.bootstrap.roster import Card
 from rankup.backend.calls import Call
 from rankup.backend.errors import AbortedError, GroupError, MismatchError, PeerLostError, PeerTimeoutError
-from rankup.backend.messenger import MOST_PAYLOAD, Frame, Kind, Messenger
+from rankup.backend.messenger import Frame, Kind, Messenger
+from rankup.backend.multiplexer import MOST_PAYLOAD
+from rankup.backend.topology import Topology
 from rankup.phrases import name_numbers
 
-_ANSWER_SECONDS = 3.0
+_ANSWER_SECONDS, _ANSWER_SECONDS_PER_RANK = 3.0, 0.02
 _STRAGGLER_SECONDS = 5.0
 _LAST_WORDS_SECONDS = 1.0
 # A rank that ends without a word may have done its part, with the rest of the opening still on its way.
 _GRACE_SECONDS = 1.0
 _MOST_CALLS_NAMED = 8
 _MOST_CALL_TEXT = 2000
+_STATUS = struct.Struct("!Iq")  # A rank, and the number of its latest collective. The call follows, in words.
+_COMPLETED = struct.Struct("!q")
 
 
 class Health:
-    def __init__(self, messenger: Messenger, cards: Sequence[Card], rank: int, group: str) -> None:
+    def __init__(self, messenger: Messenger, cards: Sequence[Card], topology: Topology, group: str) -> None:
         self.group = group
         self.fault: GroupError | None = None
         self.on_fault: list[Callable[[GroupError], None]] = []
         self.entered: tuple[int, Call] = 0, Call("", b"", "")  # The latest collective, with its number.
         self.gone: dict[int, float] = {}  # When each peer's link ended.
-        self.goodbyes: dict[int, int] = {}  # How many collectives each peer had completed when it left.
+        self.goodbyes = messenger.goodbyes
         self._messenger = messenger
         self._cards = cards
-        self._rank = rank
-        self._statuses: dict[int, tuple[int, str]] = {}
+        self._topology = topology
+        self._rank = topology.rank
+        self._census_number = 0
+        self._statuses: dict[int, tuple[int, int, str]] = {}  # The census that each answered, and how.
+        self._announced: set[int] = set()
         self._changed = threading.Condition()
-        messenger.handlers[Kind.QUERY] = self._on_query
         messenger.handlers[Kind.STATUS] = self._on_status
         messenger.handlers[Kind.FAULT] = self._on_fault
-        messenger.handlers[Kind.GOODBYE] = self._on_goodbye
+        messenger.handlers[Kind.GONE] = self._on_gone
         messenger.on_closed.append(self._on_closed)
 
     def fail(self, error: GroupError, tell: bool = True) -> GroupError:
@@ -54,7 +62,7 @@ class Health:
         if first:
             if tell:
                 report = f"{type(error).__name__} {error}".encode()[:MOST_PAYLOAD]
-                self._messenger.post_to_all(Kind.FAULT, 0, report)
+                self._tell(Kind.FAULT, 0, report)
             for callback in self.on_fault:
                 callback(fault)
         # A fresh one each time: an exception collects the frames that it passes, and their tensors.
@@ -115,7 +123,7 @@ class Health:
         parts = [f"{self.names(peers)} called {text}" for text, peers in ranked[:_MOST_CALLS_NAMED]]
         if others := [peer for _, peers in ranked[_MOST_CALLS_NAMED:] for peer in peers]:
             parts.append(f"{self.names(others)} made other calls")
-        if absent:
+        if absent := self._within_reach(absent, statuses):
             parts.append(f"{self.names(absent)} had not called it")
         return MismatchError(
             f"rankup: ranks disagree on collective {number} of group {self.group}: " + "; ".join(parts)
@@ -124,9 +132,9 @@ class Health:
     def timeout(self, seconds: float, number: int, call: Call, awaited: Sequence[int]) -> PeerTimeoutError:
         """Ask every rank how far it is. `awaited` are the peers that this one is waiting for directly."""
         statuses = self._census()
+        silent = self._within_reach(set(range(len(self._cards))) - statuses.keys(), statuses)
         del statuses[self._rank]
         behind = [peer for peer, (entered, _) in statuses.items() if entered < number]
-        silent = [peer for peer in range(len(self._cards)) if peer not in statuses and peer != self._rank]
         parts = [f"{self.names(behind)} did not call it"] * bool(behind)
         parts += [f"{self.names(silent)} did not answer"] * bool(silent)
         reason = "; ".join(parts) or f"{self.names(awaited or statuses)} called it, but no data moves"
@@ -134,35 +142,82 @@ class Health:
             f"rankup: timed out after {seconds:g} s in {self.collective(number, call)}: {reason}"
         )
 
-    def _census(self) -> dict[int, tuple[int, str]]:
-        with self._changed:
-            self._statuses = {self._rank: (self.entered[0], self.entered[1].text[:_MOST_CALL_TEXT])}
-        self._messenger.post_to_all(Kind.QUERY)
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self.fault or len(self._statuses.keys() | self.gone.keys()) == len(self._cards),
-                _ANSWER_SECONDS,
-            )
-            return dict(self._statuses)
+    def _within_reach(self, peers: Iterable[int], statuses: dict[int, tuple[int, str]]) -> list[int]:
+        """A rank behind a silent one never got the question, and is not to blame."""
+        return [
+            peer for peer in peers if peer in statuses or self._topology.step(peer, self._rank) in statuses
+        ]
 
-    def _on_query(self, frame: Frame) -> None:
-        number, call = self.entered
-        self._messenger.post(frame.peer, Kind.STATUS, number, call.text[:_MOST_CALL_TEXT].encode())
+    def _tell(self, kind: Kind, number: int, payload: bytes | memoryview, source: int | None = None) -> None:
+        for peer in self._topology.neighbours:
+            if peer != source:
+                self._messenger.post(peer, kind, number, payload)
+
+    def _pass_on(self, kind: Kind, frame: Frame) -> None:
+        if not self._topology.is_small:
+            self._tell(kind, frame.number, frame.payload, source=frame.peer)
+
+    def _census(self) -> dict[int, tuple[int, str]]:
+        """Every rank tells all the others, so ranks that ask at the same time share one census."""
+        census = self._census_number + 1
+        self._answer(census)
+
+        def all_have_answered() -> bool:
+            statuses = self._statuses
+            return all(peer in self.gone or statuses.get(peer, (0,))[0] >= census for peer in everyone)
+
+        everyone = range(len(self._cards))
+        patience = _ANSWER_SECONDS + _ANSWER_SECONDS_PER_RANK * len(everyone)
+        with self._changed:
+            self._changed.wait_for(lambda: self.fault or all_have_answered(), patience)
+            return {peer: status[1:] for peer, status in self._statuses.items() if status[0] >= census}
+
+    def _answer(self, census: int) -> None:
+        with self._changed:
+            if census <= self._census_number:
+                return
+            number, call = self.entered
+            text = call.text[:_MOST_CALL_TEXT]
+            self._census_number, self._statuses[self._rank] = census, (census, number, text)
+        self._tell(Kind.STATUS, census, _STATUS.pack(self._rank, number) + text.encode())
 
     def _on_status(self, frame: Frame) -> None:
+        peer, number = _STATUS.unpack_from(frame.payload)
+        self._require_peer(peer)
+        self._answer(frame.number)
+        status = frame.number, number, str(frame.payload[_STATUS.size :], "utf-8", "replace")
         with self._changed:
-            self._statuses[frame.peer] = frame.number, str(frame.payload, "utf-8", "replace")
+            self._statuses[peer] = max(status, self._statuses.get(peer, status))
             self._changed.notify_all()
+        self._pass_on(Kind.STATUS, frame)
 
     def _on_fault(self, frame: Frame) -> None:
         kind, _, message = str(frame.payload, "utf-8", "replace").partition(" ")
         # Pass it on, or a third rank could see this one leave before the finder's word reaches it.
         self.fail(errors.rebuild(kind, message))
 
-    def _on_goodbye(self, frame: Frame) -> None:
-        self.goodbyes[frame.peer] = frame.number
+    def _on_gone(self, frame: Frame) -> None:
+        peer = frame.number
+        self._require_peer(peer)
+        if peer not in self._announced:
+            self._announced.add(peer)
+            self._pass_on(Kind.GONE, frame)
+        # A connection of our own will show its end, and after whatever the peer sent before.
+        if not self._messenger.is_connected(peer):
+            if frame.payload:
+                (self.goodbyes[peer],) = _COMPLETED.unpack(frame.payload)
+            self._messenger.close_peer(peer)
 
     def _on_closed(self, peer: int) -> None:
         with self._changed:
             self.gone[peer] = time.monotonic()
             self._changed.notify_all()
+        if not self._topology.is_small and peer not in self._announced:
+            self._announced.add(peer)
+            self._tell(
+                Kind.GONE, peer, _COMPLETED.pack(self.goodbyes[peer]) if peer in self.goodbyes else b""
+            )
+
+    def _require_peer(self, peer: int) -> None:
+        if not 0 <= peer < len(self._cards):
+            raise ValueError("no such rank")

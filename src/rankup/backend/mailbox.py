@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 import torch
 
 from rankup.backend import signals
-from rankup.backend.calls import call_of, describe
+from rankup.backend.calls import describe
 from rankup.backend.errors import GroupError, MismatchError, PeerTimeoutError
 from rankup.backend.health import Health
-from rankup.backend.messenger import MOST_PAYLOAD, Frame, Kind, Messenger
+from rankup.backend.messenger import Frame, Kind, Messenger
+from rankup.backend.multiplexer import MOST_PAYLOAD
 from rankup.backend.recorder import Recorder
 from rankup.backend.staging import Staging
 from rankup.backend.work import Work
@@ -90,15 +91,14 @@ class Mailbox:
         if not staging.has_data:
             return Work([tensor], None)
         data = staging.reads(tensor) if name == "send" else staging.writes(tensor)
-        count = tensor.numel()
-        request = _Request(name, peer, tag, describe(count, tensor.dtype), data, staging)
+        request = _Request(name, peer, tag, describe(tensor.numel(), tensor.dtype), data, staging)
         request.number = next(self._numbers)
         request.work = Work([tensor], functools.partial(self._block, request.number))
-        self._recorder.message_posted(request.number, call_of(name, ((count, tensor.dtype),)), tensor, peer)
+        self._recorder.message_posted(request.number, name, tensor, peer)
         self._open[request.number] = request
         # Posting takes locks, which a signal handler's own message would wait for.
-        if self._messenger.calls or signals.may_interrupt():
-            self._messenger.call_soon(functools.partial(post, request))
+        if self._messenger.multiplexer.calls or signals.may_interrupt():
+            self._messenger.multiplexer.call_soon(functools.partial(post, request))
         else:
             post(request)
         return request.work
@@ -114,6 +114,8 @@ class Mailbox:
         self._end_orphans()
 
     def _post_recv(self, request: _Request) -> None:
+        if request.peer is not None and request.peer != self._rank:
+            self._messenger.reach(request.peer)
         with self._lock:
             offer = next((offer for offer in self._offers if _matches(request, offer)), None)
             if offer:

@@ -66,9 +66,9 @@ class Recorder:
         started = self.started
         return started + len(self.queued(started))
 
-    def message_posted(self, number: int, call: Call, tensor: torch.Tensor, peer: int | None) -> None:
-        arrow = "->" if call.name == "send" else "<-"
-        name = call.name if peer is None else f"{call.name} {self._rank}{arrow}{peer}"
+    def message_posted(self, number: int, name: str, tensor: torch.Tensor, peer: int | None) -> None:
+        arrow = "->" if name == "send" else "<-"
+        name = name if peer is None else f"{name} {self._rank}{arrow}{peer}"
         self._open_messages.add(number)
         self._entries.append((self.enqueued, number, name, [(tensor.shape, tensor.dtype)], time.time_ns()))
 

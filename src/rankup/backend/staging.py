@@ -61,7 +61,14 @@ class Staging:
         self._results: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.has_data = True  # Meta and fake tensors have none, and a call on them does nothing.
         for tensor in tensors:
-            if tensor.is_meta or (type(tensor) not in _PLAIN and isinstance(tensor, FakeTensor)):
+            if (
+                type(tensor) in _PLAIN
+                and tensor.is_cpu
+                and tensor.layout is torch.strided
+                and tensor.data_ptr()
+            ):
+                continue
+            if tensor.is_meta or isinstance(tensor, FakeTensor):
                 self.has_data = False
                 continue
             if tensor.layout is not torch.strided and not sparse:

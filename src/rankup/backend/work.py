@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from rankup.backend import futures
+from rankup.backend.cuda import BackendThread
 from rankup.backend.dynamo import never_compiled
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ _pinned: OrderedDict[int, Work] = OrderedDict()
 
 _get_future = dist.Work.get_future
 _NO_FUTURE: Future[list[torch.Tensor]] = Future()
-_unwrapping: dict[int, list[Work]] = {}  # By thread.
+_unwrapping: dict[int, list[Work]] = {}  # By the frame that asks, since a signal handler shares its thread.
 
 
 @never_compiled
@@ -58,15 +60,12 @@ class Work(dist.Work):
     @staticmethod
     def behind(handle: dist.Work) -> Work | None:
         """The handle of ours that torch has wrapped in `handle`, if any. Only `get_future` reaches it."""
-        thread = threading.get_ident()
-        outer, _unwrapping[thread] = _unwrapping.get(thread), []
+        found = _unwrapping[id(sys._getframe())] = []
         try:
             with contextlib.suppress(RuntimeError):  # Gloo's send and recv have no future.
                 _get_future(handle)
         finally:
-            found = _unwrapping.pop(thread)
-            if outer is not None:  # A signal handler has interrupted this method.
-                _unwrapping[thread] = outer
+            del _unwrapping[id(sys._getframe())]
         return found[0] if found else None
 
     @classmethod
@@ -161,10 +160,14 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[torch.Tensor]]:
-        if (thread := threading.get_ident()) in _unwrapping:
-            _unwrapping[thread].append(self)
+        if _unwrapping and (found := _unwrapping.get(id(sys._getframe().f_back))) is not None:
+            found.append(self)
             return _NO_FUTURE
+        return self.future(in_own_thread=self._scheduler is None and not self._done)
+
+    def future(self, in_own_thread: bool = False) -> Future[list[torch.Tensor]]:
+        """A message ends in the thread that serves all messages, which a user's callback must not hold up."""
         gpus = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
         future, complete = futures.make(self.result, gpus, self._scheduler)
-        self._when_done(complete)
+        self._when_done(BackendThread(target=complete, daemon=True).start if in_own_thread else complete)
         return future

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
 
@@ -17,17 +18,28 @@ def available() -> bool:
     return bool(os.environ.get(VARIABLE))
 
 
-def connect(pair: str, timeout: float) -> socket.socket:
-    """Return a blocking socket to whoever calls this with the same `pair`. Raises OSError."""
+async def connect(pair: str) -> socket.socket:
+    """Return a non-blocking socket to whoever calls this with the same `pair`. Raises OSError."""
     key, _, address = os.environ[VARIABLE].partition("@")
-    link = socket.create_connection(split_address(address, 0), timeout)
+    loop = asyncio.get_running_loop()
+    link = await _open(*split_address(address, 0))
     try:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        link.sendall(framing.RELAY_OPENING + framing.pack({"kind": "relay", "body": [key, pair]}))
-        if link.recv(1) != JOINED:
+        await loop.sock_sendall(
+            link, framing.RELAY_OPENING + framing.pack({"kind": "relay", "body": [key, pair]})
+        )
+        if await loop.sock_recv(link, 1) != JOINED:
             raise ConnectionError(f"the relay at {address} turned this rank away")
-    except OSError:
+    except BaseException:
         link.close()
         raise
-    link.settimeout(None)
+    return link
+
+
+async def _open(host: str, port: int) -> socket.socket:
+    # A transport would read on past the relay's answer, so it only dials.
+    transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
+    link: socket.socket = transport.get_extra_info("socket").dup()
+    transport.close()
+    link.setblocking(False)
     return link

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening, patterns
-from rankup.backend.algorithms.team import Team, cut
+from rankup.backend.algorithms.team import MOST_DIRECT, Team, cut
 
 
 def all_gather(team: Team, own: memoryview, parts: Sequence[memoryview]) -> str:
@@ -19,7 +19,7 @@ def all_gather(team: Team, own: memoryview, parts: Sequence[memoryview]) -> str:
             part[:] = gathered
         return opening.name(team)
     parts[team.rank][:] = own
-    if len(team.hosts) == 1:
+    if len(team.hosts) == 1 and team.size <= MOST_DIRECT:
         opening.agree_and_run(team, patterns.direct_all_gather(team, range(team.size), parts))
         return "direct"
     opening.agree_and_run(

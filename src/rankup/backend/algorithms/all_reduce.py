@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening, patterns
-from rankup.backend.algorithms.team import Team, blocks, split
+from rankup.backend.algorithms.team import MOST_DIRECT, Team, blocks, split
 from rankup.backend.transport.exchange import Combine, Reduce, Send, Transfer
 
 _PART = 1024 * 1024
@@ -29,7 +29,7 @@ def all_reduce(team: Team, data: memoryview, combine: Combine) -> str:
     for block in blocks(len(data), _PART * team.size):
         _two_levels(team, data[block], combine)
     if len(team.hosts) == 1:
-        return "direct reduce-scatter and all-gather"
+        return "direct reduce-scatter and all-gather" if team.size <= MOST_DIRECT else "ring"
     return "ring" if len(team.hosts) == team.size else "two levels"
 
 
@@ -38,10 +38,14 @@ def _two_levels(team: Team, data: memoryview, combine: Combine) -> None:
     owners = min(map(len, team.hosts))
     index = team.host.index(team.rank)
     shards = split(data, owners) + [data[:0]] * (len(team.host) - owners)
-    team.run(patterns.direct_reduce_scatter(team, team.host, shards, shards[index], combine))
+    direct = len(team.host) <= MOST_DIRECT
+    if direct:
+        team.run(patterns.direct_reduce_scatter(team, team.host, shards, shards[index], combine))
+    else:
+        team.run(patterns.ring_reduce_scatter(team, team.host, shards, shards, combine))
     if index < owners and len(team.hosts) > 1:
         _ring(team, [host[index] for host in team.hosts], shards[index], combine)
-    team.run(patterns.direct_all_gather(team, team.host, shards))
+    team.run((patterns.direct_all_gather if direct else patterns.ring_all_gather)(team, team.host, shards))
 
 
 def _ring(team: Team, members: Sequence[int], data: memoryview, combine: Combine) -> None:

@@ -24,8 +24,10 @@ def all_to_all(team: Team, inputs: Sequence[memoryview], outputs: Sequence[memor
     sizes = _hash_sizes(team.rank, tuple(map(len, inputs)), tuple(map(len, outputs)))
     if any(opening.carry(team, sizes, _xor)):
         raise opening.Disagreement
-    transfers: list[Transfer] = [Send(team.links[peer], inputs[peer]) for peer in team.peers]
-    team.run(transfers + [Receive(team.links[peer], outputs[peer]) for peer in reversed(team.peers)])
+    # Two ranks with nothing for each other need no link.
+    transfers: list[Transfer] = [Send(team.links[peer], inputs[peer]) for peer in team.peers if inputs[peer]]
+    transfers += [Receive(team.links[peer], outputs[peer]) for peer in reversed(team.peers) if outputs[peer]]
+    team.run(transfers)
     outputs[team.rank][:] = inputs[team.rank]
     return "direct"
 

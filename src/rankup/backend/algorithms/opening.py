@@ -82,8 +82,10 @@ def carry(team: Team, payload: memoryview | bytes | bytearray, combine: Combine)
 
 def _direct(team: Team, message: memoryview, combine: Combine) -> memoryview:
     links = team.links.values()
+    # A message nearly always goes at once, and the peers then work on it while this rank gets ready.
+    unsent = [Send(link, message[sent:]) for link in links if (sent := link.write(message)) < len(message)]
     receives = [_Checked(link, len(message), team.stamp) for link in links]
-    team.run([Send(link, message) for link in links] + receives)
+    team.run(unsent + receives)
     if len(message) == STAMP_BYTES:
         return _NOTHING
     payloads = [receive.data[STAMP_BYTES:] for receive in receives]

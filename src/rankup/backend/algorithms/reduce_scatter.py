@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening, patterns
-from rankup.backend.algorithms.team import Team, blocks, cut
+from rankup.backend.algorithms.team import MOST_DIRECT, Team, blocks, cut
 from rankup.backend.transport.exchange import Combine
 
 _SCRATCH = 8 * 1024 * 1024
@@ -19,7 +19,7 @@ def reduce_scatter(team: Team, parts: Sequence[memoryview], out: memoryview, com
     if sum(sizes) <= opening.SMALL:
         out[:] = cut(opening.carry(team, b"".join(parts), combine), sizes)[team.rank]
         return opening.name(team)
-    if len(team.hosts) == 1 or team.size == 2:
+    if (len(team.hosts) == 1 and team.size <= MOST_DIRECT) or team.size == 2:
         opening.agree_and_run(
             team, patterns.direct_reduce_scatter(team, range(team.size), parts, out, combine)
         )

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening
-from rankup.backend.algorithms.team import FAN_OUT, Team, blocks, tree
+from rankup.backend.algorithms.team import Team, blocks, tree
+from rankup.backend.topology import FAN_OUT
 from rankup.backend.transport.exchange import Combine, Receive, Reduce, Send, Transfer
 
 _MOST_FOR_TREE = 256 * 1024

@@ -4,32 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from rankup.backend.topology import Topology
 from rankup.backend.transport.exchange import Transfer, Watch, exchange
 from rankup.backend.transport.link import Link
 
-FAN_OUT = 8
+MOST_DIRECT = 16
+"""More ranks of one host than this form a ring, which needs two links where they would need one to each."""
+
 _ALIGNMENT = 64  # A cache line, and a multiple of every element size.
 
 
 class Team:
-    def __init__(self, rank: int, links: dict[int, Link], leaders: Sequence[int], watch: Watch) -> None:
-        self.rank = rank
-        self.size = len(leaders)
+    def __init__(self, topology: Topology, links: dict[int, Link], watch: Watch) -> None:
+        self.rank, self.size = topology.rank, topology.size
+        self.hosts, self.host = topology.hosts, topology.host
+        self.parent, self.children = topology.parent, topology.children
         self.links = links
-        by_leader: dict[int, list[int]] = {}
-        for member, leader in enumerate(leaders):
-            by_leader.setdefault(leader, []).append(member)
-        self.hosts = list(by_leader.values())
-        self.host = by_leader[leaders[rank]]
         # Host by host, so that a ring or chain enters and leaves each host once.
         self.order = [member for host in self.hosts for member in host]
         # Each rank starts with another peer, so that they do not all crowd the same one.
-        self.peers = [(rank + step) % self.size for step in range(1, self.size)]
-
-        self.parent, self.children = tree(self.host, rank, FAN_OUT)
-        if self.parent is None:
-            self.parent, other_hosts = tree([host[0] for host in self.hosts], rank, FAN_OUT)
-            self.children += other_hosts
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
         self.stamp = b""  # Of the call in progress.
         self.agreed = True

@@ -1,8 +1,8 @@
 """The test that a connection must pass before it becomes a link.
 
-The dialler names both ranks and the channel, signed with the group's secret; the other side stays silent
-unless that holds, and signs its answer. Both messages have a fixed length, longer than a jumbo frame, so a
-path that loses large packets fails here rather than in the job.
+The dialler names both processes and the channel, signed with the secret on the other's card; that one stays
+silent unless this holds, and signs its answer. Both messages have a fixed length, longer than a jumbo frame,
+so a path that loses large packets fails here rather than in the job.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import struct
 from rankup.backend.transport import shm
 
 _MAGIC = b"rankup\x00\x02"  # The last byte is the version of everything that crosses a link.
-_GREETING = struct.Struct("!8sIIB")
+_GREETING = struct.Struct("!8s16s16sQ")
 _SIGNATURE_BYTES = 32
 _PADDING = bytes(10_000)
 _YES = b"y"
@@ -27,21 +27,21 @@ class Refused(ConnectionError):
     """The other end is not the rank that was expected."""
 
 
-async def greet(connection: socket.socket, secret: str, source: int, target: int, channel: int) -> None:
-    greeting = _GREETING.pack(_MAGIC, source, target, channel)
+async def greet(connection: socket.socket, secret: str, source: str, target: str, channel: int) -> None:
+    greeting = _GREETING.pack(_MAGIC, source.encode(), target.encode(), channel)
     await _write(connection, greeting + _sign(secret, b"greet", greeting) + _PADDING)
     await _verify(connection, _sign(secret, b"answer", greeting))
 
 
-async def answer(connection: socket.socket, secret: str, rank: int) -> tuple[int, int]:
-    """Return the rank that dialled, and the channel that it wants."""
+async def answer(connection: socket.socket, secret: str, process: str) -> tuple[str, int]:
+    """Return the process that dialled, and the channel that it wants."""
     greeting = await _read(connection, _GREETING.size)
     magic, source, target, channel = _GREETING.unpack(greeting)
-    if magic != _MAGIC or target != rank:
+    if magic != _MAGIC or target != process.encode():
         raise Refused("not a rank of this group")
     await _verify(connection, _sign(secret, b"greet", greeting))
     await _write(connection, _sign(secret, b"answer", greeting) + _PADDING)
-    return source, channel
+    return source.decode(errors="replace"), channel
 
 
 def confirm(connection: socket.socket) -> None:

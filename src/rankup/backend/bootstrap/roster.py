@@ -7,7 +7,6 @@ holds its own fresh card.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import secrets
 import time
@@ -16,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rankup import records
-from rankup.backend.errors import GroupError, MismatchError, PeerTimeoutError, rebuild
+from rankup.backend.errors import MismatchError, PeerTimeoutError
 from rankup.phrases import name_numbers
 
 if TYPE_CHECKING:
@@ -35,16 +34,22 @@ class Card:
     pid: int
     process: str
     network: str
+    slot: int  # The group's, in that process.
+    secret: str = ""  # Whoever dials that process signs with it.
     addresses: tuple[str, ...] = ()
     port: int = 0
     doorbell: str = ""  # The name of its abstract Unix socket, if it offers to share memory.
     nonce: str = field(default_factory=lambda: secrets.token_hex(16))
 
+    @property
+    def place(self) -> str:
+        """Equal for ranks that will try to share memory."""
+        return self.network if self.doorbell else self.process
+
 
 @dataclass(frozen=True)
 class Roster:
     round: str
-    secret: str
     cards: tuple[Card, ...]
 
 
@@ -63,7 +68,7 @@ def gather(store: Store, card: Card, ranks: Sequence[int], group: str, timeout: 
         keys = [f"{current}/{rank}" for rank in ranks]
         if leads and store.check(keys):
             cards = tuple(records.decode(Card, json.loads(data)) for data in store.multi_get(keys))
-            roster = Roster(current, secrets.token_hex(32), cards)
+            roster = Roster(current, cards)
             store.set(f"{current}/roster", json.dumps(records.encode(roster)))
             return _consistent(roster, group)
         if store.check([f"{current}/roster"]):
@@ -87,20 +92,6 @@ def _consistent(roster: Roster, group: str) -> Roster:
         parts = [f"{name_numbers('rank', ranks)} gave {size}" for size, ranks in believers.items()]
         raise MismatchError(f"rankup: ranks disagree on the size of group {group}: {'; '.join(parts)}")
     return roster
-
-
-def post_failure(store: Store, roster: Roster, error: GroupError) -> None:
-    """Leave the reason for the other ranks, which see only that this one hung up."""
-    with contextlib.suppress(RuntimeError):  # The store may have gone with rank 0.
-        store.compare_set(f"{roster.round}/failure", "", f"{type(error).__name__} {error}")
-
-
-def read_failure(store: Store, roster: Roster) -> GroupError | None:
-    with contextlib.suppress(RuntimeError):
-        if store.check([f"{roster.round}/failure"]):
-            kind, _, message = store.get(f"{roster.round}/failure").decode().partition(" ")
-            return rebuild(kind, message)
-    return None
 
 
 def _polls(timeout: float) -> Iterator[None]:

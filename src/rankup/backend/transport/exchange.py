@@ -139,7 +139,7 @@ def _wait(queues: list[deque[Transfer]], watch: Watch) -> None:
             if not (events := link.events(transfer.writing)):
                 return
             wanted[link] = events = wanted.get(link, 0) | events
-            poller.register(link.connection, events)
+            poller.register(link.descriptor, events)
     if not spin(poller):
         since = time.monotonic()
         while not poller.poll(_WATCH_MILLISECONDS):

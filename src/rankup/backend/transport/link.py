@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import socket
 
 
 class LinkClosed(Exception):
@@ -17,12 +16,9 @@ class LinkClosed(Exception):
 class Link(abc.ABC):
     """A byte stream to the rank `peer` of the group. Data moves in pieces of at most `piece` bytes."""
 
-    shares_memory = False
-
-    def __init__(self, peer: int, connection: socket.socket, piece: int, description: str) -> None:
-        connection.setblocking(False)
+    def __init__(self, peer: int, descriptor: int, piece: int, description: str) -> None:
         self.peer = peer
-        self.connection = connection
+        self.descriptor = descriptor
         self.piece = piece
         self.description = description
 
@@ -48,7 +44,24 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def events(self, writing: bool) -> int:
-        """What to poll `connection` for before the next write or read; 0 if there is no need to wait."""
+        """What to poll `descriptor` for before the next write or read; 0 if there is no need to wait."""
 
-    def close(self) -> None:
-        self.connection.close()
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class StreamLink(Link):
+    """A link whose bytes come in any portions, so that a piece has to be collected."""
+
+    _landing = memoryview(b"")
+    _landed = 0
+
+    def borrow(self, size: int) -> memoryview | None:
+        if len(self._landing) < size:
+            self._landing = memoryview(bytearray(size))
+        if self._landed < size:
+            self._landed += self.read(self._landing[self._landed : size])
+        return self._landing[:size] if self._landed == size else None
+
+    def release(self) -> None:
+        self._landed = 0

@@ -76,14 +76,14 @@ def attach(descriptor: int) -> mmap.mmap:
 
 
 class ShmLink(Link):
-    shares_memory = True
-
     def __init__(self, peer: int, doorbell: socket.socket, memory: mmap.mmap, first: bool) -> None:
         """The two ends must differ in `first`, which picks the half that each writes."""
         # Each slot costs system calls, so a small ring is better cut in two than in four.
         self._slots = SLOTS if len(memory) >= _SMALL_MEMORY else SLOTS // 2
         slot = len(memory) // (2 * self._slots)
-        super().__init__(peer, doorbell, slot, f"shared memory, {len(memory) // 1024} KiB")
+        super().__init__(peer, doorbell.fileno(), slot, f"shared memory, {len(memory) // 1024} KiB")
+        doorbell.setblocking(False)
+        self.connection = doorbell
         slots = [memoryview(memory)[start : start + slot] for start in range(0, len(memory), slot)]
         halves = slots[: self._slots], slots[self._slots :]
         self._outgoing, self._incoming = halves if first else halves[::-1]
@@ -152,7 +152,7 @@ class ShmLink(Link):
         return 0 if (self._free if writing else self._arrived) else select.POLLIN
 
     def close(self) -> None:
-        super().close()
+        self.connection.close()
         self._outgoing = self._incoming = []
         self._arrived.clear()
         self._free = 0

@@ -6,15 +6,17 @@ import contextlib
 import select
 import socket
 
-from rankup.backend.transport.link import Link, LinkClosed
+from rankup.backend.transport.link import LinkClosed, StreamLink
 
 # A piece is reduced straight after the kernel has copied it, so it should fit the L2 cache.
 PIECE = 512 * 1024
 
 
-class TcpLink(Link):
+class TcpLink(StreamLink):
     def __init__(self, peer: int, connection: socket.socket, description: str) -> None:
-        super().__init__(peer, connection, PIECE, description)
+        super().__init__(peer, connection.fileno(), PIECE, description)
+        connection.setblocking(False)
+        self.connection = connection
         with contextlib.suppress(OSError):  # The relay's end may be a Unix socket.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # Cloud firewalls forget idle connections. These probes prevent that, and give up after an hour.
@@ -25,8 +27,6 @@ class TcpLink(Link):
                 (socket.TCP_KEEPCNT, 120),
             ):
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
-        self._landing = memoryview(b"")
-        self._landed = 0
 
     def write(self, data: memoryview) -> int:
         try:
@@ -47,15 +47,8 @@ class TcpLink(Link):
             raise LinkClosed(self.peer)
         return count
 
-    def borrow(self, size: int) -> memoryview | None:
-        if len(self._landing) < size:
-            self._landing = memoryview(bytearray(size))
-        if self._landed < size:
-            self._landed += self.read(self._landing[self._landed : size])
-        return self._landing[:size] if self._landed == size else None
-
-    def release(self) -> None:
-        self._landed = 0
-
     def events(self, writing: bool) -> int:
         return select.POLLOUT if writing else select.POLLIN
+
+    def close(self) -> None:
+        self.connection.close()

@@ -202,3 +202,7 @@ def test_a_job_without_torch_is_not_probed_with_it(tmp_path):
     (tmp_path / "chain.py").write_text("import chainermn")
     commands = (["python", "train.py"], ["python", "chain.py"], ["true"])
     assert [words.may_use_torch(argv) for argv in commands] == [True, False, False]
+
+
+def test_a_shell_script_may_start_torch():
+    assert words.may_use_torch(["sh", "train.sh"])

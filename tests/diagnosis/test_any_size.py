@@ -33,6 +33,12 @@ def test_it_is_named_in_a_job_with_many_communicators():
     assert explained(started, STEPS, timeouts(64, silent=40)).findings[0].ranks == (40,)
 
 
+def test_nobody_is_blamed_for_lines_that_were_not_read(monkeypatch):
+    monkeypatch.setattr(skim, "_MOST_ON_THE_ROLL", 2500)
+    (finding,) = explained(comm(0, 3200, "Init COMPLETE"), STEPS, timeouts(3200, silent=None)).findings
+    assert (finding.cause, finding.ranks) == ("collective-timeout", ())
+
+
 def test_a_flood_of_warnings_hides_no_failure():
     flood = warning(0, "NET/IB : Got async event : GID table change") * 6000
     assert explained(flood, STEPS).status == "ok"

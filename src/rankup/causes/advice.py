@@ -58,6 +58,11 @@ class Facts:
         return bool(self.said) and not self.progressed
 
     @property
+    def in_first_collective(self) -> bool:
+        """Whether the evidence is of one of the job's first collectives."""
+        return self.at_start and self.shows(r"SeqNum=[1-3]\b|_verify_param|_sync_module_states")
+
+    @property
     def on_loopback(self) -> bool:
         """Whether the address is this machine's own, by any name."""
         return bool(re.match(r"localhost|127\.|::1$|0\.0\.0\.0$|kubernetes\.docker\.internal", self.address))

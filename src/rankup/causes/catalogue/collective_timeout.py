@@ -215,7 +215,7 @@ _TIMEOUTS = {
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    is_first = facts.at_start and facts.shows(r"SeqNum=[1-3]\b|_verify_param|_sync_module_states")
+    is_first = facts.in_first_collective
     if is_first:
         yield from start_up_tests(facts)
     yield from without_custom_kernels(facts)

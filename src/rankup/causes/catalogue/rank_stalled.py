@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, start_up_tests, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
 
@@ -32,6 +32,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "and holds the others."
         )
         return
+    if facts.in_first_collective:  # the launcher may have ended that rank before it could report
+        yield from start_up_tests(facts)[:1]
     if facts.variant == "loader":
         yield fix("Fix what the DataLoader's worker waits for: often a file system, a lock or a download.")
         yield workaround(
@@ -41,6 +43,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix(
             "Fix what holds the rank up: a blocked data loader, a lock, a slow file system, or long work "
             "that only this rank does."
+            + (
+                " Saving and evaluating often hold collectives, which every rank must call."
+                if facts.said
+                else ""
+            )
         )
     yield workaround(
         "If it is only slow, raise init_process_group's timeout.", cost="a real hang is noticed later"

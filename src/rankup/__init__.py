@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rankup.preflight import check
     from rankup.report import Evidence, Finding, Remedy, Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Evidence", "Finding", "Remedy", "Report", "UsageError", "check", "explain"]
 
 _HOMES = {"explain": "diagnosis", "check": "preflight", "UsageError": "errors"}

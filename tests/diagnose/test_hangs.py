@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rankup.diagnose.hangs import find_hang
+from rankup.diagnose.mismatch import strays_by_stack
 from rankup.diagnose.progress import group_stacks, progress
 from rankup.job.collectives import Collective, Group
 from rankup.job.stacks import Frame
@@ -186,6 +187,15 @@ def test_a_finished_rank_dooms_only_a_call_that_is_known_to_need_it():
     assert not hang(waiting(0, group="members unknown"), finished).fatal
 
 
+def test_a_dead_rank_dooms_only_a_call_that_is_known_to_need_it():
+    dead = late(1, state="dead")
+    in_init, in_recv = (
+        RankSnapshot(0, frames=(MAIN, Frame(C10D, 1, name))) for name in ("init_process_group", "recv")
+    )
+    assert verdict(waiting(0), dead) == verdict(in_init, dead) == ("peer-exited", (1,), True)
+    assert verdict(in_recv, dead) == ("peer-exited", (1,), False)
+
+
 def test_a_rank_that_unpickles_what_it_gathered_waits_for_nobody():
     frames = (MAIN, Frame(C10D, 1, "gather_object"), Frame(C10D, 2, "_tensor_to_object"))
     assert verdict(late(0, frames=frames), waiting(1)) == ("rank-stalled", (0,), False)
@@ -208,6 +218,33 @@ def test_a_blind_spot_lowers_the_confidence():
     ranks = waiting(0), late(1)
     found = [find_hang(JobState.of(ranks, spots)).finding for spots in ([], ["A patch failed."])]
     assert [finding.confidence for finding in found] == ["certain", "likely"]
+
+
+FULL_TENSOR = (MAIN, Frame(f"{TORCH}/distributed/tensor/_api.py", 1, "full_tensor"))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "advice"), [("full_tensor", "full_tensor() gathers"), ("checkpoint", "on all ranks")]
+)
+@pytest.mark.parametrize("group", ["0", "1"])
+def test_a_hidden_collective_is_the_odd_one_and_gets_its_own_advice(hidden, advice, group):
+    collectives = (call(1, "all_gather", group=group, hidden_in=hidden),)
+    groups = {"1": Group.of((0, 1))}
+    finding = hang(waiting(0, collectives=collectives, groups=groups), waiting(1, done=0)).finding
+    assert (finding.cause, finding.ranks) == ("collective-mismatch", (0,))
+    assert advice in finding.remedies[0].summary
+
+
+def test_when_a_record_has_died_with_its_rank_stacks_and_habit_are_left():
+    def strays(*snapshots):
+        return strays_by_stack(JobState.of(snapshots))
+
+    crashed = RankSnapshot(1, state="dead")
+    assert strays(waiting(0), replace(crashed, frames=FULL_TENSOR), waiting(2)) == ([1], "full_tensor")
+    assert strays(waiting(0), crashed, waiting(2)) == ([], "")
+    assert strays(waiting(0), crashed) == ([1], "")
+    assert strays(waiting(0, tensors="1 float"), crashed) == ([0], "")
+    assert strays(waiting(0, done=0), crashed) == ([0, 1], "")
 
 
 def test_a_debugger_s_prompt_gets_its_own_advice():

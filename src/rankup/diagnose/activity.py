@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -46,7 +47,7 @@ def blocked_in(frames: Sequence[Frame]) -> str:
         return next(filter(_C10D_CALL.match, calls))
     if innermost.function in _DDP_SET_UP:
         return "DistributedDataParallel"
-    if depth < len(frames) or ".wait()" in innermost.source or _among_innermost(frames, "wait_tensor"):
+    if depth < len(frames) or ".wait()" in innermost.source or _waits_for_a_tensor(frames):
         return "a send or receive" if "/torch/distributed/pipelining/" in innermost.file else "wait()"
     mpi_call = _MPI_CALL.search(innermost.source)
     return mpi_call[1].lower() if mpi_call else ""
@@ -93,5 +94,7 @@ def is_shutting_down(frames: Sequence[Frame]) -> bool:
     return any(frame.function == "destroy_process_group" for frame in frames)
 
 
-def _among_innermost(frames: Sequence[Frame], function: str) -> bool:
-    return any(frame.function == function for frame in frames[-2:])
+def _waits_for_a_tensor(frames: Sequence[Frame]) -> bool:
+    """A functional collective, as DTensor uses, is waited for below several frames of torch's dispatcher."""
+    inner = itertools.takewhile(lambda frame: "/torch/" in frame.file, reversed(frames))
+    return any(frame.function == "wait_tensor" for frame in inner)

@@ -88,7 +88,9 @@ def _explain(graph: WaitGraph) -> Hang:
     settled = len(exited) == len(sinks)
 
     if dead := [each for each in exited if each.state == "dead"]:
-        fatal = (settled or not guessed) and not all(map(graph.is_at_work, graph.pending))
+        # init_process_group needs every rank. Any other call with unknown members may not need this one.
+        needed = not guessed or not {activity.RENDEZVOUS, activity.INIT}.isdisjoint(graph.blocked_in.values())
+        fatal = needed and not all(map(graph.is_at_work, graph.pending))
         return Hang(Kind.EXITED, _blame(graph, "peer-exited", "certain", dead), fatal)
     mismatch, standing = blocking_mismatch(graph)
     if mismatch:

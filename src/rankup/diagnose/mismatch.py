@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rankup.diagnose.waits import WaitGraph
 from rankup.job.collectives import DEFAULT_GROUP, Collective, Group, Sequencer
+from rankup.job.stacks import HiddenIn, hidden_in
 from rankup.job.state import JobState, RankSnapshot
 
 
@@ -39,6 +40,26 @@ def blocking_mismatch(graph: WaitGraph) -> tuple[Mismatch | None, set[int]]:
             if proven:
                 return found, set(standing)
     return found, set()
+
+
+def strays_by_stack(job: JobState) -> tuple[list[int], HiddenIn]:
+    """For a mismatch that a backend has found and the records do not show: who strayed, and in what call."""
+    hidden = {
+        rank: call
+        for rank, each in job.ranks.items()
+        if (call := hidden_in(each.frames) or (each.collectives[-1].hidden_in if each.collectives else ""))
+    }
+    if 0 < 2 * len(hidden) <= len(job.ranks):
+        return list(hidden), next(iter(hidden.values()))
+    if len(job.ranks) != 2:
+        return [], ""
+    # One witness makes no majority, but shows whether its own call was one that it had made before.
+    witnesses = [each for each in job.ranks.values() if len(each.collectives) > 1]
+    if len(witnesses) != 1 or any(each.collectives for each in job.ranks.values() if each not in witnesses):
+        return list(job.ranks), ""
+    *before, last = witnesses[0].collectives
+    usual = any((each.signature, each.place) == (last.signature, last.place) for each in before)
+    return [rank for rank in job.ranks if (rank == witnesses[0].rank) != usual], ""
 
 
 def _same_slot(one: Collective, other: Collective) -> bool:

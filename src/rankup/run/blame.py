@@ -10,6 +10,7 @@ from dataclasses import replace
 from rankup import diagnosis
 from rankup.causes import Facts, advise
 from rankup.diagnose.hangs import Kind, find_hang, find_mismatch
+from rankup.diagnose.mismatch import strays_by_stack
 from rankup.job.state import JobState, RankSnapshot
 from rankup.phrases import name_numbers
 from rankup.report import Evidence, Finding
@@ -131,11 +132,13 @@ def _name_the_minority(finding: Finding, job: JobState) -> Finding:
     """The rank that notices a mismatch need not be the one that caused it."""
     if mismatch := find_mismatch(job):
         return replace(mismatch, evidence=finding.evidence, traceback=finding.traceback)
-    if len(job.ranks) == 2:
-        # Its record died with it, and one witness makes no majority.
-        ranks, hosts = zip(*((each.rank, each.host) for each in job.ranks.values()), strict=True)
-        return replace(finding, ranks=ranks, hosts=tuple(dict.fromkeys(hosts)))
-    return finding
+    # Gloo aborts the rank that notices, and its record dies with it.
+    ranks, hidden = strays_by_stack(job)
+    if not ranks:
+        return finding
+    remedies = advise(finding.cause, Facts(variant=hidden, under_rankup=True)) if hidden else finding.remedies
+    hosts = tuple(dict.fromkeys(job.ranks[rank].host for rank in ranks))
+    return replace(finding, confidence="likely", ranks=tuple(ranks), hosts=hosts, remedies=remedies)
 
 
 def _waited_for(witness: Casualty, job: JobState) -> Finding | None:

@@ -104,10 +104,10 @@ class WatchedRank:
         state, frames, record = self.state, self.frames, self.record
         answered = state not in ("running", "stopped") or self.snapshot_arrived.is_set()
         if not answered:
-            frames, record = (
-                self._frames_from_outside(state),
-                Record(unrecorded=(ANY_BACKEND,) if self.faulty else ()),
-            )
+            frames = self._frames_from_outside(state)
+            record = Record(unrecorded=(ANY_BACKEND,) if self.faulty else ())
+        elif state == "dead":
+            frames = self._crash_frames() or frames
         return RankSnapshot(
             self.rank,
             host,
@@ -135,10 +135,13 @@ class WatchedRank:
 
     def crash_stack(self) -> str:
         """What faulthandler wrote if the process crashed, as a traceback."""
-        _, found, dump = stacks.read_dump(self.dump_fd).rpartition("Fatal Python error")
-        frames = stacks.read_frames(dump, self.thread) if found else ()
+        frames = self._crash_frames()
         lines = [f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in frames]
         return f"Stack (most recent call last):\n{''.join(lines)}" if lines else ""
+
+    def _crash_frames(self) -> tuple[Frame, ...]:
+        _, found, dump = stacks.read_dump(self.dump_fd).rpartition("Fatal Python error")
+        return stacks.read_frames(dump, self.thread) if found else ()
 
     def _frames_from_outside(self, state: RankState) -> tuple[Frame, ...]:
         if frames := stacks.with_py_spy(self.pid):

@@ -15,10 +15,6 @@ def pytest_addoption(parser):
     parser.addoption("--simulated-gpus", type=int, default=4, help="how many GPUs the simulated machine has")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "one_torch: the newest release of torch is enough")
-
-
 @pytest.fixture(autouse=True)
 def private_state(tmp_path_factory, monkeypatch):
     """Keep run folders and cached preflights out of the developer's home, and apart between tests."""

@@ -6,6 +6,8 @@ The names in `__all__` are the public API; the subpackages are not. They load on
 
 import importlib
 
+from rankup.version import __version__ as __version__
+
 # Not typing's, which would take longer to import than the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from rankup.preflight import check
     from rankup.report import Evidence, Finding, Remedy, Report
 
-__version__ = "0.2.0"
 __all__ = ["Evidence", "Finding", "Remedy", "Report", "UsageError", "check", "explain"]
 
 _HOMES = {"explain": "diagnosis", "check": "preflight", "UsageError": "errors"}

@@ -9,9 +9,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from rankup import __version__
 from rankup.errors import UsageError
 from rankup.phrases import inert_lines
+from rankup.version import __version__
 
 COMMANDS = {
     "run": "launch a job, repair what would stop it, and watch it",

@@ -19,9 +19,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from rankup import __version__, records
+from rankup import records
 from rankup.preflight.orders import Runtime
 from rankup.report import Check, Finding, Measurement
+from rankup.version import __version__
 
 _LIFETIME = 24 * 3600
 _VARIABLES = (

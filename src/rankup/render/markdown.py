@@ -10,10 +10,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from rankup import __version__
 from rankup.phrases import clip, count, inert, inert_lines, name_numbers, name_some
 from rankup.render import tables, wording
 from rankup.report import Evidence, Finding, Report
+from rankup.version import __version__
 
 LONGEST = 65_536  # GitHub refuses a longer issue or comment.
 

@@ -8,7 +8,8 @@ import re
 import secrets
 from dataclasses import dataclass
 
-from rankup import __version__, records
+from rankup import records
+from rankup.version import __version__
 from rankup.wire import framing
 from rankup.wire.channel import Channel
 from rankup.wire.layout import Layout

@@ -12,10 +12,11 @@ import re
 import jinja2
 from markupsafe import Markup
 
-from rankup import __version__, causes, phrases
+from rankup import causes, phrases
 from rankup.render import tables, wording
 from rankup.render.html import charts, matrix, roster, topology
 from rankup.report import Report
+from rankup.version import __version__
 
 
 def format_html(report: Report) -> str:

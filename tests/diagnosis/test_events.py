@@ -140,6 +140,13 @@ def test_a_log_that_stops_after_the_rendezvous_is_not_healthy(text):
     assert causes_in(text, STEPS) == []
 
 
+def test_the_job_s_own_line_does_not_carry_on_the_end_of_nccl_s_set_up():
+    done = "node0:7{0}:7{0} [{0}] NCCL INFO comm 0x55d0 rank {0} nranks 2 cudaDev {0} - Init COMPLETE"
+    link = "node0:70:70 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/IPC"
+    report = explained("\n".join([link, *(f"{done.format(rank)}\npreparing the model" for rank in (0, 1))]))
+    assert report.findings[0].evidence[0].text.endswith("Init COMPLETE")
+
+
 def test_neighbours_of_like_length_stay_apart():
     frames = "".join(
         f'  File "/opt/venv/lib/site-packages/some/{name}.py", line 1, in call\n    return {name}(x)\n'

@@ -52,7 +52,10 @@ _STARTS_IN_FLAT_TRACEBACK = re.compile(
     r"|(?<!: )(?<!:  )(?<!with )\[[\w./-]{0,200}gloo/[\w/]{1,60}\.\w\w?:\d{1,5}\] "
 )
 _NCCL_MARK = re.compile(_NCCL_IDS)
-_COMPLETE = re.compile(r'\s*(?:File ".*", line \d+, in \S+|[-=*#]{8,}|[~^]+)\s*$')
+_COMPLETE = re.compile(
+    r'(?:\s*(?:File ".*", line \d+, in \S+|[-=*#]{8,}|[~^]+)'
+    r"|.* - (?:Init|Destroy|Abort) (?:START|COMPLETE))\s*$"
+)
 
 
 @dataclass(frozen=True)

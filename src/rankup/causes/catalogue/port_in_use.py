@@ -49,10 +49,11 @@ _RULES = (
             "port already in use",
         ),
         pattern=r"\bport\b",
-        unless="trying|will attempt|instead|next open|using port",
+        unless="trying|will attempt|instead|using (?:the )?(?:next|port)",
         survived_by=Milestone.READY,
         example="ConnectionError: Tried to launch distributed communication on port `29500`, but another "
-        "process is utilizing it.",
+        "process is utilizing it. To automatically use the next open port (on a single node), you can set "
+        "this to `0`.",
         near_miss="INFO Port 8000 is already in use, trying port 8001",
     ),
 )

@@ -1,6 +1,6 @@
 """Each incident takes a stage, and gives the user's symptom and what rankup did about it."""
 
-from tests.gpu.incidents.stage import assert_fails, assert_hangs, assert_repaired
+from tests.gpu.incidents.stage import assert_explained, assert_fails, assert_hangs, assert_repaired
 from tests.gpu.simulator import Machine, every_link
 from tests.support.mpi import MPI_SETTINGS, reaching
 
@@ -20,7 +20,9 @@ def accelerate_hangs(stage):
     assert_hangs(first)
     assert "the model is ready" not in first.output, first.output
     # The hung job still holds its port, for this retry and for rankup's.
-    assert_fails(stage.start(node, *command), "29500", "(?i)address already in use|another process")
+    retry = stage.start(node, *command)
+    assert_fails(retry, "port `29500`, but another process is utilizing it")
+    assert_explained({"p2p-hang", "port-in-use"}, first, retry)
 
     processes, reports = stage.with_rankup((node, command))
     assert f"pid {first.pid}" in processes[0].stderr, f"the port's owner is not named:\n{processes[0].stderr}"
@@ -34,10 +36,12 @@ def ten_gpus(stage):
     node = stage.install(host, Machine(10, per_switch=5, peer_limit=8, display=range(9)))
     command = ("python", "with_spawn.py", "--dist-url=tcp://127.0.0.1:23456")
 
-    assert_fails(stage.start(node, *command), "unhandled cuda error")
+    failing = stage.start(node, *command)
+    symptom = assert_fails(failing, "unhandled cuda error")
+    assert_explained({"p2p-limit"}, failing)
 
     repair = assert_repaired(*stage.with_rankup((node, command)), {"p2p-limit"}, ranks=10)
-    return "unhandled cuda error", repair
+    return symptom, repair
 
 
 def cloud_firewall(stage):
@@ -48,21 +52,19 @@ def cloud_firewall(stage):
         host.allow_inbound_only(8894)
         # The user waited 410 s for three connections to time out. Here each takes 3 s.
         host.sh("echo 1 > /proc/sys/net/ipv4/tcp_syn_retries")
-        command = (
-            "python",
-            "with_spawn.py",
-            "--dist-url=tcp://node0:8894",
-            "--world-size=2",
-            f"--rank={rank}",
-        )
-        launches.append((stage.install(host, Machine(1)), command))
+        place = ("--dist-url=tcp://node0:8894", "--world-size=2", f"--rank={rank}")
+        launches.append((stage.install(host, Machine(1)), ("python", "with_spawn.py", *place)))
 
     master, worker = (stage.start(node, *command) for node, command in launches)
-    assert_fails(worker, "unhandled system error|remote process exited or there was a network error")
+    # The user's NCCL 2.10 called this an unhandled system error. From 2.13 it is a remote error.
+    symptom = assert_fails(
+        worker, "remote process exited or there was a network error", "Connection timed out"
+    )
+    assert_explained({"peer-unreachable"}, worker)
     master.close()
 
     processes, reports = stage.with_rankup(*launches)
-    return "unhandled system error", assert_repaired(processes, reports, {"peer-unreachable"}, ranks=2)
+    return symptom, assert_repaired(processes, reports, {"peer-unreachable"}, ranks=2)
 
 
 def two_pods(stage):
@@ -74,13 +76,13 @@ def two_pods(stage):
         place = ("--nnodes=2", f"--node-rank={rank}", "--master-addr=node0", "--nproc-per-node=2")
         launches.append((pod, ("torchrun", *place, "with_torchrun.py")))
 
-    for process in [stage.start(pod, *command, env=LOGGED) for pod, command in launches]:
-        assert_fails(
-            process, r"nvmlDeviceGetHandleByPciBusId\(\) failed: Not Found", "unhandled system error"
-        )
+    first, second = (stage.start(pod, *command, env=LOGGED) for pod, command in launches)
+    symptom = assert_fails(first, "unhandled system error", r"nvmlDeviceGetHandleByPciBusId\(\) failed")
+    assert_fails(second)
+    assert_explained({"gpu-visibility"}, first, second)
 
     repair = assert_repaired(*stage.with_rankup(*launches), {"gpu-visibility"}, ranks=4)
-    return "nvmlDeviceGetHandleByPciBusId() failed; unhandled system error", repair
+    return symptom, repair
 
 
 def mpi_without_torch(stage):
@@ -92,7 +94,7 @@ def mpi_without_torch(stage):
     across = ("mpiexec", "-n", 4, "-H", "node0:2,node1:2", *reaching(healthy, stage.directory), *alone[3:])
 
     failing = stage.start(sick, *alone, env=MPI_SETTINGS)
-    assert_fails(failing, "NcclError: unhandled system error")
+    symptom = assert_fails(failing, "NcclError: unhandled system error")
     assert "mismatch" not in failing.output, f"the cause is not hidden:\n{failing.output}"
     frozen = stage.start(sick, *across, env=MPI_SETTINGS)
     frozen.wait_for("NcclError")
@@ -107,7 +109,7 @@ def mpi_without_torch(stage):
         assert any("Driver/library version mismatch" in line["text"] for line in finding["evidence"]), (
             process.output
         )
-    return "a bare unhandled system error; across hosts it freezes", f"names {finding['cause']} on node0"
+    return f"{symptom}; across hosts it freezes", f"names {finding['cause']} on node0"
 
 
 INCIDENTS = (accelerate_hangs, ten_gpus, cloud_firewall, two_pods, mpi_without_torch)

@@ -1,12 +1,14 @@
 """The machines and processes of one incident."""
 
 import contextlib
+import io
 import itertools
 import json
 import re
 import time
 from pathlib import Path
 
+from rankup import explain
 from tests.gpu.simulator import SimulatedNode
 from tests.support.hosts import Network
 from tests.support.processes import Process, rankup_on
@@ -56,10 +58,11 @@ class Stage(contextlib.ExitStack):
 
 
 def assert_fails(process, *patterns):
-    status = process.wait(PATIENCE)
-    assert status, f"it did not fail:\n{process.output}"
-    for pattern in patterns:
-        assert re.search(pattern, process.output), f"it failed without {pattern!r}:\n{process.output}"
+    """Gives what the patterns have found in its output."""
+    assert process.wait(PATIENCE), f"it did not fail:\n{process.output}"
+    found = [re.search(pattern, process.output) for pattern in patterns]
+    assert all(found), f"it failed without one of {patterns}:\n{process.output}"
+    return "; ".join(match[0] for match in found)
 
 
 def assert_hangs(process):
@@ -70,6 +73,13 @@ def assert_hangs(process):
         assert process.popen.poll() is None, f"it did not hang:\n{process.output}"
         if process.output == before:
             return
+
+
+def assert_explained(causes, *processes):
+    """`rankup explain` finds the same causes in what the user saw."""
+    report = explain(io.BytesIO("".join(each.output for each in processes).encode()))
+    found = {finding.cause for finding in report.findings}
+    assert found == causes, f"explain finds {found} in the symptom, and not {causes}"
 
 
 def assert_repaired(processes, reports, causes, ranks):
@@ -87,4 +97,4 @@ def assert_repaired(processes, reports, causes, ranks):
 
 def _in_brief(remedy):
     settings = " ".join(f"{name}={value}" for name, value in remedy["env"].items())
-    return settings or remedy["summary"].partition(". ")[0].rstrip(".")
+    return settings or re.split("[.,] ", remedy["summary"])[0].rstrip(".")

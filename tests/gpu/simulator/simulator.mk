@@ -9,14 +9,19 @@ TORCH_RELEASES ?= 2.14.1 2.16.0
 # Like the one in the first incident, this release dies on a taken port. Later ones move off it.
 ACCELERATE := accelerate==1.5.2
 
-packages = $(abspath $(GPU))/torch-$(1)/packages
-NVIDIA := $(call packages,$(lastword $(TORCH_RELEASES)))/nvidia
-HEADERS := $(GPU)/torch-$(lastword $(TORCH_RELEASES))/.installed
+NEWEST := $(GPU)/torch-$(lastword $(TORCH_RELEASES))
+NVIDIA := $(NEWEST)/packages/nvidia
+HEADERS := $(NEWEST)/.installed
 LIBRARY := $(CXX) -std=c++20 -O2 -Wall -shared -fPIC -isystem $(NVIDIA)/cu13/include
 HARDWARE := $(filter-out %/newer_nccl.cpp %/torch_kernels.cpp,$(wildcard $(NATIVE)/*.cpp))
 
-.PHONY: simulator
+.PHONY: simulator test-newest
 simulator: $(GPU)/lib/libnewer_nccl.so $(TORCH_RELEASES:%=$(GPU)/torch-%/packages/simulated_kernels.so)
+
+# What goes another way on the newest torch, on CPUs.
+test-newest: $(NEWEST)/.installed
+	$(NEWEST)/bin/pytest $(or $(ARGS),tests/launch tests/run/test_patches.py \
+		$(addprefix tests/backend/test_,group.py like_gloo.py order.py torch_suite.py))
 
 # uv shares the files of equal wheels between environments.
 $(BIN)/uv: | $(VENV)/.pip
@@ -26,7 +31,7 @@ $(BIN)/uv: | $(VENV)/.pip
 $(GPU)/torch-%/.installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --editable . torch==$* \
-		$(ACCELERATE) nvidia-cuda-cccl nvidia-cuda-crt
+		$(ACCELERATE) nvidia-cuda-cccl nvidia-cuda-crt expecttest hypothesis pytest pytest-timeout
 	cd $(@D) && ln -sfn lib/python3*/site-packages packages
 	touch $@
 

@@ -44,7 +44,8 @@ class Watch:
         self._collectives_moved = self._code_moved = self._had_casualty = self._given_up = False
         self._blind_spots: dict[str, str] = {}
         self._output_seen = 0
-        self._last_pulse = messages.Pulse(collectives=False, code=False)
+        self._waits_told = 0.0, False
+        self._pulse_lock = threading.Lock()
         self._oom_kills = _oom_kills()
         self._lock = threading.Lock()
         # An abstract socket needs no disk, and leaves no file.
@@ -73,18 +74,22 @@ class Watch:
         return [rank for rank in self.ranks() if not rank.ended]
 
     def take_pulse(self) -> None:
-        written, living = self._output.bytes_passed(), self.living()
-        collectives, self._collectives_moved = self._collectives_moved, False
-        code, self._code_moved = self._code_moved or written != self._output_seen, False
-        self._output_seen = written
-        heartbeats = [rank.heartbeats for rank in living if not rank.said_goodbye]
-        longest_wait = max((each.longest_wait for each in heartbeats), default=0.0)
-        pulse = messages.Pulse(collectives, code, longest_wait, all(each.pending for each in heartbeats))
-        if collectives or code or pulse != self._last_pulse:
-            self._tell(messages.PULSE, pulse)
-        self._last_pulse = pulse
-        for rank in living:
+        self._report_pulse()
+        for rank in self.living():
             rank.ask("pulse")
+
+    def _report_pulse(self) -> None:
+        heartbeats = [rank.heartbeats for rank in self.living() if not rank.said_goodbye]
+        longest_wait = max((each.longest_wait for each in heartbeats), default=0.0)
+        with self._pulse_lock:
+            written = self._output.bytes_passed()
+            collectives, self._collectives_moved = self._collectives_moved, False
+            code, self._code_moved = self._code_moved or written != self._output_seen, False
+            self._output_seen = written
+            waits = longest_wait, bool(self._ranks) and all(each.pending for each in heartbeats)
+            if collectives or code or waits != self._waits_told:
+                self._tell(messages.PULSE, messages.Pulse(collectives, code, *waits))
+            self._waits_told = waits
 
     def snapshots(self) -> tuple[RankSnapshot, ...]:
         ranks, deadline = self.ranks(), time.monotonic() + _ANSWER_TIME
@@ -93,7 +98,7 @@ class Watch:
             rank.ask("snapshot")
         taken = tuple(self._snapshot(rank, deadline) for rank in ranks)
         # The judge must hear of any progress first, or it would take a moving job for a deadlocked one.
-        self.take_pulse()
+        self._report_pulse()
         return taken
 
     def _snapshot(self, rank: WatchedRank, deadline: float) -> RankSnapshot:
@@ -163,14 +168,17 @@ class Watch:
             return
         rank.faulty, rank.signal_is_ours = False, answer["signal"]
         collectives, code = rank.heartbeats.take(answer, time.monotonic())
-        self._collectives_moved |= collectives
-        self._code_moved |= code
+        with self._pulse_lock:
+            self._collectives_moved |= collectives
+            self._code_moved |= code
         for backend, reason in answer["unreadable"].items():
             text = f"The Flight Recorder of {backend} cannot be read: {reason}."
             self._on_blind_spot(f"recorder of {backend}", f"{text} Its hangs are judged from stacks alone.")
         if answer["kind"] == "snapshot":
             rank.take_details(answer)
             rank.snapshot_arrived.set()
+        elif not any(each.unanswered_since for each in self.living()):
+            self._report_pulse()
 
     def _on_hello(self, rank: WatchedRank, hello: dict[str, Any], streams: list[int]) -> list[int]:
         with self._lock:

@@ -114,6 +114,13 @@ def test_when_all_have_arrived_the_transport_is_at_fault():
     )
 
 
+def test_a_communicator_that_all_are_building_may_only_be_slow():
+    building = (Collective("0", 1, "", "nccl", "connecting"),)
+    finding = hang(waiting(0, collectives=building), waiting(1, collectives=building)).finding
+    assert (finding.cause, finding.confidence) == ("collective-timeout", "possible")
+    assert "may only be slow" in finding.summary
+
+
 def test_the_wait_is_followed_through_subgroups_to_its_end():
     first = waiting(0, group="1", groups={"1": Group.of((0, 1))})
     second = waiting(1, group="2", groups={"2": Group.of((1, 2), "tp")})

@@ -50,6 +50,9 @@ def test_unequal_shards_are_a_mismatch_that_needs_no_stall_after(runs, node, job
     job.wait_for("The ranks disagree on collective #3")
     for rank, count in enumerate((4, 6)):
         assert re.search(rf"rank {rank} on \S+ called all_gather_into_tensor of {count} float", job.stderr)
+    job.popen.terminate()
+    report = runs.report(job)
+    assert "collective-mismatch" in [each["cause"] for each in report["findings"] + report["warnings"]]
 
 
 @pytest.mark.gpu

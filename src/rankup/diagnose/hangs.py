@@ -247,13 +247,17 @@ def _transport(graph: WaitGraph, ranks: Collection[int]) -> Hang:
         cause = "p2p-hang"
     else:
         cause = "collective-timeout"
-    at_fault = "the transport between them is at fault"
-    if stuck and stuck.on_gpu and stuck.state == "scheduled":
-        at_fault += ", or a GPU has stopped"
-    summary = f"{wording.sentence(story)} Every rank has arrived, so {at_fault}."
+    setting_up = stuck is None or stuck.state == "connecting"
+    suspect = "the transport between them is suspected"
+    if setting_up:
+        suspect += ", though it may only be slow"
+    elif stuck and stuck.on_gpu and stuck.state == "scheduled":
+        suspect += ", unless a GPU has stopped or is still computing"
+    summary = f"{wording.sentence(story)} Every rank has arrived, so {suspect}."
     summary = f"{summary} {wording.behind(graph.pending.keys() - set(ranks))}".strip()
     backend = "nccl" if on_nccl else stuck.backend if stuck else ""
-    return Hang(Kind.TRANSPORT, _finding(job, cause, "likely", summary, (), backend=backend))
+    confidence: Confidence = "possible" if setting_up else "likely"
+    return Hang(Kind.TRANSPORT, _finding(job, cause, confidence, summary, (), backend=backend))
 
 
 def _standstill(job: JobState) -> Hang:

@@ -55,7 +55,7 @@ class Judge:
         self._progress_at = self._movement_at = time.monotonic()
         self._pulses: dict[int, Pulse] = {}
         self._early_look, self._looked_early = _EARLY_LOOK, False
-        self._noted: set[tuple[Kind, str]] = set()
+        self._noted: set[tuple[Kind, str, str]] = set()
         self._warnings: list[Finding] = []
         self._casualties: list[Casualty] = []
         self._casualty_at = 0.0
@@ -213,8 +213,8 @@ class Judge:
         due = still_for >= self._patience.first_look or stall.kind is Kind.MISMATCH
         if doomed or overdue:
             self._end_stall(stall, now)
-        elif due and not first_sight and (stall.kind, stall.place) not in self._noted:
-            self._noted.add((stall.kind, stall.place))
+        elif due and not first_sight and (stall.kind, stall.finding.cause, stall.place) not in self._noted:
+            self._noted.add((stall.kind, stall.finding.cause, stall.place))
             self._warn(stall.finding)
             self._send(messages.NOTE, f"{heading} for {still_for:.0f} s. {stall.finding.summary}")
 

@@ -6,8 +6,6 @@ The names in `__all__` are the public API; the subpackages are not. They load on
 
 import importlib
 
-from rankup.version import __version__ as __version__
-
 # Not typing's, which would take longer to import than the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,14 +13,15 @@ if TYPE_CHECKING:
     from rankup.errors import UsageError
     from rankup.preflight import check
     from rankup.report import Evidence, Finding, Remedy, Report
+    from rankup.version import __version__ as __version__
 
 __all__ = ["Evidence", "Finding", "Remedy", "Report", "UsageError", "check", "explain"]
 
-_HOMES = {"explain": "diagnosis", "check": "preflight", "UsageError": "errors"}
+_HOMES = {"explain": "diagnosis", "check": "preflight", "UsageError": "errors", "__version__": "version"}
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in __dir__():
         raise AttributeError(f"module 'rankup' has no attribute {name!r}")
     return getattr(importlib.import_module(f"rankup.{_HOMES.get(name, 'report')}"), name)
 

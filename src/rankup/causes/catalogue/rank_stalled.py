@@ -41,7 +41,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     else:
         yield fix(
-            "Fix what holds the rank up: a blocked data loader, a lock, a slow file system, or long work "
+            "Remove what holds the rank up: a blocked data loader, a lock, a slow file system, or long work "
             "that only this rank does."
             + (
                 " Saving and evaluating often hold collectives, which every rank must call."

@@ -1,6 +1,7 @@
 """Real rank processes for tests, forked from a server that has imported torch once."""
 
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -40,7 +41,11 @@ class Rank:
 
     def result(self):
         assert self._pipe.poll(PATIENCE), f"the rank hangs:\n{self.output}"
-        failure, value = self._pipe.recv()
+        try:
+            failure, value = self._pipe.recv()
+        except EOFError:
+            self.process.join()
+            raise RankFailed(f"the rank ended with {self.process.exitcode}:\n{self.output[-8000:]}") from None
         if failure:
             raise RankFailed(failure)
         return value
@@ -129,6 +134,7 @@ def _serve(pipe, host_pid, env, log):
         for kind in ("net", "uts"):
             with open(f"/proc/{host_pid}/ns/{kind}") as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    faulthandler.enable()
     torch.set_num_threads(1)
     register()
     while True:

@@ -71,6 +71,8 @@ def test_a_fault_that_hides_another_needs_both_repairs(make_nodes, check):
     report = check(node)
     assert proven(report) == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
     assert [finding.cause for finding in report.findings] == ["data-corruption", "shm-exhausted"]
+    # The ranks of one trial died of SIGBUS, which must not cost the next trial its room.
+    assert node.sh("ls /dev/shm") == ""
 
 
 def test_advice_that_the_search_has_disproved_is_left_out(make_nodes, check):

@@ -1,4 +1,4 @@
-"""A job's files in /dev/shm go with it, and no other file does."""
+"""A job's files in /dev/shm go with it, and none that may be in use does."""
 
 import signal
 import sys
@@ -13,8 +13,8 @@ import ctypes, os, signal, sys
 
 for name in sys.argv[1:]:
     fd = os.open(f"/dev/shm/{name}", os.O_RDWR | os.O_CREAT)
+    os.ftruncate(fd, 4096)
     if "mapped" in name:
-        os.ftruncate(fd, 4096)
         ctypes.CDLL(None).mmap(None, ctypes.c_size_t(4096), 3, 1, fd, ctypes.c_long(0))
         os.close(fd)
 print("holding", flush=True)
@@ -29,13 +29,21 @@ def test_only_the_files_of_the_jobs_own_nccl_are_removed(make_hosts, runs, start
     names = ("nccl-opened", "nccl-mapped", "nccl-shared", "nccl-older", "dataset")
     node = runs.node("--no-check", "--", sys.executable, "-c", HOLDER, *names, host=host)
     node.wait_for("holding")
-    host.sh("touch /dev/shm/nccl-unheld")
-    other = start(sys.executable, "-c", HOLDER, "nccl-foreign", "nccl-shared", host=host)
+    host.sh("touch /dev/shm/nccl-empty; echo > /dev/shm/nccl-theirs; chown nobody /dev/shm/nccl-theirs")
+    other = start(
+        sys.executable, "-c", HOLDER, "nccl-foreign", "nccl-foreign-mapped", "nccl-shared", host=host
+    )
     other.wait_for("holding")
     node.popen.send_signal(number)
     eventually(lambda: host.processes() == [other.pid], "the end of the job")
-    kept = ["dataset", "nccl-foreign", "nccl-older", "nccl-shared", "nccl-unheld"]
-    assert host.sh("ls /dev/shm").split() == kept
+    kept = {f"nccl-{name}" for name in ("empty", "theirs", "foreign", "foreign-mapped", "older", "shared")}
+    assert set(host.sh("ls /dev/shm").split()) == {"dataset", *kept}
+
+
+def test_a_rank_that_crashes_at_once_leaves_nothing(make_hosts, runs):
+    (host,) = make_hosts(1)
+    node = runs.node("--no-check", "--", "sh", "-c", "echo > /dev/shm/nccl-crashed; kill -BUS $$", host=host)
+    assert (node.wait(), host.sh("ls /dev/shm")) == (128 + signal.SIGBUS, "")
 
 
 TRIAL = """
@@ -43,7 +51,7 @@ import os, signal, sys
 from rankup.preflight import probe
 
 def hold_a_segment(request, rank, store_socket, report):
-    os.open(f"/dev/shm/nccl-rank{rank}", os.O_RDWR | os.O_CREAT)
+    os.ftruncate(os.open(f"/dev/shm/nccl-rank{rank}", os.O_RDWR | os.O_CREAT), 4096)
     report(stage="done")
     signal.pause()
 

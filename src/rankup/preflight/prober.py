@@ -72,7 +72,7 @@ class Prober:
                     },
                 )
             cleanup.pop_all()
-        self._segments = shm.Segments(self._process.pid)
+        self._segments = shm.Segments()
 
     def runtime(self) -> Runtime:
         self._follow(lambda: self._runtime is not None, IMPORT_TIMEOUT)
@@ -109,7 +109,6 @@ class Prober:
     def poll(self, timeout: float) -> Progress:
         """Wait for the trial to end here, but no longer than `timeout`."""
         self._follow(lambda: self._progress().failed or self._progress().stage == "done", timeout)
-        self._segments.look()
         # NCCL writes its log all through a long set-up, which shows that it has not hung.
         written = sum(path.stat().st_size for path in self._folder.glob(f"{self._trial}.*.nccl"))
         return replace(self._progress(), activity=self._events + written)
@@ -117,10 +116,9 @@ class Prober:
     def stop(self, with_logs: bool) -> list[RankResult]:
         """Kill the ranks, and wait until they have let go of their GPUs."""
         results = sorted(self._ranks.values(), key=lambda rank: (not rank.error, STAGES.index(rank.stage)))
-        self._freeze_ranks()
         self._send(None)
         self._follow(lambda: self._stopped, _STOP_TIMEOUT)
-        self._segments.remove()
+        self._segments.remove_abandoned()
         if not self._stopped:
             self._broken = "the ranks of an earlier trial are stuck in the kernel, even after SIGKILL"
         return [
@@ -128,21 +126,14 @@ class Prober:
         ]
 
     def close(self) -> None:
-        ranks = self._freeze_ranks()
+        ranks = processes.descendants(self._process.pid)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=5)
         processes.wait_until_gone(ranks, timeout=5)
-        self._segments.remove()
+        self._segments.remove_abandoned()
         shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _freeze_ranks(self) -> list[int]:
-        """Note their files in /dev/shm, and let them make no more before they are killed."""
-        ranks = [] if self._stopped else processes.descendants(self._process.pid)
-        processes.send_signal(ranks, signal.SIGSTOP)
-        self._segments.look()
-        return ranks
 
     @property
     def _own_log(self) -> Path:

@@ -3,9 +3,8 @@
     /proc/self/fd/SELF FD RLIMIT=SOFT,... COMMAND...
 
 It writes lines to the socket FD: `pid N` for the command, `signal N` for each signal that it gets itself,
-and `exit N` when the command ends. Sent a byte, it notes which files the job's NCCL has in /dev/shm, and says
-`looked 0`. When the supervisor's end closes, for whatever reason, it kills every descendant, those that have
-detached too, and removes those files.
+and `exit N` when the command ends. When the supervisor's end closes, for whatever reason, it kills every
+descendant, those that have detached too, and removes the files that their NCCL has left in /dev/shm.
 """
 
 from __future__ import annotations
@@ -29,8 +28,6 @@ from rankup.host import processes, shm
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # A process stuck in a driver cannot be killed, and is not waited for beyond this.
 _KILL_PATIENCE = 10.0
-# Milliseconds between looks at /dev/shm. A file that a rank makes and dies with in less time is missed.
-_WHILE_RUNNING, _WHILE_ENDING = 250, 5
 
 
 def _start(limits: str, argv: list[str]) -> int:
@@ -38,7 +35,7 @@ def _start(limits: str, argv: list[str]) -> int:
     if pid:
         return pid
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # So that a script's `kill 0` does not reach the keeper.
+    # So that a script's `kill 0` does not reach the subreaper.
     os.setpgid(0, 0)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -89,32 +86,25 @@ def main(supervisor: int, limits: str, argv: list[str]) -> None:
     for name in ("CHLD", "TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
         if signal.getsignal(number := signal.Signals[f"SIG{name}"]) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    segments = shm.Segments(os.getpid())
+    segments = shm.Segments()
     command = _start(limits, argv)
     try:
         _tell(supervisor, b"pid", command)
         watched = select.poll()
         for fd in (supervisor, woken):
             watched.register(fd, select.POLLIN)
-        pause = _WHILE_RUNNING
         while True:
-            ready = dict(watched.poll(pause))
+            ready = dict(watched.poll())
             for caught in os.read(woken, 4096) if woken in ready else b"":
                 if caught != signal.SIGCHLD:
                     _tell(supervisor, b"signal", caught)
             _reap(command, supervisor)
-            segments.look()
             if supervisor in ready:
-                if not os.read(supervisor, 1):
-                    return
-                _tell(supervisor, b"looked", 0)
-                pause = _WHILE_ENDING
-    except ConnectionError:
-        pass  # the supervisor died with a line unread
+                return
     finally:
         kill(lambda: processes.descendants(os.getpid()))
         _reap(command, supervisor)
-        segments.remove()
+        segments.remove_abandoned()
 
 
 if __name__ == "__main__":

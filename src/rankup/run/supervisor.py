@@ -252,7 +252,6 @@ class Supervisor:
 
     def _wind_down(self, verdict: Verdict) -> None:
         tree, watch = self._tree, self._watch
-        tree.note_shared_memory()
         culprits = verdict.report.findings[0].ranks if verdict.status else ()
         leaving = [rank for rank in watch.living() if rank.raised and rank.rank in culprits]
         self._wait(lambda: all(rank.said_goodbye or rank.ended for rank in leaving), _EXIT_HANDLERS)

@@ -18,7 +18,6 @@ from rankup.run import subreaper
 
 # A scheduler that signals every process of a job gets through all of them in this time.
 _BROADCAST_TIME = 0.25
-_LOOK_TIME = 2.0
 
 
 class ProcessTree:
@@ -55,7 +54,6 @@ class ProcessTree:
         self._news = self._line.makefile("rb")
         self.pid = int(self._news.readline().removeprefix(b"pid") or self._subreaper.pid)
         self.status: int | None = None
-        self._looked = threading.Event()
         self._signalled_at: dict[int, float] = {}
         threading.Thread(target=self._listen, args=(on_exit,), daemon=True).start()
 
@@ -70,12 +68,6 @@ class ProcessTree:
         time.sleep(max(at + _BROADCAST_TIME - time.monotonic(), 0))
         return self._signalled_at.get(number, float("-inf")) > at - _BROADCAST_TIME
 
-    def note_shared_memory(self) -> None:
-        """Call this before the ranks are ended: only while they live can their files be told from others."""
-        with contextlib.suppress(OSError):
-            self._line.send(b"?")
-            self._looked.wait(_LOOK_TIME)
-
     def kill_all(self) -> None:
         with contextlib.suppress(OSError):
             self._line.shutdown(socket.SHUT_WR)
@@ -86,8 +78,6 @@ class ProcessTree:
         for what, number in map(bytes.split, self._news):
             if what == b"signal":
                 self._signalled_at[int(number)] = time.monotonic()
-            elif what == b"looked":
-                self._looked.set()
             else:
                 self.status = int(number)
                 on_exit(self.status)

@@ -48,12 +48,9 @@ def _op(opts: Any, op: Any) -> Any:
 
 
 def _profiled(name: str, issue: Callable[..., Work], *arguments: Any) -> Work:
-    """A span from the call to the operation's end. The profiler sees only the threads that torch knows."""
-    with profiler.record_function(f"{NAME}:{name}") as span:
-        work = issue(*arguments)
-        if not work.is_completed():
-            span._call_end_callbacks_on_future(work.future())
-    return work
+    """A span of the call alone: to end it later, on our thread, would race with the profiler's stop."""
+    with profiler.record_function(f"{NAME}:{name}"):
+        return issue(*arguments)
 
 
 @never_compiled

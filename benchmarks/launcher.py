@@ -1,6 +1,6 @@
 """`rankup run` beside torchrun: seconds to a verdict, lines printed, and what a healthy job pays.
 
-    python -m benchmarks.launcher [faults] [healthy] [rollcall]
+    python -m benchmarks.launcher [faults] [healthy] [rendezvous]
 
 It needs the test hosts, so run it as root from the repository's root, with nothing else running.
 """
@@ -18,8 +18,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rankup.wire.layout import Layout
-from rankup.wire.rollcall import assemble
+from rankup.control.rendezvous import assemble
+from rankup.job.spec import JobSpec
 from tests.support.hosts import Network
 from tests.support.processes import RANKUP, TORCHRUN, Process, eventually, free_port
 from tests.support.runs import FAULTY_JOB
@@ -151,17 +151,17 @@ def healthy(folder: Path) -> None:
     print(f"the watch took at most {max(shares):.2%} of one core")
 
 
-def rollcall(_: Path, count: int = 256) -> None:
+def rendezvous(_: Path, count: int = 256) -> None:
     port, start = free_port(), time.perf_counter()
     with ThreadPoolExecutor(count) as pool:
-        layouts = [Layout(count, node_rank=rank, nproc=8, master_port=port) for rank in range(count)]
+        layouts = [JobSpec(count, node_rank=rank, nproc=8, master_port=port) for rank in range(count)]
         teams = list(pool.map(lambda layout: assemble(layout, print), layouts))
-        print(f"roll call of {count} nodes: {time.perf_counter() - start:.2f} s")
+        print(f"rendezvous of {count} nodes: {time.perf_counter() - start:.2f} s")
         list(pool.map(lambda team: team.close(), teams))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (faults, healthy, rollcall)}
+    parts = {part.__name__: part for part in (faults, healthy, rendezvous)}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(XDG_STATE_HOME=scratch, XDG_CACHE_HOME=scratch, OMP_NUM_THREADS="1")
         for name in sys.argv[1:] or parts:

@@ -59,10 +59,10 @@ def check_hosts(folder, count, fault, *flags):
     network = Network(count, folder)
     try:
         env = fault(network.hosts)
-        layout = ("--nnodes", count, "--master-addr", "node0", "--master-port", faults.MASTER_PORT)
+        spec = ("--nnodes", count, "--master-addr", "node0", "--master-port", faults.MASTER_PORT)
         commands = [
             host.command(
-                *RANKUP, "check", *layout, "--node-rank", index, *flags, "--report", folder / f"{index}.json"
+                *RANKUP, "check", *spec, "--node-rank", index, *flags, "--report", folder / f"{index}.json"
             )
             for index, host in enumerate(network.hosts)
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -136,6 +137,36 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Period:
+    """A stretch of time, in seconds since the job started."""
+
+    start: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of the job's ranks, `start` seconds after the job's own.
+
+    `cause` is `healthy` if it finished. `lost_seconds` runs from its last progress to the next attempt's
+    first, and `decision` says what rankup did about its failure.
+    """
+
+    number: int
+    start: float
+    seconds: float
+    cause: str = HEALTHY
+    summary: str = ""
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    lost_seconds: float = 0.0
+    decision: str = ""
+    # The hosts that it ran on, in order of node rank.
+    nodes: tuple[str, ...] = ()
+    stalls: tuple[Period, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report:
     """`findings` fail the job, or would have without a repair; root cause first. `warnings` do not."""
 
@@ -152,6 +183,7 @@ class Report:
     stacks: tuple[Stack, ...] = ()
     checks: tuple[Check, ...] = ()
     measurements: tuple[Measurement, ...] = ()
+    attempts: tuple[Attempt, ...] = ()
 
     @property
     def cause(self) -> str:
@@ -160,7 +192,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""
-        return {"schema": SCHEMA, "status": self.status, "cause": self.cause, **records.encode(self)}
+        fields = json.loads(json.dumps(records.encode(self)))
+        return {"schema": SCHEMA, "status": self.status, "cause": self.cause, **fields}
 
     @classmethod
     def from_dict(cls, data: Any) -> Report:

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from rankup.backend import communicator
 from rankup.backend.bootstrap import dialler, handshake
 from rankup.backend.multiplexer import Multiplexer
-from rankup.wire.layout import Layout
-from rankup.wire.rollcall import assemble
+from rankup.control.rendezvous import assemble
+from rankup.job.spec import JobSpec
 from tests.backend import reference
 from tests.backend.ranks import outcome, sum_of_ranks
 from tests.support.processes import PATIENCE, eventually
@@ -150,7 +150,7 @@ def test_ranks_that_cannot_connect_say_what_they_tried(make_ranks, make_hosts, r
 
 def join_the_relays_team(nodes, master):
     global team
-    layout = Layout(
+    layout = JobSpec(
         nodes, node_rank=int(socket.gethostname()[4:]), master_addr=master, master_port=MASTER_PORT
     )
     team = assemble(layout, print)

@@ -10,9 +10,9 @@ from rankup.causes.harmless import HARMLESS
 from rankup.diagnosis import explain_text
 from rankup.diagnosis.quotes import Quoter
 from rankup.diagnosis.sightings import Spotter
-from rankup.logs.reader import Reader
-from rankup.logs.skim import Wanted
-from rankup.logs.sources import Source
+from rankup.ingest.reader import Reader
+from rankup.ingest.skim import Wanted
+from rankup.ingest.sources import Source
 
 RULES = {f"{cause.id}/{rule.name}": (cause.id, rule) for cause in causes.every() for rule in cause.rules}
 EVERY_RULE = {name: rule for name, (_, rule) in RULES.items()} | {rule.name: rule for rule in HARMLESS}

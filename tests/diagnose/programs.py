@@ -6,9 +6,9 @@ the members that it needs have reached it. What the ranks have done is written a
 
 from dataclasses import dataclass, field
 
+from rankup.ingest.flight import read_record
 from rankup.job.stacks import Frame
 from rankup.job.state import JobState, RankSnapshot
-from rankup.logs.flight import read_record
 
 OWN_CODE = (Frame("/job/train.py", 7, "load_batch", "rows = read(shard)"),)
 SYNCHRONIZING = (*OWN_CODE, Frame("/env/site-packages/torch/cuda/__init__.py", 1, "synchronize"))

@@ -3,8 +3,8 @@
 import pytest
 
 from rankup.diagnose.hangs import find_hang
+from rankup.ingest.flight import read_record
 from rankup.job.state import JobState, RankSnapshot
-from rankup.logs.flight import read_record
 
 
 def entry(number, name="all_reduce", size=4, done=True, **fields):

@@ -5,7 +5,7 @@ import io
 import pytest
 
 from rankup.diagnosis import explain
-from rankup.logs import blocks, reader, skim
+from rankup.ingest import blocks, reader, skim
 from tests.diagnosis.samples import OOM, STEPS, comm, raised, start_up, timed_out, warning
 
 

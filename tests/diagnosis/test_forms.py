@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankup.diagnosis import explain
-from rankup.logs import blocks, reader
+from rankup.ingest import blocks, reader
 from tests.diagnosis.samples import (
     CLOSED,
     OOM,

@@ -15,7 +15,7 @@ import zstandard
 from rankup.cli.main import main
 from rankup.diagnosis import explain
 from rankup.errors import UsageError
-from rankup.logs import sources
+from rankup.ingest import sources
 from rankup.report import Finding, Report, Stack
 from tests.diagnosis.samples import CLOSED, OOM, STEPS, raised
 

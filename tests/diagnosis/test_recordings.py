@@ -10,7 +10,7 @@ import pytest
 
 from rankup.diagnosis import explain, explain_text
 from rankup.errors import UsageError
-from rankup.logs import dumps
+from rankup.ingest import dumps
 from tests.support.needs import needs_gloo_recorder
 from tests.support.processes import free_port
 

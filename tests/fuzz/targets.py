@@ -6,8 +6,8 @@ import json
 
 from rankup.diagnosis import explain
 from rankup.errors import UsageError
-from rankup.logs import dumps, lines, reflow, repair
-from rankup.logs.phrases import Phrases
+from rankup.ingest import dumps, lines, reflow, repair
+from rankup.ingest.phrases import Phrases
 from rankup.render.terminal import format_report
 
 _PHRASES = Phrases(["Connection closed by peer", "out of memory"])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rankup.run.inside import swap
+from rankup.inprocess import swap
 from tests.gpu.simulator import Machine
 from tests.support.processes import eventually, free_port
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rankup.host import gpus, survey
-from rankup.launch import flags
+from rankup.launchers import flags
 from rankup.preflight import host_checks
 from rankup.preflight.job import Job, Member
 from rankup.preflight.prober import Prober

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from rankup.control.cluster import ClusterError
+from rankup.control.rendezvous import assemble
+from rankup.job.spec import JobSpec
 from rankup.preflight import check, echo, host_checks, inquiry, preflight
 from rankup.preflight.changes import Changes, RefusedChangeError
 from rankup.preflight.orders import Calls, Listener, Order, Trial, Verdict
 from rankup.report import Report
-from rankup.wire.layout import Layout
-from rankup.wire.rollcall import assemble
-from rankup.wire.team import TeamError
 from tests.support.processes import PATIENCE, eventually, free_port
 
 DEFAULTS = {
@@ -35,8 +35,8 @@ def two_nodes(lead, follow):
     port = free_port()
 
     def node(index, work):
-        with assemble(Layout(2, node_rank=index, master_port=port), print) as team:
-            return work(team)
+        with assemble(JobSpec(2, node_rank=index, master_port=port), print) as cluster:
+            return work(cluster)
 
     with ThreadPoolExecutor() as pool:
         return pool.submit(node, 0, lead), pool.submit(node, 1, follow)
@@ -77,27 +77,27 @@ def test_a_change_that_is_not_on_the_list_is_refused(env):
 def test_a_node_stops_rather_than_take_such_a_verdict(changes, fix):
     verdict = Verdict(Report("run", "repaired"), (Changes(), changes))
     _, follower = two_nodes(
-        lambda team: team.broadcast(Order("finish", verdict), PATIENCE),
-        lambda team: preflight(team, **{**DEFAULTS, "fix": fix}),
+        lambda cluster: cluster.broadcast(Order("finish", verdict), PATIENCE),
+        lambda cluster: preflight(cluster, **{**DEFAULTS, "fix": fix}),
     )
-    with pytest.raises(TeamError, match="not followed"):
+    with pytest.raises(ClusterError, match="not followed"):
         follower.result()
 
 
 def test_a_node_refuses_such_a_trial_and_a_foreign_address():
-    def lead(team):
+    def lead(cluster):
         errors = []
         for order in (
             Order("start", Trial(0, "gloo", Changes({"HOME": "x"}))),
             Order("listen", "0.0.0.0"),
             Order("dial", Calls((Listener("127.0.0.1", free_port(), "hello"),))),
         ):
-            team.broadcast(order, PATIENCE)
-            errors.append(team.gather(None, PATIENCE)[1]["error"])
-        team.broadcast(Order("finish", Verdict(Report("run", "ok"))), PATIENCE)
+            cluster.broadcast(order, PATIENCE)
+            errors.append(cluster.gather(None, PATIENCE)[1]["error"])
+        cluster.broadcast(Order("finish", Verdict(Report("run", "ok"))), PATIENCE)
         return errors
 
-    leader, follower = two_nodes(lead, lambda team: preflight(team, **DEFAULTS))
+    leader, follower = two_nodes(lead, lambda cluster: preflight(cluster, **DEFAULTS))
     trial, listen, dial = leader.result()
     assert "refused to change 'HOME'" in trial
     assert "not an address of this node" in listen
@@ -108,7 +108,8 @@ def test_a_node_refuses_such_a_trial_and_a_foreign_address():
 def test_no_fix_on_one_node_holds_for_all(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ens5")
     nodes = two_nodes(
-        lambda team: preflight(team, **DEFAULTS), lambda team: preflight(team, **{**DEFAULTS, "fix": False})
+        lambda cluster: preflight(cluster, **DEFAULTS),
+        lambda cluster: preflight(cluster, **{**DEFAULTS, "fix": False}),
     )
     assert [node.result().env for node in nodes] == [{}, {}]
 
@@ -125,8 +126,8 @@ def test_a_stranger_at_the_address_is_sent_nothing():
 def test_a_broken_torch_is_not_checked_and_stops_no_job(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError('numpy is too old')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with assemble(Layout(), print) as team:
-        report = preflight(team, **{**DEFAULTS, "probe_torch": True}).report
+    with assemble(JobSpec(), print) as cluster:
+        report = preflight(cluster, **{**DEFAULTS, "probe_torch": True}).report
     (trial,) = (each for each in report.checks if each.name == "all-reduce on Gloo")
     assert (report.status, trial.outcome) == ("ok", "not checked")
     assert "numpy is too old" in trial.detail
@@ -143,8 +144,10 @@ def test_a_libnccl_that_keeps_torch_from_loading_is_a_finding(tmp_path, monkeypa
 
 
 def test_a_missing_interpreter_is_not_checked(tmp_path):
-    with assemble(Layout(), print) as team:
-        report = preflight(team, **{**DEFAULTS, "probe_torch": True}, python=str(tmp_path / "python")).report
+    with assemble(JobSpec(), print) as cluster:
+        report = preflight(
+            cluster, **{**DEFAULTS, "probe_torch": True}, python=str(tmp_path / "python")
+        ).report
     assert (report.status, outcomes(report)["all-reduce on Gloo"]) == ("ok", "not checked")
 
 
@@ -156,7 +159,7 @@ def test_a_bug_in_one_check_costs_only_that_check(monkeypatch):
 
 def test_a_bug_in_the_leader_lets_every_node_start(monkeypatch):
     monkeypatch.setattr(inquiry.Inquiry, "conclude", lambda _: 1 / 0)
-    for node in two_nodes(*[lambda team: preflight(team, **DEFAULTS)] * 2):
+    for node in two_nodes(*[lambda cluster: preflight(cluster, **DEFAULTS)] * 2):
         assert (node.result().report.status, outcomes(node.result().report)) == (
             "ok",
             {"preflight": "not checked"},

@@ -3,7 +3,7 @@
 
 def test_a_blind_spot_is_said_once_and_kept_in_the_report(runs, tmp_path):
     (tmp_path / "job.py").write_text(
-        "from _rankup_inside.line import report_blind_spot\nreport_blind_spot('lamp', 'The lamp is out.')"
+        "from _rankup_inprocess.line import report_blind_spot\nreport_blind_spot('lamp', 'The lamp is out.')"
     )
     node = runs.node("--no-check", "--nproc-per-node=2", "job.py")
     report = runs.report(node)

@@ -76,7 +76,7 @@ def test_training_outlasts_a_stopped_rankup(make_hosts, runs, tmp_path):
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_fault_in_the_leaders_judge_ends_no_node(start, runs, tmp_path, first):
     (tmp_path / "broken.py").write_text(
-        "import sys; from rankup.cli.main import main; from rankup.run.judge import Judge\n"
+        "import sys; from rankup.cli.main import main; from rankup.agent.judge import Judge\n"
         "Judge.deliberate = lambda self: 1 / 0; sys.exit(main())"
     )
     place = ("--nnodes=2", f"--master-port={free_port()}")

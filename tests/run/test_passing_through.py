@@ -121,7 +121,7 @@ def test_a_signal_on_one_node_stops_all(runs, tmp_path):
     assert [(tmp_path / f"checkpoint{rank}").read_text() for rank in (0, 1)] == ["SIGTERM"] * 2
 
 
-def test_a_signal_during_the_roll_call_still_gives_a_report(runs):
+def test_a_signal_during_the_rendezvous_still_gives_a_report(runs):
     node = runs.node("--nnodes=2", f"--master-port={free_port()}", "--", "true")
     node.wait_for("waiting for node 1")
     node.popen.terminate()
@@ -224,7 +224,7 @@ def test_a_fault_in_the_watch_costs_the_diagnosis_and_not_the_job(start, tmp_pat
         textwrap.dedent("""
         import sys
         from rankup.cli.main import main
-        from rankup.run.judge import Judge
+        from rankup.agent.judge import Judge
         Judge.deliberate = lambda self: 1 / 0
         sys.exit(main())
         """)

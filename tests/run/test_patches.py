@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rankup.run import patching
-from rankup.run.inside import swap
+from rankup.agent import patching
+from rankup.inprocess import swap
 from tests.preflight import faults
 from tests.support.processes import free_port
 
@@ -125,7 +125,7 @@ def test_a_python_that_is_too_old_to_watch_runs_silently_with_the_users_sitecust
         import sys
         sys.version_info = (3, 6, 15)
         import sitecustomize
-        print("_rankup_inside" in sys.modules)
+        print("_rankup_inprocess" in sys.modules)
         """)
     env = {"PYTHONPATH": os.pathsep.join([str(SITE), str(tmp_path)])}
     process = start(sys.executable, "-S", "-c", script, env=env, cwd="/")

@@ -12,20 +12,20 @@ from rankup import phrases, records
 from rankup.bench.plan import Plan
 from rankup.bench.ranks import Order, Outcome, run_ranks
 from rankup.causes import advise
+from rankup.control.cluster import Cluster, ClusterError
+from rankup.control.port import free_port
+from rankup.control.rendezvous import assemble
 from rankup.errors import UsageError
+from rankup.job.spec import JobSpec
 from rankup.progress import OnProgress
 from rankup.report import Finding, Measurement, Report
-from rankup.wire.layout import Layout
-from rankup.wire.port import free_port
-from rankup.wire.rollcall import assemble
-from rankup.wire.team import Team, TeamError
 
 _TALK_SECONDS = 90.0
 
 
 def bench(
     plan: Plan,
-    layout: Layout,
+    spec: JobSpec,
     *,
     say: Callable[[str], None] = lambda _: None,
     progress: OnProgress | None = None,
@@ -34,15 +34,15 @@ def bench(
     if importlib.util.find_spec("torch") is None:
         raise UsageError("measuring a backend needs torch, which is not installed")
     try:
-        with assemble(layout, say) as team:
-            return _sweep(plan, team, progress or (lambda *_: None))
-    except TeamError as error:
+        with assemble(spec, say) as cluster:
+            return _sweep(plan, cluster, progress or (lambda *_: None))
+    except ClusterError as error:
         return Report("bench", "failed", (error.finding,))
 
 
-def _sweep(plan: Plan, team: Team, progress: OnProgress) -> Report:
-    ranks = sum(node.nproc for node in team.nodes)
-    _validate(plan, team, ranks)
+def _sweep(plan: Plan, cluster: Cluster, progress: OnProgress) -> Report:
+    ranks = sum(node.nproc for node in cluster.nodes)
+    _validate(plan, cluster, ranks)
     counts = plan.counts(ranks)
     measurements: list[Measurement] = []
     findings: list[Finding] = []
@@ -54,7 +54,7 @@ def _sweep(plan: Plan, team: Team, progress: OnProgress) -> Report:
             progress(before + done, len(counts) * len(plan.backends), f"{backend}, {size} bytes")
 
         on_size(0)
-        outcomes = _run_backend(plan, backend, team, ranks, on_size)
+        outcomes = _run_backend(plan, backend, cluster, ranks, on_size)
         lines = [line for outcome in outcomes for line in outcome.lines]
         if refusal := next((line.refusal for line in lines if line.refusal), ""):
             raise UsageError(refusal)
@@ -67,7 +67,7 @@ def _sweep(plan: Plan, team: Team, progress: OnProgress) -> Report:
                 plan.measurement(backend, count, ranks, seconds, sum(line.wrong for line in row))
             )
         findings += _wrong_values(backend, plan, outcomes) + _failure(backend, plan, outcomes)
-    hosts = len({node.hostname for node in team.nodes})
+    hosts = len({node.hostname for node in cluster.nodes})
     facts = {
         "ranks": f"{ranks} on {phrases.count(hosts, 'host')}, {plan.device} tensors",
         "iterations": f"{plan.iterations} timed, {plan.warmups} to warm up, {plan.checks} checked",
@@ -79,20 +79,20 @@ def _sweep(plan: Plan, team: Team, progress: OnProgress) -> Report:
         "bench",
         "failed" if findings else "ok",
         tuple(findings),
-        warnings=team.findings,
+        warnings=cluster.findings,
         facts={name: value for name, value in facts.items() if value},
         measurements=tuple(measurements),
     )
 
 
-def _validate(plan: Plan, team: Team, ranks: int) -> None:
-    plans = [records.decode(Plan, each) for each in team.all_gather(plan, _TALK_SECONDS)]
-    for node, other in zip(team.nodes, plans, strict=True):
+def _validate(plan: Plan, cluster: Cluster, ranks: int) -> None:
+    plans = [records.decode(Plan, each) for each in cluster.all_gather(plan, _TALK_SECONDS)]
+    for node, other in zip(cluster.nodes, plans, strict=True):
         for name, value in dataclasses.asdict(other).items():
             if value != getattr(plans[0], name):
                 raise UsageError(
                     f"the nodes were given different flags: {name} is {value} on {node.hostname}, "
-                    f"but {getattr(plans[0], name)} on {team.nodes[0].hostname}"
+                    f"but {getattr(plans[0], name)} on {cluster.nodes[0].hostname}"
                 )
     if plan.root >= ranks:
         raise UsageError(f"-r is {plan.root}, but the ranks are 0 to {ranks - 1}")
@@ -101,20 +101,20 @@ def _validate(plan: Plan, team: Team, ranks: int) -> None:
 
 
 def _run_backend(
-    plan: Plan, backend: str, team: Team, ranks: int, on_size: Callable[[int], None]
+    plan: Plan, backend: str, cluster: Cluster, ranks: int, on_size: Callable[[int], None]
 ) -> list[Outcome]:
-    host, port = team.address
-    if team.leads:
+    host, port = cluster.address
+    if cluster.leads:
         host, port = "127.0.0.1", free_port()
-        team.route_store(port)
-    team.broadcast(None, _TALK_SECONDS)  # No rank may dial the store of the backend before.
-    node = team.nodes[team.index]
+        cluster.route_store(port)
+    cluster.broadcast(None, _TALK_SECONDS)  # No rank may dial the store of the backend before.
+    node = cluster.nodes[cluster.index]
     orders = [
         Order(plan, backend, rank, node.first_local_rank + index, ranks, host, port)
         for index, rank in enumerate(node.ranks)
     ]
-    own = run_ranks(orders, {"MASTER_ADDR": host, **team.relay_env()}, on_size)
-    everyone = team.all_gather(own, plan.timeout + _TALK_SECONDS)
+    own = run_ranks(orders, {"MASTER_ADDR": host, **cluster.relay_env()}, on_size)
+    everyone = cluster.all_gather(own, plan.timeout + _TALK_SECONDS)
     return [outcome for each in everyone for outcome in records.decode(tuple[Outcome, ...], each)]
 
 

@@ -11,8 +11,8 @@ from rankup.bench.plan import COLLECTIVES, ELEMENT_BYTES, OPERATIONS
 from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
 from rankup.host import gpus
-from rankup.launch.flags import add_layout_options, seconds, setting
-from rankup.launch.layout import find_layout, speaks_for_all
+from rankup.launchers.flags import add_layout_options, seconds, setting
+from rankup.launchers.spec import find_spec, speaks_for_all
 from rankup.phrases import print_note
 from rankup.render.progress import progress
 
@@ -87,13 +87,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
-    plan, layout = _plan(args), find_layout(args)
-    if layout.max_nodes == 1 and not setting(args, "nproc_per_node"):
+    plan, spec = _plan(args), find_spec(args)
+    if spec.max_nodes == 1 and not setting(args, "nproc_per_node"):
         # One rank alone, torchrun's default, would measure nothing.
-        layout = dataclasses.replace(layout, nproc=(plan.device == "cuda" and gpus.visible_count()) or 2)
-    speaks = speaks_for_all(args, layout)
+        spec = dataclasses.replace(spec, nproc=(plan.device == "cuda" and gpus.visible_count()) or 2)
+    speaks = speaks_for_all(args, spec)
     with progress(f"Measuring {plan.collective}") as update:
-        report = bench(plan, layout, say=print_note if speaks else lambda _: None, progress=update)
+        report = bench(plan, spec, say=print_note if speaks else lambda _: None, progress=update)
     return deliver(report, args, show=speaks)
 
 

@@ -6,7 +6,7 @@ import argparse
 from dataclasses import replace
 
 from rankup.cli import reporting
-from rankup.launch import flags
+from rankup.launchers import flags
 from rankup.phrases import print_note
 
 _EXAMPLES = """\
@@ -52,16 +52,16 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
 
-    from rankup.launch.layout import find_layout, speaks_for_all
+    from rankup.launchers.spec import find_spec, speaks_for_all
     from rankup.preflight import session
     from rankup.render.progress import progress
 
-    layout = find_layout(args)
-    if layout.max_nodes == layout.nproc == 1 and not flags.setting(args, "nproc_per_node"):
+    spec = find_spec(args)
+    if spec.max_nodes == spec.nproc == 1 and not flags.setting(args, "nproc_per_node"):
         # torchrun's default of one rank would test no link at all.
-        layout = replace(layout, nproc=session.default_ranks())
-    speaks = speaks_for_all(args, layout)
+        spec = replace(spec, nproc=session.default_ranks())
+    speaks = speaks_for_all(args, spec)
     say = print_note if speaks else lambda _: None
     with progress("Checking") as update:
-        report = session.check_layout(layout, args.backend, args.min_busbw, not args.no_torch, say, update)
+        report = session.check_spec(spec, args.backend, args.min_busbw, not args.no_torch, say, update)
     return reporting.deliver(report, args, show=speaks)

@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from rankup.agent.messages import backend_name
 from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
-from rankup.launch import choose, flags, mpirun
+from rankup.launchers import choose, flags, mpirun
 from rankup.phrases import inert_lines
 from rankup.render.files import write_report
 from rankup.report import Report
-from rankup.run.messages import backend_name
 
 _EXAMPLES = """\
 Every other flag of torchrun is passed on to it.
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
         words = argv[argv.index("--") + 1 :]
         if unknown_flags or not words:
             raise UsageError(f"unknown option {unknown_flags[0]}" if unknown_flags else "no command after --")
-        if inside_out := mpirun.with_rankup_inside(words, argv[: argv.index("--")]):
+        if inside_out := mpirun.with_rankup_inprocess(words, argv[: argv.index("--")]):
             _become(inside_out)
         launcher = choose.for_command(args, words)
     else:
@@ -83,8 +83,8 @@ def main(argv: list[str]) -> int:
     if sys.platform != "linux":
         raise UsageError("this command needs Linux")
 
-    from rankup.run.job import Job, Options
-    from rankup.run.judge import Patience
+    from rankup.agent.job import Job, Options
+    from rankup.agent.judge import Patience
 
     def publish(report: Report, folder: Path | None, show: bool) -> None:
         if folder:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from rankup.progress import OnProgress
 
 if TYPE_CHECKING:
-    from rankup.logs.sources import Input
+    from rankup.ingest.sources import Input
     from rankup.report import Report
 
 __all__ = ["explain", "explain_text"]
@@ -30,7 +30,7 @@ def explain(*sources: Input, progress: OnProgress | None = None) -> Report:
     """
     # Imported here because `run` imports this package, and a healthy job never needs the rest of it.
     from rankup.diagnosis.inquiry import inquire
-    from rankup.logs.sources import Inputs
+    from rankup.ingest.sources import Inputs
 
     return inquire(Inputs(sources, progress))
 
@@ -38,7 +38,7 @@ def explain(*sources: Input, progress: OnProgress | None = None) -> Report:
 def explain_text(logs: Mapping[str, str]) -> Report:
     """Like `explain`, for logs in memory, by name. Where they hold no text, the evidence is insufficient."""
     from rankup.diagnosis.inquiry import Inquiry
-    from rankup.logs.sources import Source
+    from rankup.ingest.sources import Source
 
     inquiry = Inquiry()
     for name, text in logs.items():

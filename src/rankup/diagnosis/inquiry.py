@@ -11,10 +11,10 @@ from rankup.diagnosis.quotes import Quoter
 from rankup.diagnosis.recordings import Recordings
 from rankup.diagnosis.sightings import Spotter, wanted
 from rankup.errors import UsageError
-from rankup.logs import dumps
-from rankup.logs.blocks import is_text
-from rankup.logs.reader import Reader
-from rankup.logs.sources import Inputs, LimitError, Source
+from rankup.ingest import dumps
+from rankup.ingest.blocks import is_text
+from rankup.ingest.reader import Reader
+from rankup.ingest.sources import Inputs, LimitError, Source
 from rankup.report import Report
 
 MAX_DOCUMENT = 256 << 20

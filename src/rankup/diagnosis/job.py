@@ -13,8 +13,8 @@ from rankup.diagnosis.launchers import Launch
 from rankup.diagnosis.numerics import Numerics
 from rankup.diagnosis.quotes import Quote, Quoter
 from rankup.diagnosis.watchdog import Watchdog
-from rankup.logs.kinds import is_launch
-from rankup.logs.lines import Kind, Line
+from rankup.ingest.kinds import is_launch
+from rankup.ingest.lines import Kind, Line
 
 # What to look for in a log that is too large to read whole. Without every such line, absence proves nothing.
 START_UP_PHRASES = ("Init COMPLETE", "Init START")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from rankup.diagnosis.quotes import Quote, Quoter
-from rankup.logs.lines import Kind, Line
+from rankup.ingest.lines import Kind, Line
 
 # Marks of each, the more telling first: a job under accelerate shows torchrun's too.
 _LAUNCHERS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rankup.diagnosis.endings import step_of
 from rankup.diagnosis.quotes import Quote, Quoter
-from rankup.logs.lines import Line
+from rankup.ingest.lines import Line
 
 _VALUE = re.compile(
     r"(?<![a-z])(?:(loss)|g(?:rad(?:ient)?)?[ _-]?norm)[\s'\"]{0,2}(?:[:=]|\bis\b)?\s?(?:tensor\()?['\"]?"

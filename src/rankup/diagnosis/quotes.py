@@ -6,7 +6,7 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
-from rankup.logs.lines import Line
+from rankup.ingest.lines import Line
 from rankup.report import Evidence
 
 _NEIGHBOURS = 3

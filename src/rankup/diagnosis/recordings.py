@@ -10,9 +10,9 @@ from typing import Any
 from rankup.causes import Facts, advise
 from rankup.diagnose.hangs import Kind, find_hang, find_mismatch
 from rankup.diagnose.progress import progress
+from rankup.ingest.flight import read_record
 from rankup.job.collectives import Sequencer
 from rankup.job.state import JobState, RankSnapshot
-from rankup.logs.flight import read_record
 from rankup.phrases import name_numbers
 from rankup.report import Evidence, Finding, Report
 

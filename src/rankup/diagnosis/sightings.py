@@ -15,10 +15,10 @@ from rankup.diagnosis.endings import step_of
 from rankup.diagnosis.quotes import Quote, Quoter
 from rankup.diagnosis.tracebacks import Traceback, Tracebacks
 from rankup.diagnosis.traces import Traces
-from rankup.logs.kinds import Classifier, is_talk
-from rankup.logs.lines import Kind, Line
-from rankup.logs.phrases import Phrases
-from rankup.logs.skim import Wanted
+from rankup.ingest.kinds import Classifier, is_talk
+from rankup.ingest.lines import Kind, Line
+from rankup.ingest.phrases import Phrases
+from rankup.ingest.skim import Wanted
 from rankup.report import HEALTHY
 
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")

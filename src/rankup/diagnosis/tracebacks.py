@@ -6,7 +6,7 @@ import re
 import textwrap
 from dataclasses import dataclass, field
 
-from rankup.logs.lines import Line
+from rankup.ingest.lines import Line
 
 _FRAME = re.compile(r'File "?[^"]{1,400}"?, line \d|\S{1,300}\.pyx?:\d+ in \S')
 _NAME = r"(?:[\w<>]{1,60}\.){0,12}"

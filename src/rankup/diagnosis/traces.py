@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rankup.logs.lines import Line
+from rankup.ingest.lines import Line
 
 _STEP = re.compile(r"NCCL (?:(WARN) |INFO \S+:\d+ (?:\(\w+\) )?-> \d)")
 _THREAD = re.compile(r":\d{1,8}:\d{1,8} \[")

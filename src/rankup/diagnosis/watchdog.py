@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rankup.diagnosis.quotes import Quote, Quoter
+from rankup.ingest.flight import label
+from rankup.ingest.lines import Line
 from rankup.job.collectives import DEFAULT_GROUP, MOST_RANKS, Collective, Group
 from rankup.job.state import JobState, RankSnapshot
-from rankup.logs.flight import label
-from rankup.logs.lines import Line
 
 _WORK = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,12}), ?)?OpType=(\w+)(?:, ?NumelIn=(\d{1,20}))?")
 _ENQUEUED = re.compile(

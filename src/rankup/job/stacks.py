@@ -15,7 +15,7 @@ HiddenIn = Literal["", "full_tensor", "checkpoint"]
 # Python itself, torch, and rankup's parts inside a rank: none of them is where a user looks.
 _LIBRARY = re.compile(
     r"^<|/lib(64)?/python3\.\d+t?/(?!site-packages|dist-packages)|-packages/torch/"
-    r"|/typing_extensions\.py$|/rankup/(backend|run/inside)/"
+    r"|/typing_extensions\.py$|/rankup/(backend|inprocess)/"
 )
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankup import records
+from rankup.control.cluster import Cluster
 from rankup.host import interfaces, libnccl, limits, survey
 from rankup.preflight import cache, changes, echo
 from rankup.preflight.orders import Answer, Call, Calls, Introduction, Listener, Order, Trial
 from rankup.preflight.prober import ProbeError, Prober
-from rankup.wire.team import Team
 
 _POLL_SECONDS = 0.2
 _CALLS_AT_ONCE = 32
@@ -36,8 +36,8 @@ class Options:
 
 
 class Agent:
-    def __init__(self, team: Team, options: Options, say: Callable[[str], None]) -> None:
-        self._team, self._options, self._say = team, options, say
+    def __init__(self, cluster: Cluster, options: Options, say: Callable[[str], None]) -> None:
+        self._cluster, self._options, self._say = cluster, options, say
         self._said: set[str] = set()
         self._prober: Prober | None = None
         self._server: echo.EchoServer | None = None
@@ -74,7 +74,7 @@ class Agent:
         self._stop_listening()
         if self._prober:
             self._prober.close()
-            self._team.route_store(0)
+            self._cluster.route_store(0)
         self._set_descriptor_limit(self._job_limits["nofile"].soft)
 
     def _steps(self) -> dict[str, Callable[[Any], object]]:
@@ -94,7 +94,7 @@ class Agent:
 
     def _introduce(self) -> Introduction:
         options = self._options
-        if options.probe_torch and (not options.use_cache or (self._team.leads and cache.is_empty())):
+        if options.probe_torch and (not options.use_cache or (self._cluster.leads and cache.is_empty())):
             # No trial can be spared, so let torch import while NVML wakes up. A failure shows again later.
             with contextlib.suppress(OSError):
                 self._probe()
@@ -105,15 +105,15 @@ class Agent:
         )
 
     def _uplink(self) -> str:
-        team = self._team
-        peers = [node.address for node in team.nodes[1:]] if team.leads else [team.address[0]]
+        cluster = self._cluster
+        peers = [node.address for node in cluster.nodes[1:]] if cluster.leads else [cluster.address[0]]
         sources = (interfaces.source_toward(peer.removeprefix("::ffff:")) for peer in peers)
         return next((source for source in sources if source != "::1" and not source.startswith("127.")), "")
 
     def _probe(self) -> Prober:
         if self._prober is None:
             self._prober = Prober(self._options.python)
-            self._team.route_store(self._prober.store_port)
+            self._cluster.route_store(self._prober.store_port)
         return self._prober
 
     def _listen(self, address: str) -> Listener | None:
@@ -133,7 +133,7 @@ class Agent:
     def _dial(self, calls: Calls) -> list[Call]:
         from concurrent.futures import ThreadPoolExecutor
 
-        declared = {address for node in self._team.nodes for address in node.addresses}
+        declared = {address for node in self._cluster.nodes for address in node.addresses}
         if foreign := [each.address for each in calls.listeners if each.address not in declared]:
             raise ValueError(f"refused to call {foreign[0]!r:.60}, which no node of the job has declared")
         with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
@@ -141,16 +141,16 @@ class Agent:
 
     def _start(self, trial: Trial) -> None:
         env, raised = self.accept(trial.changes)
-        team, prober = self._team, self._probe()
+        cluster, prober = self._cluster, self._probe()
         env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,NET,P2P,SHM"}
         if trial.relay:
-            env |= team.relay_env()
+            env |= cluster.relay_env()
         if trial.diagnose:
             env["NCCL_RUN_DIAGNOSTICS"] = "1"
         inherited = {resource.RLIMIT_NOFILE: limits.for_setrlimit(self._job_limits["nofile"].soft)}
-        store = ("127.0.0.1", prober.store_port) if team.leads else team.address
-        world = sum(node.nproc for node in team.nodes)
-        prober.start(trial, team.nodes[team.index].ranks, world, store, env, inherited | raised)
+        store = ("127.0.0.1", prober.store_port) if cluster.leads else cluster.address
+        world = sum(node.nproc for node in cluster.nodes)
+        prober.start(trial, cluster.nodes[cluster.index].ranks, world, store, env, inherited | raised)
 
     def _set_descriptor_limit(self, soft: int) -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rankup import records
+from rankup.control.cluster import Cluster
 from rankup.preflight.agent import Agent
 from rankup.preflight.orders import Answer, Order, Step
 from rankup.preflight.prober import IMPORT_TIMEOUT
 from rankup.progress import OnProgress
-from rankup.wire.team import Team
 
 T = TypeVar("T")
 
@@ -27,23 +27,23 @@ class NotCheckedError(Exception):
 
 
 class Crew:
-    def __init__(self, team: Team, agent: Agent, progress: OnProgress | None) -> None:
-        self._team, self._agent, self._progress = team, agent, progress
+    def __init__(self, cluster: Cluster, agent: Agent, progress: OnProgress | None) -> None:
+        self._cluster, self._agent, self._progress = cluster, agent, progress
         self._steps_shown = 0
 
     def ask(self, step: Step, kind: type[T], parts: Sequence[object] = (None,)) -> list[T]:
         """Every node's answer. `parts` has an argument for each node, or one for all."""
-        team = self._team
+        cluster = self._cluster
         if len(parts) == 1:
-            team.broadcast(Order(step, parts[0]), ORDER_TIMEOUT)
+            cluster.broadcast(Order(step, parts[0]), ORDER_TIMEOUT)
         else:
             # Each node receives this as it does a broadcast, but is spared the others' parts.
             for index in range(1, len(parts)):
-                team.send("value", Order(step, parts[index]), to=[index])
+                cluster.send("value", Order(step, parts[index]), to=[index])
         order = Order(step, records.encode(parts[0]))
-        answers = team.gather(self._agent.obey(order), ORDER_TIMEOUT) or []
+        answers = cluster.gather(self._agent.obey(order), ORDER_TIMEOUT) or []
         values = []
-        for index, (node, data) in enumerate(zip(team.nodes, answers, strict=False)):
+        for index, (node, data) in enumerate(zip(cluster.nodes, answers, strict=False)):
             try:
                 answer = records.decode(Answer, data)
                 if answer.error:

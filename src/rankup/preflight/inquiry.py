@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rankup.control.cluster import Cluster
 from rankup.preflight import cache, cross_checks, host_checks, network, solo, trial
 from rankup.preflight.agent import Options
 from rankup.preflight.crew import Crew, NotCheckedError
@@ -14,15 +15,14 @@ from rankup.preflight.orders import Backend, Introduction, Runtime, Verdict
 from rankup.preflight.review import Review
 from rankup.preflight.verdict import Judgement
 from rankup.report import Check, Finding
-from rankup.wire.team import Team
 
 # Gloo connects every pair of ranks, which is too much to spend on a backend that the job may not use.
 _MOST_RANKS_BESIDE = 256
 
 
 class Inquiry:
-    def __init__(self, team: Team, crew: Crew, options: Options) -> None:
-        self._team, self._crew = team, crew
+    def __init__(self, cluster: Cluster, crew: Crew, options: Options) -> None:
+        self._cluster, self._crew = cluster, crew
         crew.show("surveying the hosts")
         introductions = crew.ask("survey", Introduction)
         # One node's --no-fix holds for all, since a repair on some nodes is no repair.
@@ -31,7 +31,7 @@ class Inquiry:
             fix=all(each.fix for each in introductions),
             probe_torch=all(each.probe_torch for each in introductions),
         )
-        self._job = Job.of(team.nodes, introductions)
+        self._job = Job.of(cluster.nodes, introductions)
         self._fingerprint = self._take_fingerprint(introductions)
         self._remembered = cache.recall(cache.Pass, self._fingerprint) if self._fingerprint else None
         self._networks: dict[Backend, Network] = {}
@@ -53,7 +53,7 @@ class Inquiry:
             cache.remember(
                 self._fingerprint, cache.Pass(tuple(each.runtime for each in self._job.members), trials)
             )
-        return Judgement(self._job, self._options, self._review, results).verdict(self._team.findings)
+        return Judgement(self._job, self._options, self._review, results).verdict(self._cluster.findings)
 
     def _take_fingerprint(self, introductions: list[Introduction]) -> str:
         options = self._options
@@ -120,11 +120,11 @@ class Inquiry:
         return ["nccl", "gloo"] if self._may_use_nccl() and (fits or self._options.proving) else ["gloo"]
 
     def _check_hosts(self) -> None:
-        job, review, team = self._job, self._review, self._team
-        if team.address[1]:
-            taken = " ".join(finding.summary for finding in team.findings)
+        job, review, cluster = self._job, self._review, self._cluster
+        if cluster.address[1]:
+            taken = " ".join(finding.summary for finding in cluster.findings)
             review.checks.append(
-                Check("master port", "failed" if taken else "ok", taken or f"{team.address[1]} is free")
+                Check("master port", "failed" if taken else "ok", taken or f"{cluster.address[1]} is free")
             )
         review.check_hosts(job, host_checks.EVERY_JOB)
         review.check_job(job, cross_checks.EVERY_JOB)

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from rankup.causes import Facts, advise
 from rankup.host.gpus import Gpu
 from rankup.host.survey import Survey
+from rankup.job.spec import Node
 from rankup.phrases import listing
 from rankup.preflight.orders import Introduction, Runtime
 from rankup.report import Confidence, Evidence, Finding
-from rankup.wire.layout import Node
 
 K = TypeVar("K", bound=Hashable)
 

@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from rankup import records
+from rankup.control import rendezvous
+from rankup.control.cluster import Cluster, ClusterError
 from rankup.errors import UsageError
 from rankup.host import gpus
-from rankup.launch.flags import STATIC_PORT
+from rankup.job.spec import JobSpec
+from rankup.launchers.flags import STATIC_PORT
 from rankup.phrases import print_note
 from rankup.preflight.agent import Agent, Options
 from rankup.preflight.changes import Changes, RefusedChangeError
@@ -18,9 +21,6 @@ from rankup.preflight.crew import ORDER_TIMEOUT, Crew, NotCheckedError
 from rankup.preflight.orders import Order, Verdict
 from rankup.progress import OnProgress
 from rankup.report import Check, Report
-from rankup.wire import rollcall
-from rankup.wire.layout import Layout
-from rankup.wire.team import Team, TeamError
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Preflight:
 
 
 def preflight(
-    team: Team,
+    cluster: Cluster,
     *,
     backend: str | None,
     fix: bool,
@@ -52,12 +52,12 @@ def preflight(
     python: str = sys.executable,
     can_swap: Callable[[], bool] = lambda: True,
 ) -> Preflight:
-    """Call this on every node of `team` at once, before a job. Raises TeamError if a node is lost.
+    """Call this on every node of `cluster` at once, before a job. Raises ClusterError if a node is lost.
 
     `backend` is None if unknown. The report is `failed` only if the job is proven unable to run.
     """
     options = Options(backend, fix, min_busbw, use_cache, probe_torch, python, can_swap=can_swap)
-    return _take_part(team, options, say, progress)
+    return _take_part(cluster, options, say, progress)
 
 
 def check(
@@ -76,18 +76,18 @@ def check(
     By default there is a rank for each GPU, or two on the CPU. For several nodes, call it on each at once.
     A remedy marked `verified` has passed the same test. Raises `UsageError` for a wrong argument.
     """
-    layout = Layout(
+    spec = JobSpec(
         nnodes,
         node_rank=node_rank,
         nproc=default_ranks() if nproc_per_node is None else nproc_per_node,
         master_addr=master_addr,
         master_port=(STATIC_PORT if nnodes > 1 else 0) if master_port is None else master_port,
     )
-    return check_layout(layout, backend, min_busbw, probe_torch, print_note)
+    return check_spec(spec, backend, min_busbw, probe_torch, print_note)
 
 
-def check_layout(
-    layout: Layout,
+def check_spec(
+    spec: JobSpec,
     backend: str | None,
     min_busbw: float | None,
     probe_torch: bool,
@@ -101,9 +101,9 @@ def check_layout(
     options = Options(backend, False, min_busbw, False, probe_torch, sys.executable, proving=True)
     try:
         # If the master port is taken, the nodes meet on another, and can still run the other checks.
-        with rollcall.assemble(layout, say, fix=True) as team:
-            return _take_part(team, options, say, progress).report
-    except TeamError as error:
+        with rendezvous.assemble(spec, say, fix=True) as cluster:
+            return _take_part(cluster, options, say, progress).report
+    except ClusterError as error:
         return Report("check", "failed", (error.finding,))
 
 
@@ -112,18 +112,18 @@ def default_ranks() -> int:
 
 
 def _take_part(
-    team: Team, options: Options, say: Callable[[str], None], progress: OnProgress | None
+    cluster: Cluster, options: Options, say: Callable[[str], None], progress: OnProgress | None
 ) -> Preflight:
-    agent = Agent(team, options, say)
+    agent = Agent(cluster, options, say)
     try:
-        verdict = _lead(team, agent, options, progress) if team.leads else _follow(team, agent)
-        own = verdict.changes[team.index] if team.index < len(verdict.changes) else Changes()
+        verdict = _lead(cluster, agent, options, progress) if cluster.leads else _follow(cluster, agent)
+        own = verdict.changes[cluster.index] if cluster.index < len(verdict.changes) else Changes()
         if not options.fix and (own or verdict.replaces):
             raise RefusedChangeError("refused a repair, since this node was told to make none")
         env, limits = agent.accept(own)
     except (RefusedChangeError, records.RecordError) as error:
-        raise team.abort(
-            team.blame("launch-config", [0], f"gave an order that was not followed: {error}.")
+        raise cluster.abort(
+            cluster.blame("launch-config", [0], f"gave an order that was not followed: {error}.")
         ) from None
     finally:
         agent.close()
@@ -133,29 +133,29 @@ def _take_part(
     return Preflight(verdict.report, env, limits, backend, verdict.replaces, verdict.one_port)
 
 
-def _lead(team: Team, agent: Agent, options: Options, progress: OnProgress | None) -> Verdict:
+def _lead(cluster: Cluster, agent: Agent, options: Options, progress: OnProgress | None) -> Verdict:
     # Only node 0 needs these, and a job is waiting.
     from rankup.preflight import remedies
     from rankup.preflight.inquiry import Inquiry
 
     try:
-        verdict = Inquiry(team, Crew(team, agent, progress), options).conclude()
-    except TeamError:
+        verdict = Inquiry(cluster, Crew(cluster, agent, progress), options).conclude()
+    except ClusterError:
         raise
     except Exception as error:  # a fault of ours must not cost the job
         why = str(error) if isinstance(error, NotCheckedError) else f"{type(error).__name__}: {error}"
         report = Report(
             "check" if options.proving else "run",
-            "ok" if not team.findings else "repaired" if options.fix else "failed",
-            team.findings if options.fix else tuple(map(remedies.unapplied, team.findings)),
+            "ok" if not cluster.findings else "repaired" if options.fix else "failed",
+            cluster.findings if options.fix else tuple(map(remedies.unapplied, cluster.findings)),
             checks=(Check("preflight", "not checked", why),),
         )
         verdict = Verdict(report, announcements=(f"the machines were not checked: {why}",))
-    team.broadcast(Order("finish", verdict), ORDER_TIMEOUT)
+    cluster.broadcast(Order("finish", verdict), ORDER_TIMEOUT)
     return verdict
 
 
-def _follow(team: Team, agent: Agent) -> Verdict:
-    while (order := records.decode(Order, team.broadcast(None, ORDER_TIMEOUT))).step != "finish":
-        team.gather(agent.obey(order), ORDER_TIMEOUT)
+def _follow(cluster: Cluster, agent: Agent) -> Verdict:
+    while (order := records.decode(Order, cluster.broadcast(None, ORDER_TIMEOUT))).step != "finish":
+        cluster.gather(agent.obey(order), ORDER_TIMEOUT)
     return records.decode(Verdict, order.argument)

@@ -32,8 +32,8 @@ class Judgement:
         self._applied: list[Repair] = []
         self._replaces: list[Backend] = []
 
-    def verdict(self, roll_call: Sequence[Finding]) -> Verdict:
-        (self._repaired if self._options.fix else self._stopping).extend(roll_call)
+    def verdict(self, rendezvous: Sequence[Finding]) -> Verdict:
+        (self._repaired if self._options.fix else self._stopping).extend(rendezvous)
         for result in self._results:
             self._weigh(result)
         self._add_suspicions()

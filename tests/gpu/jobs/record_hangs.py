@@ -17,7 +17,7 @@ from pathlib import Path
 import hangs
 import torch._dynamo  # noqa: F401  DDP imports it, and the ranks are forked from here.
 
-from rankup.run.inside.progress import Progress
+from rankup.inprocess.progress import Progress
 
 RANKS = 3
 # Longer than torch's watchdogs take to see that a collective has finished.

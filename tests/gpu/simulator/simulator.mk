@@ -20,7 +20,7 @@ simulator: $(GPU)/lib/libnewer_nccl.so $(TORCH_RELEASES:%=$(GPU)/torch-%/package
 
 # What goes another way on the newest torch, on CPUs.
 test-newest: $(NEWEST)/.installed
-	$(NEWEST)/bin/pytest $(or $(ARGS),tests/launch tests/run/test_patches.py \
+	$(NEWEST)/bin/pytest $(or $(ARGS),tests/launchers tests/run/test_patches.py \
 		$(addprefix tests/backend/test_,group.py like_gloo.py order.py torch_suite.py))
 
 # uv shares the files of equal wheels between environments.

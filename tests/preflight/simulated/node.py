@@ -11,12 +11,12 @@ import sys
 from pathlib import Path
 
 from rankup import records
+from rankup.control.rendezvous import assemble
 from rankup.host import survey
-from rankup.launch import flags
+from rankup.launchers import flags
 from rankup.preflight import preflight, trial
 from rankup.preflight.prober import Prober
-from rankup.preflight.session import check_layout
-from rankup.wire.rollcall import assemble
+from rankup.preflight.session import check_spec
 
 survey.take = functools.partial(survey.take, root=Path(os.environ["SIMULATED_MACHINE"]))
 Prober.program = Path(__file__).with_name("gpu_probe.py")
@@ -30,11 +30,11 @@ parser.add_argument("--min-busbw", type=float)
 parser.add_argument("--no-torch", action="store_true")
 flags.add_layout_options(parser)
 args = parser.parse_args()
-layout, say = flags.read_layout(args), functools.partial(print, file=sys.stderr)
+spec, say = flags.read_spec(args), functools.partial(print, file=sys.stderr)
 common = {"backend": args.backend, "min_busbw": args.min_busbw, "probe_torch": not args.no_torch, "say": say}
 if args.mode == "check":
-    result = {"report": check_layout(layout, **common)}
+    result = {"report": check_spec(spec, **common)}
 else:
-    with assemble(layout, say) as team:
-        result = preflight(team, fix=args.mode == "run", use_cache=True, **common)
+    with assemble(spec, say) as cluster:
+        result = preflight(cluster, fix=args.mode == "run", use_cache=True, **common)
 print(json.dumps(records.encode(result)))

@@ -27,7 +27,7 @@ from rankup.backend.multiplexer import Multiplexer
 from rankup.backend.transport import shm
 from rankup.backend.transport.link import Link
 from rankup.backend.transport.tcp import TcpLink
-from rankup.wire import relay
+from rankup.control import relay
 
 SHARED = 0
 """The channel of the link that goes to the multiplexer. Any other number stands for a group."""

@@ -1,0 +1,138 @@
+"""The run folder: private to the user, bounded in size, and never a reason for a job to fail."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from rankup.agent.messages import Excerpt
+from rankup.inprocess import streams
+
+PART_LIMIT = 4 << 20
+KEPT_RUNS = 20
+_TAIL_LIMIT = 16 << 10
+_RUN_NAME = re.compile(r"\d{8}-\d{6}-.+")
+_LOCK_NAME = ".running"
+
+
+class Log:
+    """A log that keeps its start and its end: NAME.start.log, NAME.previous.log and NAME.log."""
+
+    def __init__(self, folder: Path | None, name: str) -> None:
+        self._name = name
+        self._path = folder / f"{name}.log" if folder else None
+        self._fd: int | None = None
+        self._size = self._lines = 0
+        self._tail = b""
+        self._lock = threading.Lock()
+
+    def write(self, data: bytes) -> None:
+        with self._lock:
+            self._tail = (self._tail + data[-_TAIL_LIMIT:])[-_TAIL_LIMIT:]
+            try:
+                self._append(data)
+            except OSError:
+                # The disk is full. The tail is still in memory, for the verdict.
+                self._path = None
+            self._size += len(data)
+            self._lines += data.count(b"\n")
+
+    def excerpt(self, last: str | None = None) -> Excerpt:
+        """The end of the log, or only `last`, which was just written."""
+        with self._lock:
+            text = self._tail.decode(errors="replace") if last is None else last
+            return Excerpt(f"{self._name}.log", max(self._lines - text.count("\n"), 0) + 1, text)
+
+    def _append(self, data: bytes) -> None:
+        if not self._path:
+            return
+        if self._fd is not None and self._size + len(data) > PART_LIMIT:
+            os.close(self._fd)
+            self._fd, self._size, self._lines = None, 0, 0
+            start = self._path.with_suffix(".start.log")
+            self._path.rename(self._path.with_suffix(".previous.log") if start.exists() else start)
+        if self._fd is None:
+            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.write(self._fd, data)
+
+
+class RunDirectory:
+    def __init__(self, parent: Path | None = None) -> None:
+        """`path` is None if no folder could be made, and `problem` says why."""
+        self.path: Path | None = None
+        self.problem = ""
+        self._logs: dict[str, Log] = {}
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        parent = (parent or Path(state, "rankup", "runs")).absolute()
+        self._host = socket.gethostname()
+        try:
+            parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path = Path(
+                tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._host}-", dir=parent)
+            )
+            lock = os.open(self.path / _LOCK_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+        except OSError as error:
+            self.path, self.problem = None, f"{parent}: {error.strerror}"
+            return
+        # Some network file systems have no locks. Old runs then stay, since none is known to be over.
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._remove_old_runs(parent)
+
+    def log(self, name: str) -> Log:
+        return self._logs.setdefault(name, Log(self.path, name))
+
+    def nccl_env(self) -> dict[str, str]:
+        if not self.path:
+            return {}
+        log = f"{str(self.path).replace('%', '%%')}/nccl.%h.%p.log"
+        return {"NCCL_DEBUG": streams.NCCL_LOG_LEVEL, "NCCL_DEBUG_FILE": log, streams.NCCL_LOG_VARIABLE: log}
+
+    def nccl_excerpts(self, pid: int) -> tuple[Excerpt, ...]:
+        """The end of NCCL's log of one process, if it holds a warning."""
+        with contextlib.suppress(OSError):
+            for path in self._nccl_logs(str(pid)):
+                with path.open("rb") as log:
+                    start = max(path.stat().st_size - _TAIL_LIMIT, 0)
+                    before = log.read(min(start, 2 * PART_LIMIT))
+                    log.seek(start)
+                    text = log.read(_TAIL_LIMIT).decode(errors="replace")
+                if "NCCL WARN" in text:
+                    return (Excerpt(path.name, before.count(b"\n") + 1, text),)
+        return ()
+
+    def trim_nccl_logs(self, finished: bool = False) -> None:
+        """NCCL writes on at its old offset, so a cut leaves a hole, which is closed once it has finished."""
+        with contextlib.suppress(OSError):
+            for path in self._nccl_logs("*"):
+                stat = path.stat()
+                if finished and stat.st_size > 2 * PART_LIMIT:
+                    with path.open("r+b") as log:
+                        log.seek(-PART_LIMIT, os.SEEK_END)
+                        end = log.read().lstrip(b"\0")
+                        log.seek(PART_LIMIT)
+                        log.write(b"\n" + end)
+                        log.truncate()
+                elif stat.st_blocks * 512 > 3 * PART_LIMIT:
+                    os.truncate(path, PART_LIMIT)
+
+    def _nccl_logs(self, pid: str) -> list[Path]:
+        return list(self.path.glob(f"nccl.*.{pid}.log")) if self.path else []
+
+    def _remove_old_runs(self, parent: Path) -> None:
+        # Hosts may share a home folder, and each clears up after itself alone.
+        ours = [
+            run for run in parent.iterdir() if _RUN_NAME.match(run.name) and run.name[16:-9] == self._host
+        ]
+        for run in sorted(ours)[:-KEPT_RUNS]:
+            with contextlib.suppress(OSError), (run / _LOCK_NAME).open("r+b") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(run)

@@ -1,0 +1,194 @@
+"""One rank, as its supervisor knows it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rankup import records
+from rankup.agent import stacks
+from rankup.agent.heartbeats import Heartbeats
+from rankup.host.processes import read_stat
+from rankup.ingest.flight import Record, label, read_record
+from rankup.inprocess import line
+from rankup.job.collectives import DEFAULT_GROUP, Collective, Group
+from rankup.job.stacks import Frame, hidden_in, users_frame
+from rankup.job.state import ANY_BACKEND, RankSnapshot, RankState
+
+_PF_EXITING = 0x4
+_STAT_FLAGS, _STAT_EXIT_CODE = 6, 49
+# faulthandler reads other threads' frames without a lock. That is safe only once they stand still.
+_SURELY_HELD = 1.5
+
+
+@dataclass(eq=False)
+class WatchedRank:
+    pid: int
+    connection: socket.socket
+    dump_fd: int
+    # -1 until it has said hello.
+    rank: int = -1
+    world_size: int = 0
+    joined: bool = False
+    parent: int = 0
+    thread: int = 0
+    watching_thread: int = 0
+    restartable: bool = False
+    tapped: bool = False
+    # Whether its errors were on their way to the user, and not to a program that may read them.
+    speaks_to_user: bool = False
+    # Whether the signal that asks for its stack was still rankup's at its last answer, and ever taken.
+    signal_is_ours: bool = False
+    signal_taken: bool = False
+    # Whether its launcher has treated it as a rank.
+    vouched_for: bool = False
+
+    heartbeats: Heartbeats = field(default_factory=Heartbeats)
+    frames: tuple[Frame, ...] = ()
+    record: Record = field(default_factory=Record)
+    # The age of its oldest unfinished collective at the last snapshot, in seconds.
+    pending_for: float = 0.0
+    unanswered_since: float | None = None
+    snapshot_arrived: threading.Event = field(default_factory=threading.Event)
+
+    raised: bool = False
+    said_goodbye: bool = False
+    # Its function has returned, but other threads of the job keep it running.
+    returned: bool = False
+    # Its last answer was that rankup's own code in it had failed.
+    faulty: bool = False
+    ended: bool = False
+    # None while it runs, and if it was reaped before its status could be read.
+    status: int | None = None
+    mourned: bool = False
+
+    @property
+    def state(self) -> RankState:
+        if (
+            self.raised
+            or self.status
+            or (self.ended and self.status is None and not (self.said_goodbye or self.returned))
+        ):
+            return "dead"
+        if self.ended:
+            return "finished"
+        if read_stat(self.pid)[:1] in ([b"T"], [b"t"]):
+            return "stopped"
+        return "exiting" if self.said_goodbye else "running"
+
+    def ask(self, kind: str) -> None:
+        """Never waits, and never piles pulses up for a rank that does not read them."""
+        if self.ended or self.raised or self.said_goodbye or (kind == "pulse" and self.unanswered_since):
+            return
+        self.unanswered_since = self.unanswered_since or time.monotonic()
+        with contextlib.suppress(OSError):
+            line.send(self.connection, {"kind": kind}, flags=socket.MSG_DONTWAIT)
+
+    def take_details(self, message: dict[str, Any]) -> None:
+        self.frames, self.record = read_details(message)
+        self.thread = message.get("thread", self.thread)
+        since = self.record.pending_since
+        self.pending_for = (message.get("time_ns", since) - since) / 1e9 if since else 0.0
+        if not since:
+            self.heartbeats.forget_waits()
+
+    def snapshot(self, host: str, deadline: float) -> RankSnapshot:
+        """After `ask("snapshot")`. A rank that gives no answer is read from outside."""
+        if self.state == "running":
+            self.snapshot_arrived.wait(max(deadline - time.monotonic(), 0))
+        state, frames, record = self.state, self.frames, self.record
+        answered = state not in ("running", "stopped") or self.snapshot_arrived.is_set()
+        if not answered:
+            frames = self._frames_from_outside(state)
+            record = Record(unrecorded=(ANY_BACKEND,) if self.faulty else ())
+        elif state == "dead":
+            frames = self._crash_frames() or frames
+        return RankSnapshot(
+            self.rank,
+            host,
+            state,
+            self.world_size,
+            joined=self.joined,
+            frames=frames,
+            collectives=record.collectives,
+            groups=record.groups,
+            unrecorded=record.unrecorded,
+            answered=answered,
+            waited=max(self.pending_for, self.heartbeats.still_for),
+            restartable=self.restartable,
+        )
+
+    def note_disconnection(self) -> None:
+        """The kernel closes a process's sockets just before its parent can reap it and take the status."""
+        stat = read_stat(self.pid)
+        # Otherwise it lives on: it has run another program, or closed all its descriptors.
+        exiting = len(stat) > _STAT_EXIT_CODE and int(stat[_STAT_FLAGS]) & _PF_EXITING
+        if exiting and self.status is None:
+            with contextlib.suppress(ValueError):
+                self.status = os.waitstatus_to_exitcode(int(stat[_STAT_EXIT_CODE]))
+        self.ended = bool(exiting or not stat)
+
+    def crash_stack(self) -> str:
+        """What faulthandler wrote if the process crashed, as a traceback."""
+        frames = self._crash_frames()
+        lines = [f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in frames]
+        return f"Stack (most recent call last):\n{''.join(lines)}" if lines else ""
+
+    def _crash_frames(self) -> tuple[Frame, ...]:
+        _, found, dump = stacks.read_dump(self.dump_fd).rpartition("Fatal Python error")
+        return stacks.read_frames(dump, self.thread) if found else ()
+
+    def _frames_from_outside(self, state: RankState) -> tuple[Frame, ...]:
+        if frames := stacks.with_py_spy(self.pid):
+            return frames
+        silent_for = time.monotonic() - (self.unanswered_since or time.monotonic())
+        if state == "running" and silent_for > _SURELY_HELD and self.signal_is_ours and not self.signal_taken:
+            return stacks.with_faulthandler(self.pid, self.watching_thread, self.thread, self.dump_fd)
+        return ()
+
+
+def read_details(message: dict[str, Any]) -> tuple[tuple[Frame, ...], Record]:
+    """A rank's stack and record, from its snapshot or its last words."""
+    frames = records.decode(tuple[Frame, ...], message.get("frames", []))
+    callers = [
+        [{"filename": file, "line": line, "name": name} for file, line, name in caller]
+        for caller in message.get("callers", ())
+    ]
+    dumps = [
+        {**dump, "entries": [{**entry, "frames": callers[entry["frames"]]} for entry in dump["entries"]]}
+        for dump in message.get("dumps", ())
+    ]
+    members = message.get("members", {})
+    record = read_record(dumps, {name: group["ranks"] for name, group in members.items()})
+
+    # What the rank is blocked in, but no recorder shows yet.
+    blocked = [Collective(name, 1, "", "nccl", "connecting") for name in message.get("connecting", ())]
+    recorded = any(each.pending and each.point_to_point for each in record.collectives)
+    if (transfer := message.get("transfer")) and not recorded:
+        call, peer = (
+            Collective(transfer["group"], 0, transfer["operation"], point_to_point=True),
+            transfer["peer"],
+        )
+        blocked.append(
+            replace(call, sends_to=(peer,))
+            if call.operation == "send"
+            else replace(call, receives_from=(peer,))
+        )
+    place = frame.place if (frame := users_frame(frames)) else ""
+    groups = dict(record.groups)
+    for name in {each.group for each in blocked} - {DEFAULT_GROUP} & members.keys():
+        groups[name] = Group.of(members[name]["ranks"], label(members[name]["description"]))
+    return frames, replace(
+        record,
+        collectives=(
+            *record.collectives,
+            *(replace(each, place=place, hidden_in=hidden_in(frames)) for each in blocked),
+        ),
+        groups=groups,
+        unrecorded=(*record.unrecorded, *message.get("unreadable", ())),
+    )

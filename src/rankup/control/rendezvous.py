@@ -1,0 +1,143 @@
+"""Decides whether this node leads, and returns once the whole cluster is there."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+
+from rankup.causes import Facts, advise
+from rankup.control.channel import Channel
+from rankup.control.cluster import Cluster, ClusterError, Loop
+from rankup.control.handshake import Hello
+from rankup.control.leader import Leader
+from rankup.control.member import YOURSELF, Member, knock, spare_ports
+from rankup.control.port import free_port, listen
+from rankup.host import interfaces, ports
+from rankup.job.spec import JobSpec, Node
+from rankup.report import Finding, Remedy
+
+_MOST_ADDRESSES = 64
+
+
+def assemble(spec: JobSpec, say: Callable[[str], None], fix: bool = True) -> Cluster:
+    """Meet the other nodes, or raise ClusterError. With `fix`, a taken master port gives way to another."""
+    loop = Loop()
+    hello = Hello(socket.gethostname(), spec, secrets.token_hex(8))
+    try:
+        if spec.max_nodes == 1:
+            return _alone(loop, hello, fix)
+        return loop.run(_meet(loop, replace(hello, addresses=_own_addresses()), say, fix))
+    except BaseException:
+        loop.close()
+        raise
+
+
+def _alone(loop: Loop, hello: Hello, fix: bool) -> Cluster:
+    spec = hello.spec
+    port, findings = spec.master_port, []
+    try:
+        if port:
+            listen(port).close()
+    except OSError as error:
+        port = free_port()
+        findings.append(_port_taken(hello, error, port if fix else None))
+        if not fix:
+            raise ClusterError(findings[0]) from None
+    node = Node(hello.hostname, nproc=spec.nproc, first_local_rank=spec.first_local_rank)
+    return Cluster(loop, 0, [node], ("127.0.0.1", port), "", findings)
+
+
+async def _meet(loop: Loop, hello: Hello, say: Callable[[str], None], fix: bool) -> Cluster:
+    spec = hello.spec
+    member = Member(loop, hello, say)
+    if spec.node_rank not in (0, None):
+        return await member.join()
+    is_master = await asyncio.to_thread(_is_own_address, spec.master_addr)
+    if spec.node_rank is None and not (is_master if spec.is_host is None else spec.is_host):
+        return await member.join()
+
+    refusal: OSError | None = None
+    for port in (spec.master_port, *spare_ports(spec.master_port)):
+        try:
+            listener = listen(port)
+        except OSError as error:
+            refusal = refusal or error
+            # Several nodes may share the master's host, and the first of them leads.
+            if isinstance(answer := await knock("127.0.0.1", port, hello), Channel):
+                return await member.wait_for_cluster(answer, port)
+            continue
+        moved = _port_taken(hello, refusal, port if fix else None) if refusal else None
+        leading = Leader(loop, hello, say, moved, fix).call_roll(listener)
+        return await (leading if is_master else _unless_rival(asyncio.create_task(leading), member))
+    assert refusal
+    raise ClusterError(_port_taken(hello, refusal, None))
+
+
+async def _unless_rival(leading: asyncio.Task[Cluster], member: Member) -> Cluster:
+    """Node 0 is not at the master address: it is behind NAT, or `--node-rank` was left out here."""
+
+    async def find_rival() -> tuple[int, Channel] | None:
+        while True:
+            port, answer = await member.find_leader()
+            if isinstance(answer, Channel):
+                return port, answer
+            if answer == YOURSELF:
+                return None
+            await asyncio.sleep(0.25)
+
+    search = asyncio.create_task(find_rival())
+    await asyncio.wait([leading, search], return_when=asyncio.FIRST_COMPLETED)
+    if not leading.done() and (rival := search.result()):
+        leading.cancel()
+        return await member.wait_for_cluster(rival[1], rival[0])
+    search.cancel()
+    return await leading
+
+
+def _own_addresses() -> tuple[str, ...]:
+    """Those on which a backend may listen. Every node gets all nodes' lists, so they must be short."""
+    by_interface: dict[str, list[str]] = {}
+    with contextlib.suppress(OSError):
+        for each in interfaces.read():
+            if not (each.ip.is_loopback or (each.ip.version == 6 and each.ip.is_link_local)):
+                by_interface.setdefault(each.name, []).append(each.address)
+    # Each interface's first address comes before any second one.
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_interface.values()))
+    return tuple(filter(None, in_turn))[:_MOST_ADDRESSES]
+
+
+def _is_own_address(host: str) -> bool:
+    if host == socket.gethostname():
+        return True
+    try:
+        candidates = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)
+    except (OSError, UnicodeError):
+        return False
+    for family, kind, _, _, address in candidates:
+        try:
+            with socket.socket(family, kind) as trial:
+                trial.bind(address)
+        except OSError:
+            continue
+        return True
+    return False
+
+
+def _port_taken(hello: Hello, error: OSError, new_port: int | None) -> Finding:
+    port = hello.spec.master_port
+    owner = ports.owner(port)
+    if isinstance(error, PermissionError):
+        summary = f"Port {port} on {hello.hostname} is reserved for root."
+    else:
+        summary = f"Port {port} on {hello.hostname} is taken by {owner or 'a process of another user'}."
+    remedies = advise("port-in-use", Facts(port=port, owner=owner))
+    finding = Finding("port-in-use", "certain", summary, (0,), (hello.hostname,), remedies=remedies)
+    if new_port is None:
+        return finding
+    move = Remedy(f"Use port {new_port}.", {"MASTER_PORT": str(new_port)}, verified=True, applied=True)
+    return replace(finding, remedies=(move, *(each for each in remedies if each.kind != "workaround")))

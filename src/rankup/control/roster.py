@@ -1,0 +1,142 @@
+"""Who has answered the rendezvous, and what is wrong with the answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rankup.causes import Facts, advise
+from rankup.control.channel import Channel
+from rankup.control.handshake import Hello
+from rankup.job.spec import JobSpec, Node
+from rankup.phrases import name_numbers
+from rankup.report import Evidence, Finding
+
+
+@dataclass(frozen=True, eq=False)
+class Arrival:
+    hello: Hello
+    # None for the leader itself.
+    channel: Channel | None = None
+
+    @property
+    def name(self) -> str:
+        return self.hello.hostname + (f" ({self.channel.peer})" if self.channel else "")
+
+    def as_node(self, first_rank: int) -> Node:
+        spec, address = self.hello.spec, self.channel.peer if self.channel else ""
+        return Node(
+            self.hello.hostname,
+            address,
+            spec.nproc,
+            first_rank,
+            spec.first_local_rank,
+            self.hello.addresses,
+        )
+
+
+class Roster:
+    def __init__(self, leader: Hello) -> None:
+        self.spec = leader.spec
+        self.arrivals = [Arrival(leader)]
+        # The addresses of torch store clients: nodes started with plain torchrun.
+        self.torchrun_callers: dict[str, None] = {}
+        self.refusals: dict[str, None] = {}
+
+    @property
+    def missing(self) -> int:
+        return self.spec.nnodes - len(self.arrivals)
+
+    def other_job(self, hello: Hello) -> bool:
+        ours, theirs = self.spec, hello.spec
+        if (ours.job_id, ours.master_port) != (theirs.job_id, theirs.master_port):
+            return True
+        # The nodes of one job rarely run different scripts, but torchrun lets them.
+        return ours.script != theirs.script and (not hello.any_script or bool(self._rivals(hello)))
+
+    def conflict(self, newcomer: Arrival) -> Finding | None:
+        """Why the job cannot start with `newcomer`, who is not on the roster yet."""
+        ours, theirs = self.spec, newcomer.hello.spec
+        leader = self.arrivals[0]
+        if _size(ours) != _size(theirs):
+            summary = (
+                f"The nodes disagree on the job's size: {leader.name} has --nnodes {_size(ours)}, "
+                f"{newcomer.name} has --nnodes {_size(theirs)}."
+            )
+            return self._finding("rank-missing", summary, [theirs.node_rank], [newcomer])
+        if (ours.node_rank is None) != (theirs.node_rank is None):
+            summary = f"{leader.name} and {newcomer.name} were given different --rdzv-backend values."
+            return self._finding("launch-config", summary, [], [newcomer])
+        if rivals := self._rivals(newcomer.hello):
+            summary = (
+                f"{rivals[0].name} and {newcomer.name} both have --node-rank {theirs.node_rank}. "
+                f"Each node needs its own, from 0 to {ours.max_nodes - 1}."
+            )
+            return self._finding("rank-missing", summary, [theirs.node_rank], [*rivals, newcomer])
+        return None
+
+    def surplus(self, newcomer: Arrival) -> Finding:
+        summary = f"The job at {self.spec.endpoint} has all its nodes; {newcomer.name} is one too many."
+        return self.conflict(newcomer) or self._finding("launch-config", summary, [], [newcomer])
+
+    def waiting_for(self) -> str:
+        here = ", ".join(arrival.hello.hostname for arrival in self.arrivals[:4])
+        here += f" and {len(self.arrivals) - 4} more" * (len(self.arrivals) > 4)
+        if self.spec.node_rank is None:
+            return f"{self.missing} of {self.spec.nnodes} nodes (here: {here})"
+        return f"{name_numbers('node', self._absent())} of {self.spec.nnodes} (here: {here})"
+
+    def timed_out(self, waited: float) -> Finding:
+        summary = f"Gave up after {waited:.0f} s on {self.waiting_for()}: no answer to the rendezvous."
+        notes = [*self.refusals, *(f"{caller} called as torchrun does" for caller in self.torchrun_callers)]
+        return self._finding("rank-missing", summary, self._absent(), [], notes)
+
+    def mixed_launchers(self) -> Finding:
+        summary = (
+            f"{', '.join(list(self.torchrun_callers)[:4])} was started with plain torchrun: it asks for "
+            f"torch's store at {self.spec.endpoint}. Start every node with rankup run."
+        )
+        return self._finding("launch-config", summary, self._absent(), [])
+
+    def seat(self) -> list[tuple[Arrival, Node]]:
+        """Everyone in order of node rank, the leader first."""
+        leader, *members = self.arrivals
+        members.sort(key=lambda arrival: (arrival.hello.spec.node_rank or 0, arrival.hello.hostname))
+        seats, first_rank = [], 0
+        for arrival in (leader, *members):
+            seats.append((arrival, arrival.as_node(first_rank)))
+            first_rank += arrival.hello.spec.nproc
+        return seats
+
+    def _rivals(self, hello: Hello) -> list[Arrival]:
+        wanted = hello.spec.node_rank
+        return [each for each in self.arrivals if wanted is not None and each.hello.spec.node_rank == wanted]
+
+    def _absent(self) -> list[int]:
+        if self.spec.node_rank is None:
+            return []
+        present = {arrival.hello.spec.node_rank for arrival in self.arrivals}
+        return [node for node in range(self.spec.nnodes) if node not in present]
+
+    def _finding(
+        self,
+        cause: str,
+        summary: str,
+        node_ranks: list[int] | list[int | None],
+        at_fault: list[Arrival],
+        notes: list[str] | None = None,
+    ) -> Finding:
+        # An absent node never said how many ranks it has, so it is taken to match the leader.
+        nproc = self.spec.nproc
+        return Finding(
+            cause,
+            "certain",
+            summary,
+            ranks=tuple(node * nproc + i for node in node_ranks if node is not None for i in range(nproc)),
+            hosts=tuple(dict.fromkeys(arrival.hello.hostname for arrival in at_fault)),
+            evidence=tuple(Evidence("rendezvous", 0, note) for note in (notes or [])[:5]),
+            remedies=advise(cause, Facts(port=self.spec.master_port)),
+        )
+
+
+def _size(spec: JobSpec) -> str:
+    return f"{spec.nnodes}:{spec.max_nodes}" if spec.extra_nodes else str(spec.nnodes)

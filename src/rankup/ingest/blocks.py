@@ -1,0 +1,54 @@
+"""Bytes in any encoding, as UTF-8 in blocks of whole lines."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from collections.abc import Iterator
+
+from rankup.ingest.sources import LimitError, Source
+
+BLOCK = 1 << 20
+MAX_LINE = 16 << 20
+
+# Bell, backspace, tab, line ends and escape are what terminals leave in text, and file systems leave zeros.
+_CONTROLS = bytes(set(range(32)) - set(b"\0\a\b\t\n\v\f\r\x1b"))
+
+
+def _encoding(head: bytes) -> str:
+    """UTF-8, -16 or -32, by the rule for JSON: a byte-order mark, or the zeros of the first character."""
+    return "utf-8" if head.startswith(bytes(4)) else json.detect_encoding(head)
+
+
+def is_text(head: bytes) -> bool:
+    """Whether a file that begins so is text."""
+    encoding = _encoding(head)
+    sample = head.decode(encoding, "replace").encode().replace(b"\0", b"")
+    controls = len(sample) - len(sample.translate(None, _CONTROLS))
+    # Almost any bytes are valid UTF-16, but in a log most characters have a zero.
+    is_plausible = encoding[-3:] not in ("-le", "-be") or head.count(0) >= len(head) / 4
+    is_known_binary = head.startswith((b"\x7fELF", b"%PDF", b"\x89PNG"))
+    return controls <= 1 + len(sample) * 0.03 and is_plausible and not is_known_binary
+
+
+def blocks(source: Source) -> Iterator[bytes]:
+    """Blocks of about `BLOCK` bytes that end where a line does. A progress bar's return ends one too."""
+    encoding = _encoding(source.head)
+    decoder = None if encoding.startswith("utf-8") else codecs.getincrementaldecoder(encoding)("replace")
+    pieces: list[bytes] = []
+    size = unbroken = 0
+    while data := source.read(BLOCK):
+        if decoder:
+            data = decoder.decode(data).encode()
+        end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
+        unbroken = len(data) - end + (0 if end else unbroken)
+        if unbroken > MAX_LINE:
+            raise LimitError(f"{source.name} has a line of over {MAX_LINE >> 20} MiB, so it is no text log")
+        size += len(data)
+        if end and size >= BLOCK:
+            yield b"".join([*pieces, memoryview(data)[:end]])
+            pieces, size = [data[end:]], len(data) - end
+        else:
+            pieces.append(data)
+    if size:
+        yield b"".join(pieces)

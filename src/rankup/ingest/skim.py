@@ -1,0 +1,257 @@
+"""Picks the lines of a large log that are worth reading.
+
+What is left out is a repetition, or one of thousands of lines with the same phrase. A phrase that only ever
+repeats is dropped, and `dropped` says so: from then on, that a line was not read does not mean it is absent.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from rankup.ingest.phrases import Phrases, shape
+
+# The first alarms of each shape come with their neighbours: enough before them to hold a traceback.
+_WITH_CONTEXT = 2
+_BEFORE, _AFTER = 80, 8
+_LONGEST_NEIGHBOUR = 16 << 10
+_LOOK_BACK = 64 << 10
+# A phrase that has come in this many shapes says little, and from then on is read once in a block.
+_SHAPES_PER_PHRASE = 3000
+# Later ones come alone, so that the ranks are heard.
+_PER_SHAPE = 2048
+_PER_WARNING = 64
+_ALONE_IN_ALL = 200_000
+_FLOOD = 2000  # repetitions, after which a warning or a detail is no longer looked for
+_FLOOD_PER_SPEAKER = 4
+_CROWDED = 3000  # phrases in a block, above which comparing shapes is quicker than finding them
+_MOST_REMEMBERED = 200_000
+_MOST_ON_THE_ROLL = 2_000_000  # in one log
+_EDGE = 12  # lines read at the beginning and the end of every log
+_LAST_STEPS = 200  # and at the end of one that is longer than a block
+_RANK_OR_GROUP = re.compile(rb"(?:[Rr]ank[ =]?|PG (?:ID )?|name=)(\w+)|^ ?(\d+): ")
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The phrases that make a line worth reading."""
+
+    failures: Sequence[str] = ()  # in every new shape of line, to the end
+    classes: Sequence[str] = ()  # the same, but only in this case, as in "Error"
+    warnings: Sequence[str] = ()  # the same, until they flood the log
+    roll: Sequence[str] = ()  # once for each process, however many there are
+    details: Sequence[str] = ()  # once for each host
+
+    @property
+    def phrases(self) -> list[str]:
+        """All of them."""
+        return [*self.failures, *self.classes, *self.warnings, *self.roll, *self.details]
+
+
+@dataclass(frozen=True)
+class _Picks:
+    block: bytes
+    spans: list[Span]
+    looks_back: bool  # into the previous block
+
+
+class Skimmer:
+    """One serves all the logs of a job."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+        self._failures = frozenset([*wanted.failures, *wanted.classes])
+        self._alarms = self._failures.union(wanted.warnings)
+        self._roll = frozenset(wanted.roll)
+        self._phrases = Phrases(wanted.phrases, exact=wanted.classes)
+        self._seen: dict[int, int] = {}
+        self._on_the_roll: set[int] = set()
+        self._speakers: Counter[str] = Counter()  # by phrase of the roll
+        self._repeats: Counter[str] = Counter()
+        self._novelties: Counter[str] = Counter()
+        self._alone = 0
+        self._spent_shapes: set[bytes] = set()  # of crowded blocks that had nothing new
+        self._owed = 0  # lines to be picked at the start of the next block
+        self.dropped: set[str] = set()  # the phrases that were not followed to the end
+
+    def skim(self, blocks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+        """Runs of neighbouring lines, in order, each with the number of its first line."""
+        number = 1
+        rest = b""
+        self._owed = _EDGE
+        self._on_the_roll.clear()  # a rank's number within a group recurs in other ranks' logs
+        last_lines = 0
+        for picks in self._picked(blocks):
+            if picks.looks_back and (rest := rest[_back(rest, len(rest), _BEFORE, 0) :]):
+                yield number - rest.count(b"\n"), rest
+                rest = b""
+            counted = 0
+            for start, end in picks.spans:
+                number += picks.block.count(b"\n", counted, start)
+                counted = start
+                yield number, picks.block[start:end]
+            number += _count_lines(picks.block, counted)
+            rest = _last_of(rest, picks)
+            last_lines = _LAST_STEPS if last_lines else _EDGE
+        if rest := rest[_back(rest, len(rest), last_lines, 0) :]:
+            yield number - rest.count(b"\n"), rest
+
+    def _picked(self, blocks: Iterable[bytes]) -> Iterator[_Picks]:
+        """Searches each block while the next is being read. Both let go of the interpreter's lock."""
+        from concurrent.futures import Future, ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as searcher:
+            under_way: list[Future[_Picks]] = []
+            for block in blocks:
+                under_way.append(searcher.submit(self._pick, block))
+                if len(under_way) > 2:
+                    yield under_way.pop(0).result()
+            yield from (each.result() for each in under_way)
+
+    def _pick(self, block: bytes) -> _Picks:
+        flat = block.replace(b"\r", b"\n") if b"\r" in block else block
+        spans = [(0, _forward(flat, 0, self._owed))] if self._owed else []
+        self._owed = 0
+        looks_back = False
+        if not self._is_spent(flat):
+            found = self._phrases.in_block(flat)
+            new, looks_back, calls_the_roll = self._choose(flat, found)
+            spans += new
+            self._note_crowding(flat, len(found), bool(new) or calls_the_roll)
+        return _Picks(block, _merged(spans), looks_back)
+
+    def _choose(self, flat: bytes, found: list[tuple[int, int]]) -> tuple[list[Span], bool, bool]:
+        """The lines; whether they reach into the previous block; and whether the roll was called."""
+        spans: list[Span] = []
+        looks_back = calls_the_roll = False
+        start = end = line_shape = floor = 0
+        seen, texts = self._seen, self._phrases.texts
+        worn = {each: 0 for each, count in self._novelties.items() if count >= _SHAPES_PER_PHRASE}
+        for offset, index in found:
+            phrase = texts[index]
+            if phrase in worn:
+                worn[phrase] += 1
+                if worn[phrase] > 1:
+                    continue
+            if offset >= end:
+                start = flat.rfind(b"\n", 0, offset) + 1
+                end = flat.find(b"\n", offset) + 1 or len(flat)
+                line_shape = hash(shape(flat[start:end]))
+            if phrase in self._roll:
+                calls_the_roll = True
+                if self._is_new_on_the_roll(phrase, line_shape, flat[start : min(end, start + 300)]):
+                    spans.append((start, end))
+                continue
+            is_alarm = phrase in self._alarms
+            host = b"" if is_alarm else _process(flat[start : min(end, start + 200)]).partition(b":")[0]
+            key = hash((line_shape, phrase, host))
+            times = seen[key] = seen.get(key, 0) + 1
+            most = _PER_SHAPE if phrase in self._failures else 1 if host else _PER_WARNING
+            if is_alarm and times <= _WITH_CONTEXT:
+                self._novelties[phrase] += 1
+                if self._novelties[phrase] == _SHAPES_PER_PHRASE:
+                    worn[phrase] = 0
+                if end > floor:
+                    spans.append((_back(flat, start, _BEFORE, floor), _forward(flat, end, _AFTER)))
+                    looks_back |= spans[-1][0] == 0
+                    self._owed, floor = _AFTER if spans[-1][1] == len(flat) else 0, end
+            elif times <= most and self._alone < _ALONE_IN_ALL:
+                self._alone += 1
+                self._speakers[phrase] += 8 if host else 0  # each of a host's GPUs will say it too
+                spans.append((start, end))
+            elif phrase not in self._failures:
+                self._repeats[phrase] += 1
+        if len(seen) > _MOST_REMEMBERED:
+            seen.clear()
+        self._drop_floods()
+        return spans, looks_back, calls_the_roll
+
+    def _is_new_on_the_roll(self, phrase: str, line_shape: int, line: bytes) -> bool:
+        key = hash((line_shape, phrase, _process(line) or tuple(_RANK_OR_GROUP.findall(line))))
+        is_new = key not in self._on_the_roll
+        self._on_the_roll.add(key)
+        (self._speakers if is_new else self._repeats)[phrase] += 1
+        return is_new
+
+    def _drop_floods(self) -> None:
+        def floods(phrase: str, share: float = 1) -> bool:
+            return self._repeats[phrase] > share * max(_FLOOD, _FLOOD_PER_SPEAKER * self._speakers[phrase])
+
+        candidates = self._repeats.keys() - self.dropped
+        # Dropping compiles the search anew, so those that are about to flood go too.
+        going = {each for each in candidates if floods(each, 0.5)} if any(map(floods, candidates)) else set()
+        if len(self._on_the_roll) > _MOST_ON_THE_ROLL:
+            going |= self._roll - self.dropped
+        if going:
+            self.dropped |= going
+            kept = (text for text in self._phrases.texts if text not in going)
+            self._phrases = Phrases(kept, exact=self._wanted.classes)
+
+    def _is_spent(self, flat: bytes) -> bool:
+        # Exit codes and signals differ only in their digits, which a shape does not have.
+        if not self._spent_shapes or b"xit" in flat or b"ignal" in flat:
+            return False
+        return self._spent_shapes.issuperset(shape(flat).split(b"\n"))
+
+    def _note_crowding(self, flat: bytes, phrases: int, anything_new: bool) -> None:
+        if phrases < _CROWDED or sum(map(len, self._spent_shapes)) > 4 * len(flat):
+            self._spent_shapes.clear()
+        elif not anything_new:
+            self._spent_shapes.update(shape(flat).split(b"\n"))
+
+
+def _last_of(rest: bytes, picks: _Picks) -> bytes:
+    """The unread lines at the end, to look back to. A block may be short, so those before it can count."""
+    unread = picks.spans[-1][1] if picks.spans else 0
+    text = picks.block[max(unread, len(picks.block) - _LOOK_BACK) :]
+    if len(text) == len(picks.block):
+        text = (rest + text)[-_LOOK_BACK:]
+    return text[text.find(b"\n") + 1 :] if len(text) == _LOOK_BACK else text
+
+
+def _process(line: bytes) -> bytes:
+    """The `host:pid` of one of NCCL's lines."""
+    before, is_nccl, _ = line.partition(b"] NCCL")
+    return before.rpartition(b":")[0].rpartition(b" ")[2] if is_nccl else b""
+
+
+def _count_lines(block: bytes, start: int) -> int:
+    if len(block) - start < 1 << 18:
+        return block.count(b"\n", start)
+    import numpy  # several times quicker than bytes.count, which would take as long as the search
+
+    return int(numpy.count_nonzero(numpy.frombuffer(block, numpy.uint8)[start:] == ord("\n")))
+
+
+def _back(text: bytes, offset: int, lines: int, floor: int) -> int:
+    for _ in range(lines):
+        if offset <= floor:
+            break
+        start = text.rfind(b"\n", floor, offset - 1) + 1 or floor
+        if offset - start > _LONGEST_NEIGHBOUR:
+            break
+        offset = start
+    return offset
+
+
+def _forward(text: bytes, offset: int, lines: int) -> int:
+    for _ in range(lines):
+        end = text.find(b"\n", offset) + 1 or len(text)
+        if end - offset > _LONGEST_NEIGHBOUR:
+            break
+        offset = end
+    return offset
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged

@@ -1,0 +1,130 @@
+import asyncio
+import socket
+from datetime import timedelta
+
+import pytest
+
+from rankup.control import framing, port, reconnect, relay
+from rankup.control.cluster import ClusterError
+from rankup.control.port import listen
+from tests.support.processes import PATIENCE, free_port
+
+
+def test_all_gather_gives_every_node_every_value(nodes):
+    clusters = nodes.cluster(3)
+    results = nodes.pool.map(lambda cluster: cluster.all_gather({"from": cluster.index}, PATIENCE), clusters)
+    assert list(results) == [[{"from": 0}, {"from": 1}, {"from": 2}]] * 3
+
+
+def test_a_late_node_is_named_to_the_others(nodes):
+    leader, prompt, _ = nodes.cluster(3)
+    waiting = nodes.pool.submit(prompt.all_gather, 1, PATIENCE)
+    with pytest.raises(ClusterError) as raised:
+        leader.all_gather(0, 2)
+    assert raised.value.finding.ranks == (2,)
+    assert nodes.failure(waiting) == raised.value.finding
+
+
+def test_the_team_outlives_its_port(nodes):
+    leader, member = nodes.cluster()
+    leader.release_port()
+    with listen(nodes.port):
+        member.send("news", [1], to=[0])
+        assert leader.inbox.get(timeout=PATIENCE) == (1, "news", [1])
+
+
+def test_torchs_store_works_through_the_one_port(nodes):
+    from torch.distributed import TCPStore
+
+    leader, member = nodes.cluster()
+    private, timeout = free_port(), timedelta(seconds=PATIENCE)
+    leader.route_store(private)
+    early_client = nodes.pool.submit(TCPStore, *member.address, timeout=timeout)
+    server = TCPStore("127.0.0.1", private, is_master=True, timeout=timeout)
+    client = early_client.result(PATIENCE)
+    client.set("key", "x" * 1_000_000)
+    assert server.get("key") == b"x" * 1_000_000
+
+
+def call_the_relay(pair):
+    link = asyncio.run(asyncio.wait_for(relay.connect(pair), PATIENCE))
+    link.settimeout(PATIENCE)
+    return link
+
+
+def test_the_relay_joins_two_callers(nodes, monkeypatch):
+    _, member = nodes.cluster()
+    monkeypatch.setenv(relay.VARIABLE, member.relay_env()[relay.VARIABLE])
+    one, other = nodes.pool.map(call_the_relay, ["0-1"] * 2)
+    payload = bytes(range(256)) * 20_000
+    with other:
+        nodes.pool.submit(lambda: (one.sendall(payload), one.close()))
+        assert other.makefile("rb").read() == payload
+
+
+def test_the_relay_turns_away_a_wrong_key(nodes, monkeypatch):
+    nodes.cluster()
+    monkeypatch.setenv(relay.VARIABLE, f"guess@127.0.0.1:{nodes.port}")
+    with pytest.raises(ConnectionError):
+        call_the_relay("0-1")
+
+
+def cut(cluster, node):
+    """Reset the connection under `cluster`, as a firewall that forgets it does."""
+    cluster._on_loop(lambda: (channel := cluster._links[node].channel) and channel.writer.transport.abort())
+
+
+@pytest.mark.parametrize("holds_port", [True, False])
+def test_every_message_arrives_once_and_in_order_however_often_the_connection_breaks(nodes, holds_port):
+    clusters = nodes.cluster()
+    for cluster in () if holds_port else clusters:
+        cluster.release_port()
+    for batch in range(6):
+        for number in range(100):
+            for cluster in clusters:
+                cluster.send("news", [batch, number], to=cluster.peers)
+            if number == 50:
+                cut(clusters[batch % 2], 1 - batch % 2)
+        for cluster in clusters:
+            heard = [cluster.inbox.get(timeout=PATIENCE) for _ in range(100)]
+            assert [(kind, body) for _, kind, body in heard] == [("news", [batch, n]) for n in range(100)]
+    assert all(cluster.inbox.empty() for cluster in clusters)
+
+
+def test_a_gather_outlasts_a_broken_connection(nodes):
+    clusters = nodes.cluster()
+    cut(clusters[0], 1)
+    assert (
+        list(nodes.pool.map(lambda cluster: cluster.all_gather(cluster.index, PATIENCE), clusters))
+        == [[0, 1]] * 2
+    )
+
+
+def test_a_caller_without_the_jobs_key_cannot_take_a_nodes_place(nodes):
+    leader, member = nodes.cluster()
+    request = reconnect.Request("guess", member.index, 0)
+    with pytest.raises(EOFError):
+        member._loop.run(reconnect._dial(member._links[0], *member.address, request))
+    member.send("news", to=[0])
+    assert leader.inbox.get(timeout=PATIENCE) == (1, "news", None)
+
+
+def test_a_burst_of_ranks_is_served_before_silent_callers(monkeypatch):
+    monkeypatch.setattr(port, "_MOST_SILENT_CALLERS", 4)
+
+    async def answers():
+        one_port, listener = port.OnePort(None, None), socket.create_server(("127.0.0.1", 0))
+        # All wait in the listener's backlog, so they are accepted at once.
+        callers = [socket.create_connection(listener.getsockname(), PATIENCE) for _ in range(60)]
+        for index, rank in enumerate(ranks := callers[:40]):
+            call = {"kind": "relay", "body": [one_port.relay_key, str(index // 2)]}
+            rank.sendall(framing.RELAY_OPENING + framing.pack(call))
+        await one_port.serve(listener)
+        try:
+            return [await asyncio.to_thread(caller.recv, 1) for caller in (*ranks, callers[40])]
+        finally:
+            one_port.release()
+            for caller in callers:
+                caller.close()
+
+    assert asyncio.run(answers()) == [relay.JOINED] * 40 + [b""]

@@ -1,0 +1,46 @@
+import fcntl
+
+from rankup.agent import directory
+from rankup.agent.directory import RunDirectory
+
+
+def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(directory, "PART_LIMIT", 1000)
+    run = RunDirectory(tmp_path)
+    for number in range(10_000):
+        run.log("rank-0").write(b"line %d\n" % number)
+    assert sum(path.stat().st_size for path in run.path.iterdir()) <= 3000
+    assert (run.path / "rank-0.start.log").read_text().startswith("line 0\n")
+    excerpt = run.log("rank-0").excerpt("line 9999\n")
+    assert (run.path / excerpt.source).read_text().splitlines()[excerpt.first_line - 1] == "line 9999"
+
+
+def test_nccls_log_is_bounded_while_it_is_being_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(directory, "PART_LIMIT", 8192)
+    run = RunDirectory(tmp_path)
+    path = run.path / "nccl.host.7.log"
+    with path.open("wb", buffering=0) as log:
+        for number in range(2000):
+            log.write(b"NCCL INFO %d %s\n" % (number, b"." * 100))
+            run.trim_nccl_logs()
+            assert path.stat().st_blocks * 512 <= 4 * 8192
+        log.write(b"NCCL WARN the end\n")
+    assert run.nccl_excerpts(7)[0].text.endswith("NCCL WARN the end\n")
+    run.trim_nccl_logs(finished=True)
+    text = path.read_text()
+    assert text.startswith("NCCL INFO 0 ")
+    assert text.endswith("the end\n")
+    assert "\0" not in text
+
+
+def test_old_runs_go_but_not_live_ones_or_the_users_own_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(directory, "KEPT_RUNS", 1)
+    host = directory.socket.gethostname()
+    old, live, mine = (tmp_path / f"2020010{day}-000000-{host}-abcdefgh" for day in (1, 2, 3))
+    for run in (old, live, mine):
+        run.mkdir()
+    (old / ".running").touch()
+    with (live / ".running").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        newest = RunDirectory(tmp_path).path
+    assert set(tmp_path.iterdir()) == {live, mine, newest}

@@ -1,8 +1,8 @@
 """The catalogue: every cause that rankup can name, whether from a log, a probe or a live job.
 
 Each cause is one module of `catalogue/`, which holds what it is, the log lines that show it (its rules,
-each with an example and a near miss) and its advice. The modules are found by listing the folder, so adding
-a cause means adding one file. `rankup causes` and docs/causes.md are generated from them.
+each with an example and a near miss) and its advice. The modules are found by listing the directory, so
+adding a cause means adding one file. `rankup causes` and docs/causes.md are generated from them.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ import pkgutil
 
 from rankup.causes import catalogue
 from rankup.causes.advice import Facts
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Cure
 from rankup.causes.releases import known_faults
 from rankup.errors import UsageError
 from rankup.report import Remedy
 
-__all__ = ["Cause", "Facts", "advise", "every", "get"]
+__all__ = ["Cause", "Cure", "Facts", "advise", "cure", "every", "get", "is_symptom"]
 
 _NO_FACTS = Facts()
 _PLACE_OF_A_GUESS = 3  # a fault that only the release suggests comes after the usual remedies
@@ -46,6 +46,16 @@ def get(cause: str) -> Cause:
     close = close or difflib.get_close_matches(cause, _by_id())
     hint = f"did you mean {' or '.join(close[:3])}?" if close else "'rankup causes' lists them"
     raise UsageError(f"there is no cause {cause!r}; {hint}")
+
+
+def cure(cause: str) -> Cure:
+    """What the cause means for recovery. An id from another release may be cured by a restart."""
+    return _by_id()[cause].cure if cause in _by_id() else Cure.RESTART
+
+
+def is_symptom(cause: str) -> bool:
+    """Whether a rank that reports this cause suffered from another rank's fault."""
+    return cause in _by_id() and _by_id()[cause].is_symptom
 
 
 def advise(cause: str, facts: Facts = _NO_FACTS) -> tuple[Remedy, ...]:

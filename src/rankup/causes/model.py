@@ -36,6 +36,14 @@ class Milestone(enum.IntEnum):
     FINISHED = enum.auto()  # and says that it has
 
 
+class Cure(enum.Enum):
+    """What a cause means for recovery. In doubt, RESTART: a false stop costs more than a false restart."""
+
+    RESTART = "restart"  # a restart may cure it
+    NODE = "node"  # the blamed node's hardware, driver or set-up is at fault, so another node cures it
+    NONE = "none"  # the job or its settings must change
+
+
 @dataclass(frozen=True)
 class Rule:
     """Recognises one kind of line.
@@ -94,3 +102,5 @@ class Cause:
     advise: Callable[[Facts], Iterable[Remedy]]
     rules: tuple[Rule, ...] = ()
     explains: tuple[str, ...] = ()
+    cure: Cure = Cure.RESTART
+    is_symptom: bool = False  # the rank that reports it suffered from another rank's fault

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rankup.causes.advice import Facts
 from rankup.causes.harmless import HARMLESS
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Cure
 from rankup.causes.releases import KNOWN_FAULTS
 from rankup.report import Remedy
 
@@ -19,7 +19,11 @@ _INTRODUCTION = """\
 Every finding of `rankup explain`, `run` and `check` names one of these ids. `rankup causes ID` prints the
 same text. The advice here is general: a report fills in the ports, interfaces and sizes that it saw, and
 keeps only the form for your launcher, platform and NCCL version. It leaves out what the log shows was tried.
+
+The last column says what may cure a failure while the job stays as it is, which guides `run --recover`.
+A *symptom* is reported by ranks that suffered from another rank's fault.
 """
+_CURES = {Cure.RESTART: "a restart", Cure.NODE: "another node", Cure.NONE: "nothing"}
 _FAULTS_HEADING = """\
 ## Known faults of NCCL
 
@@ -47,7 +51,7 @@ def commands(remedy: Remedy) -> list[str]:
 
 def page(causes: Sequence[Cause]) -> str:
     """The whole reference, in Markdown."""
-    index = [f"| [`{cause.id}`](#{cause.id}) | {cause.title} |" for cause in causes]
+    index = [_index_row(cause) for cause in causes]
     harmless = [f"| `{rule.phrases[0]}` | {rule.says} |" for rule in HARMLESS]
     faults = [
         f"| {fault.cured} | {'' if fault.since == '2' else fault.since} | {fault.what} | "
@@ -56,12 +60,17 @@ def page(causes: Sequence[Cause]) -> str:
     ]
     parts = [
         _INTRODUCTION,
-        "\n".join(["| Id | Meaning |", "|---|---|", *index, ""]),
+        "\n".join(["| Id | Meaning | May be cured by |", "|---|---|---|", *index, ""]),
         *map(section, causes),
         "\n".join([_FAULTS_HEADING, *faults, ""]),
         "\n".join(["## Lines that can be ignored", "", "| Line | Why |", "|---|---|", *harmless, ""]),
     ]
     return "\n".join(parts)
+
+
+def _index_row(cause: Cause) -> str:
+    meaning = f"{cause.title} (a symptom)" if cause.is_symptom else cause.title
+    return f"| [`{cause.id}`](#{cause.id}) | {meaning} | {_CURES[cause.cure]} |"
 
 
 def section(cause: Cause) -> str:

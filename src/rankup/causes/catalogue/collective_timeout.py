@@ -268,4 +268,5 @@ CAUSE = Cause(
     "slow, stuck or dead, took another path through the code, or the network dropped the traffic.",
     advise=_advise,
     rules=_RULES,
+    is_symptom=True,
 )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule
+from rankup.causes.model import Cause, Cure, Rule
 from rankup.report import Remedy
 
 _RULES = (
@@ -45,4 +45,5 @@ CAUSE = Cause(
     "hardware can do this, and training then diverges without an error.",
     advise=_advise,
     rules=_RULES,
+    cure=Cure.NODE,
 )

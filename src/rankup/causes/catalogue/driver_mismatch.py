@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule
+from rankup.causes.model import Cause, Cure, Milestone, Rule
 from rankup.report import Remedy
 
 _RULES = (
@@ -110,4 +110,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("invalid-device", "gpu-visibility", "cuda-error"),
+    cure=Cure.NODE,
 )

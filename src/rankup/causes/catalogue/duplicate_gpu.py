@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule
+from rankup.causes.model import Cause, Cure, Rule
 from rankup.report import Remedy
 
 _RULES = (
@@ -42,4 +42,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("gpu-oom",),
+    cure=Cure.NONE,
 )

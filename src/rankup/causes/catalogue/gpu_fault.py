@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule
+from rankup.causes.model import Cause, Cure, Rule
 from rankup.report import Remedy
 
 _RULES = (
@@ -83,4 +83,5 @@ CAUSE = Cause(
         "fabric-manager",
         "p2p-unsupported",
     ),
+    cure=Cure.NODE,
 )

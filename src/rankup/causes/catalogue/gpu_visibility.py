@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -135,4 +135,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("invalid-device",),
+    cure=Cure.NODE,
 )

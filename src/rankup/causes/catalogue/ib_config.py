@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -95,4 +95,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("ib-link-error",),
+    cure=Cure.NODE,
 )

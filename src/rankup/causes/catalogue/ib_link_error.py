@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -112,4 +112,5 @@ CAUSE = Cause(
     "errors (status 5) on other queues follow from the first.",
     advise=_advise,
     rules=_RULES,
+    cure=Cure.NODE,
 )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -140,4 +140,5 @@ CAUSE = Cause(
     "visible, or another process holds it in exclusive mode.",
     advise=_advise,
     rules=_RULES,
+    cure=Cure.NONE,
 )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.model import Cause, Cure, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -197,4 +197,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("master-unreachable", "rank-missing"),
+    cure=Cure.NONE,
 )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, start_up_tests, workaround
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.model import Cause, Cure, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -90,4 +90,5 @@ CAUSE = Cause(
     "each of them in each step.",
     advise=_advise,
     rules=_RULES,
+    cure=Cure.NONE,
 )

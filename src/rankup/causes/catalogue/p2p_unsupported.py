@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
-from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -127,4 +127,5 @@ CAUSE = Cause(
     "process's buffer. NCCL does not fall back to another transport.",
     advise=_advise,
     rules=_RULES,
+    cure=Cure.NODE,
 )

@@ -130,4 +130,5 @@ CAUSE = Cause(
     "rank that reports it is innocent, and the first failure is not in this log.",
     advise=_advise,
     rules=_RULES,
+    is_symptom=True,
 )

@@ -148,4 +148,5 @@ CAUSE = Cause(
     "started, died early, was given a node rank twice, or the nodes disagree about the size of the job.",
     advise=_advise,
     rules=_RULES,
+    is_symptom=True,
 )

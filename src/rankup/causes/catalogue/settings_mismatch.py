@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause
+from rankup.causes.model import Cause, Cure
 from rankup.report import Remedy
 
 
@@ -20,4 +20,5 @@ CAUSE = Cause(
     about="Settings such as the algorithm, the protocol and the buffer size must be equal on all ranks. NCCL "
     "does not compare most of them, and hangs or fails when they differ.",
     advise=_advise,
+    cure=Cure.NONE,
 )

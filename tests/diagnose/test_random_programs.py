@@ -3,7 +3,8 @@
 from collections import Counter
 from random import Random
 
-from rankup.diagnose.hangs import Kind, find_hang, find_mismatch
+from rankup.diagnose.hangs import find_hang, find_mismatch
+from rankup.job.hang import HangKind
 from tests.diagnose.programs import SYMMETRIC, Job
 
 PROGRAMS = 10_000
@@ -19,7 +20,7 @@ def test_a_healthy_program_is_never_ended_wherever_its_ranks_are_delayed():
         assert not (hang and hang.fatal), seed
         assert not find_mismatch(state), seed
         seen[hang and hang.kind] += 1
-    assert seen[Kind.ABSENT] > PROGRAMS / 10
+    assert seen[HangKind.ABSENT] > PROGRAMS / 10
 
 
 def inject(job):

@@ -193,7 +193,7 @@ def test_node_flags_reach_a_command_as_variables(launcher):
     ],
 )
 def test_rankup_goes_inside_a_launcher_whose_ranks_are_out_of_reach(before, goes_inside):
-    rewritten = mpirun.with_rankup_inprocess([*before.split(), "python", "train.py"], ["--no-fix"])
+    rewritten = mpirun.with_rankup_inside([*before.split(), "python", "train.py"], ["--no-fix"])
     inside = [sys.executable, "-m", "rankup", "run", "--no-fix", "--"]
     assert rewritten == ([*before.split(), *inside, "python", "train.py"] if goes_inside else None)
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 from rankup import diagnosis
 from rankup.agent.messages import Casualty
 from rankup.causes import Facts, advise
-from rankup.diagnose.hangs import Kind, find_hang, find_mismatch
+from rankup.diagnose.hangs import find_hang, find_mismatch
 from rankup.diagnose.mismatch import strays_by_stack
+from rankup.job.hang import HangKind
 from rankup.job.state import JobState, RankSnapshot
 from rankup.phrases import name_numbers
 from rankup.report import Evidence, Finding
@@ -156,7 +157,9 @@ def _waited_for(witness: Casualty, job: JobState) -> Finding | None:
         {"rank-stalled"} if describe(witness).cause != "peer-exited" else set()
     )
     return (
-        hang.finding if hang and hang.kind is not Kind.STANDSTILL and hang.finding.cause in explains else None
+        hang.finding
+        if hang and hang.kind is not HangKind.STANDSTILL and hang.finding.cause in explains
+        else None
     )
 
 

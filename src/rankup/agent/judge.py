@@ -17,8 +17,8 @@ from rankup.agent import blame, messages
 from rankup.agent.messages import Casualty, Pulse, Sighting, Verdict
 from rankup.agent.survey import Surveyor
 from rankup.control.cluster import LEFT, Cluster, Message
-from rankup.diagnose.hangs import Hang, Kind
 from rankup.diagnose.progress import group_stacks, progress
+from rankup.job.hang import Hang, HangKind
 from rankup.report import Finding, Host, Report
 
 # How long to wait after a failure: for ranks that fail alike, for the failure behind an echo, and for
@@ -55,7 +55,7 @@ class Judge:
         self._progress_at = self._movement_at = time.monotonic()
         self._pulses: dict[int, Pulse] = {}
         self._early_look, self._looked_early = _EARLY_LOOK, False
-        self._noted: set[tuple[Kind, str, str]] = set()
+        self._noted: set[tuple[HangKind, str, str]] = set()
         self._warnings: list[Finding] = []
         self._casualties: list[Casualty] = []
         self._casualty_at = 0.0
@@ -114,7 +114,7 @@ class Judge:
         if not self._casualties:
             stall = self._stall()
             self._stall_before_casualty = (
-                stall.finding if stall and stall.kind is not Kind.STANDSTILL else None
+                stall.finding if stall and stall.kind is not HangKind.STANDSTILL else None
             )
             self._casualty_at, self._casualty_shown = now, False
         self._casualties.append(casualty)
@@ -199,7 +199,7 @@ class Judge:
         picture = self._surveyor.picture
         if picture.min_wait:
             still_for, heading = self._longest_wait(), "no progress in part of the job"
-        elif stall.kind is Kind.STANDSTILL:
+        elif stall.kind is HangKind.STANDSTILL:
             still_for, heading = now - max(self._movement_at, self._progress_at), "no progress"
         else:
             still_for, heading = now - self._progress_at, "no progress"
@@ -210,7 +210,7 @@ class Judge:
         first_sight = (stall.fatal or not picture.unmoved) and (
             picture.min_wait or self._at_first_sight(still_for)
         )
-        due = still_for >= self._patience.first_look or stall.kind is Kind.MISMATCH
+        due = still_for >= self._patience.first_look or stall.kind is HangKind.MISMATCH
         if doomed or overdue:
             self._end_stall(stall, now)
         elif due and not first_sight and (stall.kind, stall.finding.cause, stall.place) not in self._noted:
@@ -236,8 +236,8 @@ class Judge:
             return None
         if picture.min_wait:
             lasts = self._longest_wait() >= self._patience.first_look
-            return hang if lasts and hang.kind is not Kind.STANDSTILL else None
-        on_record = hang.kind is Kind.MISMATCH and still_for >= self._early_look
+            return hang if lasts and hang.kind is not HangKind.STANDSTILL else None
+        on_record = hang.kind is HangKind.MISMATCH and still_for >= self._early_look
         return hang if on_record or still_for >= self._threshold() else None
 
     def _longest_wait(self) -> float:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from rankup.agent import messages
 from rankup.agent.messages import Sighting
 from rankup.control.cluster import HEARTBEAT, Cluster
-from rankup.diagnose.hangs import Hang, Kind, find_hang
+from rankup.diagnose.hangs import find_hang
 from rankup.diagnose.waits import WaitGraph
 from rankup.diagnose.wording import who_waits
+from rankup.job.hang import Hang, HangKind
 from rankup.job.state import JobState, RankSnapshot
 
 _ANSWER_TIME = 8.0
@@ -97,7 +98,7 @@ class Surveyor:
         graph = WaitGraph(job)
         if waiting := who_waits(graph, graph.pending):
             finding = replace(finding, summary=f"{finding.summary}\nMeanwhile {waiting}.")
-        return Hang(Kind.TRANSPORT, finding, place=f"lost {silent}")
+        return Hang(HangKind.TRANSPORT, finding, place=f"lost {silent}")
 
 
 def _standing(picture: Picture) -> object:

@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
         words = argv[argv.index("--") + 1 :]
         if unknown_flags or not words:
             raise UsageError(f"unknown option {unknown_flags[0]}" if unknown_flags else "no command after --")
-        if inside_out := mpirun.with_rankup_inprocess(words, argv[: argv.index("--")]):
+        if inside_out := mpirun.with_rankup_inside(words, argv[: argv.index("--")]):
             _become(inside_out)
         launcher = choose.for_command(args, words)
     else:

@@ -7,10 +7,9 @@ on has exited, or members stand in different operations at one number of one gro
 
 from __future__ import annotations
 
-import enum
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rankup.causes import Facts, advise
 from rankup.diagnose import activity, wording
@@ -18,35 +17,12 @@ from rankup.diagnose.cycles import deadlocked
 from rankup.diagnose.mismatch import Mismatch, blocking_mismatch, first_mismatch
 from rankup.diagnose.waits import WaitGraph
 from rankup.job.collectives import Collective
+from rankup.job.hang import Hang, HangKind
 from rankup.job.stacks import hidden_in
 from rankup.job.state import JobState, RankSnapshot
 from rankup.report import Confidence, Finding
 
 _LOWER: dict[Confidence, Confidence] = {"certain": "likely", "likely": "possible", "possible": "possible"}
-
-
-class Kind(enum.Enum):
-    EXITED = enum.auto()  # a rank that is waited for has died, or is at the script's end
-    MISMATCH = enum.auto()
-    GPU_STUCK = enum.auto()
-    ABSENT = enum.auto()  # a rank that is waited for is elsewhere
-    UNSEEN = enum.auto()  # nothing is known of a rank that is waited for
-    CANNOT_TELL = enum.auto()
-    TRANSPORT = enum.auto()
-    DEADLOCK = enum.auto()
-    STANDSTILL = enum.auto()  # no rank waits for another
-
-
-@dataclass(frozen=True)
-class Hang:
-    kind: Kind
-    finding: Finding
-    # Whether the job can never go on, provided that it still stands so at a second look.
-    fatal: bool = False
-    # The same each time the job stalls at the same lines, whatever the step.
-    place: str = ""
-    # Which form of the cause its advice was fitted to.
-    variant: str = ""
 
 
 def find_hang(job: JobState, min_wait: float = 0.0) -> Hang | None:
@@ -91,11 +67,11 @@ def _explain(graph: WaitGraph) -> Hang:
         # init_process_group needs every rank. Any other call with unknown members may not need this one.
         needed = not guessed or not {activity.RENDEZVOUS, activity.INIT}.isdisjoint(graph.blocked_in.values())
         fatal = needed and not all(map(graph.is_at_work, graph.pending))
-        return Hang(Kind.EXITED, _blame(graph, "peer-exited", "certain", dead), fatal)
+        return Hang(HangKind.EXITED, _blame(graph, "peer-exited", "certain", dead), fatal)
     mismatch, standing = blocking_mismatch(graph)
     if mismatch:
         fatal = bool(standing) and settled and not any(map(graph.is_at_work, standing))
-        return Hang(Kind.MISMATCH, _disagreement(job, mismatch), fatal, variant=_variant(mismatch))
+        return Hang(HangKind.MISMATCH, _disagreement(job, mismatch), fatal, variant=_variant(mismatch))
     if stuck := _stuck_gpus(graph):
         return stuck
     ending = [each for each in seen if each.joined and _is_ending(each)]
@@ -104,10 +80,10 @@ def _explain(graph: WaitGraph) -> Hang:
     if ending:
         fatal = settled and _blocked_on_collective_with(graph, sinks)
         finding = _blame(graph, "collective-mismatch", "certain" if fatal else "likely", ending)
-        return Hang(Kind.EXITED, finding, fatal)
+        return Hang(HangKind.EXITED, finding, fatal)
     if sinks:
         summary = wording.held_up_by(graph, sinks, f"nothing is known of {wording.named(sinks)}")
-        return Hang(Kind.UNSEEN, _finding(job, "rank-missing", "likely", summary, sinks))
+        return Hang(HangKind.UNSEEN, _finding(job, "rank-missing", "likely", summary, sinks))
     return _all_wait(graph)
 
 
@@ -148,7 +124,7 @@ def _absent(graph: WaitGraph, late: list[RankSnapshot], confidence: Confidence) 
         variant = "debugger"
     elif all(activity.waits_for_loader(each.frames) for each in late):
         variant = "loader"
-    return Hang(Kind.ABSENT, _blame(graph, "rank-stalled", confidence, late, variant))
+    return Hang(HangKind.ABSENT, _blame(graph, "rank-stalled", confidence, late, variant))
 
 
 def _stuck_gpus(graph: WaitGraph) -> Hang | None:
@@ -172,7 +148,9 @@ def _stuck_gpus(graph: WaitGraph) -> Hang | None:
         graph, calls, wording.left_behind(graph.job, calls, others_have), why_first=True
     )
     return Hang(
-        Kind.GPU_STUCK, _finding(graph.job, "rank-stalled", "likely", summary, calls, "gpu"), variant="gpu"
+        HangKind.GPU_STUCK,
+        _finding(graph.job, "rank-stalled", "likely", summary, calls, "gpu"),
+        variant="gpu",
     )
 
 
@@ -190,7 +168,9 @@ def _all_wait(graph: WaitGraph) -> Hang:
     if unclear := unclear or (graph.idle() if graph.vague else set()):
         why = f"the record of {wording.named(unclear)} cannot be read, so nobody can be named"
         summary = wording.sentence(f"{wording.who_waits(graph, graph.pending)}; {why}")
-        return Hang(Kind.CANNOT_TELL, _finding(job, "insufficient-evidence", "likely", summary, (), "hang"))
+        return Hang(
+            HangKind.CANNOT_TELL, _finding(job, "insufficient-evidence", "likely", summary, (), "hang")
+        )
     # Stacks alone are left.
     sides = defaultdict(list)
     for rank in graph.pending:
@@ -228,14 +208,14 @@ def _deadlock(graph: WaitGraph, ranks: set[int]) -> Hang:
     story = "; ".join(filter(None, (wording.who_waits(graph, ranks), wording.who_waits(graph, partners))))
     summary = wording.sentence(f"the ranks wait for each other in different calls: {story}")
     summary = f"{summary} {wording.behind(graph.pending.keys() - ranks - partners)}".strip()
-    return Hang(Kind.DEADLOCK, _finding(job, "collective-mismatch", "likely", summary, ranks, variant))
+    return Hang(HangKind.DEADLOCK, _finding(job, "collective-mismatch", "likely", summary, ranks, variant))
 
 
 def _transport(graph: WaitGraph, ranks: Collection[int]) -> Hang:
     job, story = graph.job, wording.who_waits(graph, ranks)
     if at_store := [rank for rank in ranks if graph.blocked_in[rank] == activity.RENDEZVOUS]:
         summary = wording.sentence(f"{story}: the store does not answer")
-        return Hang(Kind.TRANSPORT, _finding(job, "master-unreachable", "likely", summary, at_store))
+        return Hang(HangKind.TRANSPORT, _finding(job, "master-unreachable", "likely", summary, at_store))
     stuck = next((graph.pending[rank][0] for rank in ranks if graph.pending[rank]), None)
     on_nccl = stuck is not None and stuck.backend.startswith("nccl")
     first_ever = not any(
@@ -257,7 +237,7 @@ def _transport(graph: WaitGraph, ranks: Collection[int]) -> Hang:
     summary = f"{summary} {wording.behind(graph.pending.keys() - set(ranks))}".strip()
     backend = "nccl" if on_nccl else stuck.backend if stuck else ""
     confidence: Confidence = "possible" if setting_up else "likely"
-    return Hang(Kind.TRANSPORT, _finding(job, cause, confidence, summary, (), backend=backend))
+    return Hang(HangKind.TRANSPORT, _finding(job, cause, confidence, summary, (), backend=backend))
 
 
 def _standstill(job: JobState) -> Hang:
@@ -265,7 +245,7 @@ def _standstill(job: JobState) -> Hang:
     culprits = [each for each in present if each.state == "stopped"] or present
     summary = wording.sentence(wording.whereabouts(culprits))
     ranks = [each.rank for each in culprits]
-    return Hang(Kind.STANDSTILL, _finding(job, "rank-stalled", "possible", summary, ranks))
+    return Hang(HangKind.STANDSTILL, _finding(job, "rank-stalled", "possible", summary, ranks))
 
 
 def _disagreement(job: JobState, mismatch: Mismatch) -> Finding:

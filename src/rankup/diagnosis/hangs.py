@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from rankup.causes import Facts
-from rankup.diagnose.hangs import Kind, find_hang
+from rankup.diagnose.hangs import find_hang
 from rankup.diagnosis.conclusions import Conclusion
 from rankup.diagnosis.interfaces import leads_nowhere
 from rankup.diagnosis.job import Job, Stage
 from rankup.diagnosis.quotes import Quote
+from rankup.job.hang import HangKind
 from rankup.phrases import name_numbers
 
 # PCIe gets a few channels, NVLink a dozen or more. It is over PCIe that ACS and the IOMMU break P2P.
@@ -31,23 +32,25 @@ def who_was_waited_for(root: Conclusion, job: Job) -> Conclusion | None:
     """The hang analysis on the watchdog's lines. A log may be an excerpt, so silence counts for little."""
     watchdog = job.watchdog
     hang = find_hang(watchdog.job(job.size, job.rank_hosts)) if watchdog.timeouts else None
-    if not hang or hang.kind not in (Kind.MISMATCH, Kind.GPU_STUCK, Kind.ABSENT, Kind.UNSEEN):
+    if not hang or hang.kind not in (HangKind.MISMATCH, HangKind.GPU_STUCK, HangKind.ABSENT, HangKind.UNSEEN):
         return None
     finding, waiting = hang.finding, len(watchdog.timeouts)
     few = len(finding.ranks) * 3 <= waiting
     cause, summary = finding.cause, finding.summary
-    if hang.kind is Kind.UNSEEN:
+    if hang.kind is HangKind.UNSEEN:
         if job.partial or watchdog.overflowed or not (few or job.size == 2):
             return None
         cause = "rank-stalled"
         summary += " A rank that reports no timeout probably never got there."
     elif (
-        hang.kind is Kind.ABSENT and finding.confidence != "certain" and not (few or len(finding.ranks) == 1)
+        hang.kind is HangKind.ABSENT
+        and finding.confidence != "certain"
+        and not (few or len(finding.ranks) == 1)
     ):
         return None
     at_fault = set(finding.ranks)
     shown = [*finding.ranks[:2], next((rank for rank in watchdog.timeouts if rank not in at_fault), -1)]
-    quotes = [] if hang.kind is Kind.MISMATCH else root.quotes[:1]
+    quotes = [] if hang.kind is HangKind.MISMATCH else root.quotes[:1]
     quotes += [quote for rank in shown if (quote := watchdog.quote(rank)) and quote not in quotes]
     hosts = {job.rank_hosts.get(rank, "") for rank in at_fault} - {""}
     facts = dataclasses.replace(root.facts, variant=hang.variant)

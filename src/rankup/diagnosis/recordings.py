@@ -8,10 +8,11 @@ from collections import defaultdict
 from typing import Any
 
 from rankup.causes import Facts, advise
-from rankup.diagnose.hangs import Kind, find_hang, find_mismatch
+from rankup.diagnose.hangs import find_hang, find_mismatch
 from rankup.diagnose.progress import progress
 from rankup.ingest.flight import read_record
 from rankup.job.collectives import Sequencer
+from rankup.job.hang import HangKind
 from rankup.job.state import JobState, RankSnapshot
 from rankup.phrases import name_numbers
 from rankup.report import Evidence, Finding, Report
@@ -74,9 +75,9 @@ def _compare(job: JobState) -> Finding | None:
     if mismatch := find_mismatch(job):
         return mismatch
     hang = find_hang(job)
-    if hang and hang.kind is Kind.STANDSTILL:
+    if hang and hang.kind is HangKind.STANDSTILL:
         hang = find_hang(_before_the_timeout(job))
-    finding = hang.finding if hang and hang.kind is not Kind.STANDSTILL else None
+    finding = hang.finding if hang and hang.kind is not HangKind.STANDSTILL else None
     if finding and finding.cause == "rank-stalled":
         return finding
     snapshots = job.ranks.values()

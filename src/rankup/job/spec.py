@@ -30,6 +30,9 @@ class JobSpec:
     job_id: str = ""
     script: str = ""
     join_timeout: float = 900.0
+    # Whether this node waits to take a lost one's place, and whether it can run under any node rank.
+    spare: bool = False
+    movable: bool = True
 
     def __post_init__(self) -> None:
         if self.extra_nodes < 0 or not 1 <= self.nnodes <= self.max_nodes <= MOST_NODES:
@@ -64,6 +67,16 @@ class Node:
     first_local_rank: int = 0
     # Its own, as it declared them on joining.
     addresses: tuple[str, ...] = ()
+    # Whether it waits for a place, and whether it takes only that of a lost node.
+    late: bool = False
+    spare: bool = False
+    # The node rank in its command, and whether it can run under another.
+    node_rank: int | None = None
+    movable: bool = True
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.nproc <= MOST_RANKS_PER_NODE:
+            raise ValueError("no node has so many ranks")
 
     @property
     def ranks(self) -> range:

@@ -1,86 +1,93 @@
-"""Where each rank stands at one moment, and the job that they make up."""
+"""The one model of a job."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Mapping
+import enum
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
-from rankup.job.collectives import MOST_RANKS, PENDING, Collective, Group, Sequencer
-from rankup.job.stacks import Frame, users_frame
+from rankup.job.attempts import AttemptState, PastAttempt
+from rankup.job.hang import Hang
+from rankup.job.nodes import MASTER, NodeState, Role
+from rankup.job.settings import PolicySettings
+from rankup.job.snapshots import ANY_BACKEND as ANY_BACKEND
+from rankup.job.snapshots import RankSnapshot as RankSnapshot
+from rankup.job.snapshots import RankState as RankState
+from rankup.job.spec import Node
+from rankup.report import Finding
 
-# "exiting" has finished the script, but its process is still there.
-RankState = Literal["running", "stopped", "exiting", "finished", "dead"]
-ANY_BACKEND = "*"
 
-
-@dataclass(frozen=True)
-class RankSnapshot:
-    rank: int
-    host: str = ""
-    state: RankState = "running"
-    world_size: int = 0
-    # Whether it has called init_process_group, or was started by MPI.
-    joined: bool = True
-    # The stack of the thread that trains, and of the DataLoader worker that this thread waits for.
-    frames: tuple[Frame, ...] = ()
-    worker_frames: tuple[Frame, ...] = ()
-    # The latest, oldest first, with at least the last and the oldest unfinished one of each group.
-    collectives: tuple[Collective, ...] = ()
-    groups: Mapping[str, Group] = field(default_factory=dict)
-    # The backends whose record could not be read, so that a gap in `collectives` proves nothing.
-    unrecorded: tuple[str, ...] = ()
-    # False if it was asked and gave no answer, as when compiled code holds the interpreter.
-    answered: bool = True
-    # For how many seconds it has been waiting for other ranks, if that is known.
-    waited: float | None = None
-    # Whether its launcher would start it again.
-    restartable: bool = False
-
-    def __post_init__(self) -> None:
-        if not (0 <= self.rank < MOST_RANKS and 0 <= self.world_size <= MOST_RANKS):
-            raise ValueError("no job has so many ranks")
-
-    @property
-    def exited(self) -> bool:
-        return self.state in ("finished", "dead")
-
-    @property
-    def place(self) -> str:
-        frame = users_frame(self.frames)
-        return frame.place if frame else ""
-
-    @functools.cached_property
-    def pending(self) -> tuple[Collective, ...]:
-        """The unfinished sends and receives, and each group's oldest unfinished collective. Oldest first."""
-        found, seen = [], set()
-        for each in [each for each in self.collectives if each.state in PENDING]:
-            if each.point_to_point:
-                found.append(each)
-            elif each.sequencer not in seen:
-                seen.add(each.sequencer)
-                found.append(each)
-        return tuple(found)
-
-    @functools.cached_property
-    def latest(self) -> dict[Sequencer, Collective]:
-        """The last collective that it issued on each group."""
-        return {(each.group, each.backend): each for each in self.collectives if not each.point_to_point}
-
-    def records(self, backend: str) -> bool:
-        return backend not in self.unrecorded and ANY_BACKEND not in self.unrecorded
+class Phase(enum.Enum):
+    # Until enough nodes are ready, with no rank of an earlier attempt left on any.
+    ASSEMBLING = "assembling"
+    # The preflight, if one is due.
+    PREPARING = "preparing"
+    RUNNING = "running"
+    FINISHED = "finished"
 
 
 @dataclass(frozen=True)
+class Preparation:
+    """One node's outcome of the preflight. All but `failure` is the master's to say."""
+
+    failure: Finding | None = None
+    store_port: int = 0
+    # Whether nothing but the master port can be reached.
+    one_port: bool = False
+    backend: str | None = None
+    replaces: tuple[str, ...] = ()
+
+
+@dataclass
 class JobState:
-    """`ranks` has those that anything is known of. `blind_spots` says what rankup could not see."""
+    """Logs and dumps give only the first few fields. A live job's change through `fold.apply` alone.
 
+    Node 0 hears of all nodes. Any other hears of itself, and of what node 0 decides.
+    """
+
+    # Those that anything is known of. In a live job, as of the last round of snapshots.
     ranks: Mapping[int, RankSnapshot] = field(default_factory=dict)
     world_size: int = 0
+    # What rankup could not see.
     blind_spots: tuple[str, ...] = ()
     # Whether it runs under `rankup run`, and was not rebuilt from dumps or logs.
     live: bool = False
+
+    settings: PolicySettings = field(default_factory=PolicySettings)
+    # The node whose view this is.
+    here: int = MASTER
+    nodes: dict[int, NodeState] = field(default_factory=dict)
+    # The nodes of the latest attempt, in order of node rank, and the most that any attempt had.
+    members: tuple[int, ...] = ()
+    most_members: int = 0
+    # Those of them that were in no attempt before.
+    newcomers: tuple[int, ...] = ()
+    # When a node last became ready, and whether this node's own link is down.
+    ready_at: float = 0.0
+    own_link_down: bool = False
+    # Whether node 0 decides no more, so that each node concludes for itself.
+    master_withdrew: bool = False
+
+    phase: Phase = Phase.ASSEMBLING
+    phase_since: float = 0.0
+    # Counts the preflights, and has each node's outcome of the latest.
+    preparation: int = 0
+    prepared: dict[int, Preparation] = field(default_factory=dict)
+    # Whether a failure or a change of nodes calls for a fresh check.
+    recheck: bool = False
+
+    attempt: AttemptState = field(default_factory=AttemptState)
+    past: list[PastAttempt] = field(default_factory=list)
+    # The restarts that count against --max-restarts.
+    restarts: int = 0
+    # Why the latest attempt ended or a node was excluded, and the exit status that goes with that.
+    last_failure: Finding | None = None
+    last_status: int = 1
+    # The first signal that told rankup to end, and the node that got it.
+    signal: tuple[int, int] | None = None
+    warnings: list[Finding] = field(default_factory=list)
+    # What has been said once, and is not to be said again.
+    said: set[str] = field(default_factory=set)
 
     @classmethod
     def of(
@@ -89,3 +96,37 @@ class JobState:
         ranks = {each.rank: each for each in sorted(snapshots, key=lambda each: each.rank)}
         size = max((max(each.world_size, each.rank + 1) for each in ranks.values()), default=0)
         return cls(ranks, size, tuple(blind_spots), live)
+
+    @classmethod
+    def after_rendezvous(cls, nodes: Sequence[Node], here: int, settings: PolicySettings) -> JobState:
+        states = {
+            number: NodeState(node, Role.SPARE if node.late else Role.ACTIVE)
+            for number, node in enumerate(nodes)
+        }
+        members = tuple(number for number, node in enumerate(nodes) if not node.late)
+        return cls(live=True, settings=settings, here=here, nodes=states, members=members)
+
+    @property
+    def is_master(self) -> bool:
+        return self.here == MASTER
+
+    @property
+    def active(self) -> list[int]:
+        """The members that have not been excluded or lost."""
+        return [node for node in self.members if self.nodes[node].role is Role.ACTIVE]
+
+    @property
+    def watched(self) -> list[int]:
+        """The active nodes whose ranks this node hears of."""
+        return [node for node in self.active if self.is_master or node == self.here]
+
+    @property
+    def hang(self) -> Hang | None:
+        """Why the job stands still now, if it does and has been looked at."""
+        check = self.attempt.check
+        if not check.stands or (check.min_wait and self.attempt.longest_wait < self.settings.first_look):
+            return None
+        return check.hang
+
+    def hostname(self, node: int) -> str:
+        return self.nodes[node].node.hostname

@@ -50,7 +50,7 @@ class Mpirun(Launcher):
         return Command(self.argv, {name: os.environ.get(name, value) for name, value in missing.items()})
 
 
-def with_rankup_inprocess(argv: list[str], own_options: list[str]) -> list[str] | None:
+def with_rankup_inside(argv: list[str], own_options: list[str]) -> list[str] | None:
     """The command with `rankup run` before its program, or None if it can be watched from here."""
     name = _launcher_name(argv)
     if name not in (*NAMES, "srun"):

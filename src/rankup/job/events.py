@@ -1,0 +1,277 @@
+"""All that can happen to a live job: what nodes observe, and what the policy decides.
+
+An `Event` is a fact. An `Action` is a decision, which is recorded and folded like an event, and which the
+agents carry out. Both cross the network, so a field is checked here if an agent acts on it.
+"""
+
+from __future__ import annotations
+
+import re
+import signal
+
+import msgspec
+
+from rankup.job.attempts import FailureMark, HangCheck, Stall, Waits
+from rankup.job.collectives import MOST_RANKS
+from rankup.job.failures import ENDING_SIGNALS, USER_SIGNALS, ProcessFailure
+from rankup.job.nodes import Contact
+from rankup.job.snapshots import RankSnapshot
+from rankup.job.spec import Node
+from rankup.job.state import Preparation
+from rankup.report import Finding, Report
+
+
+class Tagged(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+def backend_name(text: str) -> str:
+    """`text` if it has the form of a torch backend, such as "gloo" or "cpu:gloo,cuda:nccl"."""
+    if not re.fullmatch(r"[\w:,-]{1,100}", text, re.ASCII):
+        raise ValueError(f"{text!r} is not the name of a backend")
+    return text
+
+
+# What a node reports of itself.
+
+
+class Ready(Tagged, frozen=True):
+    """It can start an attempt. `survivors` counts the processes of the last one that could not be killed."""
+
+    direct: bool = True
+    survivors: int = 0
+
+
+class Prepared(Tagged, frozen=True):
+    number: int
+    outcome: Preparation
+
+
+class Heartbeat(Tagged, frozen=True):
+    """Sent only while something changes or waits."""
+
+    # Whether a collective has begun or ended, and whether a stack or the output has moved.
+    collectives: bool = False
+    code: bool = False
+    waits: Waits = Waits()
+    # By rank, how many operations it has finished, where that has changed.
+    completed: dict[int, int] = msgspec.field(default_factory=dict)
+
+
+class Placed(Tagged, frozen=True):
+    """Its ranks begin here. c10d rendezvous orders the nodes by its own rule, which differs by release."""
+
+    first_rank: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.first_rank < MOST_RANKS:
+            raise ValueError("no job has such a rank")
+
+
+class Snapshots(Tagged, frozen=True):
+    round: int
+    ranks: tuple[RankSnapshot, ...]
+
+
+class Failed(Tagged, frozen=True):
+    failure: ProcessFailure
+
+
+class CommandEnded(Tagged, frozen=True):
+    pass
+
+
+class LauncherRestarted(Tagged, frozen=True):
+    pass
+
+
+class BlindSpot(Tagged, frozen=True):
+    text: str
+
+
+class Signalled(Tagged, frozen=True):
+    """rankup itself got this signal."""
+
+    number: int
+
+    def __post_init__(self) -> None:
+        if self.number not in (*ENDING_SIGNALS, *USER_SIGNALS):
+            raise ValueError("rankup takes no such signal")
+
+
+# What the control plane reports of a node.
+
+
+class Joined(Tagged, frozen=True):
+    node: Node
+
+
+class ContactChanged(Tagged, frozen=True):
+    contact: Contact
+    unheard_for: float = 0.0
+    own_link_down: bool = False
+
+
+# What the policy decides. A `note` is printed on every node that carries the action out.
+
+
+class Prepare(Tagged, frozen=True):
+    """These nodes, in order of node rank, make the next attempt. With `check` they run the preflight."""
+
+    number: int
+    members: tuple[int, ...]
+    check: bool
+    # The members that not every node knows from the rendezvous.
+    late: dict[int, Node] = msgspec.field(default_factory=dict)
+    note: str = ""
+
+
+class Start(Tagged, frozen=True):
+    attempt: int
+    restarts: int
+    max_restarts: int
+    # Whether another attempt can follow, and whether the store is then reached through the master port.
+    restartable: bool
+    forwarded: bool
+    plan: Preparation
+
+    def __post_init__(self) -> None:
+        for name in filter(None, (self.plan.backend, *self.plan.replaces)):
+            backend_name(name)
+        if not 0 <= self.plan.store_port < 65536:
+            raise ValueError("there is no such port")
+
+
+class TakeSnapshots(Tagged, frozen=True):
+    round: int
+    min_wait: float = 0.0
+    early: bool = False
+
+
+class Diagnosed(Tagged, frozen=True):
+    """Closes a round of snapshots."""
+
+    check: HangCheck
+
+
+class Stalled(Tagged, frozen=True):
+    """`note` is empty at a place where the job has stalled before."""
+
+    stall: Stall
+    key: str
+    note: str = ""
+
+
+class Resumed(Tagged, frozen=True):
+    pass
+
+
+class Note(Tagged, frozen=True):
+    """With a `key`, it is said once."""
+
+    note: str
+    key: str = ""
+
+
+class NoteContact(Tagged, frozen=True):
+    """These nodes are out of reach, or back. That is said on this node alone."""
+
+    nodes: tuple[int, ...]
+    missed: bool
+    note: str
+
+
+class ShowFailure(Tagged, frozen=True):
+    """A failure that does not end the attempt is still shown, since its traceback was held back."""
+
+    finding: Finding
+    note: str
+
+
+class Doom(Tagged, frozen=True):
+    """The attempt cannot go on, for a reason that is no failed process."""
+
+    finding: Finding
+
+
+class KillRanks(Tagged, frozen=True):
+    """So that a launcher which restarts its ranks by itself does so."""
+
+    finding: Finding | None
+
+
+class Exclude(Tagged, frozen=True):
+    nodes: tuple[int, ...]
+    finding: Finding
+    lost: bool = False
+    note: str = ""
+
+
+class Restart(Tagged, frozen=True):
+    """End the attempt, so that another can follow. `report` is that attempt's, with its entry."""
+
+    report: Report
+    status: int
+    mark: FailureMark | None
+    recheck: bool
+    note: str
+
+    def __post_init__(self) -> None:
+        if len(self.report.attempts) != 1 or not 0 <= self.status < 256:
+            raise ValueError("a restart ends one attempt, with an exit status")
+
+
+class Finish(Tagged, frozen=True):
+    """The end of the job. `signal` is what the ranks that are still running get."""
+
+    report: Report
+    status: int
+    signal: int = int(signal.SIGTERM)
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.status < 256 or self.signal not in ENDING_SIGNALS:
+            raise ValueError("a job does not end with such a status or signal")
+
+
+class Withdraw(Tagged, frozen=True):
+    """Node 0 decides no more."""
+
+
+NodeEvent = (
+    Ready
+    | Prepared
+    | Heartbeat
+    | Placed
+    | Snapshots
+    | Failed
+    | CommandEnded
+    | LauncherRestarted
+    | BlindSpot
+    | Signalled
+)
+Event = NodeEvent | Joined | ContactChanged
+# Node 0 sends these to the other nodes. The rest of its actions stay with it.
+SharedAction = (
+    Prepare
+    | Start
+    | TakeSnapshots
+    | Stalled
+    | Resumed
+    | Note
+    | ShowFailure
+    | KillRanks
+    | Exclude
+    | Restart
+    | Finish
+    | Withdraw
+)
+Action = SharedAction | Diagnosed | NoteContact | Doom
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """`node` is whom an event is about, or who decided an action. `at` is seconds into the job."""
+
+    at: float
+    node: int
+    what: Event | Action

@@ -1,0 +1,267 @@
+"""How each event and action changes the `JobState`. Nothing else does, so a job's entries rebuild it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rankup.job import events
+from rankup.job.attempts import AttemptState, PastAttempt, SnapshotRound
+from rankup.job.events import Entry
+from rankup.job.failures import USER_SIGNALS, ProcessFailure
+from rankup.job.hang import HangKind
+from rankup.job.nodes import MASTER, Contact, NodeState, Role
+from rankup.job.state import JobState, Phase
+from rankup.report import Finding, Period
+
+# A job may run for a month.
+MOST_WARNINGS, MOST_STALLS, MOST_ATTEMPTS, MOST_SAID = 20, 100, 200, 1000
+
+
+def apply(state: JobState, entry: Entry) -> None:
+    node, at, what = entry.node, entry.at, entry.what
+    if isinstance(what, events.Action):
+        _apply_action(state, what, at, own=node == state.here)
+    elif isinstance(what, events.Joined):
+        state.nodes[node] = NodeState(what.node, Role.SPARE)
+    elif isinstance(what, events.ContactChanged):
+        _on_contact(state, node, what, at)
+    elif isinstance(what, events.Signalled):
+        _on_signal(state, node, what.number, at)
+    elif isinstance(what, events.Ready):
+        state.nodes[node].ready, state.nodes[node].direct = not what.survivors, what.direct
+        state.nodes[node].survivors, state.ready_at = what.survivors, at
+    elif state.nodes[node].role is not Role.ACTIVE:
+        pass  # What a node says once it has been given up is about an attempt that is over.
+    elif isinstance(what, events.Prepared):
+        if what.number == state.preparation:
+            state.prepared[node] = what.outcome
+    elif state.phase is Phase.RUNNING:
+        _apply_to_attempt(state, node, what, at)
+
+
+def _on_contact(state: JobState, node: int, change: events.ContactChanged, at: float) -> None:
+    known = state.nodes[node]
+    known.contact, state.own_link_down = change.contact, change.own_link_down
+    if change.contact is Contact.CONNECTED:
+        known.unheard_since = None
+    elif known.unheard_since is None:
+        known.unheard_since = at - change.unheard_for
+    if change.contact is Contact.LEFT:
+        state.attempt.waits.pop(node, None)
+
+
+def _on_signal(state: JobState, node: int, number: int, at: float) -> None:
+    is_active = state.nodes[node].role is Role.ACTIVE
+    if number in USER_SIGNALS:
+        state.attempt.user_signal_at = at
+    elif node == state.here or (is_active and not state.settings.elastic):
+        # An elastic job outlives any node but the master, and no job needs a spare.
+        state.signal = state.signal or (node, number)
+        _doom(state.attempt, at)
+
+
+def _apply_to_attempt(state: JobState, node: int, event: events.NodeEvent, at: float) -> None:
+    attempt = state.attempt
+    if isinstance(event, events.Heartbeat):
+        _on_heartbeat(state, node, event, at)
+    elif isinstance(event, events.Placed):
+        state.nodes[node].node = replace(state.nodes[node].node, first_rank=event.first_rank)
+    elif isinstance(event, events.Snapshots):
+        if attempt.round.answers is not None and event.round == attempt.round.number:
+            attempt.round.answers[node] = event.ranks
+    elif isinstance(event, events.Failed):
+        _on_failure(state, event.failure, at)
+    elif isinstance(event, events.CommandEnded):
+        attempt.ended.add(node)
+    elif isinstance(event, events.LauncherRestarted):
+        attempt.launcher_restarted = bool(attempt.failures) and attempt.doomed_at is None
+        if attempt.failure_shown or not state.is_master:
+            _forget_failures(attempt)
+    elif isinstance(event, events.BlindSpot) and event.text not in state.blind_spots:
+        state.blind_spots = (*state.blind_spots, event.text)[:MOST_WARNINGS]
+
+
+def _on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: float) -> None:
+    attempt = state.attempt
+    attempt.waits[node] = heartbeat.waits
+    attempt.completed.update(heartbeat.completed)
+    if heartbeat.code:
+        attempt.movement_at = at
+    if not heartbeat.collectives:
+        return
+    attempt.progress_at = at
+    if attempt.check.stands and not attempt.check.min_wait:
+        attempt.check = replace(attempt.check, stands=False)
+    if attempt.looked_early:
+        # The job has long operations, and must not pay for a look at each.
+        attempt.early_look, attempt.looked_early = 2 * attempt.early_look, False
+    if state.past and any(heartbeat.completed.values()):
+        _count_lost_time(state.past[-1], at)
+
+
+def _on_failure(state: JobState, failure: ProcessFailure, at: float) -> None:
+    attempt = state.attempt
+    if not attempt.failures:
+        hang = state.hang
+        attempt.hang_before_failure = hang.finding if hang and hang.kind is not HangKind.STANDSTILL else None
+        attempt.failed_at, attempt.failure_shown = at, False
+    attempt.failures.append(failure)
+    if failure.fatal:
+        _doom(attempt, at)
+
+
+def _apply_action(state: JobState, action: events.Action, at: float, own: bool) -> None:
+    attempt = state.attempt
+    if isinstance(action, events.Prepare):
+        _seat(state, action)
+        _enter(state, Phase.PREPARING, at)
+    elif isinstance(action, events.Start):
+        _start(state, action, at)
+    elif isinstance(action, events.TakeSnapshots) and own:
+        attempt.round = SnapshotRound(action.round, at, action.min_wait, {})
+        attempt.looked_early |= action.early
+    elif isinstance(action, events.Diagnosed):
+        seen = answered(state)
+        state.ranks, state.world_size = seen.ranks, seen.world_size
+        attempt.check, attempt.round.answers = action.check, None
+    elif isinstance(action, events.Stalled):
+        _on_stall(state, action, at, own)
+    elif isinstance(action, events.Resumed):
+        _end_stall(attempt, at)
+    elif isinstance(action, events.Note) and action.key:
+        _remember(state, action.key)
+    elif isinstance(action, events.NoteContact):
+        for node in action.nodes:
+            state.nodes[node].missed = action.missed
+    elif isinstance(action, events.ShowFailure):
+        attempt.failure_shown = True
+        warn(state, action.finding)
+        if attempt.launcher_restarted:
+            _forget_failures(attempt)
+    elif isinstance(action, events.Doom):
+        attempt.known_cause = action.finding
+        _doom(attempt, at)
+    elif isinstance(action, events.KillRanks):
+        attempt.known_cause, attempt.progress_at, attempt.waits = action.finding, at, {}
+        attempt.check = replace(attempt.check, stands=False)
+    elif isinstance(action, events.Exclude):
+        _exclude(state, action, at)
+    elif isinstance(action, events.Restart):
+        _restart(state, action, at)
+    elif isinstance(action, events.Withdraw):
+        state.master_withdrew = True
+    elif isinstance(action, events.Finish):
+        if own or action.status or state.here in attempt.ended or state.here not in state.active:
+            _enter(state, Phase.FINISHED, at)
+        else:
+            # Node 0 gave up waiting for this node, whose own part is still to be judged.
+            state.master_withdrew = True
+
+
+def answered(state: JobState) -> JobState:
+    """The ranks as the open round of snapshots has them."""
+    seen = [each for ranks in (state.attempt.round.answers or {}).values() for each in ranks]
+    # A script that spawns the real ranks may have a rank's variables itself.
+    return JobState.of(sorted(seen, key=lambda each: each.joined), state.blind_spots, live=True)
+
+
+def warn(state: JobState, finding: Finding) -> None:
+    if len(state.warnings) < MOST_WARNINGS and finding not in state.warnings:
+        state.warnings.append(finding)
+
+
+def _remember(state: JobState, key: str) -> None:
+    if len(state.said) >= MOST_SAID:
+        state.said.clear()
+    state.said.add(key)
+
+
+def _seat(state: JobState, action: events.Prepare) -> None:
+    for number, node in action.late.items():
+        state.nodes.setdefault(number, NodeState(node, Role.SPARE))
+    state.newcomers = tuple(
+        node for node in action.members if state.nodes[node].role is Role.SPARE or node in state.newcomers
+    )
+    first_rank = 0
+    for number in action.members:
+        known = state.nodes[number]
+        known.role, known.node = Role.ACTIVE, replace(known.node, first_rank=first_rank)
+        first_rank += known.node.nproc
+    state.members, state.most_members = action.members, max(state.most_members, len(action.members))
+    state.preparation, state.prepared = action.number, {}
+
+
+def _start(state: JobState, start: events.Start, at: float) -> None:
+    hosts = tuple(map(state.hostname, state.members))
+    state.attempt = AttemptState(start.attempt, at, hosts, progress_at=at, movement_at=at)
+    state.ranks, state.newcomers, state.restarts, state.recheck = {}, (), start.restarts, False
+    for node in state.members:
+        state.nodes[node].ready = False
+    _enter(state, Phase.RUNNING, at)
+
+
+def _on_stall(state: JobState, action: events.Stalled, at: float, own: bool) -> None:
+    stall, earlier = action.stall, state.attempt.stall
+    # Each node has its own clock.
+    since = stall.since if own else at - (stall.announced_at - stall.since)
+    state.attempt.stall = replace(stall, since=earlier.since if earlier else since, announced_at=at)
+    if action.note:
+        _remember(state, action.key)
+        warn(state, stall.hang.finding)
+
+
+def _end_stall(attempt: AttemptState, at: float) -> None:
+    if stall := attempt.stall:
+        period = Period(round(stall.since, 1), round(at - stall.since, 1))
+        attempt.past_stalls, attempt.stall = [*attempt.past_stalls[1 - MOST_STALLS :], period], None
+
+
+def _exclude(state: JobState, action: events.Exclude, at: float) -> None:
+    if not state.attempt.number or state.phase is Phase.PREPARING or not action.lost:
+        warn(state, action.finding)
+    for node in action.nodes:
+        if node != MASTER and node in state.nodes:
+            state.nodes[node].role = Role.LOST if action.lost else Role.EXCLUDED
+    state.last_failure, state.last_status, state.recheck = action.finding, 1, True
+    if state.past and action.note:
+        last = state.past[-1]
+        last.entry = replace(last.entry, decision=f"{last.entry.decision} {action.note}"[:2000])
+    if state.phase is Phase.PREPARING:
+        _enter(state, Phase.ASSEMBLING, at)
+
+
+def _restart(state: JobState, action: events.Restart, at: float) -> None:
+    attempt = state.attempt
+    if state.past:
+        _count_lost_time(state.past[-1], attempt.started_at)
+    # An attempt that never trained was lost whole.
+    idle_since = attempt.progress_at if any(attempt.completed.values()) else attempt.started_at
+    past = PastAttempt(action.report.attempts[0], action.mark, idle_since)
+    state.past = [*state.past[1 - MOST_ATTEMPTS :], past]
+    if action.report.findings:
+        state.last_failure, state.last_status = action.report.findings[0], action.status
+        state.restarts += 1
+        warn(state, state.last_failure)
+    state.recheck = action.recheck
+    attempt.stall, attempt.failures = None, []
+    _enter(state, Phase.ASSEMBLING, at)
+
+
+def _count_lost_time(past: PastAttempt, until: float) -> None:
+    if past.idle_since is not None:
+        past.entry = replace(past.entry, lost_seconds=round(max(until - past.idle_since, 0.0), 1))
+        past.idle_since = None
+
+
+def _forget_failures(attempt: AttemptState) -> None:
+    if attempt.launcher_restarted:
+        attempt.failures, attempt.known_cause, attempt.launcher_restarted = [], None, False
+
+
+def _doom(attempt: AttemptState, at: float) -> None:
+    if attempt.doomed_at is None:
+        attempt.doomed_at = at
+
+
+def _enter(state: JobState, phase: Phase, at: float) -> None:
+    state.phase, state.phase_since = phase, at

@@ -9,15 +9,15 @@ import importlib
 # Not typing's, which would take longer to import than the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from rankup.diagnosis import explain
     from rankup.errors import UsageError
+    from rankup.postmortem import explain
     from rankup.preflight import check
     from rankup.report import Evidence, Finding, Remedy, Report
     from rankup.version import __version__ as __version__
 
 __all__ = ["Evidence", "Finding", "Remedy", "Report", "UsageError", "check", "explain"]
 
-_HOMES = {"explain": "diagnosis", "check": "preflight", "UsageError": "errors", "__version__": "version"}
+_HOMES = {"explain": "postmortem", "check": "preflight", "UsageError": "errors", "__version__": "version"}
 
 
 def __getattr__(name: str) -> object:

@@ -7,12 +7,12 @@ import pytest
 
 from rankup import causes
 from rankup.causes.harmless import HARMLESS
-from rankup.diagnosis import explain_text
-from rankup.diagnosis.quotes import Quoter
-from rankup.diagnosis.sightings import Spotter
+from rankup.ingest.parsers.rules import RuleMatcher
+from rankup.ingest.quotes import Quoter
 from rankup.ingest.reader import Reader
 from rankup.ingest.skim import Wanted
 from rankup.ingest.sources import Source
+from rankup.postmortem import explain_text
 
 RULES = {f"{cause.id}/{rule.name}": (cause.id, rule) for cause in causes.every() for rule in cause.rules}
 EVERY_RULE = {name: rule for name, (_, rule) in RULES.items()} | {rule.name: rule for rule in HARMLESS}
@@ -20,11 +20,11 @@ EVERY_RULE = {name: rule for name, (_, rule) in RULES.items()} | {rule.name: rul
 
 def rules_met(text):
     quoter = Quoter()
-    spotter = Spotter(quoter)
+    matcher = RuleMatcher(quoter)
     for line in Reader(Wanted()).read(Source("job.log", io.BytesIO(text.encode()).read)):
         quoter.advance(line)
-        spotter.observe(line)
-    return [sighting.rule for sighting in spotter.sightings()]
+        matcher.observe(line)
+    return [match.rule for match in matcher.matches()]
 
 
 @pytest.mark.parametrize("name", EVERY_RULE)

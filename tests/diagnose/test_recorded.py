@@ -9,8 +9,8 @@ import pytest
 
 from rankup.agent.watched import read_details
 from rankup.diagnose.hangs import find_hang
-from rankup.diagnosis import explain
 from rankup.job.state import JobState, RankSnapshot
+from rankup.postmortem import explain
 from tests.diagnose.record import LATE, RECORDINGS
 
 CASES = [(name, scenario) for name, (scenarios, _) in RECORDINGS.items() for scenario in scenarios]

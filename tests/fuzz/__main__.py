@@ -12,9 +12,11 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["rankup"]):
-    import rankup.diagnosis.inquiry  # noqa: F401
+    import rankup.diagnose.dumps
+    import rankup.diagnose.logs.report
+    import rankup.ingest.files  # noqa: F401
     from rankup import causes
-    from tests.diagnosis import samples
+    from tests.explain import samples
     from tests.fuzz.targets import TARGETS
 
 

@@ -4,10 +4,10 @@ import contextlib
 import io
 import json
 
-from rankup.diagnosis import explain
 from rankup.errors import UsageError
 from rankup.ingest import dumps, lines, reflow, repair
 from rankup.ingest.phrases import Phrases
+from rankup.postmortem import explain
 from rankup.render.terminal import format_report
 
 _PHRASES = Phrases(["Connection closed by peer", "out of memory"])

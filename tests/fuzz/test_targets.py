@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from tests.diagnosis.samples import OOM, raised, start_up
+from tests.explain.samples import OOM, raised, start_up
 from tests.fuzz.targets import TARGETS
 
 INPUTS = {

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rankup import diagnosis
+from rankup import postmortem
 from rankup.agent.messages import Casualty
 from rankup.causes import Facts, advise
 from rankup.diagnose.hangs import find_hang, find_mismatch
@@ -96,7 +96,7 @@ def describe(casualty: Casualty) -> Finding:
 def _read_logs(casualty: Casualty) -> Finding | None:
     logs = {excerpt.source: excerpt for excerpt in casualty.logs if excerpt.text.strip()}
     try:
-        findings = diagnosis.explain_text({name: each.text for name, each in logs.items()}).findings
+        findings = postmortem.explain_text({name: each.text for name, each in logs.items()}).findings
     except ValueError:
         # There is no log, or it is not text.
         return None

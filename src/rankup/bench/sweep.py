@@ -137,7 +137,7 @@ def _failure(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list[Find
             f"On {backend}, rank {killed[0].rank} was ended by signal {number} ({signal.strsignal(number)})."
         )
         return [Finding(cause, "certain", summary, (killed[0].rank,), remedies=advise(cause))]
-    from rankup.diagnosis import explain_text
+    from rankup.postmortem import explain_text
 
     if found := explain_text({f"{backend}/rank-{each.rank}.log": each.log for each in outcomes}).findings:
         return [dataclasses.replace(found[0], summary=f"On {backend}: {found[0].summary}")]

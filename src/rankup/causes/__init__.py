@@ -19,7 +19,18 @@ from rankup.causes.releases import known_faults
 from rankup.errors import UsageError
 from rankup.report import Remedy
 
-__all__ = ["Cause", "Cure", "Facts", "advise", "cure", "every", "get", "is_symptom"]
+__all__ = [
+    "Cause",
+    "Cure",
+    "Facts",
+    "advise",
+    "blames_reporter",
+    "cure",
+    "every",
+    "get",
+    "is_symptom",
+    "is_vague",
+]
 
 _NO_FACTS = Facts()
 _PLACE_OF_A_GUESS = 3  # a fault that only the release suggests comes after the usual remedies
@@ -56,6 +67,16 @@ def cure(cause: str) -> Cure:
 def is_symptom(cause: str) -> bool:
     """Whether a rank that reports this cause suffered from another rank's fault."""
     return cause in _by_id() and _by_id()[cause].is_symptom
+
+
+def is_vague(cause: str) -> bool:
+    """Whether it says that something went wrong, and not what."""
+    return cause == "insufficient-evidence" or is_symptom(cause)
+
+
+def blames_reporter(cause: str) -> bool:
+    """Whether the rank that reports this cause is the one at fault."""
+    return cause in _by_id() and _by_id()[cause].blames_reporter and not is_symptom(cause)
 
 
 def advise(cause: str, facts: Facts = _NO_FACTS) -> tuple[Remedy, ...]:

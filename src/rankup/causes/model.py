@@ -104,3 +104,4 @@ class Cause:
     explains: tuple[str, ...] = ()
     cure: Cure = Cure.RESTART
     is_symptom: bool = False  # the rank that reports it suffered from another rank's fault
+    blames_reporter: bool = True  # False where the reporter need not be at fault, though it is no symptom

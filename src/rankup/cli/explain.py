@@ -6,8 +6,8 @@ import argparse
 import sys
 
 from rankup.cli.reporting import add_report_options, deliver
-from rankup.diagnosis import explain
 from rankup.errors import UsageError
+from rankup.postmortem import explain
 from rankup.render.progress import progress
 
 _EXAMPLES = """\

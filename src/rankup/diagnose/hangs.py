@@ -7,13 +7,13 @@ on has exited, or members stand in different operations at one number of one gro
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from rankup.causes import Facts, advise
 from rankup.diagnose import activity, wording
 from rankup.diagnose.cycles import deadlocked
+from rankup.diagnose.minority import minority
 from rankup.diagnose.mismatch import Mismatch, blocking_mismatch, first_mismatch
 from rankup.diagnose.waits import WaitGraph
 from rankup.job.collectives import Collective
@@ -172,14 +172,11 @@ def _all_wait(graph: WaitGraph) -> Hang:
             HangKind.CANNOT_TELL, _finding(job, "insufficient-evidence", "likely", summary, (), "hang")
         )
     # Stacks alone are left.
-    sides = defaultdict(list)
-    for rank in graph.pending:
-        sides[wording.waits_in(graph, rank)].append(rank)
-    if len(sides) == 1 or {activity.RENDEZVOUS, activity.INIT} & sides.keys():
+    calls = {rank: wording.waits_in(graph, rank) for rank in graph.pending}
+    distinct = set(calls.values())
+    if len(distinct) == 1 or {activity.RENDEZVOUS, activity.INIT} & distinct:
         return _transport(graph, graph.pending.keys())
-    most = max(map(len, sides.values()))
-    minority = {rank for side in sides.values() if len(side) < most for rank in side}
-    return _deadlock(graph, minority or set(graph.pending))
+    return _deadlock(graph, minority(calls) or set(graph.pending))
 
 
 def _complete(graph: WaitGraph) -> set[int]:

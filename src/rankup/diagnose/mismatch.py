@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rankup.diagnose.minority import minority
 from rankup.diagnose.waits import WaitGraph
 from rankup.job.collectives import DEFAULT_GROUP, Collective, Group, Sequencer
 from rankup.job.stacks import HiddenIn, hidden_in
@@ -49,7 +50,8 @@ def strays_by_stack(job: JobState) -> tuple[list[int], HiddenIn]:
         for rank, each in job.ranks.items()
         if (call := hidden_in(each.frames) or (each.collectives[-1].hidden_in if each.collectives else ""))
     }
-    if 0 < 2 * len(hidden) <= len(job.ranks):
+    sides = {rank: rank in hidden for rank in job.ranks}
+    if hidden and minority(sides, lambda is_hidden: (not is_hidden,)) == hidden.keys():
         return list(hidden), next(iter(hidden.values()))
     if len(job.ranks) != 2:
         return [], ""
@@ -97,16 +99,9 @@ def _earliest(snapshots: Iterable[RankSnapshot], only: Sequencer | None = None) 
 
 def _blame_the_minority(calls: dict[int, Collective], habit: Counter[tuple[str, str]]) -> Mismatch:
     """Between equal sides, the one that breaks the job's habit is at fault."""
-    sides: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for rank, call in calls.items():
-        sides[call.kind, call.tensors].append(rank)
-    weight = {
-        side: (len(ranks), not calls[ranks[0]].hidden_in, habit[side], side[0] != "barrier")
-        for side, ranks in sides.items()
-    }
-    ordered = sorted(sides, key=weight.__getitem__)
-    tied = weight[ordered[-1]] == weight[ordered[-2]]
-    return Mismatch(
-        {rank: calls[rank] for side in ordered for rank in sides[side]},
-        [rank for side in (ordered if tied else ordered[:-1]) for rank in sides[side]],
-    )
+    sides = {rank: (call.kind, call.tensors) for rank, call in calls.items()}
+    in_plain_sight = {sides[rank] for rank, call in calls.items() if not call.hidden_in}
+    odd = minority(sides, lambda side: (side in in_plain_sight, habit[side], side[0] != "barrier"))
+    sizes = Counter(sides.values())
+    ordered = sorted(calls, key=lambda rank: (rank not in odd, sizes[sides[rank]]))
+    return Mismatch({rank: calls[rank] for rank in ordered}, ordered[: len(odd)] or ordered)

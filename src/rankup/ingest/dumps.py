@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 import struct
 from typing import Any
 
 from rankup.errors import UsageError
+from rankup.ingest.flight import read_record
+from rankup.job.state import JobState, RankSnapshot
 
 _NUMBERS = {b"K": "<B", b"M": "<H", b"J": "<i", b"G": ">d"}
 _STRINGS = {b"\x8c": "<B", b"X": "<I", b"C": "<B", b"B": "<I", b"\x8a": "<B"}  # by the form of their length
@@ -18,6 +21,31 @@ _SKIPPED = {b"\x80": 1, b"\x95": 8}  # the protocol's number, and frames
 _ARGUMENTS = {code: struct.Struct(form) for code, form in (_NUMBERS | _STRINGS | _PUTS | _GETS).items()}
 _DEEPEST = 16
 _MOST_VALUES_PER_BYTE = 16
+_FINISHED_KEPT = 256  # for each rank
+
+
+class JobDumps:
+    """The dumps of one job. A dump does not hold its rank: that is at the end of the file's name."""
+
+    def __init__(self) -> None:
+        self.sources: dict[int, str] = {}
+        self._snapshots: dict[int, RankSnapshot] = {}
+
+    def add(self, source: str, dump: dict[str, Any]) -> None:
+        named = re.search(r"(?<!\d)(\d{1,6})\D*$", source.replace("\\", "/").rpartition("/")[2])
+        rank = int(named[1]) if named else len(self._snapshots)
+        record = read_record([dump], finished_kept=_FINISHED_KEPT)
+        self._snapshots[rank] = RankSnapshot(
+            rank,
+            world_size=record.world_size,
+            collectives=record.collectives,
+            groups=record.groups,
+            unrecorded=record.unrecorded,
+        )
+        self.sources[rank] = source
+
+    def state(self) -> JobState:
+        return JobState.of(self._snapshots.values())
 
 
 def is_dump(head: bytes) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rankup.ingest.lines import Kind, Line
+from rankup.ingest.lines import Line, LineKind
 
 _LONGEST_TALK = 2000
 _PERSONAL = re.compile(
@@ -73,26 +73,26 @@ class Classifier:
         self._warned = False
         self._docstring = 0  # the lines that an open one may still take
 
-    def kind(self, line: Line) -> Kind:
+    def kind(self, line: Line) -> LineKind:
         """What the next line is."""
         body = line.body
         after_warning, self._warned = self._warned or body.startswith("warnings."), "Warning: " in body
         if line.pid is not None or "Traceback (most recent" in body:
             self._listing, self._docstring = None, 0
-            return Kind.OUTPUT
+            return LineKind.OUTPUT
         if self._listing == _printer(line) and self._continues_listing(line):
-            return Kind.SOURCE
+            return LineKind.SOURCE
         self._listing, self._docstring, self._margin = None, 0, _indent(line)
         if _OPENS_DOCSTRING.match(body) and not _MACHINE.search(body):
             self._listing, self._docstring = _printer(line), _LONGEST_DOCSTRING
-            return Kind.SOURCE
+            return LineKind.SOURCE
         if _STATEMENT.match(body) and not line.run_on:
             # Python quotes a single line under each warning.
             self._listing = None if after_warning else _printer(line)
-            return Kind.SOURCE
+            return LineKind.SOURCE
         if _COMMAND.match(body):
-            return Kind.COMMAND
-        return Kind.TALK if is_talk(line.text) else Kind.OUTPUT
+            return LineKind.COMMAND
+        return LineKind.TALK if is_talk(line.text) else LineKind.OUTPUT
 
     def _continues_listing(self, line: Line) -> bool:
         body = line.body

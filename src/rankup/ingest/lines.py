@@ -34,7 +34,7 @@ _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node[-_])(?<!local[-_])rank[-_. ]?(\d
 _MOST_PREFIXES = 8
 
 
-class Kind(enum.Enum):
+class LineKind(enum.Enum):
     """Only a program's output is evidence of what the job did."""
 
     OUTPUT = enum.auto()
@@ -58,7 +58,7 @@ class Line:
     pid: int | None = None  # only on NCCL's own lines
     tag: str = ""  # any other prefix that tells processes apart
     run_on: bool = False  # newlines were lost here, so it may end with another line's text
-    kind: Kind = Kind.OUTPUT
+    kind: LineKind = LineKind.OUTPUT
     after_gap: bool = False  # lines before it were not read
 
     @property

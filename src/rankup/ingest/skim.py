@@ -28,7 +28,7 @@ _FLOOD = 2000  # repetitions, after which a warning or a detail is no longer loo
 _FLOOD_PER_SPEAKER = 4
 _CROWDED = 3000  # phrases in a block, above which comparing shapes is quicker than finding them
 _MOST_REMEMBERED = 200_000
-_MOST_ON_THE_ROLL = 2_000_000  # in one log
+_MOST_PROCESS_LINES = 2_000_000  # in one log
 _EDGE = 12  # lines read at the beginning and the end of every log
 _LAST_STEPS = 200  # and at the end of one that is longer than a block
 _RANK_OR_GROUP = re.compile(rb"(?:[Rr]ank[ =]?|PG (?:ID )?|name=)(\w+)|^ ?(\d+): ")
@@ -43,13 +43,13 @@ class Wanted:
     failures: Sequence[str] = ()  # in every new shape of line, to the end
     classes: Sequence[str] = ()  # the same, but only in this case, as in "Error"
     warnings: Sequence[str] = ()  # the same, until they flood the log
-    roll: Sequence[str] = ()  # once for each process, however many there are
-    details: Sequence[str] = ()  # once for each host
+    per_process: Sequence[str] = ()  # once for each, however many there are
+    per_host: Sequence[str] = ()  # once for each
 
     @property
     def phrases(self) -> list[str]:
         """All of them."""
-        return [*self.failures, *self.classes, *self.warnings, *self.roll, *self.details]
+        return [*self.failures, *self.classes, *self.warnings, *self.per_process, *self.per_host]
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class Skimmer:
         self._wanted = wanted
         self._failures = frozenset([*wanted.failures, *wanted.classes])
         self._alarms = self._failures.union(wanted.warnings)
-        self._roll = frozenset(wanted.roll)
+        self._per_process = frozenset(wanted.per_process)
         self._phrases = Phrases(wanted.phrases, exact=wanted.classes)
         self._seen: dict[int, int] = {}
-        self._on_the_roll: set[int] = set()
-        self._speakers: Counter[str] = Counter()  # by phrase of the roll
+        self._process_lines: set[int] = set()
+        self._speakers: Counter[str] = Counter()  # by phrase: the processes that said it
         self._repeats: Counter[str] = Counter()
         self._novelties: Counter[str] = Counter()
         self._alone = 0
@@ -83,7 +83,7 @@ class Skimmer:
         number = 1
         rest = b""
         self._owed = _EDGE
-        self._on_the_roll.clear()  # a rank's number within a group recurs in other ranks' logs
+        self._process_lines.clear()  # a rank's number within a group recurs in other ranks' logs
         last_lines = 0
         for picks in self._picked(blocks):
             if picks.looks_back and (rest := rest[_back(rest, len(rest), _BEFORE, 0) :]):
@@ -119,15 +119,15 @@ class Skimmer:
         looks_back = False
         if not self._is_spent(flat):
             found = self._phrases.in_block(flat)
-            new, looks_back, calls_the_roll = self._choose(flat, found)
+            new, looks_back, has_process_lines = self._choose(flat, found)
             spans += new
-            self._note_crowding(flat, len(found), bool(new) or calls_the_roll)
+            self._note_crowding(flat, len(found), bool(new) or has_process_lines)
         return _Picks(block, _merged(spans), looks_back)
 
     def _choose(self, flat: bytes, found: list[tuple[int, int]]) -> tuple[list[Span], bool, bool]:
-        """The lines; whether they reach into the previous block; and whether the roll was called."""
+        """The lines; whether they reach into the previous block; and whether any is `per_process`."""
         spans: list[Span] = []
-        looks_back = calls_the_roll = False
+        looks_back = has_process_lines = False
         start = end = line_shape = floor = 0
         seen, texts = self._seen, self._phrases.texts
         worn = {each: 0 for each, count in self._novelties.items() if count >= _SHAPES_PER_PHRASE}
@@ -141,9 +141,9 @@ class Skimmer:
                 start = flat.rfind(b"\n", 0, offset) + 1
                 end = flat.find(b"\n", offset) + 1 or len(flat)
                 line_shape = hash(shape(flat[start:end]))
-            if phrase in self._roll:
-                calls_the_roll = True
-                if self._is_new_on_the_roll(phrase, line_shape, flat[start : min(end, start + 300)]):
+            if phrase in self._per_process:
+                has_process_lines = True
+                if self._is_new_for_its_process(phrase, line_shape, flat[start : min(end, start + 300)]):
                     spans.append((start, end))
                 continue
             is_alarm = phrase in self._alarms
@@ -168,12 +168,12 @@ class Skimmer:
         if len(seen) > _MOST_REMEMBERED:
             seen.clear()
         self._drop_floods()
-        return spans, looks_back, calls_the_roll
+        return spans, looks_back, has_process_lines
 
-    def _is_new_on_the_roll(self, phrase: str, line_shape: int, line: bytes) -> bool:
+    def _is_new_for_its_process(self, phrase: str, line_shape: int, line: bytes) -> bool:
         key = hash((line_shape, phrase, _process(line) or tuple(_RANK_OR_GROUP.findall(line))))
-        is_new = key not in self._on_the_roll
-        self._on_the_roll.add(key)
+        is_new = key not in self._process_lines
+        self._process_lines.add(key)
         (self._speakers if is_new else self._repeats)[phrase] += 1
         return is_new
 
@@ -184,8 +184,8 @@ class Skimmer:
         candidates = self._repeats.keys() - self.dropped
         # Dropping compiles the search anew, so those that are about to flood go too.
         going = {each for each in candidates if floods(each, 0.5)} if any(map(floods, candidates)) else set()
-        if len(self._on_the_roll) > _MOST_ON_THE_ROLL:
-            going |= self._roll - self.dropped
+        if len(self._process_lines) > _MOST_PROCESS_LINES:
+            going |= self._per_process - self.dropped
         if going:
             self.dropped |= going
             kept = (text for text in self._phrases.texts if text not in going)

@@ -1,41 +1,10 @@
-"""The checks that compare the nodes. In each, the minority is at fault."""
+"""The checks that compare the nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
+from rankup.diagnose.hosts import Software, compare_settings, compare_versions
 from rankup.preflight.job import Job, Member, names
 from rankup.preflight.review import JobCheck, Note, hint, not_checked, ok, warning
-
-# These describe one machine, or only what is logged, and so may differ.
-_OWN_TO_A_NODE = (
-    "GLOO_SOCKET_IFNAME",
-    "NCCL_CONF_FILE",
-    "NCCL_DEBUG",
-    "NCCL_GRAPH_DUMP_FILE",
-    "NCCL_HOME",
-    "NCCL_HOSTID",
-    "NCCL_IB_GID_INDEX",
-    "NCCL_IB_HCA",
-    "NCCL_OOB_NET_IFNAME",
-    "NCCL_RAS_ADDR",
-    "NCCL_SOCKET_IFNAME",
-    "NCCL_TOPO",
-    "NCCL_VERSION",
-    "TORCH_NCCL_",
-)
-# Of torch's own, these decide how the ranks meet.
-_SHARED_BY_ALL = ("TORCH_NCCL_BCAST_UNIQUEID", "TORCH_NCCL_RANKS_PER_ROOT")
-
-
-def differing_settings(job: Job) -> list[str]:
-    every = [member.settings for member in job.members]
-    return [
-        name
-        for name in sorted(set().union(*every))
-        if (name in _SHARED_BY_ALL or not name.startswith(_OWN_TO_A_NODE))
-        and len({settings.get(name) for settings in every}) > 1
-    ]
 
 
 def mistaken_for_one_host(job: Job) -> list[Member]:
@@ -52,25 +21,17 @@ def mistaken_for_one_host(job: Job) -> list[Member]:
     ]
 
 
-def _compare(job: Job, value: Callable[[Member], str]) -> tuple[str, list[Member]]:
-    """Who has which value, and the nodes outside the largest group."""
-    groups = job.group(value)
-    text = "; ".join(f"{each} on {names(members)}" for each, members in list(groups.items())[:4])
-    return text, [member for members in list(groups.values())[1:] for member in members]
-
-
-def _same_version(what: str, version: Callable[[Member], str], *, matters: bool) -> JobCheck:
+def _same_version(software: Software, *, matters: bool) -> JobCheck:
     def check(job: Job) -> Note | None:
         if len(job.members) < 2:
             return None
-        if not all(map(version, job.members)):
+        versions = [getattr(host, software) for host in job.host_facts]
+        if not all(versions):
             return not_checked("unknown on some nodes")
-        text, odd = _compare(job, version)
-        if not odd:
-            return ok(version(job.members[0]))
-        return (warning if matters else hint)(
-            "library-mismatch", f"The version of {what} is {text}", about=odd
-        )
+        if not (difference := compare_versions(job.host_facts, software)):
+            return ok(versions[0])
+        note = warning if matters else hint
+        return note(difference.cause, difference.summary, about=job.named(difference.at_fault))
 
     return check
 
@@ -78,12 +39,13 @@ def _same_version(what: str, version: Callable[[Member], str], *, matters: bool)
 def _same_settings(job: Job) -> Note | None:
     if len(job.members) < 2:
         return None
-    if not (differing := differing_settings(job)):
+    if not (differences := compare_settings(job.host_facts)):
         return ok("")
-    first, *others = differing
-    text, odd = _compare(job, lambda member: member.settings.get(first, "unset"))
-    also = f". Other settings differ too: {', '.join(others)}" if others else ""
-    return warning("settings-mismatch", f"{first} is {text}{also}", about=odd, variable=first)
+    first, *others = differences
+    detail = first.summary
+    if others:
+        detail += f". Other settings differ too: {', '.join(each.variable for each in others)}"
+    return warning(first.cause, detail, about=job.named(first.at_fault), variable=first.variable)
 
 
 def _host_identities(job: Job) -> Note | None:
@@ -113,16 +75,10 @@ def _host_names(job: Job) -> Note | None:
 
 
 EVERY_JOB: dict[str, JobCheck] = {"hostnames": _host_names}
-TORCH_JOB: dict[str, JobCheck] = {
-    "same torch": _same_version("torch", lambda member: member.runtime.torch, matters=True),
-}
+TORCH_JOB: dict[str, JobCheck] = {"same torch": _same_version("torch", matters=True)}
 NCCL_JOB: dict[str, JobCheck] = {
-    "same NCCL": _same_version(
-        "NCCL", lambda member: member.runtime.nccl.version if member.runtime.nccl else "", matters=True
-    ),
-    "same driver": _same_version(
-        "the driver", lambda member: member.survey.nvml.driver if member.survey.nvml else "", matters=False
-    ),
+    "same NCCL": _same_version("nccl", matters=True),
+    "same driver": _same_version("driver", matters=False),
     "same settings": _same_settings,
     "host identities": _host_identities,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from rankup.causes import Facts, advise
 from rankup.host.gpus import Gpu
 from rankup.host.survey import Survey
+from rankup.job.hosts import HostFacts
 from rankup.job.spec import Node
 from rankup.phrases import listing
 from rankup.preflight.orders import Introduction, Runtime
@@ -89,6 +90,24 @@ class Job:
     @cached_property
     def spans_hosts(self) -> bool:
         return len({member.survey.network_id for member in self.members}) > 1
+
+    @cached_property
+    def host_facts(self) -> list[HostFacts]:
+        """The nodes in the form in which `rankup.diagnose` compares them."""
+        return [
+            HostFacts(
+                member.name,
+                torch=member.runtime.torch,
+                nccl=member.runtime.nccl.version if member.runtime.nccl else "",
+                driver=member.survey.nvml.driver if member.survey.nvml else "",
+                settings=member.settings,
+                has_every_setting=True,
+            )
+            for member in self.members
+        ]
+
+    def named(self, hosts: Collection[str]) -> list[Member]:
+        return [member for member in self.members if member.name in hosts]
 
     def members_of(self, ranks: Iterable[int]) -> list[Member]:
         wanted = set(ranks)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rankup import causes
 from rankup.preflight.changes import Changes
 from rankup.preflight.crew import Crew
 from rankup.preflight.job import Job
@@ -24,8 +25,6 @@ _RANKS_PER_PATIENCE = 128
 # Once one trial has passed, the others get a multiple of its time.
 _LEAST_PATIENCE = 10.0
 _LONGEST_SILENCE, _LONGEST_TRIAL = 300.0, 600.0
-# These tell that something went wrong, not what.
-_VAGUE_CAUSES = ("insufficient-evidence", "collective-timeout", "peer-exited", "user-exception")
 _DIAG_P2P = re.compile(r"NCCL DIAG .*p2p: only \d+/\d+")
 _MILESTONE = re.compile(r"NCCL WARN .{0,30}| via \w+/[A-Za-z]+|Init (START|COMPLETE)")
 _MOST_LOGS, _MOST_EVIDENCE = 8, 6
@@ -152,13 +151,14 @@ class Trials:
 
 def read_logs(logs: dict[str, list[str]]) -> Finding | None:
     try:
-        from rankup.diagnosis import explain_text
+        from rankup.postmortem import explain_text
 
         report = explain_text({source: "\n".join(lines) + "\n" for source, lines in logs.items()})
     except Exception:  # the search finds its way without a diagnosis, only more slowly
         return None
     for finding in report.findings:
-        if finding.cause not in _VAGUE_CAUSES:
+        # The probe has no code of the user's, so an exception that meets no rule says nothing either.
+        if not causes.is_vague(finding.cause) and finding.cause != "user-exception":
             # The lines are an excerpt of a file that is gone, so their numbers would mislead.
             return replace(finding, evidence=tuple(replace(line, line=0) for line in finding.evidence))
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rankup.diagnose.minority import minority
 from rankup.phrases import bandwidth, byte_size, name_some
 from rankup.report import Check, Measurement, Outcome, Rank, Report, Route
 
@@ -127,8 +128,7 @@ class Fact:
     @property
     def has_outliers(self) -> bool:
         """Whether most hosts agree and some do not. Addresses, which all differ, have none."""
-        sizes = [len(hosts) for hosts in self.values.values()]
-        return self.differs and sizes[0] * 2 > sum(sizes)
+        return bool(minority({host: value for value, hosts in self.values.items() for host in hosts}))
 
 
 def environment(report: Report) -> list[Fact]:

@@ -142,4 +142,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("collective-timeout", "process-crashed", "gpu-oom", "host-oom"),
+    blames_reporter=False,
 )

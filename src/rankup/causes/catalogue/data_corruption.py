@@ -46,4 +46,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     cure=Cure.NODE,
+    blames_reporter=False,
 )

@@ -291,4 +291,5 @@ CAUSE = Cause(
     "kin are only error classes; the reason is printed when NCCL_DEBUG is set.",
     advise=_advise,
     rules=_RULES,
+    blames_reporter=False,
 )

@@ -108,4 +108,5 @@ CAUSE = Cause(
     "after that moment are only its ranks going down.",
     advise=_advise,
     rules=_RULES,
+    blames_reporter=False,
 )

@@ -125,4 +125,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("peer-unreachable", "master-unreachable", "rank-missing"),
+    blames_reporter=False,
 )

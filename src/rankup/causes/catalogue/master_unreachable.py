@@ -153,4 +153,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("rank-missing",),
+    blames_reporter=False,
 )

@@ -53,4 +53,5 @@ CAUSE = Cause(
     "the end of the reference; where one only may be involved, it appears in another cause's advice.",
     advise=_advise,
     rules=_RULES,
+    blames_reporter=False,
 )

@@ -92,4 +92,5 @@ CAUSE = Cause(
     "through the all-reduce. A few overflows that a loss scaler skips are normal, and are not reported.",
     advise=_advise,
     rules=_RULES,
+    blames_reporter=False,
 )

@@ -177,4 +177,5 @@ CAUSE = Cause(
     "opens only the master port drops.",
     advise=_advise,
     rules=_RULES,
+    blames_reporter=False,
 )

@@ -63,4 +63,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=("collective-timeout",),
+    blames_reporter=False,
 )

@@ -1,0 +1,9 @@
+"""From what a job's logs say, `ingest.log.JobLog`, to a report.
+
+root_cause     which of the rules' matches is the first failure, and which are its echoes
+conclusions    from a match to a finding: its words, its evidence, and who is at fault
+comparisons    what shows only between hosts, by `diagnose.hosts` and `interfaces`
+hangs          timeouts, by `diagnose.hangs`, and a log that just ends
+circumstances  the facts that the advice is fitted to
+report         the steps above, in that order
+"""

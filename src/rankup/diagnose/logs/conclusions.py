@@ -1,0 +1,165 @@
+"""A finding before it has its advice, and how matches become one."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+
+from rankup import causes
+from rankup.causes import Facts
+from rankup.causes.model import Weight
+from rankup.ingest.log import JobLog
+from rankup.ingest.parsers.rules import OWN_EXCEPTION, RuleMatch
+from rankup.ingest.quotes import Quote
+from rankup.report import Confidence
+
+_CONFIDENCE_ORDER: tuple[Confidence, ...] = ("certain", "likely", "possible")
+_MOST_QUOTES = 4
+# With these, it matters where the job stood.
+_IN_THE_JOBS_CODE = (
+    "user-exception",
+    "gpu-oom",
+    "cuda-error",
+    "model-mismatch",
+    "launch-config",
+    "disk-full",
+)
+
+_IP = r"\d{1,3}(?:\.\d{1,3}){3}"
+_ENDPOINTS = (
+    r"remote=\[([\w.:%-]+)\]:(\d{1,5})",
+    r"(?:to|peer|from) ([\w.:%-]{2,80})<(\d{1,5})>",
+    r"\((\[?[\w.:/-]{1,253}\]?), ?(\d{1,5})\)",
+    r"\[([\w.:%-]{2,253})\]:(\d{1,5})",
+    rf"({_IP}):(\d{{1,5}})\b",
+    r"()\bport\W{1,3}(\d{2,5})\b",
+)
+_DETAILS = {
+    "interface": r"Unable to find address for:? ([\w.@^=,-]{1,40})",
+    "device": r"\b(mlx\d_\w{1,12}|hfi1_\d|bnxt_re\d+)",
+    "variable": r"(?:variable |KeyError: ')([A-Z_]{4,40})\b",
+    "path": r"(?:device|exceeded): '(/[^']{1,200})/[^/']*'",
+}
+
+
+@dataclass
+class Conclusion:
+    """One problem. Its decisive line comes first in `quotes`."""
+
+    cause: str
+    confidence: Confidence
+    summary: str
+    quotes: list[Quote]
+    ranks: set[int] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    facts: Facts = field(default_factory=Facts)
+    traceback: str = ""
+
+
+def conclude(lead: RuleMatch, matches: list[RuleMatch], log: JobLog) -> Conclusion:
+    """The conclusion that `lead` points to, supported by the other matches of its cause."""
+    alike = [each for each in matches if each.cause == lead.cause and _same_exception(each, lead)]
+    alike.sort(
+        key=lambda each: (
+            each.is_source_code,
+            -each.weight,
+            _CONFIDENCE_ORDER.index(each.rule.confidence),
+            each.first.line.source != lead.first.line.source,
+            each.first.position,
+        )
+    )
+    best = alike[0]
+    alike = [each for each in alike if each.weight > Weight.EXIT or each.weight == best.weight]
+    quotes = _distinct([*(each.first for each in alike), *best.quotes])
+    ports = (_facts(each, [quote]).port for each in alike[:_MOST_QUOTES] for quote in each.quotes)
+    facts = replace(_facts(best, quotes), ports_tried=frozenset(filter(None, ports)))
+    ranks, hosts = _at_fault([each for each in alike if each.weight >= min(best.weight, Weight.SYMPTOM)], log)
+    texts = (each.traceback.text for each in alike if each.traceback and lead.cause in _IN_THE_JOBS_CODE)
+    traceback = next(texts, "")
+    return Conclusion(
+        lead.cause, _confidence(best), _summary(best, facts), quotes, ranks, hosts, facts, traceback
+    )
+
+
+def _confidence(match: RuleMatch) -> Confidence:
+    if match.rule is not OWN_EXCEPTION or not match.traceback:
+        return match.rule.confidence
+    # Libraries raise these for faults of the machine too, in words that no rule may know yet.
+    doubts = (match.traceback.kind in ("RuntimeError", "OSError"), not match.traceback.text)
+    if match.weight != Weight.EXCEPTION or all(doubts):
+        return "possible"
+    return "likely" if any(doubts) else "certain"
+
+
+def _same_exception(match: RuleMatch, lead: RuleMatch) -> bool:
+    if lead.cause != "user-exception" or not (match.traceback and lead.traceback):
+        return True
+    return match.traceback.kind == lead.traceback.kind or match.traceback.chained
+
+
+def _distinct(quotes: list[Quote]) -> list[Quote]:
+    """Without those that differ only in their numbers."""
+    by_words: dict[str, Quote] = {}
+    for quote in quotes:
+        by_words.setdefault(re.sub(r"\d+", "", quote.line.body), quote)
+    return list(by_words.values())[:_MOST_QUOTES]
+
+
+def _at_fault(matches: list[RuleMatch], log: JobLog) -> tuple[set[int], set[str]]:
+    ranks = {rank for each in matches for rank in each.blamed}
+    hosts: set[str] = set()
+    if not ranks and causes.blames_reporter(matches[0].cause) and not matches[0].rule.relayed:
+        for each in matches:
+            processes = (log.nccl.processes[key] for key in each.processes if key in log.nccl.processes)
+            ranks |= each.ranks | {process.rank for process in processes if process.rank is not None}
+            hosts |= each.hosts
+        if not ranks and (blamed := log.launch.first_failed.get(matches[0].first.line.source)):
+            ranks, hosts = {blamed[0]}, hosts | {blamed[1]}
+        if not ranks and log.launch.launcher in ("", "mpirun"):  # then each of srun's tasks is one rank
+            ranks = {task for each in matches for task in each.tasks}
+    named = dict(log.launch.first_failed.values())
+    hosts |= {log.rank_hosts.get(rank) or named.get(rank, "") for rank in ranks}
+    return ranks, {log.aliases.get(host, host) for host in hosts} - {""}
+
+
+def _first(pattern: str, quotes: list[Quote]) -> re.Match[str] | None:
+    return next(filter(None, (re.search(pattern, quote.line.body) for quote in quotes)), None)
+
+
+def _facts(best: RuleMatch, quotes: list[Quote]) -> Facts:
+    """What the evidence names, for the advice to use."""
+    endpoint = next(filter(None, (_first(each, [quote]) for quote in quotes for each in _ENDPOINTS)), None)
+    details = {
+        name: found[1] if (found := _first(pattern, quotes)) else "" for name, pattern in _DETAILS.items()
+    }
+    size = _first(r"(?:to|size) (\d{4,15})(?: bytes|\))", quotes)
+    timeout = _first(
+        r"(?:Timeout\(ms\)=|waiting |\] Operation timed out after )(\d{1,9})\d{3}(?:\b|ms)", quotes
+    )
+    world = _first(r"(?:world_size=|\d/(?=\d+ clients))(\d{1,7})", quotes)
+    return Facts(
+        variant=best.rule.variant,
+        backend="gloo" if _first(r"[Gg]loo", quotes) else "rankup" if _first("rankup: ", quotes) else "",
+        address=endpoint[1].removeprefix("::ffff:") if endpoint else "",
+        port=int(endpoint[2]) if endpoint and int(endpoint[2]) < 65536 else None,
+        size=int(size[1]) if size else None,
+        timeout_s=int(timeout[1]) if timeout else None,
+        world_size=int(world[1]) if world else None,
+        interface=details["interface"],
+        device=details["device"],
+        variable=details["variable"],
+        path=details["path"],
+    )
+
+
+def _summary(match: RuleMatch, facts: Facts) -> str:
+    if match.rule is OWN_EXCEPTION:
+        return f"The job's own code raised {match.first.line.body[:200]}"
+    at = f" at {facts.address}" if facts.address else ""
+    return match.rule.says.format(
+        port=f"port {facts.port}" if facts.port else "its port",
+        peer=f"a peer{at}",
+        store="the rendezvous store" + at + (f", port {facts.port}," if at and facts.port else ""),
+        name=facts.address or "of the master",
+        variable=facts.variable or "A launcher's variable",
+    ).replace(",.", ".")

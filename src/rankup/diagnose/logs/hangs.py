@@ -1,0 +1,149 @@
+"""Hangs in logs: who was waited for when the watchdog fired, and what it means that a log just ends."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from rankup.causes import Facts
+from rankup.diagnose.hangs import find_hang
+from rankup.diagnose.logs.conclusions import Conclusion
+from rankup.diagnose.logs.interfaces import leads_nowhere
+from rankup.ingest.log import JobLog
+from rankup.ingest.parsers.nccl import NcclStage
+from rankup.ingest.quotes import Quote
+from rankup.job.hang import HangKind
+from rankup.phrases import name_numbers
+
+# PCIe gets a few channels, NVLink a dozen or more. It is over PCIe that ACS and the IOMMU break P2P.
+_MOST_PCIE_CHANNELS = 8
+# With more kinds of its own output than this after NCCL's, the job has evidently moved on.
+_MOST_LINES_AFTER = 2
+
+
+def _uses_pcie_p2p(log: JobLog) -> bool:
+    transports = set(log.nccl.links.values())
+    return (
+        log.nccl.first_p2p is not None
+        and log.nccl.channels <= _MOST_PCIE_CHANNELS
+        and not any(each.startswith("NET") or each.endswith("/read") for each in transports)
+    )
+
+
+def who_was_waited_for(root: Conclusion, log: JobLog) -> Conclusion | None:
+    """The hang analysis on the watchdog's lines. A log may be an excerpt, so silence counts for little."""
+    watchdog = log.watchdog
+    hang = find_hang(watchdog.job(log.nccl.size, log.rank_hosts)) if watchdog.timeouts else None
+    if not hang or hang.kind not in (HangKind.MISMATCH, HangKind.GPU_STUCK, HangKind.ABSENT, HangKind.UNSEEN):
+        return None
+    finding, waiting = hang.finding, len(watchdog.timeouts)
+    few = len(finding.ranks) * 3 <= waiting
+    cause, summary = finding.cause, finding.summary
+    if hang.kind is HangKind.UNSEEN:
+        if not log.has_every_timeout or not (few or log.nccl.size == 2):
+            return None
+        cause = "rank-stalled"
+        summary += " A rank that reports no timeout probably never got there."
+    elif (
+        hang.kind is HangKind.ABSENT
+        and finding.confidence != "certain"
+        and not (few or len(finding.ranks) == 1)
+    ):
+        return None
+    at_fault = set(finding.ranks)
+    shown = [*finding.ranks[:2], next((rank for rank in watchdog.timeouts if rank not in at_fault), -1)]
+    quotes = [] if hang.kind is HangKind.MISMATCH else root.quotes[:1]
+    quotes += [quote for rank in shown if (quote := watchdog.quote(rank)) and quote not in quotes]
+    hosts = {log.rank_hosts.get(rank, "") for rank in at_fault} - {""}
+    facts = dataclasses.replace(root.facts, variant=hang.variant)
+    return Conclusion(cause, "likely", summary, quotes, at_fault, hosts, facts)
+
+
+def first_collective_hung(root: Conclusion, log: JobLog) -> Conclusion | None:
+    """A timeout in the very first collective, over PCIe P2P, that no rank stayed out of."""
+    timeouts = log.watchdog.timeouts.values()
+    first = timeouts and all(each.operation and each.number <= 1 for each in timeouts)
+    if root.cause != "collective-timeout" or root.ranks or not first or log.progressed:
+        return None
+    if not log.nccl.first_p2p or not _uses_pcie_p2p(log):
+        return None
+    summary = (
+        "NCCL linked the GPUs by P2P, and the very first collective timed out. ACS or the IOMMU does that."
+    )
+    return Conclusion("p2p-hang", "likely", summary, [*root.quotes[:1], log.nccl.first_p2p], facts=root.facts)
+
+
+def silent_hang(log: JobLog) -> Conclusion | None:
+    """What it means that the log ends where it does, if it ends before the job has done anything."""
+    endings = [each for each in log.endings.values() if each.last_step or each.benchmark]
+    if (
+        log.progressed
+        or not endings
+        or any(each.stage == NcclStage.CLOSED for each in log.nccl.processes.values())
+    ):
+        return None
+    after = max(len(each.since) for each in endings)
+    last = max(filter(None, (endings[-1].benchmark, endings[-1].last_step)), key=lambda quote: quote.position)
+    stages = [each.stage for each in log.nccl.processes.values() if each.stage > NcclStage.STARTED]
+    ready = stages.count(NcclStage.READY)
+    if after > _MOST_LINES_AFTER and (ready or not stages):
+        return None
+    if log.nccl.first_p2p and _uses_pcie_p2p(log) and (ready or "Connected all" in last.line.body):
+        summary = (
+            "NCCL finished its set-up with GPUs linked by P2P, and then the log ends. If the job hung here, "
+            "its first collective never returned, most likely because ACS or the IOMMU blocks P2P."
+        )
+        sure = ready == len(stages) and not after
+        return Conclusion("p2p-hang", "likely" if sure else "possible", summary, [last, log.nccl.first_p2p])
+    if any(each.benchmark for each in endings):
+        one_host = len(log.rank_hosts) > 1 and len(set(log.rank_hosts.values()) - {""}) == 1
+        if one_host and (log.nccl.first_p2p or not log.nccl.links):
+            summary = (
+                "The test printed no result. On one host, ACS or the IOMMU blocking P2P most often does that."
+            )
+            return Conclusion("p2p-hang", "possible", summary, [last])
+        return _unexplained("The test printed no result, and no error.", last)
+    if ready and not any(leads_nowhere(interface) for interface, _ in log.nccl.carriers.values()):
+        return _left_behind(log, last)
+    return _never_came(log, last) or _unexplained(
+        "The log ends in the job's start-up, without an error.", last
+    )
+
+
+def _unexplained(summary: str, last: Quote) -> Conclusion:
+    return Conclusion("insufficient-evidence", "possible", summary, [last], facts=Facts(variant="hang"))
+
+
+def _left_behind(log: JobLog, last: Quote) -> Conclusion | None:
+    """Some ranks finished NCCL's set-up and others did not. An excerpt looks the same, so ask for much."""
+    stages = {each.rank: each.stage for each in log.nccl.processes.values() if each.rank is not None}
+    behind = {rank for rank, stage in stages.items() if stage < NcclStage.READY}
+    if (
+        not log.has_every_start_up
+        or not behind
+        or len(stages) < log.nccl.size
+        or len(behind) * 3 > len(stages)
+    ):
+        return None
+    summary = f"The log ends, without an error, before {name_numbers('rank', behind)} finished NCCL's set-up."
+    hosts = {log.rank_hosts.get(rank, "") for rank in behind} - {""}
+    return Conclusion(
+        "insufficient-evidence", "possible", summary, [last], behind, hosts, Facts(variant="hang")
+    )
+
+
+def _never_came(log: JobLog, last: Quote) -> Conclusion | None:
+    """Most ranks wait to meet a few that never began. The log must be of all hosts to show that."""
+    came = {each.rank for each in log.nccl.processes.values() if each.stage == NcclStage.MEETING_PEERS}
+    if not log.has_every_start_up or any(
+        each.stage > NcclStage.MEETING_PEERS for each in log.nccl.processes.values()
+    ):
+        return None
+    if not 0 < (log.nccl.size - len(came)) * 3 <= log.nccl.size:
+        return None
+    absent = {rank for rank in range(log.nccl.size) if rank not in came}
+    summary = (
+        f"The other ranks began NCCL's set-up and wait for {name_numbers('rank', absent)}, which never did."
+    )
+    return Conclusion(
+        "rank-missing", "possible", summary, [last], absent, facts=Facts(world_size=log.nccl.size)
+    )

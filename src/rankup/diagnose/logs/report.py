@@ -1,0 +1,211 @@
+"""Puts the root cause, the other findings and what a log shows of the job into a report."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from rankup import causes
+from rankup.causes import Facts
+from rankup.causes.model import Weight
+from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause
+from rankup.diagnose.logs.conclusions import Conclusion, conclude
+from rankup.ingest.log import JobLog
+from rankup.ingest.parsers.nccl import NcclStage
+from rankup.ingest.parsers.rules import RuleMatch
+from rankup.phrases import name_numbers
+from rankup.report import Finding, Host, Link, Noise, Rank, Report
+
+_MOST_FINDINGS = 6
+_MOST_NOISE = 20
+_MOST_EDGES = 32
+_PHASES = {
+    NcclStage.STARTED: "started",
+    NcclStage.CHOSE_NETWORK: "chose a network",
+    NcclStage.MEETING_PEERS: "meeting the other ranks",
+    NcclStage.CONNECTING: "connecting",
+    NcclStage.READY: "NCCL ready",
+    NcclStage.CLOSED: "NCCL closed",
+}
+# These break one link, and both its ends then fail to finish NCCL's set-up.
+_LINK_CAUSES = ("p2p-limit", "p2p-unsupported")
+_SAY_LITTLE = ("insufficient-evidence", "job-killed")
+
+
+def diagnose_log(log: JobLog) -> Report:
+    matches = log.matches
+    failed = root_cause.failures(matches, log)
+    conclusions = _conclusions(log, failed, has_noise=any(each.weight == Weight.HARMLESS for each in matches))
+    broken = _broken_links(conclusions[0], log) if conclusions else set()
+    return Report(
+        command="explain",
+        status="failed" if conclusions else "ok",
+        findings=tuple(_finding(each, log) for each in conclusions[:_MOST_FINDINGS]),
+        warnings=tuple(_finding(each, log) for each in _warnings(log)),
+        noise=_noise(matches, failed, conclusions),
+        facts=_facts(log),
+        hosts=_hosts(log, conclusions),
+        ranks=_ranks(log),
+        links=tuple(
+            Link(*ends, transport, ends in broken) for ends, transport in sorted(log.nccl.links.items())
+        ),
+    )
+
+
+def _conclusions(log: JobLog, failed: list[RuleMatch], *, has_noise: bool) -> list[Conclusion]:
+    conclusions = [conclude(root, failed, log) for root in root_cause.roots(failed)]
+    only_interrupted = bool(conclusions) and conclusions[0].facts.variant == "interrupted"
+    if hang := hangs.silent_hang(log):
+        if not conclusions or (only_interrupted and hang.cause != "insufficient-evidence"):
+            conclusions = [hang]
+        elif hang.cause == "p2p-hang" and conclusions[0].cause == "port-in-use":
+            conclusions.append(hang)  # a job that got as far as NCCL had its port, so this is another run
+        elif hang.cause == "p2p-hang" and conclusions[0].facts.variant == "scheduler":
+            conclusions.insert(0, dataclasses.replace(hang, confidence="possible"))
+    if (diverged := _divergence(log)) and "non-finite" not in (each.cause for each in conclusions):
+        explains_the_end = not conclusions or conclusions[0].cause in _SAY_LITTLE
+        conclusions.insert(0 if explains_the_end else len(conclusions), diverged)
+    if conclusions:
+        root = circumstances.reconsider(comparisons.refine(conclusions[0], log), log)
+        conclusions[0] = hangs.first_collective_hung(root, log) or root
+    elif not log.recognised and not has_noise:
+        summary = (
+            "This does not look like the log of a distributed job, so it shows neither failure nor health."
+        )
+        conclusions = [
+            Conclusion("insufficient-evidence", "certain", summary, [], facts=Facts(variant="no-log"))
+        ]
+    return conclusions
+
+
+def _divergence(log: JobLog) -> Conclusion | None:
+    if not (diverged := log.numerics.diverged()):
+        return None
+    value, streak = diverged
+    summary = f"The {value} became NaN or infinite, and stayed so to the end of the log."
+    return Conclusion("non-finite", "likely", summary, [streak.first, streak.last])
+
+
+def _warnings(log: JobLog) -> list[Conclusion]:
+    over_sockets = any(transport.startswith("NET/Socket") for transport in log.nccl.links.values())
+    for host, interface in log.nccl.interfaces.items():
+        if over_sockets and interface.name.startswith("ib"):
+            summary = (
+                f"NCCL sends through TCP sockets, although {interface.name} shows that there is InfiniBand."
+            )
+            return [Conclusion("slow-transport", "likely", summary, [interface.quote], hosts={host})]
+    return []
+
+
+def _broken_links(root: Conclusion, log: JobLog) -> set[tuple[int, int]]:
+    if root.cause not in _LINK_CAUSES:
+        return set()
+    ready = {each.rank for each in log.nccl.processes.values() if each.stage >= NcclStage.READY}
+    broken = {
+        (source, target)
+        for (source, target), transport in log.nccl.links.items()
+        if ready and source in root.ranks and target not in ready and transport.startswith("P2P")
+    }
+    if broken:
+        root.ranks |= {target for _, target in broken}
+        source, target = min(broken)
+        root.summary += f" The link from rank {source} to rank {target} failed."
+    return broken
+
+
+def _finding(conclusion: Conclusion, log: JobLog) -> Finding:
+    return Finding(
+        cause=conclusion.cause,
+        confidence=conclusion.confidence,
+        summary=conclusion.summary,
+        ranks=tuple(sorted(conclusion.ranks)),
+        hosts=tuple(sorted(conclusion.hosts)),
+        evidence=tuple(quote.evidence() for quote in conclusion.quotes),
+        remedies=causes.advise(conclusion.cause, circumstances.facts_for(conclusion, log)),
+        traceback=conclusion.traceback,
+    )
+
+
+def _noise(
+    matches: list[RuleMatch], failed: list[RuleMatch], conclusions: list[Conclusion]
+) -> tuple[Noise, ...]:
+    """The alarming lines that can be ignored: harmless ones, survived ones and echoes."""
+    standing = {id(each) for each in failed}
+    named = {each.cause for each in conclusions}
+    quoted = {id(quote) for each in conclusions for quote in each.quotes}
+    by_rule: dict[tuple[str, str], Noise] = {}
+    for each in matches:
+        if each.weight == Weight.HARMLESS:
+            reason = each.rule.says
+        elif each.survived_by and id(each) not in standing and (each.ever_survived or not conclusions):
+            reason = "The job went on after this."
+        elif each.cause not in named and each.weight in (Weight.ECHO, Weight.SYMPTOM):
+            reason = "An echo: this follows from the first failure."
+        elif each.cause not in named and each.rule.name == "launcher-clean-up":
+            reason = "The launcher is ending the other ranks after one failed. It is not the cause."
+        else:
+            continue
+        if seen := by_rule.get((each.rule.name, reason)):
+            by_rule[each.rule.name, reason] = dataclasses.replace(seen, count=seen.count + each.count)
+        elif id(each.first) not in quoted and not each.is_source_code:
+            quoted.add(id(each.first))
+            by_rule[each.rule.name, reason] = Noise(each.first.evidence(), reason, each.count)
+    return tuple(by_rule.values())[:_MOST_NOISE]
+
+
+def _facts(log: JobLog) -> dict[str, str]:
+    nccl = log.nccl
+    sizes = sorted(nccl.communicators) if len(nccl.communicators) > 1 else []
+    facts = {
+        **log.host_facts.get("", {}),
+        "NCCL": ", ".join(nccl.banners or nccl.quoted_versions),
+        "ranks": str(nccl.size or ""),
+        "communicator sizes": ", ".join(map(str, sizes)),
+        "channels": str(nccl.channels or ""),
+        "ring": nccl.ring[:200],
+        "tree": _tree(nccl.tree),
+        "launcher": log.launch.launcher,
+        "platform": log.launch.platform,
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _tree(parents: dict[int, int]) -> str:
+    roots = [rank for rank, parent in parents.items() if parent < 0]
+    edges = [f"{rank}->{parent}" for rank, parent in sorted(parents.items()) if parent >= 0]
+    text = " ".join(edges[:_MOST_EDGES])
+    if len(edges) > _MOST_EDGES:
+        text += " ..."
+    if roots and edges:
+        text += f" (root: {name_numbers('rank', roots)})"
+    return text
+
+
+def _hosts(log: JobLog, conclusions: list[Conclusion]) -> tuple[Host, ...]:
+    names = {each.host for each in log.nccl.processes.values()} | set(log.rank_hosts.values())
+    names |= {host for _, host in log.launch.first_failed.values()}
+    # Once or twice, "layer1: " is more likely the job's own output than pdsh's prefix.
+    names |= {host for host, lines in log.speakers.items() if lines > 2}
+    names -= log.aliases.keys()
+    hosts = []
+    for name in sorted(
+        names.union(*(each.hosts for each in conclusions)) - {""}, key=lambda name: (len(name), name)
+    ):
+        facts = dict(log.host_facts.get(name, {}))
+        if interface := log.nccl.interfaces.get(name):
+            facts["interfaces"] = f"{interface.name} {interface.address}"
+        if network := log.nccl.networks.get(name):
+            facts["network"] = network[0]
+        hosts.append(Host(name, facts))
+    return tuple(hosts)
+
+
+def _ranks(log: JobLog) -> tuple[Rank, ...]:
+    stages: dict[int | None, NcclStage] = {}
+    for process in log.nccl.processes.values():
+        stages[process.rank] = max(process.stage, stages.get(process.rank, process.stage))
+    return tuple(
+        Rank(rank, host, _PHASES[stages[rank]], int(stages[rank]))
+        if rank in stages
+        else Rank(rank, host, "heard from")
+        for rank, host in sorted(log.rank_hosts.items())
+    )

@@ -1,0 +1,162 @@
+"""The logs of one job, read in one pass that feeds every parser."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+
+from rankup.causes.model import Milestone
+from rankup.ingest.kinds import is_launch
+from rankup.ingest.lines import Line, LineKind
+from rankup.ingest.parsers.endings import Ending
+from rankup.ingest.parsers.launchers import LaunchDetails
+from rankup.ingest.parsers.nccl import MOST_ITEMS, NcclParser
+from rankup.ingest.parsers.numerics import Numerics
+from rankup.ingest.parsers.rules import RuleMatch, RuleMatcher, wanted
+from rankup.ingest.parsers.watchdog import WatchdogParser
+from rankup.ingest.quotes import Quoter
+from rankup.ingest.reader import Reader
+from rankup.ingest.sources import Source
+from rankup.job.hosts import HostFacts
+
+# What to look for in a log that is too large to read whole. Without every such line, absence proves nothing.
+_START_UP_PHRASES = ("Init COMPLETE", "Init START")
+_TIMEOUT_PHRASES = ("WorkNCCL(", "last enqueued", "] Operation timed out after ")
+_PER_PROCESS = (*_START_UP_PHRASES, *_TIMEOUT_PHRASES, "INFO Channel 00", "INFO Ring 00", "INFO Trees [0]")
+_PER_HOST = (
+    *("Bootstrap : Using", "Bootstrap: Using", "Using network", "NET/Socket : Using", "cudaDriverVersion"),
+    *("NCCL version", "RCCL version", "set by environment to", "(local_rank: ", " nNodes ", "export NCCL_"),
+)
+_BENCHMARK_RANK = re.compile(
+    r"(?:# )?Rank (\d{1,7}) (?:Group \d+ )?Pid (\d{1,8}) on (\S+) device \d+ \[\S+\] ?(.{0,60})"
+)
+# As programs print them. Prose and source code about a job have the same words.
+_OF_A_JOB = re.compile(
+    r"CCL version \d|^\[Gloo\]|\[c10d\]|\[TC\]\[rank="
+    r"|torch.distributed.\S{1,60}(?:\.py:\d+\]|: \[|:\w)"
+    r"|\[(?:launch|comm)\.py:|^rankup INFO|^\W{0,3}(?i:world.size|rank)\W{0,2}\d|\d(?:it/s|s/it)[],]"
+    r"|\d (?:tokens|samples|images)/s"
+)
+
+
+class JobLog:
+    """What the logs that were read so far say. It draws no conclusion."""
+
+    def __init__(self) -> None:
+        self.recognised = False  # as the log of a job at all
+        self.rank_hosts: dict[int, str] = {}  # every rank that was heard from
+        self.host_facts: defaultdict[str, dict[str, str]] = defaultdict(dict)  # as the report shows them
+        self.speakers: Counter[str] = Counter()  # what stood before lines as a host, and how often
+        self.aliases: dict[str, str] = {}  # the launcher's names for hosts that NCCL calls otherwise
+        self.endings: defaultdict[str, Ending] = defaultdict(Ending)  # by source
+        self._quoter = Quoter()
+        self._reader = Reader(wanted(_PER_PROCESS, _PER_HOST))
+        self._matcher = RuleMatcher(self._quoter)
+        self.nccl = NcclParser(self._quoter, self.rank_hosts, self.host_facts)
+        self.launch = LaunchDetails(self._quoter)
+        self.watchdog = WatchdogParser(self._quoter)
+        self.numerics = Numerics(self._quoter)
+
+    def read(self, source: Source) -> bool:
+        """Returns whether the source held any text."""
+        line = None
+        for line in self._reader.read(source):
+            self._quoter.advance(line)
+            ordinary = self._matcher.observe(line)
+            if milestone := self._observe(line, ordinary=ordinary):
+                self._matcher.reach(milestone, line)
+        return line is not None
+
+    @property
+    def matches(self) -> list[RuleMatch]:
+        """In the order of their first lines."""
+        return self._matcher.matches()
+
+    @property
+    def progressed(self) -> bool:
+        """Whether any source shows steps or results."""
+        return any(ending.progress for ending in self.endings.values())
+
+    @property
+    def has_every_start_up(self) -> bool:
+        """False if some processes, or some lines about their start-up, were left out."""
+        return not self.nccl.overflowed and self._reader.dropped.isdisjoint(_START_UP_PHRASES)
+
+    @property
+    def has_every_timeout(self) -> bool:
+        """False if some processes, or some of the watchdog's lines, were left out."""
+        overflowed = self.nccl.overflowed or self.watchdog.overflowed
+        return not overflowed and self._reader.dropped.isdisjoint(_TIMEOUT_PHRASES)
+
+    def ranks_on(self, hosts: set[str]) -> set[int]:
+        """The ranks that are known to run on these hosts."""
+        return {rank for rank, host in self.rank_hosts.items() if host in hosts}
+
+    def hosts(self) -> list[HostFacts]:
+        """The hosts whose NCCL said anything about them."""
+        hosts = []
+        for name in filter(None, dict.fromkeys([*self.host_facts, *self.nccl.networks])):
+            facts = self.host_facts.get(name, {})
+            hosts.append(
+                HostFacts(
+                    name,
+                    nccl=facts.get("NCCL", "").partition("+")[0],
+                    network=self.nccl.networks[name][0] if name in self.nccl.networks else "",
+                    settings={key: value for key, value in facts.items() if key[1:5] == "CCL_"},
+                )
+            )
+        return hosts
+
+    def _observe(self, line: Line, *, ordinary: bool) -> Milestone | None:
+        """Returns the milestone that the line shows, if any."""
+        body, ending = line.body, self.endings[line.source]
+        self.nccl.has_info = self.nccl.has_info or "NCCL INFO" in body
+        if line.after_gap:
+            self.numerics.skip(line.source)
+            ending.skip()
+        if line.kind is LineKind.COMMAND:
+            self.launch.observe(line)
+            if is_launch(body):
+                ending.relaunch()
+        if line.kind is not LineKind.OUTPUT:
+            return None
+        self._observe_speaker(line)
+        if "CCL version" in body:
+            self.nccl.observe_version(line)
+        if line.pid is not None or body.startswith("NCCL INFO"):  # people cut off the host's name
+            return self._observe_nccl(line, ending, ordinary=ordinary)
+        self.launch.observe(line)
+        self.watchdog.observe(line)
+        self.recognised = self.recognised or "[rank" in line.text[:40] or bool(_OF_A_JOB.search(body))
+        return self._observe_output(line, ending) if ordinary else None
+
+    def _observe_speaker(self, line: Line) -> None:
+        if line.rank is not None and len(self.rank_hosts) < MOST_ITEMS:
+            self.rank_hosts[line.rank] = line.host or self.rank_hosts.get(line.rank, "")
+        if len(self.speakers) < MOST_ITEMS:
+            self.speakers[line.prefix_host] += 1
+            if line.prefix_host and line.prefix_host != line.host:
+                self.aliases[line.prefix_host] = line.host
+
+    def _observe_nccl(self, line: Line, ending: Ending, *, ordinary: bool) -> Milestone | None:
+        self.recognised = True
+        milestone = None
+        if ordinary or "COMPLETE" in line.body:
+            if (line.host, line.pid or 0) not in self.nccl.processes:
+                self.launch.observe_host(line.host)
+            milestone = self.nccl.observe(line, ending)
+        return (ending.run_on(line.body) if line.run_on else None) or milestone
+
+    def _observe_output(self, line: Line, ending: Ending) -> Milestone | None:
+        """Learn from a line that is neither NCCL's nor an error."""
+        self.numerics.observe(line)
+        if "Pid" in line.body and (listed := _BENCHMARK_RANK.match(line.body)):
+            if len(self.rank_hosts) < MOST_ITEMS and len(self.host_facts) < MOST_ITEMS:
+                self.rank_hosts[int(listed[1])] = listed[3]
+                self.host_facts[listed[3]]["GPUs"] = listed[4]
+            self.recognised = True
+            ending.begin_benchmark(self._quoter.quote())
+            return None
+        milestone = ending.output(line.body, self._quoter.quote)
+        self.recognised |= ending.trained or bool(ending.benchmark or ending.last_step)
+        return milestone

@@ -1,0 +1,148 @@
+"""How a log ends: in the job's start-up, in its work, or after it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rankup.causes.model import Milestone
+from rankup.ingest.quotes import Quote
+
+# All are matched against the line in lower case.
+_TRAINING = re.compile(
+    r"loss(?!_?scal|_?weight)\w{0,12}\W{1,6}(?:is |tensor\()?(?:\d+\.\d|nan)|\bacc(?:uracy)?\W{1,4}\d+\.\d"
+    r"|\b(?:iter|iteration|epoch|global.step)\W{1,3}[1-9]\d*\W+\w"
+    r"|\b\d+ \d+ (?:float|half|double|bfloat16|u?int\d+) "  # a row of nccl-tests
+)
+_FINISHED = re.compile(
+    r"(?:training|test|run|job|all.?reduce|sanity check)"
+    r" (?:is |was )?(?:complete|finished|done|passed|success)"
+    r"|exits successfully|is successful|successfully finished"
+    r"|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
+)
+# Preparing data looks like this too, so it counts only once NCCL has begun, if it ever does.
+_RATE = r"[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks)/s|gb/s|tflop)"
+_BUSY = re.compile(
+    rf"{_RATE}|\b(?:finished|done|passed|succe\w+|completed?|ok|result|step\W{{1,3}}[1-9]\d*)\b|tensor\("
+)
+_PREPARING = re.compile(
+    r"loading|download|fetching|map\b|convert|namespace|nthread|--\w|\b0%|init|rendezvous"
+)
+_JOINING = re.compile(
+    r"global_rank: \d+, member|rendezvous'ing|added key: store_based|distributed init \(rank"
+    r"|init (?:nccl|torch distributed) begin|is using nccl==|initializing torch ?(?:distributed|backend)"
+)
+_JOINED = re.compile(r"completed store-based|is connected to \d|processes registered|rendezvous complete")
+# What launchers and trainers print on the way to the first collective.
+_SETTING_UP = re.compile(
+    r"local_rank: \d+ - cuda_visible|distributed_backend=|^\w+_(?:addr|port|ranks|world_sizes|count)="
+    r"|^group_\w+=|\b[gthi]pu available|(?:total|trainable) params|model params size"
+)
+_RELAUNCHED = re.compile(r"values were not passed to `accelerate|setting omp_num_threads environment")
+# Two of these make a sentence, which is no sign of progress even if it has "works" or "done".
+_SMALL_WORDS = re.compile(
+    r"\b(?:it|this|that|but|then|when|if|so|also|still|same|again|here|there|you|we|they|just|after|works?"
+    r"|should|would|never|nothing|doesn't|didn't|only|even|fine)\b"
+)
+_COMMON_WORDS = re.compile(
+    rf"{_SMALL_WORDS.pattern}|\b(?:the|an?|is|are|was|and|or|to|of|with|for|on|in|at|me)\b"
+)
+_DESCRIBES_A_MACHINE = re.compile(
+    r"^(?:[-*] |(?:system info|platform|os|environment|hardware)\b)|\bversion\W{1,4}\d"
+)
+_STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?/ ?\d")
+_NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[^\d]*$|^[#+]|\|$|before|\bhang|stuck")
+_MOST_KINDS = 10
+
+
+def _is_sentence(body: str) -> bool:
+    """Programs are terser, or give figures."""
+    return (
+        body[:1].isupper()
+        and len(_COMMON_WORDS.findall(body.lower())) >= 3
+        and not re.search(r"\d\.\d|[|]", body)
+    )
+
+
+def step_of(body: str) -> str:
+    """Equal for what the ranks print about one step, as far as can be told."""
+    step = _STEP.search(body)
+    return step[1] or step[2] if step else body
+
+
+@dataclass(slots=True)
+class Ending:
+    """What is known so far of one source's end."""
+
+    last_step: Quote | None = None  # of the start-up
+    in_nccl: bool = False  # whether that was NCCL's
+    benchmark: Quote | None = None  # the heading of nccl-tests' table
+    since: set[str] = field(default_factory=set)  # the kinds of line that the job has printed since either
+    progress: bool = False
+    trained: bool = False  # progress that cannot be mistaken
+    finished: bool = False
+    relaunched: bool = False  # what follows is another run's, and does not say how this one went on
+
+    def start_up(self, quote: Quote, *, in_nccl: bool) -> None:
+        """The start-up took another step."""
+        if in_nccl and not self.in_nccl:
+            self.progress = self.trained
+        self.last_step, self.in_nccl = quote, in_nccl or self.in_nccl
+        self.relaunched = False
+        self.since.clear()
+
+    def relaunch(self) -> None:
+        """A job was started."""
+        self.relaunched = self.in_nccl
+
+    def skip(self) -> None:
+        """Lines were not read. They may have shown progress, so the log does not end where it stood."""
+        self.last_step = self.benchmark = None
+
+    def begin_benchmark(self, quote: Quote) -> None:
+        """nccl-tests printed their heading."""
+        self.benchmark = quote
+        self.since.clear()
+
+    def run_on(self, body: str) -> Milestone | None:
+        """Learn from one of NCCL's lines that may end with the job's own output."""
+        text = body.lower()
+        if _TRAINING.search(text) or _FINISHED.search(text) or re.search(_RATE, text):
+            self.progress = self.trained = True
+            return Milestone.PROGRESS
+        return None
+
+    def output(self, body: str, quote: Callable[[], Quote]) -> Milestone | None:
+        """Learn from a line that is neither NCCL's nor an error. Returns the milestone that it shows."""
+        text = body.lower()
+        if "busbw" in text and "algbw" in text and not re.search(r"\d", text):
+            self.begin_benchmark(quote())
+        elif _RELAUNCHED.search(text):
+            self.relaunch()
+        elif len(_SMALL_WORDS.findall(text)) >= 2 and not re.search(r"[=|]|\d\.\d{3}", text):
+            return None
+        elif _TRAINING.search(text) and "nthread" not in text and "namespace" not in text:
+            self.progress = self.trained = True
+            self.finished = False
+            return Milestone.PROGRESS
+        elif _FINISHED.search(text):
+            self.progress = self.finished = True
+            return Milestone.FINISHED
+        elif _JOINED.search(text):
+            if not self.in_nccl:
+                self.start_up(quote(), in_nccl=False)
+            return Milestone.NETWORK
+        elif _JOINING.search(text):
+            self.start_up(quote(), in_nccl=False)
+        elif _is_sentence(body) or _DESCRIBES_A_MACHINE.search(text):
+            return None
+        elif _BUSY.search(text) and not _PREPARING.search(text):
+            self.progress = True
+            # A word such as "done" may as well be about the clean-up after a failure.
+            return Milestone.PROGRESS if re.search(rf"{_RATE}|step", text) else None
+        elif len(self.since) < _MOST_KINDS and not (
+            self.relaunched or _NOT_THE_JOBS.search(text) or _SETTING_UP.search(text)
+        ):
+            self.since.add(re.sub(r"\d+", "", text))
+        return None

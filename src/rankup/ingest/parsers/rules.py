@@ -1,0 +1,242 @@
+"""Notes which of the catalogue's rules the lines match, and whether the job went on afterwards."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rankup import causes
+from rankup.causes.harmless import HARMLESS
+from rankup.causes.model import Milestone, Rule, Weight
+from rankup.ingest.kinds import Classifier, is_talk
+from rankup.ingest.lines import Line, LineKind
+from rankup.ingest.parsers.endings import step_of
+from rankup.ingest.parsers.tracebacks import Traceback, Tracebacks
+from rankup.ingest.parsers.traces import Traces
+from rankup.ingest.phrases import Phrases
+from rankup.ingest.quotes import Quote, Quoter
+from rankup.ingest.skim import Wanted
+from rankup.report import HEALTHY
+
+_EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
+_PYTHON_WARNING = re.compile(r"[a-z]Warning: ")
+_MOST_QUOTES = 3
+_MOST_SPEAKERS = 8192
+_MOST_EXCEPTION_KINDS = 20  # in one source
+_STEPS_AFTER_A_CATCH = 3  # fewer may be output that was buffered, or another rank's
+
+# An exception that meets no rule is the job's own.
+OWN_EXCEPTION = Rule("own-exception", "", (), "", "", weight=Weight.EXCEPTION)
+
+
+@dataclass
+class RuleMatch:
+    """All the lines of one source that meet one rule in the same way."""
+
+    cause: str
+    rule: Rule
+    weight: Weight
+    survived_by: Milestone | None
+    traceback: Traceback | None  # that the first line ended
+    is_source_code: bool  # a `raise` that a traceback quotes
+    quotes: list[Quote] = field(default_factory=list)
+    count: int = 0
+    ranks: set[int] = field(default_factory=set)  # that printed it
+    processes: set[tuple[str, int]] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    blamed: set[int] = field(default_factory=set)
+    tasks: set[int] = field(default_factory=set)  # srun's labels
+    steps_since: int = 0
+    survived: bool = False  # the last time
+    ever_survived: bool = False
+    caught: bool = False  # by the look of its traceback
+
+    @property
+    def first(self) -> Quote:
+        """Where it was first seen."""
+        return self.quotes[0]
+
+    def precedes(self, other: RuleMatch) -> bool:
+        """Whether it is known to come first, which takes one source."""
+        return (
+            self.first.line.source == other.first.line.source and self.first.position < other.first.position
+        )
+
+
+@functools.cache
+def _index() -> tuple[Phrases, list[list[tuple[str, Rule]]]]:
+    """Every phrase, and for each the rules that use it."""
+    users: dict[str, list[tuple[str, Rule]]] = defaultdict(list)
+    listed = [(cause.id, rule) for cause in causes.every() for rule in cause.rules]
+    for cause, rule in [*listed, *((HEALTHY, rule) for rule in HARMLESS)]:
+        for phrase in rule.phrases:
+            users[phrase].append((cause, rule))
+    return Phrases(users), list(users.values())
+
+
+def wanted(per_process: Sequence[str], per_host: Sequence[str]) -> Wanted:
+    """What to read of a large log: the rules' phrases, besides those given."""
+    phrases, users = _index()
+    failures, warnings, harmless = [], [], []
+    for phrase, rules in zip(phrases.texts, users, strict=True):
+        alarming = [rule for cause, rule in rules if cause != HEALTHY]
+        if not alarming:
+            harmless.append(phrase)
+        elif all(rule.survived_by and rule.weight <= Weight.SYMPTOM for rule in alarming):
+            warnings.append(phrase)
+        else:
+            failures.append(phrase)
+    return Wanted(failures, _EXCEPTION_CLASSES, warnings, per_process, [*harmless, *per_host])
+
+
+class RuleMatcher:
+    """Applies the rules to each line."""
+
+    def __init__(self, quoter: Quoter) -> None:
+        self._quoter = quoter
+        self._phrases, self._users = _index()
+        self._tracebacks = Tracebacks()
+        self._traces = Traces()
+        self._classifier = Classifier()
+        self._has_died = False  # a process of this source, of an exception that nothing caught
+        self._steps_since_catch: set[str] | None = None
+        self._matches: list[RuleMatch] = []
+        self._source = ""
+        self._in_source: dict[object, RuleMatch] = {}
+        self._in_doubt: dict[object, RuleMatch] = {}  # which the job may yet survive
+        self._exception_kinds: set[str] = set()
+        self._in_later_failures = False
+
+    def matches(self) -> list[RuleMatch]:
+        """In the order of their first lines."""
+        return self._matches
+
+    def observe(self, line: Line) -> bool:
+        """Sets the line's kind. Returns whether it is ordinary output: no error, noise or traceback."""
+        if line.source != self._source:
+            self._source = line.source
+            self._in_source, self._in_doubt, self._exception_kinds = {}, {}, set()
+            self._in_later_failures = self._has_died = False
+            self._steps_since_catch = None
+        if not self._tracebacks.is_open(line):
+            line.kind = self._classifier.kind(line)
+        # Where newlines were lost, a command may run on into its output.
+        if line.kind is not LineKind.OUTPUT and not (line.kind is LineKind.COMMAND and line.run_on):
+            return False
+        traceback = self._tracebacks.observe(line)
+        raised = traceback if traceback and traceback.kind else None
+        if traceback and not raised and (is_talk(line.text) or _is_quoted_code(line, traceback)):
+            return False
+        if raised and raised.text and not (raised.caught or raised.survivable):
+            self._has_died = True
+        if line.body.startswith(("Failures:", "Root Cause")):
+            self._in_later_failures = line.body.startswith("Failures:")
+        elif self._in_later_failures and line.body.startswith(("exitcode", "traceback : Signal")):
+            return False  # torchrun lists the ranks that it ended itself apart from the first to fail
+        if traceback and traceback.survivable and not raised:
+            return False
+        met = self._rules_met(line, traceback)
+        harmless = [each for each in met if each[0] == HEALTHY and not raised]
+        # A harmless line often holds a general phrase too, such as "NCCL WARN".
+        lightest = Weight.SYMPTOM if harmless else Weight.AFTERMATH
+        met = [each for each in met if each[1].weight >= lightest] or harmless[:1]
+        if any(rule.weight >= Weight.ECHO for _, rule in met):  # then the line does give its reason
+            met = [each for each in met if each[1].weight != Weight.VAGUE]
+        if raised and not met and line.body not in ("Exception:", "Exception"):  # mp.spawn's old wrapper
+            met = [("user-exception", OWN_EXCEPTION)]
+        for cause, rule in met:
+            self._note(cause, rule, line, traceback)
+        return not met and not (traceback and traceback.since_frame <= 2)
+
+    def reach(self, milestone: Milestone, line: Line) -> None:
+        """`line` shows that the job has got this far, after all that was seen."""
+        steps = int(milestone >= Milestone.PROGRESS)
+        if self._steps_since_catch is not None:
+            if steps:
+                self._steps_since_catch.add(step_of(line.body))
+            if len(self._steps_since_catch) < _STEPS_AFTER_A_CATCH and milestone < Milestone.FINISHED:
+                return
+            steps, self._steps_since_catch = _STEPS_AFTER_A_CATCH, None
+        for key, match in list(self._in_doubt.items()):
+            match.steps_since += steps
+            # One more step may be another rank's, which had not yet noticed.
+            too_soon = match.survived_by == Milestone.PROGRESS and match.steps_since < 2
+            if match.survived_by and milestone >= match.survived_by and not too_soon:
+                match.survived = match.ever_survived = True
+                del self._in_doubt[key]
+
+    def _rules_met(self, line: Line, traceback: Traceback | None) -> list[tuple[str, Rule]]:
+        trace = self._traces.observe(line)
+        phrases = self._phrases.in_line(line.body)
+        if not phrases:
+            return []
+
+        def lead_up() -> str:
+            if traceback and len(traceback.lines) > 1:
+                return "\n".join(each.strip() for each in traceback.lines if each.strip(" ^~"))
+            return "\n".join(trace or self._quoter.recent())
+
+        candidates = {id(each[1]): each for phrase in phrases for each in self._users[phrase]}
+        return [each for each in candidates.values() if each[1].accepts(line.body, lead_up)]
+
+    def _note(self, cause: str, rule: Rule, line: Line, traceback: Traceback | None) -> None:
+        raised = traceback if traceback and traceback.kind else None
+        is_source_code = line.body.startswith(("raise ", "assert ", "warnings.warn("))
+        weight, survived_by = _standing(rule, line, raised)
+        caught = bool(traceback and traceback.caught and not (survived_by or self._has_died))
+        if caught:
+            survived_by, self._steps_since_catch = Milestone.PROGRESS, set()
+        elif is_source_code and not traceback:
+            survived_by = Milestone.READY
+        kind = ""
+        if raised and rule is OWN_EXCEPTION and len(self._exception_kinds) < _MOST_EXCEPTION_KINDS:
+            self._exception_kinds.add(kind := raised.kind)
+        key = (id(rule), kind, weight, survived_by, is_source_code, caught)
+        match = self._in_source.get(key)
+        if not match:
+            match = self._in_source[key] = RuleMatch(
+                cause, rule, weight, survived_by, raised, is_source_code, caught=caught
+            )
+            self._matches.append(match)
+        match.count += 1
+        if len(match.quotes) < _MOST_QUOTES:
+            match.quotes.append(self._quoter.quote())
+            match.blamed |= rule.blamed(line.body)
+        if match.count <= _MOST_SPEAKERS:
+            if traceback and traceback.rank is not None:
+                match.blamed.add(traceback.rank)
+            if line.rank is not None:
+                match.ranks.add(line.rank)
+            if line.tag.isascii() and line.tag.isdigit():
+                match.tasks.add(int(line.tag))
+            if line.host:
+                match.hosts.add(line.host)
+            if line.pid is not None:
+                match.processes.add((line.host, line.pid))
+        if survived_by:
+            match.survived = False
+            self._in_doubt[key] = match
+        elif weight > Weight.HARMLESS:
+            self._in_doubt.clear()  # output that comes after a fatal error had only been buffered
+
+
+def _is_quoted_code(line: Line, traceback: Traceback) -> bool:
+    """The source under a frame. A `raise` is evidence, since the exception itself may have been cut off."""
+    is_under_frame = traceback.since_frame == 1 and line.message.startswith("    ")
+    return is_under_frame and not line.body.startswith(("raise ", "assert "))
+
+
+def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight, Milestone | None]:
+    """A rule's weight, and what would survive it. They depend on whether it was raised or only logged."""
+    if raised and raised.survivable:
+        return Weight.ABORT if rule is OWN_EXCEPTION else rule.weight, Milestone.READY
+    if raised and rule is OWN_EXCEPTION and not raised.text and line.rank is None:
+        return rule.weight, Milestone.READY  # with no traceback, it may have been caught and printed
+    if raised:
+        return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None
+    if rule.weight > Weight.HARMLESS and _PYTHON_WARNING.search(line.body):
+        return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)
+    return rule.weight, rule.survived_by

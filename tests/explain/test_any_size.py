@@ -1,0 +1,65 @@
+"""A log too large to read whole gets the same verdict, or none that rests on what was not read."""
+
+import io
+
+import pytest
+
+from rankup.ingest import blocks, reader, skim
+from rankup.postmortem import explain
+from tests.explain.samples import OOM, STEPS, comm, raised, start_up, timed_out, warning
+
+
+@pytest.fixture(autouse=True)
+def _skim_everything(monkeypatch):
+    monkeypatch.setattr(reader, "CLOSE_READING", 0)
+    monkeypatch.setattr(blocks, "BLOCK", 1 << 16)
+    monkeypatch.setattr(skim, "_CROWDED", 100)
+
+
+def explained(*pieces):
+    return explain(io.BytesIO("".join(pieces).encode()))
+
+
+def timeouts(size, silent):
+    return "".join(timed_out(rank, 812) for rank in range(size) if rank != silent)
+
+
+def test_one_silent_rank_among_thousands_is_named():
+    assert explained(timeouts(5000, silent=4321)).findings[0].ranks == (4321,)
+
+
+def test_it_is_named_in_a_job_with_many_communicators():
+    started = "".join(comm(rank, 64, "Init COMPLETE") for rank in range(64)) * 100
+    assert explained(started, STEPS, timeouts(64, silent=40)).findings[0].ranks == (40,)
+
+
+def test_nobody_is_blamed_for_lines_that_were_not_read(monkeypatch):
+    monkeypatch.setattr(skim, "_MOST_PROCESS_LINES", 2500)
+    (finding,) = explained(comm(0, 3200, "Init COMPLETE"), STEPS, timeouts(3200, silent=None)).findings
+    assert (finding.cause, finding.ranks) == ("collective-timeout", ())
+
+
+def test_a_flood_of_warnings_hides_no_failure():
+    flood = warning(0, "NET/IB : Got async event : GID table change") * 6000
+    assert explained(flood, STEPS).status == "ok"
+    assert explained(flood, warning(1, "Duplicate GPU detected"), flood).cause == "duplicate-gpu"
+    assert explained(flood, raised("KeyError: 1"), flood).cause == "user-exception"
+
+
+@pytest.mark.parametrize("length", [3000, 3450, 9000])
+def test_a_loss_is_non_finite_only_if_it_is_in_all_the_last_lines(length):
+    def steps(value_at):
+        return "".join(f"step {step} loss {value_at(step)}\n" for step in range(length))
+
+    assert explained(steps(lambda step: "nan" if step > 2000 else 2.5)).cause == "non-finite"
+    assert explained(steps(lambda step: 2.5 if 20 < step < length - 2 else "nan")).status == "ok"
+
+
+def test_no_hang_is_read_into_lines_that_were_skipped():
+    assert explained(start_up(), "loading\n" * 50, STEPS, "writing\n" * 20_000).status == "ok"
+    assert explained("loading\n" * 20_000, start_up()).cause == "p2p-hang"
+
+
+def test_a_caught_error_in_a_long_run_is_survived():
+    steps = "".join(f"step {step} loss 2.5\n" for step in range(9000))
+    assert explained(steps, raised(OOM), steps).status == "ok"

@@ -167,6 +167,15 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Waiting:
+    """The share of a stretch of time that each rank spent waiting, by rank; None where it is not known."""
+
+    start: float
+    seconds: float
+    shares: tuple[float | None, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report:
     """`findings` fail the job, or would have without a repair; root cause first. `warnings` do not."""
 
@@ -184,6 +193,7 @@ class Report:
     checks: tuple[Check, ...] = ()
     measurements: tuple[Measurement, ...] = ()
     attempts: tuple[Attempt, ...] = ()
+    waiting: tuple[Waiting, ...] = ()
 
     @property
     def cause(self) -> str:

@@ -148,13 +148,13 @@ def test_ranks_that_cannot_connect_say_what_they_tried(make_ranks, make_hosts, r
     )
 
 
-def join_the_relays_team(nodes, master):
-    global team
+def join_the_relays_cluster(nodes, master):
+    global cluster
     layout = JobSpec(
         nodes, node_rank=int(socket.gethostname()[4:]), master_addr=master, master_port=MASTER_PORT
     )
-    team = assemble(layout, print)
-    return team.relay_env()
+    cluster = assemble(layout, print)
+    return cluster.relay_env()
 
 
 def sum_in_a_group_that_may_not_wait_for_direct_links():
@@ -167,7 +167,7 @@ def test_the_relay_joins_ranks_that_cannot_dial_each_other(make_ranks, make_host
     hosts[0].allow_inbound_only(MASTER_PORT)
     for host in hosts[1:]:
         host.allow_inbound_only()
-    envs = make_ranks(hosts).run(join_the_relays_team, 3, hosts[0].address)
+    envs = make_ranks(hosts).run(join_the_relays_cluster, 3, hosts[0].address)
     ranks = make_ranks([*hosts, hosts[2]], [{**DEBUG, **env} for env in (*envs, envs[2])]).join()
     assert [link.split(",")[0] for link in links(ranks[2]).values()] == [
         "TCP through the relay",

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from rankup.backend import calls, recorder
 from rankup.backend.algorithms import opening
-from rankup.backend.algorithms.team import Team
+from rankup.backend.algorithms.context import GroupContext
 from rankup.backend.topology import Topology
 from rankup.backend.transport.tcp import TcpLink
 from tests.backend.ranks import Ranks, outcome, set_timeout, sum_of_ranks
@@ -317,11 +317,11 @@ def test_the_recorder_gives_no_number_that_a_callback_could_still_take(stuck_ran
 
 
 def test_the_same_call_under_another_number_is_a_disagreement():
-    call = calls.call_of("barrier")
+    call = calls.signature_of("barrier")
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        team = Team(Topology(0, "ab"), {1: TcpLink(1, ours, "test")}, print)
-        team.stamp, team.agreed = call.stamp(7), False
+        context = GroupContext(Topology(0, "ab"), {1: TcpLink(1, ours, "test")}, print)
+        context.stamp, context.agreed = call.stamp(7), False
         theirs.sendall(call.stamp(8))
         with pytest.raises(opening.Disagreement):
-            opening.agree(team)
+            opening.agree(context)

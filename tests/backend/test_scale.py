@@ -14,7 +14,7 @@ from rankup.backend.algorithms import all_gather, all_reduce, reduce_scatter
 from rankup.backend.topology import Topology
 from tests.backend import reference, test_order
 from tests.backend.ranks import Ranks, outcome, set_timeout, sum_of_ranks
-from tests.backend.test_bootstrap import DEBUG, MASTER_PORT, join_the_relays_team
+from tests.backend.test_bootstrap import DEBUG, MASTER_PORT, join_the_relays_cluster
 
 
 def act_large(most_connections):
@@ -92,7 +92,7 @@ def test_a_pair_is_connected_when_it_first_talks(make_ranks):
 def behind_one_port(make_ranks, hosts, ranks_per_host):
     hosts[0].allow_inbound_only(MASTER_PORT)
     hosts[1].allow_inbound_only()
-    envs = make_ranks(hosts).run(join_the_relays_team, 2, hosts[0].address)
+    envs = make_ranks(hosts).run(join_the_relays_cluster, 2, hosts[0].address)
     return make_ranks(
         [host for host in hosts for _ in range(ranks_per_host)],
         [{**DEBUG, **env} for env in envs for _ in range(ranks_per_host)],

@@ -8,8 +8,8 @@ import threading
 
 import pytest
 
-from rankup.backend.bootstrap.roster import Card
-from rankup.backend.messenger import Kind, Messenger
+from rankup.backend.bootstrap.rendezvous import RankEndpoint
+from rankup.backend.messenger import FrameKind, Messenger
 from rankup.backend.multiplexer import HEADER, Multiplexer
 from rankup.backend.transport import lane, shm
 from rankup.backend.transport.link import LinkClosed
@@ -37,21 +37,29 @@ def messenger(pair):
     multiplexer = Multiplexer(0)
     messenger = Messenger(multiplexer)
     messenger.frames, messenger.closed = [], threading.Event()
-    messenger.handlers = dict.fromkeys(Kind, messenger.frames.append)
+    messenger.handlers = dict.fromkeys(FrameKind, messenger.frames.append)
     messenger.on_closed.append(lambda peer: messenger.closed.set())
-    messenger.start([Card(rank, 3, "host", 1, f"process {rank}", "network", 0) for rank in range(3)], 0)
+    messenger.start(
+        [RankEndpoint(rank, 3, "host", 1, f"process {rank}", "network", 0) for rank in range(3)], 0
+    )
     multiplexer.add("process 1", TcpLink(1, pair[0], "test"))
     yield messenger
     multiplexer.stop()
 
 
 def frame(slot, number, payload):
-    return HEADER.pack(slot, 1, Kind.STATUS, number, len(payload)) + payload
+    return HEADER.pack(slot, 1, FrameKind.STATUS, number, len(payload)) + payload
 
 
 @pytest.mark.parametrize(
     ("source", "kind", "size"),
-    [(1, Kind.FAULT, 2**60), (1, Kind.DATA, 8), (1, 200, 0), (2, Kind.FAULT, 0), (2**31, Kind.FAULT, 0)],
+    [
+        (1, FrameKind.FAULT, 2**60),
+        (1, FrameKind.DATA, 8),
+        (1, 200, 0),
+        (2, FrameKind.FAULT, 0),
+        (2**31, FrameKind.FAULT, 0),
+    ],
     ids=["too long", "not asked for", "unknown", "in another rank's name", "from no member"],
 )
 def test_a_wrong_frame_ends_the_link(pair, messenger, source, kind, size):

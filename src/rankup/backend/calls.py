@@ -14,7 +14,7 @@ _DIGEST_BYTES = 8
 _MOST_LISTED = 8
 
 
-class Call(NamedTuple):
+class CallSignature(NamedTuple):
     name: str
     digest: bytes
     text: str
@@ -25,7 +25,9 @@ class Call(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def call_of(name: str, tensors: tuple[tuple[int, torch.dtype], ...] = (), detail: str = "") -> Call:
+def signature_of(
+    name: str, tensors: tuple[tuple[int, torch.dtype], ...] = (), detail: str = ""
+) -> CallSignature:
     """`tensors` holds element counts and dtypes. Shapes may differ between ranks, as with Gloo and NCCL."""
     words = [describe(count, dtype) for count, dtype in tensors]
     whole = repr((name, words, detail)).encode()
@@ -33,7 +35,7 @@ def call_of(name: str, tensors: tuple[tuple[int, torch.dtype], ...] = (), detail
     if len(words) > _MOST_LISTED:
         # The digest tells two long lists apart even if the part shown does not.
         words[_MOST_LISTED:] = [f"{len(words) - _MOST_LISTED} more #{digest[:3].hex()}"]
-    return Call(name, digest, f"{name}({', '.join(filter(None, [*words, detail]))})")
+    return CallSignature(name, digest, f"{name}({', '.join(filter(None, [*words, detail]))})")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch._C._distributed_c10d import Store
 
+from rankup.backend.algorithms.context import GroupContext
 from rankup.backend.algorithms.opening import Disagreement, agree
-from rankup.backend.algorithms.team import Team
 from rankup.backend.bootstrap.dialler import Dialler
 from rankup.backend.bootstrap.join import join
-from rankup.backend.calls import call_of
+from rankup.backend.calls import signature_of
 from rankup.backend.errors import AbortedError, GroupError, PeerTimeoutError
 from rankup.backend.health import Health
 from rankup.backend.links import Links
@@ -27,7 +27,7 @@ from rankup.backend.multiplexer import Multiplexer
 from rankup.backend.operations import Operation
 from rankup.backend.recorder import Recorder, queued_entry
 from rankup.backend.scheduler import Scheduler
-from rankup.backend.settings import Settings, log
+from rankup.backend.settings import BackendSettings, log
 from rankup.backend.shared import Shared
 from rankup.backend.staging import Staging
 from rankup.backend.topology import Topology
@@ -35,7 +35,7 @@ from rankup.backend.transport.link import LinkClosed
 from rankup.backend.work import Work
 
 _WATCH_SECONDS = 1.0
-# Once the roster is out, every rank is listening: a link that takes this long will not come.
+# Once the address book is out, every rank is listening: a link that takes this long will not come.
 _DIAL_SECONDS = 30.0
 
 _multiplexer: Shared[Multiplexer] = Shared()
@@ -45,7 +45,7 @@ _living: weakref.WeakSet[Communicator] = weakref.WeakSet()
 
 class Communicator:
     def __init__(self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: float) -> None:
-        settings = Settings.from_environment()
+        settings = BackendSettings.from_environment()
         self.timeout = self._current_timeout = timeout
         self.gpus: set[torch.device] = set()  # Those that its collectives have used.
         self._global_rank = ranks[rank]
@@ -64,27 +64,27 @@ class Communicator:
                 dialler = _dialler.acquire(lambda: Dialler(multiplexer))
                 dialling.callback(_dialler.release, dialler)
 
-            roster = join(store, rank, ranks, name, timeout, settings, messenger, dialler)
-            topology = Topology(rank, [card.place for card in roster.cards])
-            self._health = Health(messenger, roster.cards, topology, name)
+            book = join(store, rank, ranks, name, timeout, settings, messenger, dialler)
+            topology = Topology(rank, [endpoint.place for endpoint in book.endpoints])
+            self._health = Health(messenger, book.endpoints, topology, name)
             self.mailbox = Mailbox(messenger, self._health, self.recorder, rank, len(ranks), timeout)
-            self._links = Links(messenger, self._health, dialler, roster, topology, settings)
+            self._links = Links(messenger, self._health, dialler, book, topology, settings)
             connections.callback(self._links.close)
             dialling.callback(self._links.stop_dialling)
             self._links.patience = min(timeout, _DIAL_SECONDS + len(ranks) / 10)
-            messenger.start(roster.cards, rank)
+            messenger.start(book.endpoints, rank)
             self._connect(topology)
             if topology.is_small:
                 dialling.close()
             self._leave = stack.pop_all().close
         # A peer may be slow to answer a later dial, while another of its threads holds the interpreter.
         self._links.patience, self._links.watch = timeout, self._watch
-        self._team = Team(topology, self._links, self._watch)
+        self._team = GroupContext(topology, self._links, self._watch)
         self._scheduler = Scheduler(self.recorder)
         _living.add(self)
 
     def _connect(self, topology: Topology) -> None:
-        """Link this rank to its first peers, and wait until every rank has."""
+        """PeerLink this rank to its first peers, and wait until every rank has."""
         health, links = self._health, self._links
         what, patience = f"the start of group {health.group}", 3 * links.patience
 
@@ -97,17 +97,17 @@ class Communicator:
                 )
 
         peers = topology.first_peers()
-        links.watch, team = watch, Team(topology, links, watch)
-        team.stamp, team.agreed = call_of("start").stamp(0), False
+        links.watch, context = watch, GroupContext(topology, links, watch)
+        context.stamp, context.agreed = signature_of("start").stamp(0), False
         try:
             for peer in peers:
                 links.request(peer)
             for peer in peers:
                 links[peer]
-            agree(team)
+            agree(context)
             links.flush()
         except LinkClosed as closed:
-            health.await_last_words(closed.peer)
+            health.await_reason(closed.peer)
             raise health.fail(health.lost(closed.peer, what)) from None
         except GroupError as error:
             raise health.fail(error) from None
@@ -156,18 +156,18 @@ class Communicator:
         return AbortedError(f"rankup: group {self._health.group} is closed")
 
     def _run(self, operation: Operation, staging: Staging, timeout: float | None) -> None:
-        team, health, call = self._team, self._health, operation.call
+        context, health, call = self._team, self._health, operation.call
         number = self.recorder.collective_started(call, operation.inputs)
         try:
             health.check()
             health.entered = number, call
             self._current_timeout = timeout or self.timeout
-            team.stamp, team.agreed = call.stamp(number), False
+            context.stamp, context.agreed = call.stamp(number), False
             if staging.devices:
                 self.gpus.update(staging.devices)
             # An overflow to infinity is routine under loss scaling, and no cause for NumPy's warning.
             with np.errstate(all="ignore"):
-                algorithm = operation.run(team, staging)
+                algorithm = operation.run(context, staging)
             if self._links.lanes:
                 self._links.flush()
             staging.finish()
@@ -175,7 +175,7 @@ class Communicator:
         except Disagreement:
             raise health.fail(health.mismatch()) from None
         except LinkClosed as closed:
-            health.await_last_words(closed.peer)
+            health.await_reason(closed.peer)
             raise health.fail(health.lost(closed.peer, health.collective(number, call))) from None
         except GroupError as error:
             raise health.fail(error) from None
@@ -192,7 +192,7 @@ class Communicator:
         health.check()
         number, call = health.entered
         # After the opening, whoever needs a lost rank's data will notice, and tell the rest.
-        if not self._team.agreed and (peer := health.deserter(number)) is not None:
+        if not self._team.agreed and (peer := health.lost_peer(number)) is not None:
             raise health.lost(peer, health.collective(number, call))
         if idle > self._current_timeout:
             raise health.timeout(self._current_timeout, number, call, awaited)

@@ -13,17 +13,17 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from rankup.backend import errors
-from rankup.backend.bootstrap.roster import Card
-from rankup.backend.calls import Call
+from rankup.backend.bootstrap.rendezvous import RankEndpoint
+from rankup.backend.calls import CallSignature
 from rankup.backend.errors import AbortedError, GroupError, MismatchError, PeerLostError, PeerTimeoutError
-from rankup.backend.messenger import Frame, Kind, Messenger
+from rankup.backend.messenger import FrameKind, Messenger, PeerFrame
 from rankup.backend.multiplexer import MOST_PAYLOAD
 from rankup.backend.topology import Topology
 from rankup.phrases import name_numbers
 
 _ANSWER_SECONDS, _ANSWER_SECONDS_PER_RANK = 3.0, 0.02
 _STRAGGLER_SECONDS = 5.0
-_LAST_WORDS_SECONDS = 1.0
+_REASON_SECONDS = 1.0
 # A rank that ends without a word may have done its part, with the rest of the opening still on its way.
 _GRACE_SECONDS = 1.0
 _MOST_CALLS_NAMED = 8
@@ -33,24 +33,29 @@ _COMPLETED = struct.Struct("!q")
 
 
 class Health:
-    def __init__(self, messenger: Messenger, cards: Sequence[Card], topology: Topology, group: str) -> None:
+    def __init__(
+        self, messenger: Messenger, endpoints: Sequence[RankEndpoint], topology: Topology, group: str
+    ) -> None:
         self.group = group
         self.fault: GroupError | None = None
         self.on_fault: list[Callable[[GroupError], None]] = []
-        self.entered: tuple[int, Call] = 0, Call("", b"", "")  # The latest collective, with its number.
+        self.entered: tuple[int, CallSignature] = (
+            0,
+            CallSignature("", b"", ""),
+        )  # The latest collective, with its number.
         self.gone: dict[int, float] = {}  # When each peer's link ended.
         self.goodbyes = messenger.goodbyes
         self._messenger = messenger
-        self._cards = cards
+        self._endpoints = endpoints
         self._topology = topology
         self._rank = topology.rank
         self._census_number = 0
         self._statuses: dict[int, tuple[int, int, str]] = {}  # The census that each answered, and how.
         self._announced: set[int] = set()
         self._changed = threading.Condition()
-        messenger.handlers[Kind.STATUS] = self._on_status
-        messenger.handlers[Kind.FAULT] = self._on_fault
-        messenger.handlers[Kind.GONE] = self._on_gone
+        messenger.handlers[FrameKind.STATUS] = self._on_status
+        messenger.handlers[FrameKind.FAULT] = self._on_fault
+        messenger.handlers[FrameKind.GONE] = self._on_gone
         messenger.on_closed.append(self._on_closed)
 
     def fail(self, error: GroupError, tell: bool = True) -> GroupError:
@@ -62,7 +67,7 @@ class Health:
         if first:
             if tell:
                 report = f"{type(error).__name__} {error}".encode()[:MOST_PAYLOAD]
-                self._tell(Kind.FAULT, 0, report)
+                self._tell(FrameKind.FAULT, 0, report)
             for callback in self.on_fault:
                 callback(fault)
         # A fresh one each time: an exception collects the frames that it passes, and their tensors.
@@ -80,12 +85,12 @@ class Health:
         )
 
     def names(self, peers: Iterable[int]) -> str:
-        return name_numbers("rank", (self._cards[peer].rank for peer in peers))
+        return name_numbers("rank", (self._endpoints[peer].rank for peer in peers))
 
-    def collective(self, number: int, call: Call) -> str:
+    def collective(self, number: int, call: CallSignature) -> str:
         return f"{call.text[:_MOST_CALL_TEXT]}, collective {number} of group {self.group}"
 
-    def deserter(self, number: int) -> int | None:
+    def lost_peer(self, number: int) -> int | None:
         """A peer that is gone, and cannot have done its part of this collective."""
         now = time.monotonic()
         for peer, since in list(self.gone.items()):
@@ -94,16 +99,16 @@ class Health:
         return None
 
     def lost(self, peer: int, what: str) -> PeerLostError:
-        card = self._cards[peer]
+        end = self._endpoints[peer]
         verb = "left" if peer in self.goodbyes else "died"
         return PeerLostError(
-            f"rankup: rank {card.rank} ({card.host}, pid {card.pid}) {verb} before the end of {what}"
+            f"rankup: rank {end.rank} ({end.host}, pid {end.pid}) {verb} before the end of {what}"
         )
 
-    def await_last_words(self, peer: int) -> None:
+    def await_reason(self, peer: int) -> None:
         """A peer whose collectives link has ended may have told why on the other."""
         with self._changed:
-            self._changed.wait_for(lambda: self.fault or peer in self.gone, _LAST_WORDS_SECONDS)
+            self._changed.wait_for(lambda: self.fault or peer in self.gone, _REASON_SECONDS)
 
     def mismatch(self) -> MismatchError:
         """Ask every rank what it called."""
@@ -111,7 +116,7 @@ class Health:
         deadline = time.monotonic() + _STRAGGLER_SECONDS
         while True:
             statuses = self._census()
-            absent = [peer for peer in range(len(self._cards)) if statuses.get(peer, (0,))[0] != number]
+            absent = [peer for peer in range(len(self._endpoints)) if statuses.get(peer, (0,))[0] != number]
             if self.fault or set(absent) <= self.gone.keys() or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
@@ -129,10 +134,12 @@ class Health:
             f"rankup: ranks disagree on collective {number} of group {self.group}: " + "; ".join(parts)
         )
 
-    def timeout(self, seconds: float, number: int, call: Call, awaited: Sequence[int]) -> PeerTimeoutError:
+    def timeout(
+        self, seconds: float, number: int, call: CallSignature, awaited: Sequence[int]
+    ) -> PeerTimeoutError:
         """Ask every rank how far it is. `awaited` are the peers that this one is waiting for directly."""
         statuses = self._census()
-        silent = self._within_reach(set(range(len(self._cards))) - statuses.keys(), statuses)
+        silent = self._within_reach(set(range(len(self._endpoints))) - statuses.keys(), statuses)
         del statuses[self._rank]
         behind = [peer for peer, (entered, _) in statuses.items() if entered < number]
         parts = [f"{self.names(behind)} did not call it"] * bool(behind)
@@ -148,12 +155,14 @@ class Health:
             peer for peer in peers if peer in statuses or self._topology.step(peer, self._rank) in statuses
         ]
 
-    def _tell(self, kind: Kind, number: int, payload: bytes | memoryview, source: int | None = None) -> None:
+    def _tell(
+        self, kind: FrameKind, number: int, payload: bytes | memoryview, source: int | None = None
+    ) -> None:
         for peer in self._topology.neighbours:
             if peer != source:
                 self._messenger.post(peer, kind, number, payload)
 
-    def _pass_on(self, kind: Kind, frame: Frame) -> None:
+    def _pass_on(self, kind: FrameKind, frame: PeerFrame) -> None:
         if not self._topology.is_small:
             self._tell(kind, frame.number, frame.payload, source=frame.peer)
 
@@ -166,7 +175,7 @@ class Health:
             statuses = self._statuses
             return all(peer in self.gone or statuses.get(peer, (0,))[0] >= census for peer in everyone)
 
-        everyone = range(len(self._cards))
+        everyone = range(len(self._endpoints))
         patience = _ANSWER_SECONDS + _ANSWER_SECONDS_PER_RANK * len(everyone)
         with self._changed:
             self._changed.wait_for(lambda: self.fault or all_have_answered(), patience)
@@ -179,9 +188,9 @@ class Health:
             number, call = self.entered
             text = call.text[:_MOST_CALL_TEXT]
             self._census_number, self._statuses[self._rank] = census, (census, number, text)
-        self._tell(Kind.STATUS, census, _STATUS.pack(self._rank, number) + text.encode())
+        self._tell(FrameKind.STATUS, census, _STATUS.pack(self._rank, number) + text.encode())
 
-    def _on_status(self, frame: Frame) -> None:
+    def _on_status(self, frame: PeerFrame) -> None:
         peer, number = _STATUS.unpack_from(frame.payload)
         self._require_peer(peer)
         self._answer(frame.number)
@@ -189,19 +198,19 @@ class Health:
         with self._changed:
             self._statuses[peer] = max(status, self._statuses.get(peer, status))
             self._changed.notify_all()
-        self._pass_on(Kind.STATUS, frame)
+        self._pass_on(FrameKind.STATUS, frame)
 
-    def _on_fault(self, frame: Frame) -> None:
+    def _on_fault(self, frame: PeerFrame) -> None:
         kind, _, message = str(frame.payload, "utf-8", "replace").partition(" ")
         # Pass it on, or a third rank could see this one leave before the finder's word reaches it.
         self.fail(errors.rebuild(kind, message))
 
-    def _on_gone(self, frame: Frame) -> None:
+    def _on_gone(self, frame: PeerFrame) -> None:
         peer = frame.number
         self._require_peer(peer)
         if peer not in self._announced:
             self._announced.add(peer)
-            self._pass_on(Kind.GONE, frame)
+            self._pass_on(FrameKind.GONE, frame)
         # A connection of our own will show its end, and after whatever the peer sent before.
         if not self._messenger.is_connected(peer):
             if frame.payload:
@@ -215,9 +224,9 @@ class Health:
         if not self._topology.is_small and peer not in self._announced:
             self._announced.add(peer)
             self._tell(
-                Kind.GONE, peer, _COMPLETED.pack(self.goodbyes[peer]) if peer in self.goodbyes else b""
+                FrameKind.GONE, peer, _COMPLETED.pack(self.goodbyes[peer]) if peer in self.goodbyes else b""
             )
 
     def _require_peer(self, peer: int) -> None:
-        if not 0 <= peer < len(self._cards):
+        if not 0 <= peer < len(self._endpoints):
             raise ValueError("no such rank")

@@ -15,16 +15,16 @@ import time
 import weakref
 from concurrent.futures import Future, wait
 
-from rankup.backend.bootstrap.dialler import SHARED, Dialler, Route
-from rankup.backend.bootstrap.roster import Roster
+from rankup.backend.bootstrap.dialler import SHARED, Dialler, DialRoute
+from rankup.backend.bootstrap.rendezvous import AddressBook
 from rankup.backend.errors import AbortedError, UnreachableError
 from rankup.backend.health import Health
-from rankup.backend.messenger import Frame, Kind, Messenger
-from rankup.backend.settings import Settings, log
+from rankup.backend.messenger import FrameKind, Messenger, PeerFrame
+from rankup.backend.settings import BackendSettings, log
 from rankup.backend.topology import Topology
 from rankup.backend.transport.exchange import Watch
 from rankup.backend.transport.lane import Bell, Lane
-from rankup.backend.transport.link import Link, LinkClosed
+from rankup.backend.transport.link import LinkClosed, PeerLink
 
 # In a job of more ranks than this, the large groups of a process have this many connections of their own.
 FRUGAL_FROM, MOST_CONNECTIONS = 65, 48
@@ -36,7 +36,7 @@ _RANK = struct.Struct("!I")
 _living: weakref.WeakValueDictionary[int, Links] = weakref.WeakValueDictionary()
 
 
-class Links(dict[int, Link]):
+class Links(dict[int, PeerLink]):
     """By rank in the group. Looking up a link that is not there makes it, and waits for it."""
 
     def __init__(
@@ -44,35 +44,35 @@ class Links(dict[int, Link]):
         messenger: Messenger,
         health: Health,
         dialler: Dialler | None,
-        roster: Roster,
+        book: AddressBook,
         topology: Topology,
-        settings: Settings,
+        settings: BackendSettings,
     ) -> None:
         self.patience = 0.0
         self.watch: Watch = lambda idle, awaited: None
         self.lanes: dict[int, Lane] = {}
         self._messenger, self._health, self._dialler = messenger, health, dialler
-        self._cards, self._topology, self._settings = roster.cards, topology, settings
-        self._channel = int(roster.round, 16) | 1
+        self._endpoints, self._topology, self._settings = book.endpoints, topology, settings
+        self._channel = int(book.round, 16) | 1
         self._votes: dict[int, bool] = {}
         self._relayed: set[int] = set()
-        self._found: dict[int, Future[Link]] = {}
-        self._dials: dict[tuple[int, int], Future[Link]] = {}  # By peer and channel.
+        self._found: dict[int, Future[PeerLink]] = {}
+        self._dials: dict[tuple[int, int], Future[PeerLink]] = {}  # By peer and channel.
         self._bell: Bell | None = None
         messenger.dial = self._dial
-        messenger.handlers[Kind.DIAL] = self._on_dial
-        messenger.handlers[Kind.VOTE] = self._on_vote
-        messenger.handlers[Kind.BYTES] = lambda frame: self._lane(frame).on_bytes(frame.payload)
-        messenger.handlers[Kind.CREDIT] = lambda frame: self._lane(frame).on_credit(frame.number)
+        messenger.handlers[FrameKind.DIAL] = self._on_dial
+        messenger.handlers[FrameKind.VOTE] = self._on_vote
+        messenger.handlers[FrameKind.BYTES] = lambda frame: self._lane(frame).on_bytes(frame.payload)
+        messenger.handlers[FrameKind.CREDIT] = lambda frame: self._lane(frame).on_credit(frame.number)
         messenger.on_closed.append(self._on_closed)
         health.on_fault.append(lambda fault: self._cancel_dials())
         _living[id(self)] = self
 
-    def request(self, peer: int) -> Future[Link]:
+    def request(self, peer: int) -> Future[PeerLink]:
         self._messenger.multiplexer.call_soon(functools.partial(self._vote, peer))
         return self._found.setdefault(peer, Future())
 
-    def __missing__(self, peer: int) -> Link:
+    def __missing__(self, peer: int) -> PeerLink:
         found, since = self.request(peer), time.monotonic()
         while wait([found], _WATCH_SECONDS).not_done:
             now = time.monotonic()
@@ -82,15 +82,19 @@ class Links(dict[int, Link]):
                 raise LinkClosed(peer)
         link = self[peer] = found.result()
         if self._settings.debug:
-            own, card = self._cards[self._topology.rank], self._cards[peer]
-            log(own.rank, self._health.group, f"rank {card.rank} on {card.host} via {link.description}")
+            own, endpoint = self._endpoints[self._topology.rank], self._endpoints[peer]
+            log(
+                own.rank,
+                self._health.group,
+                f"rank {endpoint.rank} on {endpoint.host} via {link.description}",
+            )
         return link
 
     def flush(self) -> None:
         """Wait until the lanes' bytes have left this process, which may end as soon as its part is done."""
         since = time.monotonic()
         for peer in list(self.lanes):
-            while self._messenger.multiplexer.has_backlog(self._cards[peer].process):
+            while self._messenger.multiplexer.has_backlog(self._endpoints[peer].process):
                 time.sleep(0.0002)
                 self.watch(time.monotonic() - since, [peer])
 
@@ -122,27 +126,27 @@ class Links(dict[int, Link]):
         self._connect(peer, SHARED)
         # A firewall may pass only the peer's call, and the relay needs both.
         if (step := self._topology.step(self._topology.rank, peer)) != peer:
-            self._messenger.post(step, Kind.DIAL, peer, _RANK.pack(self._topology.rank))
+            self._messenger.post(step, FrameKind.DIAL, peer, _RANK.pack(self._topology.rank))
 
-    def _on_dial(self, frame: Frame) -> None:
+    def _on_dial(self, frame: PeerFrame) -> None:
         rank, target, (caller,) = self._topology.rank, frame.number, _RANK.unpack(frame.payload)
-        if not (0 <= target < len(self._cards) and caller < len(self._cards)) or caller == rank:
+        if not (0 <= target < len(self._endpoints) and caller < len(self._endpoints)) or caller == rank:
             raise ValueError("no such peer")
         if target == rank:
             self._messenger.reach(caller)
         else:
-            self._messenger.post(self._topology.step(rank, target), Kind.DIAL, target, frame.payload)
+            self._messenger.post(self._topology.step(rank, target), FrameKind.DIAL, target, frame.payload)
 
     def _connect(self, peer: int, channel: int) -> None:
         if (dialler := self._dialler) is None:
             return
         _make_room_for_descriptors(len(self._dials))
-        own, neighbours = self._cards[self._topology.rank], len(self._topology.host) - 1
-        route = Route(own, self._cards[peer], self._settings.interfaces, neighbours)
+        own, neighbours = self._endpoints[self._topology.rank], len(self._topology.host) - 1
+        route = DialRoute(own, self._endpoints[peer], self._settings.interfaces, neighbours)
         dial = self._dials[peer, channel] = dialler.connect(route, channel, self.patience)
         dial.add_done_callback(functools.partial(self._on_dialled, peer, channel))
 
-    def _on_dialled(self, peer: int, channel: int, dial: Future[Link]) -> None:
+    def _on_dialled(self, peer: int, channel: int, dial: Future[PeerLink]) -> None:
         self._dials.pop((peer, channel), None)
         if dial.cancelled():
             return
@@ -157,13 +161,13 @@ class Links(dict[int, Link]):
     def _vote(self, peer: int) -> None:
         if peer in self._votes:
             return
-        relayed = self._dialler is not None and self._dialler.relays_to(self._cards[peer])
+        relayed = self._dialler is not None and self._dialler.relays_to(self._endpoints[peer])
         self._votes[peer] = vote = self._topology.is_small or _has_a_socket_to_spare(relayed)
         if relayed:
             self._relayed.add(peer)
-        self._messenger.post(peer, Kind.VOTE, vote)
+        self._messenger.post(peer, FrameKind.VOTE, vote)
 
-    def _on_vote(self, frame: Frame) -> None:
+    def _on_vote(self, frame: PeerFrame) -> None:
         peer, post = frame.peer, self._messenger.post
         found = self._found.setdefault(peer, Future())
         if found.done():
@@ -175,13 +179,13 @@ class Links(dict[int, Link]):
             return
         self._bell = self._bell or Bell()
         send, credit = (
-            functools.partial(post, peer, Kind.BYTES, 0),
-            functools.partial(post, peer, Kind.CREDIT),
+            functools.partial(post, peer, FrameKind.BYTES, 0),
+            functools.partial(post, peer, FrameKind.CREDIT),
         )
         self.lanes[peer] = Lane(peer, self._bell, send, credit)
         found.set_result(self.lanes[peer])
 
-    def _lane(self, frame: Frame) -> Lane:
+    def _lane(self, frame: PeerFrame) -> Lane:
         if frame.peer not in self.lanes:
             raise ValueError("no such lane")
         return self.lanes[frame.peer]
@@ -198,7 +202,7 @@ def _has_a_socket_to_spare(relayed: bool) -> bool:
     large = [links for links in groups if not links._topology.is_small]
     if relayed and sum(links._votes[peer] for links in large for peer in links._relayed) >= _MOST_RELAYED:
         return False
-    if max((len(links._cards) for links in groups), default=0) < FRUGAL_FROM:
+    if max((len(links._endpoints) for links in groups), default=0) < FRUGAL_FROM:
         return True
     return sum(sum(links._votes.values()) for links in groups) < MOST_CONNECTIONS
 

@@ -20,7 +20,7 @@ from rankup.backend import signals
 from rankup.backend.calls import describe
 from rankup.backend.errors import GroupError, MismatchError, PeerTimeoutError
 from rankup.backend.health import Health
-from rankup.backend.messenger import Frame, Kind, Messenger
+from rankup.backend.messenger import FrameKind, Messenger, PeerFrame
 from rankup.backend.multiplexer import MOST_PAYLOAD
 from rankup.backend.recorder import Recorder
 from rankup.backend.staging import Staging
@@ -69,10 +69,10 @@ class Mailbox:
         self._unmatched: list[_Request] = []
         self._offers: list[_Offer] = []
         self._accepted: dict[tuple[int, int], _Request] = {}
-        messenger.handlers[Kind.OFFER] = self._on_offer
-        messenger.handlers[Kind.ACCEPT] = self._on_accept
-        messenger.handlers[Kind.DATA] = self._on_data
-        messenger.handlers[Kind.RECEIPT] = self._on_receipt
+        messenger.handlers[FrameKind.OFFER] = self._on_offer
+        messenger.handlers[FrameKind.ACCEPT] = self._on_accept
+        messenger.handlers[FrameKind.DATA] = self._on_data
+        messenger.handlers[FrameKind.RECEIPT] = self._on_receipt
         messenger.place_for = self._place_for
         messenger.on_closed.append(lambda peer: self._end_orphans())
         health.on_fault.append(self._end_all)
@@ -110,7 +110,7 @@ class Mailbox:
         else:
             envelope = _ENVELOPE.pack(request.tag, request.contents.encode())
             payload = envelope + request.data if len(request.data) <= _MOST_INLINE else envelope
-            self._messenger.post(request.peer, Kind.OFFER, request.number, payload)
+            self._messenger.post(request.peer, FrameKind.OFFER, request.number, payload)
         self._end_orphans()
 
     def _post_recv(self, request: _Request) -> None:
@@ -153,13 +153,13 @@ class Mailbox:
             self._deliver(request, offer.peer, offer.number)
         else:
             self._accepted[offer.peer, offer.number] = request
-            self._messenger.post(offer.peer, Kind.ACCEPT, offer.number)
+            self._messenger.post(offer.peer, FrameKind.ACCEPT, offer.number)
 
     def _deliver(self, request: _Request, peer: int, number: int) -> None:
         if peer == self._rank:
             self._end(number)
         else:
-            self._messenger.post(peer, Kind.RECEIPT, number)
+            self._messenger.post(peer, FrameKind.RECEIPT, number)
         request.work.source = peer
         try:
             request.staging.finish()
@@ -219,27 +219,27 @@ class Mailbox:
     def _describe(self, request: _Request) -> str:
         return f"{request.name}({request.contents}) in group {self._health.group}"
 
-    def _sent_to(self, frame: Frame) -> _Request | None:
+    def _sent_to(self, frame: PeerFrame) -> _Request | None:
         request = self._open.get(frame.number)
         return request if request and (request.name, request.peer) == ("send", frame.peer) else None
 
-    def _on_offer(self, frame: Frame) -> None:
+    def _on_offer(self, frame: PeerFrame) -> None:
         tag, contents = _ENVELOPE.unpack_from(frame.payload)
         data = frame.payload[_ENVELOPE.size :]
         self._offer(_Offer(frame.peer, frame.number, tag, contents.rstrip(b"\0").decode(), data))
 
-    def _on_accept(self, frame: Frame) -> None:
+    def _on_accept(self, frame: PeerFrame) -> None:
         if request := self._sent_to(frame):
-            self._messenger.post(frame.peer, Kind.DATA, frame.number, request.data)
+            self._messenger.post(frame.peer, FrameKind.DATA, frame.number, request.data)
 
     def _place_for(self, peer: int, number: int) -> memoryview | None:
         request = self._accepted.get((peer, number))
         return request.data if request else None
 
-    def _on_data(self, frame: Frame) -> None:
+    def _on_data(self, frame: PeerFrame) -> None:
         self._deliver(self._accepted.pop((frame.peer, frame.number)), frame.peer, frame.number)
 
-    def _on_receipt(self, frame: Frame) -> None:
+    def _on_receipt(self, frame: PeerFrame) -> None:
         if self._sent_to(frame):
             self._end(frame.number)
 

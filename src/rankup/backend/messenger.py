@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rankup.backend.bootstrap.roster import Card
+from rankup.backend.bootstrap.rendezvous import RankEndpoint
 from rankup.backend.multiplexer import HEADER, MOST_PAYLOAD, Header, Multiplexer
 
 _NOTHING = memoryview(b"")
 _GOODBYE_SECONDS = 2.0
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     # Send and recv.
     OFFER = 1
     ACCEPT = 2
@@ -34,7 +34,7 @@ class Kind(enum.IntEnum):
     CREDIT = 12
 
 
-class Frame(NamedTuple):
+class PeerFrame(NamedTuple):
     peer: int
     number: int
     payload: memoryview
@@ -44,25 +44,25 @@ class Messenger:
     """Handlers run in the multiplexer's thread. One that raises ValueError ends the connection."""
 
     def __init__(self, multiplexer: Multiplexer) -> None:
-        self.handlers: dict[int, Callable[[Frame], None]] = {Kind.GOODBYE: self._on_goodbye}
+        self.handlers: dict[int, Callable[[PeerFrame], None]] = {FrameKind.GOODBYE: self._on_goodbye}
         self.on_closed: list[Callable[[int], None]] = []
         self.place_for: Callable[[int, int], memoryview | None] = lambda peer, number: None
         self.dial: Callable[[int], None] = lambda peer: None
         self.goodbyes: dict[int, int] = {}  # How many collectives each peer had completed when it left.
         self.multiplexer = multiplexer
         self._rank = 0
-        self._cards: Sequence[Card] = ()
+        self._endpoints: Sequence[RankEndpoint] = ()
         self._peers: dict[str, int] = {}
         self._reached: set[int] = set()
         self._closed: set[int] = set()
-        # A peer may begin before this rank has read the roster.
+        # A peer may begin before this rank has read the address book.
         self._early: list[tuple[str, Header, memoryview]] | None = []
         self.slot = multiplexer.attach(self)
 
-    def start(self, cards: Sequence[Card], rank: int) -> None:
+    def start(self, endpoints: Sequence[RankEndpoint], rank: int) -> None:
         """Call it once the handlers are there."""
-        self._rank, self._cards = rank, cards
-        self._peers = {card.process: peer for peer, card in enumerate(cards) if peer != rank}
+        self._rank, self._endpoints = rank, endpoints
+        self._peers = {endpoint.process: peer for peer, endpoint in enumerate(endpoints) if peer != rank}
 
         def catch_up() -> None:
             early, self._early = self._early or [], None
@@ -73,7 +73,7 @@ class Messenger:
         self.multiplexer.call_soon(catch_up)
 
     def is_connected(self, peer: int) -> bool:
-        return self.multiplexer.link_to(self._cards[peer].process) is not None
+        return self.multiplexer.link_to(self._endpoints[peer].process) is not None
 
     def reach(self, peer: int) -> None:
         """See to a connection, in the background."""
@@ -82,12 +82,14 @@ class Messenger:
             if not self.is_connected(peer) and peer not in self._closed:
                 self.dial(peer)
 
-    def post(self, peer: int, kind: Kind, number: int = 0, payload: bytes | memoryview = _NOTHING) -> None:
+    def post(
+        self, peer: int, kind: FrameKind, number: int = 0, payload: bytes | memoryview = _NOTHING
+    ) -> None:
         """Queue a frame without blocking. A frame for a peer that is gone is dropped."""
         if peer not in self._closed:
-            card = self._cards[peer]
-            header = HEADER.pack(card.slot, self._rank, kind, number, len(payload))
-            self.multiplexer.post(card.process, header, payload)
+            endpoint = self._endpoints[peer]
+            header = HEADER.pack(endpoint.slot, self._rank, kind, number, len(payload))
+            self.multiplexer.post(endpoint.process, header, payload)
             if peer not in self._reached:
                 self.reach(peer)
 
@@ -98,7 +100,7 @@ class Messenger:
         def say() -> None:
             self.multiplexer.detach(self.slot)
             for peer in filter(self.is_connected, self._peers.values()):
-                self.post(peer, Kind.GOODBYE, completed)
+                self.post(peer, FrameKind.GOODBYE, completed)
             said.set()
 
         # Not in this thread: the garbage collector may have stopped it under the multiplexer's lock.
@@ -113,7 +115,7 @@ class Messenger:
                 callback(peer)
 
     def place(self, process: str, header: Header) -> memoryview:
-        if header.kind == Kind.DATA:
+        if header.kind == FrameKind.DATA:
             place = self.place_for(header.source, header.number)
             if place is not None and len(place) == header.size and self._peers.get(process) == header.source:
                 return place
@@ -125,7 +127,7 @@ class Messenger:
         if self._early is not None:
             self._early.append((process, header, payload))
         elif self._peers.get(process) == header.source and header.kind in self.handlers:
-            self.handlers[header.kind](Frame(header.source, header.number, payload))
+            self.handlers[header.kind](PeerFrame(header.source, header.number, payload))
         else:
             raise ValueError("a frame is of no known kind, or not from a member")
 
@@ -135,6 +137,6 @@ class Messenger:
         elif (peer := self._peers.get(process)) is not None:
             self.close_peer(peer)
 
-    def _on_goodbye(self, frame: Frame) -> None:
+    def _on_goodbye(self, frame: PeerFrame) -> None:
         self.goodbyes[frame.peer] = frame.number
         self.close_peer(frame.peer)

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from rankup.backend.cuda import BackendThread
-from rankup.backend.transport.link import Link, LinkClosed
+from rankup.backend.transport.link import LinkClosed, PeerLink
 
 MOST_PAYLOAD = 65 * 1024  # so that a tensor of 64 KiB fits beside its envelope
 """The longest payload that is taken in without a place having been made for it."""
@@ -52,7 +52,7 @@ class _Stream:
 
     def __init__(self, process: str) -> None:
         self.process = process
-        self.link: Link | None = None  # Frames wait in the outbox until there is one.
+        self.link: PeerLink | None = None  # Frames wait in the outbox until there is one.
         self.outbox: deque[memoryview] = deque()
         self.head = memoryview(bytearray(HEADER.size))
         self.header: Header | None = None  # None while one is being read.
@@ -86,13 +86,13 @@ class Multiplexer:
     def detach(self, slot: int) -> None:
         self._receivers.pop(slot, None)
 
-    def add(self, process: str, link: Link) -> None:
+    def add(self, process: str, link: PeerLink) -> None:
         with self._lock:
             stream = self._streams.setdefault(process, _Stream(process))
             stream.link, self._linked[link.descriptor] = link, stream
         self._interrupt()
 
-    def link_to(self, process: str) -> Link | None:
+    def link_to(self, process: str) -> PeerLink | None:
         stream = self._streams.get(process)
         return stream.link if stream else None
 
@@ -197,7 +197,7 @@ class Multiplexer:
                 return 0
             self._advance(stream)
 
-    def _write(self, stream: _Stream, link: Link) -> bool:
+    def _write(self, stream: _Stream, link: PeerLink) -> bool:
         if not stream.outbox:
             return False
         data = stream.outbox[0]

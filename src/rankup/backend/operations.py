@@ -12,9 +12,9 @@ from rankup.backend.algorithms import opening, rooted
 from rankup.backend.algorithms.all_gather import all_gather as gather_bytes
 from rankup.backend.algorithms.all_reduce import all_reduce as reduce_bytes
 from rankup.backend.algorithms.all_to_all import all_to_all as transpose_bytes
+from rankup.backend.algorithms.context import GroupContext, cut
 from rankup.backend.algorithms.reduce_scatter import reduce_scatter as scatter_sums
-from rankup.backend.algorithms.team import Team, cut
-from rankup.backend.calls import Call, call_of
+from rankup.backend.calls import CallSignature, signature_of
 from rankup.backend.reduction import Reduction, reduction_of
 from rankup.backend.staging import Staging, any_overlap, overlap
 
@@ -23,10 +23,10 @@ _MOST_TO_PACK = 256 * 1024
 
 
 class Operation(NamedTuple):
-    call: Call
+    call: CallSignature
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    run: Callable[[Team, Staging], str]
+    run: Callable[[GroupContext, Staging], str]
     sparse: bool = False
 
 
@@ -77,22 +77,22 @@ def _split_counts(tensor: Tensor, ranks: int, splits: Sequence[int]) -> list[int
 
 
 def barrier() -> Operation:
-    def run(team: Team, staging: Staging) -> str:
-        opening.agree(team)
-        return opening.name(team)
+    def run(context: GroupContext, staging: Staging) -> str:
+        opening.agree(context)
+        return opening.name(context)
 
-    return Operation(call_of("barrier"), (), (), run)
+    return Operation(signature_of("barrier"), (), (), run)
 
 
 def all_reduce(tensor: Tensor, op: Any, ranks: int) -> Operation:
     reduction = reduction_of(op, tensor.dtype, ranks)
 
-    def run(team: Team, staging: Staging) -> str:
-        return _all_reduce(team, staging.updates(tensor), reduction)
+    def run(context: GroupContext, staging: Staging) -> str:
+        return _all_reduce(context, staging.updates(tensor), reduction)
 
     tensors = [tensor]
     return Operation(
-        call_of("all_reduce", ((tensor.numel(), tensor.dtype),), reduction.name), tensors, tensors, run
+        signature_of("all_reduce", ((tensor.numel(), tensor.dtype),), reduction.name), tensors, tensors, run
     )
 
 
@@ -101,28 +101,32 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Oper
         raise ValueError("expected at least one tensor")
     reductions = [reduction_of(op, tensor.dtype, ranks) for tensor in tensors]
 
-    def run(team: Team, staging: Staging) -> str:
+    def run(context: GroupContext, staging: Staging) -> str:
         views = [staging.updates(tensor) for tensor in tensors]
         sizes = [len(view) for view in views]
         if sum(sizes) <= _MOST_TO_PACK * len(sizes) and len({tensor.dtype for tensor in tensors}) == 1:
             packed = memoryview(bytearray().join(views))
-            algorithm, results = _all_reduce(team, packed, reductions[0]), cut(packed, sizes)
+            algorithm, results = _all_reduce(context, packed, reductions[0]), cut(packed, sizes)
         else:
             # A tensor that is listed twice must not be summed twice.
             results = [memoryview(bytearray(view)) for view in views] if any_overlap(tensors) else views
-            algorithm = _names([_all_reduce(team, *each) for each in zip(results, reductions, strict=True)])
+            algorithm = _names(
+                [_all_reduce(context, *each) for each in zip(results, reductions, strict=True)]
+            )
         if results is not views:
             for view, result in zip(views, results, strict=True):
                 view[:] = result
         return algorithm
 
     signature = tuple((tensor.numel(), tensor.dtype) for tensor in tensors)
-    return Operation(call_of("all_reduce_coalesced", signature, reductions[0].name), tensors, tensors, run)
+    return Operation(
+        signature_of("all_reduce_coalesced", signature, reductions[0].name), tensors, tensors, run
+    )
 
 
-def _all_reduce(team: Team, data: memoryview, reduction: Reduction) -> str:
+def _all_reduce(context: GroupContext, data: memoryview, reduction: Reduction) -> str:
     scaled = reduction.scaled(data)
-    algorithm = reduce_bytes(team, scaled, reduction.combine)
+    algorithm = reduce_bytes(context, scaled, reduction.combine)
     if scaled is not data:
         data[:] = scaled
     reduction.finish(data)
@@ -130,29 +134,29 @@ def _all_reduce(team: Team, data: memoryview, reduction: Reduction) -> str:
 
 
 def broadcast(tensor: Tensor, root: int, global_root: int) -> Operation:
-    def run(team: Team, staging: Staging) -> str:
+    def run(context: GroupContext, staging: Staging) -> str:
         return rooted.broadcast(
-            team, staging.reads(tensor) if team.rank == root else staging.writes(tensor), root
+            context, staging.reads(tensor) if context.rank == root else staging.writes(tensor), root
         )
 
-    call = call_of("broadcast", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
+    call = signature_of("broadcast", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
     return Operation(call, [tensor], [tensor], run)
 
 
 def reduce(tensor: Tensor, op: Any, ranks: int, root: int, global_root: int) -> Operation:
     reduction = reduction_of(op, tensor.dtype, ranks)
 
-    def run(team: Team, staging: Staging) -> str:
-        data = staging.updates(tensor) if team.rank == root else staging.reads(tensor)
+    def run(context: GroupContext, staging: Staging) -> str:
+        data = staging.updates(tensor) if context.rank == root else staging.reads(tensor)
         scaled = reduction.scaled(data)
-        algorithm = rooted.reduce(team, scaled, root, reduction.combine)
-        if team.rank == root:
+        algorithm = rooted.reduce(context, scaled, root, reduction.combine)
+        if context.rank == root:
             if scaled is not data:
                 data[:] = scaled
             reduction.finish(data)
         return algorithm
 
-    call = call_of("reduce", ((tensor.numel(), tensor.dtype),), f"{reduction.name}, root {global_root}")
+    call = signature_of("reduce", ((tensor.numel(), tensor.dtype),), f"{reduction.name}, root {global_root}")
     return Operation(call, [tensor], [tensor], run)
 
 
@@ -161,15 +165,15 @@ def all_gather(pairs: Sequence[tuple[Parts, Tensor]], rank: int) -> Operation:
     for parts, tensor in pairs:
         parts.require(tensor, [rank])
 
-    def run(team: Team, staging: Staging) -> str:
+    def run(context: GroupContext, staging: Staging) -> str:
         return _names(
-            [gather_bytes(team, staging.reads(own), parts.views(staging.writes)) for parts, own in pairs]
+            [gather_bytes(context, staging.reads(own), parts.views(staging.writes)) for parts, own in pairs]
         )
 
     signature = tuple(entry for parts, _ in pairs for entry in parts.signature())
     outputs = [tensor for parts, _ in pairs for tensor in parts.tensors]
     return Operation(
-        call_of(_coalesced("all_gather", pairs), signature), [own for _, own in pairs], outputs, run
+        signature_of(_coalesced("all_gather", pairs), signature), [own for _, own in pairs], outputs, run
     )
 
 
@@ -180,14 +184,14 @@ def reduce_scatter(pairs: Sequence[tuple[Tensor, Parts]], op: Any, rank: int, ra
         parts.require(tensor, [rank])
     reductions = [reduction_of(op, tensor.dtype, ranks) for tensor, _ in pairs]
 
-    def run(team: Team, staging: Staging) -> str:
+    def run(context: GroupContext, staging: Staging) -> str:
         algorithms = []
         for (tensor, parts), reduction in zip(pairs, reductions, strict=True):
             out = staging.writes(tensor)
             inputs = [reduction.scaled(view) for view in parts.views(staging.reads)]
             # The output may lie inside the input, where it could overwrite what is yet to be sent.
             result = memoryview(bytearray(len(out))) if overlap([tensor], parts.tensors) else out
-            algorithms.append(scatter_sums(team, inputs, result, reduction.combine))
+            algorithms.append(scatter_sums(context, inputs, result, reduction.combine))
             if result is not out:
                 out[:] = result
             reduction.finish(out)
@@ -195,7 +199,9 @@ def reduce_scatter(pairs: Sequence[tuple[Tensor, Parts]], op: Any, rank: int, ra
 
     signature = tuple(entry for _, parts in pairs for entry in parts.signature())
     inputs = [tensor for _, parts in pairs for tensor in parts.tensors]
-    return Operation(call_of(name, signature, reductions[0].name), inputs, [own for own, _ in pairs], run)
+    return Operation(
+        signature_of(name, signature, reductions[0].name), inputs, [own for own, _ in pairs], run
+    )
 
 
 def gather(parts: Parts | None, tensor: Tensor, root: int, global_root: int) -> Operation:
@@ -203,10 +209,12 @@ def gather(parts: Parts | None, tensor: Tensor, root: int, global_root: int) -> 
     if parts:
         parts.require(tensor, range(len(parts.counts)))
 
-    def run(team: Team, staging: Staging) -> str:
-        return rooted.gather(team, staging.reads(tensor), parts.views(staging.writes) if parts else [], root)
+    def run(context: GroupContext, staging: Staging) -> str:
+        return rooted.gather(
+            context, staging.reads(tensor), parts.views(staging.writes) if parts else [], root
+        )
 
-    call = call_of("gather", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
+    call = signature_of("gather", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
     return Operation(call, [tensor], parts.tensors if parts else [], run)
 
 
@@ -215,10 +223,12 @@ def scatter(tensor: Tensor, parts: Parts | None, root: int, global_root: int) ->
     if parts:
         parts.require(tensor, range(len(parts.counts)))
 
-    def run(team: Team, staging: Staging) -> str:
-        return rooted.scatter(team, parts.views(staging.reads) if parts else [], staging.writes(tensor), root)
+    def run(context: GroupContext, staging: Staging) -> str:
+        return rooted.scatter(
+            context, parts.views(staging.reads) if parts else [], staging.writes(tensor), root
+        )
 
-    call = call_of("scatter", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
+    call = signature_of("scatter", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
     return Operation(call, parts.tensors if parts else [], [tensor], run)
 
 
@@ -226,16 +236,16 @@ def all_to_all(outputs: Parts, inputs: Parts) -> Operation:
     if outputs.dtype != inputs.dtype:
         raise ValueError(f"the input is {inputs.dtype}, but the output is {outputs.dtype}")
 
-    def run(team: Team, staging: Staging) -> str:
+    def run(context: GroupContext, staging: Staging) -> str:
         sent = inputs.views(staging.reads)
         if overlap(outputs.tensors, inputs.tensors):
             sent = [memoryview(bytes(view)) for view in sent]
-        return transpose_bytes(team, sent, outputs.views(staging.writes))
+        return transpose_bytes(context, sent, outputs.views(staging.writes))
 
     dtype = str(inputs.dtype).removeprefix("torch.")
     # The sizes differ from rank to rank by right, so they are in the words but not in the digest.
     text = f"all_to_all({dtype}, sending {inputs.counts}, expecting {outputs.counts})"
-    call = Call("all_to_all", call_of("all_to_all", (), dtype).digest, text)
+    call = CallSignature("all_to_all", signature_of("all_to_all", (), dtype).digest, text)
     return Operation(call, inputs.tensors, outputs.tensors, run)
 
 

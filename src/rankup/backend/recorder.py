@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import torch
 
-    from rankup.backend.calls import Call
+    from rankup.backend.calls import CallSignature
 
 _KEPT = 256
 _recorders: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()
@@ -37,7 +37,7 @@ _SCALAR_TYPES = {
 Entry = tuple[int, int, str, list[tuple[Sequence[int], "torch.dtype"]], int]
 
 
-def queued_entry(call: Call, inputs: Sequence[torch.Tensor]) -> Entry:
+def queued_entry(call: CallSignature, inputs: Sequence[torch.Tensor]) -> Entry:
     return 0, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()
 
 
@@ -54,7 +54,7 @@ class Recorder:
         self._open_messages: set[int] = set()
         _recorders[id(self)] = self
 
-    def collective_started(self, call: Call, inputs: Sequence[torch.Tensor]) -> int:
+    def collective_started(self, call: CallSignature, inputs: Sequence[torch.Tensor]) -> int:
         """Return its number, which counts from 1."""
         number = self.started + 1
         self._entries.append((number, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()))

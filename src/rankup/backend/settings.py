@@ -10,13 +10,13 @@ from rankup.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Settings:
+class BackendSettings:
     debug: bool
     shared_memory: bool
     interfaces: tuple[str, ...]
 
     @classmethod
-    def from_environment(cls) -> Settings:
+    def from_environment(cls) -> BackendSettings:
         names = os.environ.get("RANKUP_SOCKET_IFNAME", "").split(",")
         return cls(
             debug=_choice("RANKUP_DEBUG", "WARN", "INFO") == "INFO",

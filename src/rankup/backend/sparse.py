@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from rankup.backend.algorithms.all_gather import all_gather
+from rankup.backend.algorithms.context import GroupContext
 from rankup.backend.algorithms.opening import Disagreement
-from rankup.backend.algorithms.team import Team
-from rankup.backend.calls import call_of
+from rankup.backend.calls import signature_of
 from rankup.backend.operations import Operation
 from rankup.backend.reduction import reduction_of
 from rankup.backend.staging import Staging, bytes_of
@@ -25,18 +25,18 @@ def all_reduce(tensor: torch.Tensor, op: Any, ranks: int) -> Operation:
         raise ValueError(f"sparse all_reduce supports only ReduceOp.SUM, not {name.upper()}")
     sparse_dim = tensor.sparse_dim()
 
-    def run(team: Team, staging: Staging) -> str:
+    def run(context: GroupContext, staging: Staging) -> str:
         copier = staging.devices.get(tensor.device)
         ordered = copier.ordered if copier else contextlib.nullcontext
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             with ordered():
                 own = tensor.detach().cpu().coalesce()
             count = torch.tensor([len(own.values())], device="cpu")
-            counts = _concatenate(team, count, [1] * ranks).tolist()
+            counts = _concatenate(context, count, [1] * ranks).tolist()
             if not all(0 <= each <= tensor.shape[:sparse_dim].numel() for each in counts):
                 raise Disagreement
-            indices = _concatenate(team, own.indices().t(), counts).t()
-            values = _concatenate(team, own.values(), counts)
+            indices = _concatenate(context, own.indices().t(), counts).t()
+            values = _concatenate(context, own.values(), counts)
             total = torch.sparse_coo_tensor(
                 indices, values, tensor.shape, device="cpu", check_invariants=True
             )
@@ -46,12 +46,16 @@ def all_reduce(tensor: torch.Tensor, op: Any, ranks: int) -> Operation:
 
     detail = f"sparse {list(tensor.shape)} with sparse_dim {sparse_dim}, sum"
     return Operation(
-        call_of("all_reduce", ((tensor.numel(), tensor.dtype),), detail), [tensor], [tensor], run, sparse=True
+        signature_of("all_reduce", ((tensor.numel(), tensor.dtype),), detail),
+        [tensor],
+        [tensor],
+        run,
+        sparse=True,
     )
 
 
-def _concatenate(team: Team, rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
+def _concatenate(context: GroupContext, rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
     own = rows.contiguous()
     gathered = own.new_empty((sum(counts), *own.shape[1:]))
-    all_gather(team, bytes_of(own), [bytes_of(part) for part in torch.split(gathered, counts)])
+    all_gather(context, bytes_of(own), [bytes_of(part) for part in torch.split(gathered, counts)])
     return gathered

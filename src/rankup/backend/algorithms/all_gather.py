@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening, patterns
-from rankup.backend.algorithms.team import MOST_DIRECT, Team, cut
+from rankup.backend.algorithms.context import MOST_DIRECT, GroupContext, cut
 
 
-def all_gather(team: Team, own: memoryview, parts: Sequence[memoryview]) -> str:
+def all_gather(context: GroupContext, own: memoryview, parts: Sequence[memoryview]) -> str:
     sizes = [len(part) for part in parts]
     if sum(sizes) <= opening.SMALL:
         payload = memoryview(bytearray(sum(sizes)))
-        cut(payload, sizes)[team.rank][:] = own
+        cut(payload, sizes)[context.rank][:] = own
         for part, gathered in zip(
-            parts, cut(opening.carry(team, payload, opening.merge), sizes), strict=True
+            parts, cut(opening.carry(context, payload, opening.merge), sizes), strict=True
         ):
             part[:] = gathered
-        return opening.name(team)
-    parts[team.rank][:] = own
-    if len(team.hosts) == 1 and team.size <= MOST_DIRECT:
-        opening.agree_and_run(team, patterns.direct_all_gather(team, range(team.size), parts))
+        return opening.name(context)
+    parts[context.rank][:] = own
+    if len(context.hosts) == 1 and context.size <= MOST_DIRECT:
+        opening.agree_and_run(context, patterns.direct_all_gather(context, range(context.size), parts))
         return "direct"
     opening.agree_and_run(
-        team, patterns.ring_all_gather(team, team.order, [parts[member] for member in team.order])
+        context, patterns.ring_all_gather(context, context.order, [parts[member] for member in context.order])
     )
     return "ring"

@@ -10,54 +10,56 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening, patterns
-from rankup.backend.algorithms.team import MOST_DIRECT, Team, blocks, split
+from rankup.backend.algorithms.context import MOST_DIRECT, GroupContext, blocks, split
 from rankup.backend.transport.exchange import Combine, Reduce, Send, Transfer
 
 _PART = 1024 * 1024
 
 
-def all_reduce(team: Team, data: memoryview, combine: Combine) -> str:
-    if team.size == 1:
+def all_reduce(context: GroupContext, data: memoryview, combine: Combine) -> str:
+    if context.size == 1:
         return "alone"
     if len(data) <= opening.SMALL:
-        data[:] = opening.carry(team, data, combine)
-        return opening.name(team)
-    if team.size == 2:
-        opening.agree_and_run(team, _swap(team, team.peers[0], data, combine))
+        data[:] = opening.carry(context, data, combine)
+        return opening.name(context)
+    if context.size == 2:
+        opening.agree_and_run(context, _swap(context, context.peers[0], data, combine))
         return "swap"
-    opening.agree(team)
-    for block in blocks(len(data), _PART * team.size):
-        _two_levels(team, data[block], combine)
-    if len(team.hosts) == 1:
-        return "direct reduce-scatter and all-gather" if team.size <= MOST_DIRECT else "ring"
-    return "ring" if len(team.hosts) == team.size else "two levels"
+    opening.agree(context)
+    for block in blocks(len(data), _PART * context.size):
+        _two_levels(context, data[block], combine)
+    if len(context.hosts) == 1:
+        return "direct reduce-scatter and all-gather" if context.size <= MOST_DIRECT else "ring"
+    return "ring" if len(context.hosts) == context.size else "two levels"
 
 
-def _two_levels(team: Team, data: memoryview, combine: Combine) -> None:
+def _two_levels(context: GroupContext, data: memoryview, combine: Combine) -> None:
     # Every host needs an owner for every shard, so the smallest host sets their number.
-    owners = min(map(len, team.hosts))
-    index = team.host.index(team.rank)
-    shards = split(data, owners) + [data[:0]] * (len(team.host) - owners)
-    direct = len(team.host) <= MOST_DIRECT
+    owners = min(map(len, context.hosts))
+    index = context.host.index(context.rank)
+    shards = split(data, owners) + [data[:0]] * (len(context.host) - owners)
+    direct = len(context.host) <= MOST_DIRECT
     if direct:
-        team.run(patterns.direct_reduce_scatter(team, team.host, shards, shards[index], combine))
+        context.run(patterns.direct_reduce_scatter(context, context.host, shards, shards[index], combine))
     else:
-        team.run(patterns.ring_reduce_scatter(team, team.host, shards, shards, combine))
-    if index < owners and len(team.hosts) > 1:
-        _ring(team, [host[index] for host in team.hosts], shards[index], combine)
-    team.run((patterns.direct_all_gather if direct else patterns.ring_all_gather)(team, team.host, shards))
+        context.run(patterns.ring_reduce_scatter(context, context.host, shards, shards, combine))
+    if index < owners and len(context.hosts) > 1:
+        _ring(context, [host[index] for host in context.hosts], shards[index], combine)
+    context.run(
+        (patterns.direct_all_gather if direct else patterns.ring_all_gather)(context, context.host, shards)
+    )
 
 
-def _ring(team: Team, members: Sequence[int], data: memoryview, combine: Combine) -> None:
+def _ring(context: GroupContext, members: Sequence[int], data: memoryview, combine: Combine) -> None:
     if len(members) == 2:
-        team.run(_swap(team, members[members[0] == team.rank], data, combine))
+        context.run(_swap(context, members[members[0] == context.rank], data, combine))
         return
     parts = split(data, len(members))
-    scatter = patterns.ring_reduce_scatter(team, members, parts, parts, combine)
-    team.run(scatter + patterns.ring_all_gather(team, members, parts, after=scatter[-1]))
+    scatter = patterns.ring_reduce_scatter(context, members, parts, parts, combine)
+    context.run(scatter + patterns.ring_all_gather(context, members, parts, after=scatter[-1]))
 
 
-def _swap(team: Team, peer: int, data: memoryview, combine: Combine) -> list[Transfer]:
-    link = team.links[peer]
+def _swap(context: GroupContext, peer: int, data: memoryview, combine: Combine) -> list[Transfer]:
+    link = context.links[peer]
     send = Send(link, data)
-    return [send, Reduce(link, data, data, combine, after=send, own_first=team.rank < peer)]
+    return [send, Reduce(link, data, data, combine, after=send, own_first=context.rank < peer)]

@@ -14,21 +14,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from rankup.backend.algorithms import opening
-from rankup.backend.algorithms.team import Team
+from rankup.backend.algorithms.context import GroupContext
 from rankup.backend.transport.exchange import Receive, Send, Transfer
 
 _HASH_BYTES = 16
 
 
-def all_to_all(team: Team, inputs: Sequence[memoryview], outputs: Sequence[memoryview]) -> str:
-    sizes = _hash_sizes(team.rank, tuple(map(len, inputs)), tuple(map(len, outputs)))
-    if any(opening.carry(team, sizes, _xor)):
+def all_to_all(context: GroupContext, inputs: Sequence[memoryview], outputs: Sequence[memoryview]) -> str:
+    sizes = _hash_sizes(context.rank, tuple(map(len, inputs)), tuple(map(len, outputs)))
+    if any(opening.carry(context, sizes, _xor)):
         raise opening.Disagreement
     # Two ranks with nothing for each other need no link.
-    transfers: list[Transfer] = [Send(team.links[peer], inputs[peer]) for peer in team.peers if inputs[peer]]
-    transfers += [Receive(team.links[peer], outputs[peer]) for peer in reversed(team.peers) if outputs[peer]]
-    team.run(transfers)
-    outputs[team.rank][:] = inputs[team.rank]
+    transfers: list[Transfer] = [
+        Send(context.links[peer], inputs[peer]) for peer in context.peers if inputs[peer]
+    ]
+    transfers += [
+        Receive(context.links[peer], outputs[peer]) for peer in reversed(context.peers) if outputs[peer]
+    ]
+    context.run(transfers)
+    outputs[context.rank][:] = inputs[context.rank]
     return "direct"
 
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from rankup.backend.algorithms.team import Team
+from rankup.backend.algorithms.context import GroupContext
 from rankup.backend.calls import STAMP_BYTES
 from rankup.backend.transport.exchange import Combine, Receive, Send, Transfer
-from rankup.backend.transport.link import Link
+from rankup.backend.transport.link import PeerLink
 
 SMALL = 32 * 1024
 """The most bytes that are worth carrying in the opening."""
@@ -30,7 +30,7 @@ class _Checked(Receive):
 
     __slots__ = ("_stamp",)
 
-    def __init__(self, link: Link, size: int, stamp: bytes) -> None:
+    def __init__(self, link: PeerLink, size: int, stamp: bytes) -> None:
         super().__init__(link, memoryview(bytearray(size)))
         self._stamp = stamp
 
@@ -46,69 +46,73 @@ def merge(left: memoryview, right: memoryview, out: memoryview) -> None:
     np.bitwise_or(np.frombuffer(left, np.uint8), np.frombuffer(right, np.uint8), np.frombuffer(out, np.uint8))
 
 
-def name(team: Team) -> str:
-    return "direct" if team.size <= _MOST_DIRECT else "tree"
+def name(context: GroupContext) -> str:
+    return "direct" if context.size <= _MOST_DIRECT else "tree"
 
 
-def agree(team: Team) -> None:
+def agree(context: GroupContext) -> None:
     """Open a collective that carries its data afterwards."""
-    if not team.agreed:
-        carry(team, _NOTHING, merge)
+    if not context.agreed:
+        carry(context, _NOTHING, merge)
 
 
-def agree_and_run(team: Team, transfers: list[Transfer]) -> None:
+def agree_and_run(context: GroupContext, transfers: list[Transfer]) -> None:
     """`agree`, then run `transfers`.
 
     Two ranks need not wait in between: their one link delivers the stamp before any data.
     """
-    if team.size == 2 and not team.agreed:
-        (link,) = team.links.values()
-        stamp, first = memoryview(team.stamp), transfers[0] if transfers else None
+    if context.size == 2 and not context.agreed:
+        (link,) = context.links.values()
+        stamp, first = memoryview(context.stamp), transfers[0] if transfers else None
         if first and first.writing and first.size and not first.after:
             stamp = stamp[link.write_first(stamp) :]
-        transfers = [Send(link, stamp), _Checked(link, STAMP_BYTES, team.stamp), *transfers]
-        team.agreed = True
-    agree(team)
-    team.run(transfers)
+        transfers = [Send(link, stamp), _Checked(link, STAMP_BYTES, context.stamp), *transfers]
+        context.agreed = True
+    agree(context)
+    context.run(transfers)
 
 
-def carry(team: Team, payload: memoryview | bytes | bytearray, combine: Combine) -> memoryview:
+def carry(context: GroupContext, payload: memoryview | bytes | bytearray, combine: Combine) -> memoryview:
     """Return the reduction of every rank's `payload`."""
-    message = memoryview(bytearray(team.stamp) + payload)
-    result = _direct(team, message, combine) if team.size <= _MOST_DIRECT else _tree(team, message, combine)
-    team.agreed = True
+    message = memoryview(bytearray(context.stamp) + payload)
+    result = (
+        _direct(context, message, combine)
+        if context.size <= _MOST_DIRECT
+        else _tree(context, message, combine)
+    )
+    context.agreed = True
     return result
 
 
-def _direct(team: Team, message: memoryview, combine: Combine) -> memoryview:
-    links = team.links.values()
+def _direct(context: GroupContext, message: memoryview, combine: Combine) -> memoryview:
+    links = context.links.values()
     # A message nearly always goes at once, and the peers then work on it while this rank gets ready.
     unsent = [Send(link, message[sent:]) for link in links if (sent := link.write(message)) < len(message)]
-    receives = [_Checked(link, len(message), team.stamp) for link in links]
-    team.run(unsent + receives)
+    receives = [_Checked(link, len(message), context.stamp) for link in links]
+    context.run(unsent + receives)
     if len(message) == STAMP_BYTES:
         return _NOTHING
     payloads = [receive.data[STAMP_BYTES:] for receive in receives]
-    payloads.insert(team.rank, message[STAMP_BYTES:])
+    payloads.insert(context.rank, message[STAMP_BYTES:])
     result = payloads[0]
     for payload in payloads[1:]:
         combine(result, payload, result)
     return result
 
 
-def _tree(team: Team, message: memoryview, combine: Combine) -> memoryview:
-    children = [team.links[child] for child in team.children]
+def _tree(context: GroupContext, message: memoryview, combine: Combine) -> memoryview:
+    children = [context.links[child] for child in context.children]
     if children:
-        receives = [_Checked(link, len(message), team.stamp) for link in children]
-        team.run(receives)
+        receives = [_Checked(link, len(message), context.stamp) for link in children]
+        context.run(receives)
         if payload := message[STAMP_BYTES:]:
             for receive in receives:
                 combine(payload, receive.data[STAMP_BYTES:], payload)
-    if team.parent is not None:
-        parent = team.links[team.parent]
-        answer = _Checked(parent, len(message), team.stamp)
-        team.run([Send(parent, message), answer])
+    if context.parent is not None:
+        parent = context.links[context.parent]
+        answer = _Checked(parent, len(message), context.stamp)
+        context.run([Send(parent, message), answer])
         message = answer.data
     if children:
-        team.run([Send(link, message) for link in reversed(children)])
+        context.run([Send(link, message) for link in reversed(children)])
     return message[STAMP_BYTES:]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening
-from rankup.backend.algorithms.team import Team, blocks, tree
+from rankup.backend.algorithms.context import GroupContext, blocks, tree
 from rankup.backend.topology import FAN_OUT
 from rankup.backend.transport.exchange import Combine, Receive, Reduce, Send, Transfer
 
@@ -17,60 +17,60 @@ _MOST_FOR_TREE = 256 * 1024
 _BLOCK = 4 * 1024 * 1024
 
 
-def broadcast(team: Team, data: memoryview, root: int) -> str:
+def broadcast(context: GroupContext, data: memoryview, root: int) -> str:
     if len(data) <= opening.SMALL:
-        if team.rank == root:
-            opening.carry(team, data, opening.merge)
+        if context.rank == root:
+            opening.carry(context, data, opening.merge)
         else:
-            data[:] = opening.carry(team, bytes(len(data)), opening.merge)
-        return opening.name(team)
-    name, parent, children = _place(team, root, len(data))
-    receive = None if parent is None else Receive(team.links[parent], data)
-    sends: list[Transfer] = [Send(team.links[child], data, after=receive) for child in children]
-    opening.agree_and_run(team, [receive, *sends] if receive else sends)
+            data[:] = opening.carry(context, bytes(len(data)), opening.merge)
+        return opening.name(context)
+    name, parent, children = _place(context, root, len(data))
+    receive = None if parent is None else Receive(context.links[parent], data)
+    sends: list[Transfer] = [Send(context.links[child], data, after=receive) for child in children]
+    opening.agree_and_run(context, [receive, *sends] if receive else sends)
     return name
 
 
-def reduce(team: Team, data: memoryview, root: int, combine: Combine) -> str:
+def reduce(context: GroupContext, data: memoryview, root: int, combine: Combine) -> str:
     """Only the root's `data` changes."""
     if len(data) <= opening.SMALL:
-        result = opening.carry(team, data, combine)
-        if team.rank == root:
+        result = opening.carry(context, data, combine)
+        if context.rank == root:
             data[:] = result
-        return opening.name(team)
-    name, parent, children = _place(team, root, len(data))
+        return opening.name(context)
+    name, parent, children = _place(context, root, len(data))
     for block in blocks(len(data), _BLOCK):
         total, previous = data[block], None
         transfers: list[Transfer] = []
         for child in children:
-            out = total if parent is None else team.scratch(len(total))
-            previous = Reduce(team.links[child], out, total, combine, after=previous)
+            out = total if parent is None else context.scratch(len(total))
+            previous = Reduce(context.links[child], out, total, combine, after=previous)
             transfers.append(previous)
             total = out
         if parent is not None:
-            transfers.append(Send(team.links[parent], total, after=previous))
-        opening.agree_and_run(team, transfers)
+            transfers.append(Send(context.links[parent], total, after=previous))
+        opening.agree_and_run(context, transfers)
     return name
 
 
-def gather(team: Team, own: memoryview, parts: Sequence[memoryview], root: int) -> str:
-    if team.rank == root:
+def gather(context: GroupContext, own: memoryview, parts: Sequence[memoryview], root: int) -> str:
+    if context.rank == root:
         parts[root][:] = own
-        opening.agree_and_run(team, [Receive(team.links[peer], parts[peer]) for peer in team.peers])
+        opening.agree_and_run(context, [Receive(context.links[peer], parts[peer]) for peer in context.peers])
     else:
-        opening.agree_and_run(team, [Send(team.links[root], own)])
+        opening.agree_and_run(context, [Send(context.links[root], own)])
     return "direct"
 
 
-def scatter(team: Team, parts: Sequence[memoryview], own: memoryview, root: int) -> str:
-    if team.rank == root:
-        opening.agree_and_run(team, [Send(team.links[peer], parts[peer]) for peer in team.peers])
+def scatter(context: GroupContext, parts: Sequence[memoryview], own: memoryview, root: int) -> str:
+    if context.rank == root:
+        opening.agree_and_run(context, [Send(context.links[peer], parts[peer]) for peer in context.peers])
         own[:] = parts[root]
     else:
-        opening.agree_and_run(team, [Receive(team.links[root], own)])
+        opening.agree_and_run(context, [Receive(context.links[root], own)])
     return "direct"
 
 
-def _place(team: Team, root: int, size: int) -> tuple[str, int | None, list[int]]:
+def _place(context: GroupContext, root: int, size: int) -> tuple[str, int | None, list[int]]:
     name, fan_out = ("tree", FAN_OUT) if size <= _MOST_FOR_TREE else ("chain", 1)
-    return name, *tree(team.order_from(root), team.rank, fan_out)
+    return name, *tree(context.order_from(root), context.rank, fan_out)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rankup.backend.bootstrap.roster import Card
+from rankup.backend.bootstrap.rendezvous import RankEndpoint
 from rankup.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -47,7 +47,7 @@ def own_addresses(interfaces: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(found)
 
 
-def candidates(own: Card, peer: Card, interfaces: tuple[str, ...]) -> list[str]:
+def candidates(own: RankEndpoint, peer: RankEndpoint, interfaces: tuple[str, ...]) -> list[str]:
     # An address that both hosts have, such as docker0's, would lead back to this one.
     found = [address for address in peer.addresses if address not in own.addresses]
     if peer.network == own.network:

@@ -21,11 +21,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rankup.backend.bootstrap import addresses, handshake
-from rankup.backend.bootstrap.roster import Card
+from rankup.backend.bootstrap.rendezvous import RankEndpoint
 from rankup.backend.errors import UnreachableError
 from rankup.backend.multiplexer import Multiplexer
 from rankup.backend.transport import shm
-from rankup.backend.transport.link import Link
+from rankup.backend.transport.link import PeerLink
 from rankup.backend.transport.tcp import TcpLink
 from rankup.control import relay
 
@@ -49,9 +49,9 @@ _STALLED = "connected, but large packets got no answer"
 _known_ways: dict[str, str] = {}
 
 
-class Route(NamedTuple):
-    own: Card
-    peer: Card
+class DialRoute(NamedTuple):
+    own: RankEndpoint
+    peer: RankEndpoint
     interfaces: tuple[str, ...]
     neighbours: int  # How many others of the group are on this host.
 
@@ -60,9 +60,9 @@ class Route(NamedTuple):
 class _Wanted:
     """One link that is being looked for."""
 
-    route: Route
+    route: DialRoute
     channel: int
-    found: asyncio.Future[Link]
+    found: asyncio.Future[PeerLink]
     waiters: int = 0
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
     attempts: dict[str, str] = field(default_factory=dict)
@@ -83,18 +83,18 @@ class Dialler:
             self._listeners.append(socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=4096))
             self.doorbell = name
         self._wanted: dict[tuple[str, int], _Wanted] = {}
-        self._links: dict[tuple[str, int], Link] = {}
-        self._unclaimed: set[Link] = set()
+        self._links: dict[tuple[str, int], PeerLink] = {}
+        self._unclaimed: set[PeerLink] = set()
         self._chosen: set[socket.socket] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.SelectorEventLoop()
         self._thread = threading.Thread(target=self._serve, name="rankup-dialler", daemon=True)
         self._thread.start()
 
-    def connect(self, route: Route, channel: int, patience: float) -> Future[Link]:
+    def connect(self, route: DialRoute, channel: int, patience: float) -> Future[PeerLink]:
         return asyncio.run_coroutine_threadsafe(self._find(route, channel, patience), self._loop)
 
-    def relays_to(self, peer: Card) -> bool:
+    def relays_to(self, peer: RankEndpoint) -> bool:
         return _known_ways.get(peer.network) == _RELAYED
 
     def forget(self, channel: int) -> None:
@@ -136,12 +136,12 @@ class Dialler:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _link(self, process: str, channel: int) -> Link | None:
+    def _link(self, process: str, channel: int) -> PeerLink | None:
         return (
             self._multiplexer.link_to(process) if channel == SHARED else self._links.get((process, channel))
         )
 
-    async def _find(self, route: Route, channel: int, patience: float) -> Link:
+    async def _find(self, route: DialRoute, channel: int, patience: float) -> PeerLink:
         key = route.peer.process, channel
         if (link := self._link(*key)) is None:
             # Several groups may wait for one shared link.
@@ -301,7 +301,7 @@ def _listen_on_tcp() -> socket.socket:
     return socket.create_server(("", 0), backlog=4096)
 
 
-def _unreachable(route: Route, wanted: _Wanted) -> UnreachableError:
+def _unreachable(route: DialRoute, wanted: _Wanted) -> UnreachableError:
     own, peer = route.own, route.peer
     outcomes = wanted.attempts | dict.fromkeys(wanted.stalled, _STALLED)
     tried = ", ".join(f"{target} ({outcome})" for target, outcome in outcomes.items())

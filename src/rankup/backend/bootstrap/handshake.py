@@ -1,8 +1,8 @@
 """The test that a connection must pass before it becomes a link.
 
-The dialler names both processes and the channel, signed with the secret on the other's card; that one stays
-silent unless this holds, and signs its answer. Both messages have a fixed length, longer than a jumbo frame,
-so a path that loses large packets fails here rather than in the job.
+The dialler names both processes and the channel, signed with the secret of the other's endpoint; that one
+stays silent unless this holds, and signs its answer. Both messages have a fixed length, longer than a jumbo
+frame, so a path that loses large packets fails here rather than in the job.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _PADDING = bytes(10_000)
 _YES = b"y"
 
 
-class Refused(ConnectionError):
+class HandshakeRefused(ConnectionError):
     """The other end is not the rank that was expected."""
 
 
@@ -38,7 +38,7 @@ async def answer(connection: socket.socket, secret: str, process: str) -> tuple[
     greeting = await _read(connection, _GREETING.size)
     magic, source, target, channel = _GREETING.unpack(greeting)
     if magic != _MAGIC or target != process.encode():
-        raise Refused("not a rank of this group")
+        raise HandshakeRefused("not a rank of this group")
     await _verify(connection, _sign(secret, b"greet", greeting))
     await _write(connection, _sign(secret, b"answer", greeting) + _PADDING)
     return source.decode(errors="replace"), channel
@@ -50,7 +50,7 @@ def confirm(connection: socket.socket) -> None:
 
 async def confirmation(connection: socket.socket) -> None:
     if await _read(connection, 1) != _YES:
-        raise Refused("not confirmed")
+        raise HandshakeRefused("not confirmed")
 
 
 def require_same_user(connection: socket.socket) -> None:
@@ -59,7 +59,7 @@ def require_same_user(connection: socket.socket) -> None:
         connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
     )
     if user != os.geteuid():
-        raise Refused("another user's process")
+        raise HandshakeRefused("another user's process")
 
 
 async def offer_memory(connection: socket.socket, slot: int) -> mmap.mmap:
@@ -72,7 +72,7 @@ async def offer_memory(connection: socket.socket, slot: int) -> mmap.mmap:
         os.close(descriptor)
     await confirmation(connection)
     if memory[:1] != _YES:
-        raise Refused("the memory is not shared")
+        raise HandshakeRefused("the memory is not shared")
     return memory
 
 
@@ -80,7 +80,7 @@ async def accept_memory(connection: socket.socket) -> mmap.mmap:
     await _readable(connection)
     _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
     if not descriptors:
-        raise Refused("no memory was offered")
+        raise HandshakeRefused("no memory was offered")
     try:
         memory = shm.attach(descriptors[0])
     finally:
@@ -96,7 +96,7 @@ def _sign(secret: str, role: bytes, greeting: bytes) -> bytes:
 
 async def _verify(connection: socket.socket, signature: bytes) -> None:
     if not hmac.compare_digest(await _read(connection, _SIGNATURE_BYTES), signature):
-        raise Refused("not a rank of this group")
+        raise HandshakeRefused("not a rank of this group")
     await _read(connection, len(_PADDING))
 
 
@@ -109,7 +109,7 @@ async def _read(connection: socket.socket, size: int) -> bytes:
     while len(data) < size:
         more = await asyncio.get_running_loop().sock_recv(connection, size - len(data))
         if not more:
-            raise Refused("closed during the handshake")
+            raise HandshakeRefused("closed during the handshake")
         data += more
     return data
 

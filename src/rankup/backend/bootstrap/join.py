@@ -1,4 +1,4 @@
-"""What a rank does before it knows its peers: listen, and exchange cards."""
+"""What a rank does before it knows its peers: listen, and exchange endpoints."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from rankup.backend.bootstrap import addresses, roster
-from rankup.backend.bootstrap.roster import Card, Roster
+from rankup.backend.bootstrap import addresses, rendezvous
+from rankup.backend.bootstrap.rendezvous import AddressBook, RankEndpoint
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
     from rankup.backend.bootstrap.dialler import Dialler
     from rankup.backend.messenger import Messenger
-    from rankup.backend.settings import Settings
+    from rankup.backend.settings import BackendSettings
 
 
 def join(
@@ -25,12 +25,12 @@ def join(
     ranks: Sequence[int],
     group: str,
     timeout: float,
-    settings: Settings,
+    settings: BackendSettings,
     messenger: Messenger,
     dialler: Dialler | None,
-) -> Roster:
+) -> AddressBook:
     """This process is the global rank `ranks[rank]`. Alone in its group, it has no `dialler`."""
-    card = Card(
+    endpoint = RankEndpoint(
         ranks[rank],
         len(ranks),
         socket.gethostname(),
@@ -40,12 +40,12 @@ def join(
         messenger.slot,
     )
     if dialler is None:
-        return Roster("0", (card,))
-    card = replace(
-        card,
+        return AddressBook("0", (endpoint,))
+    endpoint = replace(
+        endpoint,
         secret=messenger.multiplexer.secret,
         addresses=addresses.own_addresses(settings.interfaces),
         port=dialler.port,
         doorbell=dialler.doorbell if settings.shared_memory else "",
     )
-    return roster.gather(store, card, ranks, group, timeout)
+    return rendezvous.gather(store, endpoint, ranks, group, timeout)

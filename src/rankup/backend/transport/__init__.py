@@ -1,6 +1,6 @@
 """Moves bytes between two ranks.
 
-A `Link` is an ordered byte stream that never blocks: `tcp`, `shm`, or a `lane` of a shared connection. Each
-has a descriptor, so one `poll` waits for any mix of them, and a peer's death shows as the end of the stream.
-`exchange` drives many transfers over many links at once. Nothing here knows about tensors.
+A `PeerLink` is an ordered byte stream that never blocks: `tcp`, `shm`, or a `lane` of a shared connection.
+Each has a descriptor, so one `poll` waits for any mix of them, and a peer's death shows as the end of the
+stream. `exchange` drives many transfers over many links at once. Nothing here knows about tensors.
 """

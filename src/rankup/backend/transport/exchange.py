@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from rankup.backend.transport.link import Link
+from rankup.backend.transport.link import PeerLink
 from rankup.backend.transport.waiting import spin
 
 Combine = Callable[[memoryview, memoryview, memoryview], object]
@@ -28,7 +28,7 @@ class Transfer:
     __slots__ = ("after", "data", "done", "link", "size")
     writing = False
 
-    def __init__(self, link: Link, data: memoryview, after: Transfer | None = None) -> None:
+    def __init__(self, link: PeerLink, data: memoryview, after: Transfer | None = None) -> None:
         self.link = link
         self.data = data
         self.size = len(data)
@@ -57,7 +57,7 @@ class Send(Transfer):
 class Receive(Transfer):
     __slots__ = ()
 
-    def __init__(self, link: Link, data: memoryview) -> None:
+    def __init__(self, link: PeerLink, data: memoryview) -> None:
         super().__init__(link, data)
 
     def advance(self) -> int:
@@ -74,7 +74,7 @@ class Reduce(Transfer):
 
     def __init__(
         self,
-        link: Link,
+        link: PeerLink,
         data: memoryview,
         own: memoryview,
         combine: Combine,
@@ -107,7 +107,7 @@ class Reduce(Transfer):
 
 
 def exchange(transfers: Iterable[Transfer], watch: Watch) -> None:
-    by_direction: dict[tuple[Link, bool], deque[Transfer]] = {}
+    by_direction: dict[tuple[PeerLink, bool], deque[Transfer]] = {}
     for transfer in transfers:
         if transfer.size:
             by_direction.setdefault((transfer.link, transfer.writing), deque()).append(transfer)
@@ -131,7 +131,7 @@ def exchange(transfers: Iterable[Transfer], watch: Watch) -> None:
 def _wait(queues: list[deque[Transfer]], watch: Watch) -> None:
     """Return when a link has something new for the first transfer of its queue."""
     poller = select.poll()
-    wanted: dict[Link, int] = {}
+    wanted: dict[PeerLink, int] = {}
     for queue in queues:
         transfer = queue[0]
         if not transfer.held_back():

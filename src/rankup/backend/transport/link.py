@@ -13,7 +13,7 @@ class LinkClosed(Exception):
         self.peer = peer
 
 
-class Link(abc.ABC):
+class PeerLink(abc.ABC):
     """A byte stream to the rank `peer` of the group. Data moves in pieces of at most `piece` bytes."""
 
     def __init__(self, peer: int, descriptor: int, piece: int, description: str) -> None:
@@ -50,7 +50,7 @@ class Link(abc.ABC):
     def close(self) -> None: ...
 
 
-class StreamLink(Link):
+class StreamLink(PeerLink):
     """A link whose bytes come in any portions, so that a piece has to be collected."""
 
     _landing = memoryview(b"")

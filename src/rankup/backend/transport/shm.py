@@ -21,7 +21,7 @@ import socket
 import struct
 from collections import deque
 
-from rankup.backend.transport.link import Link, LinkClosed
+from rankup.backend.transport.link import LinkClosed, PeerLink
 
 SLOTS = 4
 SMALLEST_SLOT = 4096
@@ -75,7 +75,7 @@ def attach(descriptor: int) -> mmap.mmap:
     return mmap.mmap(descriptor, size)
 
 
-class ShmLink(Link):
+class ShmLink(PeerLink):
     def __init__(self, peer: int, doorbell: socket.socket, memory: mmap.mmap, first: bool) -> None:
         """The two ends must differ in `first`, which picks the half that each writes."""
         # Each slot costs system calls, so a small ring is better cut in two than in four.

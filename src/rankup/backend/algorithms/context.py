@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rankup.backend.topology import Topology
 from rankup.backend.transport.exchange import Transfer, Watch, exchange
-from rankup.backend.transport.link import Link
+from rankup.backend.transport.link import PeerLink
 
 MOST_DIRECT = 16
 """More ranks of one host than this form a ring, which needs two links where they would need one to each."""
@@ -14,8 +14,8 @@ MOST_DIRECT = 16
 _ALIGNMENT = 64  # A cache line, and a multiple of every element size.
 
 
-class Team:
-    def __init__(self, topology: Topology, links: dict[int, Link], watch: Watch) -> None:
+class GroupContext:
+    def __init__(self, topology: Topology, links: dict[int, PeerLink], watch: Watch) -> None:
         self.rank, self.size = topology.rank, topology.size
         self.hosts, self.host = topology.hosts, topology.host
         self.parent, self.children = topology.parent, topology.children

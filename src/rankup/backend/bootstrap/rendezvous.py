@@ -1,8 +1,8 @@
-"""The ranks' cards, collected through torch's store.
+"""The ranks' endpoints, collected through torch's store.
 
 A store may still hold the keys of an earlier group of the same name, after a restart or a second
-`init_process_group`. So rank 0 opens each round under a fresh name, and a rank believes only a roster that
-holds its own fresh card.
+`init_process_group`. So rank 0 opens each round under a fresh name, and a rank believes only an address
+book that holds its own fresh endpoint.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _ROUND = "rankup/round"
 
 
 @dataclass(frozen=True)
-class Card:
+class RankEndpoint:
     """How to reach one rank. `network` is equal for ranks that share a loopback interface."""
 
     rank: int  # Global.
@@ -48,14 +48,16 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Roster:
+class AddressBook:
     round: str
-    cards: tuple[Card, ...]
+    endpoints: tuple[RankEndpoint, ...]
 
 
-def gather(store: Store, card: Card, ranks: Sequence[int], group: str, timeout: float) -> Roster:
+def gather(
+    store: Store, endpoint: RankEndpoint, ranks: Sequence[int], group: str, timeout: float
+) -> AddressBook:
     """Wait until all of the global `ranks` have come."""
-    leads = card.rank == ranks[0]
+    leads = endpoint.rank == ranks[0]
     current = ""
     if leads:
         store.set(_ROUND, secrets.token_hex(8))
@@ -64,19 +66,21 @@ def gather(store: Store, card: Card, ranks: Sequence[int], group: str, timeout: 
             continue
         if (latest := store.get(_ROUND).decode()) != current:
             current = latest
-            store.set(f"{current}/{card.rank}", json.dumps(records.encode(card)))
+            store.set(f"{current}/{endpoint.rank}", json.dumps(records.encode(endpoint)))
         keys = [f"{current}/{rank}" for rank in ranks]
         if leads and store.check(keys):
-            cards = tuple(records.decode(Card, json.loads(data)) for data in store.multi_get(keys))
-            roster = Roster(current, cards)
-            store.set(f"{current}/roster", json.dumps(records.encode(roster)))
-            return _consistent(roster, group)
-        if store.check([f"{current}/roster"]):
-            roster = records.decode(Roster, json.loads(store.get(f"{current}/roster")))
-            if card in roster.cards:
-                return _consistent(roster, group)
+            endpoints = tuple(
+                records.decode(RankEndpoint, json.loads(data)) for data in store.multi_get(keys)
+            )
+            book = AddressBook(current, endpoints)
+            store.set(f"{current}/book", json.dumps(records.encode(book)))
+            return _consistent(book, group)
+        if store.check([f"{current}/book"]):
+            book = records.decode(AddressBook, json.loads(store.get(f"{current}/book")))
+            if endpoint in book.endpoints:
+                return _consistent(book, group)
     # Without a live round, nothing is known of the others but that its leader has not opened one.
-    live = current and not store.check([f"{current}/roster"])
+    live = current and not store.check([f"{current}/book"])
     absent = [rank for rank in ranks if not store.check([f"{current}/{rank}"])] if live else []
     raise PeerTimeoutError(
         f"rankup: timed out after {timeout:g} s in the start of group {group}: "
@@ -84,14 +88,14 @@ def gather(store: Store, card: Card, ranks: Sequence[int], group: str, timeout: 
     )
 
 
-def _consistent(roster: Roster, group: str) -> Roster:
+def _consistent(book: AddressBook, group: str) -> AddressBook:
     believers: dict[int, list[int]] = {}
-    for card in roster.cards:
-        believers.setdefault(card.group_size, []).append(card.rank)
+    for endpoint in book.endpoints:
+        believers.setdefault(endpoint.group_size, []).append(endpoint.rank)
     if len(believers) > 1:
         parts = [f"{name_numbers('rank', ranks)} gave {size}" for size, ranks in believers.items()]
         raise MismatchError(f"rankup: ranks disagree on the size of group {group}: {'; '.join(parts)}")
-    return roster
+    return book
 
 
 def _polls(timeout: float) -> Iterator[None]:

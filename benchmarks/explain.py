@@ -2,7 +2,7 @@
 
     python -m benchmarks.explain [--megabytes 1000] [--only NAME] [--runs 3]
 
-Each log is of a 1,024-rank job with one fault in the middle, and is written to a temporary folder.
+Each log is of a 1,024-rank job with one fault in the middle, and is written to a temporary directory.
 The `ranks` logs are of 10,000 and 100,000 ranks that start NCCL and then time out, all but one.
 """
 
@@ -130,8 +130,8 @@ def main():
     parser.add_argument("--only", choices=[*LOGS, "ranks", "small"])
     parser.add_argument("--runs", type=int, default=3, help="the quickest counts; the slow logs run once")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "job.log")
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "job.log")
         print(f"{'log':14}{'size':>9} {'grep':>9} {'rankup':>9} {'ratio':>7} {'memory':>9}")
         for name in LOGS:
             for megabytes in (args.megabytes // 10, args.megabytes) if args.only in (None, name) else ():

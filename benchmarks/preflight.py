@@ -31,7 +31,7 @@ def timed(commands, cache, env=None):
     return time.perf_counter() - started, statuses
 
 
-def healthy(folder, rounds):
+def healthy(directory, rounds):
     job = ("--standalone", "--nproc-per-node", 2, TRAIN)
     # In this order, so that the repeat finds what the first run has cached.
     commands = {
@@ -43,7 +43,7 @@ def healthy(folder, rounds):
     times = {name: [] for name in commands}
     for number in range(rounds):
         for name, command in commands.items():
-            seconds, statuses = timed([command], folder / f"healthy-{number}")
+            seconds, statuses = timed([command], directory / f"healthy-{number}")
             assert statuses == {0}, f"{name} failed"
             times[name].append(seconds)
     peer = statistics.median(times["torchrun"])
@@ -53,33 +53,33 @@ def healthy(folder, rounds):
         print(f"{name:<28}{median:>9.2f}{spread:>13}{median - peer:>9.2f}{median / peer:>7.2f}")
 
 
-def check_hosts(folder, count, fault, *flags):
+def check_hosts(directory, count, fault, *flags):
     """`rankup check` does all that `run` does before a job, the search included."""
-    folder = Path(tempfile.mkdtemp(dir=folder))
-    network = Network(count, folder)
+    directory = Path(tempfile.mkdtemp(dir=directory))
+    network = Network(count, directory)
     try:
         env = fault(network.hosts)
         spec = ("--nnodes", count, "--master-addr", "node0", "--master-port", faults.MASTER_PORT)
         commands = [
             host.command(
-                *RANKUP, "check", *spec, "--node-rank", index, *flags, "--report", folder / f"{index}.json"
+                *RANKUP, "check", *spec, "--node-rank", index, *flags, "--report", directory / f"{index}.json"
             )
             for index, host in enumerate(network.hosts)
         ]
-        seconds, _ = timed(commands, folder, env)
+        seconds, _ = timed(commands, directory, env)
     finally:
         network.close()
-    return seconds, json.loads((folder / "0.json").read_text())
+    return seconds, json.loads((directory / "0.json").read_text())
 
 
-def repairs(folder, rounds):
+def repairs(directory, rounds):
     def healthy_hosts(hosts):
         return None
 
     cases = {healthy_hosts: 2, **{fault: count for fault, (count, _) in faults.REPAIRABLE.items()}}
     print(f"{'fault':<28}{'hosts':>6}{'median s':>9}  cause")
     for fault, count in {**cases, faults.mtu_black_hole: 2}.items():
-        runs = [check_hosts(folder, count, fault) for _ in range(rounds)]
+        runs = [check_hosts(directory, count, fault) for _ in range(rounds)]
         report = runs[-1][1]
         proven = any(remedy["verified"] for each in report["findings"] for remedy in each["remedies"])
         seconds = statistics.median(seconds for seconds, _ in runs)
@@ -89,12 +89,12 @@ def repairs(folder, rounds):
         )
 
 
-def scale(folder, rounds):
+def scale(directory, rounds):
     print(f"{'one closed host among':<28}{'calls':>6}{'median s':>9}  blamed")
     for count in (4, 16, 64):
         flags = ("--no-torch", "--backend", "gloo")
         runs = [
-            check_hosts(folder, count, lambda hosts: hosts[-1].allow_inbound_only(), *flags)
+            check_hosts(directory, count, lambda hosts: hosts[-1].allow_inbound_only(), *flags)
             for _ in range(rounds)
         ]
         report, seconds = runs[-1][1], statistics.median(seconds for seconds, _ in runs)

@@ -41,7 +41,11 @@ def clip(text: str, most: int) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {_plural(noun, number)}"
+
+
+def _plural(noun: str, number: int) -> str:
+    return noun if number == 1 else f"{noun}s"
 
 
 def name_some(names: Iterable[str], most: int = 4) -> str:
@@ -68,7 +72,7 @@ def name_numbers(noun: str, numbers: Iterable[int], most: int = 8) -> str:
             runs.append([number])
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:most]]
     rest = sum(len(run) for run in runs[most:])
-    return f"{noun}{'s' * (len(ordered) != 1)} {', '.join(parts)}" + (f" and {rest} more" if rest else "")
+    return f"{_plural(noun, len(ordered))} {', '.join(parts)}" + (f" and {rest} more" if rest else "")
 
 
 def byte_size(size: int) -> str:

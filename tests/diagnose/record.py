@@ -33,12 +33,12 @@ RECORDINGS = {
 def record(name):
     backend, release, *_ = name.split("-")
     scenarios, settings = RECORDINGS[name]
-    with tempfile.TemporaryDirectory() as folder:
-        network = Network(1, Path(folder))
+    with tempfile.TemporaryDirectory() as directory:
+        network = Network(1, Path(directory))
         try:
-            node = SimulatedNode(network.hosts[0], Machine(3), Path(folder, "gpus"), release)
+            node = SimulatedNode(network.hosts[0], Machine(3), Path(directory, "gpus"), release)
             job = [HERE.parent / "gpu/jobs/record_hangs.py", backend, HERE / f"recorded/{name}.json.gz"]
-            subprocess.run(node.command(*settings, node.python, *job, *scenarios, cwd=folder), check=True)
+            subprocess.run(node.command(*settings, node.python, *job, *scenarios, cwd=directory), check=True)
         finally:
             network.close()
 

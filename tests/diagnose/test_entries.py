@@ -21,7 +21,7 @@ def entry(number, name="all_reduce", size=4, done=True, **fields):
     }
 
 
-def verdict(*dumps):
+def summary(*dumps):
     records = [read_record([each if isinstance(each, dict) else {"entries": each}]) for each in dumps]
     hang = find_hang(
         JobState.of(
@@ -56,12 +56,12 @@ def test_nccls_entries_are_read_and_nonsense_is_left_out():
     ],
 )
 def test_an_unknown_shape_is_never_evidence_against_a_rank(dump):
-    assert verdict(WAITING, WAITING, [entry(1)]) == ("rank-stalled", (2,), False)
-    assert verdict(WAITING, WAITING, dump) == ("insufficient-evidence", (), False)
+    assert summary(WAITING, WAITING, [entry(1)]) == ("rank-stalled", (2,), False)
+    assert summary(WAITING, WAITING, dump) == ("insufficient-evidence", (), False)
 
 
 def test_an_operation_of_an_unknown_kind_is_compared_with_none():
-    assert verdict(WAITING, [entry(1), entry(2, "all_shuffle", done=False)]) == (
+    assert summary(WAITING, [entry(1), entry(2, "all_shuffle", done=False)]) == (
         "collective-timeout",
         (),
         False,
@@ -70,11 +70,11 @@ def test_an_operation_of_an_unknown_kind_is_compared_with_none():
 
 def test_uneven_all_to_all_is_no_mismatch():
     dumps = [[entry(1), entry(2, "all_to_all", size, done=False)] for size in (3, 5)]
-    assert verdict(*dumps) == ("collective-timeout", (), False)
+    assert summary(*dumps) == ("collective-timeout", (), False)
 
 
 def test_coalesced_collectives_are_no_mismatch():
-    assert verdict([*WAITING, entry(2, "coalesced", done=False, input_sizes=[])], WAITING) == (
+    assert summary([*WAITING, entry(2, "coalesced", done=False, input_sizes=[])], WAITING) == (
         "collective-timeout",
         (),
         False,
@@ -88,8 +88,8 @@ def test_where_batches_raise_the_number_as_on_torch_2_5_numbers_prove_nothing():
 
     one = [entry(1), *batch(2), entry(3, done=False), entry(4, "broadcast", done=False)]
     other = [entry(1), *batch(2), *batch(3), entry(4, done=False)]
-    assert verdict(one, other) == ("collective-timeout", (), False)
-    assert verdict(one, other[:-1]) == ("rank-stalled", (1,), False)
+    assert summary(one, other) == ("collective-timeout", (), False)
+    assert summary(one, other[:-1]) == ("rank-stalled", (1,), False)
 
 
 def test_a_call_that_raised_is_not_unfinished_once_a_later_one_has_finished():
@@ -100,7 +100,7 @@ def test_a_call_that_raised_is_not_unfinished_once_a_later_one_has_finished():
         ]
 
     assert not any(each.pending for each in read_record([{"entries": dump(3)}]).collectives)
-    assert not verdict(dump(3), dump(5))[2]
+    assert not summary(dump(3), dump(5))[2]
 
 
 def test_an_earlier_group_of_the_same_name_is_left_out():

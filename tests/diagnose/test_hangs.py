@@ -46,7 +46,7 @@ def hang(*snapshots, **options):
     return find_hang(JobState.of(snapshots), **options)
 
 
-def verdict(*snapshots, **options):
+def diagnosis(*snapshots, **options):
     found = hang(*snapshots, **options)
     return found.finding.cause, found.finding.ranks, found.fatal
 
@@ -61,15 +61,15 @@ def test_a_thousand_ranks_read_like_three():
 
 
 def test_a_stopped_rank_is_blamed_even_inside_the_collective():
-    assert verdict(waiting(0), waiting(1, state="stopped")) == ("rank-stalled", (1,), False)
+    assert diagnosis(waiting(0), waiting(1, state="stopped")) == ("rank-stalled", (1,), False)
 
 
 def test_a_rank_that_has_finished_will_never_come():
-    assert verdict(waiting(0), late(1, state="finished")) == ("collective-mismatch", (1,), True)
+    assert diagnosis(waiting(0), late(1, state="finished")) == ("collective-mismatch", (1,), True)
 
 
 def test_a_rank_whose_process_is_still_there_may_yet_come():
-    assert verdict(waiting(0), late(1, state="exiting")) == ("collective-mismatch", (1,), False)
+    assert diagnosis(waiting(0), late(1, state="exiting")) == ("collective-mismatch", (1,), False)
 
 
 @pytest.mark.parametrize("state", ["finished", "dead"])
@@ -83,17 +83,17 @@ def test_a_helper_that_finished_before_init_proves_nothing():
 
 @pytest.mark.parametrize("odd", [{"operation": "broadcast"}, {"tensors": "8 float"}, {"tensors": "4 half"}])
 def test_the_minority_is_at_fault(odd):
-    assert verdict(waiting(0, **odd), waiting(1), waiting(2)) == ("collective-mismatch", (0,), True)
+    assert diagnosis(waiting(0, **odd), waiting(1), waiting(2)) == ("collective-mismatch", (0,), True)
 
 
 def test_between_two_ranks_the_one_that_breaks_the_habit_is_at_fault():
-    assert verdict(waiting(0), waiting(1, tensors="9 float"))[1] == (1,)
-    assert verdict(waiting(0, done=0), waiting(1, done=0, tensors="9 float"))[1] == (0, 1)
+    assert diagnosis(waiting(0), waiting(1, tensors="9 float"))[1] == (1,)
+    assert diagnosis(waiting(0, done=0), waiting(1, done=0, tensors="9 float"))[1] == (0, 1)
 
 
 def test_a_mismatch_is_proven_only_by_two_unfinished_calls():
     went_on = late(1, collectives=(*history(15), call(16, "broadcast", state="completed")))
-    assert verdict(waiting(0), went_on, waiting(2)) == ("collective-mismatch", (1,), False)
+    assert diagnosis(waiting(0), went_on, waiting(2)) == ("collective-mismatch", (1,), False)
 
 
 def test_on_nccl_a_barrier_can_complete_an_all_reduce_of_one_float():
@@ -106,9 +106,9 @@ def test_a_mismatch_ends_nothing_while_a_rank_is_still_at_work():
 
 
 def test_when_all_have_arrived_the_transport_is_at_fault():
-    assert verdict(waiting(0, done=0), waiting(1, done=0)) == ("p2p-hang", (), False)
-    assert verdict(waiting(0), waiting(1, host="b")) == ("peer-unreachable", (), False)
-    assert verdict(transferring(0, sends_to=(1,)), transferring(1, receives_from=(0,)))[:2] == (
+    assert diagnosis(waiting(0, done=0), waiting(1, done=0)) == ("p2p-hang", (), False)
+    assert diagnosis(waiting(0), waiting(1, host="b")) == ("peer-unreachable", (), False)
+    assert diagnosis(transferring(0, sends_to=(1,)), transferring(1, receives_from=(0,)))[:2] == (
         "p2p-hang",
         (),
     )
@@ -125,7 +125,7 @@ def test_the_wait_is_followed_through_subgroups_to_its_end():
     first = waiting(0, group="1", groups={"1": Group.of((0, 1))})
     second = waiting(1, group="2", groups={"2": Group.of((1, 2), "tp")})
     bystander = late(3)
-    assert verdict(first, second, late(2), bystander) == ("rank-stalled", (2,), False)
+    assert diagnosis(first, second, late(2), bystander) == ("rank-stalled", (2,), False)
     summary = hang(first, second, late(2), bystander).finding.summary
     assert "Rank 1 waits in all_reduce #16 of group tp at" in summary
     assert summary.endswith("Rank 0 is waiting behind.")
@@ -135,24 +135,24 @@ def test_groups_that_share_a_name_are_told_apart_by_their_members():
     low, high = ({"1": Group.of(members)} for members in ((0, 1), (2, 3)))
     ranks = [waiting(0, group="1", groups=low), late(1, collectives=history(15, "1"), groups=low)]
     ranks += [waiting(rank, operation="broadcast", group="1", groups=high) for rank in (2, 3)]
-    assert verdict(*ranks) == ("rank-stalled", (1,), False)
+    assert diagnosis(*ranks) == ("rank-stalled", (1,), False)
 
 
 def test_a_receive_waits_for_its_sender_alone():
-    assert verdict(transferring(0, receives_from=(1,)), late(1), late(2), late(3))[1] == (1,)
+    assert diagnosis(transferring(0, receives_from=(1,)), late(1), late(2), late(3))[1] == (1,)
 
 
 def test_a_cycle_names_the_ranks_in_it_and_ends_nothing():
     groups = dict.fromkeys("12", Group.of((0, 1)))
     one, other = waiting(0, group="1", groups=groups), waiting(1, group="2", groups=groups)
-    assert verdict(one, other, *map(waiting, range(2, 6))) == ("collective-mismatch", (0, 1), False)
-    assert verdict(one, replace(other, frames=ASLEEP)) == ("rank-stalled", (1,), False)
+    assert diagnosis(one, other, *map(waiting, range(2, 6))) == ("collective-mismatch", (0, 1), False)
+    assert diagnosis(one, replace(other, frames=ASLEEP)) == ("rank-stalled", (1,), False)
 
 
 def test_the_one_rank_that_every_cycle_passes_through_has_strayed():
     groups = {"1": Group.of(range(4))}
     others = [waiting(rank, group="1", groups=groups) for rank in (1, 2, 3)]
-    assert verdict(waiting(0), *others) == ("collective-mismatch", (0,), False)
+    assert diagnosis(waiting(0), *others) == ("collective-mismatch", (0,), False)
 
 
 def test_a_ring_of_sends_gets_its_own_advice():
@@ -162,18 +162,18 @@ def test_a_ring_of_sends_gets_its_own_advice():
 
 
 def test_a_rank_that_has_not_finished_what_its_peers_have_has_a_stuck_gpu():
-    assert verdict(waiting(0, done=16), waiting(1), waiting(2, done=16)) == ("rank-stalled", (1,), False)
+    assert diagnosis(waiting(0, done=16), waiting(1), waiting(2, done=16)) == ("rank-stalled", (1,), False)
 
 
 def test_the_root_of_a_broadcast_may_finish_before_a_member_has_come():
     sent = late(0, collectives=(*history(15), call(16, "broadcast", state="completed")))
-    assert verdict(sent, waiting(1, operation="broadcast"), late(2))[1] == (2,)
+    assert diagnosis(sent, waiting(1, operation="broadcast"), late(2))[1] == (2,)
 
 
 def test_where_part_of_the_job_moves_only_lasting_waits_count():
     busy = [waiting(rank, group="2", groups={"2": Group.of((2, 3))}, waited=0.1) for rank in (2,)]
     stuck = waiting(0, group="1", groups={"1": Group.of((0, 1))}, waited=40.0)
-    assert verdict(stuck, late(1), *busy, late(3), min_wait=15)[1] == (1,)
+    assert diagnosis(stuck, late(1), *busy, late(3), min_wait=15)[1] == (1,)
 
 
 def test_a_rank_that_is_still_importing_holds_up_init():
@@ -181,16 +181,20 @@ def test_a_rank_that_is_still_importing_holds_up_init():
     importing = RankSnapshot(
         1, joined=False, frames=(*IN_LOADER, Frame("<frozen importlib._bootstrap>", 1, "_load"))
     )
-    assert verdict(in_init, importing) == ("rank-stalled", (1,), False)
+    assert diagnosis(in_init, importing) == ("rank-stalled", (1,), False)
     assert [progress(each).phase for each in (in_init, importing)] == ["init", "importing"]
-    assert verdict(replace(in_init, world_size=3), replace(in_init, rank=1)) == ("rank-missing", (2,), False)
+    assert diagnosis(replace(in_init, world_size=3), replace(in_init, rank=1)) == (
+        "rank-missing",
+        (2,),
+        False,
+    )
 
 
 def test_a_finished_rank_dooms_only_a_call_that_is_known_to_need_it():
     in_recv = RankSnapshot(0, frames=(MAIN, Frame(C10D, 1, "recv")))
     finished = late(1, state="finished")
-    assert verdict(in_recv, finished, late(2)) == ("rank-stalled", (2,), False)
-    assert verdict(in_recv, finished) == ("collective-mismatch", (1,), False)
+    assert diagnosis(in_recv, finished, late(2)) == ("rank-stalled", (2,), False)
+    assert diagnosis(in_recv, finished) == ("collective-mismatch", (1,), False)
     assert not hang(waiting(0, group="members unknown"), finished).fatal
 
 
@@ -199,23 +203,27 @@ def test_a_dead_rank_dooms_only_a_call_that_is_known_to_need_it():
     in_init, in_recv = (
         RankSnapshot(0, frames=(MAIN, Frame(C10D, 1, name))) for name in ("init_process_group", "recv")
     )
-    assert verdict(waiting(0), dead) == verdict(in_init, dead) == ("peer-exited", (1,), True)
-    assert verdict(in_recv, dead) == ("peer-exited", (1,), False)
+    assert diagnosis(waiting(0), dead) == diagnosis(in_init, dead) == ("peer-exited", (1,), True)
+    assert diagnosis(in_recv, dead) == ("peer-exited", (1,), False)
 
 
 def test_a_rank_that_unpickles_what_it_gathered_waits_for_nobody():
     frames = (MAIN, Frame(C10D, 1, "gather_object"), Frame(C10D, 2, "_tensor_to_object"))
-    assert verdict(late(0, frames=frames), waiting(1)) == ("rank-stalled", (0,), False)
+    assert diagnosis(late(0, frames=frames), waiting(1)) == ("rank-stalled", (0,), False)
 
 
 def test_the_backends_of_one_group_count_apart():
     on_gloo = call(16, "barrier", backend="gloo", state="completed")
-    assert verdict(waiting(0), late(1, collectives=(*history(15), on_gloo))) == ("rank-stalled", (1,), False)
+    assert diagnosis(waiting(0), late(1, collectives=(*history(15), on_gloo))) == (
+        "rank-stalled",
+        (1,),
+        False,
+    )
 
 
 def test_a_record_that_cannot_be_read_is_no_evidence_but_a_stack_is():
     unread = RankSnapshot(1, unrecorded=("nccl",))
-    assert verdict(waiting(0), unread) == ("insufficient-evidence", (), False)
+    assert diagnosis(waiting(0), unread) == ("insufficient-evidence", (), False)
     finding = hang(waiting(0), replace(unread, frames=IN_LOADER)).finding
     assert (finding.ranks, finding.confidence) == ((1,), "possible")
     assert not hang(waiting(0), replace(unread, state="finished")).fatal

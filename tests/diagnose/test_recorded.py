@@ -39,16 +39,16 @@ def live(name, scenario):
     return find_hang(JobState.of(snapshots))
 
 
-def from_dumps(name, scenario, folder):
+def from_dumps(name, scenario, directory):
     """As torch writes them on a timeout, with no stack of the rank."""
     for rank, message in enumerate(recording(name)[scenario]):
         (dump,) = message["dumps"]
         entries = [{key: value for key, value in each.items() if key != "frames"} for each in dump["entries"]]
         config = {"0": {"ranks": [0, 1, 2]}, **message["members"]}
-        (folder / f"trace_{rank}.json").write_text(
+        (directory / f"trace_{rank}.json").write_text(
             json.dumps({**dump, "pg_config": config, "entries": entries})
         )
-    return explain(folder).findings[0]
+    return explain(directory).findings[0]
 
 
 @cases(*LATE, "uneven_gather")

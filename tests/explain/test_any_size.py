@@ -1,4 +1,4 @@
-"""A log too large to read whole gets the same verdict, or none that rests on what was not read."""
+"""A log too large to read whole gets the same summary, or none that rests on what was not read."""
 
 import io
 

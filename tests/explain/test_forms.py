@@ -1,4 +1,4 @@
-"""However a log was copied, wrapped or packed, it gets the verdict of the clean one."""
+"""However a log was copied, wrapped or packed, it gets the summary of the clean one."""
 
 import bz2
 import gzip
@@ -121,7 +121,7 @@ PACKINGS = [
 ]
 
 
-def verdict(data):
+def summary(data):
     report = explain(io.BytesIO(data))
     return report.cause, [each.evidence[0].line for each in report.findings]
 
@@ -143,7 +143,7 @@ def test_prefixes_encodings_and_archives_change_neither_cause_nor_line(
     data = ENCODINGS[encoding](CONTAINERS[container](text))
     for pack in packings:
         data = pack(data)
-    assert verdict(data) == (cause, verdict(LOGS[cause].encode())[1])
+    assert summary(data) == (cause, summary(LOGS[cause].encode())[1])
 
 
 @pytest.mark.parametrize("cause", sorted(LOGS))
@@ -151,7 +151,7 @@ def test_wraps_and_lost_newlines_do_not_change_the_cause(cause):
     log = LOGS[cause]
     reflowed = [wrap(width)(log) for wrap in (cut_at, wrapped_at) for width in range(60, 161)]
     for text in (*reflowed, log.replace("\n", " ") + "\n", " ".join(log.split()) + "\n"):
-        assert verdict(text.encode())[0] == verdict(in_a_post(text).encode())[0] == cause, text
+        assert summary(text.encode())[0] == summary(in_a_post(text).encode())[0] == cause, text
 
 
 def test_lines_that_only_happen_to_be_long_are_quoted_as_they_are():
@@ -166,7 +166,7 @@ def test_lines_that_only_happen_to_be_long_are_quoted_as_they_are():
 
 def test_an_error_glued_to_a_progress_bar_or_another_rank_is_found():
     bar = " 45%|████▌     | 723/1602 [2:12:45<2:59:53, 12.28s/it]"
-    assert verdict(f"{bar}{raised('KeyError: 7')}".encode())[0] == "user-exception"
+    assert summary(f"{bar}{raised('KeyError: 7')}".encode())[0] == "user-exception"
     report = explain(io.BytesIO(f"[rank0]: {CLOSED}[rank3]: {OOM}\n".encode()))
     assert (report.cause, report.findings[0].ranks) == ("gpu-oom", (3,))
 

@@ -1,4 +1,4 @@
-"""Files, folders and saved reports; bad input; and the command."""
+"""Files, directories and saved reports; bad input; and the command."""
 
 import gzip
 import io
@@ -27,14 +27,14 @@ SAVED = Report(
 )
 
 
-def write(folder, files):
+def write(directory, files):
     for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return directory
 
 
-def test_a_folder_is_read_without_its_code_and_checkpoints(tmp_path):
+def test_a_directory_is_read_without_its_code_and_checkpoints(tmp_path):
     files = {
         "logs/rank-0.log": raised(CLOSED),
         "logs/rank-11.log.gz": gzip.compress(raised(OOM).encode()),
@@ -52,12 +52,12 @@ def test_a_folder_is_read_without_its_code_and_checkpoints(tmp_path):
     assert report.facts["not read"] == f"{tmp_path / 'core.81'}: binary data, not a text log"
 
 
-def test_a_run_folder_or_its_report_opens_whole(tmp_path):
+def test_a_run_directory_or_its_report_opens_whole(tmp_path):
     write(tmp_path, {"report.json": json.dumps(SAVED.to_dict()), "rank-0.log": raised(OOM)})
     assert explain(tmp_path) == explain(tmp_path / "report.json") == SAVED
 
 
-def test_a_run_folder_whose_report_was_cut_short_falls_back_on_its_logs(tmp_path):
+def test_a_run_directory_whose_report_was_cut_short_falls_back_on_its_logs(tmp_path):
     write(tmp_path, {"report.json": json.dumps(SAVED.to_dict())[:150], "rank-0.log": raised(OOM)})
     assert explain(tmp_path).cause == "gpu-oom"
 
@@ -91,15 +91,15 @@ def test_entities_are_read_as_their_characters():
     assert report.findings[0].evidence[0].text == "KeyError: 'a' → /get?x=1&copy=2"
 
 
-def test_a_folder_that_is_too_deep_or_too_wide_is_refused(tmp_path, monkeypatch):
+def test_a_directory_that_is_too_deep_or_too_wide_is_refused(tmp_path, monkeypatch):
     write(
         tmp_path, {"deep/" + "d/" * 101 + "job.log": STEPS, **{f"wide/{n}/job.log": STEPS for n in range(6)}}
     )
     with pytest.raises(UsageError, match="nested more than 100 deep"):
         explain(tmp_path / "deep")
     assert explain(tmp_path / "deep/d").status == "ok"
-    monkeypatch.setattr(sources, "MAX_FOLDER_ENTRIES", 11)
-    with pytest.raises(UsageError, match="more than 11 files and folders"):
+    monkeypatch.setattr(sources, "MAX_DIRECTORY_ENTRIES", 11)
+    with pytest.raises(UsageError, match="more than 11 entries"):
         explain(tmp_path / "wide")
 
 

@@ -60,7 +60,7 @@ if sys.argv[1:]:
     sys.exit(probe.main())
 
 from rankup.preflight.changes import Changes
-from rankup.preflight.orders import Trial
+from rankup.preflight.messages import Trial
 from rankup.preflight.prober import Prober
 
 Prober.program = __file__

@@ -7,7 +7,7 @@ import pytest
 from rankup.host import gpus, survey
 from rankup.launchers import flags
 from rankup.preflight import host_checks
-from rankup.preflight.job import Job, Member
+from rankup.preflight.inventory import Inventory, SurveyedNode
 from rankup.preflight.prober import Prober
 
 ROCM_TORCH = """
@@ -41,7 +41,7 @@ def test_torch_counts_where_nvml_is_broken_and_only_there(tmp_path):
 def test_a_rocm_host_has_gpus_and_is_not_blamed_for_lacking_nvidias_driver(tmp_path):
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/kfd").touch()
-    job = Job((Member(0, "node0", range(3), survey.take(root=tmp_path)),))
+    job = Inventory((SurveyedNode(0, "node0", range(3), survey.take(root=tmp_path)),))
     notes = {name: check(job.members[0], job) for name, check in host_checks.NCCL_JOB.items()}
     assert (notes["GPU driver"].outcome, notes["GPUs for the ranks"].detail) == (
         "not checked",

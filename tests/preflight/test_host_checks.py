@@ -9,11 +9,11 @@ from rankup.host.libnccl import Library
 from rankup.host.limits import Limit, SharedMemory
 from rankup.host.pci import Pci
 from rankup.host.rdma import Gid, Port
-from rankup.host.settings import Setting, Settings
+from rankup.host.settings import CommSettings, Setting
 from rankup.host.survey import Survey
 from rankup.preflight import candidates, host_checks
-from rankup.preflight.job import Job, Member
-from rankup.preflight.orders import Runtime
+from rankup.preflight.inventory import Inventory, SurveyedNode
+from rankup.preflight.messages import Runtime
 
 MIB = 1 << 20
 GPUS = tuple(Gpu(f"GPU-{n}", distances=tuple("" if n == m else "PIX" for m in range(4))) for n in range(4))
@@ -32,11 +32,11 @@ RUNTIME = Runtime(
 
 
 def two_hosts(runtime=RUNTIME, env=(), **changes):
-    config = Settings({name: Setting(value) for name, value in dict(env).items()})
+    config = CommSettings({name: Setting(value) for name, value in dict(env).items()})
     survey = replace(SURVEY, config=config, **changes)
-    return Job(
+    return Inventory(
         tuple(
-            Member(
+            SurveyedNode(
                 n, f"node{n}", range(4 * n, 4 * n + 4), replace(survey, network_id=str(n)), runtime=runtime
             )
             for n in range(2)
@@ -55,7 +55,7 @@ def note(name, job):
 @pytest.mark.parametrize(
     ("name", "fault", "cause", "words"),
     [
-        ("descriptor limit", {"nofile": Limit(256, 4096)}, "fd-limit", "only 256 files"),
+        ("ulimit -n", {"nofile": Limit(256, 4096)}, "fd-limit", "only 256 files"),
         ("/dev/shm", {"shm": SharedMemory(64 * MIB, MIB)}, "shm-exhausted", "1 MiB free of 64 MiB"),
         ("/dev/shm for NCCL", {"shm": SharedMemory(64 * MIB, 64 * MIB)}, "shm-exhausted", "needs 101.6 MiB"),
         ("GPU driver", {"nvml": None}, "invalid-device", "no NVIDIA driver"),

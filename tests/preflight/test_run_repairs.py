@@ -69,7 +69,7 @@ def test_a_descriptor_limit_that_stops_torch_is_repaired(make_hosts, on_hosts):
     )
 
 
-def test_a_warning_that_comes_true_becomes_the_verdicts_evidence(make_hosts, on_hosts):
+def test_a_warning_that_comes_true_becomes_the_summarys_evidence(make_hosts, on_hosts):
     job = ("--", "sh", "-c", "echo 'OSError: [Errno 24] Too many open files' >&2; exit 1")
     _, (report,) = on_hosts(make_hosts(1), "run", *job, prefix=("prlimit", "--nofile=128:128"))
     assert (report.cause, report.warnings) == ("fd-limit", ())

@@ -11,9 +11,17 @@ import pytest
 from rankup.control.cluster import ClusterError
 from rankup.control.rendezvous import assemble
 from rankup.job.spec import JobSpec
-from rankup.preflight import check, echo, host_checks, inquiry, preflight
+from rankup.preflight import check, echo, host_checks, preflight
 from rankup.preflight.changes import Changes, RefusedChangeError
-from rankup.preflight.orders import Calls, Listener, Order, Trial, Verdict
+from rankup.preflight.leader import PreflightLeader
+from rankup.preflight.messages import (
+    DialRequest,
+    DialResult,
+    Listener,
+    PreflightDecision,
+    PreflightRequest,
+    Trial,
+)
 from rankup.report import Report
 from tests.support.processes import PATIENCE, eventually, free_port
 
@@ -74,10 +82,10 @@ def test_a_change_that_is_not_on_the_list_is_refused(env):
         (Changes({"NCCL_P2P_DISABLE": "1"}), False),
     ],
 )
-def test_a_node_stops_rather_than_take_such_a_verdict(changes, fix):
-    verdict = Verdict(Report("run", "repaired"), (Changes(), changes))
+def test_a_node_stops_rather_than_take_such_a_decision(changes, fix):
+    decision = PreflightDecision(Report("run", "repaired"), (Changes(), changes))
     _, follower = two_nodes(
-        lambda cluster: cluster.broadcast(Order("finish", verdict), PATIENCE),
+        lambda cluster: cluster.broadcast(PreflightRequest("finish", decision), PATIENCE),
         lambda cluster: preflight(cluster, **{**DEFAULTS, "fix": fix}),
     )
     with pytest.raises(ClusterError, match="not followed"):
@@ -87,14 +95,14 @@ def test_a_node_stops_rather_than_take_such_a_verdict(changes, fix):
 def test_a_node_refuses_such_a_trial_and_a_foreign_address():
     def lead(cluster):
         errors = []
-        for order in (
-            Order("start", Trial(0, "gloo", Changes({"HOME": "x"}))),
-            Order("listen", "0.0.0.0"),
-            Order("dial", Calls((Listener("127.0.0.1", free_port(), "hello"),))),
+        for request in (
+            PreflightRequest("start", Trial(0, "gloo", Changes({"HOME": "x"}))),
+            PreflightRequest("listen", "0.0.0.0"),
+            PreflightRequest("dial", DialRequest((Listener("127.0.0.1", free_port(), "hello"),))),
         ):
-            cluster.broadcast(order, PATIENCE)
+            cluster.broadcast(request, PATIENCE)
             errors.append(cluster.gather(None, PATIENCE)[1]["error"])
-        cluster.broadcast(Order("finish", Verdict(Report("run", "ok"))), PATIENCE)
+        cluster.broadcast(PreflightRequest("finish", PreflightDecision(Report("run", "ok"))), PATIENCE)
         return errors
 
     leader, follower = two_nodes(lead, lambda cluster: preflight(cluster, **DEFAULTS))
@@ -120,7 +128,7 @@ def test_a_stranger_at_the_address_is_sent_nothing():
         with stranger.accept()[0] as caller:
             caller.sendall(b"SSH-2.0-OpenSSH")
             assert caller.recv(1) == b""
-    assert call.result().result == "reaches a stranger"
+    assert call.result().result is DialResult.STRANGER
 
 
 def test_a_broken_torch_is_not_checked_and_stops_no_job(tmp_path, monkeypatch):
@@ -154,11 +162,11 @@ def test_a_missing_interpreter_is_not_checked(tmp_path):
 def test_a_bug_in_one_check_costs_only_that_check(monkeypatch):
     monkeypatch.setitem(host_checks.EVERY_JOB, "/dev/shm", lambda *_: 1 / 0)
     found = outcomes(check(backend="gloo", probe_torch=False))
-    assert (found["/dev/shm"], found["descriptor limit"]) == ("not checked", "ok")
+    assert (found["/dev/shm"], found["ulimit -n"]) == ("not checked", "ok")
 
 
 def test_a_bug_in_the_leader_lets_every_node_start(monkeypatch):
-    monkeypatch.setattr(inquiry.Inquiry, "conclude", lambda _: 1 / 0)
+    monkeypatch.setattr(PreflightLeader, "run", lambda _: 1 / 0)
     for node in two_nodes(*[lambda cluster: preflight(cluster, **DEFAULTS)] * 2):
         assert (node.result().report.status, outcomes(node.result().report)) == (
             "ok",

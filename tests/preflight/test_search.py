@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from rankup.preflight import mesh
 from rankup.preflight.candidates import Repair
-from rankup.preflight.orders import Call
+from rankup.preflight.messages import Dial, DialResult
 from rankup.preflight.search import Search
-from rankup.preflight.trial import Outcome
+from rankup.preflight.trial import TrialOutcome
 from rankup.report import Finding
 
 REPAIRS = [Repair(f"repair {number}", (f"cause {number}",), ()) for number in range(10)]
-PASS, HANG = Outcome("done"), Outcome("all-reduce", hung=True)
+PASS, HANG = TrialOutcome("done"), TrialOutcome("all-reduce", hung=True)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
@@ -36,7 +36,7 @@ def test_exactly_the_needed_repairs_are_found_whatever_is_suspected(needed, susp
 
 
 def test_the_evidence_is_followed_first():
-    failure = Outcome("init", found=Finding("cause 7", "certain", ""))
+    failure = TrialOutcome("init", found=Finding("cause 7", "certain", ""))
     found, tried = run(lambda repairs: REPAIRS[7] in repairs, failure, suspects={"cause 1"})
     assert (found, tried[0]) == ((REPAIRS[7],), {REPAIRS[7]})
 
@@ -60,7 +60,10 @@ def test_each_candidate_is_tried_before_giving_up():
 def test_one_bad_host_is_isolated_with_linear_work(count, data, ends):
     bad, pairs = data.draw(st.integers(0, count - 1)), mesh.pairs_to_test(count)
     assert len(set(pairs)) == len(pairs) <= 7 * count
-    calls = {pair: Call("times out" if any(pair[end] == bad for end in ends) else "ok") for pair in pairs}
+    calls = {
+        pair: Dial(DialResult.TIMEOUT if any(pair[end] == bad for end in ends) else DialResult.OK)
+        for pair in pairs
+    }
     assert mesh.isolate(calls) == mesh.Isolation((bad,) * (1 in ends), (bad,) * (0 in ends), ())
 
 
@@ -68,5 +71,5 @@ def test_one_bad_link_blames_no_host():
     for count in (3, 4, 16):
         pairs = mesh.pairs_to_test(count, exhaustive=True)
         assert pairs == list(itertools.permutations(range(count), 2))
-        calls = {pair: Call("times out" if set(pair) == {1, 2} else "ok") for pair in pairs}
+        calls = {pair: Dial(DialResult.TIMEOUT if set(pair) == {1, 2} else DialResult.OK) for pair in pairs}
         assert mesh.isolate(calls) == mesh.Isolation((), (), ((1, 2), (2, 1)))

@@ -24,16 +24,16 @@ FLAGS = [
 
 
 class Browser:
-    def __init__(self, folder):
-        self._folder = folder
-        self._driver = Process(["chromedriver", "--port=0"], folder / "driver")
+    def __init__(self, directory):
+        self._directory = directory
+        self._driver = Process(["chromedriver", "--port=0"], directory / "driver")
 
     def start(self):
         self._driver.wait_for("started successfully")
         self._port = int(re.search(r"successfully on port (\d+)", self._driver.output)[1])
         options = {
             "binary": shutil.which("chromium"),
-            "args": [*FLAGS, f"--user-data-dir={self._folder}/profile"],
+            "args": [*FLAGS, f"--user-data-dir={self._directory}/profile"],
         }
         wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}}
         self._prefix = "/session"
@@ -54,7 +54,7 @@ class Browser:
         self._post("/goog/cdp/execute", cmd=f"Emulation.{command}", params=params)
 
     def open(self, html, width=1200, scheme="light"):
-        page = self._folder / "page.html"
+        page = self._directory / "page.html"
         page.write_text(html, encoding="utf-8")
         self._emulate("setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False)
         self._emulate("setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])

@@ -37,7 +37,7 @@ def test_tab_completes_commands_options_values_and_files(shell, tmp_path, start,
     (tmp_path / "script").write_text(generator.stdout)
     for name in ("slurm-7.out", "old.html", "train.py"):
         (tmp_path / name).touch()
-    # Without this folder, fish starts to read every manual page in the background.
+    # Without this directory, fish starts to read every manual page in the background.
     (tmp_path / ".local/share/fish/generated_completions").mkdir(parents=True)
     argv, setup = SESSIONS[shell]
     home = {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path / ".local/share")}

@@ -13,7 +13,7 @@ from tests.render.samples import CONTROLS, broken_job, has_control_characters, w
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+def in_a_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -55,14 +55,14 @@ def test_the_stream_can_be_chosen_or_left_out(capsys):
     [
         ("report.txt", "must end in .json, .md or .html"),
         ("missing/report.md", "No such file or directory"),
-        ("folder.html", "is a folder"),
+        ("directory.html", "is a directory"),
         ("file/report.md", "Not a directory"),
         ("x" * 300 + ".md", "File name too long"),
     ],
     ids=lambda text: text[:20],
 )
 def test_a_bad_target_is_refused_before_any_work(tmp_path, capsys, target, reason):
-    (tmp_path / "folder.html").mkdir()
+    (tmp_path / "directory.html").mkdir()
     (tmp_path / "file").touch()
     with pytest.raises(SystemExit, match="2"):
         options(f"--report {target}")
@@ -72,7 +72,7 @@ def test_a_bad_target_is_refused_before_any_work(tmp_path, capsys, target, reaso
 @pytest.mark.parametrize(
     ("report", "code"), [(broken_job(), 1), (Report("check", "ok"), 2), (Report("run", "ok"), 0)]
 )
-def test_a_failed_write_loses_neither_the_verdict_nor_the_other_files(tmp_path, capsys, report, code):
+def test_a_failed_write_loses_neither_the_summary_nor_the_other_files(tmp_path, capsys, report, code):
     (tmp_path / "gone").mkdir()
     args = options("--report gone/r.html --report r.json")
     (tmp_path / "gone").rmdir()

@@ -29,9 +29,9 @@ def test_the_fault_is_marked_in_every_picture_at_every_size(browser, hosts, per_
     report = broken_job(hosts, per_host)
     (rank,), (host,) = report.findings[0].ranks, report.findings[0].hosts
     browser.open(format_html(report))
-    assert browser.each("section", "e.id")[0] == "verdict"
-    assert browser.each("#verdict .shell")[0] == "export NCCL_SOCKET_IFNAME==eth1"
-    assert browser.each("#verdict", BOX)[0]["bottom"] < 800
+    assert browser.each("section", "e.id")[0] == "summary"
+    assert browser.each("#summary .shell")[0] == "export NCCL_SOCKET_IFNAME==eth1"
+    assert browser.each("#summary", BOX)[0]["bottom"] < 800
     assert browser.each(".link.broken title") == [f"rank {rank - 1} to rank {rank}: NET/Socket"]
     assert browser.each(".rank.at-fault") == [str(rank)]
     assert browser.each(".host.at-fault text") == [host]

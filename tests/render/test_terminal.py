@@ -7,7 +7,7 @@ import pytest
 
 from rankup.phrases import inert
 from rankup.render.files import write_report
-from rankup.render.terminal import VERDICT_LINES, format_report, print_report
+from rankup.render.terminal import SUMMARY_LINES, format_report, print_report
 from rankup.render.wording import shell_lines
 from rankup.report import Check, Evidence, Finding, Remedy, Report, Stack
 from tests.render.samples import CONTROLS, TRACEBACK, broken_job, has_control_characters, sweep, with_text
@@ -20,7 +20,7 @@ print_report(Report.from_dict(json.load(open("report.json"))), sys.stdout)
 """
 
 
-def test_the_verdict_of_a_run():
+def test_the_summary_of_a_run():
     assert format_report(broken_job()) == (
         """\
 rankup: failed: peer-unreachable (certain; rank 1 on gpu-001)
@@ -48,7 +48,7 @@ rankup: failed: peer-unreachable (certain; rank 1 on gpu-001)
 
 @pytest.mark.parametrize("width", [None, 40, 80, 200])
 @pytest.mark.parametrize("words", [3, 30, 300])
-def test_a_verdict_fits_however_much_was_found(width, words):
+def test_a_summary_fits_however_much_was_found(width, words):
     prose = "word " * words
     remedy = Remedy(prose, {f"NCCL_{n}": "1" for n in range(9)}, command="true\n" * (words // 3), cost=prose)
     finding = Finding(
@@ -66,15 +66,15 @@ def test_a_verdict_fits_however_much_was_found(width, words):
         "run", "failed", (finding,) * 9, (finding,) * 9, facts={"run folder": "/runs/1"}, stacks=stacks
     )
     text = format_report(report, width=width)
-    assert len(text.splitlines()) - len(TRACEBACK.splitlines()) <= VERDICT_LINES
+    assert len(text.splitlines()) - len(TRACEBACK.splitlines()) <= SUMMARY_LINES
     assert all(line in text for line in TRACEBACK.splitlines())
     assert "job.log:1: line 1" in text
     assert all(f"NCCL_{n}=1" in text for n in range(9))
     assert text.endswith("/runs/1\n")
 
 
-def frames(folder, names):
-    return "".join(f'  File "{folder}/{name}.py", line 7, in f\n    {name}()\n    ^^^\n' for name in names)
+def frames(directory, names):
+    return "".join(f'  File "{directory}/{name}.py", line 7, in f\n    {name}()\n    ^^^\n' for name in names)
 
 
 @pytest.mark.parametrize("command", ["run", "explain"])
@@ -84,14 +84,14 @@ def test_a_long_traceback_leaves_the_cause_and_the_fix_on_one_screen(command):
         f"Traceback (most recent call last):\n{frames('/work', ['train', 'loop'])}{library}"
         f"{frames('/work', ['model'])}{library}RuntimeError: shapes differ\n" + "more\n" * 50 + "the end"
     )
-    remedy = Remedy("Mend it.", kind="fix")
+    remedy = Remedy("Fix it.", kind="fix")
     finding = Finding("user-exception", "certain", "It raised.", remedies=(remedy,), traceback=traceback)
     lines = [line.strip() for line in format_report(Report(command, "failed", (finding,))).splitlines()]
     assert len(lines) <= 24
     assert [line for line in lines if line.endswith(("()", "frames"))] == [
         *("train()", "loop()", "... 30 frames", "model()", "... 29 frames", "hook29()")
     ]
-    assert {"RuntimeError: shapes differ", "the end", "Fix: Mend it."} <= set(lines)
+    assert {"RuntimeError: shapes differ", "the end", "Fix: Fix it."} <= set(lines)
 
 
 def test_the_rank_at_fault_is_shown_among_many_stacks():
@@ -107,12 +107,12 @@ def test_the_rank_at_fault_is_shown_among_many_stacks():
     [("run", "certain", False), ("run", "likely", True), ("explain", "certain", True)],
 )
 def test_a_run_does_not_ask_to_confirm_what_it_proved(command, confidence, shown):
-    remedies = (Remedy("Mend it.", kind="fix"), Remedy("Look.", kind="confirm"))
+    remedies = (Remedy("Fix it.", kind="fix"), Remedy("Look.", kind="confirm"))
     report = Report(command, "failed", (Finding("rank-stalled", confidence, "", remedies=remedies),))
     assert ("To confirm: Look." in format_report(report)) == shown
 
 
-def test_a_long_path_keeps_the_folders_that_tell_logs_apart():
+def test_a_long_path_keeps_the_directories_that_tell_logs_apart():
     evidence = Evidence("/mnt/shared/experiments/2026/torchelastic_x1/attempt_0/3/stderr.log", 7, "boom")
     report = Report("explain", "failed", (Finding("unknown", "possible", "", evidence=(evidence,)),))
     assert "    .../attempt_0/3/stderr.log:7: boom" in format_report(report)
@@ -191,7 +191,7 @@ def test_only_explain_names_the_noise():
 
 
 @pytest.mark.parametrize("command", ["run", "check", "explain", "bench"])
-def test_no_field_can_control_the_terminal_or_forge_a_verdict(command):
+def test_no_field_can_control_the_terminal_or_forge_a_summary(command):
     text = format_report(with_text(broken_job(command=command), CONTROLS + "\nrankup: ok"))
     assert not has_control_characters(text)
     assert r"\x1b[2J" in text
@@ -203,7 +203,7 @@ def test_inert_leaves_ordinary_text_alone():
     assert inert("a\tb\xa0c\nd\u202e") == r"a   b c\nd\u202e"
 
 
-def test_an_ascii_stream_still_gets_the_verdict():
+def test_an_ascii_stream_still_gets_the_summary():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     print_report(with_text(broken_job(), "→"), stream)
     assert rb"peer-unreachable\u2192" in stream.buffer.getvalue()

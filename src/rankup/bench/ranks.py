@@ -18,7 +18,7 @@ from typing import IO
 from rankup import records
 from rankup.bench.plan import Plan
 
-# Not `python -m`, under which a file in the current folder could stand in for a module.
+# Not `python -m`, under which a file in the current directory could stand in for a module.
 _WORKER = "import sys; sys.path[:] = filter(None, sys.path); from rankup.bench.worker import main; main()"
 _LOG_TAIL = 64 * 1024
 # After a rank has failed, how long the others get to fail in their own words.
@@ -27,7 +27,7 @@ _START_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Order:
+class RankTask:
     """What one rank is to do. `host` and `port` lead to the store, which rank 0 holds."""
 
     plan: Plan
@@ -40,7 +40,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Line:
+class SizeResult:
     """One rank's result at one size, or why the plan makes no sense here."""
 
     seconds: float = 0.0
@@ -50,39 +50,39 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RankOutput:
     """`status` is None for a rank that had to be ended. `log` is kept only if this node's ranks failed."""
 
     rank: int
-    lines: tuple[Line, ...]
+    lines: tuple[SizeResult, ...]
     status: int | None
     log: str
 
 
 def run_ranks(
-    orders: Sequence[Order], env: Mapping[str, str], on_size: Callable[[int], None]
-) -> list[Outcome]:
+    tasks: Sequence[RankTask], env: Mapping[str, str], on_size: Callable[[int], None]
+) -> list[RankOutput]:
     """`on_size` is told how many sizes are done."""
     with contextlib.ExitStack() as stack:
-        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in orders]
-        processes = [_start(stack, order, env, log) for order, log in zip(orders, logs, strict=True)]
-        outputs = _collect(processes, orders[0].plan.timeout, on_size)
+        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in tasks]
+        processes = [_start(stack, task, env, log) for task, log in zip(tasks, logs, strict=True)]
+        printed = _collect(processes, tasks[0].plan.timeout, on_size)
         statuses = [process.poll() for process in processes]
         tails = [_tail(log) for log in logs]
     failed = any(status != 0 for status in statuses)
     if not failed:
         sys.stderr.write("".join(tails))  # What NCCL_DEBUG or RANKUP_DEBUG asked for.
     return [
-        Outcome(order.rank, _parse(output), status, tail if failed else "")
-        for order, output, status, tail in zip(orders, outputs, statuses, tails, strict=True)
+        RankOutput(task.rank, _parse(text), status, tail if failed else "")
+        for task, text, status, tail in zip(tasks, printed, statuses, tails, strict=True)
     ]
 
 
 def _start(
-    stack: contextlib.ExitStack, order: Order, env: Mapping[str, str], log: IO[bytes]
+    stack: contextlib.ExitStack, task: RankTask, env: Mapping[str, str], log: IO[bytes]
 ) -> subprocess.Popen[bytes]:
     process = subprocess.Popen(
-        [sys.executable, "-c", _WORKER, json.dumps(records.encode(order))],
+        [sys.executable, "-c", _WORKER, json.dumps(records.encode(task))],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log,
@@ -121,11 +121,11 @@ def _collect(
     return outputs
 
 
-def _parse(output: bytes) -> tuple[Line, ...]:
+def _parse(output: bytes) -> tuple[SizeResult, ...]:
     lines = []
     for text in output.splitlines():
         with contextlib.suppress(ValueError):  # Something printed while torch was being imported.
-            lines.append(records.decode(Line, json.loads(text)))
+            lines.append(records.decode(SizeResult, json.loads(text)))
     return tuple(lines)
 
 

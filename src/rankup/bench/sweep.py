@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from rankup import phrases, records
 from rankup.bench.plan import Plan
-from rankup.bench.ranks import Order, Outcome, run_ranks
+from rankup.bench.ranks import RankOutput, RankTask, run_ranks
 from rankup.causes import advise
 from rankup.control.cluster import Cluster, ClusterError
 from rankup.control.port import free_port
@@ -54,19 +54,17 @@ def _sweep(plan: Plan, cluster: Cluster, progress: OnProgress) -> Report:
             progress(before + done, len(counts) * len(plan.backends), f"{backend}, {size} bytes")
 
         on_size(0)
-        outcomes = _run_backend(plan, backend, cluster, ranks, on_size)
-        lines = [line for outcome in outcomes for line in outcome.lines]
+        outputs = _run_backend(plan, backend, cluster, ranks, on_size)
+        lines = [line for output in outputs for line in output.lines]
         if refusal := next((line.refusal for line in lines if line.refusal), ""):
             raise UsageError(refusal)
         versions.update(line.torch for line in lines)
-        for count, row in zip(
-            counts, zip(*(outcome.lines for outcome in outcomes), strict=False), strict=False
-        ):
+        for count, row in zip(counts, zip(*(output.lines for output in outputs), strict=False), strict=False):
             seconds = statistics.fmean(line.seconds for line in row)
             measurements.append(
                 plan.measurement(backend, count, ranks, seconds, sum(line.wrong for line in row))
             )
-        findings += _wrong_values(backend, plan, outcomes) + _failure(backend, plan, outcomes)
+        findings += _wrong_values(backend, plan, outputs) + _failure(backend, plan, outputs)
     hosts = len({node.hostname for node in cluster.nodes})
     facts = {
         "ranks": f"{ranks} on {phrases.count(hosts, 'host')}, {plan.device} tensors",
@@ -102,24 +100,24 @@ def _validate(plan: Plan, cluster: Cluster, ranks: int) -> None:
 
 def _run_backend(
     plan: Plan, backend: str, cluster: Cluster, ranks: int, on_size: Callable[[int], None]
-) -> list[Outcome]:
+) -> list[RankOutput]:
     host, port = cluster.address
     if cluster.leads:
         host, port = "127.0.0.1", free_port()
         cluster.route_store(port)
     cluster.broadcast(None, _TALK_SECONDS)  # No rank may dial the store of the backend before.
     node = cluster.nodes[cluster.index]
-    orders = [
-        Order(plan, backend, rank, node.first_local_rank + index, ranks, host, port)
+    tasks = [
+        RankTask(plan, backend, rank, node.first_local_rank + index, ranks, host, port)
         for index, rank in enumerate(node.ranks)
     ]
-    own = run_ranks(orders, {"MASTER_ADDR": host, **cluster.relay_env()}, on_size)
+    own = run_ranks(tasks, {"MASTER_ADDR": host, **cluster.relay_env()}, on_size)
     everyone = cluster.all_gather(own, plan.timeout + _TALK_SECONDS)
-    return [outcome for each in everyone for outcome in records.decode(tuple[Outcome, ...], each)]
+    return [output for each in everyone for output in records.decode(tuple[RankOutput, ...], each)]
 
 
-def _wrong_values(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list[Finding]:
-    wrong = {outcome.rank: sum(line.wrong for line in outcome.lines) for outcome in outcomes}
+def _wrong_values(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> list[Finding]:
+    wrong = {output.rank: sum(line.wrong for line in output.lines) for output in outputs}
     if not (ranks := [rank for rank, count in wrong.items() if count]):
         return []
     where = phrases.name_numbers("rank", ranks)
@@ -127,10 +125,10 @@ def _wrong_values(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list
     return [Finding("data-corruption", "certain", summary, remedies=advise("data-corruption"))]
 
 
-def _failure(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list[Finding]:
-    if all(outcome.status == 0 for outcome in outcomes):
+def _failure(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> list[Finding]:
+    if all(output.status == 0 for output in outputs):
         return []
-    if killed := [outcome for outcome in outcomes if (outcome.status or 0) < 0]:
+    if killed := [output for output in outputs if (output.status or 0) < 0]:
         number = -(killed[0].status or 0)
         cause = "job-killed" if number in (signal.SIGKILL, signal.SIGTERM) else "process-crashed"
         summary = (
@@ -139,9 +137,9 @@ def _failure(backend: str, plan: Plan, outcomes: Sequence[Outcome]) -> list[Find
         return [Finding(cause, "certain", summary, (killed[0].rank,), remedies=advise(cause))]
     from rankup.postmortem import explain_text
 
-    if found := explain_text({f"{backend}/rank-{each.rank}.log": each.log for each in outcomes}).findings:
+    if found := explain_text({f"{backend}/rank-{each.rank}.log": each.log for each in outputs}).findings:
         return [dataclasses.replace(found[0], summary=f"On {backend}: {found[0].summary}")]
-    if failed := [outcome for outcome in outcomes if outcome.status]:
+    if failed := [output for output in outputs if output.status]:
         cause, summary = (
             "insufficient-evidence",
             f"On {backend}, rank {failed[0].rank} exited with status {failed[0].status}.",

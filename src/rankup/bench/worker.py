@@ -1,4 +1,4 @@
-"""The program of one rank. Its argument is an `Order`, and it writes a `Line` for each size."""
+"""The program of one rank. Its argument is a `RankTask`, and it writes a `SizeResult` for each size."""
 
 from __future__ import annotations
 
@@ -17,33 +17,31 @@ from torch._C._distributed_c10d import TCPStore
 from rankup import records
 from rankup.backend.autoload import register
 from rankup.bench.cases import Case
-from rankup.bench.ranks import Line, Order
+from rankup.bench.ranks import RankTask, SizeResult
 
 
-def measure(order: Order) -> Iterator[Line]:
-    plan = order.plan
+def measure(task: RankTask) -> Iterator[SizeResult]:
+    plan = task.plan
     register()
-    if order.backend not in dist.Backend.backend_list and ":" not in order.backend:
-        yield Line(refusal=f"torch {torch.__version__} knows no backend {order.backend!r}")
+    if task.backend not in dist.Backend.backend_list and ":" not in task.backend:
+        yield SizeResult(refusal=f"torch {torch.__version__} knows no backend {task.backend!r}")
         return
     device = torch.device("cpu")
     if plan.device == "cuda":
         if not torch.cuda.is_available():
-            yield Line(refusal=f"CUDA tensors need a GPU, and torch {torch.__version__} sees none")
+            yield SizeResult(refusal=f"CUDA tensors need a GPU, and torch {torch.__version__} sees none")
             return
-        device = torch.device("cuda", order.local_rank % torch.cuda.device_count())
+        device = torch.device("cuda", task.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     timeout = timedelta(seconds=plan.timeout)
-    store = TCPStore(order.host, order.port, order.ranks, order.rank == 0, timeout)
-    dist.init_process_group(
-        order.backend, timeout=timeout, world_size=order.ranks, rank=order.rank, store=store
-    )
+    store = TCPStore(task.host, task.port, task.ranks, task.rank == 0, timeout)
+    dist.init_process_group(task.backend, timeout=timeout, world_size=task.ranks, rank=task.rank, store=store)
 
     def settle() -> None:
         if device.type == "cuda":
             torch.cuda.synchronize()
 
-    for count in plan.counts(order.ranks):
+    for count in plan.counts(task.ranks):
         case = Case(plan, count, device)
         for _ in range(plan.warmups):
             case.call()
@@ -62,7 +60,7 @@ def measure(order: Order) -> Iterator[Line]:
             case.call()
             wrong += case.count_wrong(round_)
         del case
-        yield Line(seconds, wrong, torch=str(torch.__version__))
+        yield SizeResult(seconds, wrong, torch=str(torch.__version__))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -72,7 +70,7 @@ def main() -> None:
     with os.fdopen(os.dup(1), "w") as figures:
         os.dup2(2, 1)
         threading.Thread(target=_end_with_parent, daemon=True).start()
-        for line in measure(records.decode(Order, json.loads(sys.argv[1]))):
+        for line in measure(records.decode(RankTask, json.loads(sys.argv[1]))):
             print(json.dumps(records.encode(line)), file=figures, flush=True)
 
 

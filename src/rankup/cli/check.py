@@ -63,5 +63,12 @@ def main(argv: list[str]) -> int:
     speaks = speaks_for_all(args, spec)
     say = print_note if speaks else lambda _: None
     with progress("Checking") as update:
-        report = session.check_spec(spec, args.backend, args.min_busbw, not args.no_torch, say, update)
+        report = session.check_spec(
+            spec,
+            backend=args.backend,
+            min_busbw=args.min_busbw,
+            probe_torch=not args.no_torch,
+            say=say,
+            progress=update,
+        )
     return reporting.deliver(report, args, show=speaks)

@@ -30,7 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
         "paths",
         nargs="*",
         metavar="PATH",
-        help="one job's logs: files, folders, archives, Flight Recorder dumps or a saved report; "
+        help="one job's logs: files, directories, archives, Flight Recorder dumps or a saved report; "
         "- is standard input",
     )
     add_report_options(parser)
@@ -40,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
     if not args.paths and (sys.stdin is None or sys.stdin.isatty()):
-        raise UsageError("give a log file or folder, or - to paste one")
+        raise UsageError("give a log file or directory, or - to paste one")
     paths = args.paths or ["-"]
     if "-" in paths and sys.stdin is None:
         raise UsageError("standard input is closed")

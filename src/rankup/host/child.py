@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-# `python -m` would let a file in the user's folder stand in for a module that the child imports.
+# `python -m` would let a file in the user's directory stand in for a module that the child imports.
 _RUN_MODULE = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"

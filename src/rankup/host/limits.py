@@ -36,10 +36,10 @@ def for_setrlimit(value: int) -> int:
 
 
 def shared_memory(root: Path = Path("/")) -> SharedMemory:
-    folder = root / "dev/shm"
-    if not os.access(folder, os.W_OK):
+    directory = root / "dev/shm"
+    if not os.access(directory, os.W_OK):
         return SharedMemory(0, 0)
-    stats = os.statvfs(folder)
+    stats = os.statvfs(directory)
     if not stats.f_blocks:  # a tmpfs mounted with size=0 has no limit
         return SharedMemory(UNLIMITED, UNLIMITED)
     return SharedMemory(stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize)

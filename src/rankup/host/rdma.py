@@ -36,11 +36,17 @@ class Port:
 
 def read(root: Path = Path("/")) -> tuple[Port, ...]:
     ports = []
-    for folder in sorted(root.glob("sys/class/infiniband/*/ports/[0-9]*")):
-        link = _text(folder / "link_layer")
-        gids = _gids(folder) if link == "Ethernet" else ()
+    for directory in sorted(root.glob("sys/class/infiniband/*/ports/[0-9]*")):
+        link = _text(directory / "link_layer")
+        gids = _gids(directory) if link == "Ethernet" else ()
         ports.append(
-            Port(folder.parents[1].name, int(folder.name), "ACTIVE" in _text(folder / "state"), link, gids)
+            Port(
+                directory.parents[1].name,
+                int(directory.name),
+                "ACTIVE" in _text(directory / "state"),
+                link,
+                gids,
+            )
         )
     return tuple(ports)
 

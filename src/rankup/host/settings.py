@@ -79,7 +79,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CommSettings:
     """`known` holds only variables that NCCL, Gloo or torch read: any other may hold a secret."""
 
     known: Mapping[str, Setting]
@@ -89,7 +89,7 @@ class Settings:
         return {name: setting.value for name, setting in self.known.items()}
 
 
-def read(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Settings:
+def read(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> CommSettings:
     """The environment wins over the user's file, and that over /etc/nccl.conf."""
     found = {name: Setting(value) for name, value in environment.items() if _PREFIX.match(name)}
     mistakes = []
@@ -102,7 +102,7 @@ def read(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) ->
                 mistakes.append(f"{path} does not set {meant[0]}: NCCL reads only plain NAME=value lines")
     mistakes += filter(None, (_mistake(name, found[name].value) for name in sorted(found)))
     known = {name: found[name] for name in sorted(found) if name in _variables()}
-    return Settings(known, tuple(mistakes))
+    return CommSettings(known, tuple(mistakes))
 
 
 def _user_file(environment: Mapping[str, str]) -> Path:

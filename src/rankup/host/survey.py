@@ -29,7 +29,7 @@ class Survey:
     platform: str = ""
     resolved: tuple[str, ...] | None = None
     addresses: tuple[interfaces.Interface, ...] = ()
-    config: settings.Settings = field(default_factory=lambda: settings.Settings({}))
+    config: settings.CommSettings = field(default_factory=lambda: settings.CommSettings({}))
     nvml: gpus.Gpus | None = None
     visible_gpus: tuple[str, ...] = ()
     bus: pci.Pci = field(default_factory=pci.Pci)
@@ -71,7 +71,7 @@ def take(*, with_gpus: bool = True, root: Path = Path("/")) -> Survey:
         platform=_platform(root),
         resolved=attempt("resolved", lambda: interfaces.resolve(hostname), None),
         addresses=addresses,
-        config=attempt("config", lambda: settings.read(root=root), settings.Settings({})),
+        config=attempt("config", lambda: settings.read(root=root), settings.CommSettings({})),
         nvml=nvml,
         visible_gpus=attempt("visible_gpus", lambda: gpus.seen_by_job(nvml, root), ()) if with_gpus else (),
         bus=attempt("bus", lambda: pci.read([gpu.bus_id for gpu in devices], root), pci.Pci()),

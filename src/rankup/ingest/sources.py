@@ -1,4 +1,4 @@
-"""Paths, folders, streams and archives, as named streams of uncompressed bytes."""
+"""Paths, directories, streams and archives, as named streams of uncompressed bytes."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ FREE_EXPANSION = 256 << 20
 MAX_RATIO = 500
 MAX_DEPTH = 4
 MAX_MEMBERS = 100_000
-MAX_FOLDER_DEPTH = 100
-MAX_FOLDER_ENTRIES = 500_000
+MAX_DIRECTORY_DEPTH = 100
+MAX_DIRECTORY_ENTRIES = 500_000
 HEAD = 8192
 
-# What lies beside logs in a project's folder. Source code and notes are full of error texts.
+# What lies beside logs in a project's directory. Source code and notes are full of error texts.
 _NOT_LOGS = re.compile(
     r"\.(?:pyc?|ipynb|sh|sbatch|c|cc|cpp|cu|h|hpp|md|rst|html|ya?ml|toml|so"
     r"|pth?|ckpt|bin|safetensors|distcp|np[yz]|parquet|arrow|png|jpg|pdf)$",
@@ -157,28 +157,28 @@ class Inputs:
 
     def _files_in(self, top: str) -> list[str]:
         files: list[str] = []
-        folders = [(top, 0)]
-        while folders:
-            folder, depth = folders.pop()
-            if depth > MAX_FOLDER_DEPTH:
+        directories = [(top, 0)]
+        while directories:
+            directory, depth = directories.pop()
+            if depth > MAX_DIRECTORY_DEPTH:
                 raise LimitError(
-                    f"{top} has folders nested more than {MAX_FOLDER_DEPTH} deep; name the logs' own"
+                    f"{top} has directories nested more than {MAX_DIRECTORY_DEPTH} deep; name the logs' own"
                 )
             try:
-                with os.scandir(folder) as listing:
-                    entries = list(itertools.islice(listing, MAX_FOLDER_ENTRIES + 1))
+                with os.scandir(directory) as listing:
+                    entries = list(itertools.islice(listing, MAX_DIRECTORY_ENTRIES + 1))
             except OSError as error:
-                self.skipped[folder] = _reason(error)
+                self.skipped[directory] = _reason(error)
                 continue
             self._entries += len(entries)
-            if self._entries > MAX_FOLDER_ENTRIES:
+            if self._entries > MAX_DIRECTORY_ENTRIES:
                 raise LimitError(
-                    f"{top} holds more than {MAX_FOLDER_ENTRIES:,} files and folders; name the logs' own"
+                    f"{top} holds more than {MAX_DIRECTORY_ENTRIES:,} entries; name the logs' own"
                 )
             entries = [each for each in entries if _may_be_log(each.name)]
             inner = {each.path for each in entries if each.is_dir(follow_symlinks=False)}
             files += sorted((each.path for each in entries if each.path not in inner), key=_reading_order)
-            folders += [(path, depth + 1) for path in sorted(inner, reverse=True)]
+            directories += [(path, depth + 1) for path in sorted(inner, reverse=True)]
         return files
 
     def _list_file(self, path: str, status: os.stat_result, *, named: bool) -> None:

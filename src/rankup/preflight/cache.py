@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rankup import records
-from rankup.preflight.orders import Runtime
+from rankup.preflight.messages import Runtime
 from rankup.report import Check, Finding, Measurement
 from rankup.version import __version__
 
@@ -63,32 +63,34 @@ def digest(value: object) -> str:
 
 def software(python: str) -> str:
     """Changes with the interpreter, torch, libnccl and the variables that steer them. Empty if unknown."""
-    # The first entry is the folder of whatever started us, which the probe does not search.
+    # The first entry is the directory of whatever started us, which the probe does not search.
     torch = importlib.machinery.PathFinder.find_spec("torch", sys.path[1:])
-    # `python` and `python3` in one folder are one environment. Where another keeps its torch is unknown.
+    # `python` and `python3` in one directory are one environment. Where another keeps its torch is unknown.
     if not (torch and torch.origin and _identity(python) == _identity(sys.executable)):
         return ""
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
     package = Path(torch.origin).parent
-    folders = [package / "lib", package.parent / "nvidia/nccl/lib"]
-    folders += [Path(folder) for folder in variables.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    directories = [package / "lib", package.parent / "nvidia/nccl/lib"]
+    directories += [
+        Path(directory) for directory in variables.get("LD_LIBRARY_PATH", "").split(":") if directory
+    ]
     files = [
         python,
         torch.origin,
         "/etc/ld.so.cache",
         *variables.get("LD_PRELOAD", "").replace(":", " ").split(),
     ]
-    # Installing or removing any package touches its site folder.
+    # Installing or removing any package touches its site directory.
     files += [
         str(package.parent),
-        *sorted(str(path) for folder in folders for path in folder.glob("libnccl*")),
+        *sorted(str(path) for directory in directories for path in directory.glob("libnccl*")),
     ]
     return digest([__version__, variables, [(file, _stamp(file)) for file in files]])
 
 
 def recall(kind: type[T], fingerprint: str) -> T | None:
     with contextlib.suppress(OSError, ValueError, RuntimeError):
-        path = _folder() / fingerprint
+        path = _directory() / fingerprint
         if 0 <= time.time() - path.stat().st_mtime < _LIFETIME:
             return records.decode(kind, json.loads(path.read_bytes()))
     return None
@@ -96,23 +98,23 @@ def recall(kind: type[T], fingerprint: str) -> T | None:
 
 def remember(fingerprint: str, result: Pass | LastRepair) -> None:
     with contextlib.suppress(OSError, RuntimeError):
-        folder = _folder()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = folder / f"{fingerprint}.{os.getpid()}"
+        directory = _directory()
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = directory / f"{fingerprint}.{os.getpid()}"
         draft.write_text(json.dumps(records.encode(result)))
-        draft.replace(folder / fingerprint)
-        for entry in folder.iterdir():
+        draft.replace(directory / fingerprint)
+        for entry in directory.iterdir():
             if time.time() - entry.stat().st_mtime > _LIFETIME:
                 entry.unlink()
 
 
 def is_empty() -> bool:
     with contextlib.suppress(OSError, RuntimeError):
-        return not os.listdir(_folder())
+        return not os.listdir(_directory())
     return True
 
 
-def _folder() -> Path:
+def _directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rankup", "preflight")
 
 

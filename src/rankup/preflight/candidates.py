@@ -10,8 +10,8 @@ from rankup.host.gpus import DISTANCES
 from rankup.host.settings import ENVIRONMENT
 from rankup.preflight import cache, changes, cross_checks, host_checks, network
 from rankup.preflight.changes import Changes, LimitName
-from rankup.preflight.job import Job, Member
-from rankup.preflight.orders import Backend
+from rankup.preflight.inventory import Inventory, SurveyedNode
+from rankup.preflight.messages import Backend
 
 FREE = "none"
 
@@ -31,31 +31,31 @@ class Repair:
     variant: str = ""
 
 
-def combine(job: Job, repairs: Iterable[Repair]) -> list[Changes]:
-    combined = [Changes()] * len(job.members)
+def combine(inventory: Inventory, repairs: Iterable[Repair]) -> list[Changes]:
+    combined = [Changes()] * len(inventory.members)
     for repair in repairs:
         combined = [so_far | more for so_far, more in zip(combined, repair.changes, strict=True)]
     return combined
 
 
-def pin_interface(job: Job, backend: Backend, detour: tuple[str, ...]) -> Repair:
+def pin_interface(inventory: Inventory, backend: Backend, detour: tuple[str, ...]) -> Repair:
     title = network.TITLES[backend]
     pin = f"Pin {title} to the interface on which the nodes reach each other."
     return Repair(
         pin if any(detour) else f"Let {title} pick its own interface.",
         ("wrong-interface", "hostname-unresolved", "mtu-blackhole"),
-        _on_each(job, lambda member: network.interface_setting(backend, detour[member.index])),
+        _on_each(inventory, lambda member: network.interface_setting(backend, detour[member.index])),
     )
 
 
-def raise_limits(job: Job, backend: Backend) -> list[Repair]:
+def raise_limits(inventory: Inventory, backend: Backend) -> list[Repair]:
     """Raise the soft limits that are low, where the hard ones allow it."""
 
-    def raising(name: LimitName, short: Callable[[Member, Job], bool]) -> tuple[Changes, ...]:
-        limits = [getattr(member.survey, name) for member in job.members]
+    def raising(name: LimitName, short: Callable[[SurveyedNode, Inventory], bool]) -> tuple[Changes, ...]:
+        limits = [getattr(member.survey, name) for member in inventory.members]
         return tuple(
-            Changes(limits=(name,) if short(member, job) and limit.soft < limit.hard else ())
-            for member, limit in zip(job.members, limits, strict=True)
+            Changes(limits=(name,) if short(member, inventory) and limit.soft < limit.hard else ())
+            for member, limit in zip(inventory.members, limits, strict=True)
         )
 
     repairs = [
@@ -76,40 +76,44 @@ def raise_limits(job: Job, backend: Backend) -> list[Repair]:
     return [repair for repair in repairs if any(repair.changes)]
 
 
-def for_backend(job: Job, backend: Backend, pinned: bool) -> list[Repair]:
+def for_backend(inventory: Inventory, backend: Backend, pinned: bool) -> list[Repair]:
     """`pinned` says that the network test has already settled the interface."""
-    repairs = raise_limits(job, backend)
-    if backend in network.STEERABLE and not pinned and (uplinks := network.uplinks(job)):
+    repairs = raise_limits(inventory, backend)
+    if backend in network.STEERABLE and not pinned and (uplinks := network.uplinks(inventory)):
         # The network test covers the first interface alone, and both libraries may use several.
-        repairs.append(pin_interface(job, backend, uplinks))
+        repairs.append(pin_interface(inventory, backend, uplinks))
     if backend == "nccl":
-        repairs += _for_nccl(job)
+        repairs += _for_nccl(inventory)
     return [repair for repair in repairs if any(repair.changes)]
 
 
-def _for_nccl(job: Job) -> Iterator[Repair]:
+def _for_nccl(inventory: Inventory) -> Iterator[Repair]:
     def everywhere(**env: str) -> tuple[Changes, ...]:
-        return _on_each(job, lambda _: env)
+        return _on_each(inventory, lambda _: env)
 
-    release = job.members[0].nccl_release or (99,)
-    distances = set().union(*(job.gpu_distances(member) for member in job.members))
-    shares_a_host = any(sum(len(each.ranks) for each in job.beside(member)) > 1 for member in job.members)
-    uses_rdma = job.spans_hosts and any(map(host_checks.rdma_in_use, job.members))
+    release = inventory.members[0].nccl_release or (99,)
+    distances = set().union(*(inventory.gpu_distances(member) for member in inventory.members))
+    shares_a_host = any(
+        sum(len(each.ranks) for each in inventory.beside(member)) > 1 for member in inventory.members
+    )
+    uses_rdma = inventory.spans_hosts and any(map(host_checks.rdma_in_use, inventory.members))
 
     if uses_rdma:
         yield Repair(
             "Use the RoCE v2 GID of each port's IPv4 address.",
             ("ib-config", "ib-link-error"),
-            _on_each(job, _gid),
+            _on_each(inventory, _gid),
         )
-    if job.spans_hosts:
+    if inventory.spans_hosts:
         yield Repair(
-            "Use only the active RDMA ports of one kind.", ("ib-config", "ib-link-error"), _on_each(job, _hca)
+            "Use only the active RDMA ports of one kind.",
+            ("ib-config", "ib-link-error"),
+            _on_each(inventory, _hca),
         )
     yield Repair(
         "Leave NCCL's tuning at its defaults.",
         ("settings-mismatch", "net-plugin"),
-        _on_each(job, _untuned),
+        _on_each(inventory, _untuned),
         "the tuning is lost",
     )
     if release >= (2, 23):
@@ -127,11 +131,13 @@ def _for_nccl(job: Job) -> Iterator[Repair]:
             "features that need cuMem, such as buffer registration, are off",
             variant="cumem",
         )
-    if confused := set(cross_checks.mistaken_for_one_host(job)):
+    if confused := set(cross_checks.mistaken_for_one_host(inventory)):
         yield Repair(
             "Give each container a host identity of its own.",
             ("gpu-visibility",),
-            _on_each(job, lambda member: {"NCCL_HOSTID": _host_id(member)} if member in confused else {}),
+            _on_each(
+                inventory, lambda member: {"NCCL_HOSTID": _host_id(member)} if member in confused else {}
+            ),
             "traffic between the containers uses the network",
             variant="hidden-peer",
         )
@@ -142,8 +148,8 @@ def _for_nccl(job: Job) -> Iterator[Repair]:
             everywhere(NCCL_NVLS_ENABLE="0"),
             "large all-reduces are somewhat slower",
         )
-    if len(job.members) > 1 and any(
-        gpu.fabric_ready for member in job.members for gpu in member.survey.devices
+    if len(inventory.members) > 1 and any(
+        gpu.fabric_ready for member in inventory.members for gpu in member.survey.devices
     ):
         yield Repair(
             "Turn multi-node NVLink off.",
@@ -203,20 +209,22 @@ def _p2p_level(level: str, on_nodes: tuple[Changes, ...]) -> Repair:
     return Repair(summary, _P2P_CAUSES, on_nodes, "the other pairs go through host memory")
 
 
-def _on_each(job: Job, env: Callable[[Member], Mapping[str, str | None]]) -> tuple[Changes, ...]:
+def _on_each(
+    inventory: Inventory, env: Callable[[SurveyedNode], Mapping[str, str | None]]
+) -> tuple[Changes, ...]:
     """Leaves out what a node has set already."""
     return tuple(
         Changes({name: value for name, value in env(member).items() if member.settings.get(name) != value})
-        for member in job.members
+        for member in inventory.members
     )
 
 
-def _gid(member: Member) -> dict[str, str]:
+def _gid(member: SurveyedNode) -> dict[str, str]:
     indexes = {port.routable_gid for port in host_checks.rdma_in_use(member) if port.link == "Ethernet"}
     return {"NCCL_IB_GID_INDEX": str(*indexes)} if len(indexes) == 1 and None not in indexes else {}
 
 
-def _hca(member: Member) -> dict[str, str]:
+def _hca(member: SurveyedNode) -> dict[str, str]:
     active = [port for port in member.survey.rdma_ports if port.active]
     # A RoCE port without an address is usually an ordinary Ethernet card.
     usable = [port for port in active if port.link != "Ethernet" or port.routable_gid is not None]
@@ -228,7 +236,7 @@ def _hca(member: Member) -> dict[str, str]:
     return {"NCCL_IB_HCA": "=" + ",".join(map(str, ports))}
 
 
-def _untuned(member: Member) -> dict[str, None]:
+def _untuned(member: SurveyedNode) -> dict[str, None]:
     """A setting in a file cannot be unset."""
     known = member.survey.config.known
     return dict.fromkeys(
@@ -236,7 +244,7 @@ def _untuned(member: Member) -> dict[str, None]:
     )
 
 
-def _host_id(member: Member) -> str:
+def _host_id(member: SurveyedNode) -> str:
     """The same for nodes that see the same GPUs, and never the same on two machines."""
     gpus = sorted(gpu.uuid for gpu in member.survey.devices)
     return f"rankup-{cache.digest([member.survey.hostname, gpus])[:16]}"

@@ -3,55 +3,55 @@
 from __future__ import annotations
 
 from rankup.diagnose.hosts import Software, compare_settings, compare_versions
-from rankup.preflight.job import Job, Member, names
-from rankup.preflight.review import JobCheck, Note, hint, not_checked, ok, warning
+from rankup.preflight.inventory import Inventory, SurveyedNode, names
+from rankup.preflight.static_checks import JobCheck, Observation, hint, not_checked, ok, warning
 
 
-def mistaken_for_one_host(job: Job) -> list[Member]:
+def mistaken_for_one_host(inventory: Inventory) -> list[SurveyedNode]:
     """Nodes that NCCL takes for one host, although they cannot see each other's GPUs."""
 
-    def identity(member: Member) -> str:
+    def identity(member: SurveyedNode) -> str:
         return member.settings.get("NCCL_HOSTID") or member.survey.hostname + member.survey.boot_id
 
     return [
         member
-        for members in job.group(identity).values()
+        for members in inventory.group(identity).values()
         if len({frozenset(gpu.uuid for gpu in member.survey.devices) for member in members}) > 1
         for member in members
     ]
 
 
 def _same_version(software: Software, *, matters: bool) -> JobCheck:
-    def check(job: Job) -> Note | None:
-        if len(job.members) < 2:
+    def check(inventory: Inventory) -> Observation | None:
+        if len(inventory.members) < 2:
             return None
-        versions = [getattr(host, software) for host in job.host_facts]
+        versions = [getattr(host, software) for host in inventory.host_facts]
         if not all(versions):
             return not_checked("unknown on some nodes")
-        if not (difference := compare_versions(job.host_facts, software)):
+        if not (difference := compare_versions(inventory.host_facts, software)):
             return ok(versions[0])
-        note = warning if matters else hint
-        return note(difference.cause, difference.summary, about=job.named(difference.at_fault))
+        seen = warning if matters else hint
+        return seen(difference.cause, difference.summary, about=inventory.named(difference.at_fault))
 
     return check
 
 
-def _same_settings(job: Job) -> Note | None:
-    if len(job.members) < 2:
+def _same_settings(inventory: Inventory) -> Observation | None:
+    if len(inventory.members) < 2:
         return None
-    if not (differences := compare_settings(job.host_facts)):
+    if not (differences := compare_settings(inventory.host_facts)):
         return ok("")
     first, *others = differences
     detail = first.summary
     if others:
         detail += f". Other settings differ too: {', '.join(each.variable for each in others)}"
-    return warning(first.cause, detail, about=job.named(first.at_fault), variable=first.variable)
+    return warning(first.cause, detail, about=inventory.named(first.at_fault), variable=first.variable)
 
 
-def _host_identities(job: Job) -> Note | None:
-    if len(job.members) < 2:
+def _host_identities(inventory: Inventory) -> Observation | None:
+    if len(inventory.members) < 2:
         return None
-    if not (confused := mistaken_for_one_host(job)):
+    if not (confused := mistaken_for_one_host(inventory)):
         return ok("")
     detail = f"NCCL takes {names(confused)} for one host, but they see different GPUs"
     # Slurm's --gpus-per-task makes this routine, and newer releases look up only their own GPU.
@@ -59,19 +59,21 @@ def _host_identities(job: Job) -> Note | None:
     return (warning if fatal else hint)("gpu-visibility", detail, about=confused, variant="hidden-peer")
 
 
-def _host_names(job: Job) -> Note | None:
-    if not job.spans_hosts:
+def _host_names(inventory: Inventory) -> Observation | None:
+    if not inventory.spans_hosts:
         return None
-    if slow := [member for member in job.members if member.survey.resolved is None]:
+    if slow := [member for member in inventory.members if member.survey.resolved is None]:
         return not_checked(f"the name server gives {names(slow)} no answer")
     bad = [
         member
-        for member in job.members
+        for member in inventory.members
         if all(address == "::1" or address.startswith("127.") for address in member.survey.resolved or ())
     ]
     if not bad:
         return ok("each resolves to an address other than loopback")
-    return Note("warning", f"On {names(bad)}, the hostname resolves to loopback or not at all", about=bad)
+    return Observation(
+        "warning", f"On {names(bad)}, the hostname resolves to loopback or not at all", about=bad
+    )
 
 
 EVERY_JOB: dict[str, JobCheck] = {"hostnames": _host_names}

@@ -9,7 +9,7 @@ import secrets
 import socket
 import threading
 
-from rankup.preflight.orders import Call, Listener
+from rankup.preflight.messages import Dial, DialResult, Listener
 
 # Many packets at any MTU, and no burden on any link.
 _PAYLOAD = bytes(64 << 10)
@@ -50,21 +50,21 @@ class EchoServer:
         self._room.release()
 
 
-def call(listener: Listener, second_try: bool = False) -> Call:
+def call(listener: Listener, second_try: bool = False) -> Dial:
     """The second try waits longer and, if the payload stalls, looks for a packet size that passes."""
     address = ipaddress.ip_address(listener.address)
     if address.is_multicast or address.is_unspecified or not listener.greeting:
         raise ValueError(f"refused to call {address}")
     timeout = _SECOND_TIMEOUT if second_try else _FIRST_TIMEOUT
     outcome = _exchange(listener, timeout)
-    if outcome.result == "stalls" and second_try:
+    if outcome.stalled and second_try:
         headers = 40 if address.version == 4 else 60
-        passing = (mtu for mtu in _COMMON_MTUS if _exchange(listener, timeout, mtu - headers).result == "ok")
-        return Call("stalls", next(passing, 0))
+        passing = (mtu for mtu in _COMMON_MTUS if _exchange(listener, timeout, mtu - headers).passed)
+        return Dial(DialResult.STALL, next(passing, 0))
     return outcome
 
 
-def _exchange(listener: Listener, timeout: float, segment: int = 0) -> Call:
+def _exchange(listener: Listener, timeout: float, segment: int = 0) -> Dial:
     with socket.socket(_family(listener.address)) as peer:
         peer.settimeout(timeout)
         if segment:
@@ -73,18 +73,20 @@ def _exchange(listener: Listener, timeout: float, segment: int = 0) -> Call:
             peer.connect((listener.address, listener.port))
             # Nothing is sent until the other end has shown that it is the job's own node.
             if _receive(peer, len(listener.greeting)) != listener.greeting.encode():
-                return Call("reaches a stranger")
+                return Dial(DialResult.STRANGER)
         except TimeoutError:
-            return Call("times out")
+            return Dial(DialResult.TIMEOUT)
         except OSError as error:
-            return Call(
-                "has no route" if error.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH) else "is refused"
+            return Dial(
+                DialResult.NO_ROUTE
+                if error.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH)
+                else DialResult.REFUSED
             )
         with contextlib.suppress(OSError):
             peer.sendall(_PAYLOAD)
             if _receive(peer, len(_PAYLOAD)) == _PAYLOAD:
-                return Call("ok")
-        return Call("stalls")
+                return Dial(DialResult.OK)
+        return Dial(DialResult.STALL)
 
 
 def _receive(peer: socket.socket, size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The checks of one host. Each gives a note, or None where it does not apply."""
+"""The checks of one host. Each gives an observation, or None where it does not apply."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from rankup.host.choice import nccl_list_admits
 from rankup.host.limits import UNLIMITED, Limit
 from rankup.host.rdma import Port
 from rankup.phrases import byte_size, listing
-from rankup.preflight.job import Job, Member
-from rankup.preflight.review import HostCheck, Note, hint, not_checked, ok, warning
+from rankup.preflight.inventory import Inventory, SurveyedNode
+from rankup.preflight.static_checks import HostCheck, Observation, hint, not_checked, ok, warning
 from rankup.report import Remedy
 
 # Less than this cannot hold the batches that DataLoader workers have in flight.
@@ -29,20 +29,20 @@ _RDMA_MEMLOCK = 1 << 30
 _MOST_PEERS = 8
 
 
-def descriptors_needed(job: Job) -> int:
+def descriptors_needed(inventory: Inventory) -> int:
     """The store holds one for each rank, and Gloo one for each peer in each group. The rest is for files."""
-    return 256 + 3 * job.world_size
+    return 256 + 3 * inventory.world_size
 
 
-def short_of_descriptors(member: Member, job: Job) -> bool:
-    return member.survey.nofile.soft < descriptors_needed(job)
+def short_of_descriptors(member: SurveyedNode, inventory: Inventory) -> bool:
+    return member.survey.nofile.soft < descriptors_needed(inventory)
 
 
-def short_of_memlock(member: Member, job: Job) -> bool:
-    return job.spans_hosts and bool(rdma_in_use(member)) and member.survey.memlock.soft < _RDMA_MEMLOCK
+def short_of_memlock(member: SurveyedNode, inventory: Inventory) -> bool:
+    return inventory.spans_hosts and bool(rdma_in_use(member)) and member.survey.memlock.soft < _RDMA_MEMLOCK
 
 
-def rdma_in_use(member: Member) -> list[Port]:
+def rdma_in_use(member: SurveyedNode) -> list[Port]:
     if member.settings.get("NCCL_IB_DISABLE", "0") != "0":
         return []
     wanted = member.settings.get("NCCL_IB_HCA", "")
@@ -50,20 +50,24 @@ def rdma_in_use(member: Member) -> list[Port]:
     return [port for port in ports if port.active and nccl_list_admits(wanted, port.device, port.number)]
 
 
-def _descriptors(member: Member, job: Job) -> Note:
+def _descriptors(member: SurveyedNode, inventory: Inventory) -> Observation:
     limit = member.survey.nofile
-    if not short_of_descriptors(member, job):
+    if not short_of_descriptors(member, inventory):
         return ok(f"{limit.soft} open files")
-    detail = f"a process may open only {limit.soft} files, and this job may need {descriptors_needed(job)}"
+    detail = (
+        f"a process may open only {limit.soft} files, and this job may need {descriptors_needed(inventory)}"
+    )
     return _low_limit("fd-limit", detail, limit)
 
 
-def _low_limit(cause: str, detail: str, limit: Limit) -> Note:
+def _low_limit(cause: str, detail: str, limit: Limit) -> Observation:
     stuck = limit.soft == limit.hard
-    return Note("warning", detail + "; that is the hard limit" * stuck, cause, no_workaround=stuck)
+    if stuck:
+        detail += "; that is the hard limit"
+    return Observation("warning", detail, cause, no_workaround=stuck)
 
 
-def _shared_memory(member: Member, job: Job) -> Note:
+def _shared_memory(member: SurveyedNode, inventory: Inventory) -> Observation:
     shm = member.survey.shm
     if shm is None:
         return not_checked(member.survey.unread.get("shm", ""))
@@ -77,7 +81,7 @@ def _shared_memory(member: Member, job: Job) -> Note:
     return ok("no limit" if shm.size == UNLIMITED else byte_size(shm.size))
 
 
-def _settings(member: Member, job: Job) -> Note:
+def _settings(member: SurveyedNode, inventory: Inventory) -> Observation:
     config = member.survey.config
     if "config" in member.survey.unread:
         return not_checked(member.survey.unread["config"])
@@ -86,11 +90,11 @@ def _settings(member: Member, job: Job) -> Note:
         mistakes.append("TORCH_DIST_USE_NCCL2=0 has no effect: from 2.16 torch ships only nccl2")
     if mistakes:
         remedy = Remedy("Correct or remove the setting: the library does not complain about it.", kind="fix")
-        return Note("warning", "; ".join(mistakes), "settings-mismatch", remedy=remedy)
+        return Observation("warning", "; ".join(mistakes), "settings-mismatch", remedy=remedy)
     return ok(f"{len(config.known)} set" if config.known else "none set")
 
 
-def _driver(member: Member, job: Job) -> Note:
+def _driver(member: SurveyedNode, inventory: Inventory) -> Observation:
     nvml = member.survey.nvml
     if "nvml" in member.survey.unread:
         return not_checked(member.survey.unread["nvml"])
@@ -107,7 +111,7 @@ def _driver(member: Member, job: Job) -> Note:
     return ok(f"{nvml.driver}, for CUDA up to {_cuda_text(nvml.cuda)}")
 
 
-def _gpu_count(member: Member, job: Job) -> Note | None:
+def _gpu_count(member: SurveyedNode, inventory: Inventory) -> Observation | None:
     survey = member.survey
     if not survey.visible_gpus and (survey.nvml is None or survey.nvml.error):
         return None
@@ -117,7 +121,7 @@ def _gpu_count(member: Member, job: Job) -> Note | None:
     return ok(f"{len(member.ranks)} of {gpus} visible")
 
 
-def _libraries(member: Member, job: Job) -> Note:
+def _libraries(member: SurveyedNode, inventory: Inventory) -> Observation:
     runtime, nvml = member.runtime, member.survey.nvml
     if runtime.nccl is None:
         return not_checked("no libnccl was loaded")
@@ -137,7 +141,7 @@ def _libraries(member: Member, job: Job) -> Note:
     return ok(loaded)
 
 
-def _sysfs(member: Member, job: Job) -> Note | None:
+def _sysfs(member: SurveyedNode, inventory: Inventory) -> Observation | None:
     if not member.survey.devices:
         return None
     if "bus" in member.survey.unread:
@@ -147,8 +151,8 @@ def _sysfs(member: Member, job: Job) -> Note | None:
     return ok("shows every GPU")
 
 
-def _acs_and_iommu(member: Member, job: Job) -> Note | None:
-    if job.gpu_distances(member) <= {"NVL"}:
+def _acs_and_iommu(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+    if inventory.gpu_distances(member) <= {"NVL"}:
         return None
     bus = member.survey.bus
     problems = []
@@ -163,11 +167,11 @@ def _acs_and_iommu(member: Member, job: Job) -> Note | None:
     return ok("both are off") if bus.acs_readable else not_checked("the IOMMU is off; only root can read ACS")
 
 
-def _peer_limit(member: Member, job: Job) -> Note | None:
-    gpus = job.gpus_in_use(member)
+def _peer_limit(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+    gpus = inventory.gpus_in_use(member)
     if len(gpus) < 2:
         return None
-    if len(gpus) <= _MOST_PEERS or job.gpu_distances(member) == {"NVL"}:
+    if len(gpus) <= _MOST_PEERS or inventory.gpu_distances(member) == {"NVL"}:
         return ok(f"{len(gpus)} GPUs")
     detail = f"the job takes {len(gpus)} GPUs, and CUDA allows each {_MOST_PEERS} peers over PCIe"
     if any(gpu.display_processes for gpu in member.survey.devices):
@@ -175,8 +179,8 @@ def _peer_limit(member: Member, job: Job) -> Note | None:
     return hint("p2p-limit", detail)
 
 
-def _fabric_manager(member: Member, job: Job) -> Note | None:
-    states = {gpu.fabric_ready for gpu in job.gpus_in_use(member).values()}
+def _fabric_manager(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+    states = {gpu.fabric_ready for gpu in inventory.gpus_in_use(member).values()}
     if False in states:
         return warning(
             "fabric-manager", "the fabric manager has not registered the GPUs", variant="not-running"
@@ -186,8 +190,8 @@ def _fabric_manager(member: Member, job: Job) -> Note | None:
     return not_checked("NVML does not report its state") if member.survey.bus.nvswitches else None
 
 
-def _nccl_shared_memory(member: Member, job: Job) -> Note | None:
-    shm, need = member.survey.shm, _nccl_shm_needed(member, job)
+def _nccl_shared_memory(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+    shm, need = member.survey.shm, _nccl_shm_needed(member, inventory)
     if shm is None or not need:
         return None
     if shm.free >= need:
@@ -196,32 +200,32 @@ def _nccl_shared_memory(member: Member, job: Job) -> Note | None:
     return replace(warning("shm-exhausted", detail, size=need, backend="nccl"), disproved_by="nccl")
 
 
-def _nccl_shm_needed(member: Member, job: Job) -> int:
-    ranks, settings = sum(len(each.ranks) for each in job.beside(member)), member.settings
-    on_nvlink = job.gpu_distances(member) == {"NVL"} and settings.get("NCCL_P2P_DISABLE", "0") == "0"
+def _nccl_shm_needed(member: SurveyedNode, inventory: Inventory) -> int:
+    ranks, settings = sum(len(each.ranks) for each in inventory.beside(member)), member.settings
+    on_nvlink = inventory.gpu_distances(member) == {"NVL"} and settings.get("NCCL_P2P_DISABLE", "0") == "0"
     each = 0
     if ranks > 1 and not on_nvlink and settings.get("NCCL_SHM_DISABLE", "0") == "0":
         each += _NCCL_SHM_PER_RANK
-    if ranks < job.world_size:
+    if ranks < inventory.world_size:
         each += next((size for since, size in _NCCL_PROXY_POOL.items() if member.nccl_release >= since), 0)
     return ranks * each
 
 
-def _locked_memory(member: Member, job: Job) -> Note | None:
-    if not (job.spans_hosts and rdma_in_use(member)):
+def _locked_memory(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+    if not (inventory.spans_hosts and rdma_in_use(member)):
         return None
     soft = member.survey.memlock.soft
-    if short_of_memlock(member, job):
+    if short_of_memlock(member, inventory):
         detail = f"a process may lock only {byte_size(soft)}, and RDMA pins its buffers"
         return _low_limit("memlock-limit", detail, member.survey.memlock)
     return ok("unlimited" if soft == UNLIMITED else byte_size(soft))
 
 
-def _rdma(member: Member, job: Job) -> Note | None:
+def _rdma(member: SurveyedNode, inventory: Inventory) -> Observation | None:
     if "rdma_ports" in member.survey.unread:
         return not_checked(member.survey.unread["rdma_ports"])
     every, ports, settings = member.survey.rdma_ports, rdma_in_use(member), member.settings
-    if not (every and job.spans_hosts) or settings.get("NCCL_IB_DISABLE", "0") != "0":
+    if not (every and inventory.spans_hosts) or settings.get("NCCL_IB_DISABLE", "0") != "0":
         return None
     if not any(port.active for port in every):
         return warning("slow-transport", f"no RDMA port is active ({listing(map(str, every))})")
@@ -247,7 +251,7 @@ def _cuda_text(version: int) -> str:
 
 
 EVERY_JOB: dict[str, HostCheck] = {
-    "descriptor limit": _descriptors,
+    "ulimit -n": _descriptors,
     "/dev/shm": _shared_memory,
     "settings": _settings,
 }

@@ -1,48 +1,170 @@
-"""What the report shows about each host, so that nobody has to ask for it."""
+"""The surveys of a job's nodes, as node 0 has gathered them."""
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
-from rankup.host.limits import UNLIMITED
-from rankup.phrases import byte_size
-from rankup.preflight.job import Member
-from rankup.report import Host
+from rankup.causes import Facts, advise
+from rankup.host.gpus import Gpu
+from rankup.host.survey import Survey
+from rankup.job.hosts import HostFacts
+from rankup.job.spec import Node
+from rankup.phrases import listing
+from rankup.preflight.messages import Runtime, SurveyReply
+from rankup.report import Confidence, Evidence, Finding
 
-_MOST_INTERFACES = 16
-
-
-def describe(member: Member) -> Host:
-    survey, runtime = member.survey, member.runtime
-    models = Counter(gpu.name or "unknown" for gpu in survey.devices)
-    addresses = [each for each in survey.addresses if not (each.ip.is_loopback or each.ip.is_link_local)]
-    facts = {
-        "Python": runtime.python,
-        "torch": runtime.torch,
-        "CUDA": runtime.cuda or (runtime.nccl.cuda if runtime.nccl else ""),
-        "NCCL": runtime.nccl.version if runtime.nccl else "",
-        "libnccl": runtime.nccl.path if runtime.nccl else "",
-        "driver": survey.nvml.driver or survey.nvml.error if survey.nvml else "",
-        "GPUs": ", ".join(f"{count} x {model}" for model, count in models.items()),
-        "topology": _topology(member),
-        "interfaces": ", ".join(
-            f"{each.name} {each.address}/{each.prefix} mtu {each.mtu}"
-            for each in addresses[:_MOST_INTERFACES]
-        ),
-        "RDMA": ", ".join(
-            f"{port} {port.link}{'' if port.active else ' down'}" for port in survey.rdma_ports
-        ),
-        "/dev/shm": byte_size(survey.shm.size) if survey.shm and survey.shm.size != UNLIMITED else "",
-        "platform": survey.platform,
-        **member.settings,
-    }
-    return Host(member.name, {name: value for name, value in facts.items() if value})
+K = TypeVar("K", bound=Hashable)
 
 
-def _topology(member: Member) -> str:
-    devices = member.survey.devices
-    if len(devices) < 2:
-        return ""
-    rows = [["", *(f"GPU{index}" for index in range(len(devices)))]]
-    rows += [[f"GPU{index}", *(far or "-" for far in gpu.distances)] for index, gpu in enumerate(devices)]
-    return "\n".join("".join(f"{cell:<6}" for cell in row).rstrip() for row in rows)
+@dataclass(frozen=True, eq=False)
+class SurveyedNode:
+    """One node. `name` is unique in the job; `first_gpu` is the CUDA index of its first rank's GPU."""
+
+    index: int
+    name: str
+    ranks: range
+    survey: Survey
+    uplink: str = ""
+    first_gpu: int = 0
+    runtime: Runtime = field(default_factory=Runtime)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return self.survey.config.values()
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self.survey.network_id, self.survey.hostname
+
+    @property
+    def nccl_release(self) -> tuple[int, ...]:
+        return self.runtime.nccl.release if self.runtime.nccl else ()
+
+    @property
+    def torch_release(self) -> tuple[int, ...]:
+        return tuple(int(number) for number in re.findall(r"\d{1,4}", self.runtime.torch)[:2])
+
+    @property
+    def knows_its_gpus(self) -> bool:
+        return bool(self.survey.devices or self.survey.visible_gpus)
+
+    @property
+    def has_enough_gpus(self) -> bool:
+        return self.first_gpu + len(self.ranks) <= len(self.survey.visible_gpus)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    members: tuple[SurveyedNode, ...]
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], surveys: Sequence[SurveyReply]) -> Inventory:
+        namesakes = Counter(node.hostname for node in nodes)
+        # A node on the master's own host reaches it over loopback, which says nothing about the others.
+        uplinks = {each.survey.network_id: each.uplink for each in surveys if each.uplink}
+        taken: Counter[object] = Counter()
+        members = []
+        for index, (node, each) in enumerate(zip(nodes, surveys, strict=False)):
+            name = node.hostname if namesakes[node.hostname] == 1 else f"{node.hostname} (node {index})"
+            # Nodes that see the very same GPUs must be sharing them out.
+            pool = each.survey.boot_id, each.survey.visible_gpus
+            first_gpu = taken[pool] if each.survey.visible_gpus else 0
+            taken[pool] += node.nproc
+            uplink = uplinks.get(each.survey.network_id, "")
+            members.append(SurveyedNode(index, name, node.ranks, each.survey, uplink, first_gpu))
+        return cls(tuple(members))
+
+    def with_runtimes(self, runtimes: Sequence[Runtime]) -> Inventory:
+        pairs = zip(self.members, runtimes, strict=True)
+        return Inventory(tuple(replace(member, runtime=runtime) for member, runtime in pairs))
+
+    @property
+    def world_size(self) -> int:
+        return self.members[-1].ranks.stop
+
+    @cached_property
+    def spans_hosts(self) -> bool:
+        return len({member.survey.network_id for member in self.members}) > 1
+
+    @cached_property
+    def host_facts(self) -> list[HostFacts]:
+        """The nodes in the form in which `rankup.diagnose` compares them."""
+        return [
+            HostFacts(
+                member.name,
+                torch=member.runtime.torch,
+                nccl=member.runtime.nccl.version if member.runtime.nccl else "",
+                driver=member.survey.nvml.driver if member.survey.nvml else "",
+                settings=member.settings,
+                has_every_setting=True,
+            )
+            for member in self.members
+        ]
+
+    def named(self, hosts: Collection[str]) -> list[SurveyedNode]:
+        return [member for member in self.members if member.name in hosts]
+
+    def members_of(self, ranks: Iterable[int]) -> list[SurveyedNode]:
+        wanted = set(ranks)
+        return [member for member in self.members if not wanted.isdisjoint(member.ranks)]
+
+    def beside(self, member: SurveyedNode) -> list[SurveyedNode]:
+        """The nodes in the same container or on the same bare host, `member` among them."""
+        return self._by_place[member.place]
+
+    @cached_property
+    def _by_place(self) -> dict[tuple[str, str], list[SurveyedNode]]:
+        return self.group(lambda member: member.place)
+
+    def gpus_in_use(self, member: SurveyedNode) -> dict[int, Gpu]:
+        """The GPUs that the job takes on `member`'s host, by their index in NVML."""
+        used = {
+            uuid
+            for each in self.beside(member)
+            for uuid in each.survey.visible_gpus[each.first_gpu : each.first_gpu + len(each.ranks)]
+        }
+        return {index: gpu for index, gpu in enumerate(member.survey.devices) if gpu.uuid in used}
+
+    def gpu_distances(self, member: SurveyedNode) -> set[str]:
+        used = self.gpus_in_use(member)
+        return {
+            far for gpu in used.values() for other, far in enumerate(gpu.distances) if other in used and far
+        }
+
+    def group(self, key: Callable[[SurveyedNode], K]) -> dict[K, list[SurveyedNode]]:
+        """The nodes by `key`, largest group first."""
+        groups = defaultdict(list)
+        for member in self.members:
+            groups[key(member)].append(member)
+        return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+    def finding(
+        self,
+        cause: str,
+        confidence: Confidence,
+        summary: str,
+        at_fault: Sequence[SurveyedNode] = (),
+        evidence: Sequence[Evidence] = (),
+        **facts: Any,
+    ) -> Finding:
+        """A finding with the catalogue's advice, fitted to this job and to `facts`."""
+        member = (at_fault or self.members)[0]
+        fitted = Facts(
+            platform=member.survey.platform,
+            nccl_version=member.runtime.nccl.version if member.runtime.nccl else "",
+            world_size=self.world_size,
+            gpus=len(member.survey.visible_gpus) or None,
+            **facts,
+        )
+        ranks = tuple(rank for each in at_fault for rank in each.ranks)
+        hosts = tuple(each.name for each in at_fault)
+        return Finding(cause, confidence, summary, ranks, hosts, tuple(evidence), advise(cause, fitted))
+
+
+def names(members: Iterable[SurveyedNode]) -> str:
+    return listing(member.name for member in members)

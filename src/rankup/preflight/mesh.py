@@ -1,4 +1,4 @@
-"""Which nodes can open connections to which, and the smallest story that explains those that cannot."""
+"""Which nodes can open connections to which, and the simplest account of those that cannot."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rankup.preflight.crew import Crew, NotCheckedError
-from rankup.preflight.job import Job
-from rankup.preflight.orders import Call, Calls, Listener
+from rankup.preflight.inventory import Inventory
+from rankup.preflight.messages import Dial, DialRequest, Listener
+from rankup.preflight.rpc import NotCheckedError, PreflightRpc
 
 Pair = tuple[int, int]
 
@@ -19,10 +19,10 @@ _ALL_PAIRS_UP_TO = 8
 
 @dataclass(frozen=True)
 class Isolation:
-    """`deaf` nodes accept no call, `mute` ones can place none, and `links` are the failures left over."""
+    """The nodes that accept no connection, those that can open none, and the failed links left over."""
 
-    deaf: tuple[int, ...]
-    mute: tuple[int, ...]
+    no_inbound: tuple[int, ...]
+    no_outbound: tuple[int, ...]
     links: tuple[Pair, ...]
 
 
@@ -34,39 +34,45 @@ def pairs_to_test(count: int, exhaustive: bool = False) -> list[Pair]:
     return [(source, (source + step) % count) for source in range(count) for step in steps]
 
 
-def dial(crew: Crew, job: Job, addresses: Mapping[int, str], exhaustive: bool = False) -> dict[Pair, Call]:
+def dial(
+    rpc: PreflightRpc, inventory: Inventory, addresses: Mapping[int, str], exhaustive: bool = False
+) -> dict[Pair, Dial]:
     """Test the nodes in `addresses`, all at once. What fails gets a second, more patient try."""
-    everyone = range(len(job.members))
+    everyone = range(len(inventory.members))
     optional_listener: Any = Listener | None
-    listeners = crew.ask("listen", optional_listener, [addresses.get(node, "") for node in everyone])
+    listeners = rpc.ask("listen", optional_listener, [addresses.get(node, "") for node in everyone])
     if any(not listeners[node] or listeners[node].address != addresses[node] for node in addresses):
         raise NotCheckedError("a node listens on another address than it was asked to")
     nodes = list(addresses)
     pending = [(nodes[source], nodes[target]) for source, target in pairs_to_test(len(nodes), exhaustive)]
-    results: dict[Pair, Call] = {}
+    results: dict[Pair, Dial] = {}
     for second_try in (False, True):
         targets = defaultdict(list)
         for source, target in pending:
             targets[source].append(target)
-        parts = [Calls(tuple(listeners[each] for each in targets[node]), second_try) for node in everyone]
-        for source, calls in enumerate(crew.ask("dial", list[Call], parts)):
+        parts = [
+            DialRequest(tuple(listeners[each] for each in targets[node]), second_try) for node in everyone
+        ]
+        for source, calls in enumerate(rpc.ask("dial", list[Dial], parts)):
             results.update(
                 ((source, target), call) for target, call in zip(targets[source], calls, strict=True)
             )
-        if not (pending := [pair for pair in pending if results[pair].result != "ok"]):
+        if not (pending := [pair for pair in pending if not results[pair].passed]):
             break
-    crew.tell("listen", [""])
+    rpc.tell("listen", [""])
     return results
 
 
-def isolate(results: Mapping[Pair, Call]) -> Isolation:
-    broken = {pair for pair, call in results.items() if call.result != "ok"}
+def isolate(results: Mapping[Pair, Dial]) -> Isolation:
+    broken = {pair for pair, call in results.items() if not call.passed}
     working = results.keys() - broken
-    deaf = {target for _, target in broken} - {target for _, target in working}
-    left = {pair for pair in broken if pair[1] not in deaf}
-    mute = {source for source, _ in left} - {source for source, _ in working}
+    no_inbound = {target for _, target in broken} - {target for _, target in working}
+    left = {pair for pair in broken if pair[1] not in no_inbound}
+    no_outbound = {source for source, _ in left} - {source for source, _ in working}
     # One failed call is a bad link, not a bad node.
-    mute = {node for node in mute if sum(source == node for source, _ in left) > 1}
+    no_outbound = {node for node in no_outbound if sum(source == node for source, _ in left) > 1}
     return Isolation(
-        tuple(sorted(deaf)), tuple(sorted(mute)), tuple(sorted(p for p in left if p[0] not in mute))
+        tuple(sorted(no_inbound)),
+        tuple(sorted(no_outbound)),
+        tuple(sorted(p for p in left if p[0] not in no_outbound)),
     )

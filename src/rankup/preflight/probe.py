@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 
 if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
-    del sys.path[0]  # this folder, whose modules must not stand in for others
+    del sys.path[0]  # this directory, whose modules must not stand in for others
 
 import contextlib
 import ctypes
@@ -168,14 +168,20 @@ def _run_trial(request: dict[str, Any], rank: int, store_socket: int, report: Ca
         store = HashStore()
     elif rank == 0:
         serve = functools.partial(
-            TCPStore, host, port, None, True, _NEVER, False, master_listen_fd=store_socket
+            TCPStore,
+            host,
+            port,
+            is_master=True,
+            timeout=_NEVER,
+            wait_for_workers=False,
+            master_listen_fd=store_socket,
         )
         try:
             store = serve()
         except NotImplementedError:  # in older releases, only the legacy server takes over a socket
             store = serve(use_libuv=False)
     else:
-        store = TCPStore(host, port, None, False, _NEVER)
+        store = TCPStore(host, port, timeout=_NEVER)
 
     report(stage="device")
     device = torch.device("cpu")

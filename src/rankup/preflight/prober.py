@@ -20,7 +20,7 @@ from typing import Any
 
 from rankup import records
 from rankup.host import libnccl, processes, shm
-from rankup.preflight.orders import STAGES, Progress, RankResult, Runtime, Trial
+from rankup.preflight.messages import STAGES, RankResult, Runtime, Trial, TrialProgress
 from rankup.report import Link
 
 # A first import from a network file system can take minutes.
@@ -47,8 +47,8 @@ class Prober:
         self._trial, self._events, self._stopped = -1, 0, True
         self._ranks: dict[int, RankResult] = {}
         with contextlib.ExitStack() as cleanup:
-            self._folder = Path(tempfile.mkdtemp(prefix="rankup-probe-"))
-            cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            self._directory = Path(tempfile.mkdtemp(prefix="rankup-probe-"))
+            cleanup.callback(shutil.rmtree, self._directory, ignore_errors=True)
             # It listens before any rank starts, so none is refused and backs off.
             with (
                 socket.create_server(("127.0.0.1", 0), backlog=4096) as store,
@@ -102,15 +102,15 @@ class Prober:
                 "store": store,
                 "env": dict(env),
                 "limits": list(limits.items()),
-                "logs": str(self._folder / str(trial.number)),
+                "logs": str(self._directory / str(trial.number)),
             }
         )
 
-    def poll(self, timeout: float) -> Progress:
+    def poll(self, timeout: float) -> TrialProgress:
         """Wait for the trial to end here, but no longer than `timeout`."""
         self._follow(lambda: self._progress().failed or self._progress().stage == "done", timeout)
         # NCCL writes its log all through a long set-up, which shows that it has not hung.
-        written = sum(path.stat().st_size for path in self._folder.glob(f"{self._trial}.*.nccl"))
+        written = sum(path.stat().st_size for path in self._directory.glob(f"{self._trial}.*.nccl"))
         return replace(self._progress(), activity=self._events + written)
 
     def stop(self, with_logs: bool) -> list[RankResult]:
@@ -133,15 +133,15 @@ class Prober:
             self._process.communicate(timeout=5)
         processes.wait_until_gone(ranks, timeout=5)
         self._segments.remove_abandoned()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._directory, ignore_errors=True)
 
     @property
     def _own_log(self) -> Path:
-        return self._folder / "probe.log"
+        return self._directory / "probe.log"
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> TrialProgress:
         ranks = self._ranks.values()
-        return Progress(
+        return TrialProgress(
             min((rank.stage for rank in ranks), key=STAGES.index), 0, any(rank.error for rank in ranks)
         )
 
@@ -180,7 +180,7 @@ class Prober:
             self._events += 1
 
     def _with_log(self, result: RankResult, keep_lines: bool) -> RankResult:
-        stem = self._folder / f"{self._trial}.{result.rank}"
+        stem = self._directory / f"{self._trial}.{result.rank}"
         nccl = _lines(Path(f"{stem}.nccl"))
         edges = filter(None, map(_EDGE.search, nccl))
         links = tuple(dict.fromkeys(Link(int(edge[1]), int(edge[2]), edge[3]) for edge in edges))

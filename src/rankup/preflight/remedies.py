@@ -8,15 +8,15 @@ from rankup.host.limits import UNLIMITED
 from rankup.phrases import bandwidth, listing
 from rankup.preflight import changes
 from rankup.preflight.candidates import Repair
-from rankup.preflight.job import Job, Member, names
+from rankup.preflight.inventory import Inventory, SurveyedNode, names
 from rankup.report import Finding, Measurement, Remedy
 
 
 def for_repair(
-    job: Job, repair: Repair, measured: Measurement | None, *, verified: bool, applied: bool
+    inventory: Inventory, repair: Repair, measured: Measurement | None, *, verified: bool, applied: bool
 ) -> list[Remedy]:
     """One remedy for each group of nodes that change alike."""
-    groups = job.group(lambda member: _lines(member, repair.changes[member.index]))
+    groups = inventory.group(lambda member: _lines(member, repair.changes[member.index]))
     remedies = []
     for (env, command), members in groups.items():
         if env or command:
@@ -27,8 +27,10 @@ def for_repair(
     return remedies
 
 
-def for_swap(job: Job, title: str, measured: Measurement | None, applied: bool) -> Remedy:
-    through = ", through the master port where the nodes cannot reach each other" * job.spans_hosts
+def for_swap(inventory: Inventory, title: str, measured: Measurement | None, *, applied: bool) -> Remedy:
+    through = (
+        ", through the master port where the nodes cannot reach each other" if inventory.spans_hosts else ""
+    )
     return Remedy(
         f"Use rankup's own backend in place of {title}{through}.",
         verified=True,
@@ -60,7 +62,7 @@ def announce(remedy: Remedy) -> str:
     return remedy.summary + how + (f" Cost: {remedy.cost}." if remedy.cost else "")
 
 
-def _lines(member: Member, own: changes.Changes) -> tuple[tuple[tuple[str, str], ...], str]:
+def _lines(member: SurveyedNode, own: changes.Changes) -> tuple[tuple[tuple[str, str], ...], str]:
     commands = [f"unset {name}" for name, value in own.env.items() if value is None]
     for name in own.limits:
         soft = changes.raised(name, getattr(member.survey, name))
@@ -69,7 +71,7 @@ def _lines(member: Member, own: changes.Changes) -> tuple[tuple[tuple[str, str],
     return tuple((name, value) for name, value in own.env.items() if value is not None), "\n".join(commands)
 
 
-def _overrides(members: list[Member], repair: Repair) -> str:
+def _overrides(members: list[SurveyedNode], repair: Repair) -> str:
     theirs = dict.fromkeys(
         f"{name}={setting.value} from {setting.source}"
         for member in members

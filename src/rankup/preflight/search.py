@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from rankup.preflight.candidates import Repair
-from rankup.preflight.trial import Outcome
+from rankup.preflight.trial import TrialOutcome
 
 Repairs = tuple[Repair, ...]
 
@@ -20,23 +20,23 @@ _BUDGET = 600.0
 
 
 class Search:
-    def __init__(self, candidates: Sequence[Repair], attempt: Callable[[Repairs], Outcome]) -> None:
+    def __init__(self, candidates: Sequence[Repair], attempt: Callable[[Repairs], TrialOutcome]) -> None:
         """`candidates` are in order of cost."""
         self._candidates, self._attempt = list(candidates), attempt
-        self._outcomes: dict[frozenset[Repair], Outcome] = {}
+        self._outcomes: dict[frozenset[Repair], TrialOutcome] = {}
         self._deadline = time.monotonic() + _BUDGET
 
-    def outcome(self, repairs: Repairs) -> Outcome:
+    def outcome(self, repairs: Repairs) -> TrialOutcome:
         """No set is tried twice."""
         key = frozenset(repairs)
         if key not in self._outcomes:
             self._outcomes[key] = self._attempt(repairs)
         return self._outcomes[key]
 
-    def know(self, repairs: Repairs, outcome: Outcome) -> None:
+    def know(self, repairs: Repairs, outcome: TrialOutcome) -> None:
         self._outcomes[frozenset(repairs)] = outcome
 
-    def find(self, failure: Outcome, given: Repairs, suspects: Collection[str]) -> Repairs | None:
+    def find(self, failure: TrialOutcome, given: Repairs, suspects: Collection[str]) -> Repairs | None:
         """The smallest set that passes; empty if the failure does not repeat. `given` are tried first."""
         if given:
             failure = self.outcome(given)
@@ -45,7 +45,7 @@ class Search:
             return () if self.outcome(()).passed else None
         return self._soften(self._cut(passing))
 
-    def _find_any(self, failure: Outcome, given: Repairs, suspects: Collection[str]) -> Repairs | None:
+    def _find_any(self, failure: TrialOutcome, given: Repairs, suspects: Collection[str]) -> Repairs | None:
         kept, untried = given, list(self._candidates)
         while (repair := _best_guess(failure, untried, suspects)) and self._in_time():
             untried.remove(repair)
@@ -62,7 +62,7 @@ class Search:
         return None
 
     def _cut(self, repairs: Repairs) -> Repairs:
-        """Drop what is not needed, the dearest first."""
+        """Drop what is not needed, the most costly first."""
         for repair in sorted(repairs, key=self._cost, reverse=True):
             rest = tuple(each for each in repairs if each is not repair)
             if self.outcome(rest).passed:
@@ -82,7 +82,7 @@ class Search:
         return time.monotonic() < self._deadline
 
 
-def _best_guess(failure: Outcome, untried: Sequence[Repair], suspects: Collection[str]) -> Repair | None:
+def _best_guess(failure: TrialOutcome, untried: Sequence[Repair], suspects: Collection[str]) -> Repair | None:
     proven = [failure.found.cause] if failure.found else []
     for causes in (proven, failure.leads, suspects):
         for repair in untried:

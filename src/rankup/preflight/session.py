@@ -15,10 +15,10 @@ from rankup.host import gpus
 from rankup.job.spec import JobSpec
 from rankup.launchers.flags import STATIC_PORT
 from rankup.phrases import print_note
-from rankup.preflight.agent import Agent, Options
 from rankup.preflight.changes import Changes, RefusedChangeError
-from rankup.preflight.crew import ORDER_TIMEOUT, Crew, NotCheckedError
-from rankup.preflight.orders import Order, Verdict
+from rankup.preflight.handler import PreflightOptions, RequestHandler
+from rankup.preflight.messages import PreflightDecision, PreflightRequest
+from rankup.preflight.rpc import REQUEST_TIMEOUT, NotCheckedError, PreflightRpc
 from rankup.progress import OnProgress
 from rankup.report import Check, Report
 
@@ -54,10 +54,20 @@ def preflight(
 ) -> Preflight:
     """Call this on every node of `cluster` at once, before a job. Raises ClusterError if a node is lost.
 
-    `backend` is None if unknown. The report is `failed` only if the job is proven unable to run.
+    `backend` is None if unknown. The report is `failed` only if the job is proven unable to run. A finding
+    names only the hosts that the evidence is against, which may be none or all. Nothing but the cache lasts
+    from one call to the next, so it can be called again with other members.
     """
-    options = Options(backend, fix, min_busbw, use_cache, probe_torch, python, can_swap=can_swap)
-    return _take_part(cluster, options, say, progress)
+    options = PreflightOptions(
+        backend=backend,
+        fix=fix,
+        min_busbw=min_busbw,
+        use_cache=use_cache,
+        probe_torch=probe_torch,
+        python=python,
+        can_swap=can_swap,
+    )
+    return _participate(cluster, options, say, progress)
 
 
 def check(
@@ -83,11 +93,12 @@ def check(
         master_addr=master_addr,
         master_port=(STATIC_PORT if nnodes > 1 else 0) if master_port is None else master_port,
     )
-    return check_spec(spec, backend, min_busbw, probe_torch, print_note)
+    return check_spec(spec, backend=backend, min_busbw=min_busbw, probe_torch=probe_torch, say=print_note)
 
 
 def check_spec(
     spec: JobSpec,
+    *,
     backend: str | None,
     min_busbw: float | None,
     probe_torch: bool,
@@ -98,11 +109,19 @@ def check_spec(
         raise UsageError(f"the backend must be nccl, gloo or rankup, not {backend!r}")
     if min_busbw is not None and not 0 < min_busbw < math.inf:
         raise UsageError(f"the least bus bandwidth must be a number of GB/s above 0, not {min_busbw}")
-    options = Options(backend, False, min_busbw, False, probe_torch, sys.executable, proving=True)
+    options = PreflightOptions(
+        backend=backend,
+        fix=False,
+        min_busbw=min_busbw,
+        use_cache=False,
+        probe_torch=probe_torch,
+        python=sys.executable,
+        check_only=True,
+    )
     try:
         # If the master port is taken, the nodes meet on another, and can still run the other checks.
         with rendezvous.assemble(spec, say, fix=True) as cluster:
-            return _take_part(cluster, options, say, progress).report
+            return _participate(cluster, options, say, progress).report
     except ClusterError as error:
         return Report("check", "failed", (error.finding,))
 
@@ -111,51 +130,55 @@ def default_ranks() -> int:
     return gpus.visible_count() or 2
 
 
-def _take_part(
-    cluster: Cluster, options: Options, say: Callable[[str], None], progress: OnProgress | None
+def _participate(
+    cluster: Cluster, options: PreflightOptions, say: Callable[[str], None], progress: OnProgress | None
 ) -> Preflight:
-    agent = Agent(cluster, options, say)
+    handler = RequestHandler(cluster, options, say)
     try:
-        verdict = _lead(cluster, agent, options, progress) if cluster.leads else _follow(cluster, agent)
-        own = verdict.changes[cluster.index] if cluster.index < len(verdict.changes) else Changes()
-        if not options.fix and (own or verdict.replaces):
+        decision = _lead(cluster, handler, options, progress) if cluster.leads else _follow(cluster, handler)
+        own = decision.changes[cluster.index] if cluster.index < len(decision.changes) else Changes()
+        if not options.fix and (own or decision.replaces):
             raise RefusedChangeError("refused a repair, since this node was told to make none")
-        env, limits = agent.accept(own)
+        env, limits = handler.accept(own)
     except (RefusedChangeError, records.RecordError) as error:
         raise cluster.abort(
-            cluster.blame("launch-config", [0], f"gave an order that was not followed: {error}.")
+            cluster.blame("launch-config", [0], f"made a request that was not followed: {error}.")
         ) from None
     finally:
-        agent.close()
-    for line in verdict.announcements:
-        agent.say(line)
-    backend = "rankup" if verdict.replaces else None
-    return Preflight(verdict.report, env, limits, backend, verdict.replaces, verdict.one_port)
+        handler.close()
+    for line in decision.announcements:
+        handler.say(line)
+    backend = "rankup" if decision.replaces else None
+    return Preflight(decision.report, env, limits, backend, decision.replaces, decision.one_port)
 
 
-def _lead(cluster: Cluster, agent: Agent, options: Options, progress: OnProgress | None) -> Verdict:
+def _lead(
+    cluster: Cluster, handler: RequestHandler, options: PreflightOptions, progress: OnProgress | None
+) -> PreflightDecision:
     # Only node 0 needs these, and a job is waiting.
     from rankup.preflight import remedies
-    from rankup.preflight.inquiry import Inquiry
+    from rankup.preflight.leader import PreflightLeader
 
     try:
-        verdict = Inquiry(cluster, Crew(cluster, agent, progress), options).conclude()
+        decision = PreflightLeader(cluster, PreflightRpc(cluster, handler, progress), options).run()
     except ClusterError:
         raise
     except Exception as error:  # a fault of ours must not cost the job
         why = str(error) if isinstance(error, NotCheckedError) else f"{type(error).__name__}: {error}"
         report = Report(
-            "check" if options.proving else "run",
+            "check" if options.check_only else "run",
             "ok" if not cluster.findings else "repaired" if options.fix else "failed",
             cluster.findings if options.fix else tuple(map(remedies.unapplied, cluster.findings)),
             checks=(Check("preflight", "not checked", why),),
         )
-        verdict = Verdict(report, announcements=(f"the machines were not checked: {why}",))
-    cluster.broadcast(Order("finish", verdict), ORDER_TIMEOUT)
-    return verdict
+        decision = PreflightDecision(report, announcements=(f"the machines were not checked: {why}",))
+    cluster.broadcast(PreflightRequest("finish", decision), REQUEST_TIMEOUT)
+    return decision
 
 
-def _follow(cluster: Cluster, agent: Agent) -> Verdict:
-    while (order := records.decode(Order, cluster.broadcast(None, ORDER_TIMEOUT))).step != "finish":
-        cluster.gather(agent.obey(order), ORDER_TIMEOUT)
-    return records.decode(Verdict, order.argument)
+def _follow(cluster: Cluster, handler: RequestHandler) -> PreflightDecision:
+    while (
+        request := records.decode(PreflightRequest, cluster.broadcast(None, REQUEST_TIMEOUT))
+    ).step != "finish":
+        cluster.gather(handler.handle(request), REQUEST_TIMEOUT)
+    return records.decode(PreflightDecision, request.argument)

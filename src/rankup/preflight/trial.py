@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 from rankup import causes
 from rankup.preflight.changes import Changes
-from rankup.preflight.crew import Crew
-from rankup.preflight.job import Job
-from rankup.preflight.orders import STAGES, Backend, Progress, RankResult, Stage, Trial
+from rankup.preflight.inventory import Inventory
+from rankup.preflight.messages import STAGES, Backend, RankResult, Stage, Trial, TrialProgress
+from rankup.preflight.rpc import PreflightRpc
 from rankup.report import Evidence, Finding, Link, Measurement
 
 # How long all ranks may be silent before a stage counts as hung. A healthy job must never get there: CUDA
@@ -32,7 +32,7 @@ _numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     """`stage` is how far the trial got. `found` is what its logs prove, `leads` what they merely suggest."""
 
     stage: Stage
@@ -62,8 +62,8 @@ class Outcome:
 class Trials:
     """Runs the trials of one backend."""
 
-    def __init__(self, crew: Crew, job: Job, on_gpus: bool) -> None:
-        self._crew, self._job, self._on_gpus = crew, job, on_gpus
+    def __init__(self, rpc: PreflightRpc, inventory: Inventory, *, on_gpus: bool) -> None:
+        self._rpc, self._inventory, self._on_gpus = rpc, inventory, on_gpus
         self._patience = _LONGEST_TRIAL
 
     def run(
@@ -75,31 +75,39 @@ class Trials:
         relay: bool = False,
         alone: bool = False,
         diagnose: bool = False,
-    ) -> Outcome:
+    ) -> TrialOutcome:
         """`patience` shortens the wait for a hang, where one is expected."""
-        number, crew, started = next(_numbers), self._crew, time.monotonic()
+        number, rpc, started = next(_numbers), self._rpc, time.monotonic()
         parts = [
-            Trial(number, backend, own, member.first_gpu if self._on_gpus else None, relay, alone, diagnose)
-            for member, own in zip(self._job.members, changes, strict=True)
+            Trial(
+                number,
+                backend,
+                own,
+                member.first_gpu if self._on_gpus else None,
+                relay=relay,
+                alone=alone,
+                diagnose=diagnose,
+            )
+            for member, own in zip(self._inventory.members, changes, strict=True)
         ]
-        crew.tell("start", parts)
+        rpc.tell("start", parts)
         patience = min(patience, self._patience, _LONGEST_TRIAL if backend == "nccl" else _CPU_PATIENCE)
         passed = self._wait(patience)
-        answers = crew.ask("stop", list[RankResult], [diagnose or not passed])
-        ranks = [rank for answer in answers for rank in answer]
+        replies = rpc.ask("stop", list[RankResult], [diagnose or not passed])
+        ranks = [rank for reply in replies for rank in reply]
         links = tuple(dict.fromkeys(link for rank in ranks for link in rank.links))
         if not passed:
             return replace(self._failure(ranks, links), links=links)
         if not (alone or diagnose or backend == "rankup"):
             self._patience = max(_LEAST_PATIENCE, 3 * (time.monotonic() - started))
-        passing = Outcome("done", links=links, measurement=self._measure(backend, ranks))
+        passing = TrialOutcome("done", links=links, measurement=self._measure(backend, ranks))
         return _with_diagnostics(passing, ranks) if diagnose else passing
 
     def _wait(self, patience: float) -> bool:
         started = changed = time.monotonic()
-        last: list[Progress] = []
+        last: list[TrialProgress] = []
         while True:
-            nodes, now = self._crew.ask("poll", Progress), time.monotonic()
+            nodes, now = self._rpc.ask("poll", TrialProgress), time.monotonic()
             stage = min((node.stage for node in nodes), key=STAGES.index)
             if any(node.failed for node in nodes):
                 return False
@@ -108,25 +116,25 @@ class Trials:
             if nodes != last:
                 last, changed = nodes, now
             limit = PATIENCE[stage] if stage in ("store", "device") else min(PATIENCE[stage], patience)
-            limit *= 1 + self._job.world_size / _RANKS_PER_PATIENCE
+            limit *= 1 + self._inventory.world_size / _RANKS_PER_PATIENCE
             if now - changed > min(limit, _LONGEST_SILENCE) or now - started > _LONGEST_TRIAL:
                 return False
 
     def _measure(self, backend: Backend, ranks: Sequence[RankResult]) -> Measurement | None:
-        world, size, seconds = self._job.world_size, ranks[0].size, max(rank.seconds for rank in ranks)
+        world, size, seconds = self._inventory.world_size, ranks[0].size, max(rank.seconds for rank in ranks)
         if world < 2 or seconds <= 0:
             return None
         algbw = size / seconds / 1e9
         busbw = algbw * 2 * (world - 1) / world
         return Measurement(backend, "all_reduce", size, seconds * 1e6, algbw, busbw, size // 4, wrong=0)
 
-    def _failure(self, ranks: Sequence[RankResult], links: Sequence[Link]) -> Outcome:
+    def _failure(self, ranks: Sequence[RankResult], links: Sequence[Link]) -> TrialOutcome:
         failed = [rank for rank in ranks if rank.error]
         stage = min((rank.stage for rank in failed or ranks), key=STAGES.index)
         culprits = failed or [rank for rank in ranks if rank.stage == stage]
         logged = sorted((rank for rank in ranks if rank.log or rank.error), key=lambda rank: not rank.error)
-        logs = {_source(rank): [*rank.log, *[rank.error] * bool(rank.error)] for rank in logged[:_MOST_LOGS]}
-        outcome = Outcome(
+        logs = {_source(rank): list(filter(None, (*rank.log, rank.error))) for rank in logged[:_MOST_LOGS]}
+        outcome = TrialOutcome(
             stage,
             hung=not failed,
             error=failed[0].error if failed else "",
@@ -134,7 +142,7 @@ class Trials:
             evidence=last_words(logs) if failed else _how_far(logs) or last_words(logs),
         )
         if any(rank.wrong for rank in failed):
-            corrupt = self._job.finding("data-corruption", "certain", "It returns wrong values.")
+            corrupt = self._inventory.finding("data-corruption", "certain", "It returns wrong values.")
             return replace(outcome, found=corrupt)
         leads = []
         if any(link.transport.startswith("P2P") for link in links) and not failed and stage == "all-reduce":
@@ -164,8 +172,8 @@ def read_logs(logs: dict[str, list[str]]) -> Finding | None:
     return None
 
 
-def _with_diagnostics(outcome: Outcome, ranks: Sequence[RankResult]) -> Outcome:
-    """Add what NCCL's own diagnostics object to. Its verdicts are tagged [OK] or [INFO]."""
+def _with_diagnostics(outcome: TrialOutcome, ranks: Sequence[RankResult]) -> TrialOutcome:
+    """Add what NCCL's own diagnostics object to. Its lines are tagged [OK] or [INFO]."""
     lines = [
         Evidence(_source(rank), 0, line)
         for rank in ranks

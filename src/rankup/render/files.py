@@ -25,7 +25,7 @@ def check_target(path: Path) -> None:
         raise UsageError(f"{path}: the name must end in .json, .md or .html, which picks the format")
     target = Path(os.path.realpath(path))
     if os.path.isdir(target):
-        raise UsageError(f"{path} is a folder")
+        raise UsageError(f"{path} is a directory")
     if os.path.exists(target) and not os.access(target, os.W_OK):
         raise UsageError(f"{path} is read-only")
     if _is_stream(path):

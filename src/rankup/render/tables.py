@@ -144,7 +144,7 @@ def environment(report: Report) -> list[Fact]:
 
 
 @dataclass(frozen=True)
-class Stage:
+class RankPhase:
     """The ranks that got equally far."""
 
     step: int
@@ -152,10 +152,10 @@ class Stage:
     ranks: list[int]
 
 
-def stages(ranks: Sequence[Rank]) -> list[Stage]:
+def stages(ranks: Sequence[Rank]) -> list[RankPhase]:
     """From the ranks that lag most to those that got furthest."""
-    found: dict[tuple[int, str], Stage] = {}
+    found: dict[tuple[int, str], RankPhase] = {}
     for rank in ranks:
         key = (rank.step, rank.phase or "not known")
-        found.setdefault(key, Stage(*key, [])).ranks.append(rank.rank)
+        found.setdefault(key, RankPhase(*key, [])).ranks.append(rank.rank)
     return [found[key] for key in sorted(found)]

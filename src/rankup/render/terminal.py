@@ -1,7 +1,7 @@
-"""A report as terminal text: the verdict, the lines that prove it, and what to do.
+"""A report as terminal text: the root cause, the lines that prove it, and what to do.
 
-The verdict of `run` lands at the end of a job's log, on every host. It is laid out with less and less
-detail until it fits `VERDICT_LINES`; the run folder has the rest.
+The summary of `run` lands at the end of a job's log, on every host. It is laid out with less and less
+detail until it fits `SUMMARY_LINES`; the run directory has the rest.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from rankup.phrases import bandwidth, clip, count, inert, inert_lines, name_numb
 from rankup.render import tables, wording
 from rankup.render.sheet import Sheet, Style, terminal_width, wants_colour, write
 from rankup.render.tracebacks import shorten
-from rankup.render.wording import RUN_FOLDER
+from rankup.render.wording import RUN_DIRECTORY
 from rankup.report import Check, Evidence, Finding, Remedy, Report
 
-VERDICT_LINES = 25
+SUMMARY_LINES = 25
 
 _LONGEST_QUOTE = 400
 _LONGEST_NOISE = 160
@@ -81,14 +81,14 @@ def format_report(report: Report, *, width: int | None = None, colour: bool = Fa
     traceback = len(shorten(report.findings[0].traceback)) if report.findings else 0
     for detail in _less_and_less():
         sheet = _lay_out(report, detail, width)
-        if len(sheet.lines) - traceback <= VERDICT_LINES:
+        if len(sheet.lines) - traceback <= SUMMARY_LINES:
             break
     return sheet.text(colour)
 
 
 def _lay_out(report: Report, detail: _Detail, width: int | None) -> Sheet:
     sheet = Sheet(width)
-    # Tables come first, so that the verdict is what stays on the screen.
+    # Tables come first, so that the root cause is what stays on the screen.
     if report.command == "bench":
         _benchmark(sheet, report)
         if report.status == "ok" and not report.warnings:
@@ -103,10 +103,10 @@ def _lay_out(report: Report, detail: _Detail, width: int | None) -> Sheet:
         _finding(sheet, report.findings[0], detail, report)
     _other_findings(sheet, report, detail)
     _noise(sheet, report, detail)
-    if RUN_FOLDER in report.facts:
+    if RUN_DIRECTORY in report.facts:
         if len(sheet.lines) > 1:
             sheet.gap()
-        sheet.line(("Logs and report: ", "dim"), report.facts[RUN_FOLDER])
+        sheet.line(("Logs and report: ", "dim"), report.facts[RUN_DIRECTORY])
     return sheet
 
 
@@ -165,7 +165,7 @@ def _worth_showing(finding: Finding, detail: _Detail) -> list[Remedy]:
 
 
 def _place(evidence: Evidence) -> str:
-    """Where a line is from. A long path loses its outer folders, or the line would start off the screen."""
+    """Where a line is from. A long path loses its start, or the line would begin off the screen."""
     place = wording.place(evidence)
     if len(place) > _LONGEST_PLACE and evidence.line and (cut := place.find("/", -_LONGEST_PLACE)) > 0:
         place = "..." + place[cut:]
@@ -200,9 +200,10 @@ def _remedy(sheet: Sheet, remedy: Remedy, detail: _Detail, indent: int = 2) -> N
     if detail.shell_lines is not None and len(lines) > detail.shell_lines:
         # Half of a remedy would not work, so join the settings before giving up on any.
         settings = [line.removeprefix("export ") for line in lines[: len(remedy.env)]]
-        lines = [" ".join(["export", *settings])] * bool(settings) + lines[len(settings) :]
+        exports = [" ".join(["export", *settings])] if settings else []
+        lines = exports + lines[len(settings) :]
         if len(lines) > detail.shell_lines:
-            lines[bool(settings) :] = ["# the command is in the full report"]
+            lines = [*exports, "# the command is in the full report"]
     for line in lines:
         sheet.line((line, "cyan"), indent=indent + 4)
     if remedy.cost:
@@ -294,7 +295,7 @@ def _bandwidth(sheet: Sheet, report: Report) -> None:
 
 def _benchmark(sheet: Sheet, report: Report) -> None:
     for name, value in report.facts.items():
-        if name != RUN_FOLDER:
+        if name != RUN_DIRECTORY:
             sheet.line((f"# {name}: {value}", "dim"), indent=0)
     for sweep in tables.sweeps(report.measurements):
         sheet.gap()

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from rankup.phrases import clip, count, inert, inert_lines, name_numbers, name_some
 from rankup.report import Evidence, Finding, Remedy, Report, Stack
 
-RUN_FOLDER = "run folder"
+# Scripts and older reports know the fact by this name.
+RUN_DIRECTORY = "run folder"
 
 _LONGEST_LINE = 2000
 _REMEDY_KINDS = {"workaround": "Workaround", "fix": "Fix", "confirm": "To confirm"}

@@ -67,7 +67,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         CUDA_LAUNCH_BLOCKING="1",
     )
     yield fix(
-        "Mend the kernel's input: most often an index, label or token id beyond a table's size. If it "
+        "Fix the kernel's input: most often an index, label or token id beyond a table's size. If it "
         "always strikes the same GPU, test that GPU."
     )
     yield from without_custom_kernels(facts)

@@ -89,7 +89,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround("Build them here.", TORCH_CUDA_ARCH_LIST="<capability>", cost="a long build")
     elif facts.variant == "reload":
         yield fix("Reboot: the driver's libraries were updated under the running kernel module.")
-        yield workaround("Take stub and compat folders out of LD_LIBRARY_PATH.", cost="none")
+        yield workaround("Take stub and compat directories out of LD_LIBRARY_PATH.", cost="none")
     else:
         yield fix("Update the NVIDIA driver. In a container, the same message can mean that it has no GPU.")
         yield workaround(

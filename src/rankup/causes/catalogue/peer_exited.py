@@ -108,7 +108,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         "If the peer left no error, it was killed, most often for lack of host memory.",
         command="sudo dmesg -T | grep -iE 'oom|xid|segfault'",
     )
-    yield fix("Mend the first failure. If the peer simply finished early, end with a barrier on all ranks.")
+    yield fix("Fix the first failure. If the peer simply finished early, end with a barrier on all ranks.")
     if facts.at_start and not facts.one_host:
         yield workaround(
             "If it happens at every start, the connection may reach another service than the peer. Name the "

@@ -70,7 +70,7 @@ _RULES = (
 )
 
 
-# Exceptions that code which works in one process meets in many, and what mends each.
+# Exceptions that code which works in one process meets in many, and what fixes each.
 _KNOWN = (
     (
         "FileNotFoundError|No such file or directory",
@@ -137,7 +137,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     known = next((advice for pattern, advice in _KNOWN if facts.shows(rf"\A.*(?:{pattern})")), "")
     if known:
         yield fix(known)
-    yield fix("Mend the exception. The connection errors and timeouts on other ranks follow from it.")
+    yield fix("Fix the exception. The connection errors and timeouts on other ranks follow from it.")
     yield confirm("See whether it fails in one process too.", command="torchrun --nproc-per-node 1 <script>")
     yield workaround(
         "If it is a passing fault, such as a failed download, restart on failure.",

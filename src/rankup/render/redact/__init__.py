@@ -16,9 +16,10 @@ from typing import Any
 
 from rankup.render.redact import addresses, paths
 from rankup.render.redact.names import PUBLIC_SITE, Aliases, Names
+from rankup.render.wording import RUN_DIRECTORY
 from rankup.report import Report
 
-NOTE = "hosts, users, folders and addresses are aliases; addresses that shared a subnet still do"
+NOTE = "hosts, users, directories and addresses are aliases; addresses that shared a subnet still do"
 
 # Fields that hold rankup's own vocabulary, which programs match on.
 _VOCABULARY = {
@@ -84,7 +85,7 @@ class _Redactor:
     def field(self, text: str, label: str) -> str:
         if re.search(rf"{_SECRET_NAME}$", label):
             return "(secret)"
-        if label in ("source", "run folder") and paths.is_rooted(text):
+        if label in ("source", RUN_DIRECTORY) and paths.is_rooted(text):
             return self._paths.hide(text)
         return self._anything.sub(functools.partial(self._hide, label), text)
 

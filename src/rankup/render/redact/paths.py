@@ -1,4 +1,4 @@
-"""Paths. Each private folder gets an alias; what is the same on everybody's machine stays."""
+"""Paths. Each private directory gets an alias; what is the same on everybody's machine stays."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _PUBLIC = re.compile(
     """,
     re.VERBOSE,
 )
-_COMMON_FOLDER = re.compile(
+_COMMON_DIRECTORY = re.compile(
     r"""|\.\.?|~|\*|\$\w+|\$\{\w+\}|-[IL]|[A-Za-z]:|home\d?|[Uu]sers?|root|tmp|var|run|opt|usr|local|mnt|dev|shm|data|scratch
     |work|workspace|app|src|build|bin|lib(?:64)?|include|logs?|\.?cache|\.local|\.config|state|rankup|runs|path|to
     |\.?venv|envs?|\.?conda|(?:ana|mini)(?:conda|forge)\d?|python[\d.]*|torchrun|(?:py)?torch|nccl|cuda[\d.-]*
@@ -65,7 +65,7 @@ class Paths:
         hidden = self._hide_words(name)
         if re.fullmatch(r"(?:user|host)-\d+", hidden) and hidden != name:
             return hidden
-        if _COMMON_FOLDER.fullmatch(name) or (last and _TELLING_FILE.fullmatch(name)):
+        if _COMMON_DIRECTORY.fullmatch(name) or (last and _TELLING_FILE.fullmatch(name)):
             return hidden
         if last and (extension := re.search(r"(?<=.)\.[a-z]\w{0,10}$", name)):
             return self._aliases("file", name) + extension[0]

@@ -81,11 +81,11 @@ def dump(*operations, unfinished=0):
     return {"version": "2.4", "pg_config": {"0": {"ranks": "[0, 1, 2]"}}, "entries": entries}
 
 
-def explain_dumps(folder, *dumped):
+def explain_dumps(directory, *dumped):
     for rank, each in enumerate(dumped):
         data = json.dumps(each).encode() if rank == 0 else pickle.dumps(each, protocol=2 * rank)
-        (folder / f"nccl_trace_rank_{rank}").write_bytes(data)
-    return explain(folder)
+        (directory / f"nccl_trace_rank_{rank}").write_bytes(data)
+    return explain(directory)
 
 
 def test_the_rank_that_called_something_else_is_named(tmp_path):

@@ -1,7 +1,8 @@
-"""What node 0 and the agents say to each other. Every record is checked as it is decoded."""
+"""What node 0 asks of the nodes in a preflight, and their replies. Each is checked as it is decoded."""
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,8 +15,8 @@ Step = Literal[
     "survey",
     "import",
     "runtime",
-    "init alone",
-    "can swap",
+    "init_alone",
+    "can_swap",
     "listen",
     "dial",
     "start",
@@ -32,19 +33,19 @@ STAGES: tuple[Stage, ...] = ("store", "device", "init", "all-reduce", "done")
 
 
 @dataclass(frozen=True)
-class Order:
+class PreflightRequest:
     step: Step
     argument: Any = None
 
 
 @dataclass(frozen=True)
-class Answer:
+class PreflightReply:
     value: Any = None
     error: str = ""
 
 
 @dataclass(frozen=True)
-class Introduction:
+class SurveyReply:
     """`uplink` is the address by which the node reaches the others. `software` changes with its libraries."""
 
     survey: Survey
@@ -76,17 +77,40 @@ class Listener:
 
 
 @dataclass(frozen=True)
-class Calls:
+class DialRequest:
     listeners: tuple[Listener, ...]
     second_try: bool = False
 
 
-@dataclass(frozen=True)
-class Call:
-    """How a call ended. For `stalls`, `carries` is a packet size that did get through, if one did."""
+class DialResult(enum.Enum):
+    OK = "ok"
+    TIMEOUT = "timeout"
+    REFUSED = "refused"
+    NO_ROUTE = "no_route"
+    # Something answered that is not the job's own listener.
+    STRANGER = "stranger"
+    # The connection opened, and then the first large packet was lost.
+    STALL = "stall"
 
-    result: Literal["ok", "times out", "is refused", "has no route", "reaches a stranger", "stalls"]
+
+@dataclass(frozen=True)
+class Dial:
+    """How one connection went. After a stall, `carries` is a packet size that did get through, if one did."""
+
+    result: DialResult
     carries: int = 0
+
+    @property
+    def passed(self) -> bool:
+        return self.result is DialResult.OK
+
+    @property
+    def stalled(self) -> bool:
+        return self.result is DialResult.STALL
+
+    @property
+    def blocked(self) -> bool:
+        return not (self.passed or self.stalled)
 
 
 @dataclass(frozen=True)
@@ -103,7 +127,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrialProgress:
     """A node's ranks in a trial: the `stage` of the slowest, and a count that grows while any gets on."""
 
     stage: Stage
@@ -126,7 +150,7 @@ class RankResult:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PreflightDecision:
     """`changes` has an entry for each node. `replaces` are the backends that give way to ours."""
 
     report: Report

@@ -1,66 +1,68 @@
-"""Node 0's preflight from start to end: which backends to examine, and how much of that is needed."""
+"""Node 0's preflight from start to end: which backends to check, and how much of that is needed."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from rankup.control.cluster import Cluster
-from rankup.preflight import cache, cross_checks, host_checks, network, solo, trial
-from rankup.preflight.agent import Options
-from rankup.preflight.crew import Crew, NotCheckedError
-from rankup.preflight.examination import Examination, Result
-from rankup.preflight.job import Job
+from rankup.preflight import cache, cross_checks, host_checks, network, single_rank, trial
+from rankup.preflight.backend_check import BackendCheck, BackendResult
+from rankup.preflight.decision import DecisionBuilder
+from rankup.preflight.handler import PreflightOptions
+from rankup.preflight.inventory import Inventory
+from rankup.preflight.messages import Backend, PreflightDecision, Runtime, SurveyReply
 from rankup.preflight.network import TITLES, Network
-from rankup.preflight.orders import Backend, Introduction, Runtime, Verdict
-from rankup.preflight.review import Review
-from rankup.preflight.verdict import Judgement
+from rankup.preflight.rpc import NotCheckedError, PreflightRpc
+from rankup.preflight.static_checks import StaticChecks
 from rankup.report import Check, Finding
 
 # Gloo connects every pair of ranks, which is too much to spend on a backend that the job may not use.
 _MOST_RANKS_BESIDE = 256
 
 
-class Inquiry:
-    def __init__(self, cluster: Cluster, crew: Crew, options: Options) -> None:
-        self._cluster, self._crew = cluster, crew
-        crew.show("surveying the hosts")
-        introductions = crew.ask("survey", Introduction)
+class PreflightLeader:
+    def __init__(self, cluster: Cluster, rpc: PreflightRpc, options: PreflightOptions) -> None:
+        self._cluster, self._rpc = cluster, rpc
+        rpc.show("surveying the hosts")
+        surveys = rpc.ask("survey", SurveyReply)
         # One node's --no-fix holds for all, since a repair on some nodes is no repair.
         self._options = replace(
             options,
-            fix=all(each.fix for each in introductions),
-            probe_torch=all(each.probe_torch for each in introductions),
+            fix=all(each.fix for each in surveys),
+            probe_torch=all(each.probe_torch for each in surveys),
         )
-        self._job = Job.of(cluster.nodes, introductions)
-        self._fingerprint = self._take_fingerprint(introductions)
+        self._inventory = Inventory.of(cluster.nodes, surveys)
+        self._fingerprint = self._take_fingerprint(surveys)
         self._remembered = cache.recall(cache.Pass, self._fingerprint) if self._fingerprint else None
         self._networks: dict[Backend, Network] = {}
-        self._review = Review()
+        self._static = StaticChecks()
         self._library_failures: list[Finding] = []
         # Why there can be no trial, if there cannot.
         self._no_trial = "" if self._options.probe_torch else "torch is left out"
 
-    def conclude(self) -> Verdict:
+    def run(self) -> PreflightDecision:
         self._load_runtimes()
         backends = self._backends()
         self._check_hosts()
-        results = [self._examine(backend) for backend in backends]
+        results = [self._check_backend(backend) for backend in backends]
         for result in results:
             if result.passed and not result.swap:
-                self._review.note_pass(result.backend)
+                self._static.note_pass(result.backend)
         if self._fingerprint and not self._remembered and _is_clean(results[0]):
             trials = {str(each.backend): _as_passed(each) for each in results if _is_clean(each)}
             cache.remember(
-                self._fingerprint, cache.Pass(tuple(each.runtime for each in self._job.members), trials)
+                self._fingerprint, cache.Pass(tuple(each.runtime for each in self._inventory.members), trials)
             )
-        return Judgement(self._job, self._options, self._review, results).verdict(self._cluster.findings)
+        return DecisionBuilder(self._inventory, self._options, self._static, results).build(
+            self._cluster.findings
+        )
 
-    def _take_fingerprint(self, introductions: list[Introduction]) -> str:
+    def _take_fingerprint(self, surveys: list[SurveyReply]) -> str:
         options = self._options
-        if not (options.use_cache and options.probe_torch and all(each.software for each in introductions)):
+        if not (options.use_cache and options.probe_torch and all(each.software for each in surveys)):
             return ""
         nodes = []
-        for member, each in zip(self._job.members, introductions, strict=True):
+        for member, each in zip(self._inventory.members, surveys, strict=True):
             shm = each.survey.shm
             # Free space changes all the time. Whether there is plenty does not.
             steady = replace(
@@ -71,36 +73,36 @@ class Inquiry:
 
     def _load_runtimes(self) -> None:
         if self._remembered:
-            self._job = self._job.with_runtimes(self._remembered.runtimes)
+            self._inventory = self._inventory.with_runtimes(self._remembered.runtimes)
         elif self._options.probe_torch:
             try:
-                self._crew.tell("import")
+                self._rpc.tell("import")
                 if "gloo" in self._backends():
                     self._network("gloo")  # while torch imports; NCCL's choice depends on its release
-                self._crew.show("importing torch")
-                self._job = self._job.with_runtimes(self._crew.ask("runtime", Runtime))
+                self._rpc.show("importing torch")
+                self._inventory = self._inventory.with_runtimes(self._rpc.ask("runtime", Runtime))
             except NotCheckedError as why:
                 self._no_trial = str(why)
                 self._note_broken_import(why)
         if self._no_trial and self._may_use_nccl():
-            self._job, checks, failures = solo.examine(self._crew, self._job)
-            self._review.checks += checks
+            self._inventory, checks, failures = single_rank.check(self._rpc, self._inventory)
+            self._static.checks += checks
             self._library_failures += failures
 
     def _note_broken_import(self, why: NotCheckedError) -> None:
         """torch may merely be absent. If the wrong libnccl keeps it from loading, that is a finding."""
         found = trial.read_logs({"probe": [str(why)]})
         if found and found.cause in ("library-mismatch", "driver-mismatch"):
-            at_fault = [self._job.members[why.node]] if why.node is not None else []
+            at_fault = [self._inventory.members[why.node]] if why.node is not None else []
             summary = f"torch cannot be imported. {found.summary}"
             self._library_failures.append(
-                self._job.finding(found.cause, found.confidence, summary, at_fault, found.evidence)
+                self._inventory.finding(found.cause, found.confidence, summary, at_fault, found.evidence)
             )
 
     def _may_use_nccl(self) -> bool:
         if self._options.backend is not None:
             return self._options.backend == "nccl"
-        members = self._job.members
+        members = self._inventory.members
         # A driver that NVML cannot use is worth a look too, unlike GPUs that the user has hidden.
         has_gpus = any(
             each.survey.visible_gpus or (each.survey.nvml and each.survey.nvml.error) for each in members
@@ -116,68 +118,74 @@ class Inquiry:
             # Without GPUs either, all that is left to test is the way between the nodes.
             return ["nccl" if self._may_use_nccl() else "other"]
         # Most NCCL jobs open a Gloo group as well. More ranks than GPUs are a sign of a job for the CPU.
-        fits = all(each.has_enough_gpus or not each.knows_its_gpus for each in self._job.members)
-        return ["nccl", "gloo"] if self._may_use_nccl() and (fits or self._options.proving) else ["gloo"]
+        fits = all(each.has_enough_gpus or not each.knows_its_gpus for each in self._inventory.members)
+        return ["nccl", "gloo"] if self._may_use_nccl() and (fits or self._options.check_only) else ["gloo"]
 
     def _check_hosts(self) -> None:
-        job, review, cluster = self._job, self._review, self._cluster
+        inventory, static, cluster = self._inventory, self._static, self._cluster
         if cluster.address[1]:
             taken = " ".join(finding.summary for finding in cluster.findings)
-            review.checks.append(
+            static.checks.append(
                 Check("master port", "failed" if taken else "ok", taken or f"{cluster.address[1]} is free")
             )
-        review.check_hosts(job, host_checks.EVERY_JOB)
-        review.check_job(job, cross_checks.EVERY_JOB)
+        static.check_hosts(inventory, host_checks.EVERY_JOB)
+        static.check_job(inventory, cross_checks.EVERY_JOB)
         if self._options.probe_torch:
-            review.check_job(job, cross_checks.TORCH_JOB)
+            static.check_job(inventory, cross_checks.TORCH_JOB)
         if self._may_use_nccl():
-            review.check_hosts(job, host_checks.NCCL_JOB)
-            review.check_job(job, cross_checks.NCCL_JOB)
+            static.check_hosts(inventory, host_checks.NCCL_JOB)
+            static.check_job(inventory, cross_checks.NCCL_JOB)
 
     def _network(self, backend: Backend) -> Network:
         if backend not in self._networks:
-            found = self._networks[backend] = network.inspect(self._crew, self._job, backend)
+            found = self._networks[backend] = network.inspect(self._rpc, self._inventory, backend)
             if found.findings and backend == "nccl":
                 # What follows may take a while.
-                self._crew.say(f"found {found.findings[0].cause}: {found.findings[0].summary}")
+                self._rpc.say(f"found {found.findings[0].cause}: {found.findings[0].summary}")
         return self._networks[backend]
 
-    def _examine(self, backend: Backend) -> Result:
+    def _check_backend(self, backend: Backend) -> BackendResult:
         found = self._network(backend)
-        examination = Examination(self._crew, self._job, backend, found, self._review)
+        check = BackendCheck(self._rpc, self._inventory, backend, found, self._static)
         if self._no_trial:
-            result = examination.without_trial(self._no_trial)
+            result = check.without_trial(self._no_trial)
             if backend == self._backends()[0]:
                 result.problems += [(finding, None) for finding in self._library_failures]
             return result
         if backend == "other":
-            return examination.without_trial(f"there is no probe for {self._options.backend}")
-        if backend == "gloo" and self._backends()[0] != "gloo" and self._job.world_size > _MOST_RANKS_BESIDE:
-            return examination.without_trial("the job is too large to try a second backend")
+            return check.without_trial(f"there is no probe for {self._options.backend}")
+        if (
+            backend == "gloo"
+            and self._backends()[0] != "gloo"
+            and self._inventory.world_size > _MOST_RANKS_BESIDE
+        ):
+            return check.without_trial("the job is too large to try a second backend")
         if self._remembered and backend in self._remembered.trials and not found.findings:
             earlier = self._remembered.trials[backend]
             checks = [replace(each, detail=f"{each.detail} (from an earlier run)") for each in earlier.checks]
-            passed = trial.Outcome("done", measurement=earlier.measurement)
-            return Result(backend, found, warnings=list(earlier.warnings), checks=checks, passed=passed)
+            passed = trial.TrialOutcome("done", measurement=earlier.measurement)
+            return BackendResult(
+                backend, found, warnings=list(earlier.warnings), checks=checks, passed=passed
+            )
         if self._remembered:
             try:
-                self._crew.ask("runtime", Runtime)  # a slow import must not count as a hang
+                self._rpc.ask("runtime", Runtime)  # a slow import must not count as a hang
             except NotCheckedError as why:
-                return examination.without_trial(str(why))
+                return check.without_trial(str(why))
         if not self._fingerprint or found.findings:
-            return examination.with_trial(cache.LastRepair())
+            return check.with_trial(cache.LastRepair())
         key = cache.digest([self._fingerprint, backend])
         last = cache.recall(cache.LastRepair, key) or cache.LastRepair()
-        result = examination.with_trial(last)
+        result = check.with_trial(last)
         # An entry that is not renewed expires, and the whole search is made again.
         if result.as_last_repair() != last:
             cache.remember(key, result.as_last_repair())
         return result
 
 
-def _is_clean(result: Result) -> bool:
+def _is_clean(result: BackendResult) -> bool:
     return result.passed is not None and not result.problems and not result.network.findings
 
 
-def _as_passed(result: Result) -> cache.PassedTrial:
+def _as_passed(result: BackendResult) -> cache.PassedTrial:
     return cache.PassedTrial(tuple(result.checks), tuple(result.warnings), result.measurement)

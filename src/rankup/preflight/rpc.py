@@ -1,4 +1,4 @@
-"""Node 0's way to have every agent, its own included, carry out an order."""
+"""Node 0's way to have every node, itself included, handle a request."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from rankup import records
 from rankup.control.cluster import Cluster
-from rankup.preflight.agent import Agent
-from rankup.preflight.orders import Answer, Order, Step
+from rankup.preflight.handler import RequestHandler
+from rankup.preflight.messages import PreflightReply, PreflightRequest, Step
 from rankup.preflight.prober import IMPORT_TIMEOUT
 from rankup.progress import OnProgress
 
 T = TypeVar("T")
 
 # Each step has a deadline of its own. This one, above the longest of them, is for a node that has frozen.
-ORDER_TIMEOUT = IMPORT_TIMEOUT + 60
+REQUEST_TIMEOUT = IMPORT_TIMEOUT + 60
 
 
 class NotCheckedError(Exception):
@@ -26,33 +26,31 @@ class NotCheckedError(Exception):
         self.node = node
 
 
-class Crew:
-    def __init__(self, cluster: Cluster, agent: Agent, progress: OnProgress | None) -> None:
-        self._cluster, self._agent, self._progress = cluster, agent, progress
+class PreflightRpc:
+    def __init__(self, cluster: Cluster, handler: RequestHandler, progress: OnProgress | None) -> None:
+        self._cluster, self._handler, self._progress = cluster, handler, progress
         self._steps_shown = 0
 
     def ask(self, step: Step, kind: type[T], parts: Sequence[object] = (None,)) -> list[T]:
-        """Every node's answer. `parts` has an argument for each node, or one for all."""
+        """Every node's reply. `parts` has an argument for each node, or one for all."""
         cluster = self._cluster
         if len(parts) == 1:
-            cluster.broadcast(Order(step, parts[0]), ORDER_TIMEOUT)
+            cluster.broadcast(PreflightRequest(step, parts[0]), REQUEST_TIMEOUT)
         else:
             # Each node receives this as it does a broadcast, but is spared the others' parts.
             for index in range(1, len(parts)):
-                cluster.send("value", Order(step, parts[index]), to=[index])
-        order = Order(step, records.encode(parts[0]))
-        answers = cluster.gather(self._agent.obey(order), ORDER_TIMEOUT) or []
+                cluster.send("value", PreflightRequest(step, parts[index]), to=[index])
+        request = PreflightRequest(step, records.encode(parts[0]))
+        replies = cluster.gather(self._handler.handle(request), REQUEST_TIMEOUT) or []
         values = []
-        for index, (node, data) in enumerate(zip(cluster.nodes, answers, strict=False)):
+        for index, (node, data) in enumerate(zip(cluster.nodes, replies, strict=False)):
             try:
-                answer = records.decode(Answer, data)
-                if answer.error:
-                    raise NotCheckedError(f"on {node.hostname}, {answer.error}", index)
-                values.append(records.decode(kind, answer.value))
+                reply = records.decode(PreflightReply, data)
+                if reply.error:
+                    raise NotCheckedError(f"on {node.hostname}, {reply.error}", index)
+                values.append(records.decode(kind, reply.value))
             except records.RecordError as error:
-                raise NotCheckedError(
-                    f"{node.hostname} gave an answer that makes no sense: {error}"
-                ) from None
+                raise NotCheckedError(f"{node.hostname} gave a reply that makes no sense: {error}") from None
         return values
 
     def tell(self, step: Step, parts: Sequence[object] = (None,)) -> None:

@@ -8,20 +8,24 @@ import pytest
 from rankup.host.gpus import Gpu, Gpus
 from rankup.host.libnccl import Library
 from rankup.host.limits import SharedMemory
-from rankup.host.settings import Setting, Settings
+from rankup.host.settings import CommSettings, Setting
 from rankup.host.survey import Survey
-from rankup.preflight import examination, host_checks
-from rankup.preflight.agent import Options
+from rankup.preflight import backend_check, host_checks
 from rankup.preflight.cache import LastRepair
-from rankup.preflight.job import Job, Member
+from rankup.preflight.decision import DecisionBuilder
+from rankup.preflight.handler import PreflightOptions
+from rankup.preflight.inventory import Inventory, SurveyedNode
+from rankup.preflight.messages import Runtime
 from rankup.preflight.network import Network
-from rankup.preflight.orders import Runtime
-from rankup.preflight.review import Review
-from rankup.preflight.trial import Outcome
-from rankup.preflight.verdict import Judgement
+from rankup.preflight.static_checks import StaticChecks
+from rankup.preflight.trial import TrialOutcome
 
 MIB = 1 << 20
-PASSES, HANGS, FAILS = Outcome("done"), Outcome("all-reduce", hung=True), Outcome("init", error="error 2")
+PASSES, HANGS, FAILS = (
+    TrialOutcome("done"),
+    TrialOutcome("all-reduce", hung=True),
+    TrialOutcome("init", error="error 2"),
+)
 
 
 def job(hosts=1, link="PIX", nccl="2.27.7", torch="2.9.0"):
@@ -32,9 +36,9 @@ def job(hosts=1, link="PIX", nccl="2.27.7", torch="2.9.0"):
         shm=SharedMemory(64 * MIB, 64 * MIB),
     )
     runtime = Runtime(torch=torch, cuda="12.8", nccl=Library(version=nccl))
-    return Job(
+    return Inventory(
         tuple(
-            Member(
+            SurveyedNode(
                 n, f"node{n}", range(4 * n, 4 * n + 4), replace(survey, network_id=str(n)), runtime=runtime
             )
             for n in range(hosts)
@@ -53,9 +57,9 @@ def examine(monkeypatch):
             trials.append((backend, *changes[0].env))
             return nccl(changes[0].env) if backend == "nccl" else PASSES
 
-        monkeypatch.setattr(examination.Trials, "run", trial)
-        crew = SimpleNamespace(say=print, show=print, ask=lambda *_: [True])
-        subject = examination.Examination(crew, job(), "nccl", network or Network(), Review())
+        monkeypatch.setattr(backend_check.Trials, "run", trial)
+        rpc = SimpleNamespace(say=print, show=print, ask=lambda *_: [True])
+        subject = backend_check.BackendCheck(rpc, job(), "nccl", network or Network(), StaticChecks())
         return subject.with_trial(last or LastRepair()), trials
 
     return run
@@ -76,8 +80,8 @@ def test_the_last_repair_spares_the_search_and_is_proven_again(examine):
 
 def test_the_last_repair_is_dropped_when_it_is_needless_or_useless(examine):
     last = examine(needs("NCCL_P2P_DISABLE"))[0].as_last_repair()
-    mended, _ = examine(lambda _: PASSES, last)
-    assert (mended.problems, mended.as_last_repair()) == ([], LastRepair())
+    fixed, _ = examine(lambda _: PASSES, last)
+    assert (fixed.problems, fixed.as_last_repair()) == ([], LastRepair())
     other, _ = examine(needs("NCCL_SHM_DISABLE"), last)
     assert [dict(each.changes[0].env) for each in other.repairs] == [{"NCCL_SHM_DISABLE": "1"}]
 
@@ -107,20 +111,24 @@ def test_a_hang_behind_a_firewall_is_swapped(examine):
 def test_a_fault_that_both_backends_meet_is_one_finding_with_both_repairs():
     blocked = job().finding("peer-unreachable", "certain", "Blocked.")
     results = [
-        examination.Result(backend, Network(), [(blocked, None)], swap=True, proven=True, passed=PASSES)
+        backend_check.BackendResult(
+            backend, Network(), [(blocked, None)], swap=True, proven=True, passed=PASSES
+        )
         for backend in ("nccl", "gloo")
     ]
-    options = Options(None, fix=True, min_busbw=None, use_cache=False, probe_torch=True, python="")
-    verdict = Judgement(job(), options, Review(), results).verdict(())
-    (finding,) = verdict.report.findings
+    options = PreflightOptions(
+        backend=None, fix=True, min_busbw=None, use_cache=False, probe_torch=True, python=""
+    )
+    decision = DecisionBuilder(job(), options, StaticChecks(), results).build(())
+    (finding,) = decision.report.findings
     assert [remedy.applied for remedy in finding.remedies] == [True, True, False]
-    assert verdict.replaces == ("nccl", "gloo")
+    assert decision.replaces == ("nccl", "gloo")
 
 
-def review_of(checked, name):
-    review = Review()
-    review.check_hosts(checked, {name: {**host_checks.EVERY_JOB, **host_checks.NCCL_JOB}[name]})
-    return review
+def static_checks_of(checked, name):
+    static = StaticChecks()
+    static.check_hosts(checked, {name: {**host_checks.EVERY_JOB, **host_checks.NCCL_JOB}[name]})
+    return static
 
 
 @pytest.mark.parametrize(
@@ -133,21 +141,21 @@ def review_of(checked, name):
     ],
 )
 def test_nccl_needs_dev_shm_for_pairs_without_nvlink_and_for_its_proxies(shape, need):
-    warnings = review_of(job(**shape), "/dev/shm for NCCL").about("shm-exhausted")
+    warnings = static_checks_of(job(**shape), "/dev/shm for NCCL").about("shm-exhausted")
     assert [f"needs {need}" in each.summary for each in warnings] == ([True] if need else [])
 
 
 def test_a_passed_trial_withdraws_the_estimate():
-    review = review_of(job(), "/dev/shm for NCCL")
-    review.note_pass("gloo")
-    assert review.suspicions
-    review.note_pass("nccl")
-    assert (review.suspicions, review.checks[0].outcome) == ([], "ok")
+    static = static_checks_of(job(), "/dev/shm for NCCL")
+    static.note_pass("gloo")
+    assert static.suspicions
+    static.note_pass("nccl")
+    assert (static.suspicions, static.checks[0].outcome) == ([], "ok")
 
 
 @pytest.mark.parametrize(("torch", "outcome"), [("2.15.0+cu130", "ok"), ("2.16.0+cu130", "warning")])
 def test_the_way_back_from_nccl2_ends_with_2_15(torch, outcome):
     (member,) = job(torch=torch).members
-    config = Settings({"TORCH_DIST_USE_NCCL2": Setting("0")})
-    checked = Job((replace(member, survey=replace(member.survey, config=config)),))
-    assert review_of(checked, "settings").checks[0].outcome == outcome
+    config = CommSettings({"TORCH_DIST_USE_NCCL2": Setting("0")})
+    checked = Inventory((replace(member, survey=replace(member.survey, config=config)),))
+    assert static_checks_of(checked, "settings").checks[0].outcome == outcome

@@ -6,32 +6,32 @@ from dataclasses import replace
 
 from rankup.host.libnccl import SoloInit
 from rankup.preflight import trial
-from rankup.preflight.crew import Crew, NotCheckedError
-from rankup.preflight.job import Job, Member, names
-from rankup.preflight.orders import Runtime
+from rankup.preflight.inventory import Inventory, SurveyedNode, names
+from rankup.preflight.messages import Runtime
+from rankup.preflight.rpc import NotCheckedError, PreflightRpc
 from rankup.report import Check, Finding, Outcome
 
 _NAME = "NCCL with one rank"
 
 
-def examine(crew: Crew, job: Job) -> tuple[Job, list[Check], list[Finding]]:
+def check(rpc: PreflightRpc, inventory: Inventory) -> tuple[Inventory, list[Check], list[Finding]]:
     """The job with each node's libnccl filled in, the rows for the report, and the failures."""
-    crew.show(_NAME)
+    rpc.show(_NAME)
     try:
-        inits = crew.ask("init alone", SoloInit)
+        inits = rpc.ask("init_alone", SoloInit)
     except NotCheckedError as why:
-        return job, [Check(_NAME, "not checked", str(why))], []
-    job = job.with_runtimes([Runtime(nccl=init.library) for init in inits])
+        return inventory, [Check(_NAME, "not checked", str(why))], []
+    inventory = inventory.with_runtimes([Runtime(nccl=init.library) for init in inits])
     checks, findings = [], []
-    for init, members in job.group(lambda member: replace(inits[member.index], log=())).items():
+    for init, members in inventory.group(lambda member: replace(inits[member.index], log=())).items():
         outcome: Outcome = "not checked" if init.library is None else "failed" if init.error else "ok"
         checks.append(Check(_NAME, outcome, init.error, tuple(member.name for member in members)))
         if outcome == "failed":
-            findings.append(_explain(job, members, inits[members[0].index]))
-    return job, checks, findings
+            findings.append(_explain(inventory, members, inits[members[0].index]))
+    return inventory, checks, findings
 
 
-def _explain(job: Job, members: list[Member], init: SoloInit) -> Finding:
+def _explain(inventory: Inventory, members: list[SurveyedNode], init: SoloInit) -> Finding:
     assert init.library
     summary = (
         f"On {names(members)}, NCCL {init.library.version} from {init.library.path} fails even with one rank "
@@ -39,7 +39,7 @@ def _explain(job: Job, members: list[Member], init: SoloInit) -> Finding:
     )
     logs = {f"probe on {members[0].name}": list(init.log)} if init.log else {}
     if found := trial.read_logs(logs):
-        return job.finding(
+        return inventory.finding(
             found.cause, found.confidence, f"{summary} {found.summary}", members, found.evidence
         )
-    return job.finding("insufficient-evidence", "possible", summary, members, trial.last_words(logs))
+    return inventory.finding("insufficient-evidence", "possible", summary, members, trial.last_words(logs))

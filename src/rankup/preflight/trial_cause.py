@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rankup.preflight.candidates import Repair
-from rankup.preflight.job import Job
+from rankup.preflight.inventory import Inventory
+from rankup.preflight.messages import Backend, Stage
 from rankup.preflight.network import TITLES
-from rankup.preflight.orders import Backend, Stage
-from rankup.preflight.review import Review
-from rankup.preflight.trial import Outcome
+from rankup.preflight.static_checks import StaticChecks
+from rankup.preflight.trial import TrialOutcome
 from rankup.report import Confidence, Finding
 
 UNKNOWN = "insufficient-evidence"
@@ -22,24 +22,29 @@ _FITTING: dict[Stage, tuple[str, ...]] = {
 }
 
 
-def explain(job: Job, review: Review, backend: Backend, failure: Outcome, cure: Repair | None) -> Finding:
-    cause, confidence = _name(review, failure, cure)
+def explain(
+    inventory: Inventory, static: StaticChecks, backend: Backend, failure: TrialOutcome, cure: Repair | None
+) -> Finding:
+    cause, confidence = _name(static, failure, cure)
     sentences, evidence = [f"{TITLES[backend]} {failure}."], failure.evidence
     if failure.found and failure.found.cause == cause:
         sentences.append(failure.found.summary)
         evidence = failure.found.evidence or evidence
-    suspicions = review.about(cause)
+    suspicions = static.about(cause)
     sentences += [each.summary for each in suspicions]
 
     # A host check knows who is at fault. The ranks that failed may only have suffered.
     blamed = {host for each in suspicions for host in each.hosts}
-    ranks = tuple(rank for each in job.members if each.name in blamed for rank in each.ranks) or failure.ranks
+    ranks = (
+        tuple(rank for each in inventory.members if each.name in blamed for rank in each.ranks)
+        or failure.ranks
+    )
     variant = cure.variant if cure else ""
-    finding = job.finding(
+    finding = inventory.finding(
         cause,
         confidence,
         " ".join(sentences),
-        job.members_of(ranks),
+        inventory.members_of(ranks),
         evidence,
         backend=backend,
         variant=variant,
@@ -48,16 +53,16 @@ def explain(job: Job, review: Review, backend: Backend, failure: Outcome, cure: 
     return replace(finding, ranks=ranks, remedies=fitted)
 
 
-def _name(review: Review, failure: Outcome, cure: Repair | None) -> tuple[str, Confidence]:
+def _name(static: StaticChecks, failure: TrialOutcome, cure: Repair | None) -> tuple[str, Confidence]:
     found = failure.found
     if cure and found and found.cause in cure.causes:
         return found.cause, "certain"
     if cure:
-        hinted = (cause for cause in cure.causes if cause in failure.leads or review.about(cause))
+        hinted = (cause for cause in cure.causes if cause in failure.leads or static.about(cause))
         return next(hinted, cure.causes[0]), "likely"
     if found:
         return found.cause, found.confidence
-    warned = {each.finding.cause for each in review.suspicions if not each.hint}
+    warned = {each.finding.cause for each in static.suspicions if not each.hint}
     for cause in _FITTING.get(failure.stage, ()):
         if cause in warned:
             return cause, "likely"

@@ -1,4 +1,4 @@
-"""Turns the examinations into one report, and decides what is changed and whether the job may start."""
+"""Turns the backends' results into one report, and decides what is changed and whether the job may start."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankup.phrases import bandwidth
-from rankup.preflight import candidates, inventory, remedies
-from rankup.preflight.agent import Options
+from rankup.preflight import candidates, host_report, remedies
+from rankup.preflight.backend_check import BackendResult
 from rankup.preflight.candidates import Repair
-from rankup.preflight.examination import Result
-from rankup.preflight.job import Job
+from rankup.preflight.handler import PreflightOptions
+from rankup.preflight.inventory import Inventory
+from rankup.preflight.messages import Backend, PreflightDecision
 from rankup.preflight.network import TITLES
-from rankup.preflight.orders import Backend, Verdict
-from rankup.preflight.review import Review
+from rankup.preflight.static_checks import StaticChecks
 from rankup.report import Check, Finding, Remedy, Report
 
 # Every node gets the report, so its size must not grow with a very large job. What is at fault comes first.
@@ -21,18 +21,24 @@ _MOST_HOSTS, _MOST_CONNECTIONS = 256, 2048
 _MOST_ANNOUNCED = 4
 
 
-class Judgement:
+class DecisionBuilder:
     """`results` has one entry for each backend that the script may use, the likeliest first."""
 
-    def __init__(self, job: Job, options: Options, review: Review, results: Sequence[Result]) -> None:
-        self._job, self._options, self._review, self._results = job, options, review, results
+    def __init__(
+        self,
+        inventory: Inventory,
+        options: PreflightOptions,
+        static: StaticChecks,
+        results: Sequence[BackendResult],
+    ) -> None:
+        self._inventory, self._options, self._static, self._results = inventory, options, static, results
         self._stopping: list[Finding] = []
         self._repaired: list[Finding] = []
         self._warnings: list[Finding] = []
         self._applied: list[Repair] = []
         self._replaces: list[Backend] = []
 
-    def verdict(self, rendezvous: Sequence[Finding]) -> Verdict:
+    def build(self, rendezvous: Sequence[Finding]) -> PreflightDecision:
         (self._repaired if self._options.fix else self._stopping).extend(rendezvous)
         for result in self._results:
             self._weigh(result)
@@ -44,50 +50,51 @@ class Judgement:
             # Nothing is changed for a job that does not start.
             findings = [remedies.unapplied(each) for each in self._stopping + self._repaired]
             warnings = tuple(map(remedies.unapplied, self._warnings))
-            return Verdict(replace(self._report(findings), status="failed", warnings=warnings))
+            return PreflightDecision(replace(self._report(findings), status="failed", warnings=warnings))
         relays = any(
             each.backend == "rankup" and each.network.findings and each.passed for each in self._results
         )
-        return Verdict(
+        return PreflightDecision(
             self._report(self._repaired),
-            tuple(candidates.combine(self._job, self._applied)),
+            tuple(candidates.combine(self._inventory, self._applied)),
             tuple(self._replaces),
-            one_port=bool(self._replaces or relays) and len(self._job.members) > 1,
-            announcements=() if self._options.proving else self._announcements(),
+            one_port=bool(self._replaces or relays) and len(self._inventory.members) > 1,
+            announcements=() if self._options.check_only else self._announcements(),
         )
 
-    def _weigh(self, result: Result) -> None:
+    def _weigh(self, result: BackendResult) -> None:
         works, shortfall = self._will_work(result), self._shortfall(result)
         findings = [
-            self._with_remedies(result, finding, repair, works) for finding, repair in result.problems
+            self._with_remedies(result, finding, repair, applied=works) for finding, repair in result.problems
         ]
         self._warnings += result.warnings
         if works:
             self._repaired += findings
             self._applied += result.repairs
-            self._replaces += [result.backend] * result.swap
+            if result.swap:
+                self._replaces.append(result.backend)
             if shortfall:
-                self._warnings.append(self._job.finding("slow-transport", "certain", shortfall))
+                self._warnings.append(self._inventory.finding("slow-transport", "certain", shortfall))
         elif shortfall:
             refusal = f"A repair works, but is refused. {shortfall}"
             self._stopping += [replace(each, summary=f"{each.summary} {refusal}") for each in findings]
         else:
             (self._stopping if self._stops_the_job(result) else self._warnings).extend(findings)
 
-    def _will_work(self, result: Result) -> bool:
+    def _will_work(self, result: BackendResult) -> bool:
         return not result.problems or (self._options.fix and result.curable and not self._shortfall(result))
 
-    def _stops_the_job(self, result: Result) -> bool:
+    def _stops_the_job(self, result: BackendResult) -> bool:
         """A job gets its chance as long as any backend that it may use could work."""
-        if self._options.proving:
+        if self._options.check_only:
             return result is self._results[0]
         if self._options.backend is None and any(
-            each.runtime.other_accelerator for each in self._job.members
+            each.runtime.other_accelerator for each in self._inventory.members
         ):
             return False  # other makers' accelerators have backends that are not probed
         return all(each.proven and not self._will_work(each) for each in self._results)
 
-    def _shortfall(self, result: Result) -> str:
+    def _shortfall(self, result: BackendResult) -> str:
         """--min-busbw is about the job's main backend, not a Gloo group beside it."""
         least, measured = self._options.min_busbw, result.measurement
         if least and measured and measured.busbw < least and result is self._results[0]:
@@ -95,29 +102,35 @@ class Judgement:
         return ""
 
     def _with_remedies(
-        self, result: Result, finding: Finding, repair: Repair | None, applied: bool
+        self, result: BackendResult, finding: Finding, repair: Repair | None, *, applied: bool
     ) -> Finding:
         proven: list[Remedy] = []
         if result.swap:
-            proven = [remedies.for_swap(self._job, TITLES[result.backend], result.measurement, applied)]
+            proven = [
+                remedies.for_swap(
+                    self._inventory, TITLES[result.backend], result.measurement, applied=applied
+                )
+            ]
         elif repair:
             proven = remedies.for_repair(
-                self._job, repair, result.measurement, verified=True, applied=applied
+                self._inventory, repair, result.measurement, verified=True, applied=applied
             )
         return remedies.lead_with(finding, proven)
 
     def _add_suspicions(self) -> None:
         """Warn of what no finding covers. A low limit is raised even so: a job opens more than a probe."""
         covered = {finding.cause for result in self._results for finding, _ in result.problems}
-        raises = candidates.raise_limits(self._job, self._results[0].backend) if self._options.fix else []
+        raises = (
+            candidates.raise_limits(self._inventory, self._results[0].backend) if self._options.fix else []
+        )
         self._applied += raises
-        for suspicion in self._review.suspicions:
+        for suspicion in self._static.suspicions:
             finding = suspicion.finding
             if suspicion.hint or finding.cause in covered:
                 continue
             for repair in raises:
                 if finding.cause in repair.causes:
-                    applied = remedies.for_repair(self._job, repair, None, verified=False, applied=True)
+                    applied = remedies.for_repair(self._inventory, repair, None, verified=False, applied=True)
                     finding = remedies.lead_with(finding, applied)
             self._warnings.append(finding)
 
@@ -135,24 +148,24 @@ class Judgement:
         return tuple(dict.fromkeys(lines))
 
     def _report(self, findings: Sequence[Finding]) -> Report:
-        job, results = self._job, self._results
+        inventory, results = self._inventory, self._results
         blamed = {host for finding in (*findings, *self._warnings) for host in finding.hosts}
-        members = sorted(job.members, key=lambda member: member.name not in blamed)[:_MOST_HOSTS]
+        members = sorted(inventory.members, key=lambda member: member.name not in blamed)[:_MOST_HOSTS]
         shown = next((outcome for each in results if (outcome := each.failed or each.passed)), None)
         network = max(
             (each.network for each in results), key=lambda each: (bool(each.routes), bool(each.findings))
         )
         routes = sorted(network.routes, key=lambda route: route.outcome == "ok")
         return Report(
-            command="check" if self._options.proving else "run",
+            command="check" if self._options.check_only else "run",
             status="repaired" if findings else "ok",
             findings=tuple(findings),
             warnings=tuple(self._warnings),
-            facts={"nodes": str(len(job.members)), "ranks": str(job.world_size)},
-            hosts=tuple(inventory.describe(each) for each in sorted(members, key=lambda each: each.index)),
+            facts={"nodes": str(len(inventory.members)), "ranks": str(inventory.world_size)},
+            hosts=tuple(host_report.describe(each) for each in sorted(members, key=lambda each: each.index)),
             links=shown.links[:_MOST_CONNECTIONS] if shown else (),
             routes=tuple(routes[:_MOST_CONNECTIONS]),
-            checks=(*self._review.checks, *(check for result in results for check in _rows(result))),
+            checks=(*self._static.checks, *(check for result in results for check in _rows(result))),
             measurements=tuple(each.measurement for each in results if each.measurement),
         )
 
@@ -169,7 +182,7 @@ def _merged(findings: Sequence[Finding]) -> list[Finding]:
     return list(merged.values())
 
 
-def _rows(result: Result) -> list[Check]:
+def _rows(result: BackendResult) -> list[Check]:
     """The trial has the last word: a blocked route that it did not need is only a warning."""
     return [
         replace(check, outcome="warning") if check.outcome == "failed" and not result.problems else check

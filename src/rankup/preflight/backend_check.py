@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from rankup.phrases import bandwidth, byte_size
-from rankup.preflight import cache, candidates, explanation, network, remedies
+from rankup.preflight import cache, candidates, network, remedies, trial_cause
 from rankup.preflight.candidates import Repair
-from rankup.preflight.crew import Crew, NotCheckedError
-from rankup.preflight.job import Job, names
+from rankup.preflight.inventory import Inventory, names
+from rankup.preflight.messages import Backend
 from rankup.preflight.network import TITLES, Network
-from rankup.preflight.orders import Backend
-from rankup.preflight.review import Review
+from rankup.preflight.rpc import NotCheckedError, PreflightRpc
 from rankup.preflight.search import Repairs, Search
-from rankup.preflight.trial import Outcome, Trials
+from rankup.preflight.static_checks import StaticChecks
+from rankup.preflight.trial import TrialOutcome, Trials
 from rankup.report import Check, Finding, Measurement
 
 # How long to wait for a hang that the network test has foretold.
@@ -21,14 +21,14 @@ _FORETOLD_PATIENCE: dict[Backend, float] = {"gloo": 3.0, "nccl": 15.0, "rankup":
 # Linux finds its own way around an MTU black hole, where it is set to, after a few lost packets.
 _MTU_PATIENCE = 10.0
 _HAS_DIAGNOSTICS = (2, 31)
-# No setting mends these, and another backend would meet them too.
+# No setting fixes these, and another backend would meet them too.
 _BEYOND_REPAIR = ("gpu-oom", "gpu-fault", "invalid-device")
 # What torch's store needs beside one descriptor for each rank.
 _STORE_DESCRIPTORS = 32
 
 
 @dataclass
-class Result:
+class BackendResult:
     """`problems` are why the backend fails as it is, each with the repair that cures it, if one does.
 
     `swap` means that only our backend passes. `proven` means that the backend cannot work without a repair.
@@ -42,8 +42,8 @@ class Result:
     repairs: Repairs = ()
     swap: bool = False
     proven: bool = False
-    passed: Outcome | None = None
-    failed: Outcome | None = None
+    passed: TrialOutcome | None = None
+    failed: TrialOutcome | None = None
 
     @property
     def curable(self) -> bool:
@@ -57,21 +57,24 @@ class Result:
         return cache.LastRepair(tuple(cache.digest(each.changes) for each in self.repairs), self.swap)
 
 
-class Examination:
-    def __init__(self, crew: Crew, job: Job, backend: Backend, found: Network, review: Review) -> None:
-        self._crew, self._job, self._backend, self._review = crew, job, backend, review
+class BackendCheck:
+    def __init__(
+        self, rpc: PreflightRpc, inventory: Inventory, backend: Backend, found: Network, static: StaticChecks
+    ) -> None:
+        self._rpc, self._inventory, self._backend, self._static = rpc, inventory, backend, static
         self._title = TITLES[backend]
-        self._result = Result(backend, found)
+        self._result = BackendResult(backend, found)
         self._useless: set[str] = set()
         has_gpus = all(
-            each.survey.visible_gpus and (each.runtime.cuda or each.runtime.nccl) for each in job.members
+            each.survey.visible_gpus and (each.runtime.cuda or each.runtime.nccl)
+            for each in inventory.members
         )
-        self._trials = Trials(crew, job, on_gpus=backend == "nccl" or (backend == "rankup" and has_gpus))
+        self._trials = Trials(rpc, inventory, on_gpus=backend == "nccl" or (backend == "rankup" and has_gpus))
 
-    def without_trial(self, why: str) -> Result:
+    def without_trial(self, why: str) -> BackendResult:
         """Go by the network test alone. It proves a detour, but not that the job needs one."""
         found, detour = self._result.network, self._detour()
-        return Result(
+        return BackendResult(
             self._backend,
             found,
             problems=[(finding, detour[0] if detour else None) for finding in found.findings],
@@ -79,14 +82,16 @@ class Examination:
             repairs=detour,
         )
 
-    def with_trial(self, last: cache.LastRepair) -> Result:
+    def with_trial(self, last: cache.LastRepair) -> BackendResult:
         """`last` is what cured this backend on these nodes before."""
-        lacking = [member for member in self._job.members if not member.runtime.nccl]
+        lacking = [member for member in self._inventory.members if not member.runtime.nccl]
         if self._backend == "nccl" and lacking:
             summary = f"On {names(lacking)}, torch {lacking[0].runtime.torch} was built without NCCL."
-            finding = self._job.finding("launch-config", "certain", summary, lacking, variant="no-backend")
+            finding = self._inventory.finding(
+                "launch-config", "certain", summary, lacking, variant="no-backend"
+            )
             check = Check("all-reduce on NCCL", "failed", "torch has no NCCL", finding.hosts)
-            return Result("nccl", self._result.network, [(finding, None)], checks=[check], proven=True)
+            return BackendResult("nccl", self._result.network, [(finding, None)], checks=[check], proven=True)
         try:
             search = Search((), self._attempt)
             known = _find_again(last, self._candidates())
@@ -104,7 +109,7 @@ class Examination:
             return self._cut_short(str(why))
         return self._result
 
-    def _cut_short(self, why: str) -> Result:
+    def _cut_short(self, why: str) -> BackendResult:
         """A hang can wedge a GPU, and the probe with it. The failure that was seen is still worth telling."""
         result = self._result
         if result.failed is None:
@@ -112,42 +117,48 @@ class Examination:
         findings = result.network.findings or (self._explain(result.failed, None),)
         checks = [*result.checks, Check(f"repairs for {self._title}", "not checked", why)]
         problems: list[tuple[Finding, Repair | None]] = [(finding, None) for finding in findings]
-        return Result(self._backend, result.network, problems, checks=checks, failed=result.failed)
+        return BackendResult(self._backend, result.network, problems, checks=checks, failed=result.failed)
 
-    def _first_trial(self) -> Outcome:
+    def _first_trial(self) -> TrialOutcome:
         result, name = self._result, f"all-reduce on {self._title}"
         if self._backend == "gloo" and result.network.severed:
             # Gloo joins every pair of ranks, so a trial could only wait for its deadline.
             result.checks.append(Check(name, "not checked", "it needs the connections that fail"))
-            return Outcome("init", hung=True)
+            return TrialOutcome("init", hung=True)
         first = self._attempt(())
-        least = min(member.survey.nofile.soft for member in self._job.members)
-        if first.stage == "store" and least >= _STORE_DESCRIPTORS + self._job.world_size:
+        least = min(member.survey.nofile.soft for member in self._inventory.members)
+        if first.stage == "store" and least >= _STORE_DESCRIPTORS + self._inventory.world_size:
             raise NotCheckedError(f"the probe cannot reach its own store ({first.error or 'it hangs'})")
         if not first.passed:
             result.checks.append(Check(name, "failed", f"it {first}"))
         return first
 
-    def _attempt(self, repairs: Repairs) -> Outcome:
+    def _attempt(self, repairs: Repairs) -> TrialOutcome:
         found = self._result.network
-        self._crew.show(" ".join(repair.summary for repair in repairs) or f"all-reduce on {self._title}")
-        changes = candidates.combine(self._job, repairs)
+        self._rpc.show(" ".join(repair.summary for repair in repairs) or f"all-reduce on {self._title}")
+        changes = candidates.combine(self._inventory, repairs)
         if not found.findings or (found.detour and repairs):
             return self._trials.run(self._backend, changes)
         stalls = any(finding.cause == "mtu-blackhole" for finding in found.findings)
-        patience = max(_FORETOLD_PATIENCE[self._backend], _MTU_PATIENCE * stalls)
+        patience = _FORETOLD_PATIENCE[self._backend]
+        if stalls:
+            patience = max(patience, _MTU_PATIENCE)
         return self._trials.run(self._backend, changes, patience=patience, relay=self._backend == "rankup")
 
-    def _accept(self, outcome: Outcome, remark: str = "") -> None:
-        result, job = self._result, self._job
+    def _accept(self, outcome: TrialOutcome, remark: str = "") -> None:
+        result, inventory = self._result, self._inventory
         result.warnings += result.network.findings
         self._record_pass(outcome, self._title, remark)
-        has_rdma = all(any(port.active for port in each.survey.rdma_ports) for each in job.members)
-        if has_rdma and job.spans_hosts and any(link.transport == "NET/Socket" for link in outcome.links):
+        has_rdma = all(any(port.active for port in each.survey.rdma_ports) for each in inventory.members)
+        if (
+            has_rdma
+            and inventory.spans_hosts
+            and any(link.transport == "NET/Socket" for link in outcome.links)
+        ):
             summary = "NCCL uses TCP between the hosts, although each has an active RDMA port."
-            result.warnings.append(job.finding("slow-transport", "certain", summary, backend="nccl"))
+            result.warnings.append(inventory.finding("slow-transport", "certain", summary, backend="nccl"))
 
-    def _look_for_repair(self, first: Outcome, *, swap_first: bool) -> None:
+    def _look_for_repair(self, first: TrialOutcome, *, swap_first: bool) -> None:
         result = self._result
         result.failed = first
         hopeless = first.stage == "device" or (first.found and first.found.cause in _BEYOND_REPAIR)
@@ -155,7 +166,7 @@ class Examination:
             result.proven, result.problems = True, [(self._explain_uncured(first), None)]
             return
         if not (hopeless or result.network.findings):
-            self._crew.say(f"{self._title} {first}; looking for a repair")
+            self._rpc.say(f"{self._title} {first}; looking for a repair")
             first = result.failed = self._with_more_evidence(first)
         if not hopeless and self._search(first):
             return
@@ -167,23 +178,23 @@ class Examination:
             findings = tuple(map(self._offer_our_backend, findings))
         result.problems = [(finding, None) for finding in findings]
 
-    def _has_evidence(self, failure: Outcome) -> bool:
+    def _has_evidence(self, failure: TrialOutcome) -> bool:
         """A silent hang may be only a very slow start, or one that the script's own settings avoid."""
         return bool(self._result.network.findings or failure.found or not failure.hung)
 
-    def _with_more_evidence(self, failure: Outcome) -> Outcome:
-        result, job = self._result, self._job
+    def _with_more_evidence(self, failure: TrialOutcome) -> TrialOutcome:
+        result, inventory = self._result, self._inventory
         if result.network.sampled and not failure.found:
             # One bad link can hide from the sample. Now that something is wrong, every pair is worth a call.
-            result.network = network.inspect(self._crew, job, self._backend, exhaustive=True)
-        has_diagnostics = self._backend == "nccl" and job.members[0].nccl_release >= _HAS_DIAGNOSTICS
+            result.network = network.inspect(self._rpc, inventory, self._backend, exhaustive=True)
+        has_diagnostics = self._backend == "nccl" and inventory.members[0].nccl_release >= _HAS_DIAGNOSTICS
         if not (has_diagnostics and failure.stage == "all-reduce"):
             return failure
-        own = self._trials.run("nccl", candidates.combine(job, ()), diagnose=True)
+        own = self._trials.run("nccl", candidates.combine(inventory, ()), diagnose=True)
         lines = tuple(line for line in own.evidence if "NCCL DIAG" in line.text)
         return replace(failure, evidence=lines + failure.evidence, leads=own.leads + failure.leads)
 
-    def _search(self, first: Outcome) -> bool:
+    def _search(self, first: TrialOutcome) -> bool:
         result, found, given = self._result, self._result.network, self._detour()
         if found.findings and not given:
             return False  # no setting opens a firewall
@@ -191,13 +202,15 @@ class Examination:
         search = Search(options, self._attempt)
         if found.findings or first.found:
             search.know((), first)  # otherwise the search makes sure that the failure repeats
-        repairs = search.find(first, given, {each.finding.cause for each in self._review.suspicions})
+        repairs = search.find(first, given, {each.finding.cause for each in self._static.suspicions})
         if repairs is None:
             if options:
                 result.checks.append(
                     Check(f"settings for {self._title}", "failed", f"none helps; tried {len(options)}")
                 )
-            self._useless = {name for each in candidates.combine(self._job, options) for name in each.env}
+            self._useless = {
+                name for each in candidates.combine(self._inventory, options) for name in each.env
+            }
             return False
         if not repairs:
             result.checks, result.failed = [], None
@@ -206,7 +219,7 @@ class Examination:
         self._adopt(repairs, search, first, given)
         return True
 
-    def _adopt(self, repairs: Repairs, search: Search, first: Outcome, given: Repairs = ()) -> None:
+    def _adopt(self, repairs: Repairs, search: Search, first: TrialOutcome, given: Repairs = ()) -> None:
         result, found = self._result, self._result.network
         result.repairs, result.proven = repairs, True
         for repair in repairs:
@@ -225,25 +238,25 @@ class Examination:
     def _offer_our_backend(self, finding: Finding) -> Finding:
         if not (outcome := self._try_our_backend()):
             return finding
-        offer = remedies.for_swap(self._job, self._title, outcome.measurement, applied=False)
+        offer = remedies.for_swap(self._inventory, self._title, outcome.measurement, applied=False)
         return replace(finding, remedies=(*finding.remedies, offer))
 
-    def _try_our_backend(self) -> Outcome | None:
+    def _try_our_backend(self) -> TrialOutcome | None:
         if self._backend == "rankup":
             return None
-        self._crew.show("all-reduce on rankup's backend")
-        raised = candidates.combine(self._job, candidates.raise_limits(self._job, "rankup"))
+        self._rpc.show("all-reduce on rankup's backend")
+        raised = candidates.combine(self._inventory, candidates.raise_limits(self._inventory, "rankup"))
         outcome = self._trials.run("rankup", raised, relay=True)
         if not outcome.passed:
             detail = f"it {outcome}: {outcome.error}" if outcome.error else f"it {outcome}"
-        elif all(self._crew.ask("can swap", bool)):
+        elif all(self._rpc.ask("can_swap", bool)):
             return outcome
         else:
             detail = "it passes, but rankup cannot replace the script's backend in the job's interpreter"
         self._result.checks.append(Check("all-reduce on rankup", "failed", detail))
         return None
 
-    def _record_pass(self, outcome: Outcome, on: str, remark: str = "") -> None:
+    def _record_pass(self, outcome: TrialOutcome, on: str, remark: str = "") -> None:
         self._result.passed, measured = outcome, outcome.measurement
         speed = (
             f", {bandwidth(measured.busbw)} bus bandwidth at {byte_size(measured.size)}" if measured else ""
@@ -251,27 +264,29 @@ class Examination:
         self._result.checks.append(Check(f"all-reduce on {on}", "ok", f"values correct{speed}{remark}"))
 
     def _candidates(self) -> list[Repair]:
-        return candidates.for_backend(self._job, self._backend, pinned=bool(self._result.network.detour))
+        return candidates.for_backend(
+            self._inventory, self._backend, pinned=bool(self._result.network.detour)
+        )
 
     def _detour(self) -> Repairs:
         detour = self._result.network.detour
-        return (candidates.pin_interface(self._job, self._backend, detour),) if detour else ()
+        return (candidates.pin_interface(self._inventory, self._backend, detour),) if detour else ()
 
-    def _explain(self, failure: Outcome, cure: Repair | None) -> Finding:
-        return explanation.explain(self._job, self._review, self._backend, failure, cure)
+    def _explain(self, failure: TrialOutcome, cure: Repair | None) -> Finding:
+        return trial_cause.explain(self._inventory, self._static, self._backend, failure, cure)
 
-    def _explain_uncured(self, failure: Outcome) -> Finding:
+    def _explain_uncured(self, failure: TrialOutcome) -> Finding:
         """Where nothing names the cause, at least find out whether a rank works on its own."""
-        finding, job = self._explain(failure, None), self._job
+        finding, inventory = self._explain(failure, None), self._inventory
         # The catalogue must not advise what the search has just tried in vain.
         untried = (each for each in finding.remedies if self._useless.isdisjoint(each.env))
         finding = replace(finding, remedies=tuple(untried))
-        if finding.cause != explanation.UNKNOWN:
+        if finding.cause != trial_cause.UNKNOWN:
             return finding
         summary = f"{finding.summary} Its log does not say why."
-        if job.world_size > 1 and failure.stage != "device":
-            alone = self._trials.run(self._backend, candidates.combine(job, ()), alone=True)
-            where = names(job.members_of(alone.ranks) or job.members)
+        if inventory.world_size > 1 and failure.stage != "device":
+            alone = self._trials.run(self._backend, candidates.combine(inventory, ()), alone=True)
+            where = names(inventory.members_of(alone.ranks) or inventory.members)
             summary += (
                 " Each rank works alone, so the fault lies between them."
                 if alone.passed

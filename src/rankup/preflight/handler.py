@@ -1,4 +1,4 @@
-"""One node's part in the preflight: it carries out node 0's orders, and nothing but those."""
+"""One node's part in the preflight: it handles a fixed set of node 0's requests."""
 
 from __future__ import annotations
 
@@ -12,17 +12,25 @@ from rankup import records
 from rankup.control.cluster import Cluster
 from rankup.host import interfaces, libnccl, limits, survey
 from rankup.preflight import cache, changes, echo
-from rankup.preflight.orders import Answer, Call, Calls, Introduction, Listener, Order, Trial
+from rankup.preflight.messages import (
+    Dial,
+    DialRequest,
+    Listener,
+    PreflightReply,
+    PreflightRequest,
+    SurveyReply,
+    Trial,
+)
 from rankup.preflight.prober import ProbeError, Prober
 
 _POLL_SECONDS = 0.2
 _CALLS_AT_ONCE = 32
-_OWN_DESCRIPTORS = 1024
+_OWN_NOFILE = 1024
 
 
-@dataclass(frozen=True)
-class Options:
-    """What the user asked of this node. `proving` is for `check`, which has no job to put at risk."""
+@dataclass(frozen=True, kw_only=True)
+class PreflightOptions:
+    """What the user asked of this node. `check_only` is for `check`, which has no job to put at risk."""
 
     backend: str | None
     fix: bool
@@ -30,13 +38,13 @@ class Options:
     use_cache: bool
     probe_torch: bool
     python: str
-    proving: bool = False
+    check_only: bool = False
     # Whether the script can be given our backend. It may take as long as an import of torch.
     can_swap: Callable[[], bool] = lambda: True
 
 
-class Agent:
-    def __init__(self, cluster: Cluster, options: Options, say: Callable[[str], None]) -> None:
+class RequestHandler:
+    def __init__(self, cluster: Cluster, options: PreflightOptions, say: Callable[[str], None]) -> None:
         self._cluster, self._options, self._say = cluster, options, say
         self._said: set[str] = set()
         self._prober: Prober | None = None
@@ -45,16 +53,16 @@ class Agent:
         self._job_limits = {name: limits.read(name) for name in limits.RESOURCES}
         # A limit that starves the job must not starve its diagnosis.
         files = self._job_limits["nofile"]
-        self._set_descriptor_limit(max(files.soft, min(files.hard, _OWN_DESCRIPTORS)))
+        self._set_nofile(max(files.soft, min(files.hard, _OWN_NOFILE)))
 
-    def obey(self, order: Order) -> Answer:
-        """A failure costs only the check that gave the order."""
+    def handle(self, request: PreflightRequest) -> PreflightReply:
+        """A failure costs only the check that made the request."""
         try:
-            return Answer(self._steps()[order.step](order.argument))
+            return PreflightReply(self._steps()[request.step](request.argument))
         except ProbeError as error:
-            return Answer(error=str(error))
+            return PreflightReply(error=str(error))
         except Exception as error:
-            return Answer(error=f"{type(error).__name__}: {error}"[:300])
+            return PreflightReply(error=f"{type(error).__name__}: {error}"[:300])
 
     def accept(self, wanted: changes.Changes) -> tuple[dict[str, str | None], dict[int, int]]:
         """The variables and the soft limits for `wanted`, if all of it is allowed."""
@@ -75,24 +83,24 @@ class Agent:
         if self._prober:
             self._prober.close()
             self._cluster.route_store(0)
-        self._set_descriptor_limit(self._job_limits["nofile"].soft)
+        self._set_nofile(self._job_limits["nofile"].soft)
 
     def _steps(self) -> dict[str, Callable[[Any], object]]:
         return {
-            "survey": lambda _: self._introduce(),
+            "survey": lambda _: self._survey(),
             "import": lambda _: bool(self._probe()),
             "runtime": lambda _: self._probe().runtime(),
-            "init alone": lambda _: libnccl.init_alone(),
-            "can swap": lambda _: self._options.can_swap(),
+            "init_alone": lambda _: libnccl.init_alone(),
+            "can_swap": lambda _: self._options.can_swap(),
             "listen": lambda part: self._listen(records.decode(str, part)),
-            "dial": lambda part: self._dial(records.decode(Calls, part)),
+            "dial": lambda part: self._dial(records.decode(DialRequest, part)),
             "start": lambda part: self._start(records.decode(Trial, part)),
             "poll": lambda _: self._probe().poll(_POLL_SECONDS),
             "stop": lambda part: self._probe().stop(records.decode(bool, part)),
             "say": lambda part: self.say(records.decode(str, part)),
         }
 
-    def _introduce(self) -> Introduction:
+    def _survey(self) -> SurveyReply:
         options = self._options
         if options.probe_torch and (not options.use_cache or (self._cluster.leads and cache.is_empty())):
             # No trial can be spared, so let torch import while NVML wakes up. A failure shows again later.
@@ -100,8 +108,12 @@ class Agent:
                 self._probe()
         found = replace(survey.take(with_gpus=options.backend != "gloo"), nofile=self._job_limits["nofile"])
         self._interfaces = found.addresses
-        return Introduction(
-            found, self._uplink(), cache.software(options.python), options.fix, options.probe_torch
+        return SurveyReply(
+            found,
+            self._uplink(),
+            cache.software(options.python),
+            fix=options.fix,
+            probe_torch=options.probe_torch,
         )
 
     def _uplink(self) -> str:
@@ -130,7 +142,7 @@ class Agent:
             self._server.close()
             self._server = None
 
-    def _dial(self, calls: Calls) -> list[Call]:
+    def _dial(self, calls: DialRequest) -> list[Dial]:
         from concurrent.futures import ThreadPoolExecutor
 
         declared = {address for node in self._cluster.nodes for address in node.addresses}
@@ -152,6 +164,6 @@ class Agent:
         world = sum(node.nproc for node in cluster.nodes)
         prober.start(trial, cluster.nodes[cluster.index].ranks, world, store, env, inherited | raised)
 
-    def _set_descriptor_limit(self, soft: int) -> None:
+    def _set_nofile(self, soft: int) -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (limits.for_setrlimit(soft), hard))

@@ -1,0 +1,116 @@
+"""Runs the checks that only read, and turns what they see into rows of the report and into suspicions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rankup.preflight.inventory import Inventory, SurveyedNode, names
+from rankup.preflight.messages import Backend
+from rankup.report import Check, Finding, Outcome, Remedy
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What one check saw. `detail` completes "On node1, ...".
+
+    The advice is the catalogue's, fitted to `facts`, unless it has a `remedy` of its own.
+    A `hint` is common on machines that work, so it becomes a finding only to explain a failed trial.
+    An estimate is `disproved_by` a trial that passes on that backend.
+    """
+
+    outcome: Outcome
+    detail: str
+    cause: str = ""
+    hint: bool = False
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    remedy: Remedy | None = None
+    no_workaround: bool = False
+    about: Sequence[SurveyedNode] = ()
+    disproved_by: Backend | None = None
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    finding: Finding
+    hint: bool
+    row: Check
+    disproved_by: Backend | None
+
+
+HostCheck = Callable[[SurveyedNode, Inventory], Observation | None]
+JobCheck = Callable[[Inventory], Observation | None]
+
+
+@dataclass
+class StaticChecks:
+    checks: list[Check] = field(default_factory=list)
+    suspicions: list[Suspicion] = field(default_factory=list)
+
+    def check_hosts(self, inventory: Inventory, checks: Mapping[str, HostCheck]) -> None:
+        """Hosts with equal observations share a row."""
+        for name, check in checks.items():
+            groups: dict[tuple[Outcome, str], tuple[Observation, list[SurveyedNode]]] = {}
+            for member in inventory.members:
+                if seen := _guarded(check, member, inventory):
+                    groups.setdefault((seen.outcome, seen.detail), (seen, []))[1].append(member)
+            for seen, members in groups.values():
+                self._add(inventory, name, seen, members, f"On {names(members)}, {seen.detail.rstrip('.')}.")
+
+    def check_job(self, inventory: Inventory, checks: Mapping[str, JobCheck]) -> None:
+        for name, check in checks.items():
+            if seen := _guarded(check, inventory):
+                self._add(inventory, name, seen, seen.about, f"{seen.detail}.")
+
+    def about(self, cause: str) -> list[Finding]:
+        return [each.finding for each in self.suspicions if each.finding.cause == cause]
+
+    def note_pass(self, backend: Backend) -> None:
+        """A trial has passed, so what was only an estimate of its needs is no longer a warning."""
+        for suspicion in [each for each in self.suspicions if each.disproved_by == backend]:
+            self.suspicions.remove(suspicion)
+            row = suspicion.row
+            passed = replace(row, outcome="ok", detail=f"{row.detail}, but the all-reduce passes")
+            self.checks[self.checks.index(row)] = passed
+
+    def _add(
+        self,
+        inventory: Inventory,
+        name: str,
+        seen: Observation,
+        members: Sequence[SurveyedNode],
+        sentence: str,
+    ) -> None:
+        self.checks.append(Check(name, seen.outcome, seen.detail, tuple(member.name for member in members)))
+        if seen.cause:
+            finding = inventory.finding(seen.cause, "possible", sentence, members, **seen.facts)
+            if seen.remedy:
+                finding = replace(finding, remedies=(seen.remedy,))
+            elif seen.no_workaround:
+                lasting = tuple(each for each in finding.remedies if each.kind != "workaround")
+                finding = replace(finding, remedies=lasting)
+            self.suspicions.append(Suspicion(finding, seen.hint, self.checks[-1], seen.disproved_by))
+
+
+def _guarded(check: Callable[..., Observation | None], *arguments: object) -> Observation | None:
+    try:
+        return check(*arguments)
+    except Exception as error:
+        return Observation("not checked", f"{type(error).__name__}: {error}")
+
+
+def ok(detail: str) -> Observation:
+    return Observation("ok", detail)
+
+
+def not_checked(why: str) -> Observation:
+    return Observation("not checked", why)
+
+
+def warning(cause: str, detail: str, *, about: Sequence[SurveyedNode] = (), **facts: Any) -> Observation:
+    return Observation("warning", detail, cause, facts=facts, about=about)
+
+
+def hint(cause: str, detail: str, *, about: Sequence[SurveyedNode] = (), **facts: Any) -> Observation:
+    return Observation("warning", detail, cause, hint=True, facts=facts, about=about)

@@ -27,6 +27,7 @@ def explain(*sources: Input, progress: OnProgress | None = None) -> Report:
     the bytes read, their total if it is known, and the current file. Raises `UsageError` if a source is
     missing or unreadable, or if none holds any text.
     """
+    from rankup.diagnose import attached
     from rankup.diagnose.dumps import diagnose_dumps
     from rankup.diagnose.logs.report import diagnose_log
     from rankup.diagnose.merge import merge
@@ -35,7 +36,7 @@ def explain(*sources: Input, progress: OnProgress | None = None) -> Report:
 
     inputs = Inputs(sources, progress)
     files = read_files(inputs)
-    reports = list(files.reports.values())
+    reports = attached.merge(list(files.reports.values()))
     if files.log:
         reports.append(diagnose_log(files.log))
     if files.dumps:

@@ -179,7 +179,7 @@ class Waiting:
 class Report:
     """`findings` fail the job, or would have without a repair; root cause first. `warnings` do not."""
 
-    command: Literal["run", "check", "explain", "bench"]
+    command: Literal["run", "check", "explain", "bench", "attach"]
     status: Status
     findings: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
@@ -194,6 +194,8 @@ class Report:
     measurements: tuple[Measurement, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     waiting: tuple[Waiting, ...] = ()
+    # What `attach` saw of each rank, for `explain` to join with other hosts' reports. Its form is private.
+    snapshots: tuple[Mapping[str, Any], ...] = ()
 
     @property
     def cause(self) -> str:

@@ -25,6 +25,8 @@ def derive_schema():
 
     def shape(kind):
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+        if kind is typing.Any:
+            return {}
         if origin is typing.Literal:
             return {"enum": list(arguments)}
         if origin is tuple:

@@ -60,6 +60,13 @@ def synchronizes(frames: Sequence[Frame]) -> bool:
     )
 
 
+def result_awaited(frames: Sequence[Frame]) -> str:
+    """For a rank that is known to wait outside any distributed call: what to call that wait."""
+    if frames[-1].function == "_engine_run_backward":
+        return "the backward pass"
+    return "destroy_process_group" if is_shutting_down(frames) else "a call that needs the GPU's results"
+
+
 def is_blocked(frames: Sequence[Frame]) -> bool:
     return bool(blocked_in(frames)) or synchronizes(frames)
 

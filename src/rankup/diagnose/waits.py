@@ -58,6 +58,9 @@ class WaitGraph:
         for rank, snapshot in job.ranks.items():
             if snapshot.state == "running" and (snapshot.waited is None or snapshot.waited >= min_wait):
                 call = activity.blocked_in(snapshot.frames)
+                if not call and not job.live and snapshot.waited and snapshot.frames:
+                    # `attach` has watched it wait, and has no record of the operation.
+                    call = activity.result_awaited(snapshot.frames)
                 if (pending := snapshot.pending or _presumably_pending(snapshot, call)) or call:
                     self.pending[rank], self.blocked_in[rank] = pending, call
         self.waits: list[Wait] = []

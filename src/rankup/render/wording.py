@@ -17,6 +17,7 @@ _ALL_CLEAR = {
     "run": "the job finished",
     "check": "no check failed",
     "explain": "no failure found",
+    "attach": "the job is making progress",
     "bench": "the benchmark finished",
 }
 

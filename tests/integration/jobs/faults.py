@@ -9,6 +9,7 @@ def commit_fault(rank, step):
     if (rank, step) == (1, 2) and os.environ.get("FAULT") == "raise":
         raise ValueError("bad batch")
     if (rank, step) == (1, 2) and os.environ.get("FAULT") == "sleep":
+        print("rank 1 sleeps", flush=True)
         time.sleep(3600)
 
 

@@ -85,3 +85,13 @@ def byte_size(size: int) -> str:
 def bandwidth(gigabytes_per_second: float) -> str:
     digits = ",.0f" if gigabytes_per_second >= 100 else ".3g"
     return f"{gigabytes_per_second:{digits}} GB/s"
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units: `2.5 s`, `40 s`, `3 min 20 s`, `2 d 5 h`."""
+    if not 10 <= seconds < 1e12:
+        return f"{round(seconds, 1):g} s"
+    whole = round(seconds)
+    parts = ((whole // 86400, "d"), (whole // 3600 % 24, "h"), (whole // 60 % 60, "min"), (whole % 60, "s"))
+    first = next(index for index, (number, _) in enumerate(parts) if number)
+    return " ".join(f"{number} {unit}" for number, unit in parts[first : first + 2] if number)

@@ -3,6 +3,7 @@
 from dataclasses import fields, is_dataclass, replace
 
 from rankup.report import (
+    Attempt,
     Check,
     Evidence,
     Finding,
@@ -10,11 +11,13 @@ from rankup.report import (
     Link,
     Measurement,
     Noise,
+    Period,
     Rank,
     Remedy,
     Report,
     Route,
     Stack,
+    Waiting,
 )
 
 TRACEBACK = """\
@@ -118,6 +121,34 @@ def broken_job(hosts=2, per_host=1, command="run"):
             Check("RDMA", "not checked", "no device"),
         ),
         measurements=sweep(),
+    )
+
+
+def long_job(world=8, attempts=3, hours=9.0):
+    """Every attempt stalls once and all but the last fail. The middle rank is slow in the second half."""
+    total, slow = hours * 3600, world // 2
+    span, slice_ = total / attempts, total / 120
+
+    def attempt(index):
+        start = index * span
+        entry = Attempt(index + 1, start, span * 0.95, stalls=(Period(start + span / 2, span / 10),))
+        if index == attempts - 1:
+            return replace(entry, seconds=span)
+        summary, decision = "Rank 1 on gpu-000 died of SIGSEGV.", "Restarting, as a crash may pass."
+        return replace(entry, cause="process-crashed", summary=summary, decision=decision, lost_seconds=41.0)
+
+    def share(rank, index):
+        return 0.02 if rank == slow and index >= 60 else 0.33 if index >= 60 else (rank * index % 7 + 7) / 100
+
+    return Report(
+        "run",
+        "ok",
+        warnings=(Finding("slow-rank", "likely", f"Rank {slow} keeps the others waiting.", (slow,)),),
+        attempts=tuple(map(attempt, range(attempts))),
+        waiting=tuple(
+            Waiting(index * slice_, slice_, tuple(share(rank, index) for rank in range(world)))
+            for index in range(120)
+        ),
     )
 
 

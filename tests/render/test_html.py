@@ -5,9 +5,17 @@ import pytest
 
 from rankup import causes
 from rankup.render.html import format_html
-from rankup.report import Finding, Link, Measurement, Rank, Report
+from rankup.report import Attempt, Finding, Link, Measurement, Rank, Report, Waiting
 from tests.render.browser import Browser
-from tests.render.samples import CONTROLS, MARKUP, broken_job, has_control_characters, sweep, with_text
+from tests.render.samples import (
+    CONTROLS,
+    MARKUP,
+    broken_job,
+    has_control_characters,
+    long_job,
+    sweep,
+    with_text,
+)
 from tests.support.needs import need_program
 
 BOX = "e.getBoundingClientRect().toJSON()"
@@ -51,6 +59,34 @@ def test_the_fault_is_marked_in_every_picture_at_every_size(browser, hosts, per_
 def test_long_text_never_widens_the_page(browser, width):
     browser.open(format_html(with_text(broken_job(4, 8), "x" * 300)), width=width)
     assert browser.evaluate("document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.parametrize(("world", "attempts", "width"), [(4, 3, 1200), (1024, 40, 1200), (1024, 3, 380)])
+def test_the_timeline_puts_everything_at_its_time_and_shows_the_slow_rank(browser, world, attempts, width):
+    report = long_job(world, attempts)
+    browser.open(format_html(with_text(report, MARKUP) if width < 400 else report), width=width)
+    assert browser.evaluate("document.documentElement.scrollWidth") <= width
+    assert browser.complaints() == browser.each("#timeline :is(script, img)") == []
+    if width < 400:
+        return
+    (lane,) = browser.each(".lane.attempts", BOX)
+
+    def hours(selector, edge):
+        return [9 * (box[edge] - lane["left"]) / lane["width"] for box in browser.each(selector, BOX)]
+
+    starts = [each.start / 3600 for each in report.attempts]
+    assert hours(".lane .running", "left") == pytest.approx(starts, abs=0.03)
+    assert hours(".lane .restart", "right") == pytest.approx(starts[1:], abs=0.03)
+    assert hours(".lane .stall", "left") == pytest.approx([at + 4.5 / attempts for at in starts], abs=0.03)
+    assert hours(".axis span", "left") == pytest.approx([0, 2, 4, 6, 8], abs=0.03)
+    assert browser.each(".axis span") == ["0 s", "2 h", "4 h", "6 h", "8 h"]
+    assert len(browser.each(".lane .failure")) == attempts - 1
+    assert browser.each(".lanes .slow") == [f"rank {world // 2}"]
+    at_the_end = browser.each(".lane.waiting i:last-child", "[e.className, e.title]")
+    assert [title.split(":")[0] for style, title in at_the_end if style == "wait-0"] == [
+        f"rank {world // 2} waited 2%"
+    ]
+    assert browser.each("#timeline", BOX)[0]["height"] < 1100
 
 
 def luminance(colour):
@@ -110,6 +146,8 @@ def test_curves_stay_inside_their_charts_and_faster_is_higher(browser):
     [
         ({}, "no failure found"),
         ({"links": (Link(0, 1, "SHM"), Link(2, 2, "SHM", broken=True))}, "unknown host"),
+        ({"attempts": (Attempt(1, -5, float("inf")), Attempt(2, float("nan"), 1))}, "Attempt 2"),
+        ({"waiting": (Waiting(0, 1, (None, 7.0)), Waiting(1, 1))}, "rank 1 waited 100%"),
         ({"ranks": (Rank(0, "alone"),)}, "alone"),
         ({"ranks": tuple(Rank(n, "", f"step {n}", n) for n in range(1024))}, "1,014 other stages"),
         ({"measurements": (Measurement("gloo", "barrier", 0, 9.0, 0.0, 0.0),)}, "barrier"),

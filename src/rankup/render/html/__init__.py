@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from rankup import causes, phrases
 from rankup.render import tables, wording
-from rankup.render.html import charts, matrix, roster, topology
+from rankup.render.html import charts, matrix, roster, timeline, topology
 from rankup.report import Report
 from rankup.version import __version__
 
@@ -36,6 +36,7 @@ def format_html(report: Report) -> str:
         phrases=phrases,
         roster=roster,
         tables=tables,
+        timeline=timeline,
         topology=topology,
         wording=wording,
     )

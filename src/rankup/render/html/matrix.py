@@ -19,7 +19,7 @@ _LONGEST_NAME = 20
 
 
 @dataclass
-class Patch:
+class Tile:
     """Neighbouring cells of one row with the same outcome."""
 
     x: float
@@ -35,7 +35,7 @@ class Matrix:
     margin: float
     roomy: bool
     labels: list[tuple[float, str]]
-    patches: list[Patch]
+    patches: list[Tile]
     outcomes: dict[str, int]
 
 
@@ -49,7 +49,7 @@ def draw(report: Report) -> Matrix | None:
     index = {host: number for number, host in enumerate(hosts)}
     cell = min(float(_LARGEST_CELL), _SIDE / len(hosts))
     roomy = cell >= _LINE
-    patches: list[Patch] = []
+    patches: list[Tile] = []
     previous = None
     for row, column, route in sorted((index[a], index[b], route) for (a, b), route in worst.items()):
         size = max(cell, _SMALLEST_FAULT) if route.outcome in ("failed", "warning") else cell
@@ -57,7 +57,7 @@ def draw(report: Report) -> Matrix | None:
             patches[-1].width += cell
         else:
             inset = (cell - size) / 2
-            patches.append(Patch(column * cell + inset, row * cell + inset, size, size, route))
+            patches.append(Tile(column * cell + inset, row * cell + inset, size, size, route))
         previous = (row, column, route.outcome)
     labels = _labels(hosts if roomy else _worst_hosts(report, hosts), index, cell)
     return Matrix(

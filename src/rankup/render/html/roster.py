@@ -29,14 +29,14 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Roster:
+class ProgressFigure:
     bars: list[Bar]
     stages_left_out: int
     hosts: dict[str, list[Cell]]
     names_fit: bool
 
 
-def draw(report: Report) -> Roster | None:
+def draw(report: Report) -> ProgressFigure | None:
     if not any(rank.phase for rank in report.ranks):
         return None
     blamed = wording.ranks_at_fault(report)
@@ -56,7 +56,7 @@ def draw(report: Report) -> Roster | None:
     hosts: dict[str, list[Cell]] = {}
     for rank in sorted(report.ranks, key=lambda rank: rank.rank):
         hosts.setdefault(rank.host, []).append(Cell(rank, shades[rank.step], rank.rank in blamed))
-    return Roster(
+    return ProgressFigure(
         bars=sorted(telling[:_MOST_BARS], key=lambda bar: bar.stage.step),
         stages_left_out=len(telling[_MOST_BARS:]),
         hosts=hosts,

@@ -54,7 +54,7 @@ class Arc:
 
 
 @dataclass(frozen=True)
-class Picture:
+class TopologyFigure:
     width: float
     above: float
     below: float
@@ -72,7 +72,7 @@ def family(transport: str) -> int:
     return next((i for i, prefix in enumerate(_FAMILIES) if name.startswith(prefix)), len(_FAMILIES))
 
 
-def draw(report: Report) -> Picture | None:
+def draw(report: Report) -> TopologyFigure | None:
     """Without links the picture would only repeat the roster, where there is one."""
     if not report.links and (not report.ranks or any(rank.phase for rank in report.ranks)):
         return None
@@ -87,7 +87,7 @@ def draw(report: Report) -> Picture | None:
         rest = Box(right + _GAP, len(label) * _LETTER + 2 * _PADDING, label, label, False)
         right = rest.x + rest.width
     arcs = _connect(report, host_of, {dot.rank: dot.x for dot in dots}, rest)
-    return Picture(
+    return TopologyFigure(
         width=right,
         above=max([0.0, *(arc.rise for arc in arcs)]),
         below=max([0.0, *(-arc.rise for arc in arcs)]),

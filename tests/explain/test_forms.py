@@ -15,6 +15,7 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankup.errors import UsageError
 from rankup.ingest import blocks, reader
 from rankup.postmortem import explain
 from tests.explain.samples import (
@@ -171,16 +172,11 @@ def test_an_error_glued_to_a_progress_bar_or_another_rank_is_found():
     assert (report.cause, report.findings[0].ranks) == ("gpu-oom", (3,))
 
 
-@pytest.mark.parametrize("has_hyperscan", [True, False])
 @pytest.mark.parametrize("cause", sorted(set(LOGS) - {"p2p-hang"}))
-def test_skimming_finds_what_close_reading_does_wherever_blocks_end(cause, has_hyperscan, monkeypatch):
+def test_skimming_finds_what_close_reading_does_wherever_blocks_end(cause, monkeypatch):
     data = ("reading shard 7\n" * 300 + LOGS[cause]).encode()
     closely = explain(io.BytesIO(data))
     monkeypatch.setattr(reader, "CLOSE_READING", 0)
-    if has_hyperscan:
-        pytest.importorskip("hyperscan")
-    else:
-        monkeypatch.setitem(sys.modules, "hyperscan", None)
     for size in (97, 1 << 20):
         monkeypatch.setattr(blocks, "BLOCK", size)
         skimmed = explain(io.BytesIO(data))
@@ -189,6 +185,20 @@ def test_skimming_finds_what_close_reading_does_wherever_blocks_end(cause, has_h
             closely.links,
             closely.ranks,
         )
+
+
+def test_only_a_large_log_needs_hyperscan_and_its_absence_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hyperscan", None)
+    assert explain(io.BytesIO(raised(OOM).encode())).cause == "gpu-oom"
+    with pytest.raises(UsageError, match="needs the package hyperscan"):
+        explain(io.BytesIO(b"reading shard 7\n" * 100_000))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_large_log_in_utf_16_is_skimmed_too(encoding):
+    filler = "reading shard 7\n" * 80_000
+    (finding,) = explain(io.BytesIO((filler + raised(OOM) + filler).encode(encoding))).findings
+    assert (finding.cause, finding.evidence[0].line) == ("gpu-oom", 80_004)
 
 
 def test_one_fault_is_found_in_a_flood_of_echoes():

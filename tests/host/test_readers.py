@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 
+import psutil
 import pytest
 
 from rankup.host import gpus, pci, ports, rdma
@@ -113,6 +114,24 @@ def test_a_port_s_owner_is_named_without_its_arguments(start, tmp_path):
     assert ports.owner(port).startswith(
         f"{os.path.basename(sys.executable)} train.py (pid {process.pid}, user "
     )
+
+
+def test_a_port_that_workers_inherited_is_their_parent_s(start):
+    port = free_port()
+    script = f"import os, signal, socket; s = socket.create_server(('127.0.0.1', {port}))\n"
+    process = start(sys.executable, "-u", "-c", script + "os.fork() or print('forked'); signal.pause()")
+    process.wait_for("forked")
+    assert f"(pid {process.pid}, " in ports.owner(port)
+
+
+def test_a_port_whose_process_cannot_be_seen_still_has_a_user():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        # A socket on its way to another process is in no table of descriptors.
+        sender, receiver = socket.socketpair()
+        socket.send_fds(sender, [b"x"], [server.fileno()])
+    with sender, receiver:
+        assert ports.owner(port) == f"a process of user {psutil.Process().username()}"
 
 
 def test_a_port_that_an_outgoing_connection_took_has_an_owner_too():

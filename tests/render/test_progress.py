@@ -1,10 +1,12 @@
 import sys
 
 WORK = """
+import sys
 from rankup.render.progress import progress
 with progress("Scanning") as update:
     update(1, 4, "job\\x1b[2J.log " + "x" * 200)
     input()
+    print("a note [bold]as written[/bold]", file=sys.stderr, flush=True)
     update(7, None, "a pipe")
     input()
     raise SystemExit("stopped")
@@ -20,11 +22,12 @@ def test_progress_is_live_inert_and_erased(on_terminal):
     output = terminal.output()
     assert r"job\x1b[2J.log" in output
     assert "x" * 30 not in output
-    assert output.endswith("\r\x1b[Kstopped\n")
+    assert "\x1b[2Ka note [bold]as written[/bold]\n" in output
+    assert output.endswith("\x1b[2Kstopped\n")
 
 
 def test_progress_is_silent_when_piped(start):
     script = WORK.replace("input()", "__import__('time').sleep(0.2)")
     process = start(sys.executable, "-c", script)
     process.wait()
-    assert process.output == "stopped\n"
+    assert process.output == "a note [bold]as written[/bold]\nstopped\n"

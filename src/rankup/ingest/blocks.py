@@ -13,6 +13,8 @@ MAX_LINE = 16 << 20
 
 # Bell, backspace, tab, line ends and escape are what terminals leave in text, and file systems leave zeros.
 _CONTROLS = bytes(set(range(32)) - set(b"\0\a\b\t\n\v\f\r\x1b"))
+_BINARY_FORMATS = (b"\x7fELF", b"%PDF", b"\x89PNG")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def _encoding(head: bytes) -> str:
@@ -22,13 +24,10 @@ def _encoding(head: bytes) -> str:
 
 def is_text(head: bytes) -> bool:
     """Whether a file that begins so is text."""
-    encoding = _encoding(head)
-    sample = head.decode(encoding, "replace").encode().replace(b"\0", b"")
-    controls = len(sample) - len(sample.translate(None, _CONTROLS))
-    # Almost any bytes are valid UTF-16, but in a log most characters have a zero.
-    is_plausible = encoding[-3:] not in ("-le", "-be") or head.count(0) >= len(head) / 4
-    is_known_binary = head.startswith((b"\x7fELF", b"%PDF", b"\x89PNG"))
-    return controls <= 1 + len(sample) * 0.03 and is_plausible and not is_known_binary
+    if head.startswith(_BYTE_ORDER_MARKS):
+        return True
+    controls = len(head) - len(head.translate(None, _CONTROLS))
+    return controls <= 1 + len(head.replace(b"\0", b"")) * 0.03 and not head.startswith(_BINARY_FORMATS)
 
 
 def blocks(source: Source) -> Iterator[bytes]:

@@ -2,7 +2,7 @@
 
 Logs repeat themselves with other numbers. So a line is reduced to its *shape*, which has no digits (decimal
 or hexadecimal), spaces or capitals, and the phrases that a shape may hold are remembered. That needs no
-compiling, which keeps small logs quick. Blocks of a large log go to Hyperscan, where it is installed.
+compiling, which keeps small logs quick. Blocks of a large log go to Hyperscan.
 """
 
 from __future__ import annotations
@@ -12,10 +12,16 @@ import itertools
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from rankup.errors import UsageError
+
 _LOWER = bytes(range(256)).lower()
 _VARYING = b"0123456789abcdefABCDEF \t"
 _LONGEST_REMEMBERED = 400
 _LONGEST_PHRASE = 60
+_NO_HYPERSCAN = (
+    "reading over 1 MiB of logs needs the package hyperscan, which has wheels only for x86-64 and Arm64; "
+    "install it, or give the part of the log around the first error"
+)
 
 
 def shape(text: bytes) -> bytes:
@@ -54,20 +60,8 @@ class Phrases:
     def in_block(self, block: bytes) -> list[tuple[int, int]]:
         """An offset in the line and the phrase, for each time that a line of `block` holds one."""
         found: list[tuple[int, int]] = []
-        if database := self._database:
-            add = found.append
-            database.scan(block, match_event_handler=lambda index, _, end, *__: add((end - 1, index)))
-            return found
-        shapes = shape(block).split(b"\n")
-        promising = {each for each in set(shapes) if self._candidates(each)}
-        if promising:
-            lines = block.split(b"\n")
-            starts = itertools.accumulate(map(len, lines), initial=0)
-            for number, (start, line, each) in enumerate(zip(starts, lines, shapes, strict=False)):
-                if each in promising:
-                    found += [
-                        (start + number, index) for index in self.in_line(line.decode(errors="replace"))
-                    ]
+        add = found.append
+        self._database.scan(block, match_event_handler=lambda index, _, end, *__: add((end - 1, index)))
         return found
 
     def _candidates(self, line_shape: bytes) -> tuple[int, ...]:
@@ -82,15 +76,12 @@ class Phrases:
         try:
             import hyperscan
         except ImportError:
-            return None
+            raise UsageError(_NO_HYPERSCAN) from None
         database = hyperscan.Database()
-        try:
-            database.compile(
-                expressions=[text.encode() for text in self.texts],
-                ids=list(range(len(self.texts))),
-                flags=[0 if text in self._exact else hyperscan.HS_FLAG_CASELESS for text in self.texts],
-                literal=True,
-            )
-        except hyperscan.error:  # a processor that it does not support
-            return None
+        database.compile(
+            expressions=[text.encode() for text in self.texts],
+            ids=list(range(len(self.texts))),
+            flags=[0 if text in self._exact else hyperscan.HS_FLAG_CASELESS for text in self.texts],
+            literal=True,
+        )
         return database

@@ -94,7 +94,7 @@ class Skimmer:
                 number += picks.block.count(b"\n", counted, start)
                 counted = start
                 yield number, picks.block[start:end]
-            number += _count_lines(picks.block, counted)
+            number += picks.block.count(b"\n", counted)
             rest = _last_of(rest, picks)
             last_lines = _LAST_STEPS if last_lines else _EDGE
         if rest := rest[_back(rest, len(rest), last_lines, 0) :]:
@@ -217,14 +217,6 @@ def _process(line: bytes) -> bytes:
     """The `host:pid` of one of NCCL's lines."""
     before, is_nccl, _ = line.partition(b"] NCCL")
     return before.rpartition(b":")[0].rpartition(b" ")[2] if is_nccl else b""
-
-
-def _count_lines(block: bytes, start: int) -> int:
-    if len(block) - start < 1 << 18:
-        return block.count(b"\n", start)
-    import numpy  # several times quicker than bytes.count, which would take as long as the search
-
-    return int(numpy.count_nonzero(numpy.frombuffer(block, numpy.uint8)[start:] == ord("\n")))
 
 
 def _back(text: bytes, offset: int, lines: int, floor: int) -> int:

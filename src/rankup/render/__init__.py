@@ -5,6 +5,5 @@ the formats cannot disagree about what was found or what is hidden. `wording` ho
 share. Any field may hold a stranger's log text: `phrases.inert` disarms control characters for all
 formats, and each format escapes its own markup.
 
-The terminal path runs at the end of every command, so it imports only the standard library. Jinja2 is
-loaded only to write HTML.
+Text is printed at the end of every command, so rich is loaded only on a terminal, and Jinja2 only for HTML.
 """

@@ -12,7 +12,7 @@ from rankup.phrases import inert, inert_lines
 Style = Literal["", "bold", "dim", "red", "yellow", "green", "cyan"]
 Span = tuple[str, Style]
 
-_CODES = {"bold": "1", "dim": "2", "red": "1;31", "yellow": "1;33", "green": "1;32", "cyan": "36"}
+_RICH_STYLES = {"red": "bold red", "yellow": "bold yellow", "green": "bold green"}
 _WIDEST_PROSE = 110
 _NARROWEST_PROSE = 24
 
@@ -36,6 +36,12 @@ def write(text: str, stream: TextIO) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
     stream.flush()
+
+
+def _paint(text: str, style: Style) -> str:
+    import rich.style  # only a terminal needs it
+
+    return rich.style.Style.parse(_RICH_STYLES.get(style, style)).render(text)
 
 
 def _styled(spans: tuple[str | Span, ...]) -> list[Span]:
@@ -83,8 +89,8 @@ class Sheet:
             self.lines.append([])
 
     def text(self, colour: bool) -> str:
-        def paint(text: str, style: Style) -> str:
-            return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if colour and style and text else text
-
-        rows = ("".join(paint(*span) for span in line).rstrip() for line in self.lines)
+        rows = (
+            "".join(_paint(text, style) if colour and style else text for text, style in line).rstrip()
+            for line in self.lines
+        )
         return "\n".join(rows).rstrip("\n") + "\n"

@@ -61,9 +61,9 @@ def _with_records(
     evidence: tuple[Evidence, ...] = ()
     try:
         if where := ras.address(job):
-            before = ras.ask(where)
+            again_at, before = time.monotonic() + _BETWEEN_QUERIES, ras.ask(where)
             if before.communicators:
-                time.sleep(_BETWEEN_QUERIES)
+                time.sleep(max(again_at - time.monotonic(), 0))
                 snapshots = ras.add_counts(snapshots, job, before, ras.ask(where), seconds)
             facts["NCCL's RAS"] = "its counts are used" if before.communicators else "quoted, not analysed"
             evidence = tuple(Evidence("NCCL's RAS", 0, line) for line in before.problems[:_MOST_RAS_LINES])

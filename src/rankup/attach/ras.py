@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import re
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import msgspec
 import psutil
 
 from rankup.attach.jobs import LocalJob
-from rankup.job.collectives import DEFAULT_GROUP, Collective, Group
+from rankup.job.collectives import DEFAULT_GROUP, Collective, CollectiveState, Group
 from rankup.job.state import RankSnapshot
 
 _DEFAULT_PORT = 28028
@@ -43,12 +44,20 @@ class RasRank(msgspec.Struct):
     pid: int
     collective_counts: dict[str, int] = {}
 
+    @property
+    def launched(self) -> int:
+        return sum(self.collective_counts.values())
+
 
 class Communicator(msgspec.Struct):
     hash: str
     size: int
     ranks: list[RasRank]
-    missing_ranks: list[RasRank] = []
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every member answered. RAS's own list of the others can be empty or nameless."""
+        return len(self.ranks) == self.size
 
 
 class _Document(msgspec.Struct):
@@ -106,8 +115,10 @@ def ask(where: tuple[str, int]) -> RasAnswer:
 
 def parse(text: str) -> RasAnswer:
     if (start := text.find("\n{")) >= 0:
+        # NCCL 2.28 forgets a comma in each missing rank.
+        document = re.sub(r'("nvml_dev": -?\d+)\n', r"\1,\n", text[start:])
         try:
-            return RasAnswer(tuple(msgspec.json.decode(text[start:], type=_Document).communicators))
+            return RasAnswer(tuple(msgspec.json.decode(document, type=_Document).communicators))
         except msgspec.DecodeError as error:
             raise Unavailable(f"its answer has a shape that rankup does not know ({error})") from None
     lines = (line.strip() for line in text.partition("\nErrors\n")[2].splitlines())
@@ -119,43 +130,37 @@ def add_counts(
 ) -> dict[int, RankSnapshot]:
     """Give each rank its collectives, on any host. Those whose counts have grown since `before` move."""
     world_size = max(max(each.world_size for each in snapshots.values()), len(snapshots))
-    ranks = _global_ranks(now, job, world_size)
-    earlier, latest = _totals(before), _totals(now)
+    world = _world(now, job, world_size)
+    ranks = {(each.host, each.pid): each.rank for each in world.ranks} if world else _local_ranks(now, job)
+    silent = sorted(set(range(world_size)) - set(ranks.values())) if world else []
     calls: defaultdict[int, list[Collective]] = defaultdict(list)
     groups: defaultdict[int, dict[str, Group]] = defaultdict(dict)
     for communicator in now.communicators:
-        members = [
-            ranks.get((each.host, each.pid)) for each in communicator.ranks + communicator.missing_ranks
-        ]
-        known = [rank for rank in members if rank is not None]
-        if not communicator.ranks or len(known) < communicator.size:
+        members = [ranks[key] for each in communicator.ranks if (key := (each.host, each.pid)) in ranks]
+        everyone = members if communicator.is_whole else members + silent
+        if not members or len(members) < len(communicator.ranks) or len(everyone) != communicator.size:
             continue
-        group = Group.of(known)
-        whole = communicator.size == world_size and DEFAULT_GROUP not in groups[known[0]]
-        name = DEFAULT_GROUP if whole else communicator.hash.removeprefix("0x")
-        slowest = min(
-            (each.collective_counts for each in communicator.ranks), key=lambda each: sum(each.values())
-        )
-        for member in communicator.ranks:
-            rank = ranks[member.host, member.pid]
+        name = DEFAULT_GROUP if communicator is world else communicator.hash.removeprefix("0x")
+        group = Group.of(everyone)
+        for rank, call in zip(members, _latest_calls(communicator, name), strict=False):
             groups[rank][name] = group
-            calls[rank] += _collectives(name, member.collective_counts, slowest)
+            calls[rank] += [call] if call.number else []
 
-    added = dict(snapshots)
-    for (host, pid), rank in ranks.items():
-        if rank in groups and (host, pid) in latest:
-            snapshot = snapshots.get(rank) or RankSnapshot(rank, host, world_size=world_size)
-            waits = (
-                snapshot.waited is None and not snapshot.frames and any(each.pending for each in calls[rank])
-            )
-            moves = earlier.get((host, pid), latest[host, pid]) != latest[host, pid]
-            added[rank] = replace(
-                snapshot,
-                collectives=tuple(calls[rank]),
-                groups=groups[rank],
-                unrecorded=("gloo",),
-                waited=0.0 if moves else seconds if waits else snapshot.waited,
-            )
+    added = {rank: RankSnapshot(rank, world_size=world_size, answered=False) for rank in silent} | dict(
+        snapshots
+    )
+    earlier, latest = _totals(before), _totals(now)
+    for process, rank in ranks.items():
+        if rank not in groups:
+            continue
+        snapshot = snapshots.get(rank) or RankSnapshot(rank, process[0], world_size=world_size)
+        if earlier.get(process, latest[process]) != latest[process]:
+            snapshot = replace(snapshot, waited=0.0)
+        elif rank not in snapshots and any(each.pending for each in calls[rank]):
+            snapshot = replace(snapshot, waited=seconds)
+        added[rank] = replace(
+            snapshot, collectives=tuple(calls[rank]), groups=groups[rank], unrecorded=("gloo",)
+        )
     return added
 
 
@@ -163,31 +168,41 @@ def _totals(answer: RasAnswer) -> dict[tuple[str, int], int]:
     totals: defaultdict[tuple[str, int], int] = defaultdict(int)
     for communicator in answer.communicators:
         for each in communicator.ranks:
-            totals[each.host, each.pid] += sum(each.collective_counts.values())
+            totals[each.host, each.pid] += each.launched
     return dict(totals)
 
 
-def _global_ranks(answer: RasAnswer, job: LocalJob, world_size: int) -> dict[tuple[str, int], int]:
+def _world(answer: RasAnswer, job: LocalJob, world_size: int) -> Communicator | None:
     """RAS knows processes. A communicator of the whole job numbers them, if it agrees with our own ranks."""
-    ours = {(each.process.pid, each.rank) for each in job.ranks}
+    ours = {each.rank: each.process.pid for each in job.ranks}
     for communicator in answer.communicators:
-        members = communicator.ranks + communicator.missing_ranks
-        whole = communicator.size == world_size and all(0 <= each.rank < world_size for each in members)
-        if whole and ours <= {(each.pid, each.rank) for each in members}:
-            return {(each.host, each.pid): each.rank for each in members}
-    # Only this host's processes can be named. Its address is the one that has them all.
+        fits = communicator.size == world_size and all(
+            0 <= each.rank < world_size for each in communicator.ranks
+        )
+        agrees = [ours[each.rank] == each.pid for each in communicator.ranks if each.rank in ours]
+        if fits and agrees and all(agrees):
+            return communicator
+    return None
+
+
+def _local_ranks(answer: RasAnswer, job: LocalJob) -> dict[tuple[str, int], int]:
+    """This host's address is the one that has all our processes."""
     pids_on = defaultdict(set)
     for host, pid in _totals(answer):
         pids_on[host].add(pid)
     hosts = [host for host, pids in pids_on.items() if pids >= job.pids]
-    return {(hosts[0], pid): rank for pid, rank in ours} if len(hosts) == 1 else {}
+    return {(hosts[0], each.process.pid): each.rank for each in job.ranks} if len(hosts) == 1 else {}
 
 
-def _collectives(group: str, counts: Mapping[str, int], slowest: Mapping[str, int]) -> list[Collective]:
-    """What a member has launched beyond the slowest one cannot have finished."""
-    common = sum(slowest.values())
-    if sum(counts.values()) == common:
-        return [Collective(group, common, "collective", "nccl", "completed")] if common else []
-    ahead = [name for name, number in counts.items() if number > slowest.get(name, 0)]
-    operation = _OPERATIONS.get(ahead[0], "collective") if len(ahead) == 1 else "collective"
-    return [Collective(group, common + 1, operation, "nccl", "scheduled")]
+def _latest_calls(communicator: Communicator, group: str) -> Iterator[Collective]:
+    """For each member that answered. What it has launched beyond the slowest one cannot have finished."""
+    slowest = min(communicator.ranks, key=lambda each: each.launched)
+    for member in communicator.ranks:
+        counts = member.collective_counts
+        ahead = [name for name, number in counts.items() if number > slowest.collective_counts.get(name, 0)]
+        operation = _OPERATIONS.get(ahead[0], "collective") if len(ahead) == 1 else "collective"
+        if member.launched > slowest.launched:
+            yield Collective(group, slowest.launched + 1, operation, "nccl", "scheduled")
+        else:
+            state: CollectiveState = "completed" if communicator.is_whole else "scheduled"
+            yield Collective(group, member.launched, operation, "nccl", state)

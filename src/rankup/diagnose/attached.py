@@ -21,6 +21,7 @@ from rankup.report import Evidence, Finding, Rank, Remedy, Report
 
 MASTER_PORT = "master port"
 
+_UNSEEN = "stacks not seen"
 _ANY_WAIT = 0.001
 _BLIND_SPOT = "A rank is seen from outside, and only for a few seconds."
 _LOOK_LONGER = Remedy(
@@ -46,7 +47,7 @@ def conclude(snapshots: Iterable[RankSnapshot], evidence: tuple[Evidence, ...] =
     finding = None if makes_progress(seen) else _stall(job)
     facts = {}
     if unseen := [rank for rank in range(job.world_size) if not _was_seen(job.ranks.get(rank))]:
-        facts["on other hosts"] = name_numbers("rank", unseen)
+        facts[_UNSEEN] = name_numbers("rank", unseen)
     if finding:
         remedies = [
             each for each in finding.remedies if each.kind != "confirm" or "rankup run" not in each.command
@@ -88,7 +89,7 @@ def merge(reports: Sequence[Report]) -> list[Report]:
             ranks[each.rank] = each
     evidence = next((each.evidence for part in parts for each in part.findings if each.evidence), ())
     whole = conclude(ranks.values(), evidence)
-    facts = {name: value for part in parts for name, value in part.facts.items() if name != "on other hosts"}
+    facts = {name: value for part in parts for name, value in part.facts.items() if name != _UNSEEN}
     whole = replace(
         whole,
         facts={**facts, **whole.facts},
@@ -100,7 +101,7 @@ def merge(reports: Sequence[Report]) -> list[Report]:
 
 def _was_seen(snapshot: RankSnapshot | None) -> bool:
     """On its own host, and not only in NCCL's counts."""
-    return snapshot is not None and (bool(snapshot.frames) or snapshot.exited or not snapshot.answered)
+    return snapshot is not None and (bool(snapshot.frames) or snapshot.state != "running")
 
 
 def _stall(job: JobState) -> Finding | None:
@@ -109,7 +110,9 @@ def _stall(job: JobState) -> Finding | None:
         return hang.finding if hang else None
     # Under `run` a rank of which nothing is known is missing. Here it is only on another host.
     waiting = [each for each in job.ranks.values() if each.waited and each.frames]
-    summary = f"{wording.sentence(wording.whereabouts(waiting))} They wait for a rank on another host."
+    summary = (
+        f"{wording.sentence(wording.whereabouts(waiting))} The rank that holds up the job is on another host."
+    )
     return Finding("insufficient-evidence", "certain", summary.strip())
 
 

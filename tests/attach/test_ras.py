@@ -1,0 +1,79 @@
+"""NCCL's RAS. recorded/ has answers of NCCL's own RAS code, linked into four Gloo ranks on two hosts.
+
+Each step was an all-reduce in a pair and then one of the whole job, and rank 3 stopped before step 5.
+"""
+
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from rankup.attach import ras
+from rankup.diagnose import attached
+from rankup.job.stacks import Frame
+from rankup.job.state import RankSnapshot
+from tests.support.attaching import attach
+
+RECORDED = Path(__file__).with_name("recorded")
+# A rank that answers on RAS's port as NCCL 2.27 did, and prints what it is asked.
+LISTENER = """
+import socket, sys
+server = socket.create_server(("127.0.0.1", 28028), reuse_port=True)
+print("up", flush=True)
+while True:
+    with server.accept()[0] as client:
+        print(client.recv(100), flush=True)
+        client.sendall(open(sys.argv[1], "rb").read())
+"""
+
+
+def seen_from_node0(before, now):
+    world = max(ras.parse(now).communicators, key=lambda each: each.size)
+    ranks = [SimpleNamespace(rank=each.rank, process=each) for each in world.ranks[:2]]
+    frames = (Frame("train.py", 9, "main", "loss.item()"),)
+    local = {rank: RankSnapshot(rank, "node0", world_size=4, frames=frames, waited=2.0) for rank in (0, 1)}
+    snapshots = ras.add_counts(local, SimpleNamespace(ranks=ranks), ras.parse(before), ras.parse(now), 2)
+    return attached.conclude(snapshots.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("ras-2.28.9.txt", "rank 3 on 198.18.0.2 has not made that call"),
+        ("ras-2.28.9-stopped.txt", "does not answer"),
+    ],
+)
+def test_counts_name_a_rank_on_another_host_and_not_the_one_behind_it(name, words):
+    answer = (RECORDED / name).read_text()
+    finding = seen_from_node0(answer, answer).findings[0]
+    assert (finding.cause, finding.ranks) == ("rank-stalled", (3,))
+    assert words in finding.summary
+
+
+def test_counts_that_grow_are_progress_whatever_the_stacks_show():
+    answer = (RECORDED / "ras-2.28.9.txt").read_text()
+    assert seen_from_node0(answer, re.sub(r'("AllReduce": )', r"\g<1>1", answer)).status == "ok"
+
+
+def test_an_answer_of_another_shape_is_no_evidence():
+    with pytest.raises(ras.Unavailable, match="shape"):
+        ras.parse('OK\nOK\n{"communicators": 1}')
+
+
+def test_prose_is_quoted_and_a_port_that_another_job_shares_is_left_alone(start, make_hosts):
+    (host,) = make_hosts(1)
+
+    def job(port):
+        env = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": port}
+        process = start(sys.executable, "-c", LISTENER, RECORDED / "ras-2.27.7.txt", host=host, env=env)
+        process.wait_for("up")
+        return process
+
+    ours = job("1")
+    quoted = [each["text"] for each in attach(start, ours, host=host)["findings"][0]["evidence"]]
+    assert any(line.startswith("Rank 1 has launched up to operation 5") for line in quoted)
+    other = job("2")
+    assert "another job shares its port" in attach(start, ours, host=host)["facts"]["NCCL's RAS"]
+    assert (ours.stdout + other.stdout).count("STATUS") == 1

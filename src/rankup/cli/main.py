@@ -16,6 +16,7 @@ from rankup.version import __version__
 COMMANDS = {
     "run": "launch a job, repair what would stop it, and watch it",
     "attach": "see why a job that was started without rankup hangs",
+    "history": "list past runs, and the hosts that keep being blamed",
     "check": "test the machines, and prove a repair",
     "explain": "find the root cause in a log",
     "causes": "list the causes that rankup knows",

@@ -58,4 +58,5 @@ $(VENV)/.integration: pyproject.toml $(VENV)/.dev
 	$(PIP) --no-deps --upgrade --target .cache/nccl/new nvidia-nccl-cu12==2.32.7
 	touch $@
 
+include tests/backend/backend.mk
 include tests/gpu/simulator/simulator.mk

@@ -6,14 +6,17 @@ median batch, by its slowest rank. Open MPI needs `mpirun` and mpi4py; two hosts
 """
 
 import argparse
+import functools
 import importlib.util
 import os
 import shutil
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -25,7 +28,8 @@ from tests.support.processes import free_port
 KIB, MIB = 1024, 1024 * 1024
 ALL_SIZES = (8, 512, 4 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)
 FEW_SIZES = (128, 64 * KIB, MIB, 16 * MIB)
-OTHERS = COLLECTIVES[1:]
+MESSAGES = ("sendrecv", "ping-pong")
+OTHERS = [name for name in COLLECTIVES[1:] if name not in MESSAGES]
 # Name: ranks, hosts, what is measured, sizes.
 SCENARIOS = {
     "one-host": (2, 1, ("all_reduce",), ALL_SIZES),
@@ -33,9 +37,13 @@ SCENARIOS = {
     "four-ranks": (4, 1, ("all_reduce",), ALL_SIZES),
     "eight-ranks": (8, 1, ("all_reduce",), ALL_SIZES),
     "two-by-two": (4, 2, ("all_reduce",), FEW_SIZES),
+    "bfloat16": (2, 1, ("bfloat16",), ALL_SIZES[4:]),
+    "messages": (2, 1, MESSAGES, ALL_SIZES),
+    "messages-two-hosts": (2, 2, MESSAGES, ALL_SIZES),
     "others": (2, 1, OTHERS, FEW_SIZES),
     "others-two-hosts": (2, 2, OTHERS, FEW_SIZES),
     "others-four-ranks": (4, 1, OTHERS, FEW_SIZES),
+    "busy": (2, 1, ("busy",), (KIB, 25 * MIB)),
     "ddp": (2, 1, ("ddp",), ()),
 }
 # A DDP step whose gradients are not reduced at all, which no backend can beat.
@@ -82,6 +90,66 @@ def collective_calls(collective, size, groups, mpi):
     return calls
 
 
+def ping_pong_calls(size, groups):
+    """A blocking send, and its answer."""
+    import torch
+    import torch.distributed as dist
+
+    tensor, rank = torch.ones(size // 4), dist.get_rank()
+
+    def round_trip(group):
+        for call in (dist.send, dist.recv) if rank == 0 else (dist.recv, dist.send):
+            call(tensor, 1 - rank, group)
+
+    return {name: functools.partial(round_trip, group) for name, group in groups.items()}
+
+
+def bfloat16_calls(size, group):
+    import torch
+    import torch.distributed as dist
+
+    tensors = [torch.zeros(size // dtype.itemsize, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
+    return {tensor.dtype: functools.partial(dist.all_reduce, tensor, group=group) for tensor in tensors}
+
+
+def busy_calls(size, groups):
+    """An asynchronous all-reduce that is waited for, and one beside a main thread that computes in Python."""
+    import torch
+    import torch.distributed as dist
+
+    tensor = torch.zeros(size // 4)
+
+    def call(group, busy):
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        while busy and not work.is_completed():
+            sum(number for number in range(2000))
+        work.wait()
+
+    return {
+        (name, busy): functools.partial(call, group, busy)
+        for name, group in groups.items()
+        for busy in (0, 1)
+    }
+
+
+def stream_call(size):
+    """The bytes that an all-reduce of 2 ranks moves, one way and then back, over a bare TCP connection."""
+    import torch.distributed as dist
+
+    with (
+        socket.create_server((os.environ["MASTER_ADDR"], 0))
+        if dist.get_rank() == 0
+        else nullcontext() as server
+    ):
+        address = [server and server.getsockname()]
+        dist.broadcast_object_list(address)
+        stream = server.accept()[0] if server else socket.create_connection(address[0])
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    data = bytearray(size)
+    steps = [lambda: stream.sendall(data), lambda: stream.recv_into(data, size, socket.MSG_WAITALL)]
+    return lambda: [step() for step in (steps if server else steps[::-1])]
+
+
 def ddp_calls(groups):
     """A step of SGD on a 25.2M-parameter MLP, with 32 samples a rank."""
     import torch
@@ -106,6 +174,10 @@ def ddp_calls(groups):
     return {**steps, SILENT: stepper(groups["rankup"], noop_hook)}
 
 
+def figure(microseconds):
+    return f"{microseconds:,.{int(microseconds < 100)}f}"
+
+
 def run_rank(scenario):
     import torch.distributed as dist
 
@@ -123,9 +195,15 @@ def run_rank(scenario):
 
     def row(what, size, calls):
         ours, *theirs = compare(calls).values()
-        show(what, size, f"{ours:,.0f}", *(f"{us:,.0f} | {us / ours:.2f}" for us in theirs))
+        show(what, size, f"{figure(ours)}", *(f"{figure(us)} | {us / ours:.2f}" for us in theirs))
 
-    peers = ["Gloo", "Open MPI"] if mpi else ["Gloo", SILENT] if scenario == "ddp" else ["Gloo"]
+    peers = {
+        "one-host": ["Gloo", "Open MPI"] if mpi else ["Gloo"],
+        "two-hosts": ["Gloo", "TCP stream"],
+        "bfloat16": ["bfloat16"],
+        "busy": ["rankup beside Python", "Gloo", "Gloo beside Python"],
+        "ddp": ["Gloo", SILENT],
+    }.get(scenario, ["Gloo"])
     show(scenario, "Bytes", "rankup, µs", *(f"{peer}, µs | {peer} / rankup" for peer in peers))
     show("---", *["---:"] * (2 + 2 * len(peers)))
     _, _, subjects, sizes = SCENARIOS[scenario]
@@ -134,7 +212,17 @@ def run_rank(scenario):
             row("DDP step", "96 Mi", ddp_calls(groups))
         for size in sizes:
             label = f"{size // MIB} Mi" if size >= MIB else f"{size // KIB} Ki" if size >= KIB else str(size)
-            row(subject, label, collective_calls(subject, size, groups, mpi))
+            if subject == "ping-pong":
+                calls = ping_pong_calls(size, groups)
+            elif subject == "bfloat16":
+                calls = bfloat16_calls(size, groups["rankup"])
+            elif subject == "busy":
+                calls = busy_calls(size, groups)
+            else:
+                calls = collective_calls(subject, size, groups, mpi)
+            if "TCP stream" in peers:
+                calls["TCP stream"] = stream_call(size)
+            row(subject, label, calls)
     dist.destroy_process_group()
 
 

@@ -86,7 +86,8 @@ class Ranks(list):
     def join(self, timeout=PATIENCE):
         """Start the default group. Calls made later may have a shorter `timeout` than this one has."""
         self.begin_join()
-        assert self.results() == [None] * len(self)
+        errors = self.results()
+        assert errors == [None] * len(self), errors
         self.run(set_timeout, timeout)
         return self
 

@@ -248,6 +248,7 @@ def test_ranks_that_disagree_on_the_world_size_say_so(make_ranks, tmp_path):
     ("variable", "value", "message"),
     [
         ("RANKUP_TRANSPORT", "ib", "RANKUP_TRANSPORT must be auto or tcp, not 'ib'"),
+        ("RANKUP_CORE", "c", "RANKUP_CORE must be auto or off, not 'c'"),
         ("RANKUP_DEBUG", "1", "RANKUP_DEBUG must be WARN or INFO, not '1'"),
         ("RANKUP_SOCKET_IFNAME", "nope0", "RANKUP_SOCKET_IFNAME names nope0, but"),
     ],

@@ -16,17 +16,19 @@ from tests.support.needs import need
 MIXED = [0, 1, 0, 1, 1]
 
 
-@pytest.fixture(scope="module", params=["shm", "tcp", "mixed"])
+@pytest.fixture(scope="module", params=["shm", "tcp", "mixed", "mixed in Python"])
 def world(request, tmp_path_factory):
     """Five ranks, and the name of their transport."""
     folder = tmp_path_factory.mktemp("ranks")
     with contextlib.ExitStack() as stack:
         hosts = [None] * 5
-        if request.param == "mixed":
+        if request.param.startswith("mixed"):
             need(not why_no_namespaces(), why_no_namespaces())
             network = stack.enter_context(contextlib.closing(Network(2, folder)))
             hosts = [network.hosts[index] for index in MIXED]
         env = {"RANKUP_TRANSPORT": "tcp" if request.param == "tcp" else "auto"}
+        if request.param.endswith("Python"):
+            env["RANKUP_CORE"] = "off"
         yield stack.enter_context(contextlib.closing(Ranks(hosts, folder, env))).join(), request.param
 
 

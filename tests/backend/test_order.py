@@ -18,6 +18,7 @@ from rankup.backend import calls, recorder
 from rankup.backend.algorithms import opening
 from rankup.backend.algorithms.context import GroupContext
 from rankup.backend.topology import Topology
+from rankup.backend.transport.exchange import Disagreement
 from rankup.backend.transport.tcp import TcpLink
 from tests.backend.ranks import Ranks, outcome, set_timeout, sum_of_ranks
 from tests.support.processes import PATIENCE, eventually
@@ -321,7 +322,7 @@ def test_the_same_call_under_another_number_is_a_disagreement():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         context = GroupContext(Topology(0, "ab"), {1: TcpLink(1, ours, "test")}, print)
-        context.stamp, context.agreed = call.stamp(7), False
+        context.begin(call, 7)
         theirs.sendall(call.stamp(8))
-        with pytest.raises(opening.Disagreement):
+        with pytest.raises(Disagreement):
             opening.agree(context)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 STAMP_BYTES = 16
 _DIGEST_BYTES = 8
 _MOST_LISTED = 8
+_NO_TIME = timedelta()
 
 
 class CallSignature(NamedTuple):
@@ -36,6 +38,12 @@ def signature_of(
         # The digest tells two long lists apart even if the part shown does not.
         words[_MOST_LISTED:] = [f"{len(words) - _MOST_LISTED} more #{digest[:3].hex()}"]
     return CallSignature(name, digest, f"{name}({', '.join(filter(None, [*words, detail]))})")
+
+
+def timeout_of(opts: object, default: timedelta | None = None) -> float | None:
+    """The seconds that torch's options allow one call, if they say."""
+    timeout = getattr(opts, "timeout", default)
+    return timeout.total_seconds() if timeout and timeout > _NO_TIME else None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import Store
 from torch.autograd import profiler
 
 from rankup.backend import cuda, operations, sparse
+from rankup.backend.calls import timeout_of
 from rankup.backend.communicator import Communicator
 from rankup.backend.dynamo import never_compiled
 from rankup.backend.operations import Operation, Parts
@@ -21,7 +22,8 @@ from rankup.backend.work import Work
 
 NAME = "rankup"
 _EXIT_PATIENCE = 5.0
-_NO_TIME = timedelta()
+
+_OPTIONS = frozenset((dist.AllreduceOptions, dist.BroadcastOptions, dist.BarrierOptions))
 
 Tensors = Sequence[Tensor]
 
@@ -66,8 +68,7 @@ class Collectives:
         weakref.finalize(self, self._communicator.close, _EXIT_PATIENCE)
 
     def _submit(self, operation: Operation, opts: Any, timeout: timedelta | None = None) -> Work:
-        timeout = getattr(opts, "timeout", timeout)
-        seconds = timeout.total_seconds() if timeout and timeout > _NO_TIME else None
+        seconds = timeout_of(opts, timeout)
         # Releases that do not say whether the caller will wait are served as if it will not.
         blocking = not getattr(opts, "asyncOp", True)
         return self._issue(operation.call.name, self._communicator.submit, operation, blocking, seconds)
@@ -77,6 +78,15 @@ class Collectives:
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+    def _may_repeat(self, opts: Any) -> bool:
+        """Whether the short way is open: it takes torch's options, and knows no profiler and no batch."""
+        return (
+            type(opts) in _OPTIONS
+            and self._batch is None
+            and not profiler._is_profiler_enabled
+            and bool(self._communicator.compiled)
+        )
 
     def _member(self, rank: int) -> int:
         if not 0 <= rank < self._size:
@@ -97,6 +107,12 @@ class Collectives:
         op: Any = dist.ReduceOp.SUM,
     ) -> Work:
         tensor = _only(tensors)
+        if self._may_repeat(opts):
+            call = operations.plain_all_reduce(
+                tensor.numel(), tensor.dtype, int(opts.reduceOp.op), self._size
+            )
+            if work := self._communicator.repeat(call, tensor, opts):
+                return work
         plan = sparse.all_reduce if tensor.is_sparse else operations.all_reduce
         return self._submit(plan(tensor, _op(opts, op), self._size), opts, timeout)
 
@@ -107,7 +123,12 @@ class Collectives:
     def broadcast(
         self, tensors: Tensor | Tensors, opts: Any = None, timeout: timedelta | None = None, *, root: int = 0
     ) -> Work:
-        return self._submit(operations.broadcast(_only(tensors), *self._root(opts, root)), opts, timeout)
+        tensor, (root, global_root) = _only(tensors), self._root(opts, root)
+        if self._may_repeat(opts):
+            call = operations.broadcast_signature(tensor.numel(), tensor.dtype, global_root)
+            if work := self._communicator.repeat(call, tensor, opts):
+                return work
+        return self._submit(operations.broadcast(tensor, root, global_root), opts, timeout)
 
     def reduce(
         self,
@@ -217,6 +238,8 @@ class Collectives:
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         # Scripts written for NCCL count on a barrier to wait for their GPU work too.
         cuda.synchronize(getattr(opts, "device_ids", ()), self.bound_device_id, self._communicator.gpus)
+        if self._may_repeat(opts) and (work := self._communicator.repeat(operations.BARRIER, None, opts)):
+            return work
         return self._submit(operations.barrier(), opts, opts if isinstance(opts, timedelta) else timeout)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:

@@ -7,30 +7,33 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch._C._distributed_c10d import Store
 
 from rankup.backend.algorithms.context import GroupContext
-from rankup.backend.algorithms.opening import Disagreement, agree
+from rankup.backend.algorithms.opening import agree
 from rankup.backend.bootstrap.dialler import Dialler
 from rankup.backend.bootstrap.join import join
-from rankup.backend.calls import signature_of
+from rankup.backend.calls import CallSignature, signature_of, timeout_of
 from rankup.backend.errors import AbortedError, GroupError, PeerTimeoutError
 from rankup.backend.health import Health
 from rankup.backend.links import Links
 from rankup.backend.mailbox import Mailbox
 from rankup.backend.messenger import Messenger
 from rankup.backend.multiplexer import Multiplexer
+from rankup.backend.native import core
 from rankup.backend.operations import Operation
-from rankup.backend.recorder import Recorder, queued_entry
+from rankup.backend.recorder import Entry, Recorder, queued_entry
 from rankup.backend.scheduler import Scheduler
 from rankup.backend.settings import BackendSettings, log
 from rankup.backend.shared import Shared
-from rankup.backend.staging import Staging
+from rankup.backend.staging import Staging, is_flat
 from rankup.backend.topology import Topology
+from rankup.backend.transport.exchange import Disagreement
 from rankup.backend.transport.link import LinkClosed
 from rankup.backend.work import Work
 
@@ -66,24 +69,35 @@ class Communicator:
 
             book = join(store, rank, ranks, name, timeout, settings, messenger, dialler)
             topology = Topology(rank, [endpoint.place for endpoint in book.endpoints])
-            self._health = Health(messenger, book.endpoints, topology, name)
+            self._health = Health(messenger, book.endpoints, topology, self.recorder)
             self.mailbox = Mailbox(messenger, self._health, self.recorder, rank, len(ranks), timeout)
             self._links = Links(messenger, self._health, dialler, book, topology, settings)
             connections.callback(self._links.close)
             dialling.callback(self._links.stop_dialling)
             self._links.patience = min(timeout, _DIAL_SECONDS + len(ranks) / 10)
             messenger.start(book.endpoints, rank)
-            self._connect(topology)
+            self._connect(topology, book.uses_core)
             if topology.is_small:
                 dialling.close()
             self._leave = stack.pop_all().close
         # A peer may be slow to answer a later dial, while another of its threads holds the interpreter.
         self._links.patience, self._links.watch = timeout, self._watch
-        self._team = GroupContext(topology, self._links, self._watch)
-        self._scheduler = Scheduler(self.recorder)
+        self._context = GroupContext(topology, self._links, self._watch, book.uses_core)
+        self.compiled = self._context.compiled
+        self._scheduler = Scheduler(self.recorder, core.Runner() if book.uses_core else None)
+        # Nobody asks for the handle of a blocking call, to which NCCL gives none. Compiled ones share this.
+        self._ended = Work([], None, self._scheduler)
+        if settings.debug and len(ranks) > 1:
+            lacking = [peer for peer, endpoint in enumerate(book.endpoints) if not endpoint.has_core]
+            path = (
+                f"Python, for want of the C core on {self._health.names(lacking)}"
+                if lacking
+                else "the C core"
+            )
+            log(self._global_rank, name, f"collectives run in {path}")
         _living.add(self)
 
-    def _connect(self, topology: Topology) -> None:
+    def _connect(self, topology: Topology, uses_core: bool) -> None:
         """PeerLink this rank to its first peers, and wait until every rank has."""
         health, links = self._health, self._links
         what, patience = f"the start of group {health.group}", 3 * links.patience
@@ -97,8 +111,8 @@ class Communicator:
                 )
 
         peers = topology.first_peers()
-        links.watch, context = watch, GroupContext(topology, links, watch)
-        context.stamp, context.agreed = signature_of("start").stamp(0), False
+        links.watch, context = watch, GroupContext(topology, links, watch, uses_core)
+        context.begin(signature_of("start"), 0)
         try:
             for peer in peers:
                 links.request(peer)
@@ -136,6 +150,56 @@ class Communicator:
             work.wait()
         return work
 
+    def repeat(self, call: CallSignature | None, tensor: torch.Tensor | None, opts: Any) -> Work | None:
+        """The short way for a call that is compiled, on an idle group. None if it must be submitted."""
+        scheduler, compiled = self._scheduler, self.compiled.get(call) if call else None
+        runner = scheduler.runner
+        if not (call and compiled and runner and scheduler.is_idle()) or self._health.fault is not None:
+            return None
+        if tensor is None:
+            address, size, inputs = 0, 0, []
+        elif is_flat(tensor) and (address := tensor.data_ptr()):
+            size, inputs = tensor.nbytes, [(tensor.shape, tensor.dtype)]
+        else:
+            return None
+        entry: Entry = [0, 0, call, inputs, time.time_ns()]
+        schedule = compiled.schedule
+        blocking = not getattr(opts, "asyncOp", True)
+        job = functools.partial(self._rest_of, schedule, entry, tensor, opts, [])
+        stamp, turn = self._context.stamp, scheduler.turn
+        ended = runner.start(
+            schedule, address, size, stamp, call.digest, turn, self.recorder, entry, job, blocking
+        )
+        if ended is not False:
+            return self._ended if ended else None
+        _, work = job()
+        work.ended_in_core = functools.partial(runner.has_ended, entry[0])
+        if blocking:
+            work.wait()
+        return work
+
+    def _rest_of(
+        self,
+        schedule: core.Schedule,
+        entry: Entry,
+        tensor: torch.Tensor | None,
+        opts: Any,
+        handles: list[Work],
+    ) -> tuple[Callable[[], None], Work]:
+        """Both the caller and the worker ask, in either order, and get the first handle that was made."""
+        if not handles:
+            handles.append(Work([] if tensor is None else [tensor], self._block, self._scheduler))
+
+        def run() -> None:
+            self._current_timeout = timeout_of(opts) or self.timeout
+            try:
+                self._context.resume(schedule)
+            except BaseException as error:
+                self._fail(error)
+            self.recorder.completed = entry[0]
+
+        return run, handles[0]
+
     def close(self, patience: float | None) -> None:
         """Give the queued collectives `patience` seconds to end, then leave the group."""
         if self.closed:
@@ -144,6 +208,7 @@ class Communicator:
         self._health.fail(self._closed_error(), tell=False)
         self._scheduler.close(2.0)  # Whatever still runs sees the failure, and ends.
         self._leave()
+        self.compiled.clear()
 
     def disown(self) -> None:
         """In a forked child, whose copies of the sockets would hide the parent's death from its peers."""
@@ -156,13 +221,12 @@ class Communicator:
         return AbortedError(f"rankup: group {self._health.group} is closed")
 
     def _run(self, operation: Operation, staging: Staging, timeout: float | None) -> None:
-        context, health, call = self._team, self._health, operation.call
+        context, health, call = self._context, self._health, operation.call
         number = self.recorder.collective_started(call, operation.inputs)
         try:
             health.check()
-            health.entered = number, call
             self._current_timeout = timeout or self.timeout
-            context.stamp, context.agreed = call.stamp(number), False
+            context.begin(call, number)
             if staging.devices:
                 self.gpus.update(staging.devices)
             # An overflow to infinity is routine under loss scaling, and no cause for NumPy's warning.
@@ -172,34 +236,40 @@ class Communicator:
                 self._links.flush()
             staging.finish()
             self.recorder.completed = number
-        except Disagreement:
-            raise health.fail(health.mismatch()) from None
-        except LinkClosed as closed:
-            health.await_reason(closed.peer)
-            raise health.fail(health.lost(closed.peer, health.collective(number, call))) from None
-        except GroupError as error:
-            raise health.fail(error) from None
         except BaseException as error:
-            what, reason = health.collective(number, call), f"{type(error).__name__}: {error}".rstrip(": ")
-            health.fail(AbortedError(f"rankup: rank {self._global_rank} abandoned {what}: {reason}"))
-            raise
+            self._fail(error)
         if self._logged is not None and (call.text, algorithm) not in self._logged:
             self._logged.add((call.text, algorithm))
             log(self._global_rank, health.group, f"{call.text} uses {algorithm}")
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """End the group for an error in its latest collective."""
+        health = self._health
+        what = health.collective(*health.entered)
+        if isinstance(error, Disagreement):
+            raise health.fail(health.mismatch()) from None
+        if isinstance(error, LinkClosed):
+            health.await_reason(error.peer)
+            raise health.fail(health.lost(error.peer, what)) from None
+        if isinstance(error, GroupError):
+            raise health.fail(error) from None
+        reason = f"{type(error).__name__}: {error}".rstrip(": ")
+        health.fail(AbortedError(f"rankup: rank {self._global_rank} abandoned {what}: {reason}"))
+        raise error
 
     def _watch(self, idle: float, awaited: list[int]) -> None:
         health = self._health
         health.check()
         number, call = health.entered
         # After the opening, whoever needs a lost rank's data will notice, and tell the rest.
-        if not self._team.agreed and (peer := health.lost_peer(number)) is not None:
+        if not self._context.agreed and (peer := health.lost_peer(number)) is not None:
             raise health.lost(peer, health.collective(number, call))
         if idle > self._current_timeout:
             raise health.timeout(self._current_timeout, number, call, awaited)
 
     def _block(self, work: Work, seconds: float | None) -> None:
         health, recorder = self._health, self.recorder
-        self._scheduler.advance(work.is_completed)
+        self._scheduler.advance(work.has_finished)
         if self._scheduler.is_interrupted():
             raise AbortedError(
                 f"rankup: rank {self._global_rank} cannot wait for a collective in a finalizer or signal "

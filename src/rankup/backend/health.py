@@ -18,6 +18,7 @@ from rankup.backend.calls import CallSignature
 from rankup.backend.errors import AbortedError, GroupError, MismatchError, PeerLostError, PeerTimeoutError
 from rankup.backend.messenger import FrameKind, Messenger, PeerFrame
 from rankup.backend.multiplexer import MOST_PAYLOAD
+from rankup.backend.recorder import Recorder
 from rankup.backend.topology import Topology
 from rankup.phrases import name_numbers
 
@@ -34,15 +35,12 @@ _COMPLETED = struct.Struct("!q")
 
 class Health:
     def __init__(
-        self, messenger: Messenger, endpoints: Sequence[RankEndpoint], topology: Topology, group: str
+        self, messenger: Messenger, endpoints: Sequence[RankEndpoint], topology: Topology, recorder: Recorder
     ) -> None:
-        self.group = group
+        self.group = recorder.name
+        self._recorder = recorder
         self.fault: GroupError | None = None
         self.on_fault: list[Callable[[GroupError], None]] = []
-        self.entered: tuple[int, CallSignature] = (
-            0,
-            CallSignature("", b"", ""),
-        )  # The latest collective, with its number.
         self.gone: dict[int, float] = {}  # When each peer's link ended.
         self.goodbyes = messenger.goodbyes
         self._messenger = messenger
@@ -57,6 +55,12 @@ class Health:
         messenger.handlers[FrameKind.FAULT] = self._on_fault
         messenger.handlers[FrameKind.GONE] = self._on_gone
         messenger.on_closed.append(self._on_closed)
+
+    @property
+    def entered(self) -> tuple[int, CallSignature]:
+        """The latest collective, with its number."""
+        number, _, call, *_ = self._recorder.latest
+        return number, call
 
     def fail(self, error: GroupError, tell: bool = True) -> GroupError:
         """Record a failure unless there is one already, and return the group's failure for raising."""

@@ -53,6 +53,7 @@ class Links(dict[int, PeerLink]):
         self.lanes: dict[int, Lane] = {}
         self._messenger, self._health, self._dialler = messenger, health, dialler
         self._endpoints, self._topology, self._settings = book.endpoints, topology, settings
+        self._uses_core = book.uses_core
         self._channel = int(book.round, 16) | 1
         self._votes: dict[int, bool] = {}
         self._relayed: set[int] = set()
@@ -152,8 +153,11 @@ class Links(dict[int, PeerLink]):
             return
         if (error := dial.exception()) is None:
             if channel != SHARED:
-                dial.result().peer = peer
-                self._found.setdefault(peer, Future()).set_result(dial.result())
+                link = dial.result()
+                link.peer = peer
+                self._found.setdefault(peer, Future()).set_result(
+                    link.for_core() if self._uses_core else link
+                )
         elif peer not in self._health.gone:
             failed = f"rankup: {self._health.names([self._topology.rank])} could not dial: {error!r}"
             self._health.fail(error if isinstance(error, UnreachableError) else AbortedError(failed))

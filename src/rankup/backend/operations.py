@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from rankup.backend.algorithms import opening, rooted
 from rankup.backend.algorithms.all_gather import all_gather as gather_bytes
 from rankup.backend.algorithms.all_reduce import all_reduce as reduce_bytes
 from rankup.backend.algorithms.all_to_all import all_to_all as transpose_bytes
-from rankup.backend.algorithms.context import GroupContext, cut
+from rankup.backend.algorithms.context import NO_DATA, GroupContext, cut
 from rankup.backend.algorithms.reduce_scatter import reduce_scatter as scatter_sums
 from rankup.backend.calls import CallSignature, signature_of
 from rankup.backend.reduction import Reduction, reduction_of
@@ -20,6 +23,9 @@ from rankup.backend.staging import Staging, any_overlap, overlap
 
 # Below this mean size, coalesced tensors are worth copying into one buffer.
 _MOST_TO_PACK = 256 * 1024
+
+BARRIER = signature_of("barrier")
+_PREMUL_SUM = ReduceOp.RedOpType.__members__["PREMUL_SUM"].value
 
 
 class Operation(NamedTuple):
@@ -78,22 +84,32 @@ def _split_counts(tensor: Tensor, ranks: int, splits: Sequence[int]) -> list[int
 
 def barrier() -> Operation:
     def run(context: GroupContext, staging: Staging) -> str:
-        opening.agree(context)
-        return opening.name(context)
+        def algorithm() -> str:
+            opening.agree(context)
+            return opening.name(context)
 
-    return Operation(signature_of("barrier"), (), (), run)
+        return context.run_compiled(BARRIER, NO_DATA, algorithm)
+
+    return Operation(BARRIER, (), (), run)
 
 
 def all_reduce(tensor: Tensor, op: Any, ranks: int) -> Operation:
     reduction = reduction_of(op, tensor.dtype, ranks)
+    call = signature_of("all_reduce", ((tensor.numel(), tensor.dtype),), reduction.name)
 
     def run(context: GroupContext, staging: Staging) -> str:
-        return _all_reduce(context, staging.updates(tensor), reduction)
+        return _all_reduce(context, staging.updates(tensor), reduction, call)
 
     tensors = [tensor]
-    return Operation(
-        signature_of("all_reduce", ((tensor.numel(), tensor.dtype),), reduction.name), tensors, tensors, run
-    )
+    return Operation(call, tensors, tensors, run)
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_all_reduce(count: int, dtype: torch.dtype, op: int, ranks: int) -> CallSignature | None:
+    """The signature of an all-reduce, unless there is more to it than its compiled schedule."""
+    if op == _PREMUL_SUM or not (reduction := reduction_of(op, dtype, ranks)).only_combines:
+        return None
+    return signature_of("all_reduce", ((count, dtype),), reduction.name)
 
 
 def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Operation:
@@ -124,9 +140,12 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Oper
     )
 
 
-def _all_reduce(context: GroupContext, data: memoryview, reduction: Reduction) -> str:
+def _all_reduce(
+    context: GroupContext, data: memoryview, reduction: Reduction, whole_call: CallSignature | None = None
+) -> str:
     scaled = reduction.scaled(data)
-    algorithm = reduce_bytes(context, scaled, reduction.combine)
+    reduce = functools.partial(reduce_bytes, context, scaled, reduction.combine)
+    algorithm = context.run_compiled(whole_call, scaled, reduce) if whole_call else reduce()
     if scaled is not data:
         data[:] = scaled
     reduction.finish(data)
@@ -134,13 +153,18 @@ def _all_reduce(context: GroupContext, data: memoryview, reduction: Reduction) -
 
 
 def broadcast(tensor: Tensor, root: int, global_root: int) -> Operation:
-    def run(context: GroupContext, staging: Staging) -> str:
-        return rooted.broadcast(
-            context, staging.reads(tensor) if context.rank == root else staging.writes(tensor), root
-        )
+    call = broadcast_signature(tensor.numel(), tensor.dtype, global_root)
 
-    call = signature_of("broadcast", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
+    def run(context: GroupContext, staging: Staging) -> str:
+        data = staging.reads(tensor) if context.rank == root else staging.writes(tensor)
+        return context.run_compiled(call, data, lambda: rooted.broadcast(context, data, root))
+
     return Operation(call, [tensor], [tensor], run)
+
+
+@functools.lru_cache(maxsize=4096)
+def broadcast_signature(count: int, dtype: torch.dtype, global_root: int) -> CallSignature:
+    return signature_of("broadcast", ((count, dtype),), f"root {global_root}")
 
 
 def reduce(tensor: Tensor, op: Any, ranks: int, root: int, global_root: int) -> Operation:

@@ -1,6 +1,6 @@
 """The latest calls of each group, in the shape of torch's Flight Recorder, for a watcher in another thread.
 
-Recording appends one tuple. All the formatting is left to `dump`, and neither side takes a lock.
+Recording appends one short list. All the formatting is left to `dump`, and neither side takes a lock.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rankup.backend.calls import CallSignature
+
 if TYPE_CHECKING:
     import torch
-
-    from rankup.backend.calls import CallSignature
 
 _KEPT = 256
 _recorders: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()
@@ -33,12 +33,13 @@ _SCALAR_TYPES = {
     "complex128": "ComplexDouble",
 }
 
-# The collective's number, the message's number or 0, the name, the inputs' shapes and dtypes, and the time.
-Entry = tuple[int, int, str, list[tuple[Sequence[int], "torch.dtype"]], int]
+# The collective's number, the message's number or 0, the call's signature or the message's name, the inputs'
+# shapes and dtypes, and the time. A list, since the core's `Runner` fills in the first.
+Entry = list[Any]
 
 
 def queued_entry(call: CallSignature, inputs: Sequence[torch.Tensor]) -> Entry:
-    return 0, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()
+    return [0, 0, call, [(t.shape, t.dtype) for t in inputs], time.time_ns()]
 
 
 class Recorder:
@@ -47,17 +48,21 @@ class Recorder:
         self.describe: Callable[[], str] = str
         # The collectives that wait behind the one with the given number.
         self.queued: Callable[[int], list[Entry]] = lambda started: []
+        # The core's `Runner` writes these four too.
         self.started = self.completed = 0
+        self.begun: deque[Entry] = deque(maxlen=_KEPT)
+        self.latest = queued_entry(CallSignature("", b"", ""), ())  # Of the collectives.
         self._rank = rank
         self._ranks = list(ranks)
-        self._entries: deque[Entry] = deque(maxlen=_KEPT)
         self._open_messages: set[int] = set()
         _recorders[id(self)] = self
 
     def collective_started(self, call: CallSignature, inputs: Sequence[torch.Tensor]) -> int:
         """Return its number, which counts from 1."""
-        number = self.started + 1
-        self._entries.append((number, 0, call.name, [(t.shape, t.dtype) for t in inputs], time.time_ns()))
+        entry = queued_entry(call, inputs)
+        entry[0] = number = self.started + 1
+        self.begun.append(entry)
+        self.latest = entry
         self.started = number
         return number
 
@@ -70,7 +75,7 @@ class Recorder:
         arrow = "->" if name == "send" else "<-"
         name = name if peer is None else f"{name} {self._rank}{arrow}{peer}"
         self._open_messages.add(number)
-        self._entries.append((self.enqueued, number, name, [(tensor.shape, tensor.dtype)], time.time_ns()))
+        self.begun.append([self.enqueued, number, name, [(tensor.shape, tensor.dtype)], time.time_ns()])
 
     def message_ended(self, number: int) -> None:
         self._open_messages.discard(number)
@@ -91,12 +96,12 @@ class Recorder:
     def entries(self) -> list[dict[str, Any]]:
         while True:
             started = self.started
-            begun, queued = self._entries.copy(), self.queued(started)
+            begun, queued = self.begun.copy(), self.queued(started)
             if started == self.started:
                 break
-        waiting = [(started + place, *entry[1:]) for place, entry in enumerate(queued, 1)]
+        waiting = [[started + place, *entry[1:]] for place, entry in enumerate(queued, 1)]
         found, description = [], self.describe()
-        for collective, message, name, inputs, created in (*begun, *waiting):
+        for collective, message, call, inputs, created in (*begun, *waiting):
             retired = message not in self._open_messages if message else collective <= self.completed
             dtypes = [str(dtype).removeprefix("torch.") for _, dtype in inputs]
             found.append(
@@ -105,7 +110,7 @@ class Recorder:
                     "collective_seq_id": collective,
                     "p2p_seq_id": message,
                     "is_p2p": bool(message),
-                    "profiling_name": f"rankup:{name}",
+                    "profiling_name": f"rankup:{call if message else call.name}",
                     "input_sizes": [list(shape) for shape, _ in inputs],
                     "input_dtypes": [_SCALAR_TYPES.get(dtype, dtype.capitalize()) for dtype in dtypes],
                     "time_created_ns": created,

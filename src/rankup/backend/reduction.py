@@ -11,9 +11,13 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
+from rankup.backend import native
 from rankup.backend.transport.exchange import Combine
 
-# NumPy is the quicker to call, and stays on one thread. Torch does the dtypes that NumPy lacks or emulates.
+_Apply = Callable[[memoryview, memoryview, memoryview], None]
+
+# For what the C core does not do. NumPy is the quicker to call, and stays on one thread.
+# Torch does the dtypes that NumPy lacks or emulates.
 _KERNELS: dict[str, tuple[np.ufunc, Callable[..., torch.Tensor]]] = {
     "sum": (np.add, torch.add),
     "avg": (np.add, torch.add),
@@ -42,6 +46,10 @@ class Reduction:
     combine: Combine
     factor: float | torch.Tensor | None = None
     divisor: int = 1
+
+    @property
+    def only_combines(self) -> bool:
+        return self.factor is None and self.divisor == 1
 
     def scaled(self, data: memoryview) -> memoryview:
         """This rank's contribution: `data` itself, or a multiplied copy."""
@@ -81,17 +89,26 @@ def _reduction(code: int, dtype: torch.dtype, ranks: int) -> Reduction:
     if not _is_defined(name, dtype):
         raise ValueError(f"Cannot use ReduceOp.{name.upper()} with {dtype}")
     in_numpy, in_torch = _KERNELS[name]
-    combine = (
+    apply = (
         _with_numpy(in_numpy, _NUMPY_DTYPES[dtype])
         if dtype in _NUMPY_DTYPES
         else _with_torch(in_torch, dtype)
     )
+    combine = Combine(apply, native.KERNELS.get(_kernel_name(name, dtype)))
     if name != "avg":
         return Reduction(name, dtype, combine)
     if dtype == torch.float16 or (dtype.is_floating_point and dtype.itemsize == 1):
         # The sum could overflow so narrow a range where the mean does not.
         return Reduction(name, dtype, combine, factor=1 / ranks)
     return Reduction(name, dtype, combine, divisor=ranks)
+
+
+def _kernel_name(name: str, dtype: torch.dtype) -> tuple[str, str]:
+    if dtype == torch.bool:
+        name = {"sum": "bor", "max": "bor", "product": "band", "min": "band"}.get(name, name)
+    if name in ("band", "bor", "bxor"):
+        return name, "uint8"
+    return "sum" if name in ("avg", "premul_sum") else name, str(dtype).removeprefix("torch.")
 
 
 def _is_defined(name: str, dtype: torch.dtype) -> bool:
@@ -103,14 +120,14 @@ def _is_defined(name: str, dtype: torch.dtype) -> bool:
     return dtype in _NUMPY_DTYPES and name in _KERNELS and name not in undefined
 
 
-def _with_numpy(kernel: np.ufunc, dtype: np.dtype[Any]) -> Combine:
+def _with_numpy(kernel: np.ufunc, dtype: np.dtype[Any]) -> _Apply:
     def combine(left: memoryview, right: memoryview, out: memoryview) -> None:
         kernel(np.frombuffer(left, dtype), np.frombuffer(right, dtype), np.frombuffer(out, dtype))
 
     return combine
 
 
-def _with_torch(kernel: Callable[..., torch.Tensor], dtype: torch.dtype) -> Combine:
+def _with_torch(kernel: Callable[..., torch.Tensor], dtype: torch.dtype) -> _Apply:
     def combine(left: memoryview, right: memoryview, out: memoryview) -> None:
         first, second, result = (torch.frombuffer(data, dtype=dtype) for data in (left, right, out))
         if dtype.itemsize == 1:
@@ -124,3 +141,6 @@ def _with_torch(kernel: Callable[..., torch.Tensor], dtype: torch.dtype) -> Comb
 def _widened(values: torch.Tensor) -> torch.Tensor:
     """Torch has no arithmetic on 8-bit floats."""
     return values.float() if values.dtype.itemsize == 1 else values
+
+
+BITWISE_OR, BITWISE_XOR = (reduction_of(op, torch.uint8, 1).combine for op in (ReduceOp.BOR, ReduceOp.BXOR))

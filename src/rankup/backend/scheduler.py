@@ -7,11 +7,15 @@ A future's callback holds a place in that order from the moment when it is added
 calls take this place. The order is then the same on a rank where the future had ended, so that the callback
 ran at once, and on one where it ran later. It is also NCCL's order, which DDP's PowerSGD hook relies on.
 
+With the C core, a compiled collective that finds the group idle begins at once, in the `Runner`. If it does
+not end there, it is left to the worker as a job, which comes before everything in the queue.
+
 A caller never waits for a lock here, so a signal handler or a finalizer may call in between any two lines.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import queue
 import threading
@@ -22,8 +26,12 @@ from typing import NamedTuple
 
 from rankup.backend import signals
 from rankup.backend.cuda import BackendThread
+from rankup.backend.native import core
 from rankup.backend.recorder import Entry, Recorder
 from rankup.backend.work import Work
+
+Job = Callable[[], tuple[Callable[[], None], Work]]
+"""Gives what is left to run of a collective that the `Runner` began, and its handle."""
 
 
 @dataclass(slots=True)
@@ -42,18 +50,21 @@ class _Callback(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, runner: core.Runner | None) -> None:
+        self.runner = runner
         self.closed = False
         self._recorder = recorder
         recorder.queued = self._queued_entries
         self._places = itertools.count(1)
         self._collectives: deque[_Collective] = deque()
         self._callbacks: deque[_Callback] = deque()
-        self._turn = threading.Lock()
+        self.turn = threading.Lock()
         self._running_in = 0  # The thread that is inside a collective.
         self._worker_with_turn = 0
         self._callback_place = 0
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake: Callable[[], None] = runner.ring if runner else functools.partial(bell.put, None)
+        self._sleep: Callable[[], None] = runner.wait if runner else bell.get
         self._worker = BackendThread(target=self._serve, name="rankup-worker", daemon=True)
         self._worker.start()
 
@@ -68,23 +79,29 @@ class Scheduler:
             return True
         if not blocking or self._collectives or self._callbacks or signals.may_interrupt():
             return False
-        if not self._turn.acquire(blocking=False):
+        if not self.turn.acquire(blocking=False):
             return False
         try:
+            if self._has_job():
+                return False
             self._run(run)
         finally:
-            self._turn.release()
+            self.turn.release()
         return True
+
+    def is_idle(self) -> bool:
+        """Whether nothing is queued. Something may still have the turn."""
+        return not (self._collectives or self._callbacks or self.closed)
 
     def enqueue(self, run: Callable[[], None], work: Work, entry: Entry) -> None:
         self._collectives.append(_Collective(next(self._places), run, work, entry))
-        self._wake.put(None)
-        self.advance(work.is_completed)
+        self._wake()
+        self.advance(work.has_finished)
 
     def add_callback(self, is_due: Callable[[], bool], run: Callable[[], None]) -> None:
         """It must fall due through a collective or a callback that came before it."""
         self._callbacks.append(_Callback(next(self._places), is_due, run))
-        self._wake.put(None)
+        self._wake()
 
     def advance(self, has_ended: Callable[[], bool]) -> None:
         """A callback that waits for something queued behind it must run that itself."""
@@ -96,7 +113,8 @@ class Scheduler:
 
     @property
     def is_running(self) -> bool:
-        return bool(self._running_in)
+        in_runner = self._has_job() or (self.turn.locked() and not self._worker_with_turn)
+        return bool(self._running_in) or in_runner
 
     def is_interrupted(self) -> bool:
         """Whether this thread is in the middle of a collective, which it cannot end from here."""
@@ -105,21 +123,31 @@ class Scheduler:
     def close(self, patience: float | None) -> None:
         """Wait up to `patience` seconds for what is queued or running."""
         self.closed = True
-        self._wake.put(None)
+        self._wake()
         if threading.current_thread() is not self._worker and not self.is_interrupted():
             self._worker.join(patience)
 
     def _serve(self) -> None:
         closing = False
         while not closing:
-            self._wake.get()
+            self._sleep()
             closing = self.closed
-            if closing or self._collectives or self._callbacks:
-                with self._turn:
+            if closing or self._collectives or self._callbacks or self._has_job():
+                with self.turn:
                     self._worker_with_turn = threading.get_ident()
+                    self._finish_job()
                     while self._step():
                         pass
                     self._worker_with_turn = 0
+
+    def _has_job(self) -> bool:
+        return self.runner is not None and self.runner.job is not None
+
+    def _finish_job(self) -> None:
+        job: Job | None = self.runner.take() if self.runner else None
+        if job:
+            run, work = job()
+            work.finish(self._failure_of(run))
 
     def _step(self) -> bool:
         # Look at the collectives first: a callback that was added before one of them is then seen too.
@@ -142,12 +170,15 @@ class Scheduler:
     def _run_collective(self) -> None:
         collective = self._collectives[0]
         collective.number = self._recorder.started + 1
-        failure = None
-        try:
-            self._run(collective.run)
-        except Exception as error:
-            failure = error
+        failure = self._failure_of(collective.run)
         self._collectives.popleft().work.finish(failure)
+
+    def _failure_of(self, run: Callable[[], None]) -> Exception | None:
+        try:
+            self._run(run)
+        except Exception as error:
+            return error
+        return None
 
     def _run(self, run: Callable[[], None]) -> None:
         try:

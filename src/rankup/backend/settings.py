@@ -25,6 +25,10 @@ class BackendSettings:
         )
 
 
+def allows_core() -> bool:
+    return _choice("RANKUP_CORE", "auto", "off") == "auto"
+
+
 def _choice(variable: str, *allowed: str) -> str:
     value = os.environ.get(variable) or allowed[0]
     for choice in allowed:

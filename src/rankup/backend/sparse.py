@@ -12,11 +12,11 @@ import torch
 
 from rankup.backend.algorithms.all_gather import all_gather
 from rankup.backend.algorithms.context import GroupContext
-from rankup.backend.algorithms.opening import Disagreement
 from rankup.backend.calls import signature_of
 from rankup.backend.operations import Operation
 from rankup.backend.reduction import reduction_of
 from rankup.backend.staging import Staging, bytes_of
+from rankup.backend.transport.exchange import Disagreement
 
 
 def all_reduce(tensor: torch.Tensor, op: Any, ranks: int) -> Operation:

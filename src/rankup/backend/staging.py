@@ -81,13 +81,13 @@ class Staging:
                 raise ValueError(_FREED)
 
     def reads(self, tensor: torch.Tensor) -> memoryview:
-        return bytes_of(tensor if _is_flat(tensor) else self._copy(tensor, read=True, write=False))
+        return bytes_of(tensor if is_flat(tensor) else self._copy(tensor, read=True, write=False))
 
     def writes(self, tensor: torch.Tensor) -> memoryview:
-        return bytes_of(tensor if _is_flat(tensor) else self._copy(tensor, read=False, write=True))
+        return bytes_of(tensor if is_flat(tensor) else self._copy(tensor, read=False, write=True))
 
     def updates(self, tensor: torch.Tensor) -> memoryview:
-        return bytes_of(tensor if _is_flat(tensor) else self._copy(tensor, read=True, write=True))
+        return bytes_of(tensor if is_flat(tensor) else self._copy(tensor, read=True, write=True))
 
     def finish(self) -> None:
         """Copy the results into the tensors that could not be used where they lie."""
@@ -121,10 +121,11 @@ class Staging:
         return host
 
 
-def _is_flat(tensor: torch.Tensor) -> bool:
+def is_flat(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in _PLAIN
         and tensor.is_cpu
+        and tensor.layout is torch.strided
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
     )

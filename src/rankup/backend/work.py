@@ -34,6 +34,9 @@ _unwrapping: dict[int, list[Work]] = {}  # By the frame that asks, since a signa
 
 @never_compiled
 class Work(dist.Work):
+    # Whether the core has done it all, though the worker may still be waiting for the GIL to say so.
+    ended_in_core: Callable[[], bool] | None = None
+
     def __init__(
         self,
         outputs: Sequence[torch.Tensor],
@@ -142,6 +145,9 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
+        return self._done or (self.ended_in_core is not None and self.ended_in_core())
+
+    def has_finished(self) -> bool:
         return self._done
 
     def is_success(self) -> bool:

@@ -47,6 +47,7 @@ class SizeResult:
     wrong: int = 0
     torch: str = ""
     refusal: str = ""
+    backend_path: str = ""
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ def _sweep(plan: Plan, cluster: Cluster, progress: OnProgress) -> Report:
     measurements: list[Measurement] = []
     findings: list[Finding] = []
     versions: set[str] = set()
+    paths: set[str] = set()
     for index, backend in enumerate(plan.backends):
 
         def on_size(done: int, before: int = index * len(counts), backend: str = backend) -> None:
@@ -59,6 +60,7 @@ def _sweep(plan: Plan, cluster: Cluster, progress: OnProgress) -> Report:
         if refusal := next((line.refusal for line in lines if line.refusal), ""):
             raise UsageError(refusal)
         versions.update(line.torch for line in lines)
+        paths.update(line.backend_path for line in lines if line.backend_path)
         for count, row in zip(counts, zip(*(output.lines for output in outputs), strict=False), strict=False):
             seconds = statistics.fmean(line.seconds for line in row)
             measurements.append(
@@ -72,6 +74,7 @@ def _sweep(plan: Plan, cluster: Cluster, progress: OnProgress) -> Report:
         "redop": plan.op if "reduce" in plan.collective else "",
         "root": str(plan.root) if plan.collective in ("broadcast", "reduce", "gather", "scatter") else "",
         "torch": ", ".join(sorted(versions)),
+        "rankup backend": "; ".join(sorted(paths)),
     }
     return Report(
         "bench",

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
 from rankup import records
+from rankup.backend import native
 from rankup.backend.autoload import register
 from rankup.bench.cases import Case
 from rankup.bench.ranks import RankTask, SizeResult
@@ -60,7 +61,8 @@ def measure(task: RankTask) -> Iterator[SizeResult]:
             case.call()
             wrong += case.count_wrong(round_)
         del case
-        yield SizeResult(seconds, wrong, torch=str(torch.__version__))
+        path = native.describe() if "rankup" in task.backend else ""
+        yield SizeResult(seconds, wrong, torch=str(torch.__version__), backend_path=path)
     dist.barrier()
     dist.destroy_process_group()
 

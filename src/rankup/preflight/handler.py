@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankup import records
+from rankup.backend import native
 from rankup.control.cluster import Cluster
 from rankup.host import interfaces, libnccl, limits, survey
 from rankup.preflight import cache, changes, echo
@@ -113,6 +114,7 @@ class RequestHandler:
             self._uplink(),
             cache.software(options.python),
             fix=options.fix,
+            backend_path=native.describe(),
             probe_torch=options.probe_torch,
         )
 

@@ -22,6 +22,7 @@ def describe(member: SurveyedNode) -> Host:
         "CUDA": runtime.cuda or (runtime.nccl.cuda if runtime.nccl else ""),
         "NCCL": runtime.nccl.version if runtime.nccl else "",
         "libnccl": runtime.nccl.path if runtime.nccl else "",
+        "rankup backend": member.backend_path,
         "driver": survey.nvml.driver or survey.nvml.error if survey.nvml else "",
         "GPUs": ", ".join(f"{count} x {model}" for model, count in models.items()),
         "topology": _topology(member),

@@ -31,6 +31,7 @@ class SurveyedNode:
     survey: Survey
     uplink: str = ""
     first_gpu: int = 0
+    backend_path: str = ""
     runtime: Runtime = field(default_factory=Runtime)
 
     @property
@@ -76,7 +77,9 @@ class Inventory:
             first_gpu = taken[pool] if each.survey.visible_gpus else 0
             taken[pool] += node.nproc
             uplink = uplinks.get(each.survey.network_id, "")
-            members.append(SurveyedNode(index, name, node.ranks, each.survey, uplink, first_gpu))
+            members.append(
+                SurveyedNode(index, name, node.ranks, each.survey, uplink, first_gpu, each.backend_path)
+            )
         return cls(tuple(members))
 
     def with_runtimes(self, runtimes: Sequence[Runtime]) -> Inventory:

@@ -53,6 +53,7 @@ class SurveyReply:
     software: str = ""
     fix: bool = False
     probe_torch: bool = False
+    backend_path: str = ""
 
 
 @dataclass(frozen=True)

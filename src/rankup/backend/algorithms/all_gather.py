@@ -14,7 +14,7 @@ def all_gather(context: GroupContext, own: memoryview, parts: Sequence[memoryvie
         payload = memoryview(bytearray(sum(sizes)))
         cut(payload, sizes)[context.rank][:] = own
         for part, gathered in zip(
-            parts, cut(opening.carry(context, payload, opening.merge), sizes), strict=True
+            parts, cut(opening.carry(context, payload, opening.MERGE), sizes), strict=True
         ):
             part[:] = gathered
         return opening.name(context)

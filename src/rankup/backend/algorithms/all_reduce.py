@@ -20,7 +20,7 @@ def all_reduce(context: GroupContext, data: memoryview, combine: Combine) -> str
     if context.size == 1:
         return "alone"
     if len(data) <= opening.SMALL:
-        data[:] = opening.carry(context, data, combine)
+        context.copy(data, opening.carry(context, data, combine))
         return opening.name(context)
     if context.size == 2:
         opening.agree_and_run(context, _swap(context, context.peers[0], data, combine))

@@ -11,19 +11,18 @@ import functools
 import hashlib
 from collections.abc import Sequence
 
-import numpy as np
-
 from rankup.backend.algorithms import opening
 from rankup.backend.algorithms.context import GroupContext
-from rankup.backend.transport.exchange import Receive, Send, Transfer
+from rankup.backend.reduction import BITWISE_XOR
+from rankup.backend.transport.exchange import Disagreement, Receive, Send, Transfer
 
 _HASH_BYTES = 16
 
 
 def all_to_all(context: GroupContext, inputs: Sequence[memoryview], outputs: Sequence[memoryview]) -> str:
     sizes = _hash_sizes(context.rank, tuple(map(len, inputs)), tuple(map(len, outputs)))
-    if any(opening.carry(context, sizes, _xor)):
-        raise opening.Disagreement
+    if any(opening.carry(context, memoryview(sizes), BITWISE_XOR)):
+        raise Disagreement
     # Two ranks with nothing for each other need no link.
     transfers: list[Transfer] = [
         Send(context.links[peer], inputs[peer]) for peer in context.peers if inputs[peer]
@@ -45,9 +44,3 @@ def _hash_sizes(rank: int, sent: tuple[int, ...], expected: tuple[int, ...]) -> 
                 hashlib.blake2b(b"%d %d %d" % edge, digest_size=_HASH_BYTES).digest(), "big"
             )
     return total.to_bytes(_HASH_BYTES, "big")
-
-
-def _xor(left: memoryview, right: memoryview, out: memoryview) -> None:
-    np.bitwise_xor(
-        np.frombuffer(left, np.uint8), np.frombuffer(right, np.uint8), np.frombuffer(out, np.uint8)
-    )

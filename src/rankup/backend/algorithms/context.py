@@ -1,21 +1,38 @@
-"""A group as the algorithms see it: its links, and its shape."""
+"""A group as the algorithms see it: its links, its shape, and the three things that they can do.
+
+An algorithm that touches its data only through `run`, `copy` and `combine` can be compiled: it is run once
+while these merely take notes, and the core then repeats the notes for each equal call.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from rankup.backend.calls import STAMP_BYTES, CallSignature
+from rankup.backend.native import core
 from rankup.backend.topology import Topology
-from rankup.backend.transport.exchange import Transfer, Watch, exchange
+from rankup.backend.transport.exchange import Combine, Transfer, Watch, exchange
 from rankup.backend.transport.link import PeerLink
+from rankup.backend.transport.schedule import NotForCore, combine_step, copy_step, raise_for, steps_of
 
 MOST_DIRECT = 16
 """More ranks of one host than this form a ring, which needs two links where they would need one to each."""
 
 _ALIGNMENT = 64  # A cache line, and a multiple of every element size.
+_MOST_COMPILED = 128  # A small call's holds up to 32 KiB for each neighbour in the tree.
+NO_DATA = memoryview(bytearray())
+
+
+class Compiled(NamedTuple):
+    schedule: core.Schedule
+    algorithm: str
 
 
 class GroupContext:
-    def __init__(self, topology: Topology, links: dict[int, PeerLink], watch: Watch) -> None:
+    def __init__(
+        self, topology: Topology, links: dict[int, PeerLink], watch: Watch, uses_core: bool = False
+    ) -> None:
         self.rank, self.size = topology.rank, topology.size
         self.hosts, self.host = topology.hosts, topology.host
         self.parent, self.children = topology.parent, topology.children
@@ -25,13 +42,78 @@ class GroupContext:
         # Each rank starts with another peer, so that they do not all crowd the same one.
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
-        self.stamp = b""  # Of the call in progress.
+        self.stamp = memoryview(bytearray(STAMP_BYTES))  # Of the call in progress.
         self.agreed = True
+        self.compiled: dict[CallSignature, Compiled | None] = {}
+        self._uses_core = uses_core
+        self._notes: list[list[core.Step]] | None = None
         self._watch = watch
-        self._scratch = memoryview(b"")
+        self._scratch = NO_DATA
 
-    def run(self, transfers: Iterable[Transfer]) -> None:
-        exchange(transfers, self._watch)
+    def begin(self, call: CallSignature, number: int) -> None:
+        self.stamp[:], self.agreed = call.stamp(number), False
+
+    def run(self, transfers: Sequence[Transfer]) -> None:
+        if self._notes is not None:
+            self._notes.append(steps_of(transfers))
+        elif not self._uses_core:
+            exchange(transfers, self._watch)
+        else:
+            try:
+                schedule = core.Schedule([steps_of(transfers)], NO_DATA)
+            except NotForCore:
+                schedule = None
+            if schedule:
+                raise_for(*schedule.run(NO_DATA, self._watch))
+            else:
+                exchange(transfers, self._watch)
+
+    def copy(self, target: memoryview, source: memoryview) -> None:
+        if self._notes is None:
+            target[:] = source
+        elif source:
+            self._notes.append([copy_step(target, source)])
+
+    def combine(self, combine: Combine, left: memoryview, right: memoryview, out: memoryview) -> None:
+        if self._notes is not None:
+            self._notes.append([combine_step(combine, left, right, out)])
+        elif self._uses_core and combine.kernel:
+            combine.kernel(left, right, out)
+        else:
+            combine.in_python(left, right, out)
+
+    def run_compiled(self, call: CallSignature, data: memoryview, algorithm: Callable[[], str]) -> str:
+        """Do as `algorithm()`, which is the whole of `call`, and touches no tensor but `data`."""
+        if not self._uses_core:
+            return algorithm()
+        if call not in self.compiled:
+            if len(self.compiled) >= _MOST_COMPILED:
+                del self.compiled[next(iter(self.compiled))]
+            self.compiled[call] = self._compile(data, algorithm)
+        if (compiled := self.compiled[call]) is None:
+            return algorithm()
+        raise_for(*compiled.schedule.run(data, self._watching(compiled.schedule)))
+        return compiled.algorithm
+
+    def resume(self, schedule: core.Schedule) -> None:
+        raise_for(*schedule.resume(self._watching(schedule)))
+
+    def _compile(self, data: memoryview, algorithm: Callable[[], str]) -> Compiled | None:
+        self._notes = []
+        try:
+            name = algorithm()
+            return Compiled(core.Schedule(self._notes, data), name)
+        except NotForCore:
+            return None
+        finally:
+            self._notes, self.agreed = None, False
+
+    def _watching(self, schedule: core.Schedule) -> Watch:
+        def watch(idle: float, awaited: list[int]) -> None:
+            self.agreed = schedule.has_checked()
+            self._watch(idle, awaited)
+
+        return watch
 
     def scratch(self, size: int) -> memoryview:
         """Memory that is valid until the next call of this method."""

@@ -7,43 +7,18 @@ the result comes back down. Either way no rank gets past the opening unless all 
 
 from __future__ import annotations
 
-import numpy as np
-
-from rankup.backend.algorithms.context import GroupContext
+from rankup.backend.algorithms.context import NO_DATA, GroupContext
 from rankup.backend.calls import STAMP_BYTES
-from rankup.backend.transport.exchange import Combine, Receive, Send, Transfer
-from rankup.backend.transport.link import PeerLink
+from rankup.backend.reduction import BITWISE_OR
+from rankup.backend.transport.exchange import Check, Combine, Send, SendFirst, Transfer
 
 SMALL = 32 * 1024
 """The most bytes that are worth carrying in the opening."""
 
 _MOST_DIRECT = 3
-_NOTHING = memoryview(b"")
 
-
-class Disagreement(Exception):
-    """Another rank made a different call."""
-
-
-class _Checked(Receive):
-    """Compares the stamp as soon as it is there: if it differs, the rest may never come."""
-
-    __slots__ = ("_stamp",)
-
-    def __init__(self, link: PeerLink, size: int, stamp: bytes) -> None:
-        super().__init__(link, memoryview(bytearray(size)))
-        self._stamp = stamp
-
-    def advance(self) -> int:
-        count = self.link.read(self.data[self.done :])
-        if self.done < STAMP_BYTES <= self.done + count and self.data[:STAMP_BYTES] != self._stamp:
-            raise Disagreement
-        return count
-
-
-def merge(left: memoryview, right: memoryview, out: memoryview) -> None:
-    """Reducing with this gathers: each rank fills its own bytes of the payload, and leaves the rest zero."""
-    np.bitwise_or(np.frombuffer(left, np.uint8), np.frombuffer(right, np.uint8), np.frombuffer(out, np.uint8))
+MERGE = BITWISE_OR
+"""Reducing with this gathers: each rank fills its own bytes of the payload, and leaves the rest zero."""
 
 
 def name(context: GroupContext) -> str:
@@ -53,7 +28,7 @@ def name(context: GroupContext) -> str:
 def agree(context: GroupContext) -> None:
     """Open a collective that carries its data afterwards."""
     if not context.agreed:
-        carry(context, _NOTHING, merge)
+        carry(context, NO_DATA, MERGE)
 
 
 def agree_and_run(context: GroupContext, transfers: list[Transfer]) -> None:
@@ -63,54 +38,51 @@ def agree_and_run(context: GroupContext, transfers: list[Transfer]) -> None:
     """
     if context.size == 2 and not context.agreed:
         (link,) = context.links.values()
-        stamp, first = memoryview(context.stamp), transfers[0] if transfers else None
-        if first and first.writing and first.size and not first.after:
-            stamp = stamp[link.write_first(stamp) :]
-        transfers = [Send(link, stamp), _Checked(link, STAMP_BYTES, context.stamp), *transfers]
+        followed = transfers and transfers[0].writing and transfers[0].size and not transfers[0].after
+        stamp = (SendFirst if followed else Send)(link, context.stamp)
+        transfers = [stamp, Check(link, STAMP_BYTES, context.stamp), *transfers]
         context.agreed = True
     agree(context)
     context.run(transfers)
 
 
-def carry(context: GroupContext, payload: memoryview | bytes | bytearray, combine: Combine) -> memoryview:
+def carry(context: GroupContext, payload: memoryview, combine: Combine) -> memoryview:
     """Return the reduction of every rank's `payload`."""
-    message = memoryview(bytearray(context.stamp) + payload)
-    result = (
-        _direct(context, message, combine)
-        if context.size <= _MOST_DIRECT
-        else _tree(context, message, combine)
-    )
+    message = context.stamp
+    if payload:
+        message = memoryview(bytearray(STAMP_BYTES + len(payload)))
+        context.copy(message[:STAMP_BYTES], context.stamp)
+        context.copy(message[STAMP_BYTES:], payload)
+    result = (_direct if context.size <= _MOST_DIRECT else _tree)(context, message, combine)
     context.agreed = True
     return result
 
 
 def _direct(context: GroupContext, message: memoryview, combine: Combine) -> memoryview:
     links = context.links.values()
-    # A message nearly always goes at once, and the peers then work on it while this rank gets ready.
-    unsent = [Send(link, message[sent:]) for link in links if (sent := link.write(message)) < len(message)]
-    receives = [_Checked(link, len(message), context.stamp) for link in links]
-    context.run(unsent + receives)
+    receives = [Check(link, len(message), context.stamp) for link in links]
+    context.run([*(Send(link, message) for link in links), *receives])
     if len(message) == STAMP_BYTES:
-        return _NOTHING
+        return NO_DATA
     payloads = [receive.data[STAMP_BYTES:] for receive in receives]
     payloads.insert(context.rank, message[STAMP_BYTES:])
     result = payloads[0]
     for payload in payloads[1:]:
-        combine(result, payload, result)
+        context.combine(combine, result, payload, result)
     return result
 
 
 def _tree(context: GroupContext, message: memoryview, combine: Combine) -> memoryview:
     children = [context.links[child] for child in context.children]
     if children:
-        receives = [_Checked(link, len(message), context.stamp) for link in children]
+        receives = [Check(link, len(message), context.stamp) for link in children]
         context.run(receives)
         if payload := message[STAMP_BYTES:]:
             for receive in receives:
-                combine(payload, receive.data[STAMP_BYTES:], payload)
+                context.combine(combine, payload, receive.data[STAMP_BYTES:], payload)
     if context.parent is not None:
         parent = context.links[context.parent]
-        answer = _Checked(parent, len(message), context.stamp)
+        answer = Check(parent, len(message), context.stamp)
         context.run([Send(parent, message), answer])
         message = answer.data
     if children:

@@ -19,7 +19,7 @@ def reduce_scatter(
         return "alone"
     sizes = [len(part) for part in parts]
     if sum(sizes) <= opening.SMALL:
-        out[:] = cut(opening.carry(context, b"".join(parts), combine), sizes)[context.rank]
+        out[:] = cut(opening.carry(context, memoryview(b"".join(parts)), combine), sizes)[context.rank]
         return opening.name(context)
     if (len(context.hosts) == 1 and context.size <= MOST_DIRECT) or context.size == 2:
         opening.agree_and_run(

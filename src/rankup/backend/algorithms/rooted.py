@@ -20,9 +20,9 @@ _BLOCK = 4 * 1024 * 1024
 def broadcast(context: GroupContext, data: memoryview, root: int) -> str:
     if len(data) <= opening.SMALL:
         if context.rank == root:
-            opening.carry(context, data, opening.merge)
+            opening.carry(context, data, opening.MERGE)
         else:
-            data[:] = opening.carry(context, bytes(len(data)), opening.merge)
+            context.copy(data, opening.carry(context, memoryview(bytes(len(data))), opening.MERGE))
         return opening.name(context)
     name, parent, children = _place(context, root, len(data))
     receive = None if parent is None else Receive(context.links[parent], data)

@@ -16,7 +16,7 @@ import struct
 
 from rankup.backend.transport import shm
 
-_MAGIC = b"rankup\x00\x02"  # The last byte is the version of everything that crosses a link.
+_MAGIC = b"rankup\x00\x03"  # The last byte is the version of everything that crosses a link.
 _GREETING = struct.Struct("!8s16s16sQ")
 _SIGNATURE_BYTES = 32
 _PADDING = bytes(10_000)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from rankup.backend import native
 from rankup.backend.bootstrap import addresses, rendezvous
 from rankup.backend.bootstrap.rendezvous import AddressBook, RankEndpoint
 
@@ -47,5 +48,6 @@ def join(
         addresses=addresses.own_addresses(settings.interfaces),
         port=dialler.port,
         doorbell=dialler.doorbell if settings.shared_memory else "",
+        has_core=native.is_enabled(),
     )
     return rendezvous.gather(store, endpoint, ranks, group, timeout)

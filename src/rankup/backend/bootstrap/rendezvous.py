@@ -39,6 +39,7 @@ class RankEndpoint:
     addresses: tuple[str, ...] = ()
     port: int = 0
     doorbell: str = ""  # The name of its abstract Unix socket, if it offers to share memory.
+    has_core: bool = False
     nonce: str = field(default_factory=lambda: secrets.token_hex(16))
 
     @property
@@ -51,6 +52,11 @@ class RankEndpoint:
 class AddressBook:
     round: str
     endpoints: tuple[RankEndpoint, ...]
+
+    @property
+    def uses_core(self) -> bool:
+        """All or none: the two paths lay out shared memory differently, and their zeros may differ."""
+        return all(endpoint.has_core for endpoint in self.endpoints)
 
 
 def gather(

@@ -11,17 +11,28 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from rankup.backend.calls import STAMP_BYTES
+from rankup.backend.native import core
 from rankup.backend.transport.link import PeerLink
 from rankup.backend.transport.waiting import spin
-
-Combine = Callable[[memoryview, memoryview, memoryview], object]
-"""`combine(left, right, out)` stores `left` reduced with `right` in `out`, which may be either of them."""
 
 Watch = Callable[[float, list[int]], None]
 """Called while nothing moves, with the seconds since anything did and the peers awaited. It may raise."""
 
 _WATCH_MILLISECONDS = 100
+
+
+class Combine(NamedTuple):
+    """Each, given `(left, right, out)`, stores `left` reduced with `right` in `out`, which may be either."""
+
+    in_python: Callable[[memoryview, memoryview, memoryview], object]
+    kernel: core.Kernel | None = None
+
+
+class Disagreement(Exception):
+    """Another rank made a different call."""
 
 
 class Transfer:
@@ -54,6 +65,15 @@ class Send(Transfer):
         return self.link.write(self.data[self.done : self.done + self.link.piece])
 
 
+class SendFirst(Send):
+    """A short one that another follows at once, so that the peer may learn of both together."""
+
+    __slots__ = ()
+
+    def advance(self) -> int:
+        return self.link.write_first(self.data[self.done :])
+
+
 class Receive(Transfer):
     __slots__ = ()
 
@@ -64,13 +84,29 @@ class Receive(Transfer):
         return self.link.read(self.data[self.done :])
 
 
+class Check(Receive):
+    """A message that begins with a stamp. It is compared at once: if it differs, the rest may never come."""
+
+    __slots__ = ("stamp",)
+
+    def __init__(self, link: PeerLink, size: int, stamp: memoryview) -> None:
+        super().__init__(link, memoryview(bytearray(size)))
+        self.stamp = stamp
+
+    def advance(self) -> int:
+        count = self.link.read(self.data[self.done :])
+        if self.done < STAMP_BYTES <= self.done + count and self.data[:STAMP_BYTES] != self.stamp:
+            raise Disagreement
+        return count
+
+
 class Reduce(Transfer):
     """Receives, and stores `own` combined with what came in `data`.
 
     Pieces begin at fixed offsets, however the bytes arrive, so a result never depends on timing.
     """
 
-    __slots__ = ("_combine", "_landed", "_own", "_own_first")
+    __slots__ = ("_landed", "combine", "own", "own_first")
 
     def __init__(
         self,
@@ -82,9 +118,9 @@ class Reduce(Transfer):
         own_first: bool = True,
     ) -> None:
         super().__init__(link, data, after)
-        self._own = own
-        self._combine = combine
-        self._own_first = own_first
+        self.own = own
+        self.combine = combine
+        self.own_first = own_first
         self._landed = False
 
     def advance(self) -> int:
@@ -95,10 +131,10 @@ class Reduce(Transfer):
         self._landed = piece is not None
         if piece is None or (self.after is not None and self.after.done < end):
             return 0
-        if self._own_first:
-            self._combine(self._own[start:end], piece, self.data[start:end])
+        if self.own_first:
+            self.combine.in_python(self.own[start:end], piece, self.data[start:end])
         else:
-            self._combine(piece, self._own[start:end], self.data[start:end])
+            self.combine.in_python(piece, self.own[start:end], self.data[start:end])
         self.link.release()
         return end - start
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 
+from rankup.backend.native import core
+
 
 class LinkClosed(Exception):
     """The peer closed its end, or broke the protocol."""
@@ -16,11 +18,17 @@ class LinkClosed(Exception):
 class PeerLink(abc.ABC):
     """A byte stream to the rank `peer` of the group. Data moves in pieces of at most `piece` bytes."""
 
+    channel: core.Channel | None = None  # With one, the core can drive it.
+
     def __init__(self, peer: int, descriptor: int, piece: int, description: str) -> None:
         self.peer = peer
         self.descriptor = descriptor
         self.piece = piece
         self.description = description
+
+    def for_core(self) -> PeerLink:
+        """The link to use in place of this one, which has carried nothing yet. The peer must do the same."""
+        return self
 
     @abc.abstractmethod
     def write(self, data: memoryview) -> int:

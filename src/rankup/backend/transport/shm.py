@@ -22,6 +22,7 @@ import struct
 from collections import deque
 
 from rankup.backend.transport.link import LinkClosed, PeerLink
+from rankup.backend.transport.ring import RingLink
 
 SLOTS = 4
 SMALLEST_SLOT = 4096
@@ -83,7 +84,7 @@ class ShmLink(PeerLink):
         slot = len(memory) // (2 * self._slots)
         super().__init__(peer, doorbell.fileno(), slot, f"shared memory, {len(memory) // 1024} KiB")
         doorbell.setblocking(False)
-        self.connection = doorbell
+        self.connection, self.memory, self.first = doorbell, memory, first
         slots = [memoryview(memory)[start : start + slot] for start in range(0, len(memory), slot)]
         halves = slots[: self._slots], slots[self._slots :]
         self._outgoing, self._incoming = halves if first else halves[::-1]
@@ -92,6 +93,9 @@ class ShmLink(PeerLink):
         self._owed = 0
         self._unsent = b""
         self._arrived: deque[memoryview] = deque()
+
+    def for_core(self) -> PeerLink:
+        return RingLink(self)
 
     def write(self, data: memoryview) -> int:
         size = self.write_first(data)

@@ -6,7 +6,8 @@ import contextlib
 import select
 import socket
 
-from rankup.backend.transport.link import LinkClosed, StreamLink
+from rankup.backend.native import core
+from rankup.backend.transport.link import LinkClosed, PeerLink, StreamLink
 
 # A piece is reduced straight after the kernel has copied it, so it should fit the L2 cache.
 PIECE = 512 * 1024
@@ -27,6 +28,10 @@ class TcpLink(StreamLink):
                 (socket.TCP_KEEPCNT, 120),
             ):
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    def for_core(self) -> PeerLink:
+        self.channel = core.socket_channel(self.peer, self.descriptor, PIECE)
+        return self
 
     def write(self, data: memoryview) -> int:
         try:
@@ -51,4 +56,6 @@ class TcpLink(StreamLink):
         return select.POLLOUT if writing else select.POLLIN
 
     def close(self) -> None:
+        if self.channel:
+            self.channel.close()
         self.connection.close()

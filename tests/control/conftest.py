@@ -33,6 +33,12 @@ class Nodes:
     def wait_until_said(self, text):
         eventually(lambda: any(text in line for line in self.said), text)
 
+    def hear(self, cluster, topic):
+        """A queue of the senders and messages that reach `cluster`'s node."""
+        heard = queue.SimpleQueue()
+        cluster._loop.call(lambda: cluster.plane.listen(topic, lambda *news: heard.put(news)))
+        return heard
+
     def _assemble(self, spec, fix):
         cluster = assemble(spec, self.said.append, fix)
         self._clusters.put(cluster)

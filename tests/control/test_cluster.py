@@ -6,8 +6,19 @@ import pytest
 
 from rankup.control import framing, port, reconnect, relay
 from rankup.control.cluster import ClusterError
+from rankup.control.messages import Reconnect, Topic
 from rankup.control.port import listen
 from tests.support.processes import PATIENCE, free_port
+
+NEWS = Topic("news", list[int])
+
+
+def send(cluster, news):
+    cluster._loop.call(lambda: cluster.plane.send(NEWS, news, cluster.plane.links))
+
+
+def release_port(cluster):
+    cluster._loop.call(cluster.plane.release_port)
 
 
 def test_all_gather_gives_every_node_every_value(nodes):
@@ -25,12 +36,19 @@ def test_a_late_node_is_named_to_the_others(nodes):
     assert nodes.failure(waiting) == raised.value.finding
 
 
-def test_the_team_outlives_its_port(nodes):
+def test_the_control_plane_outlives_its_port(nodes):
     leader, member = nodes.cluster()
-    leader.release_port()
+    release_port(leader)
     with listen(nodes.port):
-        member.send("news", [1], to=[0])
-        assert leader.inbox.get(timeout=PATIENCE) == (1, "news", [1])
+        send(member, [1])
+        assert nodes.hear(leader, NEWS).get(timeout=PATIENCE) == (1, [1])
+
+
+def test_a_message_of_the_wrong_shape_is_dropped_and_the_next_arrives(nodes):
+    leader, member = nodes.cluster()
+    for news in (["one"], {"a": 1}, None, [2]):
+        send(member, news)
+    assert nodes.hear(leader, NEWS).get(timeout=PATIENCE) == (1, [2])
 
 
 def test_torchs_store_works_through_the_one_port(nodes):
@@ -71,24 +89,25 @@ def test_the_relay_turns_away_a_wrong_key(nodes, monkeypatch):
 
 def cut(cluster, node):
     """Reset the connection under `cluster`, as a firewall that forgets it does."""
-    cluster._on_loop(lambda: (channel := cluster._links[node].channel) and channel.writer.transport.abort())
+    link = cluster.plane.links[node]
+    cluster._loop.call(lambda: link.channel and link.channel.writer.transport.abort())
 
 
 @pytest.mark.parametrize("holds_port", [True, False])
 def test_every_message_arrives_once_and_in_order_however_often_the_connection_breaks(nodes, holds_port):
     clusters = nodes.cluster()
     for cluster in () if holds_port else clusters:
-        cluster.release_port()
+        release_port(cluster)
+    inboxes = [nodes.hear(cluster, NEWS) for cluster in clusters]
     for batch in range(6):
         for number in range(100):
             for cluster in clusters:
-                cluster.send("news", [batch, number], to=cluster.peers)
+                send(cluster, [batch, number])
             if number == 50:
                 cut(clusters[batch % 2], 1 - batch % 2)
-        for cluster in clusters:
-            heard = [cluster.inbox.get(timeout=PATIENCE) for _ in range(100)]
-            assert [(kind, body) for _, kind, body in heard] == [("news", [batch, n]) for n in range(100)]
-    assert all(cluster.inbox.empty() for cluster in clusters)
+        for inbox in inboxes:
+            assert [inbox.get(timeout=PATIENCE)[1] for _ in range(100)] == [[batch, n] for n in range(100)]
+    assert all(inbox.empty() for inbox in inboxes)
 
 
 def test_a_gather_outlasts_a_broken_connection(nodes):
@@ -102,11 +121,11 @@ def test_a_gather_outlasts_a_broken_connection(nodes):
 
 def test_a_caller_without_the_jobs_key_cannot_take_a_nodes_place(nodes):
     leader, member = nodes.cluster()
-    request = reconnect.Request("guess", member.index, 0)
+    request = Reconnect("guess", member.index, 0)
     with pytest.raises(EOFError):
-        member._loop.run(reconnect._dial(member._links[0], *member.address, request))
-    member.send("news", to=[0])
-    assert leader.inbox.get(timeout=PATIENCE) == (1, "news", None)
+        member._loop.run(reconnect._dial(member.plane.links[0], *member.address, request))
+    send(member, [])
+    assert nodes.hear(leader, NEWS).get(timeout=PATIENCE) == (1, [])
 
 
 def test_a_burst_of_ranks_is_served_before_silent_callers(monkeypatch):

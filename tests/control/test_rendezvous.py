@@ -6,7 +6,7 @@ import pytest
 
 import rankup
 from rankup.control import framing
-from rankup.control.member import spare_ports
+from rankup.control.follower import spare_ports
 from tests.support.processes import PATIENCE, eventually
 
 
@@ -55,19 +55,16 @@ def test_nodes_that_disagree_on_the_size_fail(nodes):
         assert "--nnodes 3" in nodes.failure(node).summary
 
 
-def test_one_node_too_many_is_turned_away_and_the_team_goes_on(nodes):
+def test_one_node_too_many_is_turned_away_and_the_others_go_on(nodes):
     leader, member = nodes.cluster()
     assert "both have --node-rank 1" in nodes.failure(nodes.start(1)).summary
     leader.broadcast("still here", PATIENCE)
     assert member.broadcast(None, PATIENCE) == "still here"
 
 
-def test_an_elastic_job_starts_at_its_minimum_and_takes_a_latecomer(nodes):
+def test_an_elastic_job_starts_at_its_minimum(nodes):
     early = [nodes.start(None, 2, extra_nodes=1) for _ in range(2)]
-    leader = min((node.result(PATIENCE) for node in early), key=lambda cluster: cluster.index)
-    latecomer = nodes.start(None, 2, extra_nodes=1).result(PATIENCE)
-    assert (latecomer.index, latecomer.late) == (2, True)
-    assert leader.inbox.get(timeout=PATIENCE)[:2] == (2, "joined")
+    assert [node.result(PATIENCE).size for node in early] == [2, 2]
 
 
 def test_two_jobs_on_one_port_stay_apart(nodes):

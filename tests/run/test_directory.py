@@ -6,7 +6,7 @@ from rankup.agent.directory import RunDirectory
 
 def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
     monkeypatch.setattr(directory, "PART_LIMIT", 1000)
-    run = RunDirectory(tmp_path)
+    run = RunDirectory(tmp_path).logs(None)
     for number in range(10_000):
         run.log("rank-0").write(b"line %d\n" % number)
     assert sum(path.stat().st_size for path in run.path.iterdir()) <= 3000
@@ -17,7 +17,7 @@ def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
 
 def test_nccls_log_is_bounded_while_it_is_being_written(tmp_path, monkeypatch):
     monkeypatch.setattr(directory, "PART_LIMIT", 8192)
-    run = RunDirectory(tmp_path)
+    run = RunDirectory(tmp_path).logs(None)
     path = run.path / "nccl.host.7.log"
     with path.open("wb", buffering=0) as log:
         for number in range(2000):

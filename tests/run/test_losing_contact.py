@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.processes import eventually, free_port
-from tests.support.runs import FAULTY_JOB
+from tests.support.runs import BROKEN_POLICY, FAULTY_JOB
 
 # Runs until its own file appears, and fails if that has anything in it.
 WAITS = 'echo ready; until [ -e "go$NODE_RANK" ]; do sleep 0.05; done; echo finished; ! [ -s "go$NODE_RANK" ]'
@@ -74,17 +74,14 @@ def test_training_outlasts_a_stopped_rankup(make_hosts, runs, tmp_path):
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_a_fault_in_the_leaders_judge_ends_no_node(start, runs, tmp_path, first):
-    (tmp_path / "broken.py").write_text(
-        "import sys; from rankup.cli.main import main; from rankup.agent.judge import Judge\n"
-        "Judge.deliberate = lambda self: 1 / 0; sys.exit(main())"
-    )
+def test_a_fault_in_the_masters_coordinator_ends_no_node(start, runs, tmp_path, first):
+    (tmp_path / "broken.py").write_text(BROKEN_POLICY)
     place = ("--nnodes=2", f"--master-port={free_port()}")
     nodes = [
         start(sys.executable, "broken.py", "run", *place, *JOB),
         runs.node(*place, "--node-rank=1", *JOB),
     ]
-    nodes[0].wait_for("the watch has failed")
+    nodes[0].wait_for("monitoring has failed")
     (tmp_path / f"go{first}").touch()
     nodes[first].wait_for("finished")
     if first == 1:

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support.processes import RANKUP, eventually, free_port
+from tests.support.runs import BROKEN_POLICY
 
 CHECKPOINTS = """
 import os, signal, sys, time
@@ -219,19 +220,13 @@ def test_a_run_folder_that_cannot_be_made_costs_only_the_logs(runs):
     assert "no logs are kept" in node.stderr
 
 
-def test_a_fault_in_the_watch_costs_the_diagnosis_and_not_the_job(start, tmp_path):
-    Path(tmp_path, "broken.py").write_text(
-        textwrap.dedent("""
-        import sys
-        from rankup.cli.main import main
-        from rankup.agent.judge import Judge
-        Judge.deliberate = lambda self: 1 / 0
-        sys.exit(main())
-        """)
-    )
-    node = start(sys.executable, "broken.py", "run", "--no-check", "--", "sh", "-c", "sleep 1; echo done")
+def test_a_fault_in_the_policy_costs_the_diagnosis_and_not_the_job(start, tmp_path):
+    Path(tmp_path, "broken.py").write_text(BROKEN_POLICY)
+    job = ("sh", "-c", "until [ -e go ]; do sleep 0.05; done; echo done")
+    node = start(sys.executable, "broken.py", "run", "--no-check", "--", *job)
+    node.wait_for("monitoring has failed")
+    (tmp_path / "go").touch()
     assert (node.wait(), node.stdout) == (0, "done\n")
-    assert "the watch has failed" in node.stderr
 
 
 def test_a_fault_in_the_report_costs_no_exit_status(start):

@@ -6,6 +6,14 @@ from pathlib import Path
 from tests.support.processes import rankup_on
 
 FAULTY_JOB = Path(__file__).with_name("faulty_job.py")
+# rankup with a fault of its own, which strikes once the job runs.
+BROKEN_POLICY = """
+import sys
+from rankup.cli.main import main
+from rankup.coordinator import policy
+policy._while_running = lambda *_: 1 / 0
+sys.exit(main())
+"""
 
 
 class Runs:

@@ -1,7 +1,12 @@
-"""Supervises a job: start, watch, conclude, clean up.
+"""One node's part of a job: it starts the ranks, observes them, and carries out what is decided.
 
-On each node `job` holds the rendezvous and the preflight, and hands over to a `supervisor`. That starts
-the launcher below a `subreaper`, which ends everything if the supervisor dies. Every Python process of the
-job loads `inside`; those that are ranks call the node's `watch`, which passes their `output` on and
-asks them how far they are. What a node sees goes to the leader's `judge`, whose verdict all nodes print.
+    main          the rendezvous, signals and the final report, around the agent
+    agent         the one event loop: events go to the coordinator, and actions come back
+    checks        the preflight, on the `main_thread`, since it blocks
+    worker_group  one attempt's processes: a `tree` below a `subreaper`, with their `output`
+    monitor       takes the calls of the `ranks`, each of which has loaded `rankup.inprocess`
+    environment   all that a job's environment gains
+    directory     the run directory
+
+Nothing here decides, and nothing on the loop may block: it can carry the job's store and relay too.
 """

@@ -1,9 +1,10 @@
-"""The run folder: private to the user, bounded in size, and never a reason for a job to fail."""
+"""The run directory: private to the user, bounded in size, and never a reason for a job to fail."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import shutil
@@ -13,11 +14,12 @@ import threading
 import time
 from pathlib import Path
 
-from rankup.agent.messages import Excerpt
 from rankup.inprocess import streams
+from rankup.job.failures import Excerpt
+from rankup.report import Report
 
 PART_LIMIT = 4 << 20
-KEPT_RUNS = 20
+KEPT_RUNS, KEPT_ATTEMPTS = 20, 20
 _TAIL_LIMIT = 16 << 10
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-.+")
 _LOCK_NAME = ".running"
@@ -26,9 +28,9 @@ _LOCK_NAME = ".running"
 class Log:
     """A log that keeps its start and its end: NAME.start.log, NAME.previous.log and NAME.log."""
 
-    def __init__(self, folder: Path | None, name: str) -> None:
+    def __init__(self, directory: Path | None, name: str) -> None:
         self._name = name
-        self._path = folder / f"{name}.log" if folder else None
+        self._path = directory / f"{name}.log" if directory else None
         self._fd: int | None = None
         self._size = self._lines = 0
         self._tail = b""
@@ -40,7 +42,7 @@ class Log:
             try:
                 self._append(data)
             except OSError:
-                # The disk is full. The tail is still in memory, for the verdict.
+                # The disk is full. The tail is still in memory, for the report.
                 self._path = None
             self._size += len(data)
             self._lines += data.count(b"\n")
@@ -50,6 +52,12 @@ class Log:
         with self._lock:
             text = self._tail.decode(errors="replace") if last is None else last
             return Excerpt(f"{self._name}.log", max(self._lines - text.count("\n"), 0) + 1, text)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._fd is not None:
+                os.close(self._fd)
+            self._fd = self._path = None
 
     def _append(self, data: bytes) -> None:
         if not self._path:
@@ -64,28 +72,24 @@ class Log:
         os.write(self._fd, data)
 
 
-class RunDirectory:
-    def __init__(self, parent: Path | None = None) -> None:
-        """`path` is None if no folder could be made, and `problem` says why."""
-        self.path: Path | None = None
-        self.problem = ""
+class Logs:
+    """Those of one attempt. `path` is None if they cannot be kept."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
         self._logs: dict[str, Log] = {}
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        parent = (parent or Path(state, "rankup", "runs")).absolute()
-        self._host = socket.gethostname()
+
+    def open(self) -> None:
         try:
-            parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.path = Path(
-                tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._host}-", dir=parent)
-            )
-            lock = os.open(self.path / _LOCK_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
-        except OSError as error:
-            self.path, self.problem = None, f"{parent}: {error.strerror}"
-            return
-        # Some network file systems have no locks. Old runs then stay, since none is known to be over.
-        with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            self._remove_old_runs(parent)
+            if self.path:
+                self.path.mkdir(mode=0o700, exist_ok=True)
+        except OSError:
+            self.path = None
+
+    def close(self) -> None:
+        for log in list(self._logs.values()):
+            log.close()
+        self.trim_nccl_logs(finished=True)
 
     def log(self, name: str) -> Log:
         return self._logs.setdefault(name, Log(self.path, name))
@@ -127,8 +131,50 @@ class RunDirectory:
     def _nccl_logs(self, pid: str) -> list[Path]:
         return list(self.path.glob(f"nccl.*.{pid}.log")) if self.path else []
 
+
+class RunDirectory:
+    def __init__(self, parent: Path | None = None) -> None:
+        """`path` is None if no directory could be made, and `problem` says why."""
+        self.path: Path | None = None
+        self.problem = ""
+        self._kept: list[Path] = []
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        parent = (parent or Path(state, "rankup", "runs")).absolute()
+        self._host = socket.gethostname()
+        try:
+            parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path = Path(
+                tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._host}-", dir=parent)
+            )
+            lock = os.open(self.path / _LOCK_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+        except OSError as error:
+            self.path, self.problem = None, f"{parent}: {error.strerror}"
+            return
+        # Some network file systems have no locks. Old runs then stay, since none is known to be over.
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._remove_old_runs(parent)
+
+    def logs(self, attempt: int | None) -> Logs:
+        """With no number, for a job that has only one attempt."""
+        return Logs(self.path / f"attempt-{attempt}" if self.path and attempt else self.path)
+
+    def keep(self, logs: Logs, report: Report) -> None:
+        """An attempt is over. The first and the latest keep their evidence."""
+        if not logs.path:
+            return
+        with contextlib.suppress(OSError):
+            (logs.path / "report.json").write_text(json.dumps(report.to_dict(), indent=2))
+        self._kept.append(logs.path)
+        if len(self._kept) > KEPT_ATTEMPTS:
+            shutil.rmtree(self._kept.pop(1), ignore_errors=True)
+
+    def facts(self) -> dict[str, str]:
+        # Scripts read it under this name.
+        return {"run folder": str(self.path)} if self.path else {}
+
     def _remove_old_runs(self, parent: Path) -> None:
-        # Hosts may share a home folder, and each clears up after itself alone.
+        # Hosts may share a home directory, and each clears up after itself alone.
         ours = [
             run for run in parent.iterdir() if _RUN_NAME.match(run.name) and run.name[16:-9] == self._host
         ]

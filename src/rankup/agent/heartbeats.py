@@ -41,6 +41,11 @@ class Heartbeats:
         self._waiting_since = {}
 
     @property
+    def completed(self) -> int:
+        """How many operations it has finished, in all groups."""
+        return sum(max(completed, 0) for _, completed in self._statuses.values())
+
+    @property
     def pending(self) -> bool:
         return bool(self._waiting_since)
 

@@ -11,7 +11,7 @@ _SECRET_NAME = re.compile(
 )
 # Shorter values are switches and counts, and would match all over a report.
 _SHORTEST = 6
-_VOCABULARY = {"cause", "confidence", "how", "kind", "outcome", "state", "status"}
+_VOCABULARY = {"cause", "confidence", "how", "kind", "outcome", "state", "status", "type"}
 
 
 def scrub(data: Any) -> Any:
@@ -30,6 +30,10 @@ def scrub(data: Any) -> Any:
         return [walk(each) for each in item] if isinstance(item, (list, tuple)) else item
 
     return walk(data)
+
+
+def are_set() -> bool:
+    return any(_is_secret(name, value) for name, value in os.environ.items())
 
 
 def _is_secret(name: str, value: str) -> bool:

@@ -1,10 +1,10 @@
-"""The parent of a job, run as a script: it makes sure that nothing outlives the supervisor.
+"""The parent of a job, run as a script: it makes sure that nothing outlives the agent.
 
     /proc/self/fd/SELF FD RLIMIT=SOFT,... COMMAND...
 
-It writes lines to the socket FD: `pid N` for the command, `signal N` for each signal that it gets itself,
-and `exit N` when the command ends. When the supervisor's end closes, for whatever reason, it kills every
-descendant, those that have detached too, and removes the files that their NCCL has left in /dev/shm.
+It writes lines to the socket FD: `pid N` for the command, `signal N` for each signal that it gets itself, and
+`exit N` when the command ends. When the agent's end closes, for whatever reason, it kills every descendant,
+those that have detached too, writes `survivors N`, and removes the files that NCCL has left in /dev/shm.
 """
 
 from __future__ import annotations
@@ -57,28 +57,29 @@ def become_subreaper() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def kill(find: Callable[[], list[int]]) -> None:
-    """Until `find` finds no more, since a process may fork as it is killed."""
+def kill(find: Callable[[], list[int]]) -> int:
+    """Until `find` finds no more, since a process may fork as it is killed. Returns how many are left."""
     deadline = time.monotonic() + _KILL_PATIENCE
     while (left := find()) and time.monotonic() < deadline:
         processes.send_signal(left, signal.SIGKILL)
         time.sleep(0.01)
+    return len(left)
 
 
-def _tell(supervisor: int, what: bytes, number: int) -> None:
+def _tell(agent: int, what: bytes, number: int) -> None:
     with contextlib.suppress(OSError):
-        os.write(supervisor, b"%s %d\n" % (what, number))
+        os.write(agent, b"%s %d\n" % (what, number))
 
 
-def _reap(command: int, supervisor: int) -> None:
+def _reap(command: int, agent: int) -> None:
     with contextlib.suppress(ChildProcessError):
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             if reaped[0] == command:
-                _tell(supervisor, b"exit", os.waitstatus_to_exitcode(reaped[1]))
+                _tell(agent, b"exit", os.waitstatus_to_exitcode(reaped[1]))
 
 
-def main(supervisor: int, limits: str, argv: list[str]) -> None:
-    os.set_inheritable(supervisor, False)
+def main(agent: int, limits: str, argv: list[str]) -> None:
+    os.set_inheritable(agent, False)
     become_subreaper()
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -89,21 +90,21 @@ def main(supervisor: int, limits: str, argv: list[str]) -> None:
     segments = shm.Segments()
     command = _start(limits, argv)
     try:
-        _tell(supervisor, b"pid", command)
+        _tell(agent, b"pid", command)
         watched = select.poll()
-        for fd in (supervisor, woken):
+        for fd in (agent, woken):
             watched.register(fd, select.POLLIN)
         while True:
             ready = dict(watched.poll())
             for caught in os.read(woken, 4096) if woken in ready else b"":
                 if caught != signal.SIGCHLD:
-                    _tell(supervisor, b"signal", caught)
-            _reap(command, supervisor)
-            if supervisor in ready:
+                    _tell(agent, b"signal", caught)
+            _reap(command, agent)
+            if agent in ready:
                 return
     finally:
-        kill(lambda: processes.descendants(os.getpid()))
-        _reap(command, supervisor)
+        _tell(agent, b"survivors", kill(lambda: processes.descendants(os.getpid())))
+        _reap(command, agent)
         segments.remove_abandoned()
 
 

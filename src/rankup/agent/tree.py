@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import resource
@@ -9,9 +10,9 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from rankup.agent import subreaper
 from rankup.host.processes import descendants
@@ -21,23 +22,26 @@ _BROADCAST_TIME = 0.25
 
 
 class ProcessTree:
+    # The subreapers of all trees, since the next attempt's may be waiting already.
+    _subreapers: ClassVar[set[int]] = set()
+
     def __init__(
         self,
         argv: Sequence[str],
         env: Mapping[str, str],
         limits: Mapping[int, int],
         streams: Sequence[int],
-        on_exit: Callable[[int], None],
+        inherited: Sequence[int] = (),
     ) -> None:
-        """`limits` are the job's soft limits. `on_exit` gets the status, negative for a signal."""
+        """`limits` are the job's soft limits. Await `started` next."""
         # Such as the `tee` of `exec rankup run ... > >(tee log)`.
         self._not_the_jobs = descendants(os.getpid())
         # If the subreaper is killed, its orphans come here.
         subreaper.become_subreaper()
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         packed_limits = ",".join(f"{kind}={soft}" for kind, soft in limits.items())
         with theirs, open(subreaper.__file__, "rb") as source:
-            for fd in (theirs.fileno(), source.fileno()):
+            for fd in (theirs.fileno(), source.fileno(), *inherited):
                 os.set_inheritable(fd, True)
             # Not by its path: `pkill -f rankup` would then look like a signal to every process.
             program = f"/proc/self/fd/{source.fileno()}"
@@ -48,43 +52,65 @@ class ProcessTree:
                 stderr=streams[1],
                 # MPICH, for one, hands each rank an open socket.
                 close_fds=False,
-                # The terminal's Ctrl-C then reaches the job once, through the supervisor.
+                # The terminal's Ctrl-C then reaches the job once, through the agent.
                 start_new_session=True,
             )
-        self._news = self._line.makefile("rb")
-        self.pid = int(self._news.readline().removeprefix(b"pid") or self._subreaper.pid)
+        self._subreapers.add(self._subreaper.pid)
+        self.pid = self._subreaper.pid
+        # The command's, negative for a signal.
         self.status: int | None = None
+        self.exited = asyncio.Event()
         self._signalled_at: dict[int, float] = {}
-        threading.Thread(target=self._listen, args=(on_exit,), daemon=True).start()
+        self._survivors = 0
+
+    async def started(self) -> None:
+        """After this, `pid` is the command's."""
+        news, self._writer = await asyncio.open_connection(sock=self._socket)
+        self.pid = int((await news.readline()).removeprefix(b"pid") or self.pid)
+        self._listener = asyncio.create_task(self._listen(news))
 
     def processes(self) -> list[int]:
         if self._subreaper.poll() is None:
             return descendants(self._subreaper.pid)
-        others = {pid for each in self._not_the_jobs for pid in (each, *descendants(each))}
+        if not self._subreaper.returncode:
+            return []
+        roots = {*self._not_the_jobs, *self._subreapers} - {self._subreaper.pid}
+        others = {pid for each in roots for pid in (each, *descendants(each))}
         return [pid for pid in descendants(os.getpid()) if pid not in others]
 
-    def all_got(self, number: int, at: float) -> bool:
+    async def all_got(self, number: int, at: float) -> bool:
         """Whether the signal that came `at` that time went to every process. It is known after a moment."""
-        time.sleep(max(at + _BROADCAST_TIME - time.monotonic(), 0))
+        await asyncio.sleep(at + _BROADCAST_TIME - time.monotonic())
         return self._signalled_at.get(number, float("-inf")) > at - _BROADCAST_TIME
 
-    def kill_all(self) -> None:
+    async def kill_all(self) -> int:
+        """Returns how many processes outlived that, as one does that is stuck in a driver."""
         with contextlib.suppress(OSError):
-            self._line.shutdown(socket.SHUT_WR)
-        if self._subreaper.wait():
-            subreaper.kill(self.processes)
+            self._writer.write_eof()
+        await self._listener
+        if await asyncio.to_thread(self._subreaper.wait):
+            self._survivors = await asyncio.to_thread(subreaper.kill, self.processes)
+        self._subreapers.discard(self._subreaper.pid)
+        self._writer.close()
+        return self._survivors
 
-    def _listen(self, on_exit: Callable[[int], None]) -> None:
-        for what, number in map(bytes.split, self._news):
-            if what == b"signal":
-                self._signalled_at[int(number)] = time.monotonic()
-            else:
-                self.status = int(number)
-                on_exit(self.status)
+    async def _listen(self, news: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError):
+            async for row in news:
+                what, number = row.split()
+                if what == b"signal":
+                    self._signalled_at[int(number)] = time.monotonic()
+                elif what == b"survivors":
+                    self._survivors = int(number)
+                else:
+                    self._exit(int(number))
         if self.status is None:
             # The command dies with the subreaper.
-            self.status = -signal.SIGKILL
-            on_exit(self.status)
+            self._exit(-signal.SIGKILL)
+
+    def _exit(self, status: int) -> None:
+        self.status = status
+        self.exited.set()
 
 
 def allow_many_descriptors() -> None:

@@ -9,11 +9,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from rankup.agent.messages import backend_name
 from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
-from rankup.launchers import choose, flags, mpirun
-from rankup.phrases import inert_lines
+from rankup.job.spec import backend_name
+from rankup.launchers import choose, flags, mpirun, restarts
 from rankup.render.files import write_report
 from rankup.report import Report
 
@@ -23,6 +22,7 @@ Every other flag of torchrun is passed on to it.
 examples:
   rankup run --nproc-per-node 8 train.py --lr 3e-4
   rankup run --nnodes 2 --node-rank 1 --master-addr node0 --nproc-per-node 8 train.py
+  rankup run --recover --nnodes 2 --spare --master-addr node0 --nproc-per-node 8 train.py
   rankup run --kill-after 600 --report report.html -- accelerate launch train.py
 """
 
@@ -49,11 +49,17 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="S",
         help="end a job stalled that long (default: only a proven deadlock or dead peer)",
     )
+    add(
+        "--recover",
+        action="store_true",
+        help="by a failure's cause, restart, replace a node or stop (--max-restarts 10 --kill-after 600)",
+    )
+    add("--spare", action="store_true", help="in place of --node-rank: wait, and take a lost node's place")
     add("--no-fix", action="store_true", help="report problems, but change nothing")
     add("--no-check", action="store_true", help="skip the preflight")
     add("--backend", type=backend_name, metavar="NAME", help="use this backend, whatever the script asks for")
     add("--min-busbw", type=flags.bandwidth, metavar="GB/S", help="refuse a repair that is slower than this")
-    add("--run-dir", type=Path, metavar="DIR", help="where run folders go (~/.local/state/rankup/runs)")
+    add("--run-dir", type=Path, metavar="DIR", help="where run directories go (~/.local/state/rankup/runs)")
     add_report_options(parser, json=False)
     flags.add_layout_options(parser)
     flags.add_passing_options(parser)
@@ -83,20 +89,27 @@ def main(argv: list[str]) -> int:
     if sys.platform != "linux":
         raise UsageError("this command needs Linux")
 
-    from rankup.agent.job import Job, Options
-    from rankup.agent.judge import Patience
+    policy = restarts.settle(args, launcher)
 
-    def publish(report: Report, folder: Path | None, show: bool) -> None:
-        if folder:
+    from rankup.agent.config import RunConfig
+    from rankup.agent.main import run
+
+    def publish(report: Report, directory: Path | None, show: bool) -> None:
+        if directory:
             with contextlib.suppress(OSError):
-                write_report(report, folder / "report.json")
+                write_report(report, directory / "report.json")
         deliver(report, args, stream=sys.stderr, show=show and report.status != "ok")
 
-    patience = Patience(args.stall_after, args.kill_after)
-    options = Options(
-        patience, not args.no_fix, not args.no_check, args.backend, args.min_busbw, args.run_dir
+    config = RunConfig(
+        launcher,
+        policy,
+        fix=not args.no_fix,
+        check=not args.no_check,
+        backend=args.backend,
+        min_busbw=args.min_busbw,
+        run_dir=args.run_dir,
     )
-    return Job(launcher, options, say, publish).run()
+    return run(config, publish)
 
 
 def _open_closed_streams() -> None:
@@ -113,9 +126,3 @@ def _become(argv: list[str]) -> NoReturn:
         os.execvp(argv[0], argv)
     except OSError as error:
         raise UsageError(f"cannot start {argv[0]}: {error.strerror}") from None
-
-
-def say(text: str) -> None:
-    # Nobody may be reading any more, and that must not end the job.
-    with contextlib.suppress(OSError):
-        print("rankup:", "\n".join(inert_lines(text)), file=sys.stderr, flush=True)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+from typing import Any, TypeVar
 
 from rankup import records
 from rankup.control import framing
+from rankup.control.messages import Topic
 
+T = TypeVar("T")
 # What a connection raises when the other side leaves, is late, or sends nonsense.
 BROKEN = (OSError, EOFError, asyncio.TimeoutError, records.RecordError)
 _BACKLOG_LIMIT = 4 * framing.MEMBER_LIMIT
@@ -23,8 +25,8 @@ class Channel:
             for end in ("peername", "sockname")
         )
 
-    def send(self, kind: str, body: Any = None) -> None:
-        self.send_frame(frame(kind, body))
+    def send(self, topic: Topic[T], message: T) -> None:
+        self.send_frame(topic.pack(message))
 
     def send_frame(self, data: bytes) -> None:
         """Never waits: a peer that stops reading is dropped once too much has piled up for it."""
@@ -38,9 +40,11 @@ class Channel:
         message = framing.unpack(await self.reader.readexactly(size))
         return message["kind"], message.get("body")
 
+    async def expect(self, topic: Topic[T], limit: int = framing.MEMBER_LIMIT) -> T:
+        name, body = await self.receive(limit)
+        if name != topic.name:
+            raise framing.WireError(f"a message is no {topic.name}")
+        return topic.read(body)
+
     def close(self) -> None:
         self.writer.close()
-
-
-def frame(kind: str, body: Any = None) -> bytes:
-    return framing.pack({"kind": kind, "body": records.encode(body)})

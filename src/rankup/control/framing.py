@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
-from typing import Any
+from typing import Any, NoReturn
 
 # Every client of torch's store begins with its VALIDATE query. Ours go on with its PING, whose nonce
 # says what they want. A real store echoes the nonce and is not disturbed, so a node can ask a port
@@ -39,9 +39,13 @@ def payload_size(header: bytes, limit: int) -> int:
 
 def unpack(payload: bytes) -> dict[str, Any]:
     try:
-        message = json.loads(payload)
+        message = json.loads(payload, parse_constant=_refuse)
     except (ValueError, RecursionError):
         raise WireError("a message is not JSON") from None
     if not isinstance(message, dict) or not isinstance(message.get("kind"), str):
         raise WireError("a message has no kind")
     return message
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is no number")

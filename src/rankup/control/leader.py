@@ -7,17 +7,29 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
-from rankup import records
-from rankup.control import reconnect
-from rankup.control.channel import BROKEN, Channel, frame
-from rankup.control.cluster import JOINED, Cluster, ClusterError, Loop, Message
-from rankup.control.handshake import Hello, Refused, greet_member
+from rankup.control.channel import BROKEN, Channel
+from rankup.control.cluster import ClusterError
+from rankup.control.handshake import HandshakeError, greet_member
+from rankup.control.messages import (
+    OPENING,
+    REPLY,
+    Admitted,
+    Hello,
+    OtherJob,
+    Reconnect,
+    Rejected,
+    Seat,
+    Software,
+    StillWaiting,
+    Welcome,
+    Yourself,
+)
+from rankup.control.participants import Arrival, Participants
+from rankup.control.plane import ControlPlane
 from rankup.control.port import OPENING_TIMEOUT, OnePort, listen
-from rankup.control.roster import Arrival, Roster
-from rankup.job.spec import Node
+from rankup.job.nodes import MASTER
+from rankup.job.spec import MOST_NODES
 from rankup.report import Finding
 
 # After a failure the leader stays a while, so that nodes still on their way hear the cause too.
@@ -31,34 +43,32 @@ _MOST_NOTES = 16
 _HELLO_LIMIT = 16 << 10
 
 
-@dataclass(frozen=True)
-class Welcome:
-    nodes: tuple[Node, ...]
-    relay_key: str
-    findings: tuple[Finding, ...]
-    # Where a node reconnects once torch's store has the master port.
-    control_port: int
-    late: bool = False
-
-
 class Leader:
     def __init__(
-        self, loop: Loop, hello: Hello, say: Callable[[str], None], moved: Finding | None, fix: bool
+        self,
+        hello: Hello,
+        say: Callable[[str], None],
+        moved: Finding | None,
+        fix: bool,
+        software: Callable[[], Software] | None,
     ) -> None:
-        """`moved` says why this is not the port that was asked for; without `fix` that ends the job."""
-        self._loop, self._hello, self._say = loop, hello, say
-        self._roster = Roster(hello)
+        """`moved` says why this is not the port that was asked for; without `fix` that ends the job.
+
+        Only a job with `software` takes spares and late nodes, which must run the same.
+        """
+        self._hello, self._say, self._software = hello, say, software
+        self._participants = Participants(hello)
         self._port = OnePort(self._on_node, self._on_store_client)
         self._repairs = (moved,) if moved and fix else ()
         self._failure = None if fix else moved
         self._answered, self._expected = 1, hello.spec.nnodes
         self._waiters: dict[Arrival, asyncio.Task[None]] = {}
-        self._cluster: Cluster | None = None
+        self._plane: ControlPlane | None = None
         self._changed = asyncio.Event()
         self._changed_at = self._started = time.monotonic()
         self._deadline = self._started + hello.spec.join_timeout
 
-    async def call_roll(self, listener: socket.socket) -> Cluster:
+    async def lead(self, listener: socket.socket) -> ControlPlane:
         number = listener.getsockname()[1]
         await self._port.serve(listener)
         try:
@@ -69,117 +79,129 @@ class Leader:
         except BaseException:
             self._port.release()
             raise
-        return await self._form_cluster(number)
+        return await self._form_plane(number)
 
     async def _wait_for_nodes(self) -> None:
-        roster, reminder = self._roster, _FIRST_REMINDER
-        while not self._failure and len(roster.arrivals) < roster.spec.max_nodes:
+        participants, reminder = self._participants, _FIRST_REMINDER
+        while not self._failure and len(participants.arrivals) < participants.spec.max_nodes:
             now = time.monotonic()
             quiet = now - self._changed_at
-            if roster.missing <= 0:
+            if participants.missing <= 0:
                 if quiet > _LAST_CALL:
                     return
-            elif len(roster.torchrun_callers) >= roster.missing and quiet > _TORCHRUN_PATIENCE:
-                self._failure, self._expected = roster.mixed_launchers(), 0
+            elif len(participants.torchrun_callers) >= participants.missing and quiet > _TORCHRUN_PATIENCE:
+                self._failure, self._expected = participants.mixed_launchers(), 0
             elif now > self._deadline:
-                self._failure, self._expected = roster.timed_out(now - self._started), 0
+                self._failure, self._expected = participants.timed_out(now - self._started), 0
             elif now - self._started > reminder:
                 reminder = min(reminder * 3, reminder + 120)
-                self._announce(f"waiting for {roster.waiting_for()}")
+                self._announce(f"waiting for {participants.waiting_for()}")
             await self._next_change()
 
     async def _spread(self, failure: Finding) -> None:
-        for arrival in self._roster.arrivals:
-            if arrival.channel:
-                arrival.channel.send("failed", failure)
+        self._tell_all(Rejected(failure))
         deadline = min(time.monotonic() + _LINGER, self._deadline)
         while self._answered < self._expected and time.monotonic() < deadline:
             await self._next_change()
         if self._waiters:
             await asyncio.wait(self._waiters.values(), timeout=1)
 
-    async def _form_cluster(self, port_number: int) -> Cluster:
+    async def _form_plane(self, port_number: int) -> ControlPlane:
         control_port, listener = OnePort(self._on_node, lambda _: False), listen(0)
         self._control_port = listener.getsockname()[1]
-        seats, waiters = self._roster.seat(), list(self._waiters.values())
-        nodes = tuple(node for _, node in seats)
-        key = self._port.relay_key
-        cluster = self._cluster = Cluster(
-            self._loop,
-            0,
-            nodes,
+        seats, waiters = self._participants.seat(), list(self._waiters.values())
+        plane = ControlPlane(
+            MASTER,
+            [node for _, node in seats],
             ("127.0.0.1", port_number),
-            key,
+            self._port.relay_key,
             self._repairs,
             self._port,
-            control_port=control_port,
+            control_port,
         )
+        self._plane, welcome = plane, self._welcome(plane)
         for waiter in waiters:
             waiter.cancel()
         await asyncio.gather(*waiters, return_exceptions=True)
-        welcome = frame("welcome", Welcome(nodes, key, self._repairs, self._control_port))
-        for index, (arrival, _) in enumerate(seats):
+        for number, (arrival, _) in enumerate(seats):
             if arrival.channel:
-                arrival.channel.send("seat", index)
-                arrival.channel.send_frame(welcome)
-                cluster.attach(index, arrival.channel)
+                _seat(plane, number, arrival.channel, welcome)
         await control_port.serve(listener)
-        return cluster
+        return plane
+
+    def _welcome(self, plane: ControlPlane) -> bytes:
+        return REPLY.pack(
+            Welcome(tuple(plane.nodes), self._port.relay_key, self._repairs, self._control_port)
+        )
 
     async def _on_node(self, channel: Channel) -> None:
         try:
-            kind, body = await asyncio.wait_for(_read_opening(channel), OPENING_TIMEOUT)
-        except Refused as refusal:
+            opening = await asyncio.wait_for(_read_opening(channel), OPENING_TIMEOUT)
+        except HandshakeError as refusal:
             self._note_refusal(f"a node at {channel.peer} {refusal}")
             channel.close()
             return
-        if kind == reconnect.KIND and self._cluster:
-            self._cluster.readmit(channel, records.decode(reconnect.Request, body))
-            return
-        hello = records.decode(Hello, body)
-        arrival = Arrival(hello, channel)
+        if isinstance(opening, Reconnect):
+            if self._plane:
+                self._plane.readmit(channel, opening)
+            else:
+                channel.close()
+        elif reply := await self._refusal(Arrival(opening, channel)):
+            channel.send(REPLY, reply)
+            channel.close()
+        elif self._plane:
+            self._admit_late(Arrival(opening, channel), channel, self._plane)
+        else:
+            self._admit(Arrival(opening, channel), channel)
+
+    async def _refusal(self, arrival: Arrival) -> Yourself | OtherJob | Rejected | None:
+        participants, hello = self._participants, arrival.hello
         if hello.instance == self._hello.instance:
-            channel.send("yourself")
-        elif self._roster.other_job(hello):
+            return Yourself()
+        if participants.other_job(hello):
             if hello.any_script:
                 self._note_refusal(f"{arrival.name} belongs to another job")
-            channel.send("other job")
-        elif self._cluster is None:
-            self._admit(arrival, channel)
-            return
-        elif self._cluster.present() < self._roster.spec.max_nodes and self._roster.spec.extra_nodes:
-            self._admit_late(arrival, channel, self._cluster)
-            return
+            return OtherJob()
+        if not self._is_extra(hello):
+            return None
+        if self._software and len(self._plane.nodes if self._plane else participants.spares) < MOST_NODES:
+            finding = participants.unfit(arrival, await asyncio.to_thread(self._software))
         else:
-            self._note_refusal(f"{arrival.name} is one node too many")
-            channel.send("failed", self._roster.surplus(arrival))
-        channel.close()
+            finding = participants.surplus(arrival)
+        if finding:
+            self._note_refusal(finding.summary)
+        return Rejected(finding) if finding else None
+
+    def _is_extra(self, hello: Hello) -> bool:
+        """Whether the first attempt has no place for this node."""
+        participants = self._participants
+        is_full = len(participants.arrivals) >= participants.spec.max_nodes and not self._failure
+        return hello.spec.spare or self._plane is not None or is_full
 
     def _admit(self, arrival: Arrival, channel: Channel) -> None:
-        self._answered += 1
-        self._expected = max(self._expected, arrival.hello.spec.nnodes)
-        # The job cannot start once its most impatient node has left.
-        self._deadline = min(self._deadline, time.monotonic() + arrival.hello.spec.join_timeout)
-        channel.send("admitted")
+        participants, spec = self._participants, arrival.hello.spec
+        channel.send(REPLY, Admitted())
         if self._failure:
-            channel.send("failed", self._failure)
+            channel.send(REPLY, Rejected(self._failure))
+        if self._is_extra(arrival.hello):
+            participants.spares.append(arrival)
         else:
-            self._failure = self._roster.conflict(arrival)
-            self._roster.arrivals.append(arrival)
+            self._answered += 1
+            self._expected = max(self._expected, spec.nnodes)
+            # The job cannot start once its most impatient node has left.
+            self._deadline = min(self._deadline, time.monotonic() + spec.join_timeout)
+            if not self._failure:
+                self._failure = participants.conflict(arrival)
+                participants.arrivals.append(arrival)
         self._waiters[arrival] = asyncio.create_task(self._notice_departure(arrival, channel))
         self._change()
 
-    def _admit_late(self, arrival: Arrival, channel: Channel, cluster: Cluster) -> None:
-        index = cluster.size
-        cluster.nodes.append(arrival.as_node(cluster.nodes[-1].ranks.stop))
-        channel.send("admitted")
-        channel.send("seat", index)
-        welcome = Welcome(
-            tuple(cluster.nodes), self._port.relay_key, self._repairs, self._control_port, late=True
-        )
-        channel.send("welcome", welcome)
-        cluster.attach(index, channel)
-        cluster.inbox.put(Message(index, JOINED, None))
+    def _admit_late(self, arrival: Arrival, channel: Channel, plane: ControlPlane) -> None:
+        number = len(plane.nodes)
+        plane.nodes.append(arrival.as_node(late=True))
+        channel.send(REPLY, Admitted())
+        _seat(plane, number, channel, self._welcome(plane))
+        plane.on_join(number)
 
     async def _notice_departure(self, arrival: Arrival, channel: Channel) -> None:
         """A node that leaves during the rendezvous may be started again."""
@@ -187,29 +209,34 @@ class Leader:
             await channel.reader.read(1)
         channel.close()
         del self._waiters[arrival]
-        if not self._failure and arrival in self._roster.arrivals:
-            self._roster.arrivals.remove(arrival)
+        if arrival in self._participants.spares:
+            self._participants.spares.remove(arrival)
+        elif not self._failure and arrival in self._participants.arrivals:
+            self._participants.arrivals.remove(arrival)
             self._answered -= 1
             self._change()
 
     def _on_store_client(self, address: str) -> bool:
-        callers = self._roster.torchrun_callers
-        if self._cluster is None and address not in callers and len(callers) < _MOST_NOTES:
+        callers = self._participants.torchrun_callers
+        if self._plane is None and address not in callers and len(callers) < _MOST_NOTES:
             callers[address] = None
             self._announce(f"{address} asks for torch's store: it was started with plain torchrun")
             self._change()
-        return self._cluster is not None
+        return self._plane is not None
 
     def _note_refusal(self, note: str) -> None:
-        if note not in self._roster.refusals and len(self._roster.refusals) < _MOST_NOTES:
-            self._roster.refusals[note] = None
+        if note not in self._participants.refusals and len(self._participants.refusals) < _MOST_NOTES:
+            self._participants.refusals[note] = None
             self._say(f"turned away: {note}")
 
     def _announce(self, text: str) -> None:
         self._say(text)
-        for arrival in self._roster.arrivals:
+        self._tell_all(StillWaiting(text))
+
+    def _tell_all(self, reply: StillWaiting | Rejected) -> None:
+        for arrival in (*self._participants.arrivals, *self._participants.spares):
             if arrival.channel:
-                arrival.channel.send("note", text)
+                arrival.channel.send(REPLY, reply)
 
     def _change(self) -> None:
         self._changed_at = time.monotonic()
@@ -221,6 +248,12 @@ class Leader:
         self._changed.clear()
 
 
-async def _read_opening(channel: Channel) -> tuple[str, Any]:
+def _seat(plane: ControlPlane, number: int, channel: Channel, welcome: bytes) -> None:
+    channel.send(REPLY, Seat(number))
+    channel.send_frame(welcome)
+    plane.attach(number, channel)
+
+
+async def _read_opening(channel: Channel) -> Hello | Reconnect:
     await greet_member(channel)
-    return await channel.receive(_HELLO_LIMIT)
+    return await channel.expect(OPENING, _HELLO_LIMIT)

@@ -1,4 +1,4 @@
-"""The line to one node. It outlives its connections: every message arrives once, in order, when it can."""
+"""The link to one node. It outlives its connections: every message arrives once, in order, when it can."""
 
 from __future__ import annotations
 
@@ -9,50 +9,54 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from rankup import records
 from rankup.control import framing
-from rankup.control.channel import BROKEN, Channel, frame
+from rankup.control.channel import BROKEN, Channel
+from rankup.control.messages import LINK, Beat, Goodbye, Resend
+from rankup.job.nodes import Contact
 
-HEARTBEAT = 0.5
-# A connection is given up after this many beats with no answer, since a new one may pass where it does not.
-# Beats and not seconds: a process that was stopped has not been listening.
-_MOST_UNANSWERED = 30
+# After so many beats with no answer a node is silent, and its connection is given up, since a new one may
+# pass where it does not. Beats and not seconds: a process that was stopped has not been listening.
+_SILENT_AFTER, _MOST_UNANSWERED = 4, 30
 # Beyond this much, the oldest messages for a node that stays away are dropped.
 _OUTBOX_LIMIT = 2 * framing.MEMBER_LIMIT
-# A beat says how many messages have arrived. `from` gives the number of the next one, after a reconnection.
-_BEAT, _FROM, _BYE = "beat", "from", "bye"
 
 
-class Link:
+def beat_interval(nodes: int) -> float:
+    """In seconds. It grows with a large job, so that the leader's work does not."""
+    return 0.5 * max(nodes / 128, 1.0)
+
+
+class NodeLink:
     """Only the event loop's thread may call it. Any thread may read its attributes."""
 
-    def __init__(self, deliver: Callable[[str, Any], None], on_left: Callable[[], None]) -> None:
+    def __init__(self, deliver: Callable[[str, Any], None], on_contact: Callable[[], None]) -> None:
         self.channel: Channel | None = None
-        self.heard_at = time.monotonic()
-        # When the connection was closed or reset, as a killed process's is, unless a new one has been made.
-        self.closed_at: float | None = None
-        # Whether the node has said that it leaves.
-        self.has_left = False
+        self.contact = Contact.CONNECTED
         self.received = 0
         self.is_down = asyncio.Event()
-        self._deliver, self._on_left = deliver, on_left
+        self._deliver, self._on_contact = deliver, on_contact
+        self._heard_at = time.monotonic()
         self._outbox: deque[bytes] = deque()
         self._outbox_size = self._first_in_outbox = self._unanswered = 0
         self._reader: asyncio.Task[None] | None = None
 
+    @property
+    def unheard_for(self) -> float:
+        return time.monotonic() - self._heard_at
+
     def attach(self, channel: Channel, peer_received: int = 0) -> None:
         """Go on over `channel`, from the first message that the node lacks."""
         self.drop()
-        self.channel, self.closed_at = channel, None
-        self.heard_at, self._unanswered = time.monotonic(), 0
+        self.channel = channel
         self.is_down.clear()
         self._forget(peer_received)
-        for data in (frame(_FROM, self._first_in_outbox), *self._outbox):
+        for data in (LINK.pack(Resend(self._first_in_outbox)), *self._outbox):
             channel.send_frame(data)
         self._reader = asyncio.create_task(self._read(channel))
+        self._hear()
 
     def send(self, data: bytes) -> None:
-        if self.has_left:
+        if self.contact is Contact.LEFT:
             return
         self._outbox.append(data)
         self._outbox_size += len(data)
@@ -63,14 +67,16 @@ class Link:
 
     def beat(self) -> None:
         self._unanswered += 1
+        if self._unanswered > _SILENT_AFTER and self.contact is Contact.CONNECTED:
+            self._become(Contact.SILENT)
         if self._unanswered > _MOST_UNANSWERED:
             self.drop()
         elif self.channel:
-            self.channel.send(_BEAT, self.received)
+            self.channel.send(LINK, Beat(self.received))
 
     def say_goodbye(self) -> None:
         """The node answers by closing the connection. If we closed first, its last message could be lost."""
-        self.send(frame(_BYE))
+        self.send(LINK.pack(Goodbye()))
 
     def drop(self) -> None:
         if self._reader:
@@ -87,21 +93,30 @@ class Link:
 
     async def _read(self, channel: Channel) -> None:
         with contextlib.suppress(*BROKEN):
-            while not self.has_left:
+            while self.contact is not Contact.LEFT:
                 self._take(*await channel.receive())
-        self.channel, self._reader, self.closed_at = None, None, time.monotonic()
+        self.channel = self._reader = None
         channel.close()
         self.is_down.set()
+        self._become(Contact.HUNG_UP)
 
-    def _take(self, kind: str, body: Any) -> None:
-        self.heard_at, self._unanswered = time.monotonic(), 0
-        if kind == _BEAT:
-            self._forget(records.decode(int, body))
-        elif kind == _FROM:
-            self.received = records.decode(int, body)
-        elif kind == _BYE:
-            self.has_left = True
-            self._on_left()
-        else:
+    def _take(self, topic: str, body: Any) -> None:
+        self._hear()
+        if topic != LINK.name:
             self.received += 1
-            self._deliver(kind, body)
+            self._deliver(topic, body)
+        elif isinstance(message := LINK.read(body), Beat):
+            self._forget(message.received)
+        elif isinstance(message, Resend):
+            self.received = message.first
+        else:
+            self._become(Contact.LEFT)
+
+    def _hear(self) -> None:
+        self._heard_at, self._unanswered = time.monotonic(), 0
+        self._become(Contact.CONNECTED)
+
+    def _become(self, contact: Contact) -> None:
+        if self.contact not in (contact, Contact.LEFT):
+            self.contact = contact
+            self._on_contact()

@@ -47,6 +47,8 @@ class OnePort:
         """`on_store_client` hears each store client's address, and says whether to let it in."""
         self.relay_key = secrets.token_hex(16)
         self.store_port = 0
+        # The addresses whose store clients are turned away.
+        self.barred: set[str] = set()
         self._on_node, self._on_store_client = on_node, on_store_client
         self._silent: dict[Channel, None] = {}
         self._unpaired: dict[str, Channel] = {}
@@ -118,7 +120,7 @@ class OnePort:
 
     async def _forward_to_store(self, client: Channel, opening: bytes) -> None:
         # The store may still be importing torch. The client has its own deadline, and hangs up at it.
-        while not client.reader.at_eof() and not client.writer.is_closing():
+        while not (client.reader.at_eof() or client.writer.is_closing() or client.peer in self.barred):
             if self.store_port:
                 with contextlib.suppress(ConnectionRefusedError):
                     store = Channel(*await asyncio.open_connection("127.0.0.1", self.store_port))

@@ -4,57 +4,48 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from rankup import records
 from rankup.control import framing
 from rankup.control.channel import BROKEN, Channel
-from rankup.control.handshake import Refused, greet_leader
-from rankup.control.link import Link
+from rankup.control.handshake import HandshakeError, greet_leader
+from rankup.control.link import NodeLink
+from rankup.control.messages import OPENING, REPLY, Reconnect, Reconnected
+from rankup.job.nodes import Contact
 
-KIND = "reconnect"
 _TIMEOUT = 3.0
 _LONGEST_PAUSE = 30.0
 
 
-@dataclass(frozen=True)
-class Request:
-    """`key` is the job's own. `received` counts the leader's messages that the node has."""
-
-    key: str
-    node: int
-    received: int
-
-
 async def keep_connected(
-    link: Link, host: str, ports: Callable[[], Sequence[int]], key: str, node: int
+    link: NodeLink, host: str, ports: Callable[[], Sequence[int]], key: str, node: int
 ) -> None:
     """Dial the leader whenever `link` is down, until it has left."""
-    while await link.is_down.wait() and not link.has_left:
+    while await link.is_down.wait() and link.contact is not Contact.LEFT:
         for port in ports():
-            with contextlib.suppress(Refused, *BROKEN):
-                await asyncio.wait_for(_dial(link, host, port, Request(key, node, link.received)), _TIMEOUT)
+            with contextlib.suppress(HandshakeError, *BROKEN):
+                await asyncio.wait_for(_dial(link, host, port, Reconnect(key, node, link.received)), _TIMEOUT)
                 break
-        await asyncio.sleep(min(0.05 + (time.monotonic() - link.heard_at) / 20, _LONGEST_PAUSE))
+        await asyncio.sleep(min(0.05 + link.unheard_for / 20, _LONGEST_PAUSE))
 
 
-def answer(link: Link, channel: Channel, request: Request) -> None:
+def answer(link: NodeLink, channel: Channel, request: Reconnect) -> None:
     """On the leader, once it knows the caller for one of its nodes."""
-    channel.send(KIND, link.received)
+    channel.send(REPLY, Reconnected(link.received))
     link.attach(channel, request.received)
 
 
-async def _dial(link: Link, host: str, port: int, request: Request) -> None:
+async def _dial(link: NodeLink, host: str, port: int, request: Reconnect) -> None:
     channel = Channel(*await asyncio.open_connection(host, port))
     try:
         channel.writer.write(framing.CONTROL_OPENING)
         if await channel.reader.readexactly(len(framing.LEADER_ANSWER)) != framing.LEADER_ANSWER:
             raise framing.WireError("not a leader")
         await greet_leader(channel)
-        channel.send(KIND, request)
-        link.attach(channel, records.decode(int, (await channel.receive(framing.STRANGER_LIMIT))[1]))
+        channel.send(OPENING, request)
+        if not isinstance(reply := await channel.expect(REPLY, framing.STRANGER_LIMIT), Reconnected):
+            raise framing.WireError("not taken back")
+        link.attach(channel, reply.received)
     except BaseException:
         channel.close()
         raise

@@ -12,12 +12,15 @@ from dataclasses import replace
 
 from rankup.causes import Facts, advise
 from rankup.control.channel import Channel
-from rankup.control.cluster import Cluster, ClusterError, Loop
-from rankup.control.handshake import Hello
+from rankup.control.cluster import Cluster, ClusterError
+from rankup.control.follower import YOURSELF, Follower, knock, spare_ports
 from rankup.control.leader import Leader
-from rankup.control.member import YOURSELF, Member, knock, spare_ports
+from rankup.control.loop import Loop
+from rankup.control.messages import CLUSTER, Hello, Software
+from rankup.control.plane import ControlPlane
 from rankup.control.port import free_port, listen
 from rankup.host import interfaces, ports
+from rankup.job.nodes import MASTER
 from rankup.job.spec import JobSpec, Node
 from rankup.report import Finding, Remedy
 
@@ -25,19 +28,59 @@ _MOST_ADDRESSES = 64
 
 
 def assemble(spec: JobSpec, say: Callable[[str], None], fix: bool = True) -> Cluster:
-    """Meet the other nodes, or raise ClusterError. With `fix`, a taken master port gives way to another."""
+    """`meet`, for a caller that blocks."""
+
+    async def form() -> Cluster:
+        plane = await meet(spec, say, fix)
+        cluster = Cluster(loop, plane, dict(enumerate(plane.nodes)))
+        plane.listen(CLUSTER, cluster.hear)
+        return cluster
+
     loop = Loop()
-    hello = Hello(socket.gethostname(), spec, secrets.token_hex(8))
     try:
-        if spec.max_nodes == 1:
-            return _alone(loop, hello, fix)
-        return loop.run(_meet(loop, replace(hello, addresses=_own_addresses()), say, fix))
+        return loop.run(form())
     except BaseException:
         loop.close()
         raise
 
 
-def _alone(loop: Loop, hello: Hello, fix: bool) -> Cluster:
+async def meet(
+    spec: JobSpec, say: Callable[[str], None], fix: bool, software: Callable[[], Software] | None = None
+) -> ControlPlane:
+    """Meet the other nodes, or raise ClusterError. With `fix`, a taken master port gives way to another.
+
+    With `software`, which says what this node runs, the job takes spares and nodes that come late.
+    """
+    hostname, instance = socket.gethostname(), secrets.token_hex(8)
+    if spec.max_nodes == 1:
+        return _alone(Hello(hostname, spec, instance), fix)
+    own = await asyncio.to_thread(software) if software else Software()
+    hello = Hello(hostname, spec, instance, addresses=_own_addresses(), software=own)
+    follower = Follower(hello, say)
+    if spec.spare or spec.node_rank not in (0, None):
+        return await follower.join()
+    is_master = await asyncio.to_thread(_is_own_address, spec.master_addr)
+    if spec.node_rank is None and not (is_master if spec.is_host is None else spec.is_host):
+        return await follower.join()
+
+    refusal: OSError | None = None
+    for port in (spec.master_port, *spare_ports(spec.master_port)):
+        try:
+            listener = listen(port)
+        except OSError as error:
+            refusal = refusal or error
+            # Several nodes may share the master's host, and the first of them leads.
+            if isinstance(answer := await knock("127.0.0.1", port, hello), Channel):
+                return await follower.wait_for_others(answer, port)
+            continue
+        moved = _port_taken(hello, refusal, port if fix else None) if refusal else None
+        leading = Leader(hello, say, moved, fix, software).lead(listener)
+        return await (leading if is_master else _unless_rival(asyncio.create_task(leading), follower))
+    assert refusal
+    raise ClusterError(_port_taken(hello, refusal, None))
+
+
+def _alone(hello: Hello, fix: bool) -> ControlPlane:
     spec = hello.spec
     port, findings = spec.master_port, []
     try:
@@ -49,41 +92,15 @@ def _alone(loop: Loop, hello: Hello, fix: bool) -> Cluster:
         if not fix:
             raise ClusterError(findings[0]) from None
     node = Node(hello.hostname, nproc=spec.nproc, first_local_rank=spec.first_local_rank)
-    return Cluster(loop, 0, [node], ("127.0.0.1", port), "", findings)
+    return ControlPlane(MASTER, [node], ("127.0.0.1", port), findings=findings)
 
 
-async def _meet(loop: Loop, hello: Hello, say: Callable[[str], None], fix: bool) -> Cluster:
-    spec = hello.spec
-    member = Member(loop, hello, say)
-    if spec.node_rank not in (0, None):
-        return await member.join()
-    is_master = await asyncio.to_thread(_is_own_address, spec.master_addr)
-    if spec.node_rank is None and not (is_master if spec.is_host is None else spec.is_host):
-        return await member.join()
-
-    refusal: OSError | None = None
-    for port in (spec.master_port, *spare_ports(spec.master_port)):
-        try:
-            listener = listen(port)
-        except OSError as error:
-            refusal = refusal or error
-            # Several nodes may share the master's host, and the first of them leads.
-            if isinstance(answer := await knock("127.0.0.1", port, hello), Channel):
-                return await member.wait_for_cluster(answer, port)
-            continue
-        moved = _port_taken(hello, refusal, port if fix else None) if refusal else None
-        leading = Leader(loop, hello, say, moved, fix).call_roll(listener)
-        return await (leading if is_master else _unless_rival(asyncio.create_task(leading), member))
-    assert refusal
-    raise ClusterError(_port_taken(hello, refusal, None))
-
-
-async def _unless_rival(leading: asyncio.Task[Cluster], member: Member) -> Cluster:
+async def _unless_rival(leading: asyncio.Task[ControlPlane], follower: Follower) -> ControlPlane:
     """Node 0 is not at the master address: it is behind NAT, or `--node-rank` was left out here."""
 
     async def find_rival() -> tuple[int, Channel] | None:
         while True:
-            port, answer = await member.find_leader()
+            port, answer = await follower.find_leader()
             if isinstance(answer, Channel):
                 return port, answer
             if answer == YOURSELF:
@@ -94,7 +111,7 @@ async def _unless_rival(leading: asyncio.Task[Cluster], member: Member) -> Clust
     await asyncio.wait([leading, search], return_when=asyncio.FIRST_COMPLETED)
     if not leading.done() and (rival := search.result()):
         leading.cancel()
-        return await member.wait_for_cluster(rival[1], rival[0])
+        return await follower.wait_for_others(rival[1], rival[0])
     search.cancel()
     return await leading
 

@@ -9,8 +9,8 @@ import sys
 from types import TracebackType
 from typing import Any
 
-from . import line
-from .rank import LAUNCHER_VARIABLE, this_process
+from . import counters, line
+from .rank import LAUNCHER_VARIABLE, RESTARTS_VARIABLE, this_process
 
 # How launchers say that a rank has failed.
 _LAUNCHER_ERRORS = {
@@ -84,6 +84,26 @@ def report_exit_statuses(errors: Any) -> None:
     errors.ProcessFailure.__post_init__ = finish_and_report
 
 
+def count_restarts(agent: Any) -> None:
+    """Each attempt has a torchrun of its own, which must tell its ranks the job's restart count."""
+    start = agent.LocalElasticAgent._start_workers
+
+    @functools.wraps(start)
+    def start_workers(self: Any, group: Any) -> Any:
+        if group.spec.max_restarts:
+            os.environ.pop(RESTARTS_VARIABLE, None)  # it restarts them itself
+        if RESTARTS_VARIABLE not in os.environ:
+            return start(self, group)
+        used, allowed = map(int, os.environ[RESTARTS_VARIABLE].split("/"))
+        group.spec.max_restarts, self._remaining_restarts = allowed, allowed - used
+        try:
+            return start(self, group)
+        finally:
+            group.spec.max_restarts = self._remaining_restarts = 0
+
+    agent.LocalElasticAgent._start_workers = start_workers
+
+
 def quieten_torchrun(agent: Any) -> None:
     """Drop its lines about stopping the other ranks, which blame them."""
     import logging
@@ -101,7 +121,7 @@ def quieten_torchrun(agent: Any) -> None:
 
 def _report(error: BaseException) -> bool:
     if this_process.is_rank:
-        return this_process.report_exception(_format(error))
+        return this_process.report_exception(_format(error), counters.of(error))
     if type(error).__name__ == "ProcessExitedException":
         ended: Any = error
         line.ask(

@@ -58,9 +58,9 @@ def send(connection: socket.socket, message: dict[str, Any], fds: Sequence[int] 
         connection.sendmsg(packet, rights if last else [], flags | socket.MSG_NOSIGNAL)
 
 
-def receive(connection: socket.socket) -> tuple[dict[str, Any], list[int]]:
-    """Raises EOFError once the other side has gone."""
-    data = bytearray()
+def receive(connection: socket.socket, so_far: bytearray | None = None) -> tuple[dict[str, Any], list[int]]:
+    """Raises EOFError once the other side has gone. After BlockingIOError, pass the same `so_far` again."""
+    data = bytearray() if so_far is None else so_far
     while len(data) < _MESSAGE_LIMIT:
         packet, rights, _, _ = connection.recvmsg(
             PACKET_LIMIT, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC

@@ -62,6 +62,11 @@ PATCHES = (
         "rankup cannot filter this torchrun's log, which may blame ranks that were only stopped.",
     ),
     Patch(
+        f"{_ELASTIC}.agent.server.local_elastic_agent",
+        launchers.count_restarts,
+        "rankup cannot set TORCHELASTIC_RESTART_COUNT through this torchrun: it is 0 after a restart too.",
+    ),
+    Patch(
         "torch.utils.data._utils.worker",
         workers.answer_in_workers,
         "rankup cannot read the stacks of DataLoader workers in this torch.",

@@ -18,6 +18,8 @@ from .progress import Progress
 
 # Set for a launcher that may itself have been given a rank's variables.
 LAUNCHER_VARIABLE = "RANKUP_LAUNCHER"
+# USED/ALLOWED, where rankup restarts the job and its launcher does not.
+RESTARTS_VARIABLE = "RANKUP_RESTARTS"
 # A rank's children inherit its variables, and must not pass for it.
 _OWNER_VARIABLE = "RANKUP_RANK_OWNER"
 # Set once that rank has joined its group. What it starts from then on cannot be a member of the job.
@@ -84,7 +86,7 @@ class ThisProcess:
                 "by_mpi": by_mpi,
                 "parent": os.getppid(),
                 "thread": self._thread,
-                "restartable": int(restarts[0]) < int(restarts[1]),
+                "restartable": int(restarts[0]) < int(restarts[1]) and RESTARTS_VARIABLE not in os.environ,
             }
             if self._connection is None:
                 self._connect()
@@ -97,10 +99,11 @@ class ThisProcess:
         except Exception as error:
             sys.stderr.write(f"rankup: process {os.getpid()} runs unwatched: {error!r}\n")
 
-    def report_exception(self, text: str) -> bool:
+    def report_exception(self, text: str, counters: list[tuple[str, int]]) -> bool:
         """Returns whether the supervisor will show the traceback, so that this process need not."""
         _flush()
-        return bool(line.ask({"kind": "raised", "traceback": text, **self._last_words()}).get("shown"))
+        message = {"kind": "raised", "traceback": text, "counters": counters, **self._last_words()}
+        return bool(line.ask(message).get("shown"))
 
     def say_goodbye(self) -> None:
         if not self.is_rank or self._leaving:

@@ -6,7 +6,6 @@ agents carry out. Both cross the network, so a field is checked here if an agent
 
 from __future__ import annotations
 
-import re
 import signal
 
 import msgspec
@@ -16,7 +15,7 @@ from rankup.job.collectives import MOST_RANKS
 from rankup.job.failures import ENDING_SIGNALS, USER_SIGNALS, ProcessFailure
 from rankup.job.nodes import Contact
 from rankup.job.snapshots import RankSnapshot
-from rankup.job.spec import Node
+from rankup.job.spec import Node, backend_name
 from rankup.job.state import Preparation
 from rankup.report import Finding, Report
 
@@ -25,21 +24,14 @@ class Tagged(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
-def backend_name(text: str) -> str:
-    """`text` if it has the form of a torch backend, such as "gloo" or "cpu:gloo,cuda:nccl"."""
-    if not re.fullmatch(r"[\w:,-]{1,100}", text, re.ASCII):
-        raise ValueError(f"{text!r} is not the name of a backend")
-    return text
-
-
 # What a node reports of itself.
 
 
 class Ready(Tagged, frozen=True):
-    """It can start an attempt. `survivors` counts the processes of the last one that could not be killed."""
+    """It runs nothing of the job, and can start an attempt unless it is `unfit`."""
 
     direct: bool = True
-    survivors: int = 0
+    unfit: Finding | None = None
 
 
 class Prepared(Tagged, frozen=True):

@@ -10,7 +10,7 @@ from rankup.job.events import Entry
 from rankup.job.failures import USER_SIGNALS, ProcessFailure
 from rankup.job.hang import HangKind
 from rankup.job.nodes import MASTER, Contact, NodeState, Role
-from rankup.job.state import JobState, Phase
+from rankup.job.state import EndingSignal, JobState, Phase
 from rankup.report import Finding, Period
 
 # A job may run for a month.
@@ -28,8 +28,8 @@ def apply(state: JobState, entry: Entry) -> None:
     elif isinstance(what, events.Signalled):
         _on_signal(state, node, what.number, at)
     elif isinstance(what, events.Ready):
-        state.nodes[node].ready, state.nodes[node].direct = not what.survivors, what.direct
-        state.nodes[node].survivors, state.ready_at = what.survivors, at
+        known = state.nodes[node]
+        known.ready, known.unfit, known.direct, state.ready_at = not what.unfit, what.unfit, what.direct, at
     elif state.nodes[node].role is not Role.ACTIVE:
         pass  # What a node says once it has been given up is about an attempt that is over.
     elif isinstance(what, events.Prepared):
@@ -56,7 +56,7 @@ def _on_signal(state: JobState, node: int, number: int, at: float) -> None:
         state.attempt.user_signal_at = at
     elif node == state.here or (is_active and not state.settings.elastic):
         # An elastic job outlives any node but the master, and no job needs a spare.
-        state.signal = state.signal or (node, number)
+        state.signal = state.signal or EndingSignal(node, number, at, len(state.attempt.failures))
         _doom(state.attempt, at)
 
 
@@ -75,7 +75,7 @@ def _apply_to_attempt(state: JobState, node: int, event: events.NodeEvent, at: f
         attempt.ended.add(node)
     elif isinstance(event, events.LauncherRestarted):
         attempt.launcher_restarted = bool(attempt.failures) and attempt.doomed_at is None
-        if attempt.failure_shown or not state.is_master:
+        if attempt.failure_shown or not (state.is_master and any(each.is_own for each in attempt.failures)):
             _forget_failures(attempt)
     elif isinstance(event, events.BlindSpot) and event.text not in state.blind_spots:
         state.blind_spots = (*state.blind_spots, event.text)[:MOST_WARNINGS]
@@ -114,6 +114,7 @@ def _apply_action(state: JobState, action: events.Action, at: float, own: bool) 
     attempt = state.attempt
     if isinstance(action, events.Prepare):
         _seat(state, action)
+        _add_to_decision(state, action.note)
         _enter(state, Phase.PREPARING, at)
     elif isinstance(action, events.Start):
         _start(state, action, at)
@@ -217,17 +218,24 @@ def _end_stall(attempt: AttemptState, at: float) -> None:
 
 
 def _exclude(state: JobState, action: events.Exclude, at: float) -> None:
-    if not state.attempt.number or state.phase is Phase.PREPARING or not action.lost:
-        warn(state, action.finding)
-    for node in action.nodes:
-        if node != MASTER and node in state.nodes:
-            state.nodes[node].role = Role.LOST if action.lost else Role.EXCLUDED
+    nodes = [node for node in action.nodes if node != MASTER and node in state.nodes]
+    had_a_place = any(state.nodes[node].role is Role.ACTIVE for node in nodes)
+    for node in nodes:
+        state.nodes[node].role = Role.LOST if action.lost else Role.EXCLUDED
+        state.nodes[node].unfit = action.finding
+    warn(state, action.finding)
+    if not had_a_place:
+        return
     state.last_failure, state.last_status, state.recheck = action.finding, 1, True
-    if state.past and action.note:
-        last = state.past[-1]
-        last.entry = replace(last.entry, decision=f"{last.entry.decision} {action.note}"[:2000])
+    _add_to_decision(state, action.note)
     if state.phase is Phase.PREPARING:
         _enter(state, Phase.ASSEMBLING, at)
+
+
+def _add_to_decision(state: JobState, note: str) -> None:
+    if state.past and note:
+        last = state.past[-1]
+        last.entry = replace(last.entry, decision=f"{last.entry.decision} {note}"[:2000])
 
 
 def _restart(state: JobState, action: events.Restart, at: float) -> None:

@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass
 
 from rankup.job.spec import Node
+from rankup.report import Finding
 
 MASTER = 0
 
@@ -35,8 +36,8 @@ class NodeState:
     role: Role = Role.ACTIVE
     # Whether it runs nothing of the job, and can start.
     ready: bool = False
-    # How many processes of the last attempt could not be killed there.
-    survivors: int = 0
+    # Why it cannot, or why it was excluded.
+    unfit: Finding | None = None
     # Whether it reaches other ports of the master than the master port.
     direct: bool = True
     contact: Contact = Contact.CONNECTED

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PolicySettings:
-    """Times are in seconds. Each is the flag of its name, but for `grace`, from a signal to SIGKILL."""
+    """Times are in seconds. Most are the flag of their name. `grace` runs from a signal to SIGKILL."""
 
     stall_after: float = 30.0
     kill_after: float | None = None
@@ -15,7 +15,8 @@ class PolicySettings:
     recover: bool = False
     min_nodes: int = 1
     max_nodes: int = 1
-    join_timeout: float = 900.0
+    # How long a job waits for a node to take a lost one's place.
+    replace_within: float = 900.0
     grace: float = 30.0
     # Under srun one task's exit status can end or fail them all, so an excluded node stays to the end.
     excluded_nodes_stay: bool = False

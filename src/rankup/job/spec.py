@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from rankup.errors import UsageError
@@ -30,12 +31,16 @@ class JobSpec:
     job_id: str = ""
     script: str = ""
     join_timeout: float = 900.0
+    # Above 0 if later attempts may have fewer nodes than the first must.
+    shrinks_to: int = 0
     # Whether this node waits to take a lost one's place, and whether it can run under any node rank.
     spare: bool = False
     movable: bool = True
 
     def __post_init__(self) -> None:
         if self.extra_nodes < 0 or not 1 <= self.nnodes <= self.max_nodes <= MOST_NODES:
+            raise UsageError(f"--nnodes must be N or MIN:MAX, from 1 to {MOST_NODES}")
+        if not 0 <= self.shrinks_to <= self.nnodes:
             raise UsageError(f"--nnodes must be N or MIN:MAX, from 1 to {MOST_NODES}")
         if not 1 <= self.nproc <= MOST_RANKS_PER_NODE:
             raise UsageError(f"--nproc-per-node must be from 1 to {MOST_RANKS_PER_NODE}, not {self.nproc}")
@@ -81,6 +86,13 @@ class Node:
     @property
     def ranks(self) -> range:
         return range(self.first_rank, self.first_rank + self.nproc)
+
+
+def backend_name(text: str) -> str:
+    """`text` if it has the form of a torch backend, such as "gloo" or "cpu:gloo,cuda:nccl"."""
+    if not re.fullmatch(r"[\w:,-]{1,100}", text, re.ASCII):
+        raise ValueError(f"{text!r} is not the name of a backend")
+    return text
 
 
 def join_address(host: str, port: int) -> str:

@@ -38,6 +38,17 @@ class Preparation:
     replaces: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class EndingSignal:
+    """The first signal that told rankup to end, on some node."""
+
+    node: int
+    number: int
+    at: float
+    # How many of the attempt's failures came before it.
+    failures_before: int
+
+
 @dataclass
 class JobState:
     """Logs and dumps give only the first few fields. A live job's change through `fold.apply` alone.
@@ -83,8 +94,7 @@ class JobState:
     # Why the latest attempt ended or a node was excluded, and the exit status that goes with that.
     last_failure: Finding | None = None
     last_status: int = 1
-    # The first signal that told rankup to end, and the node that got it.
-    signal: tuple[int, int] | None = None
+    signal: EndingSignal | None = None
     warnings: list[Finding] = field(default_factory=list)
     # What has been said once, and is not to be said again.
     said: set[str] = field(default_factory=set)

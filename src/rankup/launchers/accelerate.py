@@ -23,6 +23,7 @@ _SWITCHES = (
 
 class Accelerate(Launcher):
     is_agent = True
+    movable = True
 
     def __init__(self, argv: list[str], options_at: int, spec: JobSpec) -> None:
         given, script_at = words.leading_options(argv[options_at:], _SWITCHES.split())
@@ -49,9 +50,11 @@ class Accelerate(Launcher):
         super().__init__(argv, spec)
 
     def command(self, placement: Placement) -> Command:
-        moved = [f"--main_process_port={placement.store_port}"] * (
-            placement.store_port != self.spec.master_port
-        )
+        moved = []
+        if placement.store_port != self.spec.master_port:
+            moved.append(f"--main_process_port={placement.store_port}")
+        if placement.restartable and self.spec.nnodes > 1:
+            moved.append(f"--machine_rank={placement.node_rank}")
         return Command([*self.argv[: self._script_at], *moved, *self.argv[self._script_at :]])
 
 

@@ -12,6 +12,7 @@ from rankup.launchers import flags, mpirun, torchrun, words
 from rankup.launchers.accelerate import Accelerate
 from rankup.launchers.deepspeed import DeepSpeed
 from rankup.launchers.launcher import Launcher
+from rankup.launchers.schedulers import Task
 from rankup.launchers.spawning import SpawningCommand
 from rankup.launchers.spec import find_spec, scheduled_task
 from rankup.launchers.task import ScheduledRank
@@ -20,7 +21,7 @@ from rankup.launchers.task import ScheduledRank
 def for_script(args: argparse.Namespace, unknown_flags: list[str], script: list[str]) -> Launcher:
     torchrun.require_script(args, script[0])
     spec, task = find_spec(args, script[0]), scheduled_task(args)
-    if task and task.scheduler != "Kubernetes" and spec.nproc == 1:
+    if task and _is_one_rank(args, task) and spec.nproc == 1:
         return ScheduledRank(torchrun.as_one_rank(args, script), spec, task)
     launcher = torchrun.Torchrun(
         torchrun.installed(), args, [*unknown_flags, *script], spec, placed=bool(task)
@@ -42,10 +43,15 @@ def for_command(args: argparse.Namespace, argv: list[str]) -> Launcher:
     if name in ("deepspeed", "deepspeed.launcher.runner"):
         return DeepSpeed(argv, options_at, own)
     if name in ("torchrun", "torch.distributed.run"):
-        return torchrun.from_command(argv, options_at, args.join_timeout)
+        return torchrun.from_command(argv, options_at, args)
     if mpirun.is_mpirun(argv):
         return mpirun.Mpirun(argv, own)
     task = scheduled_task(args)
-    if task and task.scheduler != "Kubernetes" and not flags.setting(args, "nproc_per_node"):
+    if task and _is_one_rank(args, task) and not flags.setting(args, "nproc_per_node"):
         return ScheduledRank(argv, replace(find_spec(args), nproc=1), task)
     return SpawningCommand(args, argv)
+
+
+def _is_one_rank(args: argparse.Namespace, task: Task) -> bool:
+    """With --nnodes, a task is a node, whose rank may change."""
+    return task.scheduler != "Kubernetes" and not flags.setting(args, "nnodes")

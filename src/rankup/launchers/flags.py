@@ -79,9 +79,31 @@ def is_on(args: argparse.Namespace, switch: str) -> bool:
     return setting(args, switch, "0") != "0"
 
 
-def names_layout(args: argparse.Namespace) -> bool:
+def places_nodes(args: argparse.Namespace) -> bool:
     """Whether the user placed the nodes by hand, so that a scheduler's variables do not count."""
     return any(setting(args, name) for name in ("nnodes", "rdzv_endpoint")) or is_on(args, "standalone")
+
+
+def recovers(args: argparse.Namespace) -> bool:
+    return getattr(args, "recover", False)
+
+
+def max_restarts(args: argparse.Namespace) -> int:
+    if (most := whole_number("--max-restarts", setting(args, "max_restarts", "0"))) < 0:
+        raise UsageError(f"--max-restarts must be 0 or more, not {most}")
+    return most
+
+
+def meets_elsewhere(args: argparse.Namespace) -> bool:
+    """Nodes that meet through etcd or a file have no master port, so each is watched on its own."""
+    known = setting(args, "rdzv_backend", "static") in ("static", "c10d")
+    return not is_on(args, "standalone") and (
+        not known or _rendezvous_settings(args).get("store_type") == "file"
+    )
+
+
+def _rendezvous_settings(args: argparse.Namespace) -> dict[str, str]:
+    return dict(item.strip().partition("=")[::2] for item in setting(args, "rdzv_conf").split(","))
 
 
 def read_spec(args: argparse.Namespace, script: str = "") -> JobSpec:
@@ -90,15 +112,14 @@ def read_spec(args: argparse.Namespace, script: str = "") -> JobSpec:
     nnodes = whole_number("--nnodes", least)
     extra_nodes = whole_number("--nnodes", most or least) - nnodes
     backend, endpoint = setting(args, "rdzv_backend", "static"), setting(args, "rdzv_endpoint")
-    conf = dict(item.strip().partition("=")[::2] for item in setting(args, "rdzv_conf").split(","))
+    conf = _rendezvous_settings(args)
     job_id = setting(args, "rdzv_id", "none")
     common: dict[str, Any] = {
         "nproc": count_ranks(setting(args, "nproc_per_node", "1")),
         "job_id": "" if job_id == "none" else job_id[:200],
         "script": os.path.basename(script)[:200],
     }
-    if is_on(args, "standalone") or backend not in ("static", "c10d") or conf.get("store_type") == "file":
-        # Nodes that meet through etcd or a file have no master port, so each is watched on its own.
+    if is_on(args, "standalone") or meets_elsewhere(args):
         return JobSpec(**common)
     if backend == "c10d":
         host, port = split_address(endpoint, C10D_PORT)
@@ -108,14 +129,17 @@ def read_spec(args: argparse.Namespace, script: str = "") -> JobSpec:
             whole_number("join_timeout", conf["join_timeout"]) if "join_timeout" in conf else _C10D_TIMEOUT
         )
     else:
-        # torchrun's static rendezvous waits for the maximum.
+        # torchrun's static rendezvous waits for the maximum. Only --recover goes on with fewer.
+        common.update(shrinks_to=nnodes if recovers(args) else 0)
         nnodes, extra_nodes = nnodes + max(extra_nodes, 0), min(extra_nodes, 0)
         any_port = "0" if nnodes == 1 else str(STATIC_PORT)
         host = setting(args, "master_addr", "127.0.0.1").strip("[]")
         port = whole_number("--master-port", setting(args, "master_port", any_port))
         if endpoint:
             host, port = split_address(endpoint, STATIC_PORT)
-        common.update(node_rank=whole_number("--node-rank", setting(args, "node_rank", "0")))
+        node_rank = whole_number("--node-rank", setting(args, "node_rank", "0"))
+        surplus = node_rank >= nnodes and recovers(args) and "SLURM_STEP_ID" in os.environ
+        common.update(node_rank=None if surplus else node_rank, spare=surplus)
         timeout = whole_number("timeout", conf["timeout"]) if "timeout" in conf else _STATIC_TIMEOUT
     timeout = getattr(args, "join_timeout", None) or timeout
     return JobSpec(

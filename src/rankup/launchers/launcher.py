@@ -18,6 +18,9 @@ class Placement:
     store_port: int
     # Whether nothing but the master port can be reached.
     one_port: bool = False
+    nnodes: int = 1
+    # Whether rankup may start the job again, on other nodes too. The launcher then must not.
+    restartable: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,21 @@ class Launcher:
     forwards: frozenset[int] = frozenset()
     # Seconds from a signal to SIGKILL.
     grace = 30.0
+    # The restarts that its own flags ask for, and whether only it can make them.
+    max_restarts = 0
+    restarts_itself = False
+    # Whether it can be given any node rank, and whether it has a `standby`.
+    movable = False
+    can_stand_by = False
+    # The file that its ranks run, if that is known.
+    script = ""
 
     def __init__(self, argv: list[str], spec: JobSpec) -> None:
         self.argv, self.spec = argv, spec
 
     def command(self, placement: Placement) -> Command:
+        raise NotImplementedError
+
+    def standby(self, fd: int) -> list[str]:
+        """A command that gets ready, and reads a `command`'s words and environment as JSON from `fd`."""
         raise NotImplementedError

@@ -19,10 +19,12 @@ _TCP_ADDRESS = re.compile(r"tcp://(\S+:\d+)(?:$|[/?])")
 
 class SpawningCommand(Launcher):
     def __init__(self, args: argparse.Namespace, argv: list[str]) -> None:
-        self._told_by_flags = flags.names_layout(args)
-        spec = find_spec(args)
+        self._told_by_flags = flags.places_nodes(args)
+        spec, self.movable = find_spec(args), self._told_by_flags
         if not (self._told_by_flags or scheduled_task(args)):
-            spec = _from_arguments(spec, argv) or _from_variables(spec) or spec
+            written = _from_arguments(spec, argv)
+            spec = written or _from_variables(spec) or spec
+            self.movable = not written
         if not flags.setting(args, "nproc_per_node"):
             asked = words.option(argv, "ngpu", "nprocs", "devices")
             spec = replace(spec, nproc=max(int(asked) if asked.isdecimal() else gpus.visible_count(), 1))
@@ -31,9 +33,9 @@ class SpawningCommand(Launcher):
 
     def command(self, placement: Placement) -> Command:
         spec, env = self.spec, dict[str, str]()
-        if self._told_by_flags and spec.master_port:
+        if spec.master_port and (self._told_by_flags or (placement.restartable and self.movable)):
             # As Lightning and LLaMA-Factory read them.
-            env = {"NNODES": str(spec.nnodes), "NODE_RANK": str(placement.node_rank)}
+            env = {"NNODES": str(placement.nnodes), "NODE_RANK": str(placement.node_rank)}
         if env or placement.store_port != spec.master_port:
             env.update(master_variables(spec, placement))
         return Command(self.argv, env)

@@ -6,6 +6,7 @@ import argparse
 import os
 from dataclasses import replace
 
+from rankup.errors import UsageError
 from rankup.host import gpus
 from rankup.job.spec import JobSpec
 from rankup.launchers import flags
@@ -13,7 +14,12 @@ from rankup.launchers.schedulers import Task, find_task, master_of
 
 
 def scheduled_task(args: argparse.Namespace) -> Task | None:
-    return None if flags.names_layout(args) else find_task()
+    if not flags.places_nodes(args):
+        return find_task()
+    # With --recover, --nnodes alone says how many of srun's tasks train. The others are spares.
+    by_hand = any(flags.setting(args, name) for name in ("rdzv_endpoint", "node_rank", "standalone"))
+    task = find_task() if flags.recovers(args) and not by_hand else None
+    return task if task and task.scheduler == "srun" else None
 
 
 def find_spec(args: argparse.Namespace, script: str = "") -> JobSpec:
@@ -24,10 +30,17 @@ def find_spec(args: argparse.Namespace, script: str = "") -> JobSpec:
     # A task that has a host to itself starts a rank for each GPU.
     fitting = env.get("NPROC_PER_NODE") or str(max(visible, 1) if task.local_count == 1 else 1)
     port = flags.setting(args, "master_port", env.get("MASTER_PORT", str(task.port)))
+    sized = bool(flags.setting(args, "nnodes"))
+    size = min(spec.max_nodes, task.count) if sized else task.count
+    if sized and size < (spec.shrinks_to or spec.nnodes):
+        raise UsageError(f"--nnodes asks for more than the {task.count} tasks that srun has started")
     return replace(
         spec,
-        nnodes=task.count,
-        node_rank=task.index,
+        nnodes=size,
+        extra_nodes=0,
+        shrinks_to=min(spec.shrinks_to or spec.nnodes, size) if sized else 0,
+        node_rank=task.index if task.index < size else None,
+        spare=task.index >= size,
         nproc=flags.count_ranks(flags.setting(args, "nproc_per_node", fitting)),
         first_local_rank=_first_gpu(task, visible),
         master_addr=master_of(task, flags.setting(args, "master_addr", env.get("MASTER_ADDR", ""))),

@@ -39,7 +39,7 @@ class PreflightRpc:
         else:
             # Each node receives this as it does a broadcast, but is spared the others' parts.
             for index in range(1, len(parts)):
-                cluster.send("value", PreflightRequest(step, parts[index]), to=[index])
+                cluster.send(PreflightRequest(step, parts[index]), to=[index])
         request = PreflightRequest(step, records.encode(parts[0]))
         replies = cluster.gather(self._handler.handle(request), REQUEST_TIMEOUT) or []
         values = []

@@ -10,13 +10,26 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rankup import records
+import msgspec
+
 from rankup.causes import Facts, advise
 from rankup.control import framing
 from rankup.control.channel import BROKEN, Channel
-from rankup.control.cluster import Cluster, ClusterError, Loop
-from rankup.control.handshake import Hello, Refused, greet_leader
-from rankup.control.leader import Welcome
+from rankup.control.cluster import ClusterError
+from rankup.control.handshake import HandshakeError, greet_leader
+from rankup.control.messages import (
+    OPENING,
+    REPLY,
+    Admitted,
+    Hello,
+    Rejected,
+    Seat,
+    StillWaiting,
+    Welcome,
+    Yourself,
+)
+from rankup.control.plane import ControlPlane
+from rankup.job.nodes import MASTER
 from rankup.report import Finding
 
 _CONNECT_TIMEOUT = 3.0
@@ -44,7 +57,7 @@ def spare_ports(port: int) -> list[int]:
 
 
 async def knock(host: str, port: int, hello: Hello) -> Channel | Miss:
-    """Try once to get on the roster of the leader at `host` and `port`."""
+    """Try once to be admitted by the leader at `host` and `port`."""
     try:
         opening = asyncio.open_connection(host, port, happy_eyeballs_delay=0.25)
         channel = Channel(*await asyncio.wait_for(opening, _CONNECT_TIMEOUT))
@@ -59,7 +72,7 @@ async def knock(host: str, port: int, hello: Hello) -> Channel | Miss:
         return Miss("master-unreachable", f"is not listening ({reason})")
     try:
         miss = await _introduce(channel, hello)
-    except Refused as refusal:
+    except HandshakeError as refusal:
         miss = Miss("launch-config", f"belongs to a node that {refusal}")
     except BROKEN:
         miss = Miss("port-in-use", "belongs to a program that is not rankup")
@@ -83,28 +96,31 @@ async def _introduce(channel: Channel, hello: Hello) -> Miss | None:
     if answer != framing.LEADER_ANSWER:
         raise framing.WireError("not a leader")
     await asyncio.wait_for(greet_leader(channel), 10)
-    channel.send("hello", hello)
-    kind, body = await asyncio.wait_for(channel.receive(), 10)
-    if kind == "failed":
-        raise ClusterError(records.decode(Finding, body))
-    if kind == "admitted":
+    channel.send(OPENING, hello)
+    reply = await asyncio.wait_for(channel.expect(REPLY), 10)
+    if isinstance(reply, Rejected):
+        channel.close()
+        raise ClusterError(reply.finding)
+    if isinstance(reply, Admitted):
         return None
-    return YOURSELF if kind == "yourself" else Miss("port-in-use", "belongs to another rankup job")
+    return YOURSELF if isinstance(reply, Yourself) else Miss("port-in-use", "belongs to another rankup job")
 
 
-class Member:
-    def __init__(self, loop: Loop, hello: Hello, say: Callable[[str], None]) -> None:
-        self._loop, self._hello, self._say = loop, hello, say
+class Follower:
+    def __init__(self, hello: Hello, say: Callable[[str], None]) -> None:
+        self._hello, self._say = hello, say
         self._started = time.monotonic()
 
-    async def join(self) -> Cluster:
+    async def join(self) -> ControlPlane:
         """Dial until the leader answers, then wait for the other nodes."""
         spec, reminder, said = self._hello.spec, _FIRST_REMINDER, None
         while True:
             port, answer = await self.find_leader()
             if isinstance(answer, Channel):
-                return await self.wait_for_cluster(answer, port)
+                return await self.wait_for_others(answer, port)
             waited = time.monotonic() - self._started
+            if spec.spare and answer.cause == "launch-config" and waited > _SAME_SCRIPT_PATIENCE:
+                raise ClusterError(self._blame_master(answer.cause, "The", answer.what))
             if waited > spec.join_timeout:
                 raise ClusterError(
                     self._blame_master(answer.cause, f"After {waited:.0f} s, the", answer.what)
@@ -117,7 +133,7 @@ class Member:
     async def find_leader(self) -> tuple[int, Channel | Miss]:
         """Knock at the master port and, if a stranger has it, where the leader would have moved."""
         spec, waited = self._hello.spec, time.monotonic() - self._started
-        hello = replace(
+        hello = msgspec.structs.replace(
             self._hello,
             spec=replace(spec, join_timeout=max(spec.join_timeout - waited, 0.0)),
             any_script=waited > min(_SAME_SCRIPT_PATIENCE, spec.join_timeout / 2),
@@ -130,38 +146,27 @@ class Member:
                     return port, answer
         return spec.master_port, first
 
-    async def wait_for_cluster(self, channel: Channel, port: int) -> Cluster:
+    async def wait_for_others(self, channel: Channel, port: int) -> ControlPlane:
         deadline = self._started + self._hello.spec.join_timeout + _LEADER_GRACE
-        index = 0
+        here = 0
         with contextlib.suppress(*BROKEN):
             while True:
-                kind, body = await asyncio.wait_for(channel.receive(), max(deadline - time.monotonic(), 5))
-                if kind == "note":
-                    self._say(records.decode(str, body))
-                elif kind == "seat":
-                    index = records.decode(int, body)
-                elif kind == "failed":
+                reply = await asyncio.wait_for(channel.expect(REPLY), max(deadline - time.monotonic(), 5))
+                if isinstance(reply, StillWaiting):
+                    self._say(reply.note)
+                elif isinstance(reply, Seat):
+                    here = reply.node
+                elif isinstance(reply, Rejected):
                     channel.close()
-                    raise ClusterError(records.decode(Finding, body))
-                elif kind == "welcome":
-                    return self._form_cluster(records.decode(Welcome, body), index, channel, port)
+                    raise ClusterError(reply.finding)
+                elif isinstance(reply, Welcome) and 0 < here < len(reply.nodes):
+                    address = (channel.peer, port)
+                    plane = ControlPlane(here, reply.nodes, address, reply.relay_key, reply.findings)
+                    plane.attach(MASTER, channel)
+                    plane.keep_connected(reply.control_port)
+                    return plane
         channel.close()
         raise ClusterError(self._blame_master("master-unreachable", "The", "left during the rendezvous"))
-
-    def _form_cluster(self, welcome: Welcome, index: int, channel: Channel, port: int) -> Cluster:
-        if (
-            not 0 < index < len(welcome.nodes)
-            or not welcome.relay_key.isalnum()
-            or not 0 < welcome.control_port < 65536
-        ):
-            raise framing.WireError("a welcome makes no sense")
-        address = (channel.peer, port)
-        cluster = Cluster(
-            self._loop, index, welcome.nodes, address, welcome.relay_key, welcome.findings, late=welcome.late
-        )
-        cluster.attach(0, channel)
-        cluster.keep_connected(welcome.control_port)
-        return cluster
 
     def _blame_master(self, cause: str, opening: str, what: str) -> Finding:
         spec = self._hello.spec

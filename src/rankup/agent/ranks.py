@@ -1,18 +1,19 @@
-"""One rank, as its supervisor knows it."""
+"""One rank, as its agent knows it."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import socket
-import threading
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, BinaryIO
 
 from rankup import records
 from rankup.agent import stacks
 from rankup.agent.heartbeats import Heartbeats
+from rankup.diagnose import activity
 from rankup.host.processes import read_stat
 from rankup.ingest.flight import Record, label, read_record
 from rankup.inprocess import line
@@ -27,17 +28,18 @@ _SURELY_HELD = 1.5
 
 
 @dataclass(eq=False)
-class WatchedRank:
+class MonitoredRank:
     pid: int
     connection: socket.socket
-    dump_fd: int
+    # Where faulthandler writes.
+    dump: BinaryIO
     # -1 until it has said hello.
     rank: int = -1
     world_size: int = 0
     joined: bool = False
     parent: int = 0
     thread: int = 0
-    watching_thread: int = 0
+    answering_thread: int = 0
     restartable: bool = False
     tapped: bool = False
     # Whether its errors were on their way to the user, and not to a program that may read them.
@@ -54,7 +56,7 @@ class WatchedRank:
     # The age of its oldest unfinished collective at the last snapshot, in seconds.
     pending_for: float = 0.0
     unanswered_since: float | None = None
-    snapshot_arrived: threading.Event = field(default_factory=threading.Event)
+    snapshot_arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
     raised: bool = False
     said_goodbye: bool = False
@@ -65,7 +67,7 @@ class WatchedRank:
     ended: bool = False
     # None while it runs, and if it was reaped before its status could be read.
     status: int | None = None
-    mourned: bool = False
+    reported: bool = False
 
     @property
     def state(self) -> RankState:
@@ -97,17 +99,23 @@ class WatchedRank:
         if not since:
             self.heartbeats.forget_waits()
 
-    def snapshot(self, host: str, deadline: float) -> RankSnapshot:
-        """After `ask("snapshot")`. A rank that gives no answer is read from outside."""
+    async def snapshot(self, host: str, deadline: float, monitor_address: str) -> RankSnapshot:
+        """A rank that gives no answer is read from outside."""
+        self.snapshot_arrived.clear()
+        self.ask("snapshot")
         if self.state == "running":
-            self.snapshot_arrived.wait(max(deadline - time.monotonic(), 0))
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.snapshot_arrived.wait(), deadline - time.monotonic())
         state, frames, record = self.state, self.frames, self.record
         answered = state not in ("running", "stopped") or self.snapshot_arrived.is_set()
+        worker_frames: tuple[Frame, ...] = ()
         if not answered:
-            frames = self._frames_from_outside(state)
+            frames = await asyncio.to_thread(self._frames_from_outside, state)
             record = Record(unrecorded=(ANY_BACKEND,) if self.faulty else ())
         elif state == "dead":
             frames = self._crash_frames() or frames
+        if state == "running" and activity.waits_for_loader(frames):
+            worker_frames = await asyncio.to_thread(stacks.of_busy_worker, self.pid, monitor_address)
         return RankSnapshot(
             self.rank,
             host,
@@ -115,6 +123,7 @@ class WatchedRank:
             self.world_size,
             joined=self.joined,
             frames=frames,
+            worker_frames=worker_frames,
             collectives=record.collectives,
             groups=record.groups,
             unrecorded=record.unrecorded,
@@ -132,6 +141,7 @@ class WatchedRank:
             with contextlib.suppress(ValueError):
                 self.status = os.waitstatus_to_exitcode(int(stat[_STAT_EXIT_CODE]))
         self.ended = bool(exiting or not stat)
+        self.snapshot_arrived.set()
 
     def crash_stack(self) -> str:
         """What faulthandler wrote if the process crashed, as a traceback."""
@@ -140,7 +150,7 @@ class WatchedRank:
         return f"Stack (most recent call last):\n{''.join(lines)}" if lines else ""
 
     def _crash_frames(self) -> tuple[Frame, ...]:
-        _, found, dump = stacks.read_dump(self.dump_fd).rpartition("Fatal Python error")
+        _, found, dump = stacks.read_dump(self.dump.fileno()).rpartition("Fatal Python error")
         return stacks.read_frames(dump, self.thread) if found else ()
 
     def _frames_from_outside(self, state: RankState) -> tuple[Frame, ...]:
@@ -148,8 +158,22 @@ class WatchedRank:
             return frames
         silent_for = time.monotonic() - (self.unanswered_since or time.monotonic())
         if state == "running" and silent_for > _SURELY_HELD and self.signal_is_ours and not self.signal_taken:
-            return stacks.with_faulthandler(self.pid, self.watching_thread, self.thread, self.dump_fd)
+            return stacks.with_faulthandler(self.pid, self.answering_thread, self.thread, self.dump.fileno())
         return ()
+
+
+async def receive(connection: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    """`line.receive`, on a socket that does not block."""
+    loop, so_far = asyncio.get_running_loop(), bytearray()
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return line.receive(connection, so_far)
+        readable = asyncio.Event()
+        loop.add_reader(connection, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(connection)
 
 
 def read_details(message: dict[str, Any]) -> tuple[tuple[Frame, ...], Record]:

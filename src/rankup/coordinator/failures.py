@@ -3,50 +3,55 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import re
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
 from rankup import postmortem
-from rankup.agent.messages import Casualty
-from rankup.causes import Facts, advise
+from rankup.causes import Facts, advise, is_symptom
 from rankup.diagnose.hangs import find_hang, find_mismatch
 from rankup.diagnose.mismatch import strays_by_stack
+from rankup.job.failures import ProcessFailure, exit_status
 from rankup.job.hang import HangKind
 from rankup.job.state import JobState, RankSnapshot
 from rankup.phrases import name_numbers
 from rankup.report import Evidence, Finding
 
-# A rank that reports one of these was waiting for another, which is the one to look for.
-_SUFFERED = {"peer-exited", "collective-timeout"}
+# Reading a traceback takes milliseconds, and in a large job thousands of ranks echo the first.
+_MOST_READ = 256
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
-def is_failure(casualty: Casualty) -> bool:
-    """Whether a casualty is known to have failed of itself."""
-    # Launchers send SIGTERM to the survivors, and then fail themselves.
-    cleared_up = casualty.how == "exited" and (casualty.rank is None or casualty.status == -signal.SIGTERM)
-    return not cleared_up and casualty.how != "vanished"
-
-
-def first_failure(casualties: Sequence[Casualty]) -> Casualty | None:
-    """The earliest casualty that is no echo of another. `casualties` are in order of arrival."""
-    for casualty in casualties:
-        if is_failure(casualty) and describe(casualty).cause not in _SUFFERED:
-            return casualty
+def first_failure(failures: Sequence[ProcessFailure]) -> ProcessFailure | None:
+    """The earliest failure that is no echo of another. `failures` are in order of arrival."""
+    for index, failure in enumerate(failures):
+        worth_reading = failure.is_own and (index < _MOST_READ or failure.how != "raised")
+        if worth_reading and not is_symptom(describe(failure).cause):
+            return failure
     return None
 
 
-def blame(casualties: Sequence[Casualty], job: JobState, stall: Finding | None) -> tuple[Finding, int]:
+def fingerprint(failure: ProcessFailure) -> str:
+    """The same for the same exception at the same place, whatever its message."""
+    frames = re.findall(r'^  File ".*", line \d+', failure.traceback, re.MULTILINE)
+    kind = _exception_line(failure.traceback).partition(":")[0] if failure.how == "raised" else failure.status
+    return hashlib.sha256(repr((kind, frames)).encode(errors="replace")).hexdigest()[:16]
+
+
+def root_cause(
+    failures: Sequence[ProcessFailure], job: JobState, stall: Finding | None
+) -> tuple[Finding, int]:
     """The root cause and the job's exit status. `stall` is why the job stood still before, if it did."""
-    if first := first_failure(casualties):
-        finding = _with_fellows(first, casualties)
+    if first := first_failure(failures):
+        finding = _with_fellows(first, failures)
         if finding.cause == "collective-mismatch":
             finding = _name_the_minority(finding, job)
         return finding, exit_status(first.status)
-    first = min(casualties, key=lambda casualty: (casualty.how != "vanished", casualty.rank is None))
+    first = min(failures, key=lambda failure: (failure.how != "vanished", failure.rank is None))
     finding = describe(first)
-    if finding.cause in _SUFFERED:
+    if is_symptom(finding.cause):
         if better := find_mismatch(job) or stall or _waited_for(first, job):
             return replace(better, evidence=finding.evidence), exit_status(first.status)
         # The rank that noticed is not the one at fault.
@@ -54,51 +59,44 @@ def blame(casualties: Sequence[Casualty], job: JobState, stall: Finding | None) 
     return finding, exit_status(first.status)
 
 
-def exit_status(status: int) -> int:
-    """As a shell reports it."""
-    return 128 - status if status < 0 else status
-
-
 @functools.lru_cache(maxsize=4096)
-def describe(casualty: Casualty) -> Finding:
-    """What one casualty shows on its own."""
-    who = "The launcher" if casualty.rank is None else f"Rank {casualty.rank}"
-    who += f" on {casualty.host}"
-    name = _signal_name(-casualty.status)
-    if casualty.how == "signalled":
-        return _finding(casualty, "job-killed", f"rankup on {casualty.host} got {name}, and stopped the job.")
-    if casualty.status == -signal.SIGKILL and casualty.out_of_memory:
-        return _finding(casualty, "host-oom", f"{who} was killed by the kernel, which ran out of memory.")
-    if -casualty.status in _FROM_OUTSIDE:
-        return _finding(casualty, "job-killed", f"{who} was killed by {name} from outside the job.")
+def describe(failure: ProcessFailure) -> Finding:
+    """What one failure shows on its own."""
+    who = "The launcher" if failure.rank is None else f"Rank {failure.rank}"
+    who += f" on {failure.host}"
+    name = _signal_name(-failure.status)
+    if failure.status == -signal.SIGKILL and failure.out_of_memory:
+        return _finding(failure, "host-oom", f"{who} was killed by the kernel, which ran out of memory.")
+    if -failure.status in _FROM_OUTSIDE:
+        return _finding(failure, "job-killed", f"{who} was killed by {name} from outside the job.")
 
-    if casualty.how == "raised":
-        cause, summary = "user-exception", f"{who} raised {_exception_line(casualty.traceback)}"
-    elif casualty.how == "vanished":
+    if failure.how == "raised":
+        cause, summary = "user-exception", f"{who} raised {_exception_line(failure.traceback)}"
+    elif failure.how == "vanished":
         cause, summary = "process-crashed", f"{who} ended without a word: it was killed, or crashed."
-    elif casualty.status < 0:
+    elif failure.status < 0:
         cause, summary = "process-crashed", f"{who} died of {name}."
     else:
-        cause = "insufficient-evidence" if casualty.rank is None else "user-exception"
-        summary = f"{who} exited with status {casualty.status}."
-    own = _finding(casualty, cause, summary)
-    read = _read_logs(casualty)
-    if read is None or (read.cause == "insufficient-evidence" and casualty.how != "raised"):
+        cause = "insufficient-evidence" if failure.rank is None else "user-exception"
+        summary = f"{who} exited with status {failure.status}."
+    own = _finding(failure, cause, summary)
+    read = _read_logs(failure)
+    if read is None or (read.cause == "insufficient-evidence" and failure.how != "raised"):
         return own
-    if read.cause == own.cause and casualty.rank is not None:
+    if read.cause == own.cause and failure.rank is not None:
         return replace(own, evidence=read.evidence)
-    ranks, hosts = (read.ranks, own.hosts) if casualty.rank is None else (own.ranks, own.hosts)
+    ranks, hosts = (read.ranks, own.hosts) if failure.rank is None else (own.ranks, own.hosts)
     return replace(
         read, summary=f"{summary}\n{read.summary}", ranks=ranks, hosts=hosts, traceback=own.traceback
     )
 
 
-def _read_logs(casualty: Casualty) -> Finding | None:
-    logs = {excerpt.source: excerpt for excerpt in casualty.logs if excerpt.text.strip()}
+def _read_logs(failure: ProcessFailure) -> Finding | None:
+    logs = {excerpt.source: excerpt for excerpt in failure.logs if excerpt.text.strip()}
     try:
         findings = postmortem.explain_text({name: each.text for name, each in logs.items()}).findings
-    except ValueError:
-        # There is no log, or it is not text.
+    except Exception:
+        # There is no log, or it is not text. Nor may a fault in the reader cost the job its restarts.
         return None
 
     def in_the_whole_log(evidence: Evidence) -> Evidence:
@@ -114,10 +112,10 @@ def _read_logs(casualty: Casualty) -> Finding | None:
     )
 
 
-def _with_fellows(first: Casualty, casualties: Sequence[Casualty]) -> Finding:
+def _with_fellows(first: ProcessFailure, failures: Sequence[ProcessFailure]) -> Finding:
     """Ranks that raised the very same exception are at fault together."""
     finding = describe(first)
-    same = [each for each in casualties if each.how == "raised" and each.traceback == first.traceback]
+    same = [each for each in failures if each.how == "raised" and each.traceback == first.traceback]
     others = sorted({each.rank for each in same if each.rank is not None} - set(finding.ranks))
     if not others:
         return finding
@@ -142,7 +140,7 @@ def _name_the_minority(finding: Finding, job: JobState) -> Finding:
     return replace(finding, confidence="likely", ranks=tuple(ranks), hosts=hosts, remedies=remedies)
 
 
-def _waited_for(witness: Casualty, job: JobState) -> Finding | None:
+def _waited_for(witness: ProcessFailure, job: JobState) -> Finding | None:
     """Put the rank that gave up back in its last collective, and see who had not come."""
 
     def as_it_waited(snapshot: RankSnapshot) -> RankSnapshot:
@@ -163,16 +161,16 @@ def _waited_for(witness: Casualty, job: JobState) -> Finding | None:
     )
 
 
-def _finding(casualty: Casualty, cause: str, summary: str) -> Finding:
-    variant = "hangup" if casualty.status == -signal.SIGHUP else ""
+def _finding(failure: ProcessFailure, cause: str, summary: str) -> Finding:
+    variant = "hangup" if failure.status == -signal.SIGHUP else ""
     return Finding(
         cause,
-        "likely" if casualty.how == "vanished" or cause == "host-oom" else "certain",
+        "likely" if failure.how == "vanished" or cause == "host-oom" else "certain",
         summary,
-        ranks=() if casualty.rank is None else (casualty.rank,),
-        hosts=(casualty.host,),
+        ranks=() if failure.rank is None else (failure.rank,),
+        hosts=(failure.host,),
         remedies=advise(cause, Facts(variant=variant, under_rankup=True)),
-        traceback=casualty.traceback,
+        traceback=failure.traceback,
     )
 
 

@@ -1,4 +1,4 @@
-"""Who has answered the rendezvous, and what is wrong with the answers."""
+"""Who has come to the rendezvous, and why some cannot take part."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from rankup.causes import Facts, advise
 from rankup.control.channel import Channel
-from rankup.control.handshake import Hello
+from rankup.control.messages import Hello, Software
 from rankup.job.spec import JobSpec, Node
-from rankup.phrases import name_numbers
+from rankup.phrases import listing, name_numbers
 from rankup.report import Evidence, Finding
 
 
@@ -22,22 +22,28 @@ class Arrival:
     def name(self) -> str:
         return self.hello.hostname + (f" ({self.channel.peer})" if self.channel else "")
 
-    def as_node(self, first_rank: int) -> Node:
-        spec, address = self.hello.spec, self.channel.peer if self.channel else ""
+    def as_node(self, first_rank: int = 0, late: bool = False) -> Node:
+        hello, spec = self.hello, self.hello.spec
         return Node(
-            self.hello.hostname,
-            address,
+            hello.hostname,
+            self.channel.peer if self.channel else "",
             spec.nproc,
             first_rank,
             spec.first_local_rank,
-            self.hello.addresses,
+            hello.addresses,
+            late=late,
+            spare=spec.spare,
+            node_rank=spec.node_rank,
+            movable=spec.movable,
         )
 
 
-class Roster:
+class Participants:
     def __init__(self, leader: Hello) -> None:
         self.spec = leader.spec
         self.arrivals = [Arrival(leader)]
+        # Those that have no place in the first attempt.
+        self.spares: list[Arrival] = []
         # The addresses of torch store clients: nodes started with plain torchrun.
         self.torchrun_callers: dict[str, None] = {}
         self.refusals: dict[str, None] = {}
@@ -50,11 +56,13 @@ class Roster:
         ours, theirs = self.spec, hello.spec
         if (ours.job_id, ours.master_port) != (theirs.job_id, theirs.master_port):
             return True
+        if any(rival.hello.spec.script == theirs.script for rival in self._rivals(hello)):
+            return False
         # The nodes of one job rarely run different scripts, but torchrun lets them.
         return ours.script != theirs.script and (not hello.any_script or bool(self._rivals(hello)))
 
     def conflict(self, newcomer: Arrival) -> Finding | None:
-        """Why the job cannot start with `newcomer`, who is not on the roster yet."""
+        """Why the job cannot start with `newcomer`, who is no participant yet."""
         ours, theirs = self.spec, newcomer.hello.spec
         leader = self.arrivals[0]
         if _size(ours) != _size(theirs):
@@ -63,7 +71,7 @@ class Roster:
                 f"{newcomer.name} has --nnodes {_size(theirs)}."
             )
             return self._finding("rank-missing", summary, [theirs.node_rank], [newcomer])
-        if (ours.node_rank is None) != (theirs.node_rank is None):
+        if not theirs.spare and (ours.node_rank is None) != (theirs.node_rank is None):
             summary = f"{leader.name} and {newcomer.name} were given different --rdzv-backend values."
             return self._finding("launch-config", summary, [], [newcomer])
         if rivals := self._rivals(newcomer.hello):
@@ -74,13 +82,34 @@ class Roster:
             return self._finding("rank-missing", summary, [theirs.node_rank], [*rivals, newcomer])
         return None
 
+    def unfit(self, newcomer: Arrival, leaders_now: Software) -> Finding | None:
+        """Why `newcomer` cannot take another node's place. A script may have been edited meanwhile."""
+        theirs, model = newcomer.hello, (self._rivals(newcomer.hello) or self.arrivals)[0].hello
+        digests = {"", model.software.script_digest, leaders_now.script_digest}
+        releases = [hello.software.torch for hello in (theirs, model)]
+        if _size(theirs.spec) != _size(self.spec):
+            what = f"has --nnodes {_size(theirs.spec)}, where the job has --nnodes {_size(self.spec)}"
+        elif theirs.spec.script != model.spec.script:
+            what = (
+                f"runs another script: {theirs.spec.script}, where {model.hostname} runs {model.spec.script}"
+            )
+        elif model.software.script_digest and theirs.software.script_digest not in digests:
+            what = f"runs another script: its {theirs.spec.script} differs from {model.hostname}'s"
+        elif all(releases) and releases[0] != releases[1]:
+            what = f"has torch {releases[0]}, where {model.hostname} has torch {releases[1]}"
+        else:
+            return None
+        return self._finding("launch-config", f"{newcomer.name} {what}.", [], [newcomer])
+
     def surplus(self, newcomer: Arrival) -> Finding:
+        if newcomer.hello.spec.spare:
+            summary = f"The job at {self.spec.endpoint} takes no spare: it lacks --recover or --max-restarts."
+            return self._finding("launch-config", summary, [], [newcomer])
         summary = f"The job at {self.spec.endpoint} has all its nodes; {newcomer.name} is one too many."
         return self.conflict(newcomer) or self._finding("launch-config", summary, [], [newcomer])
 
     def waiting_for(self) -> str:
-        here = ", ".join(arrival.hello.hostname for arrival in self.arrivals[:4])
-        here += f" and {len(self.arrivals) - 4} more" * (len(self.arrivals) > 4)
+        here = listing(arrival.hello.hostname for arrival in self.arrivals)
         if self.spec.node_rank is None:
             return f"{self.missing} of {self.spec.nnodes} nodes (here: {here})"
         return f"{name_numbers('node', self._absent())} of {self.spec.nnodes} (here: {here})"
@@ -98,14 +127,14 @@ class Roster:
         return self._finding("launch-config", summary, self._absent(), [])
 
     def seat(self) -> list[tuple[Arrival, Node]]:
-        """Everyone in order of node rank, the leader first."""
+        """Everyone in order of node rank, the leader first and the spares last."""
         leader, *members = self.arrivals
         members.sort(key=lambda arrival: (arrival.hello.spec.node_rank or 0, arrival.hello.hostname))
         seats, first_rank = [], 0
         for arrival in (leader, *members):
             seats.append((arrival, arrival.as_node(first_rank)))
             first_rank += arrival.hello.spec.nproc
-        return seats
+        return seats + [(arrival, arrival.as_node(late=True)) for arrival in self.spares]
 
     def _rivals(self, hello: Hello) -> list[Arrival]:
         wanted = hello.spec.node_rank

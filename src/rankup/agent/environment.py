@@ -1,0 +1,47 @@
+"""The one place that builds a job's environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from rankup.agent import patching
+from rankup.agent.directory import Logs
+from rankup.host import settings
+from rankup.inprocess import distributed, streams, swap
+from rankup.inprocess.line import SOCKET_VARIABLE
+from rankup.inprocess.rank import LAUNCHER_VARIABLE, RESTARTS_VARIABLE
+from rankup.job.events import Start
+from rankup.launchers.launcher import Launcher, Placement
+
+# None unsets a variable.
+Changes = Mapping[str, str | None]
+
+
+def base(launcher: Launcher, logs: Logs, monitor_address: str) -> dict[str, str]:
+    """What is known before the attempt is."""
+    env = {**os.environ, SOCKET_VARIABLE: monitor_address}
+    env["PYTHONPATH"] = patching.python_path(env.get("PYTHONPATH"))
+    if settings.read().known.keys().isdisjoint(streams.NCCL_LOG_SETTINGS):
+        env.update(logs.nccl_env())
+    return changed(env, {LAUNCHER_VARIABLE: "1" if launcher.is_agent else None, RESTARTS_VARIABLE: None})
+
+
+def of_attempt(launcher: Launcher, start: Start, placement: Placement, relay: Mapping[str, str]) -> Changes:
+    env, plan = {}, start.plan
+    if plan.backend:
+        env[swap.BACKEND_VARIABLE] = plan.backend
+        env[swap.REPLACES_VARIABLE] = ",".join(plan.replaces)
+    if plan.one_port:
+        env.update(relay)
+    if placement.store_port != (asked := launcher.spec.master_port):
+        env[distributed.MOVED_PORT_VARIABLE] = f"{asked}:{placement.store_port}"
+    if start.restartable:
+        env[RESTARTS_VARIABLE] = f"{start.restarts}/{start.max_restarts}"
+        env["TORCHELASTIC_RESTART_COUNT"] = str(start.restarts)
+        env["TORCHELASTIC_MAX_RESTARTS"] = str(start.max_restarts)
+    return env
+
+
+def changed(env: Mapping[str, str], changes: Changes) -> dict[str, str]:
+    return {name: value for name, value in {**env, **changes}.items() if value is not None}

@@ -1,0 +1,113 @@
+"""What it means that a node is out of reach: by itself, nothing, since its ranks may be training on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rankup.causes import advise
+from rankup.job.events import NoteContact
+from rankup.job.nodes import MASTER, Contact
+from rankup.job.state import JobState
+from rankup.phrases import listing
+from rankup.report import Finding
+
+# Seconds without a word: before a node is not waited for, and before a closed connection is taken to stay so.
+_UNHEARD, _RECONNECT_TIME = 2.0, 3.0
+# Before a silent node can be given up. The others wait longer for node 0, so that a node whose link comes
+# back in time learns what became of the job.
+LOST_AFTER, _MASTER_LOST_AFTER = 12.0, 40.0
+
+
+def peers(state: JobState) -> list[int]:
+    """The nodes whose word this one needs."""
+    if state.is_master:
+        return [node for node in state.active if node != MASTER]
+    return [] if state.master_withdrew else [MASTER]
+
+
+def troubled(state: JobState) -> list[int]:
+    """The peers that are not connected."""
+    return [node for node in peers(state) if state.nodes[node].contact is not Contact.CONNECTED]
+
+
+def has_left(state: JobState, node: int) -> bool:
+    return state.nodes[node].contact is Contact.LEFT
+
+
+def is_unheard(state: JobState, node: int, now: float) -> bool:
+    return has_left(state, node) or state.nodes[node].unheard_for(now) > _UNHEARD
+
+
+def is_gone(state: JobState, node: int, now: float) -> bool:
+    """Whether its rankup seems to have ended."""
+    known = state.nodes[node]
+    return has_left(state, node) or (
+        known.contact is Contact.HUNG_UP and known.unheard_for(now) > _RECONNECT_TIME
+    )
+
+
+def is_out_of_reach(state: JobState, node: int, now: float) -> bool:
+    return is_gone(state, node, now) or state.nodes[node].unheard_for(now) >= LOST_AFTER
+
+
+def master_is_silent_for_good(state: JobState, now: float) -> bool:
+    return has_left(state, MASTER) or state.nodes[MASTER].unheard_for(now) >= _MASTER_LOST_AFTER
+
+
+def master_is_lost(state: JobState, now: float) -> bool:
+    return is_gone(state, MASTER, now) or master_is_silent_for_good(state, now)
+
+
+def silent(state: JobState, now: float) -> list[int]:
+    """The peers that may still run ranks, and have not been heard of."""
+    return [
+        node
+        for node in troubled(state)
+        if node not in state.attempt.ended and not has_left(state, node) and is_unheard(state, node, now)
+    ]
+
+
+def note(state: JobState, now: float) -> NoteContact | None:
+    away = {node for node in silent(state, now) if is_out_of_reach(state, node, now)}
+    if lost := sorted(node for node in away if not state.nodes[node].missed):
+        return NoteContact(
+            tuple(lost), True, f"lost contact with rankup on {names(state, lost)}. The job goes on."
+        )
+    back = [
+        node
+        for node in peers(state)
+        if state.nodes[node].missed and state.nodes[node].contact is Contact.CONNECTED
+    ]
+    if back:
+        return NoteContact(tuple(back), False, f"in contact with rankup on {names(state, back)} again")
+    return None
+
+
+def why_lost(state: JobState, nodes: Sequence[int]) -> Finding:
+    if all(has_left(state, node) for node in nodes):
+        return blame(state, "job-killed", nodes, "has left the job.")
+    if all(state.nodes[node].contact is not Contact.SILENT for node in nodes) and not state.own_link_down:
+        return blame(state, "job-killed", nodes, "is gone: rankup was killed there, or the host restarted.")
+    return why_silent(state, nodes)
+
+
+def why_silent(state: JobState, nodes: Sequence[int]) -> Finding:
+    if state.own_link_down:
+        return blame(state, "peer-unreachable", [state.here], "has lost its network link.")
+    here = state.hostname(state.here)
+    what = f"fell silent, as seen from {here}: the link is cut, or the host is down or frozen."
+    return blame(state, "peer-unreachable", nodes, what)
+
+
+def blame(state: JobState, cause: str, nodes: Sequence[int], what_happened: str) -> Finding:
+    """A finding whose summary is the names of `nodes` and then `what_happened`."""
+    hosts = tuple(dict.fromkeys(map(state.hostname, nodes)))
+    seated = set(state.members)
+    ranks = tuple(rank for node in nodes if node in seated for rank in state.nodes[node].node.ranks)
+    return Finding(
+        cause, "certain", f"{listing(hosts)} {what_happened}", ranks, hosts, remedies=advise(cause)
+    )
+
+
+def names(state: JobState, nodes: Sequence[int]) -> str:
+    return listing(dict.fromkeys(map(state.hostname, nodes)))

@@ -1,0 +1,101 @@
+"""A job's entries on disk, one JSON object a line, and their replay.
+
+A file begins with the whole state, so it replays by itself. When it is full it becomes the previous one.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any
+
+from rankup import records
+from rankup.coordinator import policy
+from rankup.job import fold
+from rankup.job.events import Action, Entry, Heartbeat
+from rankup.job.state import JobState
+from rankup.version import __version__
+
+NAME, PREVIOUS_NAME = "events.jsonl", "events.previous.jsonl"
+LIMIT = 4 << 20
+# A disk that hangs must not fill the memory.
+_MOST_WAITING = 50_000
+
+
+class EventLog:
+    """An observer. It writes from a thread, since a file system can hang, and gives up on a full disk."""
+
+    def __init__(self, directory: Path, state: JobState) -> None:
+        self._path = directory / NAME
+        self._writer = ThreadPoolExecutor(1, "rankup-events")
+        self._file: IO[str] | None = None
+        self._room = self._sent = self._written = 0
+        self._full = self._broken = False
+        self._begin(state)
+
+    def __call__(self, entry: Entry, state: JobState) -> None:
+        self._broken |= self._sent - self._written > _MOST_WAITING
+        if self._broken:
+            return
+        self._sent += 1
+        self._writer.submit(self._append, entry)
+        if self._full:
+            self._begin(state)
+
+    def close(self) -> None:
+        self._writer.submit(self._close_file)
+        self._writer.shutdown()
+
+    def _begin(self, state: JobState) -> None:
+        self._full = False
+        self._writer.submit(self._open, {"release": __version__, "state": records.encode(state)})
+
+    def _open(self, opening: dict[str, Any]) -> None:
+        try:
+            if self._file:
+                self._close_file()
+                self._path.replace(self._path.with_name(PREVIOUS_NAME))
+            self._file = open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "w")  # noqa: SIM115
+            # The state of a large job must not fill a file by itself.
+            self._room = max(LIMIT, 2 * self._file.write(_line(opening)))
+        except OSError:
+            self._broken = True
+
+    def _append(self, entry: Entry) -> None:
+        self._written += 1
+        if self._broken or not self._file:
+            return
+        try:
+            had_room = self._room > 0
+            self._room -= self._file.write(_line(records.encode(entry)))
+            self._full |= had_room and self._room <= 0
+            if not isinstance(entry.what, Heartbeat):
+                self._file.flush()
+        except OSError:
+            self._broken = True
+
+    def _close_file(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+def read(path: Path) -> tuple[JobState, list[Entry]]:
+    """The state at the file's start, and its entries. A killed job's last line may be cut off."""
+    opening, *lines = path.read_text().split("\n")[:-1]
+    state = records.decode(JobState, json.loads(opening)["state"])
+    return state, [records.decode(Entry, json.loads(line)) for line in lines]
+
+
+def replay(state: JobState, entries: list[Entry]) -> Iterator[tuple[Entry, Action | None]]:
+    """Each decision that this node made, with what the policy decides now in the same state."""
+    for entry in entries:
+        if isinstance(entry.what, Action) and entry.node == state.here:
+            yield entry, policy.decide(state, entry.at)
+        fold.apply(state, entry)
+
+
+def _line(data: Any) -> str:
+    return json.dumps(data, separators=(",", ":")) + "\n"

@@ -1,0 +1,152 @@
+"""After a failure: restart, exclude a node, or stop. A false stop costs more than a false restart."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from rankup import causes
+from rankup.causes import Cure
+from rankup.coordinator import contact, failures, reports
+from rankup.job.attempts import FailureMark
+from rankup.job.events import Exclude, Finish, Restart
+from rankup.job.failures import USER_SIGNALS
+from rankup.job.nodes import MASTER, Contact, Role
+from rankup.job.state import JobState
+from rankup.report import Finding
+
+# Tells the scheduler that another allocation may cure the fault.
+REQUEUE = os.EX_TEMPFAIL
+# So many failures in a row stop the job if they are alike, and exclude the node that they all blame.
+_REPEATS = 3
+_REPEATS_OF_HARDWARE = 2
+# These are the script's doing, on whichever node they show.
+_OF_THE_SCRIPT = {"user-exception", "collective-mismatch", "gpu-oom", "non-finite"}
+# One process's end is no reason to test the machines, the first time.
+_CRASHES = {"process-crashed", "job-killed", "host-oom"}
+# A script that exits this soon after SIGUSR1 or SIGUSR2 is answering it.
+_ANSWER_TO_A_SIGNAL = 600.0
+
+
+def after_failure(state: JobState, now: float, finding: Finding, status: int) -> Restart | Finish:
+    settings, mark = state.settings, _mark(state, finding)
+    if state.signal or not settings.max_restarts:
+        return Finish(reports.of_job(state, now, finding), status)
+    if why := _why_no_restart(state, now, finding, mark):
+        return stop(state, now, finding, status, why)
+    at_fault = _keep_failing(state, mark, finding.cause)
+    if state.restarts >= settings.max_restarts:
+        another_node_may_do = at_fault or contact.troubled(state) or causes.cure(finding.cause) is Cure.NODE
+        why = f"no restart is left of {settings.max_restarts}"
+        return stop(state, now, finding, status, why, requeue=bool(another_node_may_do))
+    if MASTER in at_fault:
+        why = f"{state.hostname(MASTER)} is at fault again and again, and no node can replace the master"
+        return stop(state, now, finding, status, why, requeue=True)
+
+    recheck = settings.recover and _calls_for_a_check(state, mark, finding.cause)
+    decision = f"Restart {state.restarts + 1} of {settings.max_restarts}"
+    decision += ", after a fresh check of the machines." if recheck else "."
+    note = "\n".join(filter(None, [finding.summary, finding.traceback.rstrip(), decision]))
+    report = reports.of_attempt(state, now, finding, decision)
+    return Restart(report, status, mark, recheck, f"restarting after a failure. {note}")
+
+
+def repeat_offenders(state: JobState) -> Exclude | None:
+    """Between two attempts."""
+    last = state.past[-1] if state.past else None
+    if not (last and last.mark and state.last_failure):
+        return None
+    blamed = _blamed_in_a_row(state, [each.mark for each in state.past if each.mark], last.entry.cause)
+    nodes = [node for node in blamed if state.nodes[node].role is Role.ACTIVE]
+    if not nodes:
+        return None
+    note = f"Excluding {contact.names(state, nodes)}: it is at fault again and again."
+    return Exclude(tuple(nodes), state.last_failure, note=note)
+
+
+def without_master(state: JobState, now: float, finding: Finding, status: int) -> Finish:
+    return stop(state, now, finding, status, "the master is out of reach", requeue=True)
+
+
+def stop(
+    state: JobState, now: float, finding: Finding, status: int, why: str, requeue: bool = False
+) -> Finish:
+    """With `requeue`, another allocation may cure the fault."""
+    decision = f"Stopping: {why}."
+    if requeue and state.settings.recover:
+        status, decision = REQUEUE, f"{decision} Exit status {REQUEUE} asks the scheduler to requeue the job."
+    return Finish(reports.of_job(state, now, finding, decision), status, note=decision)
+
+
+def spares(state: JobState) -> list[int]:
+    """The nodes that could take a place now, in order of arrival."""
+    return [
+        number
+        for number, node in state.nodes.items()
+        if node.role is Role.SPARE and node.ready and node.contact is Contact.CONNECTED
+    ]
+
+
+def nodes_of(state: JobState, finding: Finding) -> list[int]:
+    """The members that a finding singles out. One that names all of several singles out none."""
+    ranks = set(finding.ranks)
+    nodes = [node for node in state.members if not ranks.isdisjoint(state.nodes[node].node.ranks)]
+    return [] if len(nodes) == len(state.members) > 1 else nodes
+
+
+def _why_no_restart(state: JobState, now: float, finding: Finding, mark: FailureMark) -> str:
+    first, signalled_at = failures.first_failure(state.attempt.failures), state.attempt.user_signal_at
+    exited = first and first.how == "exited" and (first.status > 0 or -first.status in USER_SIGNALS)
+    if exited and signalled_at is not None and now - signalled_at < _ANSWER_TO_A_SIGNAL:
+        return "the job has ended on the scheduler's signal"
+    if not state.settings.recover:
+        return ""
+    cure = causes.cure(finding.cause)
+    # After an attempt that got further, the same words can mean that a GPU has dropped out since.
+    if cure is Cure.NONE and finding.confidence != "possible" and not state.past:
+        return f"no restart cures {finding.cause}"
+    marks = [*(each.mark for each in state.past if each.mark), mark][-_REPEATS:]
+    alike = len(marks) == _REPEATS and mark.exception and len({each.exception for each in marks}) == 1
+    if alike and cure is not Cure.NODE and not _got_further(marks[-2], mark):
+        return f"the same failure at the same place, {_REPEATS} times, with no progress since the last"
+    return ""
+
+
+def _got_further(before: FailureMark, now: FailureMark) -> bool:
+    """A job that resumes from its checkpoint, and fails at one step, does the same work each time."""
+    earlier = dict(before.counters)
+    if any(value > earlier.get(name, value) for name, value in now.counters):
+        return True
+    return abs(now.collectives - before.collectives) > max(2, before.collectives // 20)
+
+
+def _keep_failing(state: JobState, mark: FailureMark, cause: str) -> list[int]:
+    return _blamed_in_a_row(state, [*(each.mark for each in state.past if each.mark), mark], cause)
+
+
+def _blamed_in_a_row(state: JobState, marks: list[FailureMark], cause: str) -> list[int]:
+    repeats = _REPEATS_OF_HARDWARE if causes.cure(cause) is Cure.NODE else _REPEATS
+    if not state.settings.recover or len(marks) < repeats:
+        return []
+    return [node for node in marks[-1].nodes if all(node in each.nodes for each in marks[-repeats:])]
+
+
+def _calls_for_a_check(state: JobState, mark: FailureMark, cause: str) -> bool:
+    if cause in _CRASHES:
+        earlier = state.past[-1].mark if state.past else None
+        return bool(earlier and set(earlier.nodes) & set(mark.nodes))
+    return cause not in _OF_THE_SCRIPT
+
+
+def _mark(state: JobState, finding: Finding) -> FailureMark:
+    # In a job of one node, that it is always the same node says nothing.
+    telling = len(state.members) > 1 or causes.cure(finding.cause) is Cure.NODE
+    blames_a_node = telling and finding.cause not in _OF_THE_SCRIPT and finding.confidence != "possible"
+    mark = FailureMark(tuple(nodes_of(state, finding)) if blames_a_node else ())
+    first = None if state.attempt.known_cause else failures.first_failure(state.attempt.failures)
+    if first and (first.traceback or finding.cause == "user-exception"):
+        mark = replace(mark, exception=failures.fingerprint(first), counters=first.counters)
+    elif finding.cause == "collective-mismatch" and state.attempt.check.hang:
+        mark = replace(mark, exception=f"{finding.cause} {state.attempt.check.hang.place}")
+    counts = (sum(call.number for call in rank.latest.values()) for rank in state.ranks.values())
+    return replace(mark, collectives=max(counts, default=0))

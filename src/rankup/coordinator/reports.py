@@ -1,0 +1,74 @@
+"""Reports, from the state of a job."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import replace
+
+from rankup.causes import Facts, advise
+from rankup.diagnose.progress import group_stacks, progress
+from rankup.job.events import Finish
+from rankup.job.state import EndingSignal, JobState, Phase
+from rankup.report import HEALTHY, Attempt, Finding, Host, Period, Report
+
+
+def of_attempt(state: JobState, now: float, finding: Finding | None, decision: str) -> Report:
+    """The running attempt alone, which ends with `finding`."""
+    snapshots = state.ranks.values()
+    return Report(
+        "run",
+        "failed" if finding else "ok",
+        findings=(finding,) if finding else (),
+        facts={"blind spots": " ".join(state.blind_spots)} if state.blind_spots else {},
+        hosts=tuple(map(Host, dict.fromkeys(map(state.hostname, state.members)))),
+        ranks=tuple(map(progress, snapshots)),
+        stacks=group_stacks(snapshots) if finding else (),
+        attempts=(_entry(state, now, finding, decision),),
+    )
+
+
+def of_job(state: JobState, now: float, finding: Finding | None, decision: str = "") -> Report:
+    report, attempts = of_attempt(state, now, finding, decision), [each.entry for each in state.past]
+    running = state.phase is Phase.RUNNING
+    if state.past and (idle_since := state.past[-1].idle_since) is not None:
+        lost = (state.attempt.started_at if running else now) - idle_since
+        attempts[-1] = replace(attempts[-1], lost_seconds=round(lost, 1))
+    if running:
+        attempts += report.attempts
+    elif attempts:
+        attempts[-1] = replace(attempts[-1], decision=f"{attempts[-1].decision} {decision}".strip())
+    same = (finding.cause, finding.ranks) if finding else None
+    warnings = tuple(each for each in state.warnings if (each.cause, each.ranks) != same)
+    return replace(report, warnings=warnings, attempts=tuple(attempts))
+
+
+def finish_on_signal(state: JobState, now: float, caught: EndingSignal) -> Finish:
+    known = state.nodes[caught.node].node
+    report = of_job(state, now, stopped_by_signal(known.hostname, caught.number))
+    return Finish(report, 128 + caught.number, caught.number)
+
+
+def stopped_by_signal(host: str, number: int) -> Finding:
+    summary = f"rankup on {host} got {signal.Signals(number).name}, and stopped the job."
+    facts = Facts(variant="hangup" if number == signal.SIGHUP else "", under_rankup=True)
+    return Finding("job-killed", "certain", summary, hosts=(host,), remedies=advise("job-killed", facts))
+
+
+def _entry(state: JobState, now: float, finding: Finding | None, decision: str) -> Attempt:
+    attempt = state.attempt
+    stalls = list(attempt.past_stalls)
+    if attempt.stall:
+        stalls.append(Period(round(attempt.stall.since, 1), round(now - attempt.stall.since, 1)))
+    return Attempt(
+        attempt.number,
+        round(attempt.started_at, 1),
+        round(now - attempt.started_at, 1),
+        finding.cause if finding else HEALTHY,
+        finding.summary if finding else "",
+        finding.ranks if finding else (),
+        finding.hosts if finding else (),
+        lost_seconds=round(now - attempt.progress_at, 1) if finding else 0.0,
+        decision=decision,
+        nodes=attempt.hosts,
+        stalls=tuple(stalls),
+    )

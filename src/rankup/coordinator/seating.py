@@ -1,0 +1,172 @@
+"""Between attempts, on node 0: which nodes make the next one, and whether it can start."""
+
+from __future__ import annotations
+
+from rankup import causes
+from rankup.causes import Cure
+from rankup.coordinator import contact, recovery, reports
+from rankup.job.events import Action, Exclude, Finish, Note, Prepare, Restart, Start
+from rankup.job.nodes import MASTER, Contact, Role
+from rankup.job.state import JobState
+from rankup.phrases import count
+from rankup.report import Finding
+
+# An elastic job waits this long for nodes that were started at the same moment.
+_LAST_CALL = 2.0
+# Rather than shrink, a job waits this long for a node that is still in its own preflight.
+_NEWCOMERS_CHECK = 30.0
+# Beyond its grace, a node gets this long to end its ranks.
+_STOP_TIME = 60.0
+# A job that cannot replace a node waits this long for one that is silent before the start.
+_SILENT_AT_THE_START = 120.0
+
+
+def assemble(state: JobState, now: float) -> Action | None:
+    """No attempt begins while a node that is in reach may still run a rank of the last."""
+    if action := _drop_missing(state, now) or recovery.repeat_offenders(state):
+        return action
+    waited, settings = now - state.phase_since, state.settings
+    if unready := [node for node in state.active if not state.nodes[node].ready]:
+        if unfit := next(filter(None, (state.nodes[node].unfit for node in unready)), None):
+            return _drop(state, now, [node for node in unready if state.nodes[node].unfit == unfit], unfit)
+        if waited < settings.grace + _STOP_TIME:
+            return None
+        return _drop(
+            state, now, unready, contact.blame(state, "rank-stalled", unready, "cannot end its ranks.")
+        )
+    members = seat(state)
+    if len(members) < state.most_members and waited < _NEWCOMERS_CHECK and _newcomer_is_checking(state):
+        return None
+    if len(members) >= settings.min_nodes:
+        return _prepare(state, members)
+    assert state.last_failure
+    if waited >= settings.replace_within and not (
+        _newcomer_is_checking(state) and waited < 2 * settings.replace_within
+    ):
+        why = f"no node has come to make up the {settings.min_nodes} in {waited:.0f} s"
+        return recovery.stop(state, now, state.last_failure, state.last_status, why, requeue=True)
+    if (key := f"waiting {state.preparation}") not in state.said:
+        wanted = count(settings.min_nodes - len(members), "more node")
+        how = "start it with the lost node's command, or with --spare"
+        return Note(f"waiting up to {settings.replace_within:.0f} s for {wanted}: {how}", key)
+    return None
+
+
+def start(state: JobState, now: float) -> Action | None:
+    """Once every member has come through the preflight."""
+    if action := _drop_missing(state, now):
+        return action
+    outcomes = [state.prepared[node] for node in state.members if node in state.prepared]
+    if MASTER in state.prepared and (
+        failure := next(filter(None, (each.failure for each in outcomes)), None)
+    ):
+        return _after_failed_check(state, now, failure)
+    if len(outcomes) < len(state.members):
+        return None
+    plan, settings = state.prepared[MASTER], state.settings
+    behind_firewall = settings.restarts and not all(state.nodes[node].direct for node in state.members)
+    return Start(
+        state.attempt.number + 1,
+        state.restarts,
+        settings.max_restarts,
+        restartable=settings.restarts,
+        forwarded=len(state.members) > 1 and (plan.one_port or behind_firewall),
+        plan=plan,
+    )
+
+
+def grow(state: JobState, now: float) -> Restart | None:
+    """As under torchrun, an elastic job restarts to take in a node, and that counts as no restart."""
+    if not state.settings.elastic or state.attempt.ended or now - state.ready_at < _LAST_CALL:
+        return None
+    if not recovery.spares(state) or not (new := [node for node in seat(state) if node not in state.members]):
+        return None
+    decision = f"Restarting to take in {contact.names(state, new)}."
+    return Restart(reports.of_attempt(state, now, None, decision), 0, None, recheck=True, note=decision)
+
+
+def unfit_spare(state: JobState) -> Exclude | None:
+    for number, node in state.nodes.items():
+        if node.unfit and node.role is Role.SPARE:
+            note = f"Turning {node.node.hostname} away: it fails the preflight. {node.unfit.summary}"
+            return Exclude((number,), node.unfit, note=note)
+    return None
+
+
+def seat(state: JobState) -> list[int]:
+    """The members of the next attempt, by node rank. Those that stay keep theirs, if the size allows."""
+    staying = {node for node in state.active if not contact.has_left(state, node)}
+    seats: list[int | None] = [node if node in staying else None for node in state.members]
+    waiting = sorted(recovery.spares(state), key=lambda node: state.nodes[node].node.spare)
+    regular = len(staying) + sum(not state.nodes[node].node.spare for node in waiting)
+    size = min(max(len(seats), state.most_members, regular), state.settings.max_nodes)
+    seats += [None] * (size - len(seats))
+    for number in list(waiting):
+        wanted = state.nodes[number].node.node_rank
+        if wanted is not None and wanted < len(seats) and seats[wanted] is None:
+            seats[wanted] = number
+            waiting.remove(number)
+    movable = (node for node in waiting if state.nodes[node].node.movable)
+    seats = [next(movable, None) if node is None else node for node in seats]
+    while None in seats:
+        last = seats.pop()
+        if last is not None:
+            seats[seats.index(None)] = last
+    return [node for node in seats if node is not None]
+
+
+def _prepare(state: JobState, members: list[int]) -> Prepare:
+    notes = [
+        f"{state.hostname(node)} joins as node {rank}."
+        for rank, node in enumerate(members)
+        if state.nodes[node].role is Role.SPARE
+    ]
+    check = bool(notes) or state.recheck or not state.attempt.number
+    if len(members) < len(state.members):
+        notes.append(f"Going on with {count(len(members), 'node')}.")
+    late = {node: state.nodes[node].node for node in members if state.nodes[node].node.late}
+    return Prepare(state.preparation + 1, tuple(members), check, late, " ".join(notes[-8:]))
+
+
+def _newcomer_is_checking(state: JobState) -> bool:
+    return any(
+        node.role is Role.SPARE and not node.ready and node.contact is Contact.CONNECTED
+        for node in state.nodes.values()
+    )
+
+
+def _drop_missing(state: JobState, now: float) -> Action | None:
+    troubled = contact.troubled(state)
+    if state.settings.restarts:
+        if not (lost := [node for node in troubled if contact.is_out_of_reach(state, node, now)]):
+            return None
+        note = f"Giving up on {contact.names(state, lost)}, which is out of reach."
+        return Exclude(tuple(lost), contact.why_lost(state, lost), lost=True, note=note)
+    if gone := [node for node in troubled if contact.is_gone(state, node, now)]:
+        return _drop(
+            state, now, gone, contact.blame(state, "peer-exited", gone, "left before the job started.")
+        )
+    if silent := [node for node in troubled if state.nodes[node].unheard_for(now) > _SILENT_AT_THE_START]:
+        return _drop(state, now, silent, contact.why_silent(state, silent))
+    return None
+
+
+def _drop(state: JobState, now: float, nodes: list[int], finding: Finding) -> Action:
+    if not state.settings.restarts:
+        return Finish(reports.of_job(state, now, finding), 1)
+    if MASTER in nodes:
+        return recovery.stop(state, now, finding, 1, "no node can replace the master", requeue=True)
+    return Exclude(tuple(nodes), finding, note=f"Excluding {contact.names(state, nodes)}. {finding.summary}")
+
+
+def _after_failed_check(state: JobState, now: float, finding: Finding) -> Action:
+    named = recovery.nodes_of(state, finding)
+    # The others have worked together, so where it is not clear, the fault came with the newcomers.
+    if suspects := [node for node in state.newcomers if node in named or not named]:
+        return _drop(state, now, suspects, finding)
+    curable = causes.cure(finding.cause) is not Cure.NONE or bool(state.attempt.number)
+    if not (state.settings.recover and curable):
+        return Finish(reports.of_job(state, now, finding), 1)
+    if named:
+        return _drop(state, now, named, finding)
+    return recovery.stop(state, now, finding, 1, "the machines fail the preflight", requeue=True)

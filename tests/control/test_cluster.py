@@ -1,5 +1,6 @@
 import asyncio
 import socket
+import struct
 from datetime import timedelta
 
 import pytest
@@ -8,6 +9,7 @@ from rankup.control import framing, port, reconnect, relay
 from rankup.control.cluster import ClusterError
 from rankup.control.messages import Reconnect, Topic
 from rankup.control.port import listen
+from rankup.control.trunk import TrunkFrame
 from tests.support.processes import PATIENCE, free_port
 
 NEWS = Topic("news", list[int])
@@ -136,8 +138,9 @@ def test_a_burst_of_ranks_is_served_before_silent_callers(monkeypatch):
         # All wait in the listener's backlog, so they are accepted at once.
         callers = [socket.create_connection(listener.getsockname(), PATIENCE) for _ in range(60)]
         for index, rank in enumerate(ranks := callers[:40]):
-            call = {"kind": "relay", "body": [one_port.relay_key, str(index // 2)]}
-            rank.sendall(framing.RELAY_OPENING + framing.pack(call))
+            call = framing.pack({"kind": "relay", "body": one_port.relay_key})
+            opening = struct.pack("!BIIB", TrunkFrame.OPEN, 0, 1, index // 2)
+            rank.sendall(framing.RELAY_OPENING + call + opening)
         await one_port.serve(listener)
         try:
             return [await asyncio.to_thread(caller.recv, 1) for caller in (*ranks, callers[40])]
@@ -146,4 +149,4 @@ def test_a_burst_of_ranks_is_served_before_silent_callers(monkeypatch):
             for caller in callers:
                 caller.close()
 
-    assert asyncio.run(answers()) == [relay.JOINED] * 40 + [b""]
+    assert asyncio.run(answers()) == [bytes([TrunkFrame.JOINED])] * 40 + [b""]

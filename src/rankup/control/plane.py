@@ -23,7 +23,7 @@ from rankup.control.link import NodeLink, beat_interval
 from rankup.control.messages import Reconnect, Topic
 from rankup.control.port import OnePort
 from rankup.job.nodes import MASTER
-from rankup.job.spec import Node, join_address
+from rankup.job.spec import Node
 from rankup.report import Finding
 
 T = TypeVar("T")
@@ -126,7 +126,7 @@ class ControlPlane:
 
     def relay_env(self) -> dict[str, str]:
         """The environment with which our backend relays through the master port."""
-        return {relay.VARIABLE: f"{self._relay_key}@{join_address(*self.address)}"} if self._relay_key else {}
+        return relay.environment(self._relay_key, self.address) if self._relay_key else {}
 
     async def close(self) -> None:
         self.release_port()

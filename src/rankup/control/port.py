@@ -10,8 +10,9 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from rankup import records
-from rankup.control import framing, relay
+from rankup.control import framing
 from rankup.control.channel import BROKEN, Channel
+from rankup.control.trunk import Switch, Trunk
 
 OPENING_TIMEOUT = 10.0
 _MOST_SILENT_CALLERS = 512
@@ -51,7 +52,7 @@ class OnePort:
         self.barred: set[str] = set()
         self._on_node, self._on_store_client = on_node, on_store_client
         self._silent: dict[Channel, None] = {}
-        self._unpaired: dict[str, Channel] = {}
+        self._switch = Switch()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, listener: socket.socket) -> None:
@@ -74,7 +75,7 @@ class OnePort:
             if opening == framing.CONTROL_OPENING:
                 await self._on_node(channel)
             elif opening == framing.RELAY_OPENING:
-                await self._pair(channel)
+                await self._relay(channel)
             elif opening.startswith(framing.STORE_OPENING) and self._on_store_client(channel.peer):
                 await self._forward_to_store(channel, opening)
             else:
@@ -102,21 +103,12 @@ class OnePort:
             oldest.close()
         self._silent[channel] = None
 
-    async def _pair(self, channel: Channel) -> None:
+    async def _relay(self, channel: Channel) -> None:
         _, body = await asyncio.wait_for(channel.receive(framing.STRANGER_LIMIT), OPENING_TIMEOUT)
-        key, pair = records.decode(tuple[str, str], body)
+        key = records.decode(str, body)
         if not (key.isascii() and hmac.compare_digest(key, self.relay_key)):
             raise framing.WireError("wrong relay key")
-        for name, waiting in list(self._unpaired.items()):
-            if waiting.reader.at_eof():
-                self._unpaired.pop(name).close()
-        other = self._unpaired.pop(pair, None)
-        if other is None:
-            self._unpaired[pair] = channel
-            return
-        channel.writer.write(relay.JOINED)
-        other.writer.write(relay.JOINED)
-        await _splice(channel, other)
+        await self._switch.serve(Trunk(channel.reader, channel.writer))
 
     async def _forward_to_store(self, client: Channel, opening: bytes) -> None:
         # The store may still be importing torch. The client has its own deadline, and hangs up at it.

@@ -1,17 +1,34 @@
-"""For ranks that cannot reach each other: both dial the leader, which joins the two connections."""
+"""For ranks that cannot reach each other: their streams pass through the leader's one port.
+
+A rank calls its node's `Gateway`, which carries all of that node's streams over one connection, the trunk.
+At the other end the leader's `Switch` joins the two streams that were opened under one name.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import os
 import socket
 
 from rankup.control import framing
-from rankup.job.spec import split_address
+from rankup.control.gateway import JOINED, Gateway
+from rankup.job.spec import join_address, split_address
 
-# KEY@HOST:PORT. The key is made for each job, and keeps strangers from pairing with a rank.
+# KEY@HOST:PORT@GATEWAY. The key is made for each job, and keeps strangers from pairing with a rank.
 VARIABLE = "RANKUP_RELAY"
-JOINED = b"\x01"
+
+_gateway = functools.cache(Gateway)
+os.register_at_fork(after_in_child=_gateway.cache_clear)
+
+
+def environment(key: str, address: tuple[str, int]) -> dict[str, str]:
+    """What ranks need to relay through the leader at `address`. This process becomes their gateway."""
+    name = ""
+    with contextlib.suppress(OSError):  # Most jobs never relay, and must not fail for this.
+        name = _gateway(key, address).name
+    return {VARIABLE: f"{key}@{join_address(*address)}@{name}"}
 
 
 def available() -> bool:
@@ -20,26 +37,17 @@ def available() -> bool:
 
 async def connect(pair: str) -> socket.socket:
     """Return a non-blocking socket to whoever calls this with the same `pair`. Raises OSError."""
-    key, _, address = os.environ[VARIABLE].partition("@")
+    key, address, name = [*os.environ[VARIABLE].split("@"), "", ""][:3]
     loop = asyncio.get_running_loop()
-    link = await _open(*split_address(address, 0))
-    try:
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        await loop.sock_sendall(
-            link, framing.RELAY_OPENING + framing.pack({"kind": "relay", "body": [key, pair]})
-        )
+    with contextlib.ExitStack() as stack:
+        link = stack.enter_context(socket.socket(socket.AF_UNIX))
+        link.setblocking(False)
+        try:
+            link.connect(f"\0{name}")
+        except ConnectionRefusedError:  # The launcher has put this rank on another host, or in a container.
+            link.connect(f"\0{_gateway(key, split_address(address, 0)).name}")
+        await loop.sock_sendall(link, framing.pack({"kind": "relay", "body": [key, pair]}))
         if await loop.sock_recv(link, 1) != JOINED:
-            raise ConnectionError(f"the relay at {address} turned this rank away")
-    except BaseException:
-        link.close()
-        raise
-    return link
-
-
-async def _open(host: str, port: int) -> socket.socket:
-    # A transport would read on past the relay's answer, so it only dials.
-    transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
-    link: socket.socket = transport.get_extra_info("socket").dup()
-    transport.close()
-    link.setblocking(False)
+            raise ConnectionError(f"the relay at {address} is out of reach, or turned this rank away")
+        stack.pop_all()
     return link

@@ -63,4 +63,7 @@ def _with_candidates(original: argparse.Action) -> argparse.Action:
         action.metavar = action.metavar.replace(":", " ")  # zsh would take the rest for the candidates.
     if not action.choices and (action.metavar in _PATH_METAVARS or action.nargs == argparse.REMAINDER):
         action.complete = shtab.FILE  # type: ignore[attr-defined]
+    elif action.metavar in ("PID", "RUN"):
+        # After an argument that has no candidates, zsh offers no options either.
+        action.complete = {"zsh": "_pids"}  # type: ignore[attr-defined]
     return action

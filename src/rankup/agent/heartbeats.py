@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from rankup.job.stacks import Frame
+
 
 class Heartbeats:
     """Times run from one heartbeat to another, so a rank that has stopped answering does not seem to wait."""
@@ -12,6 +14,7 @@ class Heartbeats:
         self._statuses: dict[str, list[int]] = {}
         self._numbers = self._position = ""
         self._in_distributed = False
+        self._outline: list[list[Any]] = []
         self._moved_at = self._heard_at = 0.0
         # For each group with an unfinished operation, when it last moved.
         self._waiting_since: dict[str, float] = {}
@@ -32,6 +35,7 @@ class Heartbeats:
         code = heartbeat["position"] != self._position
         self._statuses, self._numbers, self._position = statuses, heartbeat["numbers"], heartbeat["position"]
         self._in_distributed, self._heard_at = heartbeat["in_distributed"] and not code, now
+        self._outline = heartbeat["outline"]
         if collectives:
             self._moved_at = now
         return collectives, code
@@ -44,6 +48,11 @@ class Heartbeats:
     def completed(self) -> int:
         """How many operations it has finished, in all groups."""
         return sum(max(completed, 0) for _, completed in self._statuses.values())
+
+    @property
+    def frames(self) -> tuple[Frame, ...]:
+        """Where the training thread stood at the last heartbeat."""
+        return tuple(Frame(*frame) for frame in reversed(self._outline))
 
     @property
     def pending(self) -> bool:

@@ -47,6 +47,7 @@ class Progress:
             # They also move with what no recorder shows, such as Gloo's sends.
             "numbers": str(hash(repr(numbers))),
             "position": stacks.position(self._thread),
+            "outline": stacks.outline(self._thread),
             "in_distributed": stacks.in_torch_distributed(self._thread),
             "unreadable": unreadable,
         }

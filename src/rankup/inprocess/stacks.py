@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -27,6 +28,12 @@ def frames(thread: int | None) -> list[dict[str, Any]]:
     if len(found) > 2 * _MOST_FRAMES:
         del found[_MOST_FRAMES:-_MOST_FRAMES]
     return found[::-1]
+
+
+def outline(thread: int) -> list[tuple[str, int, str]]:
+    """The innermost frames, the innermost first. It reads no file, so every heartbeat can carry it."""
+    inner = itertools.islice(_walk(thread), _MOST_FRAMES)
+    return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in inner]
 
 
 def position(thread: int) -> str:

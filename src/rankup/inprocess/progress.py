@@ -1,4 +1,4 @@
-"""A rank's answers: a cheap heartbeat, and a snapshot with its stack and its recorded operations."""
+"""A rank's answers: a cheap heartbeat, a snapshot with its stack and recorded operations, and a profile."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import math
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-from . import recorders, stacks
+from . import recorders, stacks, transfers
+from .sampler import Sampler
 
 _MOST_ENTRIES, _LAST_WORDS = 4000, 256
-# An entry's frames are kept as far as the first that is in none of these.
-_LIBRARIES = ("/torch/", "/contextlib.py", "/typing_extensions.py", "/rankup/")
+_TRANSFERS_HOLD_FOR = 600.0
 _KEPT = (
     *("record_id", "pg_id", "process_group", "collective_seq_id", "p2p_seq_id", "op_id", "is_p2p"),
     *("profiling_name", "retired", "state", "time_created_ns", "thread_id"),
@@ -28,6 +29,9 @@ class Progress:
         self._statuses: dict[str, list[int]] = {}
         self._record: dict[str, Any] = {}
         self._recorded_at: list[object] = []
+        self.sampler = Sampler(thread)
+        self._transfers: tuple[bool, set[int]] | None = None
+        self._transfers_read_at = -math.inf
 
     def heartbeat(self) -> dict[str, Any]:
         """`statuses` has each group's last enqueued and last completed operation."""
@@ -42,8 +46,11 @@ class Progress:
                 for backend, dump in dumps.items()
                 for key, status in dump.get("pg_status", {}).items()
             }
+        counters = recorders.counters(numbers)
+        self.sampler.on_heartbeat(self._thread, counters)
         return {
             "statuses": self._statuses,
+            "begun": sum(counters.values()),
             # They also move with what no recorder shows, such as Gloo's sends.
             "numbers": str(hash(repr(numbers))),
             "position": stacks.position(self._thread),
@@ -62,14 +69,38 @@ class Progress:
         elif not (self._recorded_at == [now, now] and self._is_idle()):
             self._record = self._read_record(recorders.sequence_numbers(), _MOST_ENTRIES)
             self._recorded_at = [*self._recorded_at[-1:], now]
-        dumps = self._record.get("dumps", ())
-        issued = Counter(entry.get("thread_id", "") for dump in dumps for entry in dump["entries"])
-        self._thread = stacks.training_thread(self._joined_by, issued)
+        self._find_training_thread(self._record.get("dumps", ()))
         transfer = None
         with contextlib.suppress(Exception):
             transfer = stacks.transfer(self._thread)
         details = {"frames": stacks.frames(self._thread), "thread": self._thread, "transfer": transfer}
         return {**heartbeat, **self._record, **details, "time_ns": time.time_ns()}
+
+    def profile(self, then_closely: bool, read_recorders: bool) -> dict[str, Any]:
+        """The samples since the last profile. `partners` is None until the recorders have been read."""
+        if read_recorders and time.monotonic() > self._transfers_read_at + _TRANSFERS_HOLD_FOR:
+            self._read_transfers()
+        profile = {**self.sampler.collect(self._thread, then_closely), "gpu": recorders.gpu()}
+        if self._transfers is None:
+            return profile
+        in_use, partners = self._transfers
+        return {**profile, "transfers": in_use, "partners": sorted(partners | self.sampler.partners)}
+
+    def tick(self) -> None:
+        self.sampler.on_tick(self._thread)
+
+    def _read_transfers(self) -> None:
+        if recorders.being_changed():
+            return
+        self._transfers_read_at, numbers = time.monotonic(), recorders.sequence_numbers()
+        dumps, _ = recorders.read(numbers, with_entries=True, with_frames=False)
+        self._find_training_thread(dumps.values())
+        # A side group, such as Gloo's beside NCCL in an old torch, need not be readable.
+        self._transfers = transfers.read(dumps, numbers) if dumps else None
+
+    def _find_training_thread(self, dumps: Iterable[Any]) -> None:
+        issued = Counter(entry.get("thread_id", "") for dump in dumps for entry in dump["entries"])
+        self._thread = stacks.training_thread(self._joined_by, issued)
 
     def last_words(self) -> dict[str, Any]:
         # The groups may have been destroyed by now, and their recorders are still there.
@@ -121,7 +152,7 @@ def _trim(entry: dict[str, Any], callers: dict[tuple[tuple[str, int, str], ...],
     frames = []
     for frame in entry.get("frames") or ():
         frames.append((frame["filename"], frame["line"], frame["name"]))
-        if not any(part in frame["filename"] for part in _LIBRARIES):
+        if not stacks.is_library(frame["filename"]):
             break
     trimmed["frames"] = callers.setdefault(tuple(frames), len(callers))
     return trimmed

@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import faulthandler
 import os
+import select
 import signal
 import sys
 import time
@@ -159,17 +160,35 @@ class ThisProcess:
                 answer: dict[str, Any] = {"kind": "thread", "id": _thread.get_native_id()}
                 while kept.is_ours() and stacks_file.is_ours():
                     line.send(connection, answer)
-                    answer = self._reply(line.receive(connection)[0]["kind"])
+                    if self._sample_until_asked(kept):
+                        answer = self._reply(line.receive(connection)[0])
         except (EOFError, OSError) as error:
             if kept.is_ours():
                 if isinstance(error, (EOFError, ConnectionError)):
                     _end_if_orphaned(supervisor)
                 raise
 
-    def _reply(self, kind: str) -> dict[str, Any]:
+    def _sample_until_asked(self, kept: Kept) -> bool:
+        """Returns whether the descriptor is still ours; at once, outside a close look for slow ranks."""
+        if self._progress.sampler.until_tick() is None:
+            return True
+        while (seconds := self._progress.sampler.until_tick()) is not None:
+            poller = select.poll()
+            poller.register(kept.fd, select.POLLIN)
+            if poller.poll(seconds * 1000):
+                break
+            with self._busy, contextlib.suppress(Exception):
+                self._progress.tick()
+        return kept.is_ours()
+
+    def _reply(self, question: dict[str, Any]) -> dict[str, Any]:
+        kind = question["kind"]
         with self._busy:
             try:
-                answer = self._progress.snapshot() if kind == "snapshot" else self._progress.heartbeat()
+                if kind == "profile":
+                    answer = self._progress.profile(question["then_closely"], question["read_recorders"])
+                else:
+                    answer = self._progress.snapshot() if kind == "snapshot" else self._progress.heartbeat()
             except Exception as error:
                 return {"kind": "fault", "error": repr(error)[:200]}
         return {"kind": kind, "signal": stack_signal.is_ours(), **answer}

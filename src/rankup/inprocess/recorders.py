@@ -43,6 +43,40 @@ def sequence_numbers() -> dict[str, dict[str, int]]:
     return {backend: groups for backend, groups in numbers.items() if backend not in (_OURS, "fake")}
 
 
+def counters(numbers: dict[str, dict[str, int]]) -> dict[tuple[str, str], int]:
+    """`numbers` by backend and group, with those of rankup's own backend."""
+    found = {(backend, name): n for backend, groups in numbers.items() for name, n in groups.items()}
+    if dump := _our_dump():
+        for name, status in dump(False)["pg_status"].items():
+            found[_OURS, name] = status["last_enqueued_collective"]
+    return found
+
+
+def members() -> dict[str, list[int]]:
+    """The ranks of each group that this one is in."""
+    world = getattr(c10d(), "_world", None)
+    ranks = dict(world.pg_group_ranks) if world else {}
+    names = dict(world.pg_names) if world else {}
+    return {name: list(ranks[group]) for group, name in names.items() if group in ranks}
+
+
+def gpu() -> str:
+    """The UUID of the GPU that this process uses, if it has begun to use one."""
+    index = _gpu_index() if c10d() and sys.modules["torch"].cuda.is_initialized() else None
+    return "" if index is None else str(sys.modules["torch"].cuda.get_device_properties(index).uuid)
+
+
+def _gpu_index() -> int | None:
+    native = sys.modules["torch"]._C
+    used = [index for index in range(native._cuda_getDeviceCount()) if native._cuda_hasPrimaryContext(index)]
+    # A stray context is most often on GPU 0.
+    return used[-1] if used else None
+
+
+def _our_dump() -> Any:
+    return getattr(sys.modules.get("rankup.backend.recorder"), "dump", None)
+
+
 def _backends(group: Any) -> Iterator[Any]:
     for device in group._device_types:
         with contextlib.suppress(RuntimeError):
@@ -58,12 +92,14 @@ def being_changed() -> bool:
     return False
 
 
-def read(numbers: dict[str, dict[str, int]], with_entries: bool) -> tuple[dict[str, Any], dict[str, str]]:
+def read(
+    numbers: dict[str, dict[str, int]], with_entries: bool, with_frames: bool = True
+) -> tuple[dict[str, Any], dict[str, str]]:
     """The dump of each backend that is in use, and for the others the reason why there is none."""
     dumps, unreadable = {}, {}
     for backend, groups in numbers.items():
         try:
-            dumps[backend] = _dump(backend, with_entries)
+            dumps[backend] = _dump(backend, with_entries, with_frames)
             if (
                 backend != "gloo"
                 and max(groups.values(), default=0) > 1
@@ -74,12 +110,12 @@ def read(numbers: dict[str, dict[str, int]], with_entries: bool) -> tuple[dict[s
             dumps.pop(backend, None)
             if any(groups.values()):
                 unreadable[backend] = str(error) if type(error) is LookupError else repr(error)[:200]
-    if dump := getattr(sys.modules.get("rankup.backend.recorder"), "dump", None):
+    if dump := _our_dump():
         dumps[_OURS] = dump(with_entries)
     return dumps, unreadable
 
 
-def _dump(backend: str, with_entries: bool) -> Any:
+def _dump(backend: str, with_entries: bool, with_frames: bool) -> Any:
     native = sys.modules["torch._C._distributed_c10d"]
     if _setting("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE") == "0":
         raise LookupError("its buffer size is set to 0")
@@ -104,7 +140,8 @@ def _dump(backend: str, with_entries: bool) -> Any:
     import pickle
 
     # Only this form has the calling line. The pickle is torch's own, made in this process.
-    return pickle.loads(_without_lazy_imports(functools.partial(getattr(native, name), **arguments)))
+    dump = functools.partial(getattr(native, name), True, with_frames, **arguments)
+    return pickle.loads(_without_lazy_imports(dump))
 
 
 def _setting(*names: str) -> str:
@@ -119,12 +156,8 @@ def _prepare_to_query_events() -> None:
     torch = sys.modules["torch"]
     if not torch.cuda.is_initialized() or _thread.get_ident() == _main_thread():
         return
-    used = [
-        index for index in range(torch._C._cuda_getDeviceCount()) if torch._C._cuda_hasPrimaryContext(index)
-    ]
-    if used:
-        # A stray context is most often on GPU 0.
-        torch._C._cuda_setDevice(used[-1])
+    if (index := _gpu_index()) is not None:
+        torch._C._cuda_setDevice(index)
     prefix = "hip" if torch.version.hip else "cuda"
     exchange = getattr(ctypes.CDLL(None), f"{prefix}ThreadExchangeStreamCaptureMode", None)
     exchange = exchange or getattr(ctypes.CDLL(torch._C.__file__), f"{prefix}ThreadExchangeStreamCaptureMode")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +14,14 @@ from . import recorders
 
 _MOST_FRAMES = 40
 _WAITS_FOR_THREADS = ("_shutdown", "join")
+_LIBRARIES = ("/torch/", "/typing_extensions.py", "/rankup/")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+
+def is_library(file: str) -> bool:
+    """Python itself, torch and rankup. A stack is of interest as far as its first frame in none of them."""
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages/" not in file
+    return is_standard or any(part in file for part in _LIBRARIES)
 
 
 def frames(thread: int | None) -> list[dict[str, Any]]:
@@ -44,6 +53,25 @@ def position(thread: int) -> str:
 def in_torch_distributed(thread: int) -> bool:
     frame = sys._current_frames().get(thread)
     return frame is not None and "/torch/distributed/" in frame.f_code.co_filename
+
+
+def is_asleep(thread: int) -> bool:
+    return _scheduler_file(thread, "stat").rpartition(") ")[2].startswith("S")
+
+
+def run_delay(thread: int) -> float:
+    """The seconds for which a thread has been ready to run, and had no CPU. 0 if the kernel does not say."""
+    fields = _scheduler_file(thread, "schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0
+
+
+def _scheduler_file(thread: int, name: str) -> str:
+    known = getattr(sys.modules.get("threading"), "_active", {}).get(thread)
+    try:
+        with open(f"/proc/self/task/{getattr(known, 'native_id', 0)}/{name}", "rb", buffering=0) as file:
+            return file.read(200).decode(errors="replace")
+    except OSError:
+        return ""
 
 
 def training_thread(joined_by: int, issued: Counter[str]) -> int:

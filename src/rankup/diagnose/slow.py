@@ -1,0 +1,198 @@
+"""From rounds of profiles to the ranks that keep the others waiting.
+
+A rank is slow if two measures agree, round after round. It comes late to its collectives, and it spends
+time at work that its peers do not. The first alone would blame a rank that is only held up by another, and
+the second alone one that waits at a line where waiting cannot be recognised. Its cost is the smaller.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rankup.diagnose.slow_arrivals import Lateness, lateness
+from rankup.diagnose.slow_samples import RARE
+from rankup.job.profiles import Activity, RankProfile, Reason, SlowRank, Spent, Suspect
+
+# Shares of the job's time: what is worth a warning, and what counts as late in one round.
+FLOOR, LATE = 0.10, 0.05
+LATE_ROUNDS, MOST_ROUNDS = 4, 8
+# Standard errors. A large job gives chance many tries in a month.
+_SURE, _PLAUSIBLE = 4.5, 2.0
+_FEWEST_SAMPLES, _MOST_NEW, _MOST_SUSPECTS = 40, 256, 64
+# The least lateness in seconds that can be told, with 30 samples a second and with one.
+_CLOSE_RESOLUTION, _ROUTINE_RESOLUTION = 0.001, 0.1
+_REASONS = {Activity.LOADER: Reason.LOADER, Activity.GC: Reason.GC, Activity.CODE: Reason.CODE}
+
+
+@dataclass(frozen=True)
+class RoundOutcome:
+    suspects: dict[int, Suspect]
+    slow: dict[int, SlowRank]
+    # The suspects that have turned out to cost next to nothing.
+    cleared: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class ExtraWork:
+    """The share of its time that a suspect works beyond its peers, and where most of that goes."""
+
+    share: float
+    error: float
+    activity: Activity = Activity.CODE
+    place: str = ""
+
+
+def judge_round(
+    profiles: Iterable[RankProfile],
+    starts: Mapping[int, float],
+    suspects: Mapping[int, Suspect],
+    *,
+    closely: bool,
+) -> RoundOutcome:
+    """`starts` has the start of each rank's profile, all on one clock."""
+    usable = {each.rank: each for each in profiles if each.samples >= _FEWEST_SAMPLES}
+    groups = lateness(usable, starts, _CLOSE_RESOLUTION if closely else _ROUTINE_RESOLUTION)
+    if not usable:
+        return RoundOutcome(dict(suspects), {})
+    worst = {rank: max(each, key=lambda late: late.lag) for rank, each in groups.items()}
+    throttled = _throttled(usable)
+    latest = heapq.nlargest(_MOST_NEW, worst, key=lambda rank: worst[rank].lag)
+    # Until the recorders have been read, a pipeline's stages pass for peers, and the thread may be the wrong one.
+    informed = all(each.partners is not None for each in usable.values())
+    moved = any(each.arrivals for each in usable.values())
+
+    kept, slow, cleared, costs = {}, {}, set(), {}
+    for rank in {*suspects, *throttled, *(rank for rank in latest if worst[rank].lag >= LATE)}:
+        suspect = suspects.get(rank, Suspect())
+        if rank in throttled:
+            suspect = _with_throttling(suspect, usable[rank], throttled[rank])
+        elif rank in worst:
+            suspect = _with_round(suspect, usable[rank], worst[rank], usable)
+        elif not moved:
+            kept[rank], costs[rank] = suspect, 0.0
+            continue
+        else:
+            continue  # It has no peers, or did not answer.
+        extra = _extra_work(suspect)
+        costs[rank] = min(statistics.median(suspect.lags), extra.share)
+        if (informed or suspect.throttled) and _is_proven(rank, suspect, extra):
+            slow[rank] = _explain(suspect, extra, costs[rank], closely)
+        elif _is_open(suspect, extra, informed):
+            kept[rank] = suspect
+        elif costs[rank] < LATE:
+            cleared.add(rank)
+    costly = {late.group for rank, cost in costs.items() if cost >= FLOOR for late in _late_in(groups, rank)}
+    return RoundOutcome(
+        {rank: kept[rank] for rank in sorted(kept, key=lambda rank: (-costs[rank], rank))[:_MOST_SUSPECTS]},
+        {rank: slow[rank] for rank in sorted(slow) if not _is_held_up(groups.get(rank, ()), costly)},
+        frozenset(cleared),
+    )
+
+
+def _throttled(profiles: Mapping[int, RankProfile]) -> dict[int, float]:
+    """By rank, the share of the usual speed that its GPU has lost. No arrival on the host shows that."""
+    clocks = {rank: each.gpu for rank, each in profiles.items() if each.gpu and each.gpu.speed > 0}
+    usual = statistics.median_high([each.speed for each in clocks.values()] or [1.0])
+    losses = {rank: 1 - each.speed / usual for rank, each in clocks.items() if each.throttled}
+    return {rank: loss for rank, loss in losses.items() if loss >= LATE}
+
+
+def _with_throttling(suspect: Suspect, profile: RankProfile, loss: float) -> Suspect:
+    earlier = suspect.lags if suspect.throttled else ()
+    return Suspect((*earlier, round(loss, 3)), throttled=profile.gpu.throttled if profile.gpu else "")
+
+
+def _with_round(
+    suspect: Suspect, own: RankProfile, late: Lateness, profiles: Mapping[int, RankProfile]
+) -> Suspect:
+    if suspect.throttled:
+        return Suspect((*suspect.lags, 0.0), throttled=suspect.throttled)
+    peers = [profiles[rank] for rank in late.peers]
+    theirs = [(peer.spent, own.samples / peer.samples / len(peers)) for peer in peers]
+    starved = own.starved - statistics.fmean(peer.starved for peer in peers)
+    return Suspect(
+        lags=(*suspect.lags, round(late.lag, 3)),
+        steady=suspect.steady + (late.usual_lag >= LATE),
+        samples=suspect.samples + own.samples,
+        spent=_add([(suspect.spent, 1.0), (own.spent, 1.0)]),
+        peers_spent=_add([(suspect.peers_spent, 1.0), *theirs]),
+        starved=round(suspect.starved + starved * own.samples, 1),
+    )
+
+
+def _add(weighted: Iterable[tuple[Sequence[Spent], float]]) -> tuple[Spent, ...]:
+    sums: defaultdict[tuple[Activity, str], float] = defaultdict(float)
+    for spent, weight in weighted:
+        for each in spent:
+            sums[each.activity, each.place] += each.samples * weight
+    return tuple(Spent(doing, place, round(samples, 1)) for (doing, place), samples in sums.items())
+
+
+def _extra_work(suspect: Suspect) -> ExtraWork:
+    """Over all its work, as when it is slow everywhere, or over the places that stand out, if that is more.
+
+    With a GPU the peers may wait at any line, and so seem to work all the time as well.
+    """
+    if suspect.throttled:
+        return ExtraWork(1.0, 0.0)
+    own, theirs = (
+        {(each.activity, each.place): each.samples / suspect.samples for each in spent if each.activity in _REASONS}
+        for spent in (suspect.spent, suspect.peers_spent)
+    )
+
+    def over(places: Iterable[tuple[Activity, str]]) -> tuple[float, float]:
+        shares = [(own.get(place, 0.0), theirs.get(place, 0.0)) for place in places]
+        mine, others = (min(sum(each[side] for each in shares), 1.0) for side in (0, 1))
+        return mine - others, math.sqrt((mine * (1 - mine) + others * (1 - others)) / suspect.samples)
+
+    by_place = {place: over([place]) for place in own}
+    outstanding = [place for place, (more, error) in by_place.items() if more > _PLAUSIBLE * error + RARE]
+    share, error = max(over(own | theirs), over(outstanding), key=lambda each: each[0] - _PLAUSIBLE * each[1])
+    doing, place = max(outstanding, key=by_place.__getitem__, default=(Activity.CODE, ""))
+    return ExtraWork(share, error, doing, place)
+
+
+def _is_proven(rank: int, suspect: Suspect, extra: ExtraWork) -> bool:
+    late_rounds = sum(lag >= LATE for lag in suspect.lags)
+    if rank == 0 and not suspect.throttled and extra.activity is not Activity.GC:
+        # Rank 0 has chores of its own now and then, whatever their functions are called.
+        late_rounds = min(late_rounds, suspect.steady)
+    return (
+        late_rounds >= LATE_ROUNDS
+        and suspect.lags[-1] >= LATE
+        and min(statistics.median(suspect.lags), extra.share) >= FLOOR
+        and extra.share >= _SURE * extra.error
+    )
+
+
+def _is_open(suspect: Suspect, extra: ExtraWork, informed: bool) -> bool:
+    """Whether more rounds may still prove it slow."""
+    return (
+        len(suspect.lags) < MOST_ROUNDS
+        and sum(lag < LATE for lag in suspect.lags) < 2
+        and (extra.share + _PLAUSIBLE * extra.error >= FLOOR or len(suspect.lags) == 1 and not informed)
+    )
+
+
+def _explain(suspect: Suspect, extra: ExtraWork, cost: float, closely: bool) -> SlowRank:
+    if suspect.throttled:
+        reason, detail = Reason.GPU, suspect.throttled
+    elif suspect.starved / suspect.samples >= cost / 2:
+        reason, detail = Reason.CPU, ""
+    else:
+        reason, detail = _REASONS[extra.activity], extra.place
+    return SlowRank(round(cost, 2), reason, detail, closely)
+
+
+def _late_in(groups: Mapping[int, Sequence[Lateness]], rank: int) -> list[Lateness]:
+    return [late for late in groups.get(rank, ()) if late.lag >= LATE]
+
+
+def _is_held_up(groups: Sequence[Lateness], costly: set[str]) -> bool:
+    """It is on time in a group where a slow rank is late, so its lateness elsewhere may be that rank's."""
+    return any(late.lag < LATE and late.group in costly for late in groups)

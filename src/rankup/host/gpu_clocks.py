@@ -1,0 +1,59 @@
+"""How fast each GPU runs now, and whether heat or a fault holds it down. A child asks NVML."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+from rankup.host import child
+
+_TIMEOUT, _READINGS, _BETWEEN_READINGS = 10.0, 5, 0.2
+# nvmlClocksThrottleReasons, the most telling first. The power cap is left out: every busy GPU meets it.
+_REASONS = (
+    (0x40, "hardware thermal slowdown"),
+    (0x80, "hardware power brake"),
+    (0x20, "software thermal slowdown"),
+    (0x08, "hardware slowdown"),
+)
+
+
+def read() -> dict[str, tuple[float, str]] | None:
+    """By UUID without its `GPU-`: the SM clock over its maximum, and the reason. None if NVML is no help."""
+    answer = child.ask(__name__, timeout=_TIMEOUT).answer
+    return {uuid: (speed, reason) for uuid, (speed, reason) in answer.items()} if answer else None
+
+
+def _ask_nvml() -> dict[str, tuple[float, str]]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    readings: dict[str, list[tuple[float, int]]] = {}
+    for _ in range(_READINGS):
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            # Another job's GPU may be hidden, and an old one may not say.
+            with contextlib.suppress(pynvml.NVMLError):
+                uuid, speed, reasons = _reading(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index))
+                readings.setdefault(uuid, []).append((speed, reasons))
+        time.sleep(_BETWEEN_READINGS)
+    return {
+        uuid: (
+            round(sum(speed for speed, _ in seen) / len(seen), 3),
+            next((text for bit, text in _REASONS if any(reasons & bit for _, reasons in seen)), ""),
+        )
+        for uuid, seen in readings.items()
+    }
+
+
+def _reading(pynvml: Any, gpu: Any) -> tuple[str, float, int]:
+    uuid = pynvml.nvmlDeviceGetUUID(gpu)
+    most = pynvml.nvmlDeviceGetMaxClockInfo(gpu, pynvml.NVML_CLOCK_SM)
+    return (
+        (uuid.decode() if isinstance(uuid, bytes) else uuid).removeprefix("GPU-"),
+        pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM) / max(most, 1),
+        pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu),
+    )
+
+
+if __name__ == "__main__":
+    child.answer(_ask_nvml())

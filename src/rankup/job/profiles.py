@@ -1,0 +1,144 @@
+"""How the ranks spend their time, and what is known so far of those that may be slow."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import msgspec
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Activity(enum.Enum):
+    # Blocked on other ranks, or on its own GPU.
+    WAITING = "waiting"
+    # Saving, evaluating, compiling or importing.
+    CHORE = "chore"
+    LOADER = "loader"
+    GC = "gc"
+    CODE = "code"
+
+
+class Spent(msgspec.Struct, frozen=True, array_like=True):
+    """`place` is a line of the user's code. It is empty for all the places that are too rare to list."""
+
+    activity: Activity
+    place: str
+    samples: float
+
+
+class Arrivals(msgspec.Struct, frozen=True, array_like=True):
+    """When a rank began the collectives of one group, as the mean time of each block of `block` of them.
+
+    The first is block number `first`. Times are in seconds after the profile's `start`.
+    """
+
+    group: str
+    size: int
+    per_second: float
+    block: Positive
+    first: int
+    times: tuple[float, ...]
+
+
+class GpuClock(msgspec.Struct, frozen=True, array_like=True):
+    """`speed` is the clock over its maximum. `throttled` is the reason, if heat or a fault holds it down."""
+
+    speed: float
+    throttled: str = ""
+
+
+class RankProfile(msgspec.Struct, frozen=True, array_like=True):
+    """One rank during one round. `start` is on its node's clock."""
+
+    rank: int
+    start: float
+    samples: Positive
+    spent: tuple[Spent, ...]
+    arrivals: tuple[Arrivals, ...] = ()
+    # The share of the time in which it was ready to run, and had no CPU.
+    starved: float = 0.0
+    on_gpu: bool = False
+    gpu: GpuClock | None = None
+    # Whether it sends and receives, and ranks that this links it to. None until its recorders have been read.
+    transfers: bool = False
+    partners: tuple[int, ...] | None = None
+
+    @property
+    def waiting(self) -> float:
+        return sum(each.samples for each in self.spent if each.activity is Activity.WAITING) / self.samples
+
+
+class Suspect(msgspec.Struct, frozen=True):
+    """A rank that has been late, with the sums of the rounds since."""
+
+    # For each round, the share of the time that it was behind its peers, or that its throttled GPU loses.
+    lags: tuple[float, ...] = ()
+    # The rounds in which it was late for most collectives, and not only for a few.
+    steady: int = 0
+    samples: int = 0
+    spent: tuple[Spent, ...] = ()
+    # Its peers' mean, for as many samples.
+    peers_spent: tuple[Spent, ...] = ()
+    # The samples in which it had no CPU, beyond its peers'.
+    starved: float = 0.0
+    throttled: str = ""
+
+
+class Reason(enum.Enum):
+    """Where a slow rank's extra time goes. The values are the variants of the cause's advice."""
+
+    LOADER = "loader"
+    GC = "gc"
+    CODE = "code"
+    CPU = "cpu"
+    GPU = "gpu"
+
+
+class SlowRank(msgspec.Struct, frozen=True):
+    """`cost` is the share of the job's time. `detail` is a place in the code, or why a GPU is throttled."""
+
+    cost: float
+    reason: Reason
+    detail: str = ""
+    # Whether a close look found it. Only rounds of the same kind can take that back.
+    closely: bool = True
+
+
+@dataclass
+class ProfileRound:
+    """One request to every node for the samples that its ranks have taken since the last."""
+
+    number: int = 0
+    since: float = 0.0
+    asked_at: float = 0.0
+    # Whether those samples were taken closely, and whether the next will be.
+    was_close: bool = False
+    then_closely: bool = False
+    # By node, while it is open.
+    answers: dict[int, tuple[RankProfile, ...]] | None = None
+
+
+@dataclass
+class SlowRankSearch:
+    """The search for slow ranks during one attempt."""
+
+    # By node, what turns its clock into the job's: the least that its heartbeats have shown.
+    offsets: dict[int, float] = field(default_factory=dict)
+    # The last seconds of one rank's count of operations, with its node's clock.
+    counts: list[tuple[float, int]] = field(default_factory=list)
+    # In operations a second: the best pace since the last close look, and the best that one has examined.
+    best_pace: float = 0.0
+    examined_pace: float = 0.0
+
+    round: ProfileRound = field(default_factory=ProfileRound)
+    # The rounds of the latest close look, and until when the job has paid for all of them.
+    look_rounds: int = 0
+    paid_until: float = 0.0
+    looked_at: float = 0.0
+    # By rank: from close rounds, and from the others.
+    suspects: dict[int, Suspect] = field(default_factory=dict)
+    routine_suspects: dict[int, Suspect] = field(default_factory=dict)
+    named: dict[int, SlowRank] = field(default_factory=dict)

@@ -8,25 +8,30 @@ the second alone one that waits at a line where waiting cannot be recognised. It
 from __future__ import annotations
 
 import heapq
-import math
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rankup.diagnose.slow_arrivals import Lateness, lateness
-from rankup.diagnose.slow_samples import RARE
-from rankup.job.profiles import Activity, RankProfile, Reason, SlowRank, Spent, Suspect
+from rankup.diagnose.slow_work import PLAUSIBLE, ExtraWork, add_up, extra_work
+from rankup.job.profiles import Activity, RankProfile, Reason, SlowRank, Suspect
 
 # Shares of the job's time: what is worth a warning, and what counts as late in one round.
 FLOOR, LATE = 0.10, 0.05
 LATE_ROUNDS, MOST_ROUNDS = 4, 8
 # Standard errors. A large job gives chance many tries in a month.
-_SURE, _PLAUSIBLE = 4.5, 2.0
+_SURE = 4.5
 _FEWEST_SAMPLES, _MOST_NEW, _MOST_SUSPECTS = 40, 256, 64
 # The least lateness in seconds that can be told, with 30 samples a second and with one.
 _CLOSE_RESOLUTION, _ROUTINE_RESOLUTION = 0.001, 0.1
-_REASONS = {Activity.LOADER: Reason.LOADER, Activity.GC: Reason.GC, Activity.CODE: Reason.CODE}
+# The CPU is the reason if waiting for it explains this much of the cost.
+_STARVED = 0.6
+_REASONS = {
+    Activity.LOADER: Reason.LOADER,
+    Activity.GC: Reason.GC,
+    Activity.CODE: Reason.CODE,
+    Activity.GPU: Reason.KERNELS,
+}
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,6 @@ class RoundOutcome:
     slow: dict[int, SlowRank]
     # The suspects that have turned out to cost next to nothing.
     cleared: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
-class ExtraWork:
-    """The share of its time that a suspect works beyond its peers, and where most of that goes."""
-
-    share: float
-    error: float
-    activity: Activity = Activity.CODE
-    place: str = ""
 
 
 def judge_round(
@@ -62,9 +57,14 @@ def judge_round(
     worst = {rank: max(each, key=lambda late: late.lag) for rank, each in groups.items()}
     throttled = _throttled(usable)
     latest = heapq.nlargest(_MOST_NEW, worst, key=lambda rank: worst[rank].lag)
-    # Until the recorders have been read, a pipeline's stages pass for peers, and the thread may be the wrong one.
+    # Until the recorders are read, a pipeline's stages pass for peers, and the thread may be the wrong one.
     informed = all(each.partners is not None for each in usable.values())
     moved = any(each.arrivals for each in usable.values())
+    # Where every group has all the ranks, the latest rank's GPU has nobody to wait for.
+    is_flat = all(
+        not each.transfers and all(group.size >= len(usable) for group in each.arrivals)
+        for each in usable.values()
+    )
 
     kept, slow, cleared, costs = {}, {}, set(), {}
     for rank in {*suspects, *throttled, *(rank for rank in latest if worst[rank].lag >= LATE)}:
@@ -78,10 +78,10 @@ def judge_round(
             continue
         else:
             continue  # It has no peers, or did not answer.
-        extra = _extra_work(suspect)
+        extra = ExtraWork(1.0, 0.0) if suspect.throttled else extra_work(suspect, with_gpu=is_flat)
         costs[rank] = min(statistics.median(suspect.lags), extra.share)
         if (informed or suspect.throttled) and _is_proven(rank, suspect, extra):
-            slow[rank] = _explain(suspect, extra, costs[rank], closely)
+            slow[rank] = _explain(suspect, extra, costs[rank], usable[rank].on_gpu, closely)
         elif _is_open(suspect, extra, informed):
             kept[rank] = suspect
         elif costs[rank] < LATE:
@@ -119,42 +119,10 @@ def _with_round(
         lags=(*suspect.lags, round(late.lag, 3)),
         steady=suspect.steady + (late.usual_lag >= LATE),
         samples=suspect.samples + own.samples,
-        spent=_add([(suspect.spent, 1.0), (own.spent, 1.0)]),
-        peers_spent=_add([(suspect.peers_spent, 1.0), *theirs]),
+        spent=add_up([(suspect.spent, 1.0), (own.spent, 1.0)]),
+        peers_spent=add_up([(suspect.peers_spent, 1.0), *theirs]),
         starved=round(suspect.starved + starved * own.samples, 1),
     )
-
-
-def _add(weighted: Iterable[tuple[Sequence[Spent], float]]) -> tuple[Spent, ...]:
-    sums: defaultdict[tuple[Activity, str], float] = defaultdict(float)
-    for spent, weight in weighted:
-        for each in spent:
-            sums[each.activity, each.place] += each.samples * weight
-    return tuple(Spent(doing, place, round(samples, 1)) for (doing, place), samples in sums.items())
-
-
-def _extra_work(suspect: Suspect) -> ExtraWork:
-    """Over all its work, as when it is slow everywhere, or over the places that stand out, if that is more.
-
-    With a GPU the peers may wait at any line, and so seem to work all the time as well.
-    """
-    if suspect.throttled:
-        return ExtraWork(1.0, 0.0)
-    own, theirs = (
-        {(each.activity, each.place): each.samples / suspect.samples for each in spent if each.activity in _REASONS}
-        for spent in (suspect.spent, suspect.peers_spent)
-    )
-
-    def over(places: Iterable[tuple[Activity, str]]) -> tuple[float, float]:
-        shares = [(own.get(place, 0.0), theirs.get(place, 0.0)) for place in places]
-        mine, others = (min(sum(each[side] for each in shares), 1.0) for side in (0, 1))
-        return mine - others, math.sqrt((mine * (1 - mine) + others * (1 - others)) / suspect.samples)
-
-    by_place = {place: over([place]) for place in own}
-    outstanding = [place for place, (more, error) in by_place.items() if more > _PLAUSIBLE * error + RARE]
-    share, error = max(over(own | theirs), over(outstanding), key=lambda each: each[0] - _PLAUSIBLE * each[1])
-    doing, place = max(outstanding, key=by_place.__getitem__, default=(Activity.CODE, ""))
-    return ExtraWork(share, error, doing, place)
 
 
 def _is_proven(rank: int, suspect: Suspect, extra: ExtraWork) -> bool:
@@ -175,18 +143,21 @@ def _is_open(suspect: Suspect, extra: ExtraWork, informed: bool) -> bool:
     return (
         len(suspect.lags) < MOST_ROUNDS
         and sum(lag < LATE for lag in suspect.lags) < 2
-        and (extra.share + _PLAUSIBLE * extra.error >= FLOOR or len(suspect.lags) == 1 and not informed)
+        and (extra.share + PLAUSIBLE * extra.error >= FLOOR or (len(suspect.lags) == 1 and not informed))
     )
 
 
-def _explain(suspect: Suspect, extra: ExtraWork, cost: float, closely: bool) -> SlowRank:
+def _explain(suspect: Suspect, extra: ExtraWork, cost: float, on_gpu: bool, closely: bool) -> SlowRank:
     if suspect.throttled:
-        reason, detail = Reason.GPU, suspect.throttled
-    elif suspect.starved / suspect.samples >= cost / 2:
+        reason, detail = Reason.THROTTLED, suspect.throttled
+    elif (
+        extra.activity in (Activity.CODE, Activity.LOADER)
+        and suspect.starved / suspect.samples >= _STARVED * cost
+    ):
         reason, detail = Reason.CPU, ""
     else:
         reason, detail = _REASONS[extra.activity], extra.place
-    return SlowRank(round(cost, 2), reason, detail, closely)
+    return SlowRank(round(cost, 2), reason, detail, on_gpu, closely)
 
 
 def _late_in(groups: Mapping[int, Sequence[Lateness]], rank: int) -> list[Lateness]:

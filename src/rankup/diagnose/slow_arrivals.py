@@ -93,4 +93,6 @@ def _compare(
 def _in_blocks(arrivals: Arrivals, block: int, first: int, end: int) -> Sequence[float]:
     parts = block // arrivals.block
     times = arrivals.times[first * parts - arrivals.first : end * parts - arrivals.first]
-    return times if parts == 1 else [sum(times[at : at + parts]) / parts for at in range(0, len(times), parts)]
+    return (
+        times if parts == 1 else [sum(times[at : at + parts]) / parts for at in range(0, len(times), parts)]
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -15,6 +16,9 @@ from rankup.job.stacks import Frame, users_frame
 # A place that takes less of the time than this is not listed.
 RARE = 0.02
 _MOST_BLOCKS, _MOST_GROUPS, _FEWEST_SAMPLES = 16, 8, 3
+_READS_GPU = re.compile(
+    r"^(?!.*sleep\().*(\b(float|int|bool)\(|\.(to|cuda|numpy|copy_|nonzero|any|all|isnan|isinf|isfinite)\()"
+)
 _MARKS = {"chore": Activity.CHORE, "loader": Activity.LOADER, "gc": Activity.GC}
 
 
@@ -71,7 +75,7 @@ def _spent(samples: Samples, total: int) -> tuple[Spent, ...]:
     for stack in samples.stacks:
         frames = [Frame(*frame) for frame in stack.frames]
         doing, frame = _activity(stack, frames, on_gpu=bool(samples.gpu)), users_frame(frames)
-        has_place = frame and doing in (Activity.CODE, Activity.LOADER)
+        has_place = frame and doing in (Activity.CODE, Activity.LOADER, Activity.GPU)
         places[doing, f"`{frame.function}`, {frame.place}" if frame and has_place else ""] += stack.count
     listed: Counter[tuple[Activity, str]] = Counter()
     for (doing, place), count in places.items():
@@ -80,12 +84,21 @@ def _spent(samples: Samples, total: int) -> tuple[Spent, ...]:
 
 
 def _activity(stack: StackSamples, frames: Sequence[Frame], on_gpu: bool) -> Activity:
+    if activity.blocked_in(frames):
+        return Activity.WAITING
     if frames and frames[-1].function == "_engine_run_backward":
         # With a GPU another thread does the work, and this one always sleeps.
-        waits = stack.asleep and not on_gpu
-    else:
-        waits = activity.is_blocked(frames) if on_gpu else bool(activity.blocked_in(frames))
-    return Activity.WAITING if waits else _MARKS.get(stack.mark, Activity.CODE)
+        if stack.asleep and not on_gpu:
+            return Activity.WAITING
+    elif on_gpu and not stack.mark and _may_wait_for_gpu(frames):
+        return Activity.GPU
+    return _MARKS.get(stack.mark, Activity.CODE)
+
+
+def _may_wait_for_gpu(frames: Sequence[Frame]) -> bool:
+    """Generous, since a rank that alone logs its loss comes late, and seems busy, at no cost to the job."""
+    printing = any(frame.file.endswith("/torch/_tensor_str.py") for frame in frames)
+    return printing or activity.synchronizes(frames) or bool(frames and _READS_GPU.search(frames[-1].source))
 
 
 def _arrivals(group: GroupSamples, times: Sequence[float]) -> Arrivals:

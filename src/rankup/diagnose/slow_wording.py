@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from rankup import causes
 from rankup.job.profiles import Reason, SlowRank
@@ -11,47 +11,50 @@ from rankup.phrases import name_numbers, name_some
 from rankup.report import Finding
 
 CAUSE = "slow-rank"
-_MOST_SENTENCES = 3
 
 
-def warning(slow: Mapping[int, SlowRank], hosts: Mapping[int, str], on_gpu: bool) -> Finding:
+def warning(slow: Mapping[int, SlowRank]) -> Finding:
     """Ranks that are slow for one reason share a sentence. The advice is for the most costly."""
-    alike = defaultdict(list)
+    alike: defaultdict[Reason, dict[int, SlowRank]] = defaultdict(dict)
     for rank in sorted(slow, key=lambda rank: -slow[rank].cost):
-        alike[slow[rank].reason].append(rank)
-    sentences = [
-        _sentence(ranks, slow[ranks[0]], [hosts[rank] for rank in sorted(ranks) if rank in hosts], on_gpu)
-        for ranks in list(alike.values())[:_MOST_SENTENCES]
-    ]
+        alike[slow[rank].reason][rank] = slow[rank]
     return Finding(
         CAUSE,
-        "likely" if on_gpu else "certain",
-        " ".join(sentences),
+        "likely" if any(each.on_gpu for each in slow.values()) else "certain",
+        " ".join(map(_sentences, alike.values())),
         ranks=tuple(sorted(slow)),
-        hosts=tuple(dict.fromkeys(hosts[rank] for rank in sorted(slow) if rank in hosts)),
+        hosts=_hosts(slow),
         remedies=causes.advise(CAUSE, causes.Facts(variant=next(iter(alike)).value, under_rankup=True)),
     )
 
 
-def recovered(ranks: list[int]) -> str:
+def recovered(ranks: Collection[int]) -> str:
     return f"{name_numbers('Rank', ranks)} {'is' if len(ranks) == 1 else 'are'} no longer slow."
 
 
-def _sentence(ranks: list[int], worst: SlowRank, hosts: list[str], on_gpu: bool) -> str:
-    who = name_numbers("Rank", ranks) + (f" on {name_some(hosts)}" if hosts else "")
-    verb = "is" if len(ranks) == 1 else "are"
+def _hosts(slow: Mapping[int, SlowRank]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(slow[rank].host for rank in sorted(slow)))
+
+
+def _sentences(slow: Mapping[int, SlowRank]) -> str:
+    worst = max(slow.values(), key=lambda each: each.cost)
+    who = f"{name_numbers('Rank', slow)} on {name_some(_hosts(slow))} {'is' if len(slow) == 1 else 'are'}"
     # A GPU may have had work queued while its host was late.
-    cost = f"{'up to' if on_gpu or len(ranks) > 1 else 'about'} {worst.cost:.0%}"
-    return f"{who} {verb} slow, which costs the job {cost} of its time. {_where(worst)}"
+    cost = f"{'up to' if worst.on_gpu else 'about'} {worst.cost:.0%}"
+    return f"{who} slow, which costs the job {cost} of its time. {_where(worst)}"
 
 
 def _where(slow: SlowRank) -> str:
-    if slow.reason is Reason.GPU:
+    if slow.reason is Reason.THROTTLED:
         return f"The GPU runs {slow.cost:.0%} slower than the others ({slow.detail})."
+    if slow.reason is Reason.KERNELS:
+        return f"The extra time goes to waiting for its own GPU, in {slow.detail}."
     if slow.reason is Reason.CPU:
         return "The extra time goes to waiting for a CPU."
     if slow.reason is Reason.GC:
         return "The extra time goes to Python's garbage collection."
     if slow.reason is Reason.LOADER:
         return f"The extra time goes to the data loader{f', in {slow.detail}' if slow.detail else ''}."
-    return f"The extra time goes to {slow.detail}." if slow.detail else "The extra time is spread over its code."
+    return (
+        f"The extra time goes to {slow.detail}." if slow.detail else "The extra time is spread over its code."
+    )

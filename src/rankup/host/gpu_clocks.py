@@ -48,10 +48,12 @@ def _ask_nvml() -> dict[str, tuple[float, str]]:
 def _reading(pynvml: Any, gpu: Any) -> tuple[str, float, int]:
     uuid = pynvml.nvmlDeviceGetUUID(gpu)
     most = pynvml.nvmlDeviceGetMaxClockInfo(gpu, pynvml.NVML_CLOCK_SM)
+    # Old bindings have only the first name, and it is to go with CUDA 14.
+    reasons = getattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", None)
     return (
         (uuid.decode() if isinstance(uuid, bytes) else uuid).removeprefix("GPU-"),
         pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM) / max(most, 1),
-        pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu),
+        (reasons or pynvml.nvmlDeviceGetCurrentClocksEventReasons)(gpu),
     )
 
 

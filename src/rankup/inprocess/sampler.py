@@ -76,7 +76,7 @@ class Sampler:
                 {**transfers.identity(*key), "begun": [numbers.get(key, 0) for _, numbers in counts]}
                 for key in moved
             ],
-            "stacks": [_describe(*stack, count) for stack, count in self._stacks.items()],
+            "stacks": [_describe(count, *stack) for stack, count in self._stacks.items()],
             "run_delay": after - before if before and after else 0.0,
         }
         self._clear(thread)
@@ -91,7 +91,8 @@ class Sampler:
 
     def _stack(self, thread: int) -> tuple[Any, ...]:
         """What the outer frames mark it as, whether it sleeps, and its frames up to the user's own."""
-        frame, inner, in_library = sys._current_frames().get(thread), [], True
+        frame, in_library = sys._current_frames().get(thread), True
+        inner: list[tuple[CodeType, int]] = []
         in_loader = in_chore = False
         while frame:
             is_library, is_loader, is_chore = self._marks.get(frame.f_code) or self._mark(frame.f_code)
@@ -126,7 +127,7 @@ def _full_collections() -> int:
     return int(gc.get_stats()[-1]["collections"])
 
 
-def _describe(mark: str, asleep: bool, inner: tuple[tuple[CodeType, int], ...], count: int) -> dict[str, Any]:
+def _describe(count: int, mark: str, asleep: bool, inner: tuple[tuple[CodeType, int], ...]) -> dict[str, Any]:
     frames = [[code.co_filename, line, code.co_name, ""] for code, line in reversed(inner)]
     if inner:
         frames[-1][3] = linecache.getline(inner[0][0].co_filename, inner[0][1]).strip()[:200]

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from dataclasses import dataclass, field
 from typing import Annotated
 
 import msgspec
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+_SHORTEST_WINDOW = 3.5
 
 
 class Activity(enum.Enum):
-    # Blocked on other ranks, or on its own GPU.
+    # Blocked on other ranks.
     WAITING = "waiting"
+    # Blocked on its own GPU, which may be waiting for other ranks.
+    GPU = "gpu"
     # Saving, evaluating, compiling or importing.
     CHORE = "chore"
     LOADER = "loader"
@@ -68,7 +72,8 @@ class RankProfile(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def waiting(self) -> float:
-        return sum(each.samples for each in self.spent if each.activity is Activity.WAITING) / self.samples
+        waits = (Activity.WAITING, Activity.GPU)
+        return sum(each.samples for each in self.spent if each.activity in waits) / self.samples
 
 
 class Suspect(msgspec.Struct, frozen=True):
@@ -94,7 +99,8 @@ class Reason(enum.Enum):
     GC = "gc"
     CODE = "code"
     CPU = "cpu"
-    GPU = "gpu"
+    KERNELS = "kernels"
+    THROTTLED = "throttled"
 
 
 class SlowRank(msgspec.Struct, frozen=True):
@@ -103,8 +109,10 @@ class SlowRank(msgspec.Struct, frozen=True):
     cost: float
     reason: Reason
     detail: str = ""
+    on_gpu: bool = False
     # Whether a close look found it. Only rounds of the same kind can take that back.
     closely: bool = True
+    host: str = ""
 
 
 @dataclass
@@ -134,11 +142,24 @@ class SlowRankSearch:
     examined_pace: float = 0.0
 
     round: ProfileRound = field(default_factory=ProfileRound)
-    # The rounds of the latest close look, and until when the job has paid for all of them.
+    # The rounds and the start of the latest close look, and when all so far will have been paid off.
     look_rounds: int = 0
-    paid_until: float = 0.0
     looked_at: float = 0.0
+    paid_until: float = 0.0
     # By rank: from close rounds, and from the others.
     suspects: dict[int, Suspect] = field(default_factory=dict)
     routine_suspects: dict[int, Suspect] = field(default_factory=dict)
+    # Those that are slow now, and what the user has been told.
     named: dict[int, SlowRank] = field(default_factory=dict)
+    announced: dict[int, SlowRank] = field(default_factory=dict)
+
+    def pace(self) -> tuple[float, float] | None:
+        """The least and the most that the operations a second can be, given that they come in bursts."""
+        if len(self.counts) < 3 or (seconds := self.counts[-1][0] - self.counts[0][0]) < _SHORTEST_WINDOW:
+            return None
+        pairs = list(itertools.pairwise(self.counts))
+        gains = [later - count for (_, count), (_, later) in pairs]
+        # A node says nothing in a second in which nothing moves.
+        skipped = any(later - clock > 1.5 for (clock, _), (later, _) in pairs)
+        burst = max(gains) - (0 if skipped else min(gains))
+        return (sum(gains) - burst) / seconds, (sum(gains) + burst) / seconds

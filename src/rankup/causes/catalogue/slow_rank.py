@@ -20,12 +20,15 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Give the rank cores of its own: check its CPU affinity and the container's CPU limit, and that "
             "OMP_NUM_THREADS and the DataLoader's workers do not add up to more than there are."
         )
-    elif facts.variant == "gpu":
+    elif facts.variant == "throttled":
         yield confirm(
             "On that host, see why the GPU runs slower.",
             command="nvidia-smi -q -d PERFORMANCE,CLOCK,TEMPERATURE,POWER",
         )
         yield fix("Have that GPU's cooling and power supply checked.")
+    elif facts.variant == "kernels":
+        yield fix("Give the ranks batches of like size and sequence length.")
+        yield confirm("On that host, see whether the GPU is shared or capped.", command="nvidia-smi")
     else:
         yield fix(
             "Even out the work: give the ranks batches of like size and length, and move what only this "

@@ -14,6 +14,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -183,6 +186,7 @@ class Trainer:
 
 
 def run_rank(plan, **place):
+    gc.freeze()
     if plan.backend == "nccl":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(plan.backend, **place)
@@ -207,8 +211,4 @@ def fork_ranks(plan):
 
 
 if __name__ == "__main__":
-    import torch
-    import torch.distributed as dist
-
-    gc.freeze()
     (run_rank if "RANK" in os.environ else fork_ranks)(Plan(**json.loads(sys.argv[1])))

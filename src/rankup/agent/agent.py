@@ -148,7 +148,7 @@ class Agent:
 
     def _audience(self, action: SharedAction) -> list[int]:
         state = self.state
-        if isinstance(action, (events.TakeSnapshots, events.KillRanks)):
+        if isinstance(action, (events.TakeSnapshots, events.CollectProfiles, events.KillRanks)):
             return state.active
         if isinstance(action, Finish):
             return list(state.nodes)
@@ -162,17 +162,22 @@ class Agent:
     def _carry_out(self, action: Action, decider: int) -> None:
         if note := getattr(action, "note", ""):
             notes.say(note)
-        if isinstance(action, events.TakeSnapshots):
-            self._spawn(self._answer(action.round, decider))
+        if isinstance(action, (events.TakeSnapshots, events.CollectProfiles)):
+            self._spawn(self._answer(action, decider))
         elif not isinstance(action, Finish):
             self.runner.carry_out(action)
         elif self.state.phase is Phase.FINISHED:
             self.heard_the_end_from_master = decider == MASTER
             self._end(action)
 
-    async def _answer(self, number: int, asker: int) -> None:
-        group = self.runner.group
-        answer = _scrubbed(events.Snapshots(number, await group.monitor.snapshots() if group else ()))
+    async def _answer(self, order: events.TakeSnapshots | events.CollectProfiles, asker: int) -> None:
+        monitor = self.runner.group.monitor if self.runner.group else None
+        answer: NodeEvent
+        if isinstance(order, events.TakeSnapshots):
+            answer = _scrubbed(events.Snapshots(order.round, await monitor.snapshots() if monitor else ()))
+        else:
+            profiles = await monitor.profiler.collect(monitor.living(), order) if monitor else ()
+            answer = events.Profiles(order.round, profiles)
         if asker == self.plane.here:
             self._on_event(asker, answer)
         else:

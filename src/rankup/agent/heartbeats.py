@@ -11,6 +11,8 @@ class Heartbeats:
     """Times run from one heartbeat to another, so a rank that has stopped answering does not seem to wait."""
 
     def __init__(self) -> None:
+        # How many operations it has begun, in all groups.
+        self.begun = 0
         self._statuses: dict[str, list[int]] = {}
         self._numbers = self._position = ""
         self._in_distributed = False
@@ -21,7 +23,7 @@ class Heartbeats:
 
     def take(self, heartbeat: dict[str, Any], now: float) -> tuple[bool, bool]:
         """Returns whether a collective has begun or ended, and whether the training thread has moved."""
-        statuses = heartbeat["statuses"]
+        statuses, self.begun = heartbeat["statuses"], heartbeat["begun"]
         self._waiting_since = {
             group: self._waiting_since[group] if unchanged else now
             for group, (enqueued, completed) in statuses.items()

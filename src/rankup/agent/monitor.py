@@ -16,6 +16,7 @@ from typing import Any
 from rankup import records
 from rankup.agent.directory import Logs
 from rankup.agent.output import Output
+from rankup.agent.profiles import Profiler
 from rankup.agent.ranks import MonitoredRank, receive
 from rankup.inprocess import line
 from rankup.job.attempts import Waits
@@ -41,6 +42,7 @@ class RankMonitor:
         self.blind_spots: dict[str, str] = {}
         # Once it is set, every process prints its own traceback.
         self.given_up = False
+        self.profiler = Profiler()
         self._logs, self._output, self._emit = logs, output, emit
         self._processes: dict[int, MonitoredRank] = {}
         self._ranks: dict[int, MonitoredRank] = {}
@@ -115,7 +117,8 @@ class RankMonitor:
         written = self._output.bytes_passed()
         code = self._code_moved or written != self._output_seen
         if self._collectives_moved or code or waits != self._waits_told:
-            self.tell(Heartbeat(self._collectives_moved, code, waits, changed))
+            clock, begun = round(time.monotonic(), 4), beats[0].begun if beats else 0
+            self.tell(Heartbeat(self._collectives_moved, code, waits, changed, clock, begun))
             self._completed_told = counts
         self._collectives_moved = self._code_moved = False
         self._output_seen, self._waits_told = written, waits
@@ -160,6 +163,7 @@ class RankMonitor:
                 with contextlib.suppress(ValueError, LookupError, TypeError):
                     self._on_answer(rank, (await receive(rank.connection))[0])
         rank.note_disconnection()
+        self.profiler.on_answer(rank, {})
         if not rank.ended:
             if self._ranks.get(rank.rank) is rank:
                 del self._ranks[rank.rank]
@@ -167,6 +171,9 @@ class RankMonitor:
             await self._report_death(rank)
 
     def _on_answer(self, rank: MonitoredRank, answer: dict[str, Any]) -> None:
+        if answer["kind"] == "profile":
+            self.profiler.on_answer(rank, answer)
+            return
         rank.unanswered_since = None
         if answer["kind"] == "thread":
             rank.answering_thread = answer["id"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankup.coordinator import contact, endings, recovery, reports, seating, stalls
+from rankup.coordinator import contact, endings, recovery, reports, seating, slow_ranks, stalls
 from rankup.job.events import Action, Finish, Note
 from rankup.job.nodes import MASTER, Role
 from rankup.job.state import JobState, Phase
@@ -22,7 +22,8 @@ def _on_master(state: JobState, now: float) -> Action | None:
     if action := seating.unfit_spare(state):
         return action
     if state.phase is Phase.RUNNING:
-        return _news(state) or contact.note(state, now) or _while_running(state, now)
+        urgent = _news(state) or contact.note(state, now) or _while_running(state, now)
+        return urgent or slow_ranks.decide(state, now)
     if state.signal:
         return reports.finish_on_signal(state, now, state.signal)
     return seating.assemble(state, now) if state.phase is Phase.ASSEMBLING else seating.start(state, now)

@@ -39,7 +39,7 @@ def of_job(state: JobState, now: float, finding: Finding | None, decision: str =
         attempts[-1] = replace(attempts[-1], decision=f"{attempts[-1].decision} {decision}".strip())
     same = (finding.cause, finding.ranks) if finding else None
     warnings = tuple(each for each in state.warnings if (each.cause, each.ranks) != same)
-    return replace(report, warnings=warnings, attempts=tuple(attempts))
+    return replace(report, warnings=warnings, attempts=tuple(attempts), waiting=tuple(state.waiting))
 
 
 def finish_on_signal(state: JobState, now: float, caught: EndingSignal) -> Finish:

@@ -16,15 +16,17 @@ _REASONS = (
     (0x20, "software thermal slowdown"),
     (0x08, "hardware slowdown"),
 )
+# By UUID without its `GPU-`: the SM clock over its maximum, and the reason if it is held down.
+Clocks = dict[str, tuple[float, str]]
 
 
-def read() -> dict[str, tuple[float, str]] | None:
-    """By UUID without its `GPU-`: the SM clock over its maximum, and the reason. None if NVML is no help."""
-    answer = child.ask(__name__, timeout=_TIMEOUT).answer
-    return {uuid: (speed, reason) for uuid, (speed, reason) in answer.items()} if answer else None
+def read() -> Clocks:
+    """Empty if NVML is no help."""
+    answer = child.ask(__name__, timeout=_TIMEOUT).answer or {}
+    return {uuid: (speed, reason) for uuid, (speed, reason) in answer.items()}
 
 
-def _ask_nvml() -> dict[str, tuple[float, str]]:
+def _ask_nvml() -> Clocks:
     import pynvml
 
     pynvml.nvmlInit()

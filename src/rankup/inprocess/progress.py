@@ -46,8 +46,10 @@ class Progress:
                 for backend, dump in dumps.items()
                 for key, status in dump.get("pg_status", {}).items()
             }
-        counters = recorders.counters(numbers)
-        self.sampler.on_heartbeat(self._thread, counters)
+        counters = {}
+        with contextlib.suppress(Exception):
+            counters = recorders.counters(numbers)
+            self.sampler.on_heartbeat(self._thread, counters)
         return {
             "statuses": self._statuses,
             "begun": sum(counters.values()),

@@ -186,11 +186,12 @@ class ThisProcess:
         with self._busy:
             try:
                 if kind == "profile":
-                    answer = self._progress.profile(question["then_closely"], question["read_recorders"])
+                    answer = self._progress.profile(question["closely"], question["read_recorders"])
                 else:
                     answer = self._progress.snapshot() if kind == "snapshot" else self._progress.heartbeat()
             except Exception as error:
-                return {"kind": "fault", "error": repr(error)[:200]}
+                # Hangs are seen as well as ever without a profile.
+                return {"kind": kind if kind == "profile" else "fault", "error": repr(error)[:200]}
         return {"kind": kind, "signal": stack_signal.is_ours(), **answer}
 
     def _last_words(self) -> dict[str, Any]:

@@ -52,9 +52,10 @@ class Sampler:
 
     def on_tick(self, thread: int) -> None:
         """A sample that comes late stands for all the ticks that it missed."""
-        now, first, collections = time.monotonic(), self._tick, _full_collections()
+        now, first = time.monotonic(), self._tick
         self._tick = max(first + 1, int(now / _PERIOD))
         self._tick += _time_of(self._tick) <= now
+        collections = _full_collections()
         collected = collections != self._collections and now - _time_of(first) > _HELD_UP
         self._collections = collections
         # The stack first: a call into torch may let the thread run on.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from rankup.job.failures import ProcessFailure
 from rankup.job.hang import Hang
+from rankup.job.profiles import SlowRankSearch
 from rankup.job.snapshots import RankSnapshot
 from rankup.report import Attempt, Finding, Period
 
@@ -80,6 +81,7 @@ class AttemptState:
     looked_early: bool = False
     stall: Stall | None = None
     past_stalls: list[Period] = field(default_factory=list)
+    slow: SlowRankSearch = field(default_factory=SlowRankSearch)
 
     # In order of arrival.
     failures: list[ProcessFailure] = field(default_factory=list)

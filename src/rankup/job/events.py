@@ -14,10 +14,11 @@ from rankup.job.attempts import FailureMark, HangCheck, Stall, Waits
 from rankup.job.collectives import MOST_RANKS
 from rankup.job.failures import ENDING_SIGNALS, USER_SIGNALS, ProcessFailure
 from rankup.job.nodes import Contact
+from rankup.job.profiles import RankProfile, SlowRank, Suspect
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import Node, backend_name
 from rankup.job.state import Preparation
-from rankup.report import Finding, Report
+from rankup.report import Finding, Report, Waiting
 
 
 class Tagged(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
@@ -48,6 +49,9 @@ class Heartbeat(Tagged, frozen=True):
     waits: Waits = Waits()
     # By rank, how many operations it has finished, where that has changed.
     completed: dict[int, int] = msgspec.field(default_factory=dict)
+    # The node's monotonic clock, and how many operations its first rank has begun.
+    clock: float = 0.0
+    begun: int = 0
 
 
 class Placed(Tagged, frozen=True):
@@ -63,6 +67,11 @@ class Placed(Tagged, frozen=True):
 class Snapshots(Tagged, frozen=True):
     round: int
     ranks: tuple[RankSnapshot, ...]
+
+
+class Profiles(Tagged, frozen=True):
+    round: int
+    ranks: tuple[RankProfile, ...]
 
 
 class Failed(Tagged, frozen=True):
@@ -158,6 +167,37 @@ class Resumed(Tagged, frozen=True):
     pass
 
 
+class CollectProfiles(Tagged, frozen=True):
+    """Ends a round of samples, and starts the next."""
+
+    round: int
+    then_closely: bool = False
+    read_recorders: bool = False
+
+
+class ProfilesJudged(Tagged, frozen=True):
+    """Closes a round of profiles. `named` has all the ranks that are slow now."""
+
+    suspects: dict[int, Suspect]
+    named: dict[int, SlowRank]
+    waiting: Waiting | None
+
+
+class WarnSlow(Tagged, frozen=True):
+    """`slow` has all the ranks that are slow now."""
+
+    slow: dict[int, SlowRank]
+    finding: Finding
+    note: str
+
+
+class ClearSlow(Tagged, frozen=True):
+    """Ranks that were said to be slow no longer are."""
+
+    ranks: tuple[int, ...]
+    note: str
+
+
 class Note(Tagged, frozen=True):
     """With a `key`, it is said once."""
 
@@ -236,6 +276,7 @@ NodeEvent = (
     | Heartbeat
     | Placed
     | Snapshots
+    | Profiles
     | Failed
     | CommandEnded
     | LauncherRestarted
@@ -250,6 +291,9 @@ SharedAction = (
     | TakeSnapshots
     | Stalled
     | Resumed
+    | CollectProfiles
+    | WarnSlow
+    | ClearSlow
     | Note
     | ShowFailure
     | KillRanks
@@ -258,7 +302,7 @@ SharedAction = (
     | Finish
     | Withdraw
 )
-Action = SharedAction | Diagnosed | NoteContact | Doom
+Action = SharedAction | Diagnosed | ProfilesJudged | NoteContact | Doom
 
 
 class Entry(msgspec.Struct, frozen=True):

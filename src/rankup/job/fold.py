@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rankup.job import events
+from rankup.job import events, fold_profiles
 from rankup.job.attempts import AttemptState, PastAttempt, SnapshotRound
 from rankup.job.events import Entry
 from rankup.job.failures import USER_SIGNALS, ProcessFailure
@@ -64,6 +64,9 @@ def _apply_to_attempt(state: JobState, node: int, event: events.NodeEvent, at: f
     attempt = state.attempt
     if isinstance(event, events.Heartbeat):
         _on_heartbeat(state, node, event, at)
+        fold_profiles.on_heartbeat(state, node, event, at)
+    elif isinstance(event, events.Profiles):
+        fold_profiles.on_profiles(attempt.slow, node, event)
     elif isinstance(event, events.Placed):
         state.nodes[node].node = replace(state.nodes[node].node, first_rank=event.first_rank)
     elif isinstance(event, events.Snapshots):
@@ -127,6 +130,8 @@ def _apply_action(state: JobState, action: events.Action, at: float, own: bool) 
         attempt.check, attempt.round.answers = action.check, None
     elif isinstance(action, events.Stalled):
         _on_stall(state, action, at, own)
+    elif isinstance(action, fold_profiles.SlowAction):
+        fold_profiles.apply_action(state, action, at)
     elif isinstance(action, events.Resumed):
         _end_stall(attempt, at)
     elif isinstance(action, events.Note) and action.key:

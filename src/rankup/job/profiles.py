@@ -149,7 +149,7 @@ class SlowRankSearch:
     # By rank: from close rounds, and from the others.
     suspects: dict[int, Suspect] = field(default_factory=dict)
     routine_suspects: dict[int, Suspect] = field(default_factory=dict)
-    # Those that are slow now, and what the user has been told.
+    # Those that are slow now, and what the user has been told, which every node knows.
     named: dict[int, SlowRank] = field(default_factory=dict)
     announced: dict[int, SlowRank] = field(default_factory=dict)
 

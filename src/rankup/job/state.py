@@ -14,7 +14,7 @@ from rankup.job.snapshots import ANY_BACKEND as ANY_BACKEND
 from rankup.job.snapshots import RankSnapshot as RankSnapshot
 from rankup.job.snapshots import RankState as RankState
 from rankup.job.spec import Node
-from rankup.report import Finding
+from rankup.report import Finding, Waiting
 
 
 class Phase(enum.Enum):
@@ -96,6 +96,8 @@ class JobState:
     last_status: int = 1
     signal: EndingSignal | None = None
     warnings: list[Finding] = field(default_factory=list)
+    # How much each rank has waited, over all attempts. The last stretch is the latest round of profiles.
+    waiting: list[Waiting] = field(default_factory=list)
     # What has been said once, and is not to be said again.
     said: set[str] = field(default_factory=set)
 

@@ -1,0 +1,111 @@
+"""When to look for slow ranks, and what to say of them. Nothing here ends or evicts anything.
+
+Ranks sample themselves once a second all the time, which gives their waiting time and finds a slow rank of
+a job with long steps. A close look costs thirty times as much, so it is taken only when the job starts to
+train, when its pace changes, and now and then. It lasts one round, or as long as a rank is under suspicion.
+"""
+
+from __future__ import annotations
+
+import msgspec
+
+from rankup.diagnose import slow, slow_wording
+from rankup.job.events import Action, ClearSlow, CollectProfiles, Note, ProfilesJudged, WarnSlow
+from rankup.job.fold_profiles import ROUND_PRICE, thrift
+from rankup.job.profiles import RankProfile, SlowRank, SlowRankSearch, Suspect
+from rankup.job.state import JobState
+from rankup.report import Waiting
+
+CLOSE_ROUND = 4.0
+_SHORTEST_ROUTINE, _ROUTINE, _BETWEEN_LOOKS, _ANSWER_PATIENCE = 10.0, 60.0, 900.0, 3.0
+# How many close rounds a job may owe when a look begins.
+_CREDIT = 12
+# What counts as a change: of the job's pace, and of a slow rank's cost.
+_SLOWER, _FASTER, _OTHER_COST = 0.92, 1.12, 0.15
+_FAULT = "slow ranks"
+
+
+def decide(state: JobState, now: float) -> Action | None:
+    if _FAULT in state.said or state.attempt.doomed_at is not None:
+        return None
+    try:
+        return _next_step(state, now)
+    except Exception as error:  # it must not take the watch for hangs and failures with it
+        return Note(f"the search for slow ranks has failed, and is off: {error!r}", key=_FAULT)
+
+
+def _next_step(state: JobState, now: float) -> Action | None:
+    search = state.attempt.slow
+    if (answers := search.round.answers) is not None:
+        complete = len(answers) >= len(state.active)
+        return _judge(state, answers) if complete or now - search.round.asked_at > _ANSWER_PATIENCE else None
+    return _announce(search) or _collect(state, now)
+
+
+def _announce(search: SlowRankSearch) -> Action | None:
+    if gone := search.announced.keys() - search.named.keys():
+        return ClearSlow(tuple(sorted(gone)), slow_wording.recovered(gone))
+    if search.named != search.announced:
+        finding = slow_wording.warning(search.named)
+        return WarnSlow(search.named, finding, finding.summary)
+    return None
+
+
+def _collect(state: JobState, now: float) -> CollectProfiles | None:
+    search = state.attempt.slow
+    if len(state.attempt.completed) < 2:
+        return None
+    lasted = now - max(search.round.asked_at, state.attempt.started_at)
+    if search.round.then_closely:
+        closely, due = False, lasted >= CLOSE_ROUND
+    else:
+        closely = bool(search.suspects) or _calls_for_a_look(state, now)
+        # A short job gets short rounds, since its last is never collected.
+        routine = min(max((now - state.attempt.started_at) / 4, _SHORTEST_ROUTINE), _ROUTINE * thrift(state))
+        due = closely or lasted >= routine
+    suspicious = bool(search.suspects or search.routine_suspects)
+    return CollectProfiles(search.round.number + 1, closely, read_recorders=suspicious) if due else None
+
+
+def _calls_for_a_look(state: JobState, now: float) -> bool:
+    search = state.attempt.slow
+    least, most = search.pace() or (0.0, 0.0)
+    is_training = least > 0 and now - state.attempt.progress_at < CLOSE_ROUND / 2
+    if not is_training:
+        return False
+    owed = (search.paid_until - now) / (ROUND_PRICE * thrift(state))
+    if most < _SLOWER * search.best_pace or least > _FASTER * search.examined_pace:
+        return owed < _CREDIT
+    return owed <= 0 and now - search.looked_at > _BETWEEN_LOOKS * thrift(state)
+
+
+def _judge(state: JobState, answers: dict[int, tuple[RankProfile, ...]]) -> ProfilesJudged:
+    search, closely = state.attempt.slow, state.attempt.slow.round.was_close
+    heard = [(node, each) for node, ranks in answers.items() if node in search.offsets for each in ranks]
+    profiles = [each for _, each in heard]
+    starts = {each.rank: each.start + search.offsets[node] for node, each in heard}
+    ours = {rank for rank, each in search.named.items() if each.closely == closely}
+    suspects = search.suspects if closely else search.routine_suspects
+    if not closely or search.look_rounds == 1:
+        suspects = {**dict.fromkeys(ours, Suspect()), **suspects}
+    outcome = slow.judge_round(profiles, starts, suspects, closely=closely)
+
+    named = {rank: each for rank, each in search.named.items() if rank not in ours & outcome.cleared}
+    nodes = {each.rank: node for node, each in heard}
+    for rank, found in outcome.slow.items():
+        if rank not in named or (rank in ours and _differs(named[rank], found)):
+            named[rank] = msgspec.structs.replace(found, host=state.hostname(nodes[rank]))
+    is_over = closely and search.look_rounds >= slow.MOST_ROUNDS
+    return ProfilesJudged({} if is_over else outcome.suspects, named, _waiting(search, profiles))
+
+
+def _differs(before: SlowRank, now: SlowRank) -> bool:
+    return now.reason is not before.reason or abs(now.cost - before.cost) >= _OTHER_COST
+
+
+def _waiting(search: SlowRankSearch, profiles: list[RankProfile]) -> Waiting | None:
+    shares = {each.rank: round(each.waiting, 2) for each in profiles}
+    start, seconds = search.round.since, search.round.asked_at - search.round.since
+    if not shares or seconds < 1:
+        return None
+    return Waiting(round(start, 1), round(seconds, 1), tuple(map(shares.get, range(max(shares) + 1))))

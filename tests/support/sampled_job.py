@@ -1,0 +1,99 @@
+"""A data-parallel job in simulated time: raw samples, through the real summary, fold and policy."""
+
+import bisect
+import random
+from collections import Counter
+
+from rankup.coordinator import slow_ranks
+from rankup.diagnose.slow_samples import GroupSamples, Samples, StackSamples, summarize
+from rankup.job import events, fold
+from rankup.job.settings import PolicySettings
+from rankup.job.spec import Node
+from rankup.job.state import JobState, Preparation
+
+WORKING = [("/job/train.py", 20, "forward", "y = layer(x)")]
+WAITING = [
+    ("/job/train.py", 30, "step", ""),
+    ("/env/site-packages/torch/distributed/distributed_c10d.py", 1, "all_reduce", "work.wait()"),
+]
+EXCHANGE = 0.005
+
+
+class SampledJob:
+    """`work(rank, now)` is how long a step's work takes. Each node has a clock of its own."""
+
+    def __init__(self, work, nodes=3, per_node=1, gpu=lambda rank, now: None):
+        self.work, self.gpu, self.nodes, self.per_node = work, gpu, nodes, per_node
+        self.random, self.ranks = random.Random(0), range(nodes * per_node)
+        self.clocks = [self.random.uniform(0, 1e6) for _ in range(nodes)]
+        members = [Node(f"node{node}", nproc=per_node, first_rank=node * per_node) for node in range(nodes)]
+        self.state = JobState.after_rendezvous(members, 0, PolicySettings())
+        self.now, self.observers, self.said, self.close_rounds = 0, [], [], 0
+        # When each step starts, and when each rank arrives at its end.
+        self._starts, self._arrivals, self._dropped = [0.0], [], 0
+        self._collected_at, self._closely, self._informed, self._begun = 0, False, False, 0
+        self.record(0, events.Start(1, 0, 0, False, False, Preparation()))
+
+    def record(self, node, what, delay=0.0):
+        entry = events.Entry(self.now + delay, node, what)
+        fold.apply(self.state, entry)
+        for observer in self.observers:
+            observer(entry, self.state)
+
+    def run(self, seconds):
+        for self.now in range(self.now + 1, self.now + seconds + 1):  # noqa: B020
+            self._beat()
+            while action := slow_ranks.decide(self.state, self.now):
+                self.record(0, action)
+                if isinstance(action, events.CollectProfiles):
+                    self._answer(action)
+                elif isinstance(action, events.WarnSlow | events.ClearSlow):
+                    self.said.append((self.now, action.note))
+        return self
+
+    def _beat(self):
+        while self._starts[-1] <= self.now:
+            start = self._starts[-1]
+            self._arrivals.append([start + self.work(rank, start) for rank in self.ranks])
+            self._starts.append(max(self._arrivals[-1]) + EXCHANGE)
+        begun = self._sample(0, self.now)[0]
+        if begun != self._begun:
+            for node, clock in enumerate(self.clocks):
+                completed = dict.fromkeys(self._ranks_of(node), begun)
+                heartbeat = events.Heartbeat(True, completed=completed, clock=clock + self.now, begun=begun)
+                self.record(node, heartbeat, delay=self.random.expovariate(500))
+        self._begun = begun
+
+    def _ranks_of(self, node):
+        return range(node * self.per_node, (node + 1) * self.per_node)
+
+    def _sample(self, rank, at):
+        """How many collectives it has begun, and whether it waits."""
+        step = bisect.bisect(self._starts, at) - 1
+        waits = self._arrivals[step][rank] <= at
+        return self._dropped + step + waits, waits
+
+    def _answer(self, order):
+        rate = 30 if self._closely else 1
+        self._informed |= order.read_recorders
+        for node in range(self.nodes):
+            ticks = range(self._collected_at * rate, self.now * rate)
+            times = [(tick + self.random.random()) / rate for tick in ticks]
+            profiles = [self._profile(node, rank, times) for rank in self._ranks_of(node)]
+            self.record(node, events.Profiles(order.round, tuple(filter(None, profiles))))
+        self._collected_at, self._closely = self.now, order.then_closely
+        self.close_rounds += order.then_closely
+        over = bisect.bisect(self._starts, self.now) - 1
+        del self._starts[:over], self._arrivals[:over]
+        self._dropped += over
+
+    def _profile(self, node, rank, times):
+        seen = [self._sample(rank, at) for at in times]
+        stacks = Counter(waits for _, waits in seen)
+        samples = Samples(
+            times=[self.clocks[node] + at for at in times],
+            groups=[GroupSamples("gloo/0/0", len(self.ranks), [begun for begun, _ in seen])],
+            stacks=[StackSamples("", False, WAITING if waits else WORKING, n) for waits, n in stacks.items()],
+            partners=() if self._informed else None,
+        )
+        return summarize(rank, samples, self.gpu(rank, self.now) if self._closely else None)

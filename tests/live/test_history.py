@@ -1,11 +1,13 @@
 import fcntl
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
 from rankup.cli.main import main
+from rankup.coordinator.reports import stopped_by_signal
 from rankup.live.history import RUN_ID
 from rankup.render.files import write_report
 from rankup.report import Attempt, Finding, Host, Report
@@ -100,3 +102,8 @@ def test_names_stay_text_and_an_empty_directory_says_so(tmp_path, history):
     assert "There are no runs" in history().out
     store(tmp_path, "100000", failed_on(CONTROLS, cause=CONTROLS))
     assert not has_control_characters(history().out)
+
+
+def test_ctrl_c_blames_no_host(tmp_path, history):
+    store(tmp_path, "120000", Report("run", "failed", (stopped_by_signal("gpu-a", signal.SIGINT),)))
+    assert history("--json")["hosts"] == []

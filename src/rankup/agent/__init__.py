@@ -7,6 +7,7 @@
     monitor       takes the calls of the `ranks`, each of which has loaded `rankup.inprocess`
     environment   all that a job's environment gains
     directory     the run directory
+    publisher     status, --on-event and --metrics-file, by way of `rankup.live`
 
 Nothing here decides, and nothing on the loop may block: it can carry the job's store and relay too.
 """

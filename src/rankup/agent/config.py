@@ -18,3 +18,5 @@ class RunConfig:
     backend: str | None = None
     min_busbw: float | None = None
     run_dir: Path | None = None
+    on_event: str | None = None
+    metrics_file: Path | None = None

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from rankup.inprocess import streams
 from rankup.job.failures import Excerpt
+from rankup.live.places import default_run_dir
 from rankup.report import Report
 
 PART_LIMIT = 4 << 20
@@ -138,8 +139,7 @@ class RunDirectory:
         self.path: Path | None = None
         self.problem = ""
         self._kept: list[Path] = []
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        parent = (parent or Path(state, "rankup", "runs")).absolute()
+        parent = (parent or default_run_dir()).absolute()
         self._host = socket.gethostname()
         try:
             parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ from rankup.agent.checks import Checks
 from rankup.agent.config import RunConfig
 from rankup.agent.directory import RunDirectory
 from rankup.agent.main_thread import MainThread
+from rankup.agent.publisher import Publisher
 from rankup.agent.tree import allow_many_descriptors
 from rankup.control.cluster import ClusterError
 from rankup.control.loop import Loop
@@ -62,6 +63,7 @@ class _NodeRun:
         self._speaks = not (config.launcher.shares_output and (spec.node_rank or spec.spare))
         notes.start(self._speaks)
         self._directory = RunDirectory(config.run_dir)
+        self._publisher = Publisher(config, checks, self._directory.path)
         self._plane: ControlPlane | None = None
         self._meeting: asyncio.Task[ControlPlane] | None = None
         self._agent: Agent | None = None
@@ -79,6 +81,7 @@ class _NodeRun:
         config, spec = self._config, self._config.launcher.spec
         if self._directory.problem:
             notes.say(f"no logs are kept: {self._directory.problem}")
+        await self._publisher.start()
         runs = functools.partial(software.of, config.launcher) if config.policy.restarts else None
         self._meeting = asyncio.create_task(meet(spec, notes.say, config.fix, runs))
         if self._early_signal:
@@ -100,7 +103,7 @@ class _NodeRun:
                 return await self._take_part(plane)
             finally:
                 await plane.close()
-        await self._announce(Report("run", "failed", (finding,)))
+        await self._announce(Report("run", "failed", (finding,)), status)
         return status
 
     async def _take_part(self, plane: ControlPlane) -> int:
@@ -109,6 +112,7 @@ class _NodeRun:
             notes.say(f"repaired: {finding.summary} {finding.remedies[0].summary}")
         self._checks.join(plane)
         agent = self._agent = Agent(config, plane, self._directory, self._checks)
+        self._publisher.join(agent)
         if self._early_signal:
             agent.on_signal(self._early_signal, time.monotonic())
         async with contextlib.AsyncExitStack() as services:
@@ -124,13 +128,13 @@ class _NodeRun:
                 [ending], timeout=0 if config.launcher.shares_output and finish.status else _LAST_WORDS
             )
             try:
-                await self._announce(finish.report, agent.runner.all_blind_spots())
+                await self._announce(finish.report, finish.status, agent.runner.all_blind_spots())
             finally:
                 own_status = await ending
         # With restarts, the nodes must agree on one status, since a scheduler acts on it.
         return own_status if own_status and finish.status != recovery.REQUEUE else finish.status
 
-    async def _announce(self, report: Report, blind_spots: Collection[str] = ()) -> None:
+    async def _announce(self, report: Report, status: int, blind_spots: Collection[str] = ()) -> None:
         def announce() -> None:
             facts = self._directory.facts() | ({"run id": self._plane.run_id} if self._plane else {})
             repairs = self._plane.findings if self._plane else ()
@@ -146,3 +150,5 @@ class _NodeRun:
             raise
         except Exception as error:  # the job's exit status must still get out
             notes.say(f"the report could not be made: {error!r}")
+        finally:
+            await self._publisher.end(report, status)

@@ -15,6 +15,7 @@ from rankup.version import __version__
 
 COMMANDS = {
     "run": "launch a job, repair what would stop it, and watch it",
+    "status": "show how a job that runs under rankup is doing",
     "attach": "see why a job that was started without rankup hangs",
     "history": "list past runs, and the hosts that keep being blamed",
     "check": "test the machines, and prove a repair",

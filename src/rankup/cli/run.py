@@ -13,6 +13,7 @@ from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
 from rankup.job.spec import backend_name
 from rankup.launchers import choose, flags, mpirun, restarts
+from rankup.phrases import inert
 from rankup.render.files import write_report
 from rankup.report import Report
 
@@ -60,6 +61,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--backend", type=backend_name, metavar="NAME", help="use this backend, whatever the script asks for")
     add("--min-busbw", type=flags.bandwidth, metavar="GB/S", help="refuse a repair that is slower than this")
     add("--run-dir", type=Path, metavar="DIR", help="where run directories go (~/.local/state/rankup/runs)")
+    add("--on-event", metavar="COMMAND", help="on node 0, give each event to this shell command, as JSON")
+    add("--metrics-file", type=_metrics_file, metavar="FILE", help="on node 0, keep a Prometheus text file")
     add_report_options(parser, json=False)
     flags.add_layout_options(parser)
     flags.add_passing_options(parser)
@@ -108,8 +111,19 @@ def main(argv: list[str]) -> int:
         backend=args.backend,
         min_busbw=args.min_busbw,
         run_dir=args.run_dir,
+        on_event=args.on_event,
+        metrics_file=args.metrics_file,
     )
     return run(config, publish)
+
+
+def _metrics_file(text: str) -> Path:
+    from rankup.live.metrics import check_target
+
+    try:
+        return check_target(Path(text))
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(inert(str(error))) from None
 
 
 def _open_closed_streams() -> None:

@@ -15,7 +15,7 @@ from typing import Literal
 
 from rankup import causes
 from rankup.errors import UsageError
-from rankup.report import HEALTHY, Report
+from rankup.report import HEALTHY, Attempt, Finding, Report
 
 RUN_ID = "run id"
 
@@ -143,19 +143,22 @@ def _is_running(directory: Path) -> bool:
 
 
 def _blames(report: Report) -> Iterator[Blame]:
-    failures = [(each.cause, each.hosts) for each in report.attempts if each.cause != HEALTHY]
-    ended = {cause for cause, _ in failures}
+    failures: list[Attempt | Finding] = [each for each in report.attempts if each.cause != HEALTHY]
+    ended = {each.cause for each in failures}
     # A failure of the preflight belongs to no attempt, and neither does a node that it excluded.
     if report.status == "failed" and report.findings and report.cause not in ended:
-        failures.append((report.cause, report.findings[0].hosts))
+        failures.append(report.findings[0])
         ended.add(report.cause)
     for each in report.warnings:
         if each.cause not in ended and (
             each.cause == "slow-rank" or causes.cure(each.cause) is causes.Cure.NODE
         ):
-            failures.append((each.cause, each.hosts))
-    for cause, hosts in failures:
-        yield Blame(cause, tuple(dict.fromkeys(map(_machine, hosts))))
+            failures.append(each)
+    for failure in failures:
+        # Ctrl-C, scancel or a time limit is no fault of the host whose rankup got the signal.
+        was_told_to_stop = failure.cause == "job-killed" and not failure.ranks
+        hosts = () if was_told_to_stop else failure.hosts
+        yield Blame(failure.cause, tuple(dict.fromkeys(map(_machine, hosts))))
 
 
 def _machine(name: str) -> str:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankup.live.history import History, PastRun
-from rankup.phrases import count, duration, inert, name_some
+from rankup.phrases import count, duration, name_some
+from rankup.render.columns import add_table
 from rankup.render.sheet import Sheet, Span, Style
 
 _MOST_ROWS = 20
@@ -55,11 +56,6 @@ def _run_row(run: PastRun) -> Sequence[Span]:
 
 
 def _table(sheet: Sheet, headings: Sequence[str], rows: list[Sequence[Span]], rest: str) -> None:
-    heading: Sequence[Span] = [(text, "bold") for text in headings]
-    shown = [[(inert(text), style) for text, style in row] for row in (heading, *rows[:_MOST_ROWS])]
-    widths = [max(len(text) for text, _ in column) + 2 for column in zip(*shown, strict=True)]
-    for row in shown:
-        cells = [(text.ljust(width), style) for (text, style), width in zip(row[:-1], widths, strict=False)]
-        sheet.line(*cells, row[-1], indent=0)
+    add_table(sheet, headings, rows[:_MOST_ROWS])
     if hidden := rows[_MOST_ROWS:]:
         sheet.line((f"and {count(len(hidden), rest)}, which --json lists", "dim"), indent=0)

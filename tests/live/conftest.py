@@ -1,0 +1,29 @@
+import json
+
+import pytest
+
+from tests.support.processes import RANKUP, eventually
+
+
+class Statuses:
+    """`rankup status` on a test host, which other tests' jobs cannot be seen from."""
+
+    def __init__(self, start):
+        self._start = start
+
+    def run(self, host, *words):
+        process = self._start(*RANKUP, "status", *words, host=host)
+        process.wait()
+        return process
+
+    def until(self, host, condition, *words):
+        def answer():
+            process = self.run(host, "--json", *words)
+            return process.wait() == 0 and condition(status := json.loads(process.stdout)) and status
+
+        return eventually(answer, "that status", timeout=120)
+
+
+@pytest.fixture
+def statuses(start):
+    return Statuses(start)

@@ -49,7 +49,7 @@ class RasRank(msgspec.Struct):
         return sum(self.collective_counts.values())
 
 
-class Communicator(msgspec.Struct):
+class RasCommunicator(msgspec.Struct):
     hash: str
     size: int
     ranks: list[RasRank]
@@ -61,12 +61,12 @@ class Communicator(msgspec.Struct):
 
 
 class _Document(msgspec.Struct):
-    communicators: list[Communicator]
+    communicators: list[RasCommunicator]
 
 
 @dataclass(frozen=True)
 class RasAnswer:
-    communicators: tuple[Communicator, ...] = ()
+    communicators: tuple[RasCommunicator, ...] = ()
     # The errors and warnings of an answer in prose.
     problems: tuple[str, ...] = ()
 
@@ -172,7 +172,7 @@ def _totals(answer: RasAnswer) -> dict[tuple[str, int], int]:
     return dict(totals)
 
 
-def _world(answer: RasAnswer, job: LocalJob, world_size: int) -> Communicator | None:
+def _world(answer: RasAnswer, job: LocalJob, world_size: int) -> RasCommunicator | None:
     """RAS knows processes. A communicator of the whole job numbers them, if it agrees with our own ranks."""
     ours = {each.rank: each.process.pid for each in job.ranks}
     for communicator in answer.communicators:
@@ -194,7 +194,7 @@ def _local_ranks(answer: RasAnswer, job: LocalJob) -> dict[tuple[str, int], int]
     return {(hosts[0], each.process.pid): each.rank for each in job.ranks} if len(hosts) == 1 else {}
 
 
-def _latest_calls(communicator: Communicator, group: str) -> Iterator[Collective]:
+def _latest_calls(communicator: RasCommunicator, group: str) -> Iterator[Collective]:
     """For each member that answered. What it has launched beyond the slowest one cannot have finished."""
     slowest = min(communicator.ranks, key=lambda each: each.launched)
     for member in communicator.ranks:

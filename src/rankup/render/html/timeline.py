@@ -28,7 +28,7 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Lane:
+class TimelineRow:
     label: str
     is_slow: bool
     stretches: list[Stretch]
@@ -38,7 +38,7 @@ class Lane:
 class Timeline:
     ticks: list[tuple[str, str]]
     attempts: list[Stretch]
-    lanes: list[Lane]
+    lanes: list[TimelineRow]
     ranks_in_a_lane: int
 
 
@@ -89,7 +89,7 @@ def _attempts(attempts: tuple[Attempt, ...], scale: _Scale) -> list[Stretch]:
     return drawn
 
 
-def _lanes(report: Report, ranks: int, scale: _Scale) -> list[Lane]:
+def _lanes(report: Report, ranks: int, scale: _Scale) -> list[TimelineRow]:
     together = max(math.ceil(ranks / _MOST_ROWS), 1)
     slow = {rank for each in report.warnings if each.cause == "slow-rank" for rank in each.ranks}
     bands = [range(first, min(first + together, ranks)) for first in range(0, ranks, together)]
@@ -98,7 +98,9 @@ def _lanes(report: Report, ranks: int, scale: _Scale) -> list[Lane]:
         named = slow.intersection(band)
         labelled = named or index % math.ceil(len(bands) / _MOST_LABELS) == 0
         stretches = [drawn for each in report.waiting if (drawn := _least_wait(each, band, scale))]
-        lanes.append(Lane(name_numbers("rank", named or band, 1) if labelled else "", bool(named), stretches))
+        lanes.append(
+            TimelineRow(name_numbers("rank", named or band, 1) if labelled else "", bool(named), stretches)
+        )
     return lanes
 
 

@@ -53,6 +53,7 @@ def test_a_job_that_stalls_fails_and_finishes(make_hosts, runs, start, statuses,
     (blamed,) = samples(tmp_path, "rankup_rank_stalled")
     assert blamed.labels == {"run": status["run"]["id"], "host": "node1", "rank": "1"}
 
+    watcher.wait_for('"state": "stalled"')
     (tmp_path / "hang").unlink()
     eventually(lambda: events(tmp_path)[-1]["event"] == "resumed")
     (tmp_path / "raise").touch()
@@ -61,7 +62,7 @@ def test_a_job_that_stalls_fails_and_finishes(make_hosts, runs, start, statuses,
     assert not has_control_characters(statuses.run(hosts[0]).stdout)
     (tmp_path / "end").touch()
     assert [each.wait() for each in (*nodes, watcher)] == [0, 0, 0]
-    assert "stalled" in [json.loads(line)["state"] for line in watcher.stdout.splitlines()]
+    assert {json.loads(line)["run"]["id"] for line in watcher.stdout.splitlines()} == {status["run"]["id"]}
     assert "the job has ended" in watcher.stderr
 
     # On a busy machine the start of an attempt can count as a stall too.

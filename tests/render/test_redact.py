@@ -142,6 +142,11 @@ def test_facts_and_settings_are_read_by_their_names():
     assert report.findings[0].remedies[0].env == {"NCCL_HOSTID": "host-1"}
 
 
+def test_the_raw_snapshots_of_attach_are_left_out():
+    snapshot = {"rank": 0, "host": "zeus7", "frames": [{"file": "/home/kim/train.py", "line": 3}]}
+    assert redact(Report("attach", "ok", snapshots=(snapshot,))).snapshots == ()
+
+
 def test_a_host_cannot_rename_a_cause():
     report = redact(
         Report("run", "failed", (Finding("peer-unreachable", "certain", "", hosts=("peer", "failed")),))

@@ -44,6 +44,7 @@ def _blocks(report: Report, most: int) -> Iterator[str]:
         yield from _finding(title, finding, most)
     yield _left_out(findings, most)
     for title, blocks in (
+        ("Attempts", _attempts(report, most)),
         ("Environment", _environment(report, most)),
         ("Topology", _topology(report, most)),
         ("How far each rank got", _progress(report, most)),
@@ -76,6 +77,13 @@ def _quote(evidence: Evidence) -> str:
     lines = [f"{'>' if marked else ' '} {text}" for text, marked in wording.in_context(evidence)]
     place = f"{_code(inert(wording.place(evidence)))}\n" if evidence.source else ""
     return place + _fenced(lines if len(lines) > 1 else [lines[0][2:]])
+
+
+def _attempts(report: Report, most: int) -> Iterator[str]:
+    rows = tables.attempt_rows(report.attempts)
+    if earlier := rows[:-most]:
+        yield f"_{len(earlier):,} earlier ones are in the JSON report._"
+    yield _table(tables.ATTEMPT_COLUMNS, rows[-most:], most)
 
 
 def _environment(report: Report, most: int) -> Iterator[str]:

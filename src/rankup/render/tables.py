@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rankup.diagnose.minority import minority
-from rankup.phrases import bandwidth, byte_size, name_some
-from rankup.report import Check, Measurement, Outcome, Rank, Report, Route
+from rankup.phrases import bandwidth, byte_size, duration, name_some
+from rankup.render.wording import culprits
+from rankup.report import Attempt, Check, Measurement, Outcome, Rank, Report, Route
 
 SEVERITY: dict[Outcome, int] = {"ok": 0, "not checked": 1, "warning": 2, "failed": 3}
 
@@ -71,6 +72,19 @@ def sweeps(measurements: Sequence[Measurement]) -> list[Sweep]:
         key = (point.collective, point.dtype)
         found.setdefault(key, Sweep(*key, {})).series.setdefault(point.backend, {})[point.size] = point
     return list(found.values())
+
+
+ATTEMPT_COLUMNS = ("Attempt", "Cause", "Length", "Time lost", "Decision")
+
+
+def attempt_rows(attempts: Sequence[Attempt]) -> list[tuple[str, ...]]:
+    """The cells under `ATTEMPT_COLUMNS`. A job that started only once has none."""
+    rows: list[tuple[str, ...]] = []
+    for each in attempts if len(attempts) > 1 else ():
+        cause = f"{each.cause} ({at_fault})" if (at_fault := culprits(each)) else each.cause
+        lost = duration(each.lost_seconds) if each.lost_seconds else ""
+        rows.append((str(each.number), cause, duration(each.seconds), lost, each.decision))
+    return rows
 
 
 MEASURES = (("time", "(us)"), ("algbw", "(GB/s)"), ("busbw", "(GB/s)"), ("#wrong", ""))

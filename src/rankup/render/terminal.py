@@ -44,6 +44,7 @@ class _Detail:
     stacks: int = 6
     frames: int = 4
     noise: int = 5
+    attempts: int = 10
     confirm_the_certain: bool = True
     summary_lines: int | None = None
     advice_lines: int | None = None
@@ -53,15 +54,15 @@ class _Detail:
 def _less_and_less() -> Iterator[_Detail]:
     detail = _Detail(noise=0, confirm_the_certain=False)
     cuts: tuple[dict[str, Any], ...] = (
-        {"in_full": 2, "others": 4, "evidence": 4, "remedies": 3, "stacks": 4, "frames": 3},
+        {"in_full": 2, "others": 4, "evidence": 4, "remedies": 3, "stacks": 4, "frames": 3, "attempts": 6},
         {"frames": 2, "evidence": 3},
         {"frames": 1, "others": 3},
-        {"in_full": 1},
+        {"in_full": 1, "attempts": 3},
         {"remedies": 2, "stacks": 3},
         {"evidence": 2, "others": 2, "advice_lines": 3},
         {"remedies": 1, "summary_lines": 6},
-        {"stacks": 0, "evidence": 1, "others": 1},
-        {"summary_lines": 4, "advice_lines": 2, "shell_lines": 4},
+        {"stacks": 0, "evidence": 1, "others": 1, "attempts": 2},
+        {"summary_lines": 4, "advice_lines": 2, "shell_lines": 4, "attempts": 0},
     )
     for cut in cuts:
         detail = replace(detail, **cut)
@@ -102,6 +103,7 @@ def _lay_out(report: Report, detail: _Detail, width: int | None) -> Sheet:
     if report.findings:
         _finding(sheet, report.findings[0], detail, report)
     _other_findings(sheet, report, detail)
+    _attempts(sheet, report, detail)
     _noise(sheet, report, detail)
     if RUN_DIRECTORY in report.facts:
         if len(sheet.lines) > 1:
@@ -228,6 +230,24 @@ def _other_findings(sheet: Sheet, report: Report, detail: _Detail) -> None:
             _remedy(sheet, wording.best_first(finding.remedies)[0], detail, indent=4)
     if hidden := others[detail.others :]:
         sheet.line((f"and {len(hidden)} more: {name_some(f.cause for _, f in hidden)}", "dim"))
+
+
+def _attempts(sheet: Sheet, report: Report, detail: _Detail) -> None:
+    """The latest ones, as a table."""
+    rows = tables.attempt_rows(report.attempts)
+    if not (rows and detail.attempts):
+        return
+    shown = [[clip(inert(cell), _LONGEST_NOISE) for cell in row] for row in rows[-detail.attempts :]]
+    widths = [max(map(len, column)) for column in zip(tables.ATTEMPT_COLUMNS, *shown, strict=True)]
+    header, *lines = (
+        "  ".join(map(str.ljust, row, widths)).rstrip() for row in (tables.ATTEMPT_COLUMNS, *shown)
+    )
+    sheet.gap()
+    sheet.line((header, "bold"))
+    if earlier := len(rows) - len(shown):
+        sheet.line((f"({earlier} earlier)", "dim"))
+    for line in lines:
+        sheet.line(line)
 
 
 def _noise(sheet: Sheet, report: Report, detail: _Detail) -> None:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from rankup.phrases import clip, count, inert, inert_lines, name_numbers, name_some
-from rankup.report import Evidence, Finding, Remedy, Report, Stack
+from rankup.report import Attempt, Evidence, Finding, Remedy, Report, Stack
 
 # Scripts and older reports know the fact by this name.
 RUN_DIRECTORY = "run folder"
@@ -26,12 +26,14 @@ def headline(report: Report) -> str:
     """The root cause, or else what went well."""
     if report.findings:
         return report.cause
+    if report.status == "ok" and len(report.attempts) > 1:
+        return f"{_ALL_CLEAR[report.command]}, on attempt {report.attempts[-1].number}"
     if report.status == "ok":
         return _ALL_CLEAR[report.command]
     return "no cause was recorded"
 
 
-def culprits(finding: Finding) -> str:
+def culprits(finding: Finding | Attempt) -> str:
     """Who is at fault: `ranks 0, 9 on node1`. Empty if the finding does not say."""
     ranks = name_numbers("rank", finding.ranks) if finding.ranks else ""
     return " on ".join(filter(None, (ranks, name_some(finding.hosts))))

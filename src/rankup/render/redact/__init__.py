@@ -48,7 +48,8 @@ _PUBLIC_URL = re.compile(rf"https?://(?:{PUBLIC_SITE}(?![\w.@-])|github\.com/(?:
 
 
 def redact(report: Report) -> Report:
-    report = _map_text(report, lambda text, _: _COLOUR.sub("", text))
+    # The snapshots of `attach` are raw data, which nobody reads before sharing a report.
+    report = _map_text(replace(report, snapshots=()), lambda text, _: _COLOUR.sub("", text))
     names = Names(report)
     _map_text(report, functools.cache(names.learn))
     hidden: Report = _map_text(report, functools.cache(_Redactor(names).field))

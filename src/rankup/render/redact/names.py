@@ -90,6 +90,7 @@ class Names:
             *(name for route in report.routes for name in (route.source, route.target)),
             *(name for finding in (*report.findings, *report.warnings) for name in finding.hosts),
             *(name for check in report.checks for name in check.hosts),
+            *(name for attempt in report.attempts for name in (*attempt.nodes, *attempt.hosts)),
             socket.gethostname(),
         ):
             self._add_host(host)

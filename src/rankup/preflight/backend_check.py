@@ -284,15 +284,19 @@ class BackendCheck:
         if finding.cause != trial_cause.UNKNOWN:
             return finding
         summary = f"{finding.summary} Its log does not say why."
-        if inventory.world_size > 1 and failure.stage != "device":
-            alone = self._trials.run(self._backend, candidates.combine(inventory, ()), alone=True)
-            where = names(inventory.members_of(alone.ranks) or inventory.members)
-            summary += (
-                " Each rank works alone, so the fault lies between them."
-                if alone.passed
-                else f" On {where} it fails even with one rank, which rules out the network and P2P."
+        if inventory.world_size == 1 or failure.stage == "device":
+            return replace(finding, summary=summary)
+        alone = self._trials.run(self._backend, candidates.combine(inventory, ()), alone=True)
+        if alone.passed:
+            return replace(
+                finding, summary=f"{summary} Each rank works alone, so the fault lies between them."
             )
-        return replace(finding, summary=summary)
+        members = inventory.members_of(alone.ranks) or inventory.members
+        summary += f" On {names(members)} it fails even with one rank, which rules out the network and P2P."
+        hosts = tuple(member.name for member in members)
+        return replace(
+            finding, summary=summary, ranks=alone.ranks or tuple(range(inventory.world_size)), hosts=hosts
+        )
 
 
 def _find_again(last: cache.LastRepair, options: list[Repair]) -> Repairs:

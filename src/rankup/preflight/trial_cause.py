@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rankup import causes
 from rankup.preflight.candidates import Repair
 from rankup.preflight.inventory import Inventory
 from rankup.preflight.messages import Backend, Stage
@@ -33,12 +34,7 @@ def explain(
     suspicions = static.about(cause)
     sentences += [each.summary for each in suspicions]
 
-    # A host check knows who is at fault. The ranks that failed may only have suffered.
-    blamed = {host for each in suspicions for host in each.hosts}
-    ranks = (
-        tuple(rank for each in inventory.members if each.name in blamed for rank in each.ranks)
-        or failure.ranks
-    )
+    ranks = _at_fault(inventory, cause, suspicions, failure)
     variant = cure.variant if cure else ""
     finding = inventory.finding(
         cause,
@@ -51,6 +47,21 @@ def explain(
     )
     fitted = suspicions[0].remedies if suspicions and not variant else finding.remedies
     return replace(finding, ranks=ranks, remedies=fitted)
+
+
+def _at_fault(
+    inventory: Inventory, cause: str, suspicions: list[Finding], failure: TrialOutcome
+) -> tuple[int, ...]:
+    """Recovery excludes their nodes, so a rank that may only have suffered is not among them."""
+    named = failure.found.ranks if failure.found and failure.found.cause == cause else ()
+    if suspicions:
+        # A check of the hosts knows best. One that found two equal sides names nobody.
+        suspects = tuple(rank for each in suspicions for rank in each.ranks)
+        shown = {rank for member in inventory.members_of(named) for rank in member.ranks}
+        return tuple(sorted(shown.intersection(suspects) or set(suspects)))
+    # In a hang, `failure.ranks` are those that stayed behind. Before `init`, a rank needs no other.
+    on_their_own = failure.hung or failure.stage in ("store", "device") or causes.blames_reporter(cause)
+    return named or (failure.ranks if on_their_own else ())
 
 
 def _name(static: StaticChecks, failure: TrialOutcome, cure: Repair | None) -> tuple[str, Confidence]:

@@ -17,7 +17,10 @@ from rankup.ingest.parsers.watchdog import WatchdogParser
 from rankup.ingest.quotes import Quoter
 from rankup.ingest.reader import Reader
 from rankup.ingest.sources import Source
+from rankup.job.collectives import MOST_RANKS
 from rankup.job.hosts import HostFacts
+from rankup.job.snapshots import RankSnapshot
+from rankup.job.state import JobState
 
 # What to look for in a log that is too large to read whole. Without every such line, absence proves nothing.
 _START_UP_PHRASES = ("Init COMPLETE", "Init START")
@@ -40,7 +43,10 @@ _OF_A_JOB = re.compile(
 
 
 class JobLog:
-    """What the logs that were read so far say. It draws no conclusion."""
+    """What the logs that were read so far say. It draws no conclusion.
+
+    `state` gives the ranks, `hosts` their hosts, and `matches` the lines that meet the catalogue's rules.
+    """
 
     def __init__(self) -> None:
         self.recognised = False  # as the log of a job at all
@@ -91,6 +97,25 @@ class JobLog:
     def ranks_on(self, hosts: set[str]) -> set[int]:
         """The ranks that are known to run on these hosts."""
         return {rank for rank, host in self.rank_hosts.items() if host in hosts}
+
+    def state(self) -> JobState:
+        """Every rank that was heard from. Only those whose watchdog spoke have a collective on record."""
+        stages, records = self.nccl.stages(), self.watchdog.records()
+        snapshots = []
+        for rank in self.rank_hosts.keys() | records.keys():
+            if rank < MOST_RANKS:
+                call, groups = records.get(rank, (None, {}))
+                snapshots.append(
+                    RankSnapshot(
+                        rank,
+                        self.rank_hosts.get(rank, ""),
+                        world_size=min(self.nccl.size, MOST_RANKS),
+                        collectives=(call,) if call else (),
+                        groups=groups,
+                        nccl_stage=stages.get(rank),
+                    )
+                )
+        return JobState.of(snapshots)
 
     def hosts(self) -> list[HostFacts]:
         """The hosts whose NCCL said anything about them."""

@@ -19,7 +19,7 @@ _VARYING = b"0123456789abcdefABCDEF \t"
 _LONGEST_REMEMBERED = 400
 _LONGEST_PHRASE = 60
 _NO_HYPERSCAN = (
-    "reading over 1 MiB of logs needs the package hyperscan, which has wheels only for x86-64 and Arm64; "
+    "reading logs this large needs the package hyperscan, which has wheels only for x86-64 and Arm64; "
     "install it, or give the part of the log around the first error"
 )
 

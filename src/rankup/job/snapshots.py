@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,17 @@ from rankup.job.stacks import Frame, users_frame
 # "exiting" has finished the script, but its process is still there.
 RankState = Literal["running", "stopped", "exiting", "finished", "dead"]
 ANY_BACKEND = "*"
+
+
+class NcclStage(enum.IntEnum):
+    """How far a process got through NCCL's start-up."""
+
+    STARTED = enum.auto()
+    CHOSE_NETWORK = enum.auto()
+    MEETING_PEERS = enum.auto()
+    CONNECTING = enum.auto()
+    READY = enum.auto()
+    CLOSED = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,8 @@ class RankSnapshot:
     waited: float | None = None
     # Whether its launcher would start it again.
     restartable: bool = False
+    # Known only from NCCL's INFO lines in a log.
+    nccl_stage: NcclStage | None = None
 
     def __post_init__(self) -> None:
         if not (0 <= self.rank < MOST_RANKS and 0 <= self.world_size <= MOST_RANKS):

@@ -44,7 +44,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         f"Raise it for good ({where}). If the count grows while training, something leaks: often tensors "
         "that are kept from DataLoader workers."
     )
-    yield confirm("Compare the limit with a rank's use.", command="ulimit -n; ls /proc/<pid>/fd | wc -l")
+    yield confirm(
+        "Compare the limit with a rank's use.", command="ulimit -n; ls /proc/$(pgrep -n python)/fd | wc -l"
+    )
 
 
 CAUSE = Cause(

@@ -1,4 +1,4 @@
-"""From what a job's logs say, `ingest.log.JobLog`, to a report.
+"""From what a job's logs say, `ingest.log.JobLog`, to a report. Its ranks are a `JobState`, like any job's.
 
 root_cause     which of the rules' matches is the first failure, and which are its echoes
 conclusions    from a match to a finding: its words, its evidence, and who is at fault

@@ -10,10 +10,11 @@ from rankup.diagnose.logs.hangs import who_was_waited_for
 from rankup.diagnose.logs.interfaces import wrong_interface
 from rankup.ingest.log import JobLog
 from rankup.ingest.quotes import Quote
+from rankup.job.state import JobState
 from rankup.phrases import listing
 
 
-def refine(root: Conclusion, log: JobLog) -> Conclusion:
+def refine(root: Conclusion, log: JobLog, job: JobState) -> Conclusion:
     """A more specific conclusion than `root`, or `root` itself."""
     # A connection that never opens may be a firewall's doing, or follow from a difference.
     is_open = causes.is_vague(root.cause) or root.cause == "peer-unreachable"
@@ -25,7 +26,7 @@ def refine(root: Conclusion, log: JobLog) -> Conclusion:
             _versions(root, log) or wrong_interface(root, log) or _networks(root, log) or _settings(root, log)
         )
     if root.cause == "collective-timeout":
-        better = better or who_was_waited_for(root, log)
+        better = better or who_was_waited_for(root, log, job)
     return better or root
 
 

@@ -9,9 +9,10 @@ from rankup.diagnose.hangs import find_hang
 from rankup.diagnose.logs.conclusions import Conclusion
 from rankup.diagnose.logs.interfaces import leads_nowhere
 from rankup.ingest.log import JobLog
-from rankup.ingest.parsers.nccl import NcclStage
 from rankup.ingest.quotes import Quote
 from rankup.job.hang import HangKind
+from rankup.job.snapshots import NcclStage
+from rankup.job.state import JobState
 from rankup.phrases import name_numbers
 
 # PCIe gets a few channels, NVLink a dozen or more. It is over PCIe that ACS and the IOMMU break P2P.
@@ -29,14 +30,20 @@ def _uses_pcie_p2p(log: JobLog) -> bool:
     )
 
 
-def who_was_waited_for(root: Conclusion, log: JobLog) -> Conclusion | None:
-    """The hang analysis on the watchdog's lines. A log may be an excerpt, so silence counts for little."""
+def _are_few(suspects: int, among: int) -> bool:
+    """A log may be an excerpt. Where many ranks are missing from it, that says nothing about them."""
+    return 0 < suspects * 3 <= among
+
+
+def who_was_waited_for(root: Conclusion, log: JobLog, job: JobState) -> Conclusion | None:
+    """The hang analysis on the watchdog's lines. Silence counts for little there."""
     watchdog = log.watchdog
-    hang = find_hang(watchdog.job(log.nccl.size, log.rank_hosts)) if watchdog.timeouts else None
+    on_record = JobState.of(each for each in job.ranks.values() if each.collectives)
+    hang = find_hang(on_record) if watchdog.timeouts else None
     if not hang or hang.kind not in (HangKind.MISMATCH, HangKind.GPU_STUCK, HangKind.ABSENT, HangKind.UNSEEN):
         return None
     finding, waiting = hang.finding, len(watchdog.timeouts)
-    few = len(finding.ranks) * 3 <= waiting
+    few = _are_few(len(finding.ranks), waiting)
     cause, summary = finding.cause, finding.summary
     if hang.kind is HangKind.UNSEEN:
         if not log.has_every_timeout or not (few or log.nccl.size == 2):
@@ -72,7 +79,7 @@ def first_collective_hung(root: Conclusion, log: JobLog) -> Conclusion | None:
     return Conclusion("p2p-hang", "likely", summary, [*root.quotes[:1], log.nccl.first_p2p], facts=root.facts)
 
 
-def silent_hang(log: JobLog) -> Conclusion | None:
+def silent_hang(log: JobLog, job: JobState) -> Conclusion | None:
     """What it means that the log ends where it does, if it ends before the job has done anything."""
     endings = [each for each in log.endings.values() if each.last_step or each.benchmark]
     if (
@@ -103,47 +110,36 @@ def silent_hang(log: JobLog) -> Conclusion | None:
             return Conclusion("p2p-hang", "possible", summary, [last])
         return _unexplained("The test printed no result, and no error.", last)
     if ready and not any(leads_nowhere(interface) for interface, _ in log.nccl.carriers.values()):
-        return _left_behind(log, last)
-    return _never_came(log, last) or _unexplained(
-        "The log ends in the job's start-up, without an error.", last
-    )
+        return _left_behind(job, last) if log.has_every_start_up else None
+    have_met = any(stage > NcclStage.MEETING_PEERS for stage in stages)
+    absent = _never_came(job, last) if log.has_every_start_up and not have_met else None
+    return absent or _unexplained("The log ends in the job's start-up, without an error.", last)
 
 
 def _unexplained(summary: str, last: Quote) -> Conclusion:
     return Conclusion("insufficient-evidence", "possible", summary, [last], facts=Facts(variant="hang"))
 
 
-def _left_behind(log: JobLog, last: Quote) -> Conclusion | None:
-    """Some ranks finished NCCL's set-up and others did not. An excerpt looks the same, so ask for much."""
-    stages = {each.rank: each.stage for each in log.nccl.processes.values() if each.rank is not None}
+def _left_behind(job: JobState, last: Quote) -> Conclusion | None:
+    """Every rank began NCCL's set-up, and a few did not finish it."""
+    stages = {rank: each.nccl_stage for rank, each in job.ranks.items() if each.nccl_stage}
     behind = {rank for rank, stage in stages.items() if stage < NcclStage.READY}
-    if (
-        not log.has_every_start_up
-        or not behind
-        or len(stages) < log.nccl.size
-        or len(behind) * 3 > len(stages)
-    ):
+    if len(stages) < job.world_size or not _are_few(len(behind), len(stages)):
         return None
     summary = f"The log ends, without an error, before {name_numbers('rank', behind)} finished NCCL's set-up."
-    hosts = {log.rank_hosts.get(rank, "") for rank in behind} - {""}
-    return Conclusion(
-        "insufficient-evidence", "possible", summary, [last], behind, hosts, Facts(variant="hang")
-    )
+    hosts = {job.ranks[rank].host for rank in behind} - {""}
+    facts = Facts(variant="hang")
+    return Conclusion("insufficient-evidence", "possible", summary, [last], behind, hosts, facts)
 
 
-def _never_came(log: JobLog, last: Quote) -> Conclusion | None:
+def _never_came(job: JobState, last: Quote) -> Conclusion | None:
     """Most ranks wait to meet a few that never began. The log must be of all hosts to show that."""
-    came = {each.rank for each in log.nccl.processes.values() if each.stage == NcclStage.MEETING_PEERS}
-    if not log.has_every_start_up or any(
-        each.stage > NcclStage.MEETING_PEERS for each in log.nccl.processes.values()
-    ):
+    came = {rank for rank, each in job.ranks.items() if each.nccl_stage is NcclStage.MEETING_PEERS}
+    if not _are_few(job.world_size - len(came), job.world_size):
         return None
-    if not 0 < (log.nccl.size - len(came)) * 3 <= log.nccl.size:
-        return None
-    absent = {rank for rank in range(log.nccl.size) if rank not in came}
+    absent = set(range(job.world_size)) - came
     summary = (
         f"The other ranks began NCCL's set-up and wait for {name_numbers('rank', absent)}, which never did."
     )
-    return Conclusion(
-        "rank-missing", "possible", summary, [last], absent, facts=Facts(world_size=log.nccl.size)
-    )
+    facts = Facts(world_size=job.world_size)
+    return Conclusion("rank-missing", "possible", summary, [last], absent, facts=facts)

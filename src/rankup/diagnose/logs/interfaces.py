@@ -9,8 +9,9 @@ import re
 from rankup.diagnose.logs.conclusions import Conclusion
 from rankup.diagnose.minority import minority
 from rankup.ingest.log import JobLog
-from rankup.ingest.parsers.nccl import ChosenInterface, NcclStage
+from rankup.ingest.parsers.nccl import ChosenInterface
 from rankup.ingest.quotes import Quote
+from rankup.job.snapshots import NcclStage
 from rankup.report import Confidence
 
 _HOST_ONLY = re.compile(

@@ -10,8 +10,9 @@ from rankup.causes.model import Weight
 from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause
 from rankup.diagnose.logs.conclusions import Conclusion, conclude
 from rankup.ingest.log import JobLog
-from rankup.ingest.parsers.nccl import NcclStage
 from rankup.ingest.parsers.rules import RuleMatch
+from rankup.job.snapshots import NcclStage, RankSnapshot
+from rankup.job.state import JobState
 from rankup.phrases import name_numbers
 from rankup.report import Finding, Host, Link, Noise, Rank, Report
 
@@ -32,9 +33,11 @@ _SAY_LITTLE = ("insufficient-evidence", "job-killed")
 
 
 def diagnose_log(log: JobLog) -> Report:
-    matches = log.matches
+    matches, job = log.matches, log.state()
     failed = root_cause.failures(matches, log)
-    conclusions = _conclusions(log, failed, has_noise=any(each.weight == Weight.HARMLESS for each in matches))
+    conclusions = _conclusions(
+        log, job, failed, has_noise=any(each.weight == Weight.HARMLESS for each in matches)
+    )
     broken = _broken_links(conclusions[0], log) if conclusions else set()
     return Report(
         command="explain",
@@ -44,17 +47,17 @@ def diagnose_log(log: JobLog) -> Report:
         noise=_noise(matches, failed, conclusions),
         facts=_facts(log),
         hosts=_hosts(log, conclusions),
-        ranks=_ranks(log),
+        ranks=tuple(map(_progress, job.ranks.values())),
         links=tuple(
             Link(*ends, transport, ends in broken) for ends, transport in sorted(log.nccl.links.items())
         ),
     )
 
 
-def _conclusions(log: JobLog, failed: list[RuleMatch], *, has_noise: bool) -> list[Conclusion]:
+def _conclusions(log: JobLog, job: JobState, failed: list[RuleMatch], *, has_noise: bool) -> list[Conclusion]:
     conclusions = [conclude(root, failed, log) for root in root_cause.roots(failed)]
     only_interrupted = bool(conclusions) and conclusions[0].facts.variant == "interrupted"
-    if hang := hangs.silent_hang(log):
+    if hang := hangs.silent_hang(log, job):
         if not conclusions or (only_interrupted and hang.cause != "insufficient-evidence"):
             conclusions = [hang]
         elif hang.cause == "p2p-hang" and conclusions[0].cause == "port-in-use":
@@ -65,7 +68,7 @@ def _conclusions(log: JobLog, failed: list[RuleMatch], *, has_noise: bool) -> li
         explains_the_end = not conclusions or conclusions[0].cause in _SAY_LITTLE
         conclusions.insert(0 if explains_the_end else len(conclusions), diverged)
     if conclusions:
-        root = circumstances.reconsider(comparisons.refine(conclusions[0], log), log)
+        root = circumstances.reconsider(comparisons.refine(conclusions[0], log, job), log)
         conclusions[0] = hangs.first_collective_hung(root, log) or root
     elif not log.recognised and not has_noise:
         summary = (
@@ -199,13 +202,7 @@ def _hosts(log: JobLog, conclusions: list[Conclusion]) -> tuple[Host, ...]:
     return tuple(hosts)
 
 
-def _ranks(log: JobLog) -> tuple[Rank, ...]:
-    stages: dict[int | None, NcclStage] = {}
-    for process in log.nccl.processes.values():
-        stages[process.rank] = max(process.stage, stages.get(process.rank, process.stage))
-    return tuple(
-        Rank(rank, host, _PHASES[stages[rank]], int(stages[rank]))
-        if rank in stages
-        else Rank(rank, host, "heard from")
-        for rank, host in sorted(log.rank_hosts.items())
-    )
+def _progress(snapshot: RankSnapshot) -> Rank:
+    if snapshot.nccl_stage is None:
+        return Rank(snapshot.rank, snapshot.host, "heard from")
+    return Rank(snapshot.rank, snapshot.host, _PHASES[snapshot.nccl_stage], int(snapshot.nccl_stage))

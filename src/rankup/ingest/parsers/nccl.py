@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,19 +10,9 @@ from rankup.causes.model import Milestone
 from rankup.ingest.lines import Line
 from rankup.ingest.parsers.endings import Ending
 from rankup.ingest.quotes import Quote, Quoter
+from rankup.job.snapshots import NcclStage
 
 MOST_ITEMS = 1 << 18  # processes, links and the like, so that memory does not grow with a log
-
-
-class NcclStage(enum.IntEnum):
-    """How far a process got through NCCL's start-up."""
-
-    STARTED = enum.auto()
-    CHOSE_NETWORK = enum.auto()
-    MEETING_PEERS = enum.auto()
-    CONNECTING = enum.auto()
-    READY = enum.auto()
-    CLOSED = enum.auto()
 
 
 @dataclass(slots=True)
@@ -92,6 +81,14 @@ class NcclParser:
     def version(self) -> str:
         """NCCL's own word comes first: PyTorch may name the version that it was built with."""
         return next(iter(self.banners or self.quoted_versions), "")
+
+    def stages(self) -> dict[int, NcclStage]:
+        """How far each rank got, of those whose number is known."""
+        stages: dict[int, NcclStage] = {}
+        for process in self.processes.values():
+            if process.rank is not None:
+                stages[process.rank] = max(process.stage, stages.get(process.rank, process.stage))
+        return stages
 
     def observe(self, line: Line, ending: Ending) -> Milestone | None:
         """Learn from one of NCCL's lines. Returns the milestone that it shows, if any."""

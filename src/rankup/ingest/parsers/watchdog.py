@@ -1,4 +1,4 @@
-"""What the ranks said when PyTorch's NCCL watchdog fired, as a job for the hang analysis."""
+"""What the ranks said when PyTorch's NCCL watchdog fired."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from rankup.ingest.flight import label
 from rankup.ingest.lines import Line
 from rankup.ingest.quotes import Quote, Quoter
 from rankup.job.collectives import DEFAULT_GROUP, MOST_RANKS, Collective, Group
-from rankup.job.state import JobState, RankSnapshot
 
 _WORK = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,12}), ?)?OpType=(\w+)(?:, ?NumelIn=(\d{1,20}))?")
 _ENQUEUED = re.compile(
@@ -98,8 +97,8 @@ class WatchdogParser:
             return self.timeouts[rank].quote
         return self.idle[rank][1] if rank in self.idle else None
 
-    def job(self, world_size: int, hosts: Mapping[int, str]) -> JobState:
-        """Ranks that said nothing are not in it."""
+    def records(self) -> dict[int, tuple[Collective, Mapping[str, Group]]]:
+        """For each rank that spoke, its last collective, and that one's group unless it is the default."""
         calls = {rank: last for rank, (last, _) in self.idle.items()}
         places: defaultdict[str, dict[int, int]] = defaultdict(dict)
         for rank, timeout in self.timeouts.items():
@@ -112,17 +111,7 @@ class WatchdogParser:
             for name, ranks in places.items()
             if name != DEFAULT_GROUP
         }
-        size = min(world_size, MOST_RANKS)
-        return JobState.of(
-            RankSnapshot(
-                rank,
-                hosts.get(rank, ""),
-                world_size=size,
-                collectives=(call,),
-                groups=groups.get(call.group, {}),
-            )
-            for rank, call in calls.items()
-        )
+        return {rank: (call, groups.get(call.group, {})) for rank, call in calls.items()}
 
 
 def _collective(timeout: WatchdogTimeout, group: str) -> Collective:

@@ -12,8 +12,8 @@ from rankup.host.settings import CommSettings, Setting
 from rankup.host.survey import Survey
 from rankup.preflight import cross_checks
 from rankup.preflight.inventory import Inventory, SurveyedNode
-from rankup.preflight.messages import Runtime
 from rankup.preflight.static_checks import StaticChecks
+from rankup.probe.messages import Runtime
 from tests.support.processes import RANKUP, free_port
 from tests.support.runs import FAULTY_JOB
 

@@ -1,9 +1,12 @@
 """`rankup bench` with real ranks."""
 
 import json
+import os
 
 import psutil
 
+from rankup.bench import Plan, bench
+from rankup.job.spec import JobSpec
 from tests.support.processes import RANKUP, eventually
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -58,23 +61,19 @@ def test_a_backend_that_fails_costs_only_its_own_column(start):
     assert [point["backend"] for point in report["measurements"]] == ["rankup"]
 
 
+def first_on_the_path(directory):
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(directory), os.environ.get("PYTHONPATH")]))}
+
+
 def test_wrong_values_fail_the_run(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        "if 'rankup.bench.worker' in ' '.join(sys.orig_argv):\n"
+        "if 'probe.py' in ' '.join(sys.orig_argv):\n"
         "    import torch.distributed\n"
         "    torch.distributed.broadcast = lambda *arguments: None\n"
     )
-    job = start(
-        *RANKUP,
-        "bench",
-        "broadcast",
-        "-b4K",
-        "-e4K",
-        "--backend=rankup",
-        "--json",
-        env={"PYTHONPATH": str(tmp_path)},
-    )
+    flags = "broadcast -b4K -e4K --backend=rankup --json"
+    job = start(*RANKUP, "bench", *flags.split(), env=first_on_the_path(tmp_path))
     assert job.wait() == 1
     report = json.loads(job.stdout)
     assert report["cause"] == "data-corruption"
@@ -87,9 +86,18 @@ def test_an_unknown_backend_is_a_wrong_call(start):
     assert "knows no backend 'glue'" in job.stderr
 
 
+def test_a_torch_that_cannot_be_imported_is_explained(start, tmp_path):
+    (tmp_path / "torch.py").write_text(
+        "raise ImportError('libtorch_cuda.so: undefined symbol: ncclCommSplit')"
+    )
+    job = start(*RANKUP, "bench", "all_reduce", "--backend=gloo", "--json", env=first_on_the_path(tmp_path))
+    assert (job.wait(), json.loads(job.stdout)["cause"]) == (1, "library-mismatch")
+
+
 def ranks_of(job):
     def found():
-        ranks = [each for each in job.descendants() if "rankup.bench.worker" in " ".join(each.cmdline())]
+        probes = [each for each in job.descendants() if "probe.py" in " ".join(each.cmdline())]
+        ranks = [each for each in probes if each.parent() in probes]
         return len(ranks) == 2 and sorted(ranks, key=psutil.Process.create_time)
 
     return eventually(found)
@@ -100,6 +108,15 @@ def test_a_killed_rank_is_reported(start):
     ranks_of(job)[0].kill()
     assert job.wait() == 1
     assert json.loads(job.stdout)["cause"] == "job-killed"
+
+
+def test_ranks_that_are_stuck_are_given_up(monkeypatch):
+    monkeypatch.setattr("rankup.bench.ranks._GRACE_SECONDS", 0.0)
+    plan = Plan("all_reduce", ("rankup",), largest=8, iterations=10**9, timeout=2.0)
+    before = psutil.Process().children()
+    (finding,) = bench(plan, JobSpec(nproc=1)).findings
+    assert (finding.cause, "did not finish a size in 2 s" in finding.summary) == ("collective-timeout", True)
+    assert psutil.Process().children() == before
 
 
 def test_ranks_end_with_the_command(start):

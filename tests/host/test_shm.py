@@ -47,27 +47,25 @@ def test_a_rank_that_crashes_at_once_leaves_nothing(make_hosts, runs):
 
 
 TRIAL = """
-import os, signal, sys
-from rankup.preflight import probe
+import os, sys
+from rankup.probe import probe
 
-def hold_a_segment(request, rank, store_socket, report):
-    os.ftruncate(os.open(f"/dev/shm/nccl-rank{rank}", os.O_RDWR | os.O_CREAT), 4096)
-    report(stage="done")
-    signal.pause()
+def hold_a_segment(rank):
+    os.ftruncate(os.open(f"/dev/shm/nccl-rank{rank.rank}", os.O_RDWR | os.O_CREAT), 4096)
 
 if sys.argv[1:]:
-    probe._run_trial, probe._describe_runtime = hold_a_segment, dict
+    probe._run_program, probe._describe_runtime = hold_a_segment, dict
     sys.exit(probe.main())
 
-from rankup.preflight.changes import Changes
-from rankup.preflight.messages import Trial
-from rankup.preflight.prober import Prober
+from rankup.probe.messages import ProbeTask
+from rankup.probe.runner import ProbeRunner
 
-Prober.program = __file__
-prober = Prober(sys.executable)
-for number, end in enumerate([lambda: prober.stop(with_logs=False), prober.close]):
-    prober.start(Trial(number, "nccl", Changes()), [0, 1], 2, ("", 0), {}, {})
-    while prober.poll(1).stage != "done":
+ProbeRunner.program = __file__
+runner = ProbeRunner(sys.executable)
+for number, end in enumerate([runner.stop, runner.close]):
+    task = ProbeTask(number=number, program="", backend="nccl", ranks=(0, 1), world_size=2, store=("", 0))
+    runner.start(task)
+    while runner.poll(1).stage != "done":
         pass
     before = len(os.listdir("/dev/shm"))
     end()

@@ -8,7 +8,8 @@ from rankup.host import gpus, survey
 from rankup.launchers import flags
 from rankup.preflight import host_checks
 from rankup.preflight.inventory import Inventory, SurveyedNode
-from rankup.preflight.prober import Prober
+from rankup.probe.runner import ProbeRunner
+from tests.support.processes import PATIENCE
 
 ROCM_TORCH = """
 from types import SimpleNamespace as Names
@@ -50,11 +51,11 @@ def test_a_rocm_host_has_gpus_and_is_not_blamed_for_lacking_nvidias_driver(tmp_p
 
 
 def test_rccl_counts_as_nccl():
-    prober = Prober(sys.executable)
+    runner = ProbeRunner(sys.executable)
     try:
-        assert prober.runtime().nccl.version == "2.22.3"
+        assert runner.runtime(PATIENCE).nccl.version == "2.22.3"
     finally:
-        prober.close()
+        runner.close()
 
 
 @pytest.mark.parametrize("word", ["auto", "xpu"])

@@ -15,16 +15,16 @@ from rankup.preflight.cache import LastRepair
 from rankup.preflight.decision import DecisionBuilder
 from rankup.preflight.handler import PreflightOptions
 from rankup.preflight.inventory import Inventory, SurveyedNode
-from rankup.preflight.messages import Runtime
 from rankup.preflight.network import Network
 from rankup.preflight.static_checks import StaticChecks
 from rankup.preflight.trial import TrialOutcome
+from rankup.probe.messages import Runtime
 from rankup.report import Finding
 
 MIB = 1 << 20
 PASSES, HANGS, FAILS = (
     TrialOutcome("done"),
-    TrialOutcome("all-reduce", hung=True),
+    TrialOutcome("collective", hung=True),
     TrialOutcome("init", error="error 2"),
 )
 

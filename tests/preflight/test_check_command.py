@@ -67,7 +67,7 @@ def test_without_torch_the_real_library_and_its_log_are_collected(make_hosts, st
 @pytest.mark.integration
 @pytest.mark.parametrize("preloaded", [None, "old"])
 def test_the_libnccl_that_gets_the_calls_is_the_one_reported(start, preloaded):
-    script = "import ctypes, sys; from rankup.preflight.probe import loaded_nccl\n"
+    script = "import ctypes, sys; from rankup.probe.probe import loaded_nccl\n"
     script += "ctypes.CDLL(sys.argv[1]); print(loaded_nccl())"
     env = {"LD_PRELOAD": str(library(preloaded))} if preloaded else {}
     process = start(sys.executable, "-c", script, library("new"), env=env)

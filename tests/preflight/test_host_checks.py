@@ -13,7 +13,7 @@ from rankup.host.settings import CommSettings, Setting
 from rankup.host.survey import Survey
 from rankup.preflight import candidates, host_checks
 from rankup.preflight.inventory import Inventory, SurveyedNode
-from rankup.preflight.messages import Runtime
+from rankup.probe.messages import Runtime
 
 MIB = 1 << 20
 GPUS = tuple(Gpu(f"GPU-{n}", distances=tuple("" if n == m else "PIX" for m in range(4))) for n in range(4))

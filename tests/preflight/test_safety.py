@@ -175,8 +175,9 @@ def test_a_bug_in_the_leader_lets_every_node_start(monkeypatch):
 
 
 def test_the_probe_dies_with_rankup(start, tmp_path):
-    script = "import os, signal; from rankup.preflight.prober import Prober; import sys\n"
-    script += "prober = Prober(sys.executable); prober.runtime(); print('ready', flush=True); signal.pause()"
+    script = "import os, signal; from rankup.probe.runner import ProbeRunner; import sys\n"
+    script += "runner = ProbeRunner(sys.executable); runner.runtime(240); print('ready', flush=True)\n"
+    script += "signal.pause()"
     process = start(sys.executable, "-c", script, env={"TMPDIR": str(tmp_path)})
     process.wait_for("ready")
     (probe,) = process.descendants()

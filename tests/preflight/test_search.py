@@ -13,7 +13,7 @@ from rankup.preflight.trial import TrialOutcome
 from rankup.report import Finding
 
 REPAIRS = [Repair(f"repair {number}", (f"cause {number}",), ()) for number in range(10)]
-PASS, HANG = TrialOutcome("done"), TrialOutcome("all-reduce", hung=True)
+PASS, HANG = TrialOutcome("done"), TrialOutcome("collective", hung=True)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 

@@ -1,42 +1,26 @@
-"""Starts one node's ranks, collects their figures, and ends them if they fail or stall."""
+"""Runs one backend's ranks on every node, until all are done, one fails, or none gets on."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
-import selectors
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import IO
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rankup import records
 from rankup.bench.plan import Plan
+from rankup.control.cluster import Cluster
+from rankup.probe.messages import ProbeProgress, ProbeTask
+from rankup.probe.runner import ProbeError, ProbeRunner
 
-# Not `python -m`, under which a file in the current directory could stand in for a module.
-_WORKER = "import sys; sys.path[:] = filter(None, sys.path); from rankup.bench.worker import main; main()"
 _LOG_TAIL = 64 * 1024
-# After a rank has failed, how long the others get to fail in their own words.
-_ECHO_SECONDS = 3.0
-_START_SECONDS = 60.0
-
-
-@dataclass(frozen=True)
-class RankTask:
-    """What one rank is to do. `host` and `port` lead to the store, which rank 0 holds."""
-
-    plan: Plan
-    backend: str
-    rank: int
-    local_rank: int
-    ranks: int
-    host: str
-    port: int
+# Rare enough not to disturb the ranks that are being timed.
+_POLL_SECONDS = 1.0
+# Beyond the plan's timeout: for the ranks' own error, which says more than ours could, and for their start.
+_GRACE_SECONDS, _START_SECONDS = 6.0, 60.0
+_TALK_SECONDS = 90.0
 
 
 @dataclass(frozen=True)
@@ -52,84 +36,96 @@ class SizeResult:
 
 @dataclass(frozen=True)
 class RankOutput:
-    """`status` is None for a rank that had to be ended. `log` is kept only if this node's ranks failed."""
+    """`log` is kept only for a rank that is not `done`."""
 
     rank: int
-    lines: tuple[SizeResult, ...]
-    status: int | None
-    log: str
+    lines: tuple[SizeResult, ...] = ()
+    done: bool = False
+    error: str = ""
+    signal: int = 0
+    log: str = ""
 
 
 def run_ranks(
-    tasks: Sequence[RankTask], env: Mapping[str, str], on_size: Callable[[int], None]
+    plan: Plan, backend: str, cluster: Cluster, runner: ProbeRunner, on_size: Callable[[int], None]
 ) -> list[RankOutput]:
-    """`on_size` is told how many sizes are done."""
-    with contextlib.ExitStack() as stack:
-        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in tasks]
-        processes = [_start(stack, task, env, log) for task, log in zip(tasks, logs, strict=True)]
-        printed = _collect(processes, tasks[0].plan.timeout, on_size)
-        statuses = [process.poll() for process in processes]
-        tails = [_tail(log) for log in logs]
-    failed = any(status != 0 for status in statuses)
-    if not failed:
-        sys.stderr.write("".join(tails))  # What NCCL_DEBUG or RANKUP_DEBUG asked for.
-    return [
-        RankOutput(task.rank, _parse(text), status, tail if failed else "")
-        for task, text, status, tail in zip(tasks, printed, statuses, tails, strict=True)
-    ]
-
-
-def _start(
-    stack: contextlib.ExitStack, task: RankTask, env: Mapping[str, str], log: IO[bytes]
-) -> subprocess.Popen[bytes]:
-    process = subprocess.Popen(
-        [sys.executable, "-c", _WORKER, json.dumps(records.encode(task))],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=log,
-        env={"OMP_NUM_THREADS": "1", **os.environ, **env},
-        start_new_session=True,  # Ctrl-C is for this process, which then ends the ranks.
-    )
-    stack.enter_context(process)
-    stack.callback(process.send_signal, signal.SIGKILL)
-    return process
-
-
-def _collect(
-    processes: Sequence[subprocess.Popen[bytes]], timeout: float, on_size: Callable[[int], None]
-) -> list[bytes]:
-    outputs = [b""] * len(processes)
-    # A little longer than the ranks' own timeout, whose message says more than ours could.
-    deadline = time.monotonic() + timeout + _START_SECONDS
-    failing = False
-    with selectors.DefaultSelector() as selector:
-        for index, process in enumerate(processes):
-            assert process.stdout
-            selector.register(process.stdout, selectors.EVENT_READ, index)
-        while (now := time.monotonic()) < deadline:
-            statuses = [process.poll() for process in processes]
-            if None not in statuses and not selector.get_map():
-                break
-            if any(statuses) and not failing:
-                failing, deadline = True, now + _ECHO_SECONDS
-            for key, _ in selector.select(0.1):
-                if data := os.read(key.fd, 65536):
-                    outputs[key.data] += data
-                    on_size(min(output.count(b"\n") for output in outputs))
-                    deadline = deadline if failing else now + timeout + 2 * _ECHO_SECONDS
-                else:
-                    selector.unregister(key.fileobj)
+    """Call it on every node. All get every rank's output. `on_size` is told how many sizes are done."""
+    task = _task(plan, backend, cluster, runner.store_port)
+    patience = plan.timeout + _TALK_SECONDS
+    try:
+        runner.stop()
+        runner.runtime(plan.timeout + _START_SECONDS)
+    except ProbeError as error:
+        broken = _lost(task, error)
+    else:
+        broken = []
+    # No rank may start before those of the last backend are gone, and their store with them.
+    if not (outputs := _everyones(cluster, broken, patience)):
+        runner.start(task)
+        _wait(plan, cluster, runner, on_size)
+        outputs = _everyones(cluster, _outputs(task, runner), patience)
     return outputs
 
 
-def _parse(output: bytes) -> tuple[SizeResult, ...]:
-    lines = []
-    for text in output.splitlines():
-        with contextlib.suppress(ValueError):  # Something printed while torch was being imported.
-            lines.append(records.decode(SizeResult, json.loads(text)))
-    return tuple(lines)
+def _task(plan: Plan, backend: str, cluster: Cluster, store_port: int) -> ProbeTask:
+    node = cluster.nodes[cluster.index]
+    store = ("127.0.0.1", store_port) if cluster.leads else cluster.address
+    threads = os.environ.get("OMP_NUM_THREADS", "1")
+    return ProbeTask(
+        number=plan.backends.index(backend),
+        program=str(Path(__file__).with_name("worker.py")),
+        argument=plan,
+        backend=backend,
+        ranks=tuple(node.ranks),
+        world_size=sum(each.nproc for each in cluster.nodes),
+        store=store,
+        first_gpu=node.first_local_rank if plan.device == "cuda" else None,
+        env={"MASTER_ADDR": store[0], "OMP_NUM_THREADS": threads, **cluster.relay_env()},
+    )
 
 
-def _tail(log: IO[bytes]) -> str:
-    size = os.fstat(log.fileno()).st_size
-    return os.pread(log.fileno(), _LOG_TAIL, max(size - _LOG_TAIL, 0)).decode(errors="replace")
+def _wait(plan: Plan, cluster: Cluster, runner: ProbeRunner, on_size: Callable[[int], None]) -> None:
+    last: list[ProbeProgress] = []
+    deadline = time.monotonic() + plan.timeout + _START_SECONDS
+    while True:
+        try:
+            own = runner.poll(_POLL_SECONDS)
+        except ProbeError:  # `_outputs` meets it again
+            own = ProbeProgress("store", failed=True)
+        on_size(min(len(rank.results) for rank in runner.ranks()))
+        # The clocks differ, so a node that gives up tells the others.
+        own = replace(own, failed=own.failed or time.monotonic() > deadline)
+        nodes = records.decode(list[ProbeProgress], cluster.all_gather(own, _TALK_SECONDS))
+        if any(node.failed for node in nodes) or all(node.stage == "done" for node in nodes):
+            return
+        if nodes != last:
+            is_starting = any(node.stage in ("store", "device", "init") for node in nodes)
+            last = nodes
+            deadline = time.monotonic() + plan.timeout + (_START_SECONDS if is_starting else _GRACE_SECONDS)
+
+
+def _outputs(task: ProbeTask, runner: ProbeRunner) -> list[RankOutput]:
+    try:
+        runner.poll(0)
+    except ProbeError as error:
+        return _lost(task, error)
+    outputs = []
+    for rank in runner.ranks():
+        lines, log = records.decode(tuple[SizeResult, ...], rank.results), runner.output(rank.rank)
+        if rank.stage == "done":
+            sys.stderr.write(log)  # What NCCL_DEBUG or RANKUP_DEBUG asked for.
+            outputs.append(RankOutput(rank.rank, lines, done=True))
+        else:
+            outputs.append(
+                RankOutput(rank.rank, lines, error=rank.error, signal=rank.signal, log=log[-_LOG_TAIL:])
+            )
+    return outputs
+
+
+def _lost(task: ProbeTask, error: ProbeError) -> list[RankOutput]:
+    return [RankOutput(rank, error=str(error), log=f"{error}\n") for rank in task.ranks]
+
+
+def _everyones(cluster: Cluster, own: list[RankOutput], timeout: float) -> list[RankOutput]:
+    nodes = records.decode(list[list[RankOutput]], cluster.all_gather(own, timeout))
+    return [output for node in nodes for output in node]

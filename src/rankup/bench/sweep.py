@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib.util
 import signal
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 
 from rankup import phrases, records
 from rankup.bench.plan import Plan
-from rankup.bench.ranks import RankOutput, RankTask, run_ranks
+from rankup.bench.ranks import RankOutput, run_ranks
 from rankup.causes import advise
 from rankup.control.cluster import Cluster, ClusterError
-from rankup.control.port import free_port
 from rankup.control.rendezvous import assemble
 from rankup.errors import UsageError
 from rankup.job.spec import JobSpec
+from rankup.probe.runner import ProbeRunner
 from rankup.progress import OnProgress
 from rankup.report import Finding, Measurement, Report
 
@@ -35,14 +37,16 @@ def bench(
         raise UsageError("measuring a backend needs torch, which is not installed")
     try:
         with assemble(spec, say) as cluster:
-            return _sweep(plan, cluster, progress or (lambda *_: None))
+            _validate(plan, cluster)
+            with contextlib.closing(ProbeRunner(sys.executable)) as runner:
+                cluster.route_store(runner.store_port)
+                return _sweep(plan, cluster, runner, progress or (lambda *_: None))
     except ClusterError as error:
         return Report("bench", "failed", (error.finding,))
 
 
-def _sweep(plan: Plan, cluster: Cluster, progress: OnProgress) -> Report:
+def _sweep(plan: Plan, cluster: Cluster, runner: ProbeRunner, progress: OnProgress) -> Report:
     ranks = sum(node.nproc for node in cluster.nodes)
-    _validate(plan, cluster, ranks)
     counts = plan.counts(ranks)
     measurements: list[Measurement] = []
     findings: list[Finding] = []
@@ -55,7 +59,7 @@ def _sweep(plan: Plan, cluster: Cluster, progress: OnProgress) -> Report:
             progress(before + done, len(counts) * len(plan.backends), f"{backend}, {size} bytes")
 
         on_size(0)
-        outputs = _run_backend(plan, backend, cluster, ranks, on_size)
+        outputs = run_ranks(plan, backend, cluster, runner, on_size)
         lines = [line for output in outputs for line in output.lines]
         if refusal := next((line.refusal for line in lines if line.refusal), ""):
             raise UsageError(refusal)
@@ -86,7 +90,8 @@ def _sweep(plan: Plan, cluster: Cluster, progress: OnProgress) -> Report:
     )
 
 
-def _validate(plan: Plan, cluster: Cluster, ranks: int) -> None:
+def _validate(plan: Plan, cluster: Cluster) -> None:
+    ranks = sum(node.nproc for node in cluster.nodes)
     plans = [records.decode(Plan, each) for each in cluster.all_gather(plan, _TALK_SECONDS)]
     for node, other in zip(cluster.nodes, plans, strict=True):
         for name, value in dataclasses.asdict(other).items():
@@ -101,24 +106,6 @@ def _validate(plan: Plan, cluster: Cluster, ranks: int) -> None:
         raise UsageError(f"-e ({plan.largest} bytes) is too small for {plan.collective} on {ranks} ranks")
 
 
-def _run_backend(
-    plan: Plan, backend: str, cluster: Cluster, ranks: int, on_size: Callable[[int], None]
-) -> list[RankOutput]:
-    host, port = cluster.address
-    if cluster.leads:
-        host, port = "127.0.0.1", free_port()
-        cluster.route_store(port)
-    cluster.broadcast(None, _TALK_SECONDS)  # No rank may dial the store of the backend before.
-    node = cluster.nodes[cluster.index]
-    tasks = [
-        RankTask(plan, backend, rank, node.first_local_rank + index, ranks, host, port)
-        for index, rank in enumerate(node.ranks)
-    ]
-    own = run_ranks(tasks, {"MASTER_ADDR": host, **cluster.relay_env()}, on_size)
-    everyone = cluster.all_gather(own, plan.timeout + _TALK_SECONDS)
-    return [output for each in everyone for output in records.decode(tuple[RankOutput, ...], each)]
-
-
 def _wrong_values(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> list[Finding]:
     wrong = {output.rank: sum(line.wrong for line in output.lines) for output in outputs}
     if not (ranks := [rank for rank, count in wrong.items() if count]):
@@ -129,10 +116,10 @@ def _wrong_values(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> li
 
 
 def _failure(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> list[Finding]:
-    if all(output.status == 0 for output in outputs):
+    if all(output.done for output in outputs):
         return []
-    if killed := [output for output in outputs if (output.status or 0) < 0]:
-        number = -(killed[0].status or 0)
+    if killed := [output for output in outputs if output.signal]:
+        number = killed[0].signal
         cause = "job-killed" if number in (signal.SIGKILL, signal.SIGTERM) else "process-crashed"
         summary = (
             f"On {backend}, rank {killed[0].rank} was ended by signal {number} ({signal.strsignal(number)})."
@@ -140,13 +127,13 @@ def _failure(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> list[Fi
         return [Finding(cause, "certain", summary, (killed[0].rank,), remedies=advise(cause))]
     from rankup.postmortem import explain_text
 
-    if found := explain_text({f"{backend}/rank-{each.rank}.log": each.log for each in outputs}).findings:
+    failed = [output for output in outputs if output.error]
+    found = explain_text({f"{backend}/rank-{each.rank}.log": each.log for each in outputs}).findings
+    # Ranks that are merely stuck leave a log that says nothing.
+    if found and (failed or found[0].cause != "insufficient-evidence"):
         return [dataclasses.replace(found[0], summary=f"On {backend}: {found[0].summary}")]
-    if failed := [output for output in outputs if output.status]:
-        cause, summary = (
-            "insufficient-evidence",
-            f"On {backend}, rank {failed[0].rank} exited with status {failed[0].status}.",
-        )
+    if failed:
+        cause, summary = "insufficient-evidence", f"On {backend}, rank {failed[0].rank}: {failed[0].error}."
         return [Finding(cause, "possible", summary, remedies=advise(cause), traceback=failed[0].log[-4000:])]
     summary = f"{plan.collective} on {backend} did not finish a size in {plan.timeout:g} s; -T allows more."
     return [Finding("collective-timeout", "certain", summary, remedies=advise("collective-timeout"))]

@@ -5,7 +5,7 @@ the `changes` on a fixed list. By `rpc`, node 0 (`leader`) has them
 
 1. survey their hosts into an `inventory`, for the `static_checks`: `host_checks` and `cross_checks`;
 2. dial each other where the backend will listen (`network`, over `mesh` and `echo`);
-3. run a real all-reduce (`trial`), in ranks forked from one import of torch (`prober`, `probe`);
+3. run a real all-reduce (`trial`), on the test ranks of `rankup.probe` (`prober`, `all_reduce`);
 4. after a failure, `search` the `candidates` for the smallest set with which the trial passes.
 
 Steps 1 and 2 only raise suspicions, which order the search and explain its result (`trial_cause`). The trial

@@ -188,7 +188,7 @@ class BackendCheck:
             # One bad link can hide from the sample. Now that something is wrong, every pair is worth a call.
             result.network = network.inspect(self._rpc, inventory, self._backend, exhaustive=True)
         has_diagnostics = self._backend == "nccl" and inventory.members[0].nccl_release >= _HAS_DIAGNOSTICS
-        if not (has_diagnostics and failure.stage == "all-reduce"):
+        if not (has_diagnostics and failure.stage == "collective"):
             return failure
         own = self._trials.run("nccl", candidates.combine(inventory, ()), diagnose=True)
         lines = tuple(line for line in own.evidence if "NCCL DIAG" in line.text)

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rankup import records
-from rankup.preflight.messages import Runtime
+from rankup.probe.messages import Runtime
 from rankup.report import Check, Finding, Measurement
 from rankup.version import __version__
 

@@ -12,7 +12,7 @@ from rankup import records
 from rankup.backend import native
 from rankup.control.cluster import Cluster
 from rankup.host import interfaces, libnccl, limits, survey
-from rankup.preflight import cache, changes, echo
+from rankup.preflight import cache, changes, echo, prober
 from rankup.preflight.messages import (
     Dial,
     DialRequest,
@@ -22,7 +22,8 @@ from rankup.preflight.messages import (
     SurveyReply,
     Trial,
 )
-from rankup.preflight.prober import ProbeError, Prober
+from rankup.probe.messages import ProbeTask
+from rankup.probe.runner import ProbeError, ProbeRunner
 
 _POLL_SECONDS = 0.2
 _CALLS_AT_ONCE = 32
@@ -48,7 +49,7 @@ class RequestHandler:
     def __init__(self, cluster: Cluster, options: PreflightOptions, say: Callable[[str], None]) -> None:
         self._cluster, self._options, self._say = cluster, options, say
         self._said: set[str] = set()
-        self._prober: Prober | None = None
+        self._runner: ProbeRunner | None = None
         self._server: echo.EchoServer | None = None
         self._interfaces: tuple[interfaces.Interface, ...] = ()
         self._job_limits = {name: limits.read(name) for name in limits.RESOURCES}
@@ -81,8 +82,8 @@ class RequestHandler:
 
     def close(self) -> None:
         self._stop_listening()
-        if self._prober:
-            self._prober.close()
+        if self._runner:
+            self._runner.close()
             self._cluster.route_store(0)
         self._set_nofile(self._job_limits["nofile"].soft)
 
@@ -90,14 +91,14 @@ class RequestHandler:
         return {
             "survey": lambda _: self._survey(),
             "import": lambda _: bool(self._probe()),
-            "runtime": lambda _: self._probe().runtime(),
+            "runtime": lambda _: self._probe().runtime(prober.IMPORT_TIMEOUT),
             "init_alone": lambda _: libnccl.init_alone(),
             "can_swap": lambda _: self._options.can_swap(),
             "listen": lambda part: self._listen(records.decode(str, part)),
             "dial": lambda part: self._dial(records.decode(DialRequest, part)),
             "start": lambda part: self._start(records.decode(Trial, part)),
             "poll": lambda _: self._probe().poll(_POLL_SECONDS),
-            "stop": lambda part: self._probe().stop(records.decode(bool, part)),
+            "stop": lambda part: prober.stop(self._probe(), with_logs=records.decode(bool, part)),
             "say": lambda part: self.say(records.decode(str, part)),
         }
 
@@ -124,11 +125,11 @@ class RequestHandler:
         sources = (interfaces.source_toward(peer.removeprefix("::ffff:")) for peer in peers)
         return next((source for source in sources if source != "::1" and not source.startswith("127.")), "")
 
-    def _probe(self) -> Prober:
-        if self._prober is None:
-            self._prober = Prober(self._options.python)
-            self._cluster.route_store(self._prober.store_port)
-        return self._prober
+    def _probe(self) -> ProbeRunner:
+        if self._runner is None:
+            self._runner = ProbeRunner(self._options.python)
+            self._cluster.route_store(self._runner.store_port)
+        return self._runner
 
     def _listen(self, address: str) -> Listener | None:
         self._stop_listening()
@@ -155,16 +156,28 @@ class RequestHandler:
 
     def _start(self, trial: Trial) -> None:
         env, raised = self.accept(trial.changes)
-        cluster, prober = self._cluster, self._probe()
+        cluster, runner = self._cluster, self._probe()
         env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,NET,P2P,SHM"}
         if trial.relay:
             env |= cluster.relay_env()
         if trial.diagnose:
             env["NCCL_RUN_DIAGNOSTICS"] = "1"
         inherited = {resource.RLIMIT_NOFILE: limits.for_setrlimit(self._job_limits["nofile"].soft)}
-        store = ("127.0.0.1", prober.store_port) if cluster.leads else cluster.address
-        world = sum(node.nproc for node in cluster.nodes)
-        prober.start(trial, cluster.nodes[cluster.index].ranks, world, store, env, inherited | raised)
+        task = ProbeTask(
+            number=trial.number,
+            program=prober.PROGRAM,
+            argument={"set_up_only": trial.diagnose},
+            backend=trial.backend,
+            ranks=tuple(cluster.nodes[cluster.index].ranks),
+            world_size=sum(node.nproc for node in cluster.nodes),
+            store=("127.0.0.1", runner.store_port) if cluster.leads else cluster.address,
+            first_gpu=trial.first_gpu,
+            alone=trial.alone,
+            env=env,
+            limits=tuple((inherited | raised).items()),
+            capture_nccl_log=True,
+        )
+        runner.start(task)
 
     def _set_nofile(self, soft: int) -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -15,7 +15,8 @@ from rankup.host.survey import Survey
 from rankup.job.hosts import HostFacts
 from rankup.job.spec import Node
 from rankup.phrases import listing
-from rankup.preflight.messages import Runtime, SurveyReply
+from rankup.preflight.messages import SurveyReply
+from rankup.probe.messages import Runtime
 from rankup.report import Confidence, Evidence, Finding
 
 K = TypeVar("K", bound=Hashable)

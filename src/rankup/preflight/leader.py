@@ -10,10 +10,11 @@ from rankup.preflight.backend_check import BackendCheck, BackendResult
 from rankup.preflight.decision import DecisionBuilder
 from rankup.preflight.handler import PreflightOptions
 from rankup.preflight.inventory import Inventory
-from rankup.preflight.messages import Backend, PreflightDecision, Runtime, SurveyReply
+from rankup.preflight.messages import Backend, PreflightDecision, SurveyReply
 from rankup.preflight.network import TITLES, Network
 from rankup.preflight.rpc import NotCheckedError, PreflightRpc
 from rankup.preflight.static_checks import StaticChecks
+from rankup.probe.messages import Runtime
 from rankup.report import Check, Finding
 
 # Gloo connects every pair of ranks, which is too much to spend on a backend that the job may not use.

@@ -6,9 +6,9 @@ import enum
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rankup.host.libnccl import Library
 from rankup.host.survey import Survey
 from rankup.preflight.changes import Changes
+from rankup.probe.messages import Stage
 from rankup.report import Link, Report
 
 Step = Literal[
@@ -27,9 +27,6 @@ Step = Literal[
 ]
 # "other" is one that cannot be probed, such as MPI.
 Backend = Literal["nccl", "gloo", "rankup", "other"]
-# A probe rank's stages, in order.
-Stage = Literal["store", "device", "init", "all-reduce", "done"]
-STAGES: tuple[Stage, ...] = ("store", "device", "init", "all-reduce", "done")
 
 
 @dataclass(frozen=True)
@@ -54,18 +51,6 @@ class SurveyReply:
     fix: bool = False
     probe_torch: bool = False
     backend_path: str = ""
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """What the job's interpreter really loaded. `built_for_nccl` is the release that torch was built with."""
-
-    python: str = ""
-    torch: str = ""
-    cuda: str = ""
-    other_accelerator: bool = False
-    nccl: Library | None = None
-    built_for_nccl: str = ""
 
 
 @dataclass(frozen=True)
@@ -125,15 +110,6 @@ class Trial:
     relay: bool = False
     alone: bool = False
     diagnose: bool = False
-
-
-@dataclass(frozen=True)
-class TrialProgress:
-    """A node's ranks in a trial: the `stage` of the slowest, and a count that grows while any gets on."""
-
-    stage: Stage
-    activity: int = 0
-    failed: bool = False
 
 
 @dataclass(frozen=True)

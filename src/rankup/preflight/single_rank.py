@@ -7,8 +7,8 @@ from dataclasses import replace
 from rankup.host.libnccl import SoloInit
 from rankup.preflight import trial
 from rankup.preflight.inventory import Inventory, SurveyedNode, names
-from rankup.preflight.messages import Runtime
 from rankup.preflight.rpc import NotCheckedError, PreflightRpc
+from rankup.probe.messages import Runtime
 from rankup.report import Check, Finding, Outcome
 
 _NAME = "NCCL with one rank"

@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from rankup import causes
 from rankup.preflight.changes import Changes
 from rankup.preflight.inventory import Inventory
-from rankup.preflight.messages import STAGES, Backend, RankResult, Stage, Trial, TrialProgress
+from rankup.preflight.messages import Backend, RankResult, Trial
 from rankup.preflight.rpc import PreflightRpc
+from rankup.probe.messages import STAGES, ProbeProgress, Stage
 from rankup.report import Evidence, Finding, Link, Measurement
 
 # How long all ranks may be silent before a stage counts as hung. A healthy job must never get there: CUDA
 # may load its kernels from a slow disk, and a name server may keep the store waiting.
-PATIENCE: dict[Stage, float] = {"store": 60.0, "device": 180.0, "init": 90.0, "all-reduce": 30.0}
+PATIENCE: dict[Stage, float] = {"store": 60.0, "device": 180.0, "init": 90.0, "collective": 30.0}
 # The other backends have no kernels to load.
 _CPU_PATIENCE = 30.0
 # All of these grow by as much again for every so many ranks.
@@ -105,9 +106,9 @@ class Trials:
 
     def _wait(self, patience: float) -> bool:
         started = changed = time.monotonic()
-        last: list[TrialProgress] = []
+        last: list[ProbeProgress] = []
         while True:
-            nodes, now = self._rpc.ask("poll", TrialProgress), time.monotonic()
+            nodes, now = self._rpc.ask("poll", ProbeProgress), time.monotonic()
             stage = min((node.stage for node in nodes), key=STAGES.index)
             if any(node.failed for node in nodes):
                 return False
@@ -145,7 +146,7 @@ class Trials:
             corrupt = self._inventory.finding("data-corruption", "certain", "It returns wrong values.")
             return replace(outcome, found=corrupt)
         leads = []
-        if any(link.transport.startswith("P2P") for link in links) and not failed and stage == "all-reduce":
+        if any(link.transport.startswith("P2P") for link in links) and not failed and stage == "collective":
             leads.append("p2p-hang")
         if any(link.transport == "NET/IB" for link in links) and not failed:
             leads.append("ib-config")

@@ -7,10 +7,11 @@ from dataclasses import replace
 from rankup import causes
 from rankup.preflight.candidates import Repair
 from rankup.preflight.inventory import Inventory
-from rankup.preflight.messages import Backend, Stage
+from rankup.preflight.messages import Backend
 from rankup.preflight.network import TITLES
 from rankup.preflight.static_checks import StaticChecks
 from rankup.preflight.trial import TrialOutcome
+from rankup.probe.messages import Stage
 from rankup.report import Confidence, Finding
 
 UNKNOWN = "insufficient-evidence"

@@ -11,7 +11,7 @@ import signal
 import socket
 from pathlib import Path
 
-from rankup.preflight import probe
+from rankup.probe import probe
 
 ROOT = Path(os.environ["SIMULATED_MACHINE"])
 RUNTIME = json.loads((ROOT / "runtime.json").read_text())
@@ -46,15 +46,16 @@ def in_set_up(rank, world, faults):
             fail("misc/ibvwrap.cc:94", "Call to ibv_reg_mr failed with error Cannot allocate memory")
 
 
-def act(request, rank, store_socket, report):
-    world = 1 if request["alone"] else request["world"]
-    faults = RUNTIME["faults"] if request["backend"] == "nccl" else []
+def act(test_rank):
+    task, rank, report = test_rank.task, test_rank.rank, test_rank.report
+    world = 1 if task["alone"] else task["world_size"]
+    faults = RUNTIME["faults"] if task["backend"] == "nccl" else []
     with (ROOT / "trials").open("a") as file:
-        file.write(f"{request['logs']} {request['backend']}\n")
+        file.write(f"{Path(env['NCCL_DEBUG_FILE']).with_suffix('').with_suffix('')} {task['backend']}\n")
     report(stage="init")
-    if f"no {request['backend']}" in RUNTIME["faults"]:
+    if f"no {task['backend']}" in RUNTIME["faults"]:
         raise RuntimeError("it does not work")
-    if request["backend"] == "nccl":
+    if task["backend"] == "nccl":
         log(f"NCCL INFO NCCL version {RUNTIME['nccl']}+cuda12.4")
         log("NCCL INFO Bootstrap : Using eth0:198.18.0.1<0>")
         in_set_up(rank, world, faults)
@@ -62,8 +63,8 @@ def act(request, rank, store_socket, report):
         print(
             "node0:77 NCCL DIAG [INFO] p2p: only 0/2 GPU-to-GPU peer accesses passed verification", flush=True
         )
-    if not request["diagnose"]:
-        report(stage="all-reduce")
+    if not test_rank.argument["set_up_only"]:
+        report(stage="collective")
         if "wedged" in faults:
             os.kill(PROBE_PID, signal.SIGKILL)
             signal.pause()
@@ -72,12 +73,10 @@ def act(request, rank, store_socket, report):
         if "segfault" in faults and rank == 1:
             os.kill(os.getpid(), signal.SIGSEGV)
         gigabytes_per_second = 5 if env.get("NCCL_CUMEM_ENABLE") == "0" else 20
-        report(size=10**8, seconds=0.1 / gigabytes_per_second)
-    report(stage="done")
-    signal.pause()
+        report(result={"size": 10**8, "seconds": 0.1 / gigabytes_per_second})
 
 
-probe._run_trial = act
+probe._run_program = act
 probe._describe_runtime = lambda: {
     "torch": "2.5.1",
     "cuda": RUNTIME["cuda"],

@@ -1,6 +1,7 @@
 """A GPU machine on disk: NVML's answers, a sysfs tree, and the faults that its NCCL will show."""
 
 import json
+import os
 from pathlib import Path
 
 from tests.support import sysfs
@@ -67,4 +68,5 @@ class Machine:
         """Write the answers out, and return the environment in which they are given."""
         self.write("nvml.json", json.dumps(self.nvml))
         self.write("runtime.json", json.dumps(self.runtime))
-        return {"SIMULATED_MACHINE": str(self.root), "PYTHONPATH": str(HERE / "bindings")}
+        path = filter(None, [str(HERE / "bindings"), os.environ.get("PYTHONPATH")])
+        return {"SIMULATED_MACHINE": str(self.root), "PYTHONPATH": os.pathsep.join(path)}

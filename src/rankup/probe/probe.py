@@ -1,0 +1,249 @@
+"""The probe: imports torch once, then forks a node's ranks for each task.
+
+It is run by its path under the job's interpreter, where rankup may not be installed, so it imports nothing
+of rankup. It reads tasks from standard input and writes events to standard output, a line of JSON each.
+It never touches CUDA itself: a child could not use it afterwards.
+"""
+
+from __future__ import annotations
+
+import sys
+
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
+    del sys.path[0]  # this directory, whose modules must not stand in for others
+
+import contextlib
+import ctypes
+import datetime
+import functools
+import importlib.util
+import json
+import os
+import platform
+import re
+import resource
+import signal
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+_PR_SET_PDEATHSIG = 1
+# The runner's caller ends a task long before this.
+_NEVER = 3600.0
+
+
+class ProbeRank:
+    """What a task's program is given. `task` is a `ProbeTask` as JSON data."""
+
+    def __init__(self, task: dict[str, Any], rank: int, store_socket: int, emit: Callable[..., None]) -> None:
+        self.task, self.rank, self.argument = task, rank, task["argument"]
+        self._store_socket, self._emit = store_socket, emit
+
+    def report(self, **event: Any) -> None:
+        """Tell the runner of a new `stage`, one more `result` or an `error`."""
+        # The rank ends by SIGKILL, and NCCL prints through C's buffers.
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        self._emit(task=self.task["number"], rank=self.rank, **event)
+
+    def init_process_group(self, timeout: float = _NEVER) -> torch.device:
+        """Join the task's other ranks. Returns the device for this rank's tensors."""
+        import torch.distributed as dist
+        from torch._C._distributed_c10d import PrefixStore
+
+        task, limit = self.task, datetime.timedelta(seconds=timeout)
+        # Rank 0's store must outlast its process group, for the sake of the slowest peer.
+        self._store = self._open_store(limit)
+        self.report(stage="device")
+        device = self._open_device()
+        self.report(stage="init")
+        dist.init_process_group(
+            task["backend"],
+            store=PrefixStore(f"task {task['number']}", self._store),
+            rank=0 if task["alone"] else self.rank,
+            world_size=1 if task["alone"] else task["world_size"],
+            timeout=limit,
+            # This makes NCCL set itself up now, so that a hang there is not taken for one in a collective.
+            device_id=device if task["backend"] == "nccl" and device.type == "cuda" else None,
+        )
+        return device
+
+    def _open_store(self, timeout: datetime.timedelta) -> Any:
+        from torch._C._distributed_c10d import HashStore, TCPStore
+
+        if self.task["alone"]:
+            return HashStore()
+        host, port = self.task["store"]
+        if self.rank != 0:
+            return TCPStore(host, port, timeout=timeout)
+        serve = functools.partial(
+            TCPStore,
+            host,
+            port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            master_listen_fd=self._store_socket,
+        )
+        try:
+            return serve()
+        except NotImplementedError:  # in older releases, only the legacy server takes over a socket
+            return serve(use_libuv=False)
+
+    def _open_device(self) -> torch.device:
+        import torch
+
+        if self.task["first_gpu"] is None:
+            return torch.device("cpu")
+        index = self.task["first_gpu"] + self.task["ranks"].index(self.rank)
+        if self.task["backend"] != "nccl":  # only NCCL needs a GPU for each rank
+            index %= max(torch.cuda.device_count(), 1)
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).sum().item()
+        return device
+
+
+def main() -> None:
+    _die_with_parent()
+    store_socket, directory = int(sys.argv[1]), sys.argv[2]
+    events = os.dup(1)
+    os.dup2(2, 1)
+
+    def emit(**event: Any) -> None:
+        os.write(events, json.dumps(event).encode() + b"\n")  # short enough to be atomic
+
+    try:
+        emit(runtime=_describe_runtime())
+    except Exception as error:
+        emit(broken=_in_brief(error))
+        return
+
+    ranks: dict[int, tuple[int, int]] = {}
+
+    def reap(*_: object) -> None:
+        for pid in list(ranks):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                number, rank = ranks.pop(pid)
+                code = os.waitstatus_to_exitcode(status)
+                how = (
+                    f"was killed by {signal.Signals(-code).name}"
+                    if code < 0
+                    else f"exited with status {code}"
+                )
+                emit(task=number, rank=rank, error=f"the process {how}", signal=max(-code, 0))
+
+    signal.signal(signal.SIGCHLD, reap)
+    for line in sys.stdin:
+        task = json.loads(line)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        if task is None:
+            for pid in ranks:
+                os.kill(pid, signal.SIGKILL)
+            while ranks:
+                os.waitpid(ranks.popitem()[0], 0)
+            emit(stopped=True)
+        else:
+            for rank in task["ranks"]:
+                if (pid := os.fork()) == 0:
+                    log = f"{directory}/{task['number']}.{rank}"
+                    _be_rank(ProbeRank(task, rank, store_socket, emit), log)
+                ranks[pid] = task["number"], rank
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
+
+def _describe_runtime() -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        raise RuntimeError("this build of torch has no torch.distributed")
+    runtime: dict[str, Any] = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda or "",
+        "other_accelerator": bool(torch.version.hip or getattr(torch.version, "xpu", None)),
+    }
+    # On ROCm, torch's NCCL is RCCL.
+    if (torch.version.cuda or torch.version.hip) and dist.is_nccl_available():
+        built_for = ".".join(map(str, torch.cuda.nccl.version()[:3]))  # type: ignore[no-untyped-call]
+        runtime.update(built_for_nccl=built_for, nccl={"path": loaded_nccl(), "version": built_for})
+    return runtime
+
+
+def loaded_nccl() -> str:
+    """The file that NCCL calls go to, or empty if it is linked statically.
+
+    Several can be loaded at once: LD_PRELOAD wins over the one that torch opens by its path.
+    """
+    for name in (None, "libnccl.so.2", "librccl.so.1"):
+        with contextlib.suppress(OSError, AttributeError), open("/proc/self/maps") as maps:
+            function = ctypes.CDLL(name, os.RTLD_NOLOAD).ncclGetVersion
+            address = ctypes.cast(function, ctypes.c_void_p).value or 0
+            for start, end, path in re.findall(r"(\w+)-(\w+) [^/\n]*(/.*lib[nr]ccl.*)", maps.read()):
+                if int(start, 16) <= address < int(end, 16):
+                    return str(path)
+    return ""
+
+
+def _be_rank(rank: ProbeRank, log: str) -> None:
+    try:
+        try:
+            _prepare_process(rank.task, log)
+            _run_program(rank)
+            rank.report(stage="done")
+        except Exception as error:
+            traceback.print_exc()
+            rank.report(error=_in_brief(error))
+        # If it left, its peers would fail too, and hide who was first.
+        while True:
+            signal.pause()
+    finally:
+        os._exit(1)
+
+
+def _prepare_process(task: dict[str, Any], log: str) -> None:
+    _die_with_parent()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    output = os.open(log + ".out", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    for name, value in task["env"].items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if task["capture_nccl_log"]:
+        os.environ["NCCL_DEBUG_FILE"] = log.replace("%", "%%") + ".nccl"
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for number, soft in task["limits"]:
+        resource.setrlimit(number, (soft, resource.getrlimit(number)[1]))
+
+
+def _run_program(rank: ProbeRank) -> None:
+    spec = importlib.util.spec_from_file_location("rankup_probe_program", rank.task["program"])
+    assert spec
+    assert spec.loader
+    program = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(program)
+    program.run(rank)
+
+
+def _in_brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
+
+
+def _die_with_parent() -> None:
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # unloading torch takes longer than a task

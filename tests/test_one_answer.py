@@ -7,13 +7,19 @@ import sys
 import pytest
 
 import rankup
+from rankup.diagnose.hangs import find_hang
 from rankup.host.libnccl import Library
 from rankup.host.settings import CommSettings, Setting
 from rankup.host.survey import Survey
+from rankup.job.state import JobState
 from rankup.preflight import cross_checks
 from rankup.preflight.inventory import Inventory, SurveyedNode
 from rankup.preflight.static_checks import StaticChecks
 from rankup.probe.messages import Runtime
+from tests.diagnose.test_hangs import late, waiting
+from tests.explain.samples import timed_out
+from tests.explain.test_comparing_ranks import in_subgroup
+from tests.explain.test_dumps import dump, explain_dumps
 from tests.support.processes import RANKUP, free_port
 from tests.support.runs import FAULTY_JOB
 
@@ -63,6 +69,34 @@ def test_a_missing_interface_on_one_node(start, tmp_path):
     plain.wait()
     answers = {saved(tmp_path / "check.json"), saved(tmp_path / "run.json"), explained(plain.output)}
     assert answers == {("wrong-interface", (1,))}
+
+
+def live(*snapshots):
+    finding = find_hang(JobState.of(snapshots, live=True)).finding
+    return finding.cause, finding.ranks
+
+
+def test_a_missed_collective_whether_live_dumped_or_logged(tmp_path):
+    waits = dump("broadcast", "all_reduce", unfinished=1)
+    answers = {
+        live(waiting(0), late(1), waiting(2)),
+        answer(explain_dumps(tmp_path, waits, dump("broadcast"), waits)),
+        explained("".join(timed_out(rank, 9) for rank in (0, 2, 3))),
+        explained("".join(in_subgroup(rank, rank) for rank in (0, 2, 3))),
+    }
+    assert answers == {("rank-stalled", (1,))}
+
+
+def test_another_collective_whether_live_dumped_or_logged(tmp_path):
+    operations = ("all_reduce", "broadcast", "all_reduce")
+    logged = [(rank, name.replace("_", "").upper()) for rank, name in enumerate(operations)]
+    answers = {
+        live(*(waiting(rank, operation=name) for rank, name in enumerate(operations))),
+        answer(explain_dumps(tmp_path, *(dump(name, unfinished=1) for name in operations))),
+        explained("".join(timed_out(rank, 9, name) for rank, name in logged)),
+        explained("".join(in_subgroup(rank, rank, name) for rank, name in logged)),
+    }
+    assert answers == {("collective-mismatch", (1,))}
 
 
 @pytest.mark.parametrize(

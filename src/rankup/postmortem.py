@@ -49,8 +49,11 @@ def explain(*sources: Input, progress: OnProgress | None = None) -> Report:
     return report
 
 
-def explain_text(logs: Mapping[str, str]) -> Report:
-    """Like `explain`, for logs in memory, by name. Where they hold no text, the evidence is insufficient."""
+def explain_text(logs: Mapping[str, str], *, under_rankup: bool = False) -> Report:
+    """Like `explain`, for logs in memory, by name. Where they hold no text, the evidence is insufficient.
+
+    A job that ran `under_rankup` is not advised to.
+    """
     from rankup.diagnose.logs.report import diagnose_log
     from rankup.ingest.log import JobLog
     from rankup.ingest.sources import Source
@@ -58,7 +61,7 @@ def explain_text(logs: Mapping[str, str]) -> Report:
     log = JobLog()
     for name, text in logs.items():
         log.read(Source(name, io.BytesIO(text.encode(errors="replace")).read))
-    return diagnose_log(log)
+    return diagnose_log(log, under_rankup=under_rankup)
 
 
 def _listing(skipped: dict[str, str]) -> str:

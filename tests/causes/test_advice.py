@@ -8,6 +8,8 @@ from rankup.causes import Facts, advise, reference
 from rankup.causes.releases import KNOWN_FAULTS
 from rankup.cli.main import main
 from rankup.errors import UsageError
+from rankup.postmortem import explain_text
+from tests.explain.samples import timed_out
 
 
 def told(cause, **facts):
@@ -54,7 +56,17 @@ def test_advice_fits_the_facts(cause, facts, has, lacks):
 
 def test_a_job_that_ran_under_rankup_is_not_told_to():
     assert "rankup run" in told("collective-timeout")
-    assert "rankup run" not in told("collective-timeout", under_rankup=True)
+    for cause in causes.every():
+        for variant in {"", *(rule.variant for rule in cause.rules)}:
+            advice = told(cause.id, variant=variant, under_rankup=True)
+            assert "rankup run" not in advice
+            assert "<pid>" not in advice
+
+
+@pytest.mark.parametrize("under_rankup", [False, True])
+def test_nor_is_it_told_to_by_its_log(under_rankup):
+    (finding,) = explain_text({"job.log": timed_out(0, 9)}, under_rankup=under_rankup).findings
+    assert any("rankup run" in each.command for each in finding.remedies) != under_rankup
 
 
 def test_known_faults_are_in_the_order_of_their_cures_and_name_real_causes():

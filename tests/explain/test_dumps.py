@@ -116,12 +116,12 @@ def test_plain_data_loads_as_pickle_would_load_it(protocol):
 
 
 def test_a_pickle_cannot_run_anything(tmp_path):
-    class MakesAFolder:
+    class MakesADirectory:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
     with pytest.raises(UsageError, match="more than plain data"):
-        explain(io.BytesIO(pickle.dumps({"entries": [MakesAFolder()]})))
+        explain(io.BytesIO(pickle.dumps({"entries": [MakesADirectory()]})))
     assert not (tmp_path / "made").exists()
 
 

@@ -50,7 +50,7 @@ for hostname, env in json.loads(sys.argv[1]):
 """
 
 # Interfaces in the order of their creation. "!" marks one that has no carrier.
-LAYOUTS = {
+NETWORKS = {
     "loopback alone": [],
     "docker first": ["docker0 172.17.0.1/16", "eno1 10.1.0.2/24"],
     "docker alone": ["docker0 172.17.0.1/16"],
@@ -71,9 +71,9 @@ SETTINGS = [
 ]
 
 
-def lay_out(host, layout):
+def add_interfaces(host, network):
     script = ["ip link delete eth0"]
-    for number, entry in enumerate(layout):
+    for number, entry in enumerate(network):
         name, *addresses = entry.lstrip("!").split()
         script += [f"ip link add {name} type veth peer name spare{number}"]
         script += [f"ip link set {end} addrgenmode none" for end in (name, f"spare{number}")]
@@ -103,10 +103,10 @@ def answers(process, count):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("release", ["old", "new"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_nccl_picks_what_we_predict(make_hosts, start, release, layout):
+@pytest.mark.parametrize("network", NETWORKS)
+def test_nccl_picks_what_we_predict(make_hosts, start, release, network):
     path, (host,) = library(release), make_hosts(1)
-    lay_out(host, LAYOUTS[layout])
+    add_interfaces(host, NETWORKS[network])
     real = answers(
         start(sys.executable, "-c", COMPARE_NCCL, path, json.dumps(SETTINGS), host=host), len(SETTINGS)
     )
@@ -117,7 +117,7 @@ def test_nccl_picks_what_we_predict(make_hosts, start, release, layout):
 @pytest.mark.integration
 def test_nccl_reads_its_file_as_we_do(make_hosts, start, tmp_path):
     path, (host,) = library("new"), make_hosts(1)
-    lay_out(host, LAYOUTS["a compose bridge first"])
+    add_interfaces(host, NETWORKS["a compose bridge first"])
     texts = ["NCCL_SOCKET_IFNAME=eth10", "export NCCL_SOCKET_IFNAME=eth10", "#NCCL_SOCKET_IFNAME=eth10"]
     for number, text in enumerate(texts):
         (tmp_path / str(number)).write_text(text + "\n")
@@ -130,7 +130,7 @@ def test_nccl_reads_its_file_as_we_do(make_hosts, start, tmp_path):
 @pytest.mark.integration
 def test_gloo_picks_what_we_predict(make_hosts, start):
     (host,) = make_hosts(1)
-    lay_out(host, LAYOUTS["both families"])
+    add_interfaces(host, NETWORKS["both families"])
     for name, address in {"debian": "127.0.1.1", "right": "10.3.0.2", "stale": "10.9.9.9"}.items():
         host.resolve(name, address)
     cases = [[name, {}] for name in ("debian", "right", "stale", "unknown")]

@@ -25,6 +25,6 @@ assert all(each.equal(weights[0]) for each in weights), "the replicas drifted ap
 assert losses[-1] < losses[0], "the loss did not fall"
 print(f"trained on {dist.get_backend()} and {dist.get_backend(everyone)}", flush=True)
 dist.barrier()
-# Gloo aborts the process if its thread is still letting go of the last call when Python exits.
+# A race in torch: Gloo aborts the process if its thread is still letting go of the last call at exit.
 time.sleep(0.05)
 dist.destroy_process_group()

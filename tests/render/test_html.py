@@ -33,7 +33,7 @@ def browser(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("hosts", "per_host"), [(2, 1), (128, 8), (1024, 1), (2, 512)])
-def test_the_fault_is_marked_in_every_picture_at_every_size(browser, hosts, per_host):
+def test_the_fault_is_marked_in_every_figure_at_every_size(browser, hosts, per_host):
     report = broken_job(hosts, per_host)
     (rank,), (host,) = report.findings[0].ranks, report.findings[0].hosts
     browser.open(format_html(report))

@@ -27,7 +27,8 @@ def test_progress_is_live_inert_and_erased(on_terminal):
 
 
 def test_progress_is_silent_when_piped(start):
-    script = WORK.replace("input()", "__import__('time').sleep(0.2)")
+    # Work that lasted would be shown by a timer's thread.
+    script = WORK.replace("input()", "assert __import__('threading').active_count() == 1")
     process = start(sys.executable, "-c", script)
     process.wait()
     assert process.output == "a note [bold]as written[/bold]\nstopped\n"

@@ -88,7 +88,7 @@ def advise(cause: str, facts: Facts = _NO_FACTS) -> tuple[Remedy, ...]:
 
 
 def _was_tried(remedy: Remedy, facts: Facts) -> bool:
-    if facts.under_rankup and "rankup run -- " in remedy.command:
+    if facts.under_rankup and "rankup run " in remedy.command:
         return True
     return bool(remedy.env) and facts.in_force(remedy.env)
 

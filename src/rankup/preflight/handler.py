@@ -26,7 +26,7 @@ from rankup.probe.messages import ProbeTask
 from rankup.probe.runner import ProbeError, ProbeRunner
 
 _POLL_SECONDS = 0.2
-_CALLS_AT_ONCE = 32
+_DIALS_AT_ONCE = 32
 _OWN_NOFILE = 1024
 
 
@@ -145,14 +145,14 @@ class RequestHandler:
             self._server.close()
             self._server = None
 
-    def _dial(self, calls: DialRequest) -> list[Dial]:
+    def _dial(self, request: DialRequest) -> list[Dial]:
         from concurrent.futures import ThreadPoolExecutor
 
         declared = {address for node in self._cluster.nodes for address in node.addresses}
-        if foreign := [each.address for each in calls.listeners if each.address not in declared]:
-            raise ValueError(f"refused to call {foreign[0]!r:.60}, which no node of the job has declared")
-        with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
-            return list(pool.map(lambda listener: echo.call(listener, calls.second_try), calls.listeners))
+        if foreign := [each.address for each in request.listeners if each.address not in declared]:
+            raise ValueError(f"refused to dial {foreign[0]!r:.60}, which no node of the job has declared")
+        with ThreadPoolExecutor(_DIALS_AT_ONCE) as pool:
+            return list(pool.map(lambda listener: echo.call(listener, request.second_try), request.listeners))
 
     def _start(self, trial: Trial) -> None:
         env, raised = self.accept(trial.changes)

@@ -63,9 +63,11 @@ class SurveyedNode:
 @dataclass(frozen=True)
 class Inventory:
     members: tuple[SurveyedNode, ...]
+    # Whether this is the preflight of `rankup run`, which its advice then need not suggest.
+    under_rankup: bool = False
 
     @classmethod
-    def of(cls, nodes: Sequence[Node], surveys: Sequence[SurveyReply]) -> Inventory:
+    def of(cls, nodes: Sequence[Node], surveys: Sequence[SurveyReply], *, under_rankup: bool) -> Inventory:
         namesakes = Counter(node.hostname for node in nodes)
         # A node on the master's own host reaches it over loopback, which says nothing about the others.
         uplinks = {each.survey.network_id: each.uplink for each in surveys if each.uplink}
@@ -81,11 +83,11 @@ class Inventory:
             members.append(
                 SurveyedNode(index, name, node.ranks, each.survey, uplink, first_gpu, each.backend_path)
             )
-        return cls(tuple(members))
+        return cls(tuple(members), under_rankup)
 
     def with_runtimes(self, runtimes: Sequence[Runtime]) -> Inventory:
         pairs = zip(self.members, runtimes, strict=True)
-        return Inventory(tuple(replace(member, runtime=runtime) for member, runtime in pairs))
+        return replace(self, members=tuple(replace(member, runtime=runtime) for member, runtime in pairs))
 
     @property
     def world_size(self) -> int:
@@ -163,6 +165,7 @@ class Inventory:
             nccl_version=member.runtime.nccl.version if member.runtime.nccl else "",
             world_size=self.world_size,
             gpus=len(member.survey.visible_gpus) or None,
+            under_rankup=self.under_rankup,
             **facts,
         )
         ranks = tuple(rank for each in at_fault for rank in each.ranks)

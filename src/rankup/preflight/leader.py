@@ -32,7 +32,7 @@ class PreflightLeader:
             fix=all(each.fix for each in surveys),
             probe_torch=all(each.probe_torch for each in surveys),
         )
-        self._inventory = Inventory.of(cluster.nodes, surveys)
+        self._inventory = Inventory.of(cluster.nodes, surveys, under_rankup=not options.check_only)
         self._fingerprint = self._take_fingerprint(surveys)
         self._remembered = cache.recall(cache.Pass, self._fingerprint) if self._fingerprint else None
         self._networks: dict[Backend, Network] = {}

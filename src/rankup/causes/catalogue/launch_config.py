@@ -87,7 +87,7 @@ _RULES = (
         near_miss="[I TCPStore.cpp:312] [c10d] The server has started on port = 29500, use_libuv=1",
     ),
     Rule(
-        "invalid-layout",
+        "invalid-launch-settings",
         "The launch settings are invalid, or contradict each other.",
         phrases=(
             "Invalid rank",

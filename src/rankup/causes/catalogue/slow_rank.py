@@ -35,9 +35,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "rank does off the training thread."
         )
     if facts.variant in ("", "code", "loader"):
-        yield confirm(
-            "Profile that rank beside one of the others.", command="py-spy record --idle -d 30 -p <pid>"
-        )
+        yield confirm("Profile that rank beside one of the others, as with 'py-spy record --idle'.")
     if facts.variant != "gc":
         yield workaround(
             "If it is the same host in every run, run the job without that host.",

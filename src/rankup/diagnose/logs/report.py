@@ -32,7 +32,7 @@ _LINK_CAUSES = ("p2p-limit", "p2p-unsupported")
 _SAY_LITTLE = ("insufficient-evidence", "job-killed")
 
 
-def diagnose_log(log: JobLog) -> Report:
+def diagnose_log(log: JobLog, *, under_rankup: bool = False) -> Report:
     matches, job = log.matches, log.state()
     failed = root_cause.failures(matches, log)
     conclusions = _conclusions(
@@ -42,8 +42,8 @@ def diagnose_log(log: JobLog) -> Report:
     return Report(
         command="explain",
         status="failed" if conclusions else "ok",
-        findings=tuple(_finding(each, log) for each in conclusions[:_MOST_FINDINGS]),
-        warnings=tuple(_finding(each, log) for each in _warnings(log)),
+        findings=tuple(_finding(each, log, under_rankup) for each in conclusions[:_MOST_FINDINGS]),
+        warnings=tuple(_finding(each, log, under_rankup) for each in _warnings(log)),
         noise=_noise(matches, failed, conclusions),
         facts=_facts(log),
         hosts=_hosts(log, conclusions),
@@ -115,7 +115,8 @@ def _broken_links(root: Conclusion, log: JobLog) -> set[tuple[int, int]]:
     return broken
 
 
-def _finding(conclusion: Conclusion, log: JobLog) -> Finding:
+def _finding(conclusion: Conclusion, log: JobLog, under_rankup: bool) -> Finding:
+    facts = dataclasses.replace(circumstances.facts_for(conclusion, log), under_rankup=under_rankup)
     return Finding(
         cause=conclusion.cause,
         confidence=conclusion.confidence,
@@ -123,7 +124,7 @@ def _finding(conclusion: Conclusion, log: JobLog) -> Finding:
         ranks=tuple(sorted(conclusion.ranks)),
         hosts=tuple(sorted(conclusion.hosts)),
         evidence=tuple(quote.evidence() for quote in conclusion.quotes),
-        remedies=causes.advise(conclusion.cause, circumstances.facts_for(conclusion, log)),
+        remedies=causes.advise(conclusion.cause, facts),
         traceback=conclusion.traceback,
     )
 

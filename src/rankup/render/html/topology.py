@@ -1,4 +1,4 @@
-"""The picture of hosts, ranks and links.
+"""The figure of hosts, ranks and links.
 
 Ranks stand in a row, boxed by host. Links inside a host arch above the row, and links between hosts hang
 below it. A large job is cut down to the neighbourhood of the fault, and one box stands for the rest.
@@ -73,7 +73,7 @@ def family(transport: str) -> int:
 
 
 def draw(report: Report) -> TopologyFigure | None:
-    """Without links the picture would only repeat the roster, where there is one."""
+    """Without links the figure would only repeat the roster, where there is one."""
     if not report.links and (not report.ranks or any(rank.phase for rank in report.ranks)):
         return None
     host_of = {end: "" for link in report.links for end in (link.source, link.target)}

@@ -2,7 +2,7 @@
 
 import json
 import os
-import time
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +19,7 @@ class NVMLError(Exception):
 
 def nvmlInit():
     if _machine["error"] == "hang":
-        time.sleep(3600)
+        signal.pause()
     if _machine["error"] == "crash":
         os._exit(139)
     if _machine["error"]:

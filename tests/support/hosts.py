@@ -55,10 +55,13 @@ class Namespaces:
                     found.append(int(entry.name))
         return found
 
-    def close(self):
+    def kill_processes(self):
         for pid in self.processes():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+
+    def close(self):
+        self.kill_processes()
         self._holder.kill()
         self._holder.communicate()
 
@@ -88,6 +91,11 @@ class Host(Namespaces):
             "table inet firewall { chain input { type filter hook input priority 0; policy drop; "
             f"iif lo accept; ct state established,related accept; {opened}}}; }}"
         )
+
+    def lose_power(self):
+        """Its processes end, and no peer hears of that."""
+        self.sh("ip link set eth0 down")
+        self.kill_processes()
 
     def nft(self, rules):
         self.sh("nft -f -", stdin=rules + "\n")

@@ -6,6 +6,7 @@ from pathlib import Path
 from tests.support.processes import rankup_on
 
 FAULTY_JOB = Path(__file__).with_name("faulty_job.py")
+RESUMING_JOB = Path(__file__).with_name("resuming_job.py")
 # rankup with a fault of its own, which strikes once the job runs.
 BROKEN_POLICY = """
 import sys

@@ -19,11 +19,11 @@ from rankup.control.link import beat_interval
 from rankup.control.messages import Topic
 from rankup.control.plane import ControlPlane
 from rankup.coordinator import reports
-from rankup.coordinator.coordinator import Coordinator
+from rankup.coordinator.coordinator import Coordinator, audience
 from rankup.job import events
 from rankup.job.events import Action, Event, Finish, NodeEvent, SharedAction
 from rankup.job.failures import USER_SIGNALS, exit_status
-from rankup.job.nodes import MASTER, Contact, Role
+from rankup.job.nodes import MASTER, Contact
 from rankup.job.state import JobState, Phase
 from rankup.report import Finding, Report
 
@@ -138,26 +138,13 @@ class Agent:
             with self._guarded():
                 for action in () if self._broken else self.coordinator.decisions(self.now()):
                     if self.plane.leads and isinstance(action, SharedAction):
-                        self.plane.send(ACTIONS, action, self._audience(action))
+                        self.plane.send(ACTIONS, action, audience(state, action))
                     self._carry_out(action, state.here)
             self._decided_at = time.monotonic()
         if self._broken and (finish := self._finish_without_coordinator()):
             self._end(finish)
         calm = state.attempt.doomed_at is None or state.phase is not Phase.RUNNING
         self._decide_in(_IDLE_TICK if calm else _BUSY_TICK)
-
-    def _audience(self, action: SharedAction) -> list[int]:
-        state = self.state
-        if isinstance(action, (events.TakeSnapshots, events.CollectProfiles, events.KillRanks)):
-            return state.active
-        if isinstance(action, Finish):
-            return list(state.nodes)
-        named = action.nodes if isinstance(action, events.Exclude) else ()
-        return [
-            node
-            for node, each in state.nodes.items()
-            if each.role in (Role.ACTIVE, Role.SPARE) or node in named
-        ]
 
     def _carry_out(self, action: Action, decider: int) -> None:
         if note := getattr(action, "note", ""):

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 from rankup.coordinator import policy
 from rankup.job import fold
-from rankup.job.events import Action, Entry, Event
+from rankup.job.events import Action, CollectProfiles, Entry, Event, Exclude, Finish, KillRanks, SharedAction, TakeSnapshots
+from rankup.job.nodes import Role
 from rankup.job.state import JobState
 
 # It gets each entry, and the state after it. It must not block, and must change nothing.
@@ -40,3 +41,15 @@ class Coordinator:
             self.record(now, self.state.here, action)
             yield action
         raise RuntimeError(f"the policy repeats itself: {type(action).__name__}")
+
+
+def audience(state: JobState, action: SharedAction) -> list[int]:
+    """The nodes that must hear of node 0's `action`, which has been folded into `state`."""
+    if isinstance(action, (TakeSnapshots, CollectProfiles, KillRanks)):
+        return state.active
+    if isinstance(action, Finish):
+        return list(state.nodes)
+    named = action.nodes if isinstance(action, Exclude) else ()
+    return [
+        node for node, each in state.nodes.items() if each.role in (Role.ACTIVE, Role.SPARE) or node in named
+    ]

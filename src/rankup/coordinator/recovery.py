@@ -117,7 +117,9 @@ def _got_further(before: FailureMark, now: FailureMark) -> bool:
     earlier = dict(before.counters)
     if any(value > earlier.get(name, value) for name, value in now.counters):
         return True
-    return abs(now.collectives - before.collectives) > max(2, before.collectives // 20)
+    # A count is 0 where the ranks did not answer in time.
+    counted = before.collectives > 0 and now.collectives > 0
+    return counted and abs(now.collectives - before.collectives) > max(2, before.collectives // 20)
 
 
 def _keep_failing(state: JobState, mark: FailureMark, cause: str) -> list[int]:

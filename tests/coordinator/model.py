@@ -76,7 +76,9 @@ class Machine:
         """Its rank raises `error`, or with none dies of the signal in `status`."""
         if (rank := self.rank) and rank.state == "running":
             rank.state = "dead"
-            text = f'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    f()\n{error}\n'
+            text = (
+                f'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    f()\n{error}\n'
+            )
             failure = ProcessFailure("exited", self.name, rank.number, status, fatal=True)
             if error:
                 logs, counters = (Excerpt("rank.log", 1, text),), (("step", rank.step),)
@@ -221,7 +223,9 @@ class Job:
                 works(each, rank.attempt) and not each.rank.stuck and not (each.cut_off and len(peers) > 1)
                 for each in peers
             )
-            gone = [each for each in peers if each.powered and not each.cut_off and not works(each, rank.attempt)]
+            gone = [
+                each for each in peers if each.powered and not each.cut_off and not works(each, rank.attempt)
+            ]
             if self.echoes and gone and rank.step > rank.first_step and not rank.stuck and machine.alive:
                 self.later(lambda machine=machine, rank=rank: machine.rank is rank and machine.fail(ECHO), 1)
         for machine, moving in moves.items():

@@ -74,7 +74,7 @@ def test_a_slurm_task_with_a_node_to_itself_starts_a_rank_for_each_gpu(launcher)
     torchrun = launcher("train.py", **SLURM_STEP)
     assert shape(torchrun) == (3, 2, 8, "gpu07")
     port = torchrun.spec.master_port
-    argv = torchrun.command(Placement(2, port)).argv
+    argv = torchrun.command(Placement(2, port, nnodes=3)).argv
     assert {"--nnodes=3", "--node-rank=2", "--nproc-per-node=8", f"--rdzv-endpoint=gpu07:{port}"} < set(argv)
     assert launcher("train.py", SLURM_STEP_ID="1").spec.master_port != port
 
@@ -178,7 +178,7 @@ def test_a_script_that_spawns_its_own_ranks(launcher, arguments, expected):
 
 def test_node_flags_reach_a_command_as_variables(launcher):
     command = launcher("--nnodes 2 --node-rank 1 --master-addr a -- python train.py").command(
-        Placement(1, 29500)
+        Placement(1, 29500, nnodes=2)
     )
     assert command.env == {"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
 

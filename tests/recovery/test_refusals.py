@@ -42,7 +42,7 @@ def test_a_spare_with_another_script_token_or_torch_is_refused_by_name(runs, tmp
     spare, search_path = (*flags, "--spare"), ":".join([str(metadata.parent), *sys.path])
     refused = {
         "other.py": runs.node(*spare, "other.py"),
-        "another train.py": runs.node(*spare, "train.py", cwd=edited),
+        "its train.py differs": runs.node(*spare, "train.py", cwd=edited),
         "another RANKUP_TOKEN": runs.node(*spare, "train.py", env={"RANKUP_TOKEN": "other"}),
         "torch 1.99": runs.node(*spare, "train.py", env={"PYTHONPATH": search_path}),
     }

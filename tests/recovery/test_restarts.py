@@ -23,7 +23,7 @@ def test_a_crash_under_c10d_rendezvous(make_hosts, runs, training):
 
     report = runs.report(nodes[1])
     assert report["attempts"][0]["lost_seconds"] > 0
-    directory = Path(report["facts"]["logs"])
+    directory = Path(report["facts"]["run folder"])
     assert "trains from step 0" in (directory / "attempt-1/rank-1.log").read_text()
     assert "trains from step 10" in (directory / "attempt-2/rank-1.log").read_text()
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from rankup.agent import environment
+from rankup.agent import environment, notes
 from rankup.agent.checks import Checks
 from rankup.agent.config import RunConfig
 from rankup.agent.directory import RunDirectory
@@ -148,7 +148,10 @@ class AttemptRunner:
     async def _become_ready(self) -> None:
         if self._state.settings.restarts:
             self._direct = await self._plane.reaches_other_ports()
-        unfit = await self._checks.alone() if self._plane.nodes[self._plane.here].late else None
+        late = self._plane.nodes[self._plane.here].late
+        unfit = await self._checks.alone() if late else None
+        if late and not unfit:
+            notes.say("waiting for a place in the job")
         self._emit(events.Ready(self._direct, unfit))
 
     async def _prepare(self, action: events.Prepare, cluster: Cluster) -> None:
@@ -195,10 +198,8 @@ class AttemptRunner:
             nnodes=len(state.members),
             restartable=start.restartable,
         )
-        changes = {
-            **self._checks.result.env,
-            **environment.of_attempt(launcher, start, placement, plane.relay_env()),
-        }
+        relay = plane.relay_env() if plan.one_port else {}
+        changes = {**self._checks.result.env, **environment.of_attempt(launcher, start, placement), **relay}
         limits, group = self._checks.limits, await self._take_standby()
         if group and not (group.is_standing_by(limits) and self._standby_number == start.attempt):
             await group.discard()

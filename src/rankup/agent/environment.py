@@ -27,13 +27,11 @@ def base(launcher: Launcher, logs: Logs, monitor_address: str) -> dict[str, str]
     return changed(env, {LAUNCHER_VARIABLE: "1" if launcher.is_agent else None, RESTARTS_VARIABLE: None})
 
 
-def of_attempt(launcher: Launcher, start: Start, placement: Placement, relay: Mapping[str, str]) -> Changes:
+def of_attempt(launcher: Launcher, start: Start, placement: Placement) -> Changes:
     env, plan = {}, start.plan
     if plan.backend:
         env[swap.BACKEND_VARIABLE] = plan.backend
         env[swap.REPLACES_VARIABLE] = ",".join(plan.replaces)
-    if plan.one_port:
-        env.update(relay)
     if placement.store_port != (asked := launcher.spec.master_port):
         env[distributed.MOVED_PORT_VARIABLE] = f"{asked}:{placement.store_port}"
     if start.restartable:

@@ -18,8 +18,6 @@ spec:
             - name: pytorch
               image: your-image # with torch, rankup and train.py
               command: [rankup, run, --kill-after, "1800", train.py]
-              # `kubectl describe pod` then shows the verdict.
-              terminationMessagePolicy: FallbackToLogsOnError
               env:
                 - name: RANKUP_TOKEN
                   valueFrom:

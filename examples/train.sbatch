@@ -7,7 +7,7 @@
 # Usage: sbatch train.sbatch train.py [ARGS]
 # rankup takes the nodes, their order and the master from Slurm, and starts a rank for each GPU.
 
-# Keeps strangers out of the roll call.
+# Keeps strangers out of the rendezvous.
 RANKUP_TOKEN=$(head -c 16 /dev/urandom | base64)
 export RANKUP_TOKEN
 

@@ -6,6 +6,7 @@ from tests.support.hosts import Network, why_no_namespaces
 from tests.support.needs import need
 from tests.support.processes import Process
 from tests.support.runs import Runs
+from tests.support.training import Training
 
 
 def pytest_addoption(parser):
@@ -72,3 +73,8 @@ def hold_port(start):
 @pytest.fixture
 def runs(start, tmp_path):
     return Runs(start, tmp_path)
+
+
+@pytest.fixture
+def training(runs, tmp_path):
+    return Training(tmp_path, runs)

@@ -1,7 +1,10 @@
-"""A real Slurm of one node, on a test host."""
+"""A real Slurm, on test hosts."""
 
 import json
+import os
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,31 +25,52 @@ MpiDefault=none
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 ReturnToService=2
-StateSaveLocation={folder}
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-NodeName=node0 CPUs=4
-PartitionName=all Nodes=node0 Default=YES State=UP
+AuthInfo=cred_expire=5
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+StateSaveLocation={directory}
+SlurmdSpoolDir={directory}/spool-%n
+SlurmctldPidFile={directory}/slurmctld.pid
+SlurmdPidFile={directory}/slurmd-%n.pid
+NodeName={nodes} CPUs=4
+PartitionName=all Nodes=ALL Default=YES State=UP
 """
+RECOVER_SBATCH = Path(__file__).parents[2] / "examples/recover.sbatch"
+# A rank that crashes wherever it runs on node1, and elsewhere ends once its peer has come.
+CRASHES_ON_NODE1 = (
+    '[ "$(hostname)" = node1 ] && kill -SEGV $$; touch "$(hostname).up"; '
+    "until [ -e node2.up ]; do sleep 0.05; done"
+)
+
+
+def ask(host, *argv):
+    return subprocess.run(host.command(*argv), capture_output=True, text=True).stdout.strip()
 
 
 @pytest.fixture
-def cluster(make_hosts, start, tmp_path_factory, monkeypatch):
+def make_cluster(make_hosts, start, tmp_path_factory, monkeypatch):
+    """`make_cluster(3)` gives the first of three nodes."""
     need_program("slurmctld", "slurmd", "srun")
-    (host,), folder = make_hosts(1), tmp_path_factory.mktemp("slurm")
-    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
-    # No cgroup is used, and naming a plugin keeps slurmd from looking for one.
-    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    (folder / "spool").mkdir()
-    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    for daemon in ("slurmctld", "slurmd"):
-        start(daemon, "-D", host=host)
-    state = host.command("sinfo", "--noheader", "--format=%t")
-    eventually(
-        lambda: subprocess.run(state, capture_output=True).stdout == b"idle\n", "an idle Slurm node", 60
-    )
-    return host
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+    def make(count):
+        hosts, directory = make_hosts(count), tmp_path_factory.mktemp("slurm")
+        nodes = ",".join(host.name for host in hosts)
+        (directory / "slurm.conf").write_text(CONFIG.format(directory=directory, nodes=nodes))
+        # No cgroup is used, and naming a plugin keeps slurmd from looking for one.
+        (directory / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        monkeypatch.setenv("SLURM_CONF", str(directory / "slurm.conf"))
+        start("slurmctld", "-D", host=hosts[0])
+        for host in hosts:
+            start("slurmd", "-D", "-N", host.name, host=host)
+        eventually(lambda: ask(hosts[0], "sinfo", "--noheader", "--format=%t") == "idle", "idle nodes", 60)
+        return hosts[0]
+
+    return make
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    return make_cluster(1)
 
 
 @every_case
@@ -71,3 +95,25 @@ def test_check_needs_no_flags(cluster, start):
     check = start("srun", "-n", 2, *RANKUP, "check", "--json", host=cluster)
     assert check.wait() == 0, check.output
     assert json.loads(check.stdout)["facts"]["ranks"] == "2"
+
+
+def run_the_example(start, cluster, nodes):
+    """Returns what Slurm says of the job at its end."""
+    job = ("--no-check", "--nnodes=2", "--join-timeout=8", "--", "sh", "-c", CRASHES_ON_NODE1)
+    assert start("sbatch", f"--nodes={nodes}", RECOVER_SBATCH, *job, host=cluster).wait() == 0
+    ended = ("squeue", "--noheader", "--states=COMPLETED,FAILED")
+    eventually(lambda: ask(cluster, *ended), "the job's end")
+    return dict(word.partition("=")[::2] for word in ask(cluster, "scontrol", "show", "job").split())
+
+
+def test_a_node_beyond_nnodes_is_a_spare(make_cluster, start, tmp_path):
+    job = run_the_example(start, make_cluster(3), nodes=3)
+    assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "0"), (tmp_path / "slurm-1.out").read_text()
+    report = json.loads((tmp_path / "rankup-1-0.json").read_text())
+    assert (report["status"], report["attempts"][-1]["nodes"]) == ("ok", ["node0", "node2"])
+
+
+def test_the_example_requeues_on_75_without_the_node_at_fault(make_cluster, start, tmp_path):
+    job = run_the_example(start, make_cluster(3), nodes=2)
+    ending = job["JobState"], job["Restarts"], job["ExcNodeList"], job["NodeList"]
+    assert ending == ("COMPLETED", "1", "node1", "node[0,2]"), (tmp_path / "slurm-1.out").read_text()

@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 steps, pace = int(sys.argv[1]), float(sys.argv[2]) if len(sys.argv) > 2 else 0.0
 checkpoint = Path("checkpoint.pt")
-dist.init_process_group("gloo")
+device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1).to(device))
 first = 0
 if checkpoint.exists():
     first, weights = torch.load(checkpoint)
@@ -32,7 +33,7 @@ for step in range(first, steps):
         raise ValueError("bad sample")
     # Whole numbers, so that a sum is the same in whichever order the ranks are added.
     batch = torch.randint(-9, 9, (4, 8), generator=torch.Generator().manual_seed(step * 100 + rank))
-    model(batch.float()).sum().backward()
+    model(batch.float().to(device)).sum().backward()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.mul_(0.999).sub_(parameter.grad, alpha=0.01)
@@ -45,7 +46,7 @@ for step in range(first, steps):
         os.replace("checkpoint.tmp", checkpoint)
     time.sleep(pace)  # stands for the step's work
 
-digest = hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in model.parameters()))
+digest = hashlib.sha256(b"".join(each.detach().cpu().numpy().tobytes() for each in model.parameters()))
 print(f"weights {digest.hexdigest()[:16]}", flush=True)
 dist.barrier()
 time.sleep(0.05)  # Gloo can hang or abort if its thread is still letting go of the last call.

@@ -1,30 +1,33 @@
+"""Strikes a job that resumes from its checkpoint, and checks how it ends."""
+
+import functools
 import os
 import re
 import subprocess
-
-import pytest
+import tempfile
 
 from tests.support.processes import TORCHRUN
 from tests.support.runs import RESUMING_JOB
 
-JOB = (RESUMING_JOB, 30)
+STEPS = 30
 
 
-@pytest.fixture(scope="session")
-def undisturbed(tmp_path_factory):
-    """The weights that two ranks end with under torchrun."""
-    argv = map(str, [*TORCHRUN, "--standalone", "--nproc-per-node=2", *JOB])
-    done = subprocess.run(list(argv), cwd=tmp_path_factory.mktemp("plain"), capture_output=True, text=True)
+@functools.cache
+def undisturbed(steps, ranks):
+    """The weights that the job ends with under torchrun."""
+    argv = [*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", RESUMING_JOB, str(steps)]
+    with tempfile.TemporaryDirectory() as directory:
+        done = subprocess.run(argv, cwd=directory, capture_output=True, text=True, check=True)
     return re.search(r"weights \w{16}", done.stdout)[0]
 
 
 class Training:
-    """A job that pauses before steps 12 and 22, where a test strikes it."""
+    """A job of two ranks, which pauses where a test wants to strike it."""
 
-    words = JOB
+    words = (RESUMING_JOB, STEPS)
 
-    def __init__(self, directory, runs, weights):
-        self._directory, self._runs, self._weights = directory, runs, weights
+    def __init__(self, directory, runs):
+        self._directory, self._runs = directory, runs
 
     def pause_at(self, *steps):
         for step in steps:
@@ -52,10 +55,5 @@ class Training:
             report = self._runs.report(node)
             assert (node.wait(), report["status"]) == (0, "ok"), node.output
             assert [each["cause"] for each in report["attempts"]] == [*causes, "healthy"], node.output
-            assert self._weights in node.stdout
+            assert undisturbed(STEPS, 2) in node.stdout
         assert [host.processes() for host in hosts] == [[]] * len(hosts)
-
-
-@pytest.fixture
-def training(tmp_path, runs, undisturbed):
-    return Training(tmp_path, runs, undisturbed)

@@ -6,7 +6,17 @@ from collections.abc import Callable, Iterator
 
 from rankup.coordinator import policy
 from rankup.job import fold
-from rankup.job.events import Action, CollectProfiles, Entry, Event, Exclude, Finish, KillRanks, SharedAction, TakeSnapshots
+from rankup.job.events import (
+    Action,
+    CollectProfiles,
+    Entry,
+    Event,
+    Exclude,
+    Finish,
+    KillRanks,
+    SharedAction,
+    TakeSnapshots,
+)
 from rankup.job.nodes import Role
 from rankup.job.state import JobState
 

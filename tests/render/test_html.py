@@ -5,7 +5,7 @@ import pytest
 
 from rankup import causes
 from rankup.render.html import format_html
-from rankup.report import Attempt, Finding, Link, Measurement, Rank, Report, Waiting
+from rankup.report import Attempt, Finding, Link, Measurement, Period, Rank, Report, Waiting
 from tests.render.browser import Browser
 from tests.render.samples import (
     CONTROLS,
@@ -87,6 +87,16 @@ def test_the_timeline_puts_everything_at_its_time_and_shows_the_slow_rank(browse
         f"rank {world // 2} waited 2%"
     ]
     assert browser.each("#timeline", BOX)[0]["height"] < 1100
+
+
+@pytest.mark.parametrize(
+    ("stalls", "lost"),
+    [((), 40), ((Period(300, 300),), 340), ((), 640)],
+    ids=["crashed", "stalled", "never trained"],
+)
+def test_a_restart_lasts_until_training_goes_on(stalls, lost):
+    attempts = (Attempt(1, 0, 600, "rank-stalled", lost_seconds=lost, stalls=stalls), Attempt(2, 601, 600))
+    assert "restart: 40 s from 10 min" in format_html(Report("run", "ok", attempts=attempts))
 
 
 def luminance(colour):

@@ -95,9 +95,10 @@ class Publisher:
         stands_in = master_is_lost and state.members[1:2] == (state.here,) and report.status == "failed"
         return state.is_master or (stands_in and not self._agent.heard_the_end_from_master)
 
-    async def _status(self) -> JobStatus:
-        if self._exchange:
-            return await self._exchange.status()
+    async def _status(self) -> JobStatus | None:
+        if self._agent and self._exchange:
+            status = await self._exchange.status()
+            return None if self._agent.state.phase is Phase.FINISHED else status
         note = f"The nodes are meeting at {self._config.launcher.spec.endpoint}."
         return JobStatus(self._run, "starting", round(time.monotonic() - self._began, 1), notes=(note,))
 

@@ -58,8 +58,8 @@ class Notifier:
         if isinstance(what, events.Restart):
             self._blamed, self._has_failed = None, False
             finding, decision = next(iter(what.report.findings), None), what.report.attempts[0].decision
-            why = f"{decision} {finding.summary}" if finding else decision
-            return Notification("restarted", f"restarts. {why}", attempt + 1, finding)
+            why = f"has had a failure. {decision} {finding.summary}" if finding else f"grows. {decision}"
+            return Notification("restarted", why, attempt + 1, finding)
         self._has_failed |= isinstance(what, events.Failed)
         # Each node reports that of its own launcher.
         if isinstance(what, events.LauncherRestarted) and self._has_failed:

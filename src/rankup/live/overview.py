@@ -126,7 +126,7 @@ def _waits_in(snapshot: RankSnapshot) -> str:
 
 def _ranks(state: JobState, located: Mapping[int, Sequence[RankStatus]]) -> list[RankStatus]:
     running, completed = state.phase is Phase.RUNNING, state.attempt.completed
-    ranks = {each.rank: each for answer in located.values() for each in answer} if running else {}
+    ranks = {each.rank: each for node in state.active if running for each in located.get(node, ())}
     for number in state.active:
         node, unseen = (
             state.nodes[number].node,

@@ -116,11 +116,13 @@ class StatusExchange:
 
 
 async def serve(
-    identity: Callable[[], RunIdentity], status: Callable[[], Coroutine[Any, Any, JobStatus]]
+    identity: Callable[[], RunIdentity], status: Callable[[], Coroutine[Any, Any, JobStatus | None]]
 ) -> asyncio.AbstractServer:
-    async def answer() -> JobStatus | str:
+    """`status` gives None once the job is over."""
+
+    async def answer() -> JobStatus | str | None:
         try:
-            return replace(await status(), run=identity())
+            return replace(found, run=identity()) if (found := await status()) else None
         except Exception as error:
             return f"the status could not be made: {error!r}"
 
@@ -129,8 +131,8 @@ async def serve(
             if not client.is_own_user(writer.get_extra_info("socket")):
                 return
             writer.write(_line(identity()))
-            while await reader.readline():
-                writer.write(_line(await answer()))
+            while await reader.readline() and (reply := await answer()):
+                writer.write(_line(reply))
                 await writer.drain()
 
     return await asyncio.start_unix_server(on_call, client.new_address())

@@ -24,7 +24,8 @@ def format_status(
     sheet, below = Sheet(width), Sheet(width)
     state: Span = (status.state, _COLOURS.get(status.state, "yellow"))
     sheet.line((status.run.program, "bold"), " is ", state, (_whose(status), "dim"), indent=0)
-    sheet.prose(", ".join(_figures(status)), indent=0)
+    if figures := ", ".join(_figures(status)):
+        sheet.prose(figures, indent=0)
     if status.reason:
         sheet.gap()
         sheet.prose((f"{status.reason.cause}: ", "red"), status.reason.summary, indent=0, hang=2, most=4)
@@ -39,17 +40,17 @@ def format_status(
 
 
 def _whose(status: JobStatus) -> str:
-    return f"  run {status.run.id}" if status.run.id else f"  pid {status.run.pid}"
+    name = f"run {status.run.id}" if status.run.id else f"pid {status.run.pid}"
+    return f"  {name}, up {duration(status.seconds)}"
 
 
 def _figures(status: JobStatus) -> Iterable[str]:
-    yield f"up {duration(status.seconds)}"
     if status.ranks:
         hosts = {each.host for each in status.ranks}
         yield f"{count(len(status.ranks), 'rank')} on {count(len(hosts), 'host')}"
     if status.attempt:
         budget = f" ({status.restarts} of {count(status.max_restarts, 'restart')})"
-        yield f"attempt {status.attempt}{budget if status.max_restarts else ''}"
+        yield f"attempt {status.attempt}{budget if status.restarts else ''}"
     if status.state not in ("running", "stalled"):
         return
     if rate := status.collectives_per_second:

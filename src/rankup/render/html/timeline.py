@@ -79,7 +79,7 @@ def _attempts(attempts: tuple[Attempt, ...], scale: _Scale) -> list[Stretch]:
     ]
     for earlier, later in itertools.pairwise(attempts):
         end = earlier.start + earlier.seconds
-        drawn.append(scale.stretch(end, later.start - end, "restart", "restart"))
+        drawn.append(scale.stretch(end, _training_again(earlier, later) - end, "restart", "restart"))
     for each in attempts:
         drawn += [scale.stretch(stall.start, stall.seconds, "stall", "stall") for stall in each.stalls]
     for each in attempts:
@@ -87,6 +87,15 @@ def _attempts(attempts: tuple[Attempt, ...], scale: _Scale) -> list[Stretch]:
             title = f"attempt {each.number} failed: {each.cause}"
             drawn.append(Stretch(scale.percent(each.start + each.seconds), "0%", "failure", title))
     return drawn
+
+
+def _training_again(earlier: Attempt, later: Attempt) -> float:
+    """Most of a restart is the next attempt's imports and set-up. Its lost time began with any last stall."""
+    end = earlier.start + earlier.seconds
+    stopped = next((each.start for each in earlier.stalls[-1:] if each.start + each.seconds > end - 1), end)
+    never_trained = earlier.lost_seconds >= later.start - earlier.start
+    resumed = (earlier.start if never_trained else stopped) + earlier.lost_seconds
+    return min(max(resumed, later.start), later.start + later.seconds)
 
 
 def _lanes(report: Report, ranks: int, scale: _Scale) -> list[TimelineRow]:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import sys
 
 import pytest
 
@@ -20,10 +19,8 @@ from tests.diagnose.test_hangs import late, waiting
 from tests.explain.samples import timed_out
 from tests.explain.test_comparing_ranks import in_subgroup
 from tests.explain.test_dumps import dump, explain_dumps
-from tests.support.processes import RANKUP, free_port
+from tests.support.processes import RANKUP, TORCHRUN, free_port
 from tests.support.runs import FAULTY_JOB
-
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 
 
 def answer(report):

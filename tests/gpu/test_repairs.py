@@ -6,15 +6,26 @@ import pytest
 
 from rankup.report import Report
 from tests.gpu.simulator import Machine, every_link
-from tests.support.processes import rankup_on
 
 pytestmark = [pytest.mark.simulated, pytest.mark.one_torch]
+
+# A hang is given the least time that a search ever gives it. `make incidents` waits the full time.
+IMPATIENT_RANKUP = """
+import sys
+from rankup.cli.main import main
+from rankup.preflight import trial
+
+trial.PATIENCE["collective"] = trial._LEAST_PATIENCE
+sys.exit(main())
+"""
 
 
 @pytest.fixture
 def check(start):
     def run(node, *flags):
-        process = start(*rankup_on(node), "check", "--json", "--backend=nccl", *flags, host=node)
+        process = start(
+            node.python, "-c", IMPATIENT_RANKUP, "check", "--json", "--backend=nccl", *flags, host=node
+        )
         assert process.wait() in (0, 1), process.output
         return Report.from_dict(json.loads(process.stdout))
 

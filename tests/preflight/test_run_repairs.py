@@ -49,7 +49,7 @@ def test_a_firewall_that_closes_after_a_healthy_run_is_not_hidden_by_the_cache(m
     assert (closed.status, closed.cause) == ("repaired", "peer-unreachable")
 
 
-def test_a_tiny_shm_and_a_low_descriptor_limit_are_reported_before_the_job_starts(make_hosts, on_hosts):
+def test_a_tiny_shm_and_a_low_ulimit_n_are_reported_before_the_job_starts(make_hosts, on_hosts):
     hosts = make_hosts(1)
     hosts[0].sh("mount -t tmpfs -o size=1m shm /dev/shm")
     job = ("--no-python", "sh", "-c", "echo the job may open $(ulimit -n) files >&2")
@@ -62,7 +62,7 @@ def test_a_tiny_shm_and_a_low_descriptor_limit_are_reported_before_the_job_start
 
 
 @needs_torch((2, 6), "this torch gets by with 16 descriptors")
-def test_a_descriptor_limit_that_stops_torch_is_repaired(make_hosts, on_hosts):
+def test_a_ulimit_n_that_stops_torch_is_repaired(make_hosts, on_hosts):
     limit = ("prlimit", "--nofile=16:4096")
     assert_repaired(
         *on_hosts(make_hosts(1), "run", "--nproc-per-node", 2, TRAIN, prefix=limit), "fd-limit", "gloo"

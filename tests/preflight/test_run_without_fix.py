@@ -1,4 +1,4 @@
-"""With --no-fix, each fault stops the job on every host before it starts, with the right cause."""
+"""With --no-fix, a fault stops the job on every host before it starts, with the right cause."""
 
 import sys
 from pathlib import Path
@@ -18,7 +18,8 @@ def assert_stopped(processes, reports, cause):
         assert not any(remedy.applied for finding in report.findings for remedy in finding.remedies)
 
 
-@pytest.mark.parametrize("fault", faults.REPAIRABLE)
+# One fault for each kind of repair. test_run_repairs.py checks the causes of all.
+@pytest.mark.parametrize("fault", [faults.only_the_master_port_open, faults.hostname_on_loopback])
 def test_the_cause_is_reported_on_every_host(make_hosts, on_hosts, fault):
     count, cause = faults.REPAIRABLE[fault]
     hosts = make_hosts(count)

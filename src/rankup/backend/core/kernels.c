@@ -46,6 +46,12 @@ INLINE uint32_t rounded(float value) {
 
 #define PLAIN(name, target, type, op) KERNEL(name, target) { EACH(type, op(a, b)) }
 
+/* A loop with much arithmetic has too few loads in flight to hide another core's cache, or memory. */
+enum { LINE = 64, STRIDE = 4 * LINE, AHEAD = 32 * LINE };
+INLINE void fetch_ahead(const char *at) {
+    for (int line = 0; line < STRIDE; line += LINE) __builtin_prefetch((const void *)((uintptr_t)at + AHEAD + line));
+}
+
 /* Two elements to a word, which needs no shuffles. */
 #define BFLOAT16(name, target, op)                                                      \
     target INLINE uint32_t name##_pair(uint32_t a, uint32_t b) {                        \
@@ -54,6 +60,11 @@ INLINE uint32_t rounded(float value) {
         return rounded(low) >> 16 | (rounded(high) & 0xffff0000);                       \
     }                                                                                   \
     KERNEL(name, target) {                                                              \
+        for (; size >= STRIDE; left += STRIDE, right += STRIDE, out += STRIDE, size -= STRIDE) { \
+            fetch_ahead(left), fetch_ahead(right);                                      \
+            const size_t size = STRIDE;                                                 \
+            EACH(uint32_t, name##_pair(a, b))                                           \
+        }                                                                               \
         { EACH(uint32_t, name##_pair(a, b)) }                                           \
         size_t whole = size / 4 * 4;                                                    \
         left += whole, right += whole, out += whole, size -= whole;                     \

@@ -5,12 +5,25 @@ from __future__ import annotations
 import contextlib
 import select
 import socket
+import struct
 
 from rankup.backend.native import core
 from rankup.backend.transport.link import LinkClosed, PeerLink, StreamLink
 
 # A piece is reduced straight after the kernel has copied it, so it should fit the L2 cache.
 PIECE = 512 * 1024
+
+_LEAST_ROUND_TRIP = struct.Struct("148xI")  # tcpi_min_rtt of struct tcp_info, in microseconds.
+_NEARBY_MICROSECONDS = 1000
+
+
+def _avoid_pacing(connection: socket.socket) -> None:
+    """BBR spreads out a collective's bursts, which can halve its speed. It is left to distant peers."""
+    if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LEAST_ROUND_TRIP.size)
+        if len(info) == _LEAST_ROUND_TRIP.size and _LEAST_ROUND_TRIP.unpack(info)[0] < _NEARBY_MICROSECONDS:
+            # Any user may choose Reno, and at such a distance CUBIC acts like it.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 class TcpLink(StreamLink):
@@ -28,6 +41,7 @@ class TcpLink(StreamLink):
                 (socket.TCP_KEEPCNT, 120),
             ):
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            _avoid_pacing(connection)
 
     def for_core(self) -> PeerLink:
         self.channel = core.socket_channel(self.peer, self.descriptor, PIECE)

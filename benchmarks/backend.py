@@ -258,6 +258,13 @@ def run_scenario(scenario):
                 network.close()
 
 
+def processor_seconds():
+    """So far: in all, for the hypervisor, and for other programs than this one."""
+    machine = psutil.cpu_times()
+    busy = sum(machine) - machine.idle - machine.iowait - machine.steal
+    return sum(machine), machine.steal, busy - sum(os.times()[:4])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
@@ -269,11 +276,11 @@ def main():
     if unknown := set(args.scenarios) - SCENARIOS.keys():
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
     for scenario in args.scenarios or SCENARIOS:
-        before = psutil.cpu_times()
+        before = processor_seconds()
         run_scenario(scenario)
-        after = psutil.cpu_times()
-        stolen = (after.steal - before.steal) / (sum(after) - sum(before))
-        print(f"\nThe hypervisor took {stolen:.0%} of the processors' time.\n", flush=True)
+        whole, stolen, others = (now - then for now, then in zip(processor_seconds(), before, strict=True))
+        shares = f"the hypervisor took {stolen / whole:.0%} and other programs {max(others, 0) / whole:.0%}"
+        print(f"\nOf the processors' time, {shares}.\n", flush=True)
 
 
 if __name__ == "__main__":

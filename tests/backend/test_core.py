@@ -46,7 +46,16 @@ def view(size):
     return memoryview(bytearray(size))
 
 
-def test_every_kernel_of_every_instruction_set_agrees_with_torch():
+@pytest.fixture
+def one_thread():
+    """On a busy machine, torch's threads spend far longer waiting for each other than computing."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_every_kernel_of_every_instruction_set_agrees_with_torch(one_thread):
     generator = torch.Generator().manual_seed(0)
     for instruction_set, kernels in core.kernels().items():
         for (op, name), kernel in kernels.items():
@@ -149,8 +158,9 @@ def test_one_rank_without_the_core_puts_only_its_own_groups_on_the_python_path(m
         3, [{"RANKUP_CORE": each, "RANKUP_DEBUG": "INFO"} for each in ("auto", "auto", "off")]
     ).join()
     for size in (2, 3):
-        for collective in (reference.all_reduce, reference.send_and_recv):
-            assert all(ranks.run(reference.check, collective, size, "mixed")[:size])
+        for count in (5, 300_001):
+            assert all(ranks.run(repeat_on_other_tensors, size, count))
+    assert all(ranks.run(reference.check, reference.send_and_recv, 3, "mixed"))
     assert "group 0: collectives run in Python, for want of the C core on rank 2" in ranks[0].output
     assert "collectives run in the C core" in ranks[0].output
 

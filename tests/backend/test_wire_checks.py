@@ -1,6 +1,7 @@
 """Lengths and descriptors from a peer are checked before they are used."""
 
 import contextlib
+import math
 import os
 import socket
 import tempfile
@@ -9,12 +10,13 @@ import threading
 import pytest
 
 from rankup.backend.bootstrap.rendezvous import RankEndpoint
+from rankup.backend.frames import HEADER
 from rankup.backend.messenger import FrameKind, Messenger
-from rankup.backend.multiplexer import HEADER, Multiplexer
+from rankup.backend.multiplexer import Multiplexer
 from rankup.backend.transport import lane, shm
 from rankup.backend.transport.link import LinkClosed
 from rankup.backend.transport.tcp import TcpLink
-from tests.support.processes import PATIENCE
+from tests.support.processes import PATIENCE, eventually
 
 
 @pytest.fixture
@@ -74,6 +76,48 @@ def test_a_frame_for_a_closed_group_is_skipped(pair, messenger, size):
     pair[1].close()
     assert messenger.closed.wait(PATIENCE)
     assert [(frame.number, bytes(frame.payload)) for frame in messenger.frames] == [(7, b"ok")]
+
+
+def test_a_frame_that_an_interrupt_has_torn_ends_the_link_and_is_not_repeated(pair, messenger):
+    link, torn = messenger.multiplexer.link_to("process 1"), []
+    messenger.on_torn = lambda *report: torn.append(report)
+
+    def interrupted(data):
+        del link.write
+        link.write(data)
+        raise KeyboardInterrupt
+
+    pair[1].sendall(frame(messenger.slot, 7, b"ok"))
+    eventually(lambda: messenger.frames)
+    link.write = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        messenger.post(1, FrameKind.STATUS, 1, b"once")
+    assert messenger.closed.wait(PATIENCE)
+    assert (pair[1].makefile("rb").read().count(b"once"), torn) == (1, [(1, "KeyboardInterrupt")])
+
+
+def test_the_thread_serves_again_after_a_caller_has_taken_its_turn(pair, messenger):
+    for number in range(0, 200, 2):
+        pair[1].sendall(frame(messenger.slot, number, b"attended"))
+        messenger.multiplexer.attend(lambda count=number: len(messenger.frames) > count, math.inf)
+        pair[1].sendall(frame(messenger.slot, number + 1, b"left"))
+    pair[1].close()
+    assert messenger.closed.wait(PATIENCE)
+    assert [frame.number for frame in messenger.frames] == list(range(200))
+
+
+@pytest.mark.parametrize(("default", "chosen"), [(b"bbr", b"reno"), (b"cubic", b"cubic")])
+def test_only_bbr_is_replaced_on_a_nearby_link(default, chosen):
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as connection:
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, default)
+        except OSError:
+            pytest.skip(f"this kernel or user has no {default.decode()}")
+        connection.connect(server.getsockname())
+        for _ in range(20):  # One round trip may be slow.
+            connection.send(b"!")
+        TcpLink(1, connection, "test")
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0") == chosen
 
 
 def test_a_lane_takes_no_more_than_its_window_and_no_credit_that_is_not_due():

@@ -25,7 +25,7 @@ def kernels() -> dict[str, dict[tuple[str, str], Kernel]]:
     """By instruction set, this processor's best first, and then by operation and dtype."""
 
 @final
-class Channel:
+class CoreChannel:
     """A `PeerLink`'s inside. It does not own its socket. A count of -1 means that it has closed."""
 
     piece: int
@@ -34,12 +34,14 @@ class Channel:
     def events(self, writing: bool, /) -> int: ...
     def close(self) -> None: ...
 
-def socket_channel(peer: int, socket: int, piece: int, /) -> Channel: ...
-def ring_channel(peer: int, doorbell: int, memory: memoryview, first: bool, /) -> Channel: ...
+def socket_channel(peer: int, socket: int, piece: int, /) -> CoreChannel: ...
+def ring_channel(peer: int, doorbell: int, memory: memoryview, first: bool, /) -> CoreChannel: ...
 
 # Its kind, channel, data, left and right operands, kernel, the index in its round of the step that it trails
 # or -1, and whether `left` is the first operand of a reduction. A check has the stamp as its `left`.
-Step = tuple[int, Channel | None, memoryview, memoryview | None, memoryview | None, Kernel | None, int, bool]
+Step = tuple[
+    int, CoreChannel | None, memoryview, memoryview | None, memoryview | None, Kernel | None, int, bool
+]
 _Watch = Callable[[float, list[int]], None]
 
 @final

@@ -28,7 +28,7 @@ from rankup.backend.transport.link import LinkClosed, PeerLink
 
 # In a job of more ranks than this, the large groups of a process have this many connections of their own.
 FRUGAL_FROM, MOST_CONNECTIONS = 65, 48
-_MOST_RELAYED = 4  # In any job, since each takes two of the relay's sockets.
+_MOST_RELAYED = 4  # In any job, since each takes a socket in both nodes' gateways.
 _WATCH_SECONDS = 0.1
 _LAST_LINK_SECONDS = 2.0
 _RANK = struct.Struct("!I")

@@ -11,19 +11,20 @@ import functools
 import itertools
 import struct
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 from rankup.backend import signals
 from rankup.backend.calls import describe
 from rankup.backend.errors import GroupError, MismatchError, PeerTimeoutError
+from rankup.backend.frames import MOST_PAYLOAD
 from rankup.backend.health import Health
 from rankup.backend.messenger import FrameKind, Messenger, PeerFrame
-from rankup.backend.multiplexer import MOST_PAYLOAD
 from rankup.backend.recorder import Recorder
-from rankup.backend.staging import Staging
+from rankup.backend.staging import Staging, bytes_of, is_flat
 from rankup.backend.work import Work
 
 _ENVELOPE = struct.Struct("!q56s")  # The tag, and the count and dtype in words.
@@ -39,9 +40,9 @@ class _Request:
     tag: int
     contents: str
     data: memoryview
-    staging: Staging
-    number: int = 0
-    work: Work = field(init=False)
+    staging: Staging | None
+    number: int
+    work: Work
 
 
 @dataclass(eq=False, slots=True)
@@ -87,21 +88,23 @@ class Mailbox:
         self, name: str, tensor: torch.Tensor, peer: int | None, tag: int, post: Callable[[_Request], None]
     ) -> Work:
         self._health.check()
-        staging = Staging([tensor])
-        if not staging.has_data:
+        if is_flat(tensor):
+            staging, data = None, bytes_of(tensor)
+        elif (staging := Staging([tensor])).has_data:
+            data = staging.reads(tensor) if name == "send" else staging.writes(tensor)
+        else:
             return Work([tensor], None)
-        data = staging.reads(tensor) if name == "send" else staging.writes(tensor)
-        request = _Request(name, peer, tag, describe(tensor.numel(), tensor.dtype), data, staging)
-        request.number = next(self._numbers)
-        request.work = Work([tensor], functools.partial(self._block, request.number))
-        self._recorder.message_posted(request.number, name, tensor, peer)
-        self._open[request.number] = request
+        number, contents = next(self._numbers), describe(tensor.numel(), tensor.dtype)
+        work = Work([tensor], functools.partial(self._block, number))
+        request = _Request(name, peer, tag, contents, data, staging, number, work)
+        self._recorder.message_posted(number, name, tensor, peer)
+        self._open[number] = request
         # Posting takes locks, which a signal handler's own message would wait for.
         if self._messenger.multiplexer.calls or signals.may_interrupt():
             self._messenger.multiplexer.call_soon(functools.partial(post, request))
         else:
             post(request)
-        return request.work
+        return work
 
     def _post_send(self, request: _Request) -> None:
         assert request.peer is not None
@@ -117,26 +120,29 @@ class Mailbox:
         if request.peer is not None and request.peer != self._rank:
             self._messenger.reach(request.peer)
         with self._lock:
-            offer = next((offer for offer in self._offers if _matches(request, offer)), None)
-            if offer:
-                self._offers.remove(offer)
-                request.peer = offer.peer
+            for match in self._offers:
+                if _matches(request, match):
+                    self._offers.remove(match)
+                    request.peer, offer = match.peer, match
+                    break
             else:
                 self._unmatched.append(request)
+                offer = None
         if offer:
             self._take(request, offer)
         self._end_orphans()
 
     def _offer(self, offer: _Offer) -> None:
         with self._lock:
-            request = next((request for request in self._unmatched if _matches(request, offer)), None)
-            if request:
-                self._unmatched.remove(request)
-                request.peer = offer.peer
+            for request in self._unmatched:
+                if _matches(request, offer):
+                    self._unmatched.remove(request)
+                    request.peer = offer.peer
+                    break
             else:
                 self._offers.append(offer)
-        if request:
-            self._take(request, offer)
+                return
+        self._take(request, offer)
 
     def _take(self, request: _Request, offer: _Offer) -> None:
         health = self._health
@@ -162,7 +168,8 @@ class Mailbox:
             self._messenger.post(peer, FrameKind.RECEIPT, number)
         request.work.source = peer
         try:
-            request.staging.finish()
+            if request.staging:
+                request.staging.finish()
         except RuntimeError as error:
             self._end(request.number, error)
         else:
@@ -187,8 +194,9 @@ class Mailbox:
         health = self._health
         if health.fault:
             self._end_all(health.fault)
-        if not (gone := list(health.gone)):
+        if not health.gone:
             return
+        gone = list(health.gone)
         dead = [peer for peer in gone if peer not in health.goodbyes]
         for request in list(self._open.values()):
             if request.peer is None:
@@ -202,7 +210,10 @@ class Mailbox:
 
     def _block(self, number: int, work: Work, seconds: float | None) -> None:
         seconds = seconds or self.timeout
-        if work.sleep(seconds):
+        deadline = time.monotonic() + seconds
+        if not signals.may_interrupt():
+            self._messenger.multiplexer.attend(work.has_finished, deadline)
+        if work.has_finished() or work.sleep(max(deadline - time.monotonic(), 0)):
             return
         if request := self._open.get(number):
             others = [peer for peer in range(self._size) if peer != self._rank]
@@ -214,7 +225,9 @@ class Mailbox:
                     + (f" with tag {request.tag}" if request.tag else "")
                 )
             )
-        work.sleep(None)  # It is ending at this moment.
+        # It is ending at this moment, unless the thread that was at it got interrupted.
+        while not work.sleep(seconds):
+            self._health.check()
 
     def _describe(self, request: _Request) -> str:
         return f"{request.name}({request.contents}) in group {self._health.group}"

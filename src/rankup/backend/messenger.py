@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rankup.backend.bootstrap.rendezvous import RankEndpoint
-from rankup.backend.multiplexer import HEADER, MOST_PAYLOAD, Header, Multiplexer
+from rankup.backend.frames import HEADER, MOST_PAYLOAD, Header
+from rankup.backend.multiplexer import Multiplexer
 
 _NOTHING = memoryview(b"")
 _GOODBYE_SECONDS = 2.0
@@ -41,11 +42,12 @@ class PeerFrame(NamedTuple):
 
 
 class Messenger:
-    """Handlers run in the multiplexer's thread. One that raises ValueError ends the connection."""
+    """Handlers run with the multiplexer's turn. One that raises ValueError ends the connection."""
 
     def __init__(self, multiplexer: Multiplexer) -> None:
         self.handlers: dict[int, Callable[[PeerFrame], None]] = {FrameKind.GOODBYE: self._on_goodbye}
         self.on_closed: list[Callable[[int], None]] = []
+        self.on_torn: Callable[[int, str], None] = lambda peer, error: None
         self.place_for: Callable[[int, int], memoryview | None] = lambda peer, number: None
         self.dial: Callable[[int], None] = lambda peer: None
         self.goodbyes: dict[int, int] = {}  # How many collectives each peer had completed when it left.
@@ -105,7 +107,7 @@ class Messenger:
 
         # Not in this thread: the garbage collector may have stopped it under the multiplexer's lock.
         self.multiplexer.call_soon(say)
-        if not self.multiplexer.in_own_thread():
+        if not self.multiplexer.is_serving_here():
             said.wait(_GOODBYE_SECONDS)
 
     def close_peer(self, peer: int) -> None:
@@ -131,10 +133,12 @@ class Messenger:
         else:
             raise ValueError("a frame is of no known kind, or not from a member")
 
-    def lose(self, process: str) -> None:
+    def lose(self, process: str, torn_by: str) -> None:
         if self._early is not None and self._peers:  # Its goodbye may be among the early frames.
-            self.multiplexer.call_soon(lambda: self.lose(process))
+            self.multiplexer.call_soon(lambda: self.lose(process, torn_by))
         elif (peer := self._peers.get(process)) is not None:
+            if torn_by:
+                self.on_torn(peer, torn_by)
             self.close_peer(peer)
 
     def _on_goodbye(self, frame: PeerFrame) -> None:

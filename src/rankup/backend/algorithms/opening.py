@@ -10,7 +10,7 @@ from __future__ import annotations
 from rankup.backend.algorithms.context import NO_DATA, GroupContext
 from rankup.backend.calls import STAMP_BYTES
 from rankup.backend.reduction import BITWISE_OR
-from rankup.backend.transport.exchange import Check, Combine, Send, SendFirst, Transfer
+from rankup.backend.transport.exchange import Combine, Send, SendFirst, StampedReceive, Transfer
 
 SMALL = 32 * 1024
 """The most bytes that are worth carrying in the opening."""
@@ -40,7 +40,7 @@ def agree_and_run(context: GroupContext, transfers: list[Transfer]) -> None:
         (link,) = context.links.values()
         followed = transfers and transfers[0].writing and transfers[0].size and not transfers[0].after
         stamp = (SendFirst if followed else Send)(link, context.stamp)
-        transfers = [stamp, Check(link, STAMP_BYTES, context.stamp), *transfers]
+        transfers = [stamp, StampedReceive(link, STAMP_BYTES, context.stamp), *transfers]
         context.agreed = True
     agree(context)
     context.run(transfers)
@@ -60,7 +60,7 @@ def carry(context: GroupContext, payload: memoryview, combine: Combine) -> memor
 
 def _direct(context: GroupContext, message: memoryview, combine: Combine) -> memoryview:
     links = context.links.values()
-    receives = [Check(link, len(message), context.stamp) for link in links]
+    receives = [StampedReceive(link, len(message), context.stamp) for link in links]
     context.run([*(Send(link, message) for link in links), *receives])
     if len(message) == STAMP_BYTES:
         return NO_DATA
@@ -75,14 +75,14 @@ def _direct(context: GroupContext, message: memoryview, combine: Combine) -> mem
 def _tree(context: GroupContext, message: memoryview, combine: Combine) -> memoryview:
     children = [context.links[child] for child in context.children]
     if children:
-        receives = [Check(link, len(message), context.stamp) for link in children]
+        receives = [StampedReceive(link, len(message), context.stamp) for link in children]
         context.run(receives)
         if payload := message[STAMP_BYTES:]:
             for receive in receives:
                 context.combine(combine, payload, receive.data[STAMP_BYTES:], payload)
     if context.parent is not None:
         parent = context.links[context.parent]
-        answer = Check(parent, len(message), context.stamp)
+        answer = StampedReceive(parent, len(message), context.stamp)
         context.run([Send(parent, message), answer])
         message = answer.data
     if children:

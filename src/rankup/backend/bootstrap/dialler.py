@@ -26,6 +26,7 @@ from rankup.backend.errors import UnreachableError
 from rankup.backend.multiplexer import Multiplexer
 from rankup.backend.transport import shm
 from rankup.backend.transport.link import PeerLink
+from rankup.backend.transport.ring import RingLink
 from rankup.backend.transport.tcp import TcpLink
 from rankup.control import relay
 
@@ -182,7 +183,7 @@ class Dialler:
             wanted.tasks.append(self._spawn(self._use_relay(wanted, delay)))
 
     async def _share_memory(self, wanted: _Wanted) -> None:
-        _, peer, _, neighbours = wanted.route
+        own, peer, _, neighbours = wanted.route
         with contextlib.suppress(OSError), self._attempt(socket.socket(socket.AF_UNIX)) as connection:
             connection.connect(f"\0{peer.doorbell}")
             handshake.require_same_user(connection)
@@ -190,8 +191,11 @@ class Dialler:
             budget = _SHARED_MEMORY if wanted.channel == SHARED else _GROUP_MEMORY
             slot = shm.slot_size(budget, min(neighbours, _MOST_NEIGHBOURS))
             slot = max(slot, _ROOMY_SLOT) if neighbours <= _FEW_NEIGHBOURS else slot
-            memory = await handshake.offer_memory(connection, slot)
-            await self._settle(peer.process, wanted.channel, shm.ShmLink(-1, connection, memory, first=True))
+            # A group's own link gets the core's format later, if all its ranks have the core.
+            for_core = wanted.channel == SHARED and own.has_core and peer.has_core
+            memory = await handshake.offer_memory(connection, slot, for_core)
+            link = shm.ShmLink(-1, connection, memory, first=True)
+            await self._settle(peer.process, wanted.channel, link.for_core() if for_core else link)
 
     async def _dial(self, wanted: _Wanted, address: str, delay: float) -> None:
         peer = wanted.route.peer
@@ -254,8 +258,9 @@ class Dialler:
             # A peer on this host is no stranger, and may be slow: dropping it would cost the shared memory.
             process, channel = await asyncio.wait_for(greeting, None if local else _GREETING_PATIENCE)
             if local:
-                memory = await handshake.accept_memory(connection)
-                await self._settle(process, channel, shm.ShmLink(-1, connection, memory, first=False))
+                memory, for_core = await handshake.accept_memory(connection)
+                link = shm.ShmLink(-1, connection, memory, first=False)
+                await self._settle(process, channel, link.for_core() if for_core else link)
             else:
                 source = connection.getpeername()[0].removeprefix("::ffff:")
                 await self._settle(process, channel, TcpLink(-1, connection, f"TCP from {source}"))
@@ -264,7 +269,7 @@ class Dialler:
         own, peer = wanted.route.own, wanted.route.peer
         await handshake.greet(connection, peer.secret, own.process, peer.process, wanted.channel)
 
-    async def _settle(self, process: str, channel: int, link: TcpLink | shm.ShmLink) -> bool:
+    async def _settle(self, process: str, channel: int, link: TcpLink | shm.ShmLink | RingLink) -> bool:
         """Whether `link` is the one."""
         if self._link(process, channel):
             return False

@@ -1,4 +1,4 @@
-/* The module, with its types Kernel and Channel. _core.pyi describes them. */
+/* The module, with its types Kernel and CoreChannel. _core.pyi describes them. */
 #include "bindings.h"
 
 PyTypeObject *KernelType, *ChannelType, *ScheduleType;
@@ -121,16 +121,28 @@ static void channel_dealloc(ChannelObject *self) {
     free_object((PyObject *)self);
 }
 
+/* At most one ring's worth, since the GIL is held. If some bytes have moved, a failure is for the next call. */
+static PyObject *move_slots(Channel *channel, Bytes bytes, bool writing) {
+    size_t done = 0;
+    for (int slots = 0; slots < RING_SLOTS && done < bytes.size; slots++) {
+        char *at = bytes.at + done;
+        ssize_t count = writing ? channel_write(channel, at, bytes.size - done, false) : channel_read(channel, at, bytes.size - done);
+        if (count <= 0) return PyLong_FromSsize_t(done ? (ssize_t)done : count);
+        done += count;
+    }
+    return PyLong_FromSize_t(done);
+}
+
 static PyObject *write_method(ChannelObject *self, PyObject *view) {
     Bytes data;
     if (!readable(view, &data)) return NULL;
-    return PyLong_FromSsize_t(data.size ? channel_write(&self->channel, data.at, data.size, false) : 0);
+    return move_slots(&self->channel, data, true);
 }
 
 static PyObject *read_method(ChannelObject *self, PyObject *view) {
     Bytes into;
     if (!writable(view, &into)) return NULL;
-    return PyLong_FromSsize_t(into.size ? channel_read(&self->channel, into.at, into.size) : 0);
+    return move_slots(&self->channel, into, false);
 }
 
 static PyObject *events_method(ChannelObject *self, PyObject *writing) {
@@ -156,7 +168,7 @@ static PyMemberDef channel_members[] = {
 };
 
 static PyType_Spec channel_spec = {
-    "rankup.backend._core.Channel", sizeof(ChannelObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    "rankup.backend._core.CoreChannel", sizeof(ChannelObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     (PyType_Slot[]){
         {Py_tp_dealloc, channel_dealloc}, {Py_tp_methods, channel_methods}, {Py_tp_members, channel_members}, {0}},
 };

@@ -84,7 +84,7 @@ class Receive(Transfer):
         return self.link.read(self.data[self.done :])
 
 
-class Check(Receive):
+class StampedReceive(Receive):
     """A message that begins with a stamp. It is compared at once: if it differs, the rest may never come."""
 
     __slots__ = ("stamp",)
@@ -176,7 +176,7 @@ def _wait(queues: list[deque[Transfer]], watch: Watch) -> None:
                 return
             wanted[link] = events = wanted.get(link, 0) | events
             poller.register(link.descriptor, events)
-    if not spin(poller):
+    if not spin(lambda: poller.poll(0)):
         since = time.monotonic()
         while not poller.poll(_WATCH_MILLISECONDS):
             watch(time.monotonic() - since, [link.peer for link in wanted])

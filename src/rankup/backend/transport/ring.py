@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class RingLink(StreamLink):
-    channel: core.Channel
+    channel: core.CoreChannel
 
     def __init__(self, unused: ShmLink) -> None:
         """Take over the memory and the doorbell of a link that has carried nothing."""
@@ -20,22 +20,21 @@ class RingLink(StreamLink):
             unused.peer, unused.descriptor, memoryview(unused.memory), unused.first
         )
         super().__init__(unused.peer, unused.descriptor, self.channel.piece, unused.description)
-        self._doorbell = unused.connection
+        self.connection = unused.connection
 
     def write(self, data: memoryview) -> int:
-        return self._checked(self.channel.write(data))
+        if (count := self.channel.write(data)) < 0:
+            raise LinkClosed(self.peer)
+        return count
 
     def read(self, into: memoryview) -> int:
-        return self._checked(self.channel.read(into))
+        if (count := self.channel.read(into)) < 0:
+            raise LinkClosed(self.peer)
+        return count
 
     def events(self, writing: bool) -> int:
         return self.channel.events(writing)
 
     def close(self) -> None:
         self.channel.close()
-        self._doorbell.close()
-
-    def _checked(self, count: int) -> int:
-        if count < 0:
-            raise LinkClosed(self.peer)
-        return count
+        self.connection.close()

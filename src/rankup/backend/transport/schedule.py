@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from rankup.backend.native import core
-from rankup.backend.transport.exchange import Check, Combine, Disagreement, Reduce, Transfer
+from rankup.backend.transport.exchange import Combine, Disagreement, Reduce, StampedReceive, Transfer
 from rankup.backend.transport.link import LinkClosed
 
 
@@ -25,7 +25,7 @@ def steps_of(transfers: Iterable[Transfer]) -> list[core.Step]:
         indices[transfer] = len(steps)
         if transfer.writing:
             steps.append((core.STEP_SEND, channel, data, None, None, None, after, False))
-        elif isinstance(transfer, Check):
+        elif isinstance(transfer, StampedReceive):
             steps.append((core.STEP_CHECK, channel, data, transfer.stamp, None, None, -1, False))
         elif not isinstance(transfer, Reduce):
             steps.append((core.STEP_RECEIVE, channel, data, None, None, None, -1, False))

@@ -94,7 +94,7 @@ class ShmLink(PeerLink):
         self._unsent = b""
         self._arrived: deque[memoryview] = deque()
 
-    def for_core(self) -> PeerLink:
+    def for_core(self) -> RingLink:
         return RingLink(self)
 
     def write(self, data: memoryview) -> int:
@@ -154,6 +154,9 @@ class ShmLink(PeerLink):
 
     def events(self, writing: bool) -> int:
         return 0 if (self._free if writing else self._arrived) else select.POLLIN
+
+    def has_unannounced_data(self) -> bool:
+        return bool(self._arrived)
 
     def close(self) -> None:
         self.connection.close()

@@ -9,8 +9,8 @@ after a yield that took long, spins are shorter and do not yield for a while.
 from __future__ import annotations
 
 import os
-import select
 import time
+from collections.abc import Callable
 
 _SPIN_SECONDS = 200e-6
 _CONTENDED_SPIN_SECONDS = 30e-6
@@ -20,14 +20,14 @@ _CONTENDED_SECONDS = 0.05
 _contended_until = 0.0
 
 
-def spin(poller: select.poll) -> bool:
+def spin(is_ready: Callable[[], object]) -> bool:
     """Whether something became ready during the spin."""
     global _contended_until
     now = time.monotonic()
     contended = now < _contended_until
     end = now + (_CONTENDED_SPIN_SECONDS if contended else _SPIN_SECONDS)
     while now < end:
-        if poller.poll(0):
+        if is_ready():
             return True
         if not contended:
             os.sched_yield()

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .threads import current_frames
+
 # ProcessGroupNCCL's name. torch's newer NCCL backend is "nccl2", whatever the script calls it.
 LEGACY_NCCL = "nccl"
 _OURS = "rankup"
@@ -85,7 +87,7 @@ def _backends(group: Any) -> Iterator[Any]:
 
 def being_changed() -> bool:
     """A new group adds itself to maps that a dump reads without a lock."""
-    for frame in sys._current_frames().values():
+    for frame in current_frames().values():
         name = frame.f_code.co_name
         if name in _CREATING_A_GROUP or (name.startswith("_create_") and name.endswith("_process_group")):
             return True

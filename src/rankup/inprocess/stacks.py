@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from . import recorders
+from .threads import current_frames
 
 _MOST_FRAMES = 40
 _WAITS_FOR_THREADS = ("_shutdown", "join")
@@ -46,12 +47,12 @@ def outline(thread: int) -> list[tuple[str, int, str]]:
 
 
 def position(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
+    frame = current_frames().get(thread)
     return f"{id(frame.f_code)}/{frame.f_lasti}" if frame else ""
 
 
 def in_torch_distributed(thread: int) -> bool:
-    frame = sys._current_frames().get(thread)
+    frame = current_frames().get(thread)
     return frame is not None and "/torch/distributed/" in frame.f_code.co_filename
 
 
@@ -79,13 +80,13 @@ def training_thread(joined_by: int, issued: Counter[str]) -> int:
 
     `issued` counts the recorded operations by the id of their thread.
     """
-    live = [thread for thread in sys._current_frames() if not _waits_for_threads(thread)]
+    live = [thread for thread in current_frames() if not _waits_for_threads(thread)]
     if joined_by in live and issued[str(joined_by)]:
         return joined_by
     busiest = max(live, key=lambda thread: issued[str(thread)], default=joined_by)
     if issued[str(busiest)]:
         return busiest
-    others = [thread for thread in sys._current_frames() if thread in _non_daemons() and thread in live]
+    others = [thread for thread in current_frames() if thread in _non_daemons() and thread in live]
     return next(
         filter(in_torch_distributed, live), joined_by if joined_by in live or not others else others[0]
     )
@@ -127,7 +128,7 @@ def _waits_for_threads(thread: int) -> bool:
 
 
 def _walk(thread: int | None) -> Iterator[FrameType]:
-    frame = sys._current_frames().get(thread) if thread else None
+    frame = current_frames().get(thread) if thread else None
     while frame:
         yield frame
         frame = frame.f_back

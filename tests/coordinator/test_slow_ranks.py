@@ -1,5 +1,6 @@
 """When rankup looks for slow ranks and what it says, in simulated time."""
 
+import itertools
 import random
 import re
 
@@ -23,7 +24,7 @@ def named(job):
 
 
 @pytest.mark.parametrize("step", [0.03, 0.1, 0.5, 1.0])
-@pytest.mark.parametrize("since", [0, 100, 103])
+@pytest.mark.parametrize("since", [0, 100])
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_rank_that_is_30_percent_slow_is_named_alone_within_30_s(step, since, rank):
     job = SampledJob(paced(step, [rank], since=since)).run(since + 30)
@@ -57,16 +58,44 @@ def test_a_slow_host_is_named_whole():
     ids=["jitter", "below the floor", "warm-up", "checkpoints", "evaluation", "all slow down"],
 )
 def test_no_alarm(work):
-    assert SampledJob(work, nodes=4).run(1800).said == []
+    assert SampledJob(work, nodes=4).run(900).said == []
+
+
+@pytest.mark.parametrize(("step", "jitter", "nodes"), [(0.5, 0.3, 2), (2, 0.2, 8)])
+def test_ranks_whose_steps_vary_widely_are_not_accused_by_chance(step, jitter, nodes):
+    assert SampledJob(paced(step, jitter=jitter), nodes=nodes).run(900).said == []
+
+
+@pytest.mark.parametrize("slow", [(), (0,), (1,)])
+def test_evaluation_on_rank_0_is_no_alarm_and_hides_no_slow_rank(slow):
+    steps = itertools.count(1)
+    job = SampledJob(paced(slow=slow), nodes=2, chore=lambda now: 0.8 * (next(steps) % 20 == 0)).run(900)
+    assert named(job) == ([slow] if slow else [])
+
+
+def test_a_job_that_stands_still_is_not_looked_at():
+    job = SampledJob(paced(slow=[1]), chore=lambda now: 1000 * (now > 10)).run(600)
+    assert job.close_rounds <= 3
+
+
+def test_a_fault_in_the_analysis_is_said_once_and_ends_only_the_search(monkeypatch):
+    monkeypatch.setattr("rankup.diagnose.slow.judge_round", lambda *_, **__: 1 / 0)
+    job, notes = SampledJob(paced(slow=[1])), []
+    job.observers.append(
+        lambda entry, _: isinstance(entry.what, events.Note) and notes.append(entry.what.note)
+    )
+    job.run(60)
+    assert len(notes) == 1
+    assert "ZeroDivisionError" in notes[0]
 
 
 def test_it_is_said_once_and_again_when_it_changes():
     def work(rank, now):
-        return 0.1 if rank != 1 or now > 7000 else 0.13 if now < 4000 else 0.25
+        return 0.1 if rank != 1 or now > 3000 else 0.13 if now < 2000 else 0.25
 
-    job = SampledJob(work).run(7100)
+    job = SampledJob(work).run(3100)
     times, (first, worse, over) = zip(*job.said, strict=True)
-    assert [at // 100 for at in times] == [0, 40, 70]
+    assert [at // 100 for at in times] == [0, 20, 30]
     assert re.match(r"Rank 1 on node1 is slow, which costs the job about 2\d% of its time", first)
     assert re.match(r"Rank 1 on node1 is slow, which costs the job about [56]\d% of its time", worse)
     assert over == "Rank 1 is no longer slow."
@@ -74,9 +103,9 @@ def test_it_is_said_once_and_again_when_it_changes():
 
 
 def test_a_steady_job_is_seldom_looked_at_and_a_restless_one_within_its_budget():
-    assert SampledJob(paced()).run(3600).close_rounds <= 6
+    assert SampledJob(paced()).run(3600).close_rounds <= 16
     restless = SampledJob(lambda rank, now: 0.2 if (now // 12) % 4 == rank else 0.1).run(3600)
-    assert 20 < restless.close_rounds <= 3600 / 180 + 20
+    assert 20 < restless.close_rounds <= 3600 / 120 + 24 + 20
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.gpu.simulator import Machine, SimulatedNode, software
-from tests.support import paced_job
 from tests.support.hosts import Network
-from tests.support.paced_job import Plan
+from tests.support.paced_plan import Plan
 
 RECORDING = Path(__file__).with_name("recorded") / "slow.json.gz"
 ROUNDS = 6
@@ -39,7 +38,7 @@ JOBS = {
 }
 
 
-def sample(thread):
+def sample(thread, rank):
     """In a rank: what rankup's own thread does during a close look."""
     from rankup.inprocess.progress import Progress
 
@@ -52,14 +51,16 @@ def sample(thread):
             time.sleep(progress.sampler.until_tick())
             progress.tick()
         rounds.append(progress.profile(then_closely=True, read_recorders=False))
-    Path(f"rank{paced_job.dist.get_rank()}.json").write_text(json.dumps(rounds))
+    Path(f"rank{rank}.json").write_text(json.dumps(rounds))
 
 
 def be_a_rank(plan):
+    import paced_job
+
     train = paced_job.Trainer.train
 
     def train_and_sample(trainer):
-        threading.Thread(target=sample, args=(threading.get_ident(),)).start()
+        threading.Thread(target=sample, args=(threading.get_ident(), trainer.rank)).start()
         train(trainer)
 
     paced_job.Trainer.train = train_and_sample
@@ -76,7 +77,7 @@ def record(plan, release):
                 host = SimulatedNode(host, Machine(plan.ranks), Path(scratch, "gpus"), release)
             settings = [
                 "TORCH_FR_BUFFER_SIZE=2000",
-                f"PYTHONPATH={software.CHECKOUT}:{software.CHECKOUT}/src",
+                f"PYTHONPATH={software.CHECKOUT}:{software.CHECKOUT}/src:{software.CHECKOUT}/tests/support",
             ]
             torchrun = [host.python, "-m", "torch.distributed.run", f"--nproc-per-node={plan.ranks}"]
             words = ["env", *settings, *torchrun, __file__, json.dumps(dataclasses.asdict(plan))]

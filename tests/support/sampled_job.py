@@ -11,18 +11,23 @@ from rankup.job.settings import PolicySettings
 from rankup.job.spec import Node
 from rankup.job.state import JobState, Preparation
 
-WORKING = [("/job/train.py", 20, "forward", "y = layer(x)")]
-WAITING = [
+WORKING = (("/job/train.py", 20, "forward", "y = layer(x)"),)
+CHORE = (("/job/train.py", 50, "main", "score(model)"),)
+WAITING = (
     ("/job/train.py", 30, "step", ""),
     ("/env/site-packages/torch/distributed/distributed_c10d.py", 1, "all_reduce", "work.wait()"),
-]
+)
 EXCHANGE = 0.005
 
 
 class SampledJob:
-    """`work(rank, now)` is how long a step's work takes. Each node has a clock of its own."""
+    """`work(rank, now)` is how long a step's work takes, and `chore(now)` what rank 0 does after it.
 
-    def __init__(self, work, nodes=3, per_node=1, gpu=lambda rank, now: None):
+    Each node has a clock of its own.
+    """
+
+    def __init__(self, work, nodes=3, per_node=1, gpu=lambda rank, now: None, chore=lambda now: 0):
+        self.chore, self._chores = chore, []
         self.work, self.gpu, self.nodes, self.per_node = work, gpu, nodes, per_node
         self.random, self.ranks = random.Random(0), range(nodes * per_node)
         self.clocks = [self.random.uniform(0, 1e6) for _ in range(nodes)]
@@ -55,6 +60,8 @@ class SampledJob:
         while self._starts[-1] <= self.now:
             start = self._starts[-1]
             self._arrivals.append([start + self.work(rank, start) for rank in self.ranks])
+            self._chores.append(self._arrivals[-1][0])
+            self._arrivals[-1][0] += self.chore(start)
             self._starts.append(max(self._arrivals[-1]) + EXCHANGE)
         begun = self._sample(0, self.now)[0]
         if begun != self._begun:
@@ -68,10 +75,11 @@ class SampledJob:
         return range(node * self.per_node, (node + 1) * self.per_node)
 
     def _sample(self, rank, at):
-        """How many collectives it has begun, and whether it waits."""
+        """How many collectives it has begun, and its stack."""
         step = bisect.bisect(self._starts, at) - 1
         waits = self._arrivals[step][rank] <= at
-        return self._dropped + step + waits, waits
+        stack = WAITING if waits else CHORE if rank == 0 and self._chores[step] <= at else WORKING
+        return self._dropped + step + waits, stack
 
     def _answer(self, order):
         rate = 30 if self._closely else 1
@@ -84,16 +92,16 @@ class SampledJob:
         self._collected_at, self._closely = self.now, order.then_closely
         self.close_rounds += order.then_closely
         over = bisect.bisect(self._starts, self.now) - 1
-        del self._starts[:over], self._arrivals[:over]
+        del self._starts[:over], self._arrivals[:over], self._chores[:over]
         self._dropped += over
 
     def _profile(self, node, rank, times):
         seen = [self._sample(rank, at) for at in times]
-        stacks = Counter(waits for _, waits in seen)
+        stacks = Counter(stack for _, stack in seen)
         samples = Samples(
             times=[self.clocks[node] + at for at in times],
             groups=[GroupSamples("gloo/0/0", len(self.ranks), [begun for begun, _ in seen])],
-            stacks=[StackSamples("", False, WAITING if waits else WORKING, n) for waits, n in stacks.items()],
+            stacks=[StackSamples("", False, list(stack), n) for stack, n in stacks.items()],
             partners=() if self._informed else None,
         )
         return summarize(rank, samples, self.gpu(rank, self.now) if self._closely else None)

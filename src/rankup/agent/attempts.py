@@ -90,7 +90,7 @@ class AttemptRunner:
     def beat(self) -> None:
         if not (group := self.group) or group.monitor.stopping.is_set():
             return
-        group.monitor.ask_for_heartbeats()
+        group.monitor.ask_for_heartbeats(self._state.settings.first_look)
         ranks, node = group.monitor.ranks(), self._state.nodes[self._state.here].node
         launcher, settings = self._config.launcher, self._state.settings
         if launcher.spec.node_rank is None and len(ranks) == node.nproc and ranks[0].rank != node.first_rank:

@@ -17,6 +17,7 @@ from rankup import records
 from rankup.agent.directory import Logs
 from rankup.agent.output import Output
 from rankup.agent.profiles import Profiler
+from rankup.agent.pulse import Pulse
 from rankup.agent.ranks import MonitoredRank, receive
 from rankup.inprocess import line
 from rankup.job.attempts import Waits
@@ -49,6 +50,7 @@ class RankMonitor:
         self._collectives_moved = self._code_moved = self._had_failure = False
         self._output_seen, self._waits_told = 0, Waits()
         self._completed_told: dict[int, int] = {}
+        self._pulse = Pulse()
         self._started = asyncio.Event()
         # An abstract socket needs no disk, and leaves no file.
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -77,10 +79,13 @@ class RankMonitor:
     def living(self) -> list[MonitoredRank]:
         return [rank for rank in self.ranks() if not rank.ended]
 
-    def ask_for_heartbeats(self) -> None:
+    def ask_for_heartbeats(self, patience: float) -> None:
         self._send_heartbeat()
-        for rank in self.living():
-            rank.ask("pulse")
+        living = self.living()
+        asked = self._pulse.whom(living, 0.0 if self._had_failure else patience)
+        for rank in asked:
+            # Samples can be compared only if all ranks take them at the same moments.
+            rank.ask("pulse", sample=len(asked) == len(living))
 
     async def snapshots(self) -> tuple[RankSnapshot, ...]:
         ranks, deadline = self.ranks(), time.monotonic() + _ANSWER_TIME

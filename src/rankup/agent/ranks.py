@@ -83,13 +83,13 @@ class MonitoredRank:
             return "stopped"
         return "exiting" if self.said_goodbye else "running"
 
-    def ask(self, kind: str) -> None:
+    def ask(self, kind: str, **details: object) -> None:
         """Never waits, and never piles pulses up for a rank that does not read them."""
         if self.ended or self.raised or self.said_goodbye or (kind == "pulse" and self.unanswered_since):
             return
         self.unanswered_since = self.unanswered_since or time.monotonic()
         with contextlib.suppress(OSError):
-            line.send(self.connection, {"kind": kind}, flags=socket.MSG_DONTWAIT)
+            line.send(self.connection, {"kind": kind, **details}, flags=socket.MSG_DONTWAIT)
 
     def take_details(self, message: dict[str, Any]) -> None:
         self.frames, self.record = read_details(message)

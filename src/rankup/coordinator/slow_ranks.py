@@ -1,8 +1,8 @@
 """When to look for slow ranks, and what to say of them. Nothing here ends or evicts anything.
 
-Ranks sample themselves once a second all the time, which gives their waiting time and finds a slow rank of
-a job with long steps. A close look costs thirty times as much, so it is taken only when the job starts to
-train, when its pace changes, and now and then. It lasts one round, or as long as a rank is under suspicion.
+Ranks sample themselves at their heartbeats all the time, which gives their waiting time and finds a slow
+rank of a job with long steps. A close look costs far more, so it is taken only when the job starts to
+train, when its pace changes, and now and then. It lasts two rounds, or as long as a rank is under suspicion.
 """
 
 from __future__ import annotations
@@ -17,11 +17,14 @@ from rankup.job.state import JobState
 from rankup.report import Waiting
 
 CLOSE_ROUND = 4.0
-_SHORTEST_ROUTINE, _ROUTINE, _BETWEEN_LOOKS, _ANSWER_PATIENCE = 10.0, 60.0, 900.0, 3.0
+_SHORTEST_ROUTINE, _ROUTINE, _BETWEEN_LOOKS, _ANSWER_PATIENCE = 60.0, 300.0, 900.0, 3.0
 # How many close rounds a job may owe when a look begins.
-_CREDIT = 12
+_CREDIT = 24
 # What counts as a change: of the job's pace, and of a slow rank's cost.
-_SLOWER, _FASTER, _OTHER_COST = 0.92, 1.12, 0.15
+_FASTER, _OTHER_COST = 1.12, 0.15
+# In heartbeats, a fall of the pace that is no passing noise.
+_LASTING = 8
+_FEWEST_SAMPLES = 8
 _FAULT = "slow ranks"
 
 
@@ -38,7 +41,8 @@ def _next_step(state: JobState, now: float) -> Action | None:
     search = state.attempt.slow
     if (answers := search.round.answers) is not None:
         complete = len(answers) >= len(state.active)
-        return _judge(state, answers) if complete or now - search.round.asked_at > _ANSWER_PATIENCE else None
+        due = complete or now - search.round.asked_at > _ANSWER_PATIENCE
+        return _judge(state, now, answers) if due else None
     return _announce(search) or _collect(state, now)
 
 
@@ -59,7 +63,8 @@ def _collect(state: JobState, now: float) -> CollectProfiles | None:
     if search.round.then_closely:
         closely, due = False, lasted >= CLOSE_ROUND
     else:
-        closely = bool(search.suspects) or _calls_for_a_look(state, now)
+        is_training = now - state.attempt.progress_at < CLOSE_ROUND / 2
+        closely = is_training and (search.is_looking or _calls_for_a_look(state, now))
         # A short job gets short rounds, since its last is never collected.
         routine = min(max((now - state.attempt.started_at) / 4, _SHORTEST_ROUTINE), _ROUTINE * thrift(state))
         due = closely or lasted >= routine
@@ -69,17 +74,22 @@ def _collect(state: JobState, now: float) -> CollectProfiles | None:
 
 def _calls_for_a_look(state: JobState, now: float) -> bool:
     search = state.attempt.slow
-    least, most = search.pace() or (0.0, 0.0)
-    is_training = least > 0 and now - state.attempt.progress_at < CLOSE_ROUND / 2
-    if not is_training:
+    if not (pace := search.pace()):
         return False
-    owed = (search.paid_until - now) / (ROUND_PRICE * thrift(state))
-    if most < _SLOWER * search.best_pace or least > _FASTER * search.examined_pace:
-        return owed < _CREDIT
-    return owed <= 0 and now - search.looked_at > _BETWEEN_LOOKS * thrift(state)
+    if not search.usual_pace or search.slower_beats >= _LASTING:
+        return _owed(state, now) < _CREDIT
+    pause = min(max(search.looked_at - state.attempt.started_at, _SHORTEST_ROUTINE), _BETWEEN_LOOKS)
+    has_changed = search.slower_beats > 0 or pace > _FASTER * search.usual_pace
+    # A job's usual unevenness must leave credit for a real change.
+    return (has_changed or now - search.looked_at > pause * thrift(state)) and _owed(state, now) < _CREDIT / 3
 
 
-def _judge(state: JobState, answers: dict[int, tuple[RankProfile, ...]]) -> ProfilesJudged:
+def _owed(state: JobState, now: float) -> float:
+    """The close rounds that have not been paid off yet."""
+    return max(state.attempt.slow.paid_until - now, 0.0) / (ROUND_PRICE * thrift(state))
+
+
+def _judge(state: JobState, now: float, answers: dict[int, tuple[RankProfile, ...]]) -> ProfilesJudged:
     search, closely = state.attempt.slow, state.attempt.slow.round.was_close
     heard = [(node, each) for node, ranks in answers.items() if node in search.offsets for each in ranks]
     profiles = [each for _, each in heard]
@@ -88,14 +98,16 @@ def _judge(state: JobState, answers: dict[int, tuple[RankProfile, ...]]) -> Prof
     suspects = search.suspects if closely else search.routine_suspects
     if not closely or search.look_rounds == 1:
         suspects = {**dict.fromkeys(ours, Suspect()), **suspects}
-    outcome = slow.judge_round(profiles, starts, suspects, closely=closely)
+    outcome = slow.judge_round(profiles, starts, suspects, closely=closely, rounds=_owed(state, now))
 
     named = {rank: each for rank, each in search.named.items() if rank not in ours & outcome.cleared}
     nodes = {each.rank: node for node, each in heard}
     for rank, found in outcome.slow.items():
         if rank not in named or (rank in ours and _differs(named[rank], found)):
             named[rank] = msgspec.structs.replace(found, host=state.hostname(nodes[rank]))
-    is_over = closely and search.look_rounds >= slow.MOST_ROUNDS
+    # In a noisy job somebody is always new under suspicion, and that alone must not keep a look going.
+    are_new = all(len(each.lags) == 1 for each in outcome.suspects.values())
+    is_over = closely and search.look_rounds >= (3 if are_new else 2 * slow.MOST_ROUNDS)
     return ProfilesJudged({} if is_over else outcome.suspects, named, _waiting(search, profiles))
 
 
@@ -104,7 +116,7 @@ def _differs(before: SlowRank, now: SlowRank) -> bool:
 
 
 def _waiting(search: SlowRankSearch, profiles: list[RankProfile]) -> Waiting | None:
-    shares = {each.rank: round(each.waiting, 2) for each in profiles}
+    shares = {each.rank: round(each.waiting, 2) for each in profiles if each.samples >= _FEWEST_SAMPLES}
     start, seconds = search.round.since, search.round.asked_at - search.round.since
     if not shares or seconds < 1:
         return None

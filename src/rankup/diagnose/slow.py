@@ -8,6 +8,8 @@ the second alone one that waits at a line where waiting cannot be recognised. It
 from __future__ import annotations
 
 import heapq
+import itertools
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,9 +20,8 @@ from rankup.job.profiles import Activity, RankProfile, Reason, SlowRank, Suspect
 
 # Shares of the job's time: what is worth a warning, and what counts as late in one round.
 FLOOR, LATE = 0.10, 0.05
-LATE_ROUNDS, MOST_ROUNDS = 4, 8
-# Standard errors. A large job gives chance many tries in a month.
-_SURE = 4.5
+LATE_ROUNDS, _LUMPY_ROUNDS, MOST_ROUNDS = 4, 6, 10
+_MARGIN, _SURE, _NOISE = 200, 3.5, 0.001
 _FEWEST_SAMPLES, _MOST_NEW, _MOST_SUSPECTS = 40, 256, 64
 # The least lateness in seconds that can be told, with 30 samples a second and with one.
 _CLOSE_RESOLUTION, _ROUTINE_RESOLUTION = 0.001, 0.1
@@ -32,6 +33,7 @@ _REASONS = {
     Activity.CODE: Reason.CODE,
     Activity.GPU: Reason.KERNELS,
 }
+Rounds = Sequence[Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,9 @@ def judge_round(
     suspects: Mapping[int, Suspect],
     *,
     closely: bool,
+    rounds: float = 0.0,
 ) -> RoundOutcome:
-    """`starts` has the start of each rank's profile, all on one clock."""
+    """`starts` has the start of each profile, all on one clock. `rounds` is how many there were of late."""
     usable = {each.rank: each for each in profiles if each.samples >= _FEWEST_SAMPLES}
     groups = lateness(usable, starts, _CLOSE_RESOLUTION if closely else _ROUTINE_RESOLUTION)
     if not usable:
@@ -66,23 +69,28 @@ def judge_round(
         for each in usable.values()
     )
 
+    tries = len(usable) * max(rounds / LATE_ROUNDS, 1.0) ** 2
+
     kept, slow, cleared, costs = {}, {}, set(), {}
     for rank in {*suspects, *throttled, *(rank for rank in latest if worst[rank].lag >= LATE)}:
         suspect = suspects.get(rank, Suspect())
         if rank in throttled:
             suspect = _with_throttling(suspect, usable[rank], throttled[rank])
         elif rank in worst:
-            suspect = _with_round(suspect, usable[rank], worst[rank], usable)
+            suspect = _with_round(suspect, usable[rank], groups[rank], usable)
         elif not moved:
             kept[rank], costs[rank] = suspect, 0.0
             continue
         else:
             continue  # It has no peers, or did not answer.
         extra = ExtraWork(1.0, 0.0) if suspect.throttled else extra_work(suspect, with_gpu=is_flat)
-        costs[rank] = min(statistics.median(suspect.lags), extra.share)
-        if (informed or suspect.throttled) and _is_proven(rank, suspect, extra):
+        lags = _telling_lags(suspect, extra)
+        costs[rank] = _cost(lags, extra)
+        # With a sample a second, frequent chores look like steady work.
+        may_be_chores = rank == 0 and not closely and extra.activity is Activity.CODE and extra.is_its_own
+        if (informed or suspect.throttled) and not may_be_chores and _is_proven(lags, extra, tries):
             slow[rank] = _explain(suspect, extra, costs[rank], usable[rank].on_gpu, closely)
-        elif _is_open(suspect, extra, informed):
+        elif _is_open(lags, extra):
             kept[rank] = suspect
         elif costs[rank] < LATE:
             cleared.add(rank)
@@ -104,20 +112,21 @@ def _throttled(profiles: Mapping[int, RankProfile]) -> dict[int, float]:
 
 def _with_throttling(suspect: Suspect, profile: RankProfile, loss: float) -> Suspect:
     earlier = suspect.lags if suspect.throttled else ()
-    return Suspect((*earlier, round(loss, 3)), throttled=profile.gpu.throttled if profile.gpu else "")
+    return Suspect((*earlier, (round(loss, 3),)), throttled=profile.gpu.throttled if profile.gpu else "")
 
 
 def _with_round(
-    suspect: Suspect, own: RankProfile, late: Lateness, profiles: Mapping[int, RankProfile]
+    suspect: Suspect, own: RankProfile, groups: Sequence[Lateness], profiles: Mapping[int, RankProfile]
 ) -> Suspect:
     if suspect.throttled:
-        return Suspect((*suspect.lags, 0.0), throttled=suspect.throttled)
+        return Suspect((*suspect.lags, (0.0,)), throttled=suspect.throttled)
+    late = max(groups, key=lambda each: statistics.fmean(each.lags))
     peers = [profiles[rank] for rank in late.peers]
     theirs = [(peer.spent, own.samples / peer.samples / len(peers)) for peer in peers]
     starved = own.starved - statistics.fmean(peer.starved for peer in peers)
     return Suspect(
-        lags=(*suspect.lags, round(late.lag, 3)),
-        steady=suspect.steady + (late.usual_lag >= LATE),
+        lags=(*suspect.lags, late.lags),
+        gross_lags=(*suspect.gross_lags, max(groups, key=lambda each: each.lag).gross_lags),
         samples=suspect.samples + own.samples,
         spent=add_up([(suspect.spent, 1.0), (own.spent, 1.0)]),
         peers_spent=add_up([(suspect.peers_spent, 1.0), *theirs]),
@@ -125,26 +134,43 @@ def _with_round(
     )
 
 
-def _is_proven(rank: int, suspect: Suspect, extra: ExtraWork) -> bool:
-    late_rounds = sum(lag >= LATE for lag in suspect.lags)
-    if rank == 0 and not suspect.throttled and extra.activity is not Activity.GC:
-        # Rank 0 has chores of its own now and then, whatever their functions are called.
-        late_rounds = min(late_rounds, suspect.steady)
-    return (
-        late_rounds >= LATE_ROUNDS
-        and suspect.lags[-1] >= LATE
-        and min(statistics.median(suspect.lags), extra.share) >= FLOOR
-        and extra.share >= _SURE * extra.error
-    )
+def _telling_lags(suspect: Suspect, extra: ExtraWork) -> Rounds:
+    """A pause of rank 0's in the collector or the loader is no chore."""
+    return suspect.gross_lags if extra.activity in (Activity.GC, Activity.LOADER) else suspect.lags
 
 
-def _is_open(suspect: Suspect, extra: ExtraWork, informed: bool) -> bool:
-    """Whether more rounds may still prove it slow."""
-    return (
-        len(suspect.lags) < MOST_ROUNDS
-        and sum(lag < LATE for lag in suspect.lags) < 2
-        and (extra.share + PLAUSIBLE * extra.error >= FLOOR or (len(suspect.lags) == 1 and not informed))
-    )
+def _cost(lags: Rounds, extra: ExtraWork) -> float:
+    return min(statistics.fmean(itertools.chain(*lags)), extra.share)
+
+
+def _is_proven(lags: Rounds, extra: ExtraWork, tries: float) -> bool:
+    means, parts = list(map(statistics.fmean, lags)), list(itertools.chain(*lags))
+    if sum(lag >= LATE for lag in means) < LATE_ROUNDS or means[-1] < LATE or _cost(lags, extra) < FLOOR:
+        return False
+    # A delay that comes in lumps must last longer than a steady one.
+    trims = (len(parts) // 5, 0) if len(lags) >= _LUMPY_ROUNDS else (len(parts) // 5,)
+    # In standard errors: about the most that chance reaches in so many tries.
+    sure = math.sqrt(2 * math.log(_MARGIN * tries))
+    return max(_certainty(parts, trim) for trim in trims) >= sure and extra.share >= _SURE * extra.error
+
+
+def _certainty(values: Sequence[float], trim: int) -> float:
+    """That their mean is above 0, in standard errors of a normal distribution: Yuen's t-test.
+
+    Without the `trim` values at either end, a neighbour's noise cannot hide a steady delay.
+    """
+    kept = sorted(values)[trim : len(values) - trim]
+    spread = statistics.pstdev([kept[0]] * trim + kept + [kept[-1]] * trim) + _NOISE
+    freedom = len(kept) - 1
+    t = max(statistics.fmean(kept), 0.0) / spread * math.sqrt(len(kept) * freedom / len(values))
+    return math.sqrt((freedom - 0.5) * math.log1p(t * t / freedom))
+
+
+def _is_open(lags: Rounds, extra: ExtraWork) -> bool:
+    """Whether more rounds may still prove it slow. One alone says too little."""
+    parts = list(itertools.chain(*lags))
+    lag_at_most = statistics.fmean(parts) + PLAUSIBLE * statistics.pstdev(parts) / math.sqrt(len(parts))
+    return len(lags) == 1 or (len(lags) < MOST_ROUNDS and min(lag_at_most, extra.at_most) >= FLOOR)
 
 
 def _explain(suspect: Suspect, extra: ExtraWork, cost: float, on_gpu: bool, closely: bool) -> SlowRank:

@@ -5,6 +5,8 @@ All ranks take equally long over a step, since they wait for each other. Only th
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,23 +14,29 @@ from dataclasses import dataclass
 
 from rankup.job.profiles import Arrivals, RankProfile
 
-_PEERS = 4
+_PARTS, _PEERS = 4, 4
+# A delay of rank 0's is a chore if it is this much longer than those that recur within the round.
+_CHORE = 3.0
 
 
 @dataclass(frozen=True)
 class Lateness:
-    """One member of one group, beside the member in the middle.
+    """One member of one group, beside its peers.
 
-    `lag` is how many collectives it is behind, on average. Where each blocks, that is the share of the time
-    that the others wait for it. Where they do not, it is more.
+    `lags` has how many collectives it is behind, in each quarter of the round. Where each blocks, that is
+    the share of the time that the others wait for it. Where they do not, it is more.
     """
 
     group: str
-    lag: float
-    # The same for its median collective. A few long pauses do not show in it.
-    usual_lag: float
+    # Without rank 0's chores, and with them.
+    lags: tuple[float, ...]
+    gross_lags: tuple[float, ...]
     # Some of the members that were on time.
     peers: tuple[int, ...]
+
+    @property
+    def lag(self) -> float:
+        return sum(self.gross_lags) / len(self.gross_lags)
 
 
 def lateness(
@@ -75,19 +83,53 @@ def _compare(
     end = min((each.first + len(each.times)) * each.block // block for each in members.values())
     if end <= first:
         return
-    times = {rank: _in_blocks(each, block, first, end) for rank, each in members.items()}
-    means = {rank: starts[rank] + sum(each) / len(each) for rank, each in times.items()}
-    early = sorted(means, key=means.__getitem__)[: (len(means) + 1) // 2]
-    middle, peers = early[-1], tuple(early[-_PEERS:])
-    group, rate = members[middle].group, members[middle].per_second
-    on_time = Lateness(group, 0.0, 0.0, peers)
-    for rank, mean in means.items():
-        if mean - means[middle] < resolution:
-            yield rank, on_time
-        else:
-            usual = statistics.median(a - b for a, b in zip(times[rank], times[middle], strict=True))
-            usual += starts[rank] - starts[middle]
-            yield rank, Lateness(group, (mean - means[middle]) * rate, usual * rate, peers)
+    gross = {
+        rank: [starts[rank] + at for at in _in_blocks(each, block, first, end)]
+        for rank, each in members.items()
+    }
+    bursts = _bursts([max(column) for column in zip(*gross.values(), strict=True)])
+    times = {**gross, 0: _without_chores(gross, bursts)} if 0 in gross else gross
+    half = (len(times) + 1) // 2
+    early = heapq.nsmallest(half + 1, times, key=lambda rank: sum(times[rank]))[-_PEERS - 1 :]
+    columns = [sorted(column) for column in zip(*times.values(), strict=True)]
+    bounds = sorted({bursts[(len(bursts) - 1) * part // _PARTS] for part in range(_PARTS + 1)})
+    parts = list(itertools.pairwise(bounds))
+    for rank, arrivals in members.items():
+        peers = tuple(each for each in early if each != rank)[: len(early) - 1]
+        usual = list(map(_median_without, columns, times[rank]))
+        rate = members[peers[0]].per_second
+        lags = _lags(times[rank], usual, parts, rate, resolution)
+        gross_lags = lags if rank else _lags(gross[rank], usual, parts, rate, resolution)
+        yield rank, Lateness(arrivals.group, lags, gross_lags, peers)
+
+
+def _median_without(ordered: Sequence[float], own: float) -> float:
+    low, high = (len(ordered) - 2) // 2, (len(ordered) - 1) // 2
+    return (ordered[low + (own <= ordered[low])] + ordered[high + (own <= ordered[high])]) / 2
+
+
+def _bursts(times: Sequence[float]) -> list[int]:
+    """The bounds of the blocks that come together, as in one backward pass, and are one piece of evidence."""
+    gap = (times[-1] - times[0]) / len(times) / 2
+    return [0, *(at for at in range(1, len(times)) if times[at] - times[at - 1] > gap), len(times)]
+
+
+def _without_chores(times: Mapping[int, list[float]], bursts: Sequence[int]) -> list[float]:
+    """Rank 0's arrivals. It has chores of its own now and then, whatever their functions are called."""
+    others = list(map(statistics.median, zip(*(each for rank, each in times.items() if rank), strict=True)))
+    delays = [own - theirs for own, theirs in zip(times[0], others, strict=True)]
+    longest = sorted([0.0, *(max(map(abs, delays[a:b])) for a, b in itertools.pairwise(bursts))])
+    recurring = longest[-3 if len(longest) > 5 else -2]
+    return [at + delay * (delay <= _CHORE * recurring) for at, delay in zip(others, delays, strict=True)]
+
+
+def _lags(
+    own: Sequence[float], usual: Sequence[float], parts: list[tuple[int, int]], rate: float, resolution: float
+) -> tuple[float, ...]:
+    delays = [mine - theirs for mine, theirs in zip(own, usual, strict=True)]
+    if abs(sum(delays)) < resolution * len(delays):
+        rate = 0.0
+    return tuple(round(rate * sum(delays[a:b]) / (b - a), 3) for a, b in parts)
 
 
 def _in_blocks(arrivals: Arrivals, block: int, first: int, end: int) -> Sequence[float]:

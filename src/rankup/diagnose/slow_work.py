@@ -23,6 +23,10 @@ class ExtraWork:
     error: float
     activity: Activity = Activity.CODE
     place: str = ""
+    # Whether its peers hardly ever are at that place.
+    is_its_own: bool = False
+    # The most that more samples may yet show.
+    at_most: float = 1.0
 
 
 def extra_work(suspect: Suspect, *, with_gpu: bool) -> ExtraWork:
@@ -47,7 +51,9 @@ def extra_work(suspect: Suspect, *, with_gpu: bool) -> ExtraWork:
     outstanding = [place for place, (more, error) in by_place.items() if more > PLAUSIBLE * error + RARE]
     share, error = max(over(work), over(outstanding), key=lambda each: each[0] - PLAUSIBLE * each[1])
     doing, place = max(outstanding, key=by_place.__getitem__, default=(Activity.CODE, ""))
-    return ExtraWork(share, error, doing, place)
+    is_its_own = bool(outstanding) and theirs.get((doing, place), 0.0) < own[doing, place] / 5
+    at_most = max(more + by for more, by in (over(work), (share, error), *by_place.values()))
+    return ExtraWork(share, error, doing, place, is_its_own, at_most)
 
 
 def add_up(weighted: Iterable[tuple[Sequence[Spent], float]]) -> tuple[Spent, ...]:

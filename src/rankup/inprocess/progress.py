@@ -33,7 +33,7 @@ class Progress:
         self._transfers: tuple[bool, set[int]] | None = None
         self._transfers_read_at = -math.inf
 
-    def heartbeat(self) -> dict[str, Any]:
+    def heartbeat(self, sample: bool = False) -> dict[str, Any]:
         """`statuses` has each group's last enqueued and last completed operation."""
         numbers = recorders.sequence_numbers()
         unreadable: dict[str, str] = {}
@@ -49,7 +49,8 @@ class Progress:
         counters = {}
         with contextlib.suppress(Exception):
             counters = recorders.counters(numbers)
-            self.sampler.on_heartbeat(self._thread, counters)
+            if sample:
+                self.sampler.on_heartbeat(self._thread, counters)
         return {
             "statuses": self._statuses,
             "begun": sum(counters.values()),

@@ -187,8 +187,10 @@ class ThisProcess:
             try:
                 if kind == "profile":
                     answer = self._progress.profile(question["closely"], question["read_recorders"])
+                elif kind == "snapshot":
+                    answer = self._progress.snapshot()
                 else:
-                    answer = self._progress.snapshot() if kind == "snapshot" else self._progress.heartbeat()
+                    answer = self._progress.heartbeat(question.get("sample", False))
             except Exception as error:
                 # Hangs are seen as well as ever without a profile.
                 return {"kind": kind if kind == "profile" else "fault", "error": repr(error)[:200]}

@@ -9,13 +9,13 @@ from __future__ import annotations
 import gc
 import linecache
 import re
-import sys
 import time
 from collections import Counter
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from . import recorders, stacks, transfers
+from .threads import current_frames
 
 _PERIOD, _LONGEST_LOOK = 1 / 30, 10.0
 _MOST_SAMPLES, _MOST_FRAMES, _MOST_CODES = 2000, 24, 5000
@@ -92,7 +92,7 @@ class Sampler:
 
     def _stack(self, thread: int) -> tuple[Any, ...]:
         """What the outer frames mark it as, whether it sleeps, and its frames up to the user's own."""
-        frame, in_library = sys._current_frames().get(thread), True
+        frame, in_library = current_frames().get(thread), True
         inner: list[tuple[CodeType, int]] = []
         in_loader = in_chore = False
         while frame:

@@ -39,12 +39,18 @@ def is_ours() -> bool:
 
 def _current_handler() -> int | None:
     """None for the default. `signal.getsignal` does not see what compiled code has set."""
-    import ctypes
-
-    action = (ctypes.c_void_p * 32)()  # room for a struct sigaction, which begins with the handler
-    ctypes.CDLL(None).sigaction(NUMBER, None, action)
+    sigaction, action = _sigaction()
+    sigaction(NUMBER, None, action)
     handler: int | None = action[0]
     return handler
+
+
+@functools.cache
+def _sigaction() -> tuple[Any, Any]:
+    """The function, and room for a struct sigaction, which begins with the handler."""
+    import ctypes
+
+    return ctypes.PyDLL(None).sigaction, (ctypes.c_void_p * 32)()
 
 
 def _notice_changes() -> None:

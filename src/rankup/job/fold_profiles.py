@@ -10,8 +10,10 @@ from rankup.job.state import JobState
 from rankup.report import Finding, Waiting
 
 # A close round is paid off in this many seconds, which bounds what they all cost.
-ROUND_PRICE = 180.0
-_PACE_WINDOW = 8.5
+ROUND_PRICE = 120.0
+# In seconds, and in heartbeats.
+_PACE_WINDOW, _PACE_MEMORY = 10.5, 60
+_SLOWER = 0.93
 # By how much two clocks may part from one heartbeat to the next.
 _DRIFT = 1e-4
 _MOST_SHARES, _MOST_STRETCHES, _FEWEST_STRETCHES, _MOST_WARNINGS = 100_000, 120, 8, 4
@@ -24,14 +26,19 @@ def on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: fl
     # The heartbeat that was least delayed on its way tells the most about the node's clock.
     offset = at - heartbeat.clock
     search.offsets[node] = min(offset, search.offsets.get(node, offset) + _DRIFT)
-    if node != state.here or not heartbeat.begun:
+    clock, begun = search.counts[-1] if search.counts else (0.0, 0)
+    if node != state.here or heartbeat.begun == begun or heartbeat.clock <= clock:
         return
-    if search.counts and heartbeat.begun < search.counts[-1][1]:
+    if heartbeat.begun < begun:
         search.counts = []  # a group has gone, or the ranks have been restarted
     recent = [each for each in search.counts if each[0] > heartbeat.clock - _PACE_WINDOW]
     search.counts = [*recent, (heartbeat.clock, heartbeat.begun)]
-    if pace := search.pace():
-        search.best_pace = max(search.best_pace, pace[0])
+    if search.usual_pace and (pace := search.pace()):
+        if pace < _SLOWER * search.usual_pace:
+            search.slower_beats += 1
+        else:
+            search.slower_beats = 0
+            search.usual_pace += (pace - search.usual_pace) / _PACE_MEMORY
 
 
 def on_profiles(search: SlowRankSearch, node: int, event: events.Profiles) -> None:
@@ -63,22 +70,20 @@ def thrift(state: JobState) -> float:
 
 def _pay_for_round(search: SlowRankSearch, at: float, price: float) -> None:
     search.paid_until = max(search.paid_until, at) + price
-    if search.suspects:
+    if search.is_looking:
         search.look_rounds += 1
-        return
-    search.look_rounds, search.looked_at = 1, at
-    least, most = search.pace() or (0.0, 0.0)
-    search.best_pace, search.examined_pace = least, max(search.examined_pace, most)
+    else:
+        search.look_rounds, search.looked_at = 1, at
 
 
 def _on_judgement(state: JobState, action: events.ProfilesJudged) -> None:
     search = state.attempt.slow
     if search.round.was_close:
         search.suspects = action.suspects
+        if search.look_rounds > 1:
+            search.usual_pace, search.slower_beats = search.pace() or search.usual_pace, 0
     else:
         search.routine_suspects = action.suspects
-    if action.named.keys() - search.named.keys() and (pace := search.pace()):
-        search.examined_pace = pace[1]  # so that a recovery is looked at
     search.named, search.round.answers = action.named, None
     if action.waiting:
         state.waiting.append(action.waiting)

@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
-_SHORTEST_WINDOW = 3.5
+_SHORTEST_SPAN = 3.5
 
 
 class Activity(enum.Enum):
@@ -79,10 +79,10 @@ class RankProfile(msgspec.Struct, frozen=True, array_like=True):
 class Suspect(msgspec.Struct, frozen=True):
     """A rank that has been late, with the sums of the rounds since."""
 
-    # For each round, the share of the time that it was behind its peers, or that its throttled GPU loses.
-    lags: tuple[float, ...] = ()
-    # The rounds in which it was late for most collectives, and not only for a few.
-    steady: int = 0
+    # Round by round, how far it was behind its peers in each part, or what its throttled GPU loses.
+    lags: tuple[tuple[float, ...], ...] = ()
+    # The same with its chores, which only rank 0 has.
+    gross_lags: tuple[tuple[float, ...], ...] = ()
     samples: int = 0
     spent: tuple[Spent, ...] = ()
     # Its peers' mean, for as many samples.
@@ -137,9 +137,10 @@ class SlowRankSearch:
     offsets: dict[int, float] = field(default_factory=dict)
     # The last seconds of one rank's count of operations, with its node's clock.
     counts: list[tuple[float, int]] = field(default_factory=list)
-    # In operations a second: the best pace since the last close look, and the best that one has examined.
-    best_pace: float = 0.0
-    examined_pace: float = 0.0
+    # In operations a second, over the last minute or since the last close round.
+    usual_pace: float = 0.0
+    # For how many heartbeats the job has been slower than that.
+    slower_beats: int = 0
 
     round: ProfileRound = field(default_factory=ProfileRound)
     # The rounds and the start of the latest close look, and when all so far will have been paid off.
@@ -153,13 +154,13 @@ class SlowRankSearch:
     named: dict[int, SlowRank] = field(default_factory=dict)
     announced: dict[int, SlowRank] = field(default_factory=dict)
 
-    def pace(self) -> tuple[float, float] | None:
-        """The least and the most that the operations a second can be, given that they come in bursts."""
-        if len(self.counts) < 3 or (seconds := self.counts[-1][0] - self.counts[0][0]) < _SHORTEST_WINDOW:
-            return None
-        pairs = list(itertools.pairwise(self.counts))
-        gains = [later - count for (_, count), (_, later) in pairs]
-        # A node says nothing in a second in which nothing moves.
-        skipped = any(later - clock > 1.5 for (clock, _), (later, _) in pairs)
-        burst = max(gains) - (0 if skipped else min(gains))
-        return (sum(gains) - burst) / seconds, (sum(gains) + burst) / seconds
+    @property
+    def is_looking(self) -> bool:
+        """A look takes two rounds at least, since one can fall on a checkpoint."""
+        return bool(self.suspects) or self.look_rounds == 1
+
+    def pace(self) -> float | None:
+        """Operations a second in the best few seconds of late, which pauses and noise leave alone."""
+        spans = itertools.combinations(self.counts, 2)
+        paces = [(b - a) / (end - start) for (start, a), (end, b) in spans if end - start > _SHORTEST_SPAN]
+        return max(paces, default=None)

@@ -1,6 +1,8 @@
 import json
+from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.integration.outcomes import JOBS, assert_outcome, every_case, fault, options
 from tests.support.processes import RANKUP, free_port
@@ -41,3 +43,20 @@ def test_pods_need_no_flags(make_hosts, runs, start, operator):
     assert [check.wait() for check in checks] == [0, 0], checks[0].output
     assert [host["name"] for host in json.loads(checks[0].stdout)["hosts"]] == ["node0", "node1"]
     assert_outcome("healthy", runs, *(runs.node(JOBS / "plain.py", **pod) for pod in pods))
+
+
+def test_the_example_job_gets_new_pods_for_75_alone(make_hosts, start, tmp_path):
+    """The pod's command runs on a test host. That Kubernetes obeys the failure policy is taken on trust."""
+    _, job = yaml.safe_load_all((Path(__file__).parents[2] / "examples/recover.yaml").read_text())
+    (container,), (host,) = job["spec"]["template"]["spec"]["containers"], make_hosts(1)
+    (rule,) = [each for each in job["spec"]["podFailurePolicy"]["rules"] if each["action"] == "FailJob"]
+    (tmp_path / "train.py").touch()
+    host.resolve("train-0.train", host.address)
+    line = " ".join(container["command"]).replace("$(JOB_COMPLETION_INDEX)", "0").replace("=gpu", "=1")
+    # Its peer never comes.
+    pod = start(*RANKUP, "run", "--join-timeout=1", *line.split()[2:], host=host)
+    assert rule["onExitCodes"] == {
+        "containerName": container["name"],
+        "operator": "NotIn",
+        "values": [pod.wait()],
+    }

@@ -120,6 +120,7 @@ class _NodeRun:
                 log = EventLog(path, agent.state)
                 agent.coordinator.observers.append(log)
                 services.push_async_callback(asyncio.to_thread, log.close)
+                services.callback(agent.coordinator.observers.clear)
             finish = await agent.run()
             self._speaks |= plane.here == 1 and not agent.heard_the_end_from_master
             ending = asyncio.create_task(agent.runner.finish(finish))

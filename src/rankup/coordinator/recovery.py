@@ -90,7 +90,10 @@ def spares(state: JobState) -> list[int]:
 def nodes_of(state: JobState, finding: Finding) -> list[int]:
     """The members that a finding singles out. One that names all of several singles out none."""
     ranks = set(finding.ranks)
-    nodes = [node for node in state.members if not ranks.isdisjoint(state.nodes[node].node.ranks)]
+    if ranks:
+        nodes = [node for node in state.members if not ranks.isdisjoint(state.nodes[node].node.ranks)]
+    else:
+        nodes = [node for node in state.members if state.hostname(node) in finding.hosts]
     return [] if len(nodes) == len(state.members) > 1 else nodes
 
 

@@ -49,7 +49,9 @@ def for_command(args: argparse.Namespace, argv: list[str]) -> Launcher:
     task = scheduled_task(args)
     if task and _is_one_rank(args, task) and not flags.setting(args, "nproc_per_node"):
         return ScheduledRank(argv, replace(find_spec(args), nproc=1), task)
-    return SpawningCommand(args, argv)
+    launcher = SpawningCommand(args, argv)
+    launcher.shares_output = bool(task and task.joins_output)
+    return launcher
 
 
 def _is_one_rank(args: argparse.Namespace, task: Task) -> bool:

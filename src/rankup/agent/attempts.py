@@ -157,7 +157,10 @@ class AttemptRunner:
     async def _prepare(self, action: events.Prepare, cluster: Cluster) -> None:
         if self._plane.leads:
             self._plane.bar_from_store(self._barred_addresses())
-        failure = await self._checks.together(cluster, first=action.number == 1) if action.check else None
+        failure = None
+        if action.check:
+            used_nccl = any(call.on_gpu for rank in self._state.ranks.values() for call in rank.collectives)
+            failure = await self._checks.together(cluster, first=action.number == 1, used_nccl=used_nccl)
         outcome = self._plan() if self._plane.leads and not failure else Preparation(failure)
         self._emit(events.Prepared(action.number, outcome))
 

@@ -27,6 +27,7 @@ class Checks:
         self._config, self._loop, self._main_thread = config, loop, main_thread
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._cluster: Cluster | None = None
+        self._nccl_worked = False
         # A quick node's first words can come before this one has begun.
         self._early: list[tuple[int, Share | Abort]] = []
 
@@ -47,10 +48,14 @@ class Checks:
             self._hear(node, message)
         return cluster
 
-    async def together(self, cluster: Cluster, first: bool) -> Finding | None:
+    async def together(self, cluster: Cluster, first: bool, used_nccl: bool) -> Finding | None:
         """Why the job cannot run on these nodes, if it cannot. Only the `first` check may be a cached one."""
         if not self._config.check:
             return None
+        # A script's own settings can make NCCL work where the preflight could not.
+        self._nccl_worked |= used_nccl and any(
+            each.backend == "nccl" for each in self.result.report.measurements
+        )
         try:
             result = await self._main_thread.run(lambda: self._run(cluster, use_cache=first))
         except ClusterError as error:
@@ -85,7 +90,7 @@ class Checks:
         config, launcher = self._config, self._config.launcher
         # The preflight must see the job's `ulimit -n`, unless the control plane itself needs more.
         lowers = not self._plane.leads or len(self._plane.nodes) * 4 < self._descriptors
-        with _visible_gpus(launcher.gpus), _descriptor_limit(self._descriptors if lowers else None):
+        with _visible_gpus(launcher.gpus), _open_files_limit(self._descriptors if lowers else None):
             return preflight(
                 cluster,
                 backend=config.backend and patching.backend_to_probe(config.backend),
@@ -96,6 +101,7 @@ class Checks:
                 say=notes.say,
                 python=launcher.python,
                 can_swap=functools.cache(lambda: patching.can_swap(launcher)),
+                nccl_worked=self._nccl_worked,
             )
 
 
@@ -104,7 +110,7 @@ def _failure(result: Preflight) -> Finding | None:
 
 
 @contextlib.contextmanager
-def _descriptor_limit(soft: int | None) -> Iterator[None]:
+def _open_files_limit(soft: int | None) -> Iterator[None]:
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft or before[0], before[1]))
     try:

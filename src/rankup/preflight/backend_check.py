@@ -59,7 +59,14 @@ class BackendResult:
 
 class BackendCheck:
     def __init__(
-        self, rpc: PreflightRpc, inventory: Inventory, backend: Backend, found: Network, static: StaticChecks
+        self,
+        rpc: PreflightRpc,
+        inventory: Inventory,
+        backend: Backend,
+        found: Network,
+        static: StaticChecks,
+        *,
+        warm: bool = False,
     ) -> None:
         self._rpc, self._inventory, self._backend, self._static = rpc, inventory, backend, static
         self._title = TITLES[backend]
@@ -69,7 +76,8 @@ class BackendCheck:
             each.survey.visible_gpus and (each.runtime.cuda or each.runtime.nccl)
             for each in inventory.members
         )
-        self._trials = Trials(rpc, inventory, on_gpus=backend == "nccl" or (backend == "rankup" and has_gpus))
+        on_gpus = backend == "nccl" or (backend == "rankup" and has_gpus)
+        self._trials = Trials(rpc, inventory, on_gpus=on_gpus, warm=warm)
 
     def without_trial(self, why: str) -> BackendResult:
         """Go by the network test alone. It proves a detour, but not that the job needs one."""

@@ -88,6 +88,8 @@ class DecisionBuilder:
         """A job gets its chance as long as any backend that it may use could work."""
         if self._options.check_only:
             return result is self._results[0]
+        if self._options.nccl_worked and result.backend == "nccl" and result.failed:
+            return True
         if self._options.backend is None and any(
             each.runtime.other_accelerator for each in self._inventory.members
         ):

@@ -41,6 +41,8 @@ class PreflightOptions:
     probe_torch: bool
     python: str
     check_only: bool = False
+    # Whether NCCL has passed before, and the job has then run on it. No other backend will do now.
+    nccl_worked: bool = False
     # Whether the script can be given our backend. It may take as long as an import of torch.
     can_swap: Callable[[], bool] = lambda: True
 

@@ -147,7 +147,9 @@ class PreflightLeader:
 
     def _check_backend(self, backend: Backend) -> BackendResult:
         found = self._network(backend)
-        check = BackendCheck(self._rpc, self._inventory, backend, found, self._static)
+        check = BackendCheck(
+            self._rpc, self._inventory, backend, found, self._static, warm=self._options.nccl_worked
+        )
         if self._no_trial:
             result = check.without_trial(self._no_trial)
             if backend == self._backends()[0]:

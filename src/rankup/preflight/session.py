@@ -51,6 +51,7 @@ def preflight(
     progress: OnProgress | None = None,
     python: str = sys.executable,
     can_swap: Callable[[], bool] = lambda: True,
+    nccl_worked: bool = False,
 ) -> Preflight:
     """Call this on every node of `cluster` at once, before a job. Raises ClusterError if a node is lost.
 
@@ -66,6 +67,7 @@ def preflight(
         probe_torch=probe_torch,
         python=python,
         can_swap=can_swap,
+        nccl_worked=nccl_worked,
     )
     return _participate(cluster, options, say, progress)
 

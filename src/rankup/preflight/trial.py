@@ -19,6 +19,7 @@ from rankup.report import Evidence, Finding, Link, Measurement
 # How long all ranks may be silent before a stage counts as hung. A healthy job must never get there: CUDA
 # may load its kernels from a slow disk, and a name server may keep the store waiting.
 PATIENCE: dict[Stage, float] = {"store": 60.0, "device": 180.0, "init": 90.0, "collective": 30.0}
+_WARM_PATIENCE = 45.0
 # The other backends have no kernels to load.
 _CPU_PATIENCE = 30.0
 # All of these grow by as much again for every so many ranks.
@@ -63,7 +64,9 @@ class TrialOutcome:
 class Trials:
     """Runs the trials of one backend."""
 
-    def __init__(self, rpc: PreflightRpc, inventory: Inventory, *, on_gpus: bool) -> None:
+    def __init__(self, rpc: PreflightRpc, inventory: Inventory, *, on_gpus: bool, warm: bool) -> None:
+        """`warm`: the hosts have used their GPUs already, so the kernels need not come from a disk."""
+        self._limits = PATIENCE | {"device": min(PATIENCE["device"], _WARM_PATIENCE)} if warm else PATIENCE
         self._rpc, self._inventory, self._on_gpus = rpc, inventory, on_gpus
         self._patience = _LONGEST_TRIAL
 
@@ -116,7 +119,9 @@ class Trials:
                 return True
             if nodes != last:
                 last, changed = nodes, now
-            limit = PATIENCE[stage] if stage in ("store", "device") else min(PATIENCE[stage], patience)
+            limit = (
+                self._limits[stage] if stage in ("store", "device") else min(self._limits[stage], patience)
+            )
             limit *= 1 + self._inventory.world_size / _RANKS_PER_PATIENCE
             if now - changed > min(limit, _LONGEST_SILENCE) or now - started > _LONGEST_TRIAL:
                 return False

@@ -171,10 +171,7 @@ class Agent:
             self.plane.send(EVENTS, answer, [asker])
 
     async def _beat(self) -> None:
-        # In a large job each node speaks less often, so that node 0's work does not grow.
-        interval = max(
-            min(1.0, self._config.policy.first_look / 4), beat_interval(len(self.plane.nodes)) - 0.5
-        )
+        interval = heartbeat_interval(len(self.plane.nodes), self._config.policy.first_look)
         while True:
             await asyncio.sleep(interval)
             with self._guarded():
@@ -229,6 +226,11 @@ class Agent:
             node for node, link in self.plane.links.items() if link.channel and node not in self._ended
         ]
         return None if self.plane.leads and running else Finish(Report("run", "ok"), 0)
+
+
+def heartbeat_interval(nodes: int, first_look: float) -> float:
+    """In a large job each node speaks less often, so that node 0's work does not grow."""
+    return max(min(1.0, first_look / 4), beat_interval(nodes) - 0.5)
 
 
 def _scrubbed(event: NodeEvent) -> NodeEvent:

@@ -4,6 +4,9 @@ import contextlib
 import io
 import json
 
+from rankup import records
+from rankup.agent.agent import ACTIONS, EVENTS
+from rankup.control import framing, messages
 from rankup.errors import UsageError
 from rankup.ingest import dumps, lines, reflow, repair
 from rankup.ingest.phrases import Phrases
@@ -11,6 +14,9 @@ from rankup.postmortem import explain
 from rankup.render.terminal import format_report
 
 _PHRASES = Phrases(["Connection closed by peer", "out of memory"])
+_TOPICS = {
+    each.name: each for each in (*vars(messages).values(), EVENTS, ACTIONS) if type(each) is messages.Topic
+}
 
 
 def _letters(texts):
@@ -45,4 +51,15 @@ def whole(data):
         assert "\x1b" not in format_report(report)
 
 
-TARGETS = {target.__name__: target for target in (pickles, prefixes, unwrapping, whole)}
+def control(data):
+    """A frame is refused, or is a message that can be passed on and read again."""
+    try:
+        frame = framing.unpack(data)
+        topic = _TOPICS.get(frame["kind"], EVENTS)
+        message = topic.read(frame.get("body"))
+    except (framing.WireError, records.RecordError):
+        return
+    assert topic.read(framing.unpack(topic.pack(message)[framing.HEADER.size :])["body"]) == message
+
+
+TARGETS = {target.__name__: target for target in (pickles, prefixes, unwrapping, whole, control)}

@@ -11,6 +11,8 @@ INPUTS = {
     "log": (start_up(2) + raised(OOM, 1)).encode(),
     "log without newlines": (start_up(2) + raised(OOM, 1)).replace("\n", "").encode(),
     "pickle": pickle.dumps({"entries": [(1, "a")]}, 2)[2:],
+    "heartbeat": b'{"kind":"events","body":{"type":"Heartbeat","completed":{"3":7}}}',
+    "endless wait": b'{"kind":"events","body":{"type":"Heartbeat","waits":{"longest":1e999}}}',
     "bytes": bytes(range(256)),
 }
 

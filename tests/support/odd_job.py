@@ -1,4 +1,4 @@
-"""`odd_job.py SEED`: a healthy job with seeded habits that look like trouble. It trains until `enough` appears.
+"""`odd_job.py SEED`: a healthy job whose habits look like trouble. It trains until `enough` appears.
 
 Unless torchrun has started it, it is rank NODE_RANK of NNODES.
 """

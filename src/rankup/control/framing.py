@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import struct
-from typing import Any, NoReturn
+from typing import Any
 
 # Every client of torch's store begins with its VALIDATE query. Ours go on with its PING, whose nonce
 # says what they want. A real store echoes the nonce and is not disturbed, so a node can ask a port
@@ -26,7 +27,7 @@ class WireError(ConnectionError):
 
 
 def pack(message: dict[str, Any]) -> bytes:
-    payload = json.dumps(message, separators=(",", ":")).encode()
+    payload = json.dumps(message, separators=(",", ":"), allow_nan=False).encode()
     return HEADER.pack(len(payload)) + payload
 
 
@@ -39,7 +40,7 @@ def payload_size(header: bytes, limit: int) -> int:
 
 def unpack(payload: bytes) -> dict[str, Any]:
     try:
-        message = json.loads(payload, parse_constant=_refuse)
+        message = json.loads(payload, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError):
         raise WireError("a message is not JSON") from None
     if not isinstance(message, dict) or not isinstance(message.get("kind"), str):
@@ -47,5 +48,7 @@ def unpack(payload: bytes) -> dict[str, Any]:
     return message
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is no number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is no number")
+    return number

@@ -79,7 +79,7 @@ class Machine:
             text = (
                 f'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    f()\n{error}\n'
             )
-            failure = ProcessFailure("exited", self.name, rank.number, status, fatal=True)
+            failure = ProcessFailure("exited", self.name, rank.number, status, text, fatal=True)
             if error:
                 logs, counters = (Excerpt("rank.log", 1, text),), (("step", rank.step),)
                 failure = replace(failure, how="raised", traceback=text, logs=logs, counters=counters)

@@ -70,6 +70,17 @@ def test_the_same_exception_is_restarted_while_the_job_gets_further():
     assert statuses(job) == [0, 0, 0]
 
 
+def test_crashes_at_one_place_after_equal_work_may_be_progress_and_are_restarted():
+    job = training()
+
+    def strike():
+        rank = job.master.rank
+        if rank and rank.step >= rank.first_step + 25:
+            job.machines[rank.attempt % 3].fail("", -signal.SIGSEGV)
+
+    assert (len(attempts(job.run(until=strike))), statuses(job)) == (5, [0, 0, 0])
+
+
 def test_without_recover_every_restart_is_used_as_under_torchrun():
     job = training(recover=False, max_restarts=4)
     in_every_attempt(job, job.machines[1], lambda _: 15, job.machines[1].fail)

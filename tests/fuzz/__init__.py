@@ -1,1 +1,1 @@
-"""Fuzz targets for what reads strangers' files and messages. `tests/fuzz/__main__.py` runs one with atheris."""
+"""Fuzz targets for what reads strangers' files and messages. `__main__.py` runs one with atheris."""

@@ -149,7 +149,8 @@ def _mark(state: JobState, finding: Finding) -> FailureMark:
     blames_a_node = telling and finding.cause not in _OF_THE_SCRIPT and finding.confidence != "possible"
     mark = FailureMark(tuple(nodes_of(state, finding)) if blames_a_node else ())
     first = None if state.attempt.known_cause else failures.first_failure(state.attempt.failures)
-    if first and (first.traceback or finding.cause == "user-exception"):
+    # A crash shows no step counter, and a leak can end each attempt after just as much real progress.
+    if first and first.status > 0 and (first.traceback or finding.cause == "user-exception"):
         mark = replace(mark, exception=failures.fingerprint(first), counters=first.counters)
     elif finding.cause == "collective-mismatch" and state.attempt.check.hang:
         mark = replace(mark, exception=f"{finding.cause} {state.attempt.check.hang.place}")

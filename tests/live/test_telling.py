@@ -35,6 +35,7 @@ def lines(path):
         ("no-such-program", "has failed with status 127"),
         ("yes", "was killed for printing more than 1 MiB"),
         ("sleep 1000 & echo $! >> pids; wait", "was killed after"),
+        ("sleep 1000 > /dev/null 2>&1 & echo $! >> pids", "was killed after"),
     ],
 )
 def test_a_bad_hook_costs_one_note_and_hears_of_every_event(misdeed, complaint, tmp_path, monkeypatch):

@@ -132,7 +132,7 @@ class EventHook:
     def _complain(self, problem: str) -> None:
         if not self._has_complained:
             self._has_complained = True
-            self._say(f"the --on-event command {problem}. It still gets later events; this is said once.")
+            self._say(f"the --on-event command {problem}. Its later faults are not noted.")
 
 
 def _exchange(shell: subprocess.Popen[bytes], line: bytes, in_time: Callable[[], bool]) -> bytearray:
@@ -162,13 +162,20 @@ def _exchange(shell: subprocess.Popen[bytes], line: bytes, in_time: Callable[[],
 
 
 def _wait_for_group(shell: subprocess.Popen[bytes], in_time: Callable[[], bool]) -> bool:
-    """The agent is a subreaper, so what the shell leaves behind must be reaped too, or zombies pile up."""
-    while True:
-        try:
-            while shell.poll() is not None and os.waitpid(-shell.pid, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
-            return True
+    while shell.poll() is None or _group_lives(shell.pid):
         if not in_time():
             return False
         time.sleep(0.01)
+    return True
+
+
+def _group_lives(group: int) -> bool:
+    # The agent is a subreaper, so it must reap what the shell leaves behind, or zombies would pile up.
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-group, os.WNOHANG)[0]:
+            pass
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    return True

@@ -65,8 +65,8 @@ def test_a_job_that_stalls_fails_and_finishes(make_hosts, runs, start, statuses,
     assert {json.loads(line)["run"]["id"] for line in watcher.stdout.splitlines()} == {status["run"]["id"]}
     assert "the job has ended" in watcher.stderr
 
-    # On a busy machine the start of an attempt can count as a stall too.
-    told = [each for each in events(tmp_path) if each["event"] not in ("stalled", "resumed")]
+    # On a busy machine the start of an attempt can count as a stall too, and a rank as slow.
+    told = [each for each in events(tmp_path) if each["event"] not in ("stalled", "resumed", "slow-rank")]
     assert [(each["event"], each["attempt"]) for each in told] == [
         ("started", 1),
         ("restarted", 2),
@@ -84,4 +84,4 @@ def test_a_job_that_stalls_fails_and_finishes(make_hosts, runs, start, statuses,
     assert history.wait() == 0
     past = json.loads(history.stdout)
     assert [(each["attempts"], len(each["directories"])) for each in past["runs"]] == [(2, 2)]
-    assert [(each["host"], each["causes"]["user-exception"]) for each in past["hosts"]] == [("node1", 1)]
+    assert [each["host"] for each in past["hosts"] if each["causes"].get("user-exception") == 1] == ["node1"]

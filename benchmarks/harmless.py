@@ -93,7 +93,7 @@ def run_job(seed):
     random, directory = Random(seed), Path(tempfile.mkdtemp(prefix=f"rankup-harmless-{seed}-"))
     flags = ["--no-check", "--stall-after=1", "--run-dir=runs", "--nnodes=2", "--master-addr=node0"]
     flags += random.choice([[], ["--recover"], ["--max-restarts=1"]])
-    launcher = random.choice([[], ["--", sys.executable], ["--", sys.executable]])
+    launcher = [] if random.random() < 0.2 else ["--", sys.executable]
     with contextlib.ExitStack() as stack:
         hosts, nodes = stack.enter_context(contextlib.closing(Network(2, directory))).hosts, []
         for index, host in enumerate(hosts):

@@ -1,4 +1,4 @@
-"""`rankup run` beside torchrun: seconds to a verdict, lines printed, and what a healthy job pays.
+"""`rankup run` beside torchrun: seconds to a root cause, lines printed, and what a healthy job pays.
 
     python -m benchmarks.launcher [faults] [healthy] [rendezvous]
 
@@ -42,11 +42,11 @@ STEP_JOB = """
 import statistics, sys, threading, time, psutil, torch, torch.distributed as dist
 
 def spent_on_watching():
-    "Processor seconds of the supervisor, and of its thread in this rank."
+    "Processor seconds of the agent, and of its thread in this rank."
     threads = sys._current_frames().keys() - {threading.get_ident()}
-    supervisors = [each for each in psutil.Process().parents() if "rankup" in each.cmdline()]
+    agents = [each for each in psutil.Process().parents() if "rankup" in each.cmdline()]
     inside = sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
-    return inside + sum(sum(each.cpu_times()[:2]) for each in supervisors)
+    return inside + sum(sum(each.cpu_times()[:2]) for each in agents)
 
 dist.init_process_group("gloo")
 layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
@@ -69,19 +69,19 @@ dist.destroy_process_group()
 """
 
 
-def try_fault(name: str, ours: bool, folder: Path) -> str:
+def try_fault(name: str, ours: bool, directory: Path) -> str:
     arguments, cause, ranks, first_words = FAULTS[name]
-    network = Network(2, folder)
+    network = Network(2, directory)
     started, nodes = time.time(), []
     for index, host in enumerate(network.hosts):
         patience = [f"--stall-after={STALL_AFTER}", f"--kill-after={STALL_AFTER + 6}", "--join-timeout=6"]
-        launcher = [*RANKUP, "run", *patience, f"--report={folder}/{index}.json"] if ours else TORCHRUN
+        launcher = [*RANKUP, "run", *patience, f"--report={directory}/{index}.json"] if ours else TORCHRUN
         place = [
             f"--nnodes={3 if 'missing' in name else 2}",
             f"--node-rank={0 if 'duplicate' in name else index}",
         ]
         argv = [*launcher, *place, "--master-addr=node0", FAULTY_JOB, *arguments]
-        nodes.append(Process(argv, folder / f"node{index}", host, cwd=folder))
+        nodes.append(Process(argv, directory / f"node{index}", host, cwd=directory))
     try:
         if name == "a cut link":
             nodes[1].wait_for("is training")
@@ -102,7 +102,7 @@ def try_fault(name: str, ours: bool, folder: Path) -> str:
         lines = []
         for index, node in enumerate(nodes):
             node.wait()
-            finding = json.loads((folder / f"{index}.json").read_text())["findings"][0]
+            finding = json.loads((directory / f"{index}.json").read_text())["findings"][0]
             if (finding["cause"], finding["ranks"]) != (cause, ranks):
                 return f"WRONG: {finding['summary']} | -"
             lines.append(node.stderr.count("\n") - finding["traceback"].count("\n"))
@@ -112,15 +112,18 @@ def try_fault(name: str, ours: bool, folder: Path) -> str:
             each.close()
 
 
-def faults(folder: Path) -> None:
+def faults(directory: Path) -> None:
     print("| Fault | rankup | lines a host | torchrun ends | lines in all |\n|---|---|---|---|---|")
     for name in FAULTS:
-        print(f"| {name} | {try_fault(name, True, folder)} | {try_fault(name, False, folder)} |", flush=True)
+        print(
+            f"| {name} | {try_fault(name, True, directory)} | {try_fault(name, False, directory)} |",
+            flush=True,
+        )
 
 
-def healthy(folder: Path) -> None:
+def healthy(directory: Path) -> None:
     launchers = {"torchrun": TORCHRUN, "rankup": (*RANKUP, "run")}
-    (folder / "steps.py").write_text(STEP_JOB)
+    (directory / "steps.py").write_text(STEP_JOB)
 
     def run(name: str, *job: object) -> tuple[float, str]:
         start = time.perf_counter()
@@ -130,11 +133,11 @@ def healthy(folder: Path) -> None:
         return time.perf_counter() - start, done.stdout
 
     run("rankup", FAULTY_JOB, "none")
-    # Steps vary by more than the watch could cost, so its processor time is measured too.
+    # Steps vary by more than monitoring could cost, so its processor time is measured too.
     shares = []
 
     def mean_step(name: str) -> float:
-        seconds, share = map(float, run(name, folder / "steps.py")[1].split())
+        seconds, share = map(float, run(name, directory / "steps.py")[1].split())
         shares.append(share)
         return 1000 * seconds
 
@@ -148,16 +151,16 @@ def healthy(folder: Path) -> None:
             f"rankup {ours:.3f}, ratio {ours / theirs:.3f}",
             flush=True,
         )
-    print(f"the watch took at most {max(shares):.2%} of one core")
+    print(f"monitoring took at most {max(shares):.2%} of one core")
 
 
 def rendezvous(_: Path, count: int = 256) -> None:
     port, start = free_port(), time.perf_counter()
     with ThreadPoolExecutor(count) as pool:
-        layouts = [JobSpec(count, node_rank=rank, nproc=8, master_port=port) for rank in range(count)]
-        teams = list(pool.map(lambda layout: assemble(layout, print), layouts))
+        specs = [JobSpec(count, node_rank=rank, nproc=8, master_port=port) for rank in range(count)]
+        clusters = list(pool.map(lambda spec: assemble(spec, print), specs))
         print(f"rendezvous of {count} nodes: {time.perf_counter() - start:.2f} s")
-        list(pool.map(lambda team: team.close(), teams))
+        list(pool.map(lambda cluster: cluster.close(), clusters))
 
 
 if __name__ == "__main__":

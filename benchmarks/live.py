@@ -33,11 +33,11 @@ def timed(command, runs):
     return f"{statistics.median(times):.2f} s ({max(times):.2f})", outputs
 
 
-def status(folder):
+def status(directory):
     print(f"| `rankup --version` | {timed([*RANKUP, '--version'], 9)[0]} |")
     for shape, nodes, per_node in (("scattered", 128, 8), ("stalled", 128, 8), ("stalled", 1024, 1)):
         command = (sys.executable, "-m", "tests.support.large_job", shape, nodes, per_node)
-        with closing(Process(command, folder / "job")) as job:
+        with closing(Process(command, directory / "job")) as job:
             job.wait_for("ready")
             took, outputs = timed([*RANKUP, "status", job.pid], 9)
             assert all(f"1,024 ranks on {nodes:,} hosts" in each for each in outputs), outputs
@@ -45,14 +45,14 @@ def status(folder):
             print(f"| {shape}, {nodes} nodes | {took} |", flush=True)
 
 
-def attach(folder):
+def attach(directory):
     accelerate = (sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2")
     commands = {
         "torchrun": (*TORCHRUN, "--standalone", "--nproc-per-node=2", JOBS / "plain.py"),
         "Accelerate": (*accelerate, f"--main_process_port={free_port()}", JOBS / "with_accelerate.py"),
     }
     for name, command in commands.items():
-        with closing(Process(command, folder / "job", env={"FAULT": "sleep"})) as job:
+        with closing(Process(command, directory / "job", env={"FAULT": "sleep"})) as job:
             job.wait_for("rank 1 sleeps")
             before = job.descendants()
             took, outputs = timed([*RANKUP, "attach", job.pid, "--json"], 5)
@@ -63,17 +63,25 @@ def attach(folder):
             print(f"| {name} | {took} |", flush=True)
 
 
-def cost(folder):
+def cost(directory):
     """The processor time of the `rankup run` process, with all its threads."""
-    telling = (f"--metrics-file={folder}/job.prom", "--on-event=true")
+    telling = (f"--metrics-file={directory}/job.prom", "--on-event=true")
     for name, options in (("plain", ()), ("--metrics-file and --on-event", telling)):
-        words = ("run", "--no-check", f"--run-dir={folder}", *options, "--nproc-per-node=2", PACED_JOB, "{}")
-        with closing(Process((*RANKUP, *words), folder / "job", cwd=folder)) as job:
+        words = (
+            "run",
+            "--no-check",
+            f"--run-dir={directory}",
+            *options,
+            "--nproc-per-node=2",
+            PACED_JOB,
+            "{}",
+        )
+        with closing(Process((*RANKUP, *words), directory / "job", cwd=directory)) as job:
             job.wait_for("is training", times=2)
             time.sleep(5)
             print(f"| {name} | {share_of_a_core(job.pid):.2%} |", flush=True)
             if options:
-                with closing(Process((*RANKUP, "status", "--watch", job.pid), folder / "watch")):
+                with closing(Process((*RANKUP, "status", "--watch", job.pid), directory / "watch")):
                     print(f"| and status --watch | {share_of_a_core(job.pid):.2%} |", flush=True)
 
 

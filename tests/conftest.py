@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def private_state(tmp_path_factory, monkeypatch):
-    """Keep run folders and cached preflights out of the developer's home, and apart between tests."""
+    """Keep run directories and cached preflights out of the developer's home, and apart between tests."""
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
@@ -43,10 +43,10 @@ def make_hosts(tmp_path_factory):
 def start(tmp_path, tmp_path_factory):
     """`start(*argv, host=None, env=None)` starts a process in `tmp_path`, and ends it with the test."""
     processes = []
-    folder = tmp_path_factory.mktemp("output")
+    directory = tmp_path_factory.mktemp("output")
 
     def start_process(*argv, cwd=tmp_path, **options):
-        processes.append(Process(argv, folder / str(len(processes)), cwd=cwd, **options))
+        processes.append(Process(argv, directory / str(len(processes)), cwd=cwd, **options))
         return processes[-1]
 
     yield start_process

@@ -15,7 +15,7 @@ from tests.support.processes import TORCHRUN, eventually, free_port
 PHASES = Path(__file__).with_name("jobs") / "phases.py"
 
 
-def verdict(report):
+def root_cause(report):
     finding = report["findings"][0]
     return finding["cause"], finding["ranks"], finding["summary"]
 
@@ -33,7 +33,7 @@ def test_a_torchrun_job_is_read_in_each_phase_and_finishes_untouched(start, tmp_
     for phase in phases:
         job.wait_for(f"in {phase}")
         if phase in stalls:
-            cause, ranks, summary = verdict(attach_once_stalled(start, job))
+            cause, ranks, summary = root_cause(attach_once_stalled(start, job))
             assert (cause, ranks) == ("rank-stalled", [1]), summary
             assert all(words in summary for words in stalls[phase]), summary
         else:
@@ -74,7 +74,7 @@ def test_the_reports_of_two_hosts_are_explained_together(start, make_hosts, tmp_
     stopped = psutil.Process(ranks[1].pid)
     stopped.suspend()
     eventually(lambda: stopped.status() == psutil.STATUS_STOPPED)
-    assert "is stopped by SIGSTOP" in verdict(attach(start, ranks[1], host=hosts[1]))[2]
+    assert "is stopped by SIGSTOP" in root_cause(attach(start, ranks[1], host=hosts[1]))[2]
     assert stopped.status() == psutil.STATUS_STOPPED
 
 
@@ -94,7 +94,7 @@ def test_other_launchers(start, launcher):
         need_package(launcher)
     job = start(sys.executable, *commands[launcher], env={"FAULT": "sleep"})
     job.wait_for("rank 1 sleeps")
-    cause, ranks, summary = verdict(attach_once_stalled(start, job))
+    cause, ranks, summary = root_cause(attach_once_stalled(start, job))
     assert (cause, ranks) == ("rank-stalled", [1]), summary
     assert "is in `commit_fault`" in summary
     assert job.popen.poll() is None

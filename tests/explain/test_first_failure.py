@@ -29,7 +29,7 @@ HIDDEN_GPU = warning(0, "nvmlDeviceGetHandleByPciBusId() failed: Not Found")
 CASES = {
     "an echo that is printed first": ("user-exception", raised(CLOSED, 0), raised("KeyError: 'x'", 1)),
     "an echo alone": ("peer-exited", raised(CLOSED, 0), torchrun_summary(1, 0)),
-    "an abort after the watchdog": ("collective-timeout", timed_out(1, 9), torchrun_summary(-6)),
+    "an abort after the monitoringdog": ("collective-timeout", timed_out(1, 9), torchrun_summary(-6)),
     "an abort after an NCCL error": ("insufficient-evidence", raised(SYSTEM_ERROR), torchrun_summary(-6)),
     "an abort alone": ("process-crashed", STEPS, torchrun_summary(-6)),
     "a kill that the others notice first": ("host-oom", raised(CLOSED, 0), torchrun_summary(-9)),

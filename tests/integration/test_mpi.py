@@ -46,7 +46,7 @@ def test_mpi4py(host, runs, case, inside):
 def test_a_frozen_mpi_job_shows_where_each_rank_stands(host, runs):
     words = ("--no-check", "--kill-after=10", "--", *MPIRUN, "python", JOBS / "with_mpi4py.py")
     node = runs.node(*words, host=host, env={"FAULT": "sleep"})
-    assert runs.verdict(node) == ("rank-stalled", [1])
+    assert runs.root_cause(node) == ("rank-stalled", [1])
     assert "Rank 0 waits in allreduce at with_mpi4py.py:" in node.stderr
     assert "rank 1 on node0 is in `commit_fault`, faults.py:" in node.stderr
 

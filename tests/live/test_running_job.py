@@ -12,18 +12,18 @@ from tests.support.processes import RANKUP, eventually
 JOB = Path(__file__).with_name("jobs") / "switched.py"
 
 
-def events(folder):
-    path = folder / "events"
+def events(directory):
+    path = directory / "events"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def samples(folder, name):
-    families = text_string_to_metric_families((folder / "job.prom").read_text())
+def samples(directory, name):
+    families = text_string_to_metric_families((directory / "job.prom").read_text())
     return [each for family in families for each in family.samples if each.name == name and each.value]
 
 
-def metrics_state(folder):
-    (sample,) = samples(folder, "rankup_job_state")
+def metrics_state(directory):
+    (sample,) = samples(directory, "rankup_job_state")
     return sample.labels["state"]
 
 

@@ -22,10 +22,10 @@ def test_the_demo_trains(start):
         pytest.param("mismatch", "collective-mismatch", marks=needs_gloo_recorder),
     ],
 )
-def test_each_fault_gets_a_short_verdict(start, tmp_path, fault, cause):
+def test_each_fault_gets_a_short_root_cause(start, tmp_path, fault, cause):
     demo = start(*RANKUP, "demo", "--fault", fault, "--report", "report.json")
     assert demo.wait() == 1
     finding = json.loads((tmp_path / "report.json").read_text())["findings"][0]
     assert (finding["cause"], finding["ranks"]) == (cause, [1]), demo.output
-    verdict = demo.stderr[demo.stderr.index("rankup: failed") :]
-    assert verdict.count("\n") - finding["traceback"].count("\n") <= 25
+    root_cause = demo.stderr[demo.stderr.index("rankup: failed") :]
+    assert root_cause.count("\n") - finding["traceback"].count("\n") <= 25

@@ -33,7 +33,7 @@ def test_nccls_log_is_bounded_while_it_is_being_written(tmp_path, monkeypatch):
     assert "\0" not in text
 
 
-def test_old_runs_go_but_not_live_ones_or_the_users_own_folders(tmp_path, monkeypatch):
+def test_old_runs_go_but_not_live_ones_or_the_users_own_directories(tmp_path, monkeypatch):
     monkeypatch.setattr(directory, "KEPT_RUNS", 1)
     host = directory.socket.gethostname()
     old, live, mine = (tmp_path / f"2020010{day}-000000-{host}-abcdefgh" for day in (1, 2, 3))

@@ -38,7 +38,7 @@ def test_torchruns_own_redirection_still_works(runs, tmp_path):
 def test_a_rank_that_is_not_python_is_named(runs):
     script = '[ "$RANK" = 1 ] && exit 7; sleep 600'
     node = runs.node("--no-check", "--nproc-per-node=2", "--no-python", "sh", "-c", script)
-    assert runs.verdict(node) == ("user-exception", [1])
+    assert runs.root_cause(node) == ("user-exception", [1])
     assert node.wait() == 7
 
 
@@ -112,13 +112,13 @@ def test_the_backend_is_swapped_in_subgroups_too(runs, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("barrier", "collective-mismatch"), ("sleep", "rank-stalled")])
-def test_the_watch_sees_our_backend(runs, fault, cause):
+def test_the_monitoring_sees_our_backend(runs, fault, cause):
     options = ("--no-check", "--backend=rankup", "--nproc-per-node=2", "--stall-after=1")
     node = runs.node(*options, FAULTY_JOB, fault)
     if fault == "sleep":
         node.wait_for("Rank 0 waits in all_reduce #6 at faulty_job.py:")
     else:
-        assert runs.verdict(node) == (cause, [1]), node.output
+        assert runs.root_cause(node) == (cause, [1]), node.output
 
 
 def test_with_a_token_a_node_that_lacks_it_is_turned_away(runs):

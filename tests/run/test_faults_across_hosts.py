@@ -1,4 +1,4 @@
-"""Each fault ends with the same verdict on every host, and leaves no process."""
+"""Each fault ends with the same root cause on every host, and leaves no process."""
 
 import pytest
 
@@ -13,7 +13,7 @@ ENDS_STALLS = ("--no-check", "--stall-after=2", "--kill-after=15")
 
 def assert_all_say(runs, nodes, hosts, cause, ranks):
     for node in nodes:
-        assert runs.verdict(node) == (cause, ranks), node.output
+        assert runs.root_cause(node) == (cause, ranks), node.output
         assert node.wait() != 0
     assert [host.processes() for host in hosts] == [[]] * len(hosts)
 
@@ -109,5 +109,5 @@ def test_a_node_was_started_with_plain_torchrun(make_hosts, runs, start):
     place = ("--nnodes=2", "--master-addr=node0")
     master = runs.node(*place, FAULTY_JOB, "none", host=hosts[0])
     start(*TORCHRUN, *place, "--node-rank=1", FAULTY_JOB, "none", host=hosts[1])
-    assert runs.verdict(master) == ("launch-config", [1])
+    assert runs.root_cause(master) == ("launch-config", [1])
     assert f"{hosts[1].address} was started with plain torchrun" in master.stderr

@@ -22,14 +22,14 @@ TWO_RANKS = ("--no-check", "--nproc-per-node=2")
 )
 def test_the_rank_that_left_is_blamed_and_not_the_one_that_noticed(runs, fault, cause, status, shown):
     node = runs.node(*TWO_RANKS, FAULTY_JOB, fault)
-    assert runs.verdict(node) == (cause, [1]), node.output
+    assert runs.root_cause(node) == (cause, [1]), node.output
     assert node.wait() == status
     assert shown in node.stderr
 
 
 def test_a_rank_that_sends_another_size_is_among_those_blamed(runs):
     node = runs.node(*TWO_RANKS, "--stall-after=2", FAULTY_JOB, "size")
-    cause, ranks = runs.verdict(node)
+    cause, ranks = runs.root_cause(node)
     assert cause == "collective-mismatch", node.output
     assert 1 in ranks
 
@@ -37,7 +37,7 @@ def test_a_rank_that_sends_another_size_is_among_those_blamed(runs):
 @needs_gloo_recorder
 def test_a_timeout_blames_the_rank_that_was_waited_for(runs):
     node = runs.node(*TWO_RANKS, "--stall-after=600", FAULTY_JOB, "sleep", env={"JOB_TIMEOUT": "10"})
-    assert runs.verdict(node) == ("rank-stalled", [1]), node.output
+    assert runs.root_cause(node) == ("rank-stalled", [1]), node.output
 
 
 def test_a_rank_that_holds_the_interpreter_still_shows_its_line(runs):
@@ -80,19 +80,22 @@ def test_looking_at_a_stall_imports_no_part_of_torch_and_hides_none(runs, tmp_pa
     assert (node.wait(), node.stdout.splitlines()[-1]) == (0, "[] torch.onnx")
 
 
-def test_the_run_folder_is_private_and_has_the_logs_and_no_secret(runs, start):
+def test_the_run_directory_is_private_and_has_the_logs_and_no_secret(runs, start):
     node = runs.node(*TWO_RANKS, FAULTY_JOB, "raise", env={"HUB_TOKEN": "hunter2-hunter2"})
     report = runs.report(node)
-    folder = Path(report["facts"]["run folder"])
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    assert json.loads((folder / "report.json").read_text()) == report
+    directory = Path(report["facts"]["run folder"])
+    assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+    assert json.loads((directory / "report.json").read_text()) == report
     assert "hunter2" not in json.dumps(report)
     assert "bad sample <HUB_TOKEN>" in report["findings"][0]["summary"]
     evidence = report["findings"][0]["evidence"][0]
     assert (
-        (folder / evidence["source"]).read_text().splitlines()[evidence["line"] - 1].startswith("ValueError")
+        (directory / evidence["source"])
+        .read_text()
+        .splitlines()[evidence["line"] - 1]
+        .startswith("ValueError")
     )
-    explained = start(*RANKUP, "explain", "--json", folder)
+    explained = start(*RANKUP, "explain", "--json", directory)
     assert explained.wait() == 1
     assert json.loads(explained.stdout)["cause"] == "user-exception"
 

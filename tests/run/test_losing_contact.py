@@ -32,7 +32,7 @@ def assert_finishes(runs, node, go):
     assert "finished" in node.stdout
 
 
-def test_a_reset_connection_is_made_again_and_still_carries_the_verdict(two_nodes, runs, tmp_path):
+def test_a_reset_connection_is_made_again_and_still_carries_the_root_cause(two_nodes, runs, tmp_path):
     hosts, nodes = two_nodes
     hosts[0].nft(RESET)
     nodes[1].wait_for("lost contact with rankup on node0")
@@ -107,7 +107,7 @@ def test_a_lost_node_is_named_by_the_ranks_that_c10d_gave_it(make_hosts, runs, t
     nodes[0].popen.kill()
     eventually(lambda: not hosts[0].processes(), "the end of its ranks")
     (tmp_path / "go").touch()
-    assert runs.verdict(nodes[1]) == ("job-killed", [0])
+    assert runs.root_cause(nodes[1]) == ("job-killed", [0])
 
 
 def test_a_node_that_has_finished_does_not_linger_after_anothers_failure(make_hosts, runs, tmp_path):

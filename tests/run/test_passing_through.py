@@ -214,7 +214,7 @@ def test_a_full_disk_costs_the_logs_and_not_the_job(make_hosts, runs, tmp_path):
     assert node.stdout.split() == [str(number) for number in range(1, 100001)]
 
 
-def test_a_run_folder_that_cannot_be_made_costs_only_the_logs(runs):
+def test_a_run_directory_that_cannot_be_made_costs_only_the_logs(runs):
     node = runs.node("--no-check", "--run-dir=/dev/null/runs", "--", "echo", "hello")
     assert (node.wait(), node.stdout) == (0, "hello\n")
     assert "no logs are kept" in node.stderr

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from rankup.agent import profiles
-from rankup.agent.pulse import Pulse
+from rankup.agent.polling import Polling
 from rankup.agent.ranks import MonitoredRank
 from rankup.coordinator import event_log
 from rankup.host import gpu_clocks
@@ -68,8 +68,8 @@ def test_a_fault_in_the_sampling_costs_no_heartbeat(monkeypatch):
     rank = SimpleNamespace(_busy=threading.Lock(), _progress=Progress(threading.get_ident()))
     profile = ThisProcess._reply(rank, {"kind": "profile", "closely": True, "read_recorders": False})
     assert profile == {"kind": "profile", "error": "ZeroDivisionError('division by zero')"}
-    heartbeat = ThisProcess._reply(rank, {"kind": "pulse", "sample": True})
-    assert (heartbeat["kind"], heartbeat["statuses"]) == ("pulse", {})
+    heartbeat = ThisProcess._reply(rank, {"kind": "heartbeat", "sample": True})
+    assert (heartbeat["kind"], heartbeat["statuses"]) == ("heartbeat", {})
 
 
 def test_a_rank_that_answers_badly_or_never_is_left_out_and_not_pestered(monkeypatch):
@@ -106,11 +106,11 @@ class Node:
 
     def __init__(self, patience=30):
         self.ranks = [MonitoredRank(0, None, None, number) for number in range(4)]
-        self.pulse, self.patience, self.now, self.stuck = Pulse(), patience, 0, {}
+        self.polling, self.patience, self.now, self.stuck = Polling(), patience, 0, {}
 
     def beat(self):
         self.now += 1
-        asked = self.pulse.whom(self.ranks, self.patience)
+        asked = self.polling.whom(self.ranks, self.patience)
         for rank in asked:
             count = self.stuck.get(rank.rank, self.now)
             heartbeat = {

@@ -13,7 +13,7 @@ ONE_RANK = ("--no-check", "--stall-after=1", JOB)
 TWO_RANKS = ("--nproc-per-node=2", *ONE_RANK)
 
 
-def assert_outlasts_the_watch(runs, node, release):
+def assert_outlasts_the_monitoring(runs, node, release):
     with pytest.raises(AssertionError, match="still running"):
         node.wait(4)
     release()
@@ -34,20 +34,20 @@ def assert_outlasts_the_watch(runs, node, release):
 def test_a_job_that_stands_still_is_described_and_goes_on(runs, tmp_path, case, said):
     node = runs.node(*TWO_RANKS, case)
     node.wait_for(said)
-    assert_outlasts_the_watch(runs, node, (tmp_path / "go").touch)
+    assert_outlasts_the_monitoring(runs, node, (tmp_path / "go").touch)
 
 
 @needs_gloo_recorder
 def test_a_rank_whose_function_has_returned_may_still_have_a_thread_at_work(runs, tmp_path):
     node = runs.node("--no-check", "--stall-after=1", "--", sys.executable, JOB, "outlives_its_function")
     node.wait_for("is in `hold`")
-    assert_outlasts_the_watch(runs, node, (tmp_path / "go").touch)
+    assert_outlasts_the_monitoring(runs, node, (tmp_path / "go").touch)
 
 
 def test_a_descriptor_that_the_job_has_closed_is_never_written_to(runs, tmp_path):
     node = runs.node(*ONE_RANK, "closes_descriptors")
     node.wait_for("is in `hold`")
-    assert_outlasts_the_watch(runs, node, (tmp_path / "go").touch)
+    assert_outlasts_the_monitoring(runs, node, (tmp_path / "go").touch)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_the_signal_that_asks_for_a_stack_is_sent_only_while_it_is_ours(runs, tm
         "--stall-after=3", "--no-check", JOB, case, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     )
     node.wait_for(said)
-    assert_outlasts_the_watch(runs, node, lambda: (tmp_path / "pipe").write_text(""))
+    assert_outlasts_the_monitoring(runs, node, lambda: (tmp_path / "pipe").write_text(""))
 
 
 @pytest.mark.parametrize("launcher", [(), ("--", sys.executable)])

@@ -122,16 +122,16 @@ class Container(Namespaces):
 class Network:
     """`count` hosts, node0 to nodeN, on one bridge. The far end of node0's link is `switch`'s `port0`."""
 
-    def __init__(self, count, folder):
+    def __init__(self, count, directory):
         self.switch = Namespaces()
         self.switch.sh("ip link add bridge0 type bridge; ip link set bridge0 up")
         addresses = {f"node{index}": f"198.18.0.{index + 1}" for index in range(count)}
         table = "127.0.0.1 localhost\n" + "".join(f"{ip} {name}\n" for name, ip in addresses.items())
         # Names come from the hosts file alone: a lookup must not wait for a name server.
-        (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        (directory / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         self.hosts = []
         for index, (name, address) in enumerate(addresses.items()):
-            host = Host(name, address, folder / f"{name}.hosts")
+            host = Host(name, address, directory / f"{name}.hosts")
             self.hosts.append(host)
             host.hosts_file.write_text(table)
             self.switch.sh(
@@ -140,7 +140,7 @@ class Network:
             )
             host.sh(
                 f"hostname {name}; mount --bind {host.hosts_file} /etc/hosts;"
-                f"mount --bind {folder}/nsswitch.conf /etc/nsswitch.conf;"
+                f"mount --bind {directory}/nsswitch.conf /etc/nsswitch.conf;"
                 "mount -t tmpfs shm /dev/shm; mount -t sysfs sys /sys; ip link set lo up;"
                 f"ip link set eth0 addrgenmode none; ip address add {address}/24 dev eth0;"
                 "ip link set eth0 up"

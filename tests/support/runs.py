@@ -20,12 +20,12 @@ sys.exit(main())
 class Runs:
     """Starts nodes with the `start` fixture. Each has a `--report` of its own."""
 
-    def __init__(self, start, folder):
-        self._start, self._folder, self._reports = start, folder, {}
+    def __init__(self, start, directory):
+        self._start, self._directory, self._reports = start, directory, {}
 
     def node(self, *words, under=(), **options):
         """`under` is a command that starts rankup, such as srun."""
-        path = self._folder / f"report{len(self._reports)}.json"
+        path = self._directory / f"report{len(self._reports)}.json"
         process = self._start(
             *under, *rankup_on(options.get("host")), "run", f"--report={path}", *words, **options
         )
@@ -45,7 +45,7 @@ class Runs:
         assert self._reports[process].exists(), process.output
         return json.loads(self._reports[process].read_text())
 
-    def verdict(self, process):
+    def root_cause(self, process):
         """The cause, and the ranks at fault."""
         report = self.report(process)
         return report["cause"], report["findings"][0]["ranks"] if report["findings"] else []

@@ -17,7 +17,7 @@ from rankup import records
 from rankup.agent.directory import Logs
 from rankup.agent.output import Output
 from rankup.agent.profiles import Profiler
-from rankup.agent.pulse import Pulse
+from rankup.agent.polling import Polling
 from rankup.agent.ranks import MonitoredRank, receive
 from rankup.inprocess import line
 from rankup.job.attempts import Waits
@@ -50,7 +50,7 @@ class RankMonitor:
         self._collectives_moved = self._code_moved = self._had_failure = False
         self._output_seen, self._waits_told = 0, Waits()
         self._completed_told: dict[int, int] = {}
-        self._pulse = Pulse()
+        self._polling = Polling()
         self._started = asyncio.Event()
         # An abstract socket needs no disk, and leaves no file.
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -82,10 +82,10 @@ class RankMonitor:
     def ask_for_heartbeats(self, patience: float) -> None:
         self._send_heartbeat()
         living = self.living()
-        asked = self._pulse.whom(living, 0.0 if self._had_failure else patience)
+        asked = self._polling.whom(living, 0.0 if self._had_failure else patience)
         for rank in asked:
             # Samples can be compared only if all ranks take them at the same moments.
-            rank.ask("pulse", sample=len(asked) == len(living))
+            rank.ask("heartbeat", sample=len(asked) == len(living))
 
     async def snapshots(self) -> tuple[RankSnapshot, ...]:
         ranks, deadline = self.ranks(), time.monotonic() + _ANSWER_TIME
@@ -197,6 +197,9 @@ class RankMonitor:
         if answer["kind"] == "snapshot":
             rank.take_details(answer)
             rank.snapshot_arrived.set()
+        elif self._polling.asks_one and rank.heartbeats.longest_wait:
+            # It may be a mismatch, which must not wait for the next beat.
+            self.ask_for_heartbeats(patience=0.0)
         elif not any(each.unanswered_since for each in self.living()):
             self._send_heartbeat()
 

@@ -1,4 +1,4 @@
-"""The patches of `inside`, as the supervisor sees them: how they get in, and which repairs rest on them."""
+"""The patches of `inprocess`, as the agent sees them: how they get in, and which repairs rest on them."""
 
 from __future__ import annotations
 

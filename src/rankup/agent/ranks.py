@@ -84,8 +84,8 @@ class MonitoredRank:
         return "exiting" if self.said_goodbye else "running"
 
     def ask(self, kind: str, **details: object) -> None:
-        """Never waits, and never piles pulses up for a rank that does not read them."""
-        if self.ended or self.raised or self.said_goodbye or (kind == "pulse" and self.unanswered_since):
+        """Never waits, and never piles requests up for a rank that does not read them."""
+        if self.ended or self.raised or self.said_goodbye or (kind == "heartbeat" and self.unanswered_since):
             return
         self.unanswered_since = self.unanswered_since or time.monotonic()
         with contextlib.suppress(OSError):

@@ -46,7 +46,7 @@ def with_faulthandler(pid: int, watching_thread: int, thread: int, dump_fd: int)
     return read_frames(read_dump(dump_fd, start), thread)
 
 
-def of_busy_worker(rank_pid: int, supervisor: str) -> tuple[Frame, ...]:
+def of_busy_worker(rank_pid: int, agent: str) -> tuple[Frame, ...]:
     """The stack of the rank's first DataLoader worker that is loading. The others run out of work."""
     deadline = time.monotonic() + _WORKERS_TIME
     for pid in descendants(rank_pid):
@@ -56,7 +56,7 @@ def of_busy_worker(rank_pid: int, supervisor: str) -> tuple[Frame, ...]:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(_WORKERS_TIME / 2)
             with contextlib.suppress(OSError, EOFError, ValueError, LookupError):
-                connection.connect(workers.address(supervisor, pid))
+                connection.connect(workers.address(agent, pid))
                 if line.peer(connection)[0] == pid:
                     frames = records.decode(tuple[Frame, ...], line.receive(connection)[0]["frames"])
         for depth, frame in enumerate(frames):

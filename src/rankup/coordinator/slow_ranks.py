@@ -33,7 +33,7 @@ def decide(state: JobState, now: float) -> Action | None:
         return None
     try:
         return _next_step(state, now)
-    except Exception as error:  # it must not take the watch for hangs and failures with it
+    except Exception as error:  # it must not take the detection of hangs and failures with it
         return Note(f"the search for slow ranks has failed, and is off: {error!r}", key=_FAULT)
 
 

@@ -1,7 +1,7 @@
 """The part of rankup that runs inside the job's own Python processes.
 
 It uses only the standard library and relative imports, never imports torch, and does nothing until the
-supervisor asks. `patches` lists all that it changes. Whatever goes wrong here must cost the diagnosis and
+agent asks. `patches` lists all that it changes. Whatever goes wrong here must cost the diagnosis and
 not the job.
 """
 
@@ -19,4 +19,4 @@ def start() -> None:
         return
     patches.install()
     if not os.environ.pop(LAUNCHER_VARIABLE, ""):
-        this_process.enlist_if_launched_as_rank()
+        this_process.register_if_launched_as_rank()

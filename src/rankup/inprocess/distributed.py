@@ -1,4 +1,4 @@
-"""What changes in torch.distributed: a rank enlists at init, and finds a store that has moved."""
+"""What changes in torch.distributed: a rank registers at init, and finds a store that has moved."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ def turn_recorder_on(version: Any) -> None:
 
 
 def watch_process_groups(c10d: Any) -> None:
-    def enlist(arguments: dict[str, Any]) -> None:
+    def register(arguments: dict[str, Any]) -> None:
         if arguments.get("backend") != "fake":
             with contextlib.suppress(KeyError, TypeError, ValueError):
-                this_process.enlist(*_identity(arguments), joined=True)
+                this_process.register(*_identity(arguments), joined=True)
 
-    c10d.init_process_group = before_call(c10d.init_process_group, enlist, needs=("rank", "world_size"))
+    c10d.init_process_group = before_call(c10d.init_process_group, register, needs=("rank", "world_size"))
 
 
 def follow_moved_store(rendezvous: Any) -> None:

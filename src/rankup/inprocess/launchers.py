@@ -1,4 +1,4 @@
-"""Hands failures to the supervisor, which shows the first one in place of every process's own account."""
+"""Hands failures to the agent, which shows the first one in place of every process's own account."""
 
 from __future__ import annotations
 

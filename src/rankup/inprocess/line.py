@@ -1,4 +1,4 @@
-"""The local socket between a process and its supervisor: JSON objects, with descriptors."""
+"""The local socket between a process and its agent: JSON objects, with descriptors."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def dial() -> socket.socket:
         connection.settimeout(10)
         connection.connect("\0" + os.environ.get(SOCKET_VARIABLE, ""))
         if peer(connection)[1] != os.geteuid():
-            raise PermissionError("the watch's socket belongs to another user")
+            raise PermissionError("the agent's socket belongs to another user")
     except OSError:
         connection.close()
         raise

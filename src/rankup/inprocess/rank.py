@@ -1,4 +1,4 @@
-"""A rank's side of the watch: it enlists, answers questions from a thread, and reports its own end."""
+"""A rank's side of the monitoring: it calls its agent, answers questions from a thread, and reports its own end."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class ThisProcess:
     def is_rank(self) -> bool:
         return self._connection is not None
 
-    def enlist_if_launched_as_rank(self) -> None:
+    def register_if_launched_as_rank(self) -> None:
         env = os.environ
         if _rank_above():
             return
@@ -65,16 +65,16 @@ class ThisProcess:
                     env.setdefault(ours, env[theirs])
         rank, size, local_rank = (env.get(name, "") for name in _TORCH_VARIABLES[:3])
         if rank.isdigit() and size.isdigit() and local_rank:
-            self._enlist(int(rank), int(size), joined=by_mpi, by_mpi=by_mpi)
+            self._register(int(rank), int(size), joined=by_mpi, by_mpi=by_mpi)
 
-    def enlist(self, rank: int, world_size: int, joined: bool) -> None:
+    def register(self, rank: int, world_size: int, joined: bool) -> None:
         """For init_process_group, which knows better than the launcher's variables who this is."""
         if not _is_a_helper(world_size):
-            self._enlist(rank, world_size, joined, by_mpi=bool(self._hello.get("by_mpi")))
+            self._register(rank, world_size, joined, by_mpi=bool(self._hello.get("by_mpi")))
             if world_size > 1:
                 os.environ[_JOINED_VARIABLE] = "1"
 
-    def _enlist(self, rank: int, world_size: int, joined: bool, by_mpi: bool) -> None:
+    def _register(self, rank: int, world_size: int, joined: bool, by_mpi: bool) -> None:
         self._thread = _thread.get_ident()
         self._progress = Progress(self._thread)
         restarts = [os.environ.get(f"TORCHELASTIC_{name}", "0") for name in ("RESTART_COUNT", "MAX_RESTARTS")]
@@ -96,12 +96,12 @@ class ThisProcess:
                 _thread.start_new_thread(self._answer, ())
             self._introduce()
         except (ConnectionError, EOFError):
-            pass  # no supervisor is listening
+            pass  # no agent is listening
         except Exception as error:
             sys.stderr.write(f"rankup: process {os.getpid()} runs unwatched: {error!r}\n")
 
     def report_exception(self, text: str, counters: list[tuple[str, int]]) -> bool:
-        """Returns whether the supervisor will show the traceback, so that this process need not."""
+        """Returns whether the agent will show the traceback, so that this process need not."""
         _flush()
         message = {"kind": "raised", "traceback": text, "counters": counters, **self._last_words()}
         return bool(line.ask(message).get("shown"))
@@ -156,7 +156,7 @@ class ThisProcess:
             with line.borrowed(kept.fd) if kept.is_ours() else contextlib.nullcontext() as connection:
                 if connection is None:
                     return
-                supervisor = line.peer(connection)[0]
+                agent = line.peer(connection)[0]
                 answer: dict[str, Any] = {"kind": "thread", "id": _thread.get_native_id()}
                 while kept.is_ours() and stacks_file.is_ours():
                     line.send(connection, answer)
@@ -165,7 +165,7 @@ class ThisProcess:
         except (EOFError, OSError) as error:
             if kept.is_ours():
                 if isinstance(error, (EOFError, ConnectionError)):
-                    _end_if_orphaned(supervisor)
+                    _end_if_orphaned(agent)
                 raise
 
     def _sample_until_asked(self, kept: Kept) -> bool:
@@ -238,18 +238,18 @@ def _nameless_file() -> int:
         return os.dup(file.fileno())
 
 
-def _end_if_orphaned(supervisor: int) -> None:
-    """The keeper ends a job whose supervisor was killed, unless `pkill -9 -f rankup` got both."""
+def _end_if_orphaned(agent: int) -> None:
+    """The subreaper ends a job whose agent was killed, unless `pkill -9 -f rankup` got both."""
     time.sleep(1)
     try:
-        with open(f"/proc/{supervisor}/stat") as stat:
+        with open(f"/proc/{agent}/stat") as stat:
             alive = stat.read().rpartition(")")[2].split()[0] != "Z"
     except FileNotFoundError:
         alive = False
     except OSError:
         alive = True
-    # From another pid namespace the supervisor's id reads 0, and says nothing.
-    if supervisor and not alive:
+    # From another pid namespace the agent's id reads 0, and says nothing.
+    if agent and not alive:
         os.killpg(0, signal.SIGKILL)
 
 

@@ -54,7 +54,7 @@ def _sigaction() -> tuple[Any, Any]:
 
 
 def _notice_changes() -> None:
-    """A heartbeat would tell the supervisor too, unless the job takes the interpreter before the next."""
+    """A heartbeat would tell the agent too, unless the job takes the interpreter before the next."""
     module: Any = sys.modules["_signal"]
     set_handler = module.signal
 

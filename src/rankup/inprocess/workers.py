@@ -1,4 +1,4 @@
-"""A DataLoader worker shows its stack to the supervisor, which calls only when the rank waits for one."""
+"""A DataLoader worker shows its stack to the agent, which calls only when the rank waits for one."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from . import line, stacks
 from .descriptors import Kept
 
 
-def address(supervisor: str, pid: int) -> str:
-    return f"\0{supervisor}.{pid}"
+def address(agent: str, pid: int) -> str:
+    return f"\0{agent}.{pid}"
 
 
 def answer_in_workers(worker: Any) -> None:

@@ -45,7 +45,7 @@ class Mpirun(Launcher):
         self.python = words.interpreter(argv[program_at])
 
     def command(self, placement: Placement) -> Command:
-        # RANK and the like differ from rank to rank, so the watch sets them inside each.
+        # RANK and the like differ from rank to rank, so rankup sets them inside each.
         missing = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         return Command(self.argv, {name: os.environ.get(name, value) for name, value in missing.items()})
 

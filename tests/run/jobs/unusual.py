@@ -58,7 +58,7 @@ def hold_the_interpreter():
 
 
 def resets_signals(handler=signal.SIG_DFL):
-    time.sleep(1)  # the watch has had an answer by now, unless the machine is slow
+    time.sleep(1)  # the monitoring has had an answer by now, unless the machine is slow
     for number in range(signal.SIGRTMIN, signal.SIGRTMAX):
         signal.signal(number, handler)
     hold_the_interpreter()

@@ -1,4 +1,4 @@
-"""Python runs this in every process of a job, because `rankup run` puts its folder on PYTHONPATH.
+"""Python runs this in every process of a job, because `rankup run` puts its directory on PYTHONPATH.
 
 A job may start any Python, so this file must run on 2.7 too: it has no f-strings and no annotations.
 """

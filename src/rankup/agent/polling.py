@@ -12,7 +12,7 @@ _SETTLED, _ALL_EVERY = 10, 6
 _STILL, _LEAST_PATIENCE = 2.5, 30.0
 
 
-class Pulse:
+class Polling:
     """It saves processor time. A hang is seen a few seconds later for it, and never sooner."""
 
     def __init__(self) -> None:
@@ -23,8 +23,13 @@ class Pulse:
         smooth = patience >= _LEAST_PATIENCE and all(
             not rank.unanswered_since
             and rank.heartbeats.completed
-            and max(rank.heartbeats.still_for, rank.heartbeats.longest_wait) < _STILL
+            and rank.heartbeats.still_for < _STILL
+            and not rank.heartbeats.longest_wait
             for rank in ranks
         )
         self._smooth_beats = self._smooth_beats + 1 if smooth and ranks else 0
-        return ranks[:1] if self._smooth_beats > _SETTLED and self._smooth_beats % _ALL_EVERY else ranks
+        return ranks[:1] if self.asks_one else ranks
+
+    @property
+    def asks_one(self) -> bool:
+        return self._smooth_beats > _SETTLED and self._smooth_beats % _ALL_EVERY > 0

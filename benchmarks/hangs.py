@@ -2,14 +2,14 @@
 
     python -m benchmarks.hangs [--ranks 10000] [--runs 3]
 
-The figures are CPU seconds: for the analysis, and for decoding the snapshots as the leading node gets them.
+The figures are CPU seconds. `benchmarks.coordinator` also counts what it takes to receive the snapshots.
 """
 
 import argparse
 import statistics
 import time
 
-from rankup import records
+from rankup.agent.ranks import finished_kept
 from rankup.diagnose.hangs import find_hang
 from rankup.job.collectives import Collective, Group
 from rankup.job.stacks import Frame
@@ -27,6 +27,7 @@ def all_reduce(group, number=FINISHED // 2 + 1, state="scheduled", tensors="4096
 def snapshot(rank, size, fault):
     tp, dp, culprit = f"tp{rank // 8}", f"dp{rank % 8}", size // 2
     calls = [all_reduce(group, n + 1, "completed") for n in range(FINISHED // 2) for group in (tp, dp)]
+    del calls[: -finished_kept(size)]
     if fault == "late rank" and rank != culprit:
         calls.append(all_reduce(tp if rank // 8 == culprit // 8 else dp))
     elif fault == "mismatch":
@@ -66,8 +67,6 @@ def main():
             times.append(seconds)
         finding = hang.finding
         print(f"{fault:16} {statistics.median(times):5.2f} s  {finding.cause}, {len(finding.ranks)} at fault")
-    seconds, _ = cpu_seconds(records.decode, tuple[RankSnapshot, ...], records.encode(snapshots))
-    print(f"{'decoding':16} {seconds:5.2f} s")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from rankup.launchers import flags
 
 def parser():
     made = argparse.ArgumentParser()
-    flags.add_layout_options(made)
+    flags.add_spec_options(made)
     flags.add_passing_options(made)
     return made
 

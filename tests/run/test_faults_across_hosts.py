@@ -15,6 +15,7 @@ def assert_all_say(runs, nodes, hosts, cause, ranks):
     for node in nodes:
         assert runs.root_cause(node) == (cause, ranks), node.output
         assert node.wait() != 0
+        assert "rankup run " not in node.stderr
     assert [host.processes() for host in hosts] == [[]] * len(hosts)
 
 

@@ -15,7 +15,7 @@ from rankup.agent.checks import Checks
 from rankup.agent.config import RunConfig
 from rankup.agent.directory import RunDirectory
 from rankup.agent.worker_group import WorkerGroup
-from rankup.causes import advise
+from rankup.causes import Facts, advise
 from rankup.control.cluster import Cluster
 from rankup.control.plane import ControlPlane
 from rankup.control.port import free_port
@@ -224,8 +224,10 @@ class AttemptRunner:
     def _unkillable(self, survivors: int) -> Finding:
         node = self._state.nodes[self._state.here].node
         summary = f"SIGKILL has not ended {count(survivors, 'task')} on {node.hostname}: it is stuck."
-        ranks, hosts = tuple(node.ranks), (node.hostname,)
-        return Finding("rank-stalled", "certain", summary, ranks, hosts, remedies=advise("rank-stalled"))
+        remedies = advise("rank-stalled", Facts(under_rankup=True))
+        return Finding(
+            "rank-stalled", "certain", summary, tuple(node.ranks), (node.hostname,), remedies=remedies
+        )
 
     def _new_group(self, attempt: int | None) -> WorkerGroup:
         return WorkerGroup(self._config.launcher, self._directory.logs(attempt), self._emit, self.signals)

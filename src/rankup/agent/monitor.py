@@ -16,8 +16,8 @@ from typing import Any
 from rankup import records
 from rankup.agent.directory import Logs
 from rankup.agent.output import Output
-from rankup.agent.profiles import Profiler
 from rankup.agent.polling import Polling
+from rankup.agent.profiles import Profiler
 from rankup.agent.ranks import MonitoredRank, receive
 from rankup.inprocess import line
 from rankup.job.attempts import Waits

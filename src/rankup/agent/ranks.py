@@ -92,7 +92,7 @@ class MonitoredRank:
             line.send(self.connection, {"kind": kind, **details}, flags=socket.MSG_DONTWAIT)
 
     def take_details(self, message: dict[str, Any]) -> None:
-        self.frames, self.record = read_details(message)
+        self.frames, self.record = read_details(message, self.world_size)
         self.thread = message.get("thread", self.thread)
         since = self.record.pending_since
         self.pending_for = (message.get("time_ns", since) - since) / 1e9 if since else 0.0
@@ -176,7 +176,12 @@ async def receive(connection: socket.socket) -> tuple[dict[str, Any], list[int]]
             loop.remove_reader(connection)
 
 
-def read_details(message: dict[str, Any]) -> tuple[tuple[Frame, ...], Record]:
+def finished_kept(world_size: int) -> int:
+    """How many finished operations a snapshot shows. Node 0 reads them all, so a large job sends fewer."""
+    return min(max(16_384 // max(world_size, 1), 2), 32)
+
+
+def read_details(message: dict[str, Any], world_size: int = 0) -> tuple[tuple[Frame, ...], Record]:
     """A rank's stack and record, from its snapshot or its last words."""
     frames = records.decode(tuple[Frame, ...], message.get("frames", []))
     callers = [
@@ -188,7 +193,8 @@ def read_details(message: dict[str, Any]) -> tuple[tuple[Frame, ...], Record]:
         for dump in message.get("dumps", ())
     ]
     members = message.get("members", {})
-    record = read_record(dumps, {name: group["ranks"] for name, group in members.items()})
+    ranks = {name: group["ranks"] for name, group in members.items()}
+    record = read_record(dumps, ranks, finished_kept(world_size))
 
     # What the rank is blocked in, but no recorder shows yet.
     blocked = [Collective(name, 1, "", "nccl", "connecting") for name in message.get("connecting", ())]

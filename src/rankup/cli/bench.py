@@ -11,7 +11,7 @@ from rankup.bench.plan import COLLECTIVES, ELEMENT_BYTES, OPERATIONS
 from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
 from rankup.host import gpus
-from rankup.launchers.flags import add_layout_options, seconds, setting
+from rankup.launchers.flags import add_spec_options, seconds, setting
 from rankup.launchers.spec import find_spec, speaks_for_all
 from rankup.phrases import print_note
 from rankup.render.progress import progress
@@ -80,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="give up on a size after S seconds (120)",
     )
     add("-g", "--ngpus", type=int, default=1, help=argparse.SUPPRESS)
-    add_layout_options(parser)
+    add_spec_options(parser)
     add_report_options(parser)
     return parser
 

@@ -44,7 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--no-torch", action="store_true", help="for a job without torch: leave out the all-reduce"
     )
     reporting.add_report_options(parser)
-    flags.add_layout_options(parser)
+    flags.add_spec_options(parser)
     flags.add_passing_options(parser)
     return parser
 

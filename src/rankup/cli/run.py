@@ -64,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--on-event", metavar="COMMAND", help="on node 0, give each event to this shell command, as JSON")
     add("--metrics-file", type=_metrics_file, metavar="FILE", help="on node 0, keep a Prometheus text file")
     add_report_options(parser, json=False)
-    flags.add_layout_options(parser)
+    flags.add_spec_options(parser)
     flags.add_passing_options(parser)
     add("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help=argparse.SUPPRESS)
     return parser

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rankup import records
-from rankup.causes import advise
+from rankup.causes import Facts, advise
 from rankup.control.loop import Loop
 from rankup.control.messages import CLUSTER, Abort, Share
 from rankup.control.plane import ControlPlane
@@ -97,7 +97,9 @@ class Cluster:
         hosts = tuple(dict.fromkeys(self.nodes[node].hostname for node in nodes))
         ranks = tuple(rank for node in nodes for rank in self.nodes[node].ranks)
         summary = f"{listing(hosts)} {what_happened}"
-        return Finding(cause, "certain", summary, ranks, hosts, remedies=advise(cause))
+        # rankup is what has lost them, so to start the job with it would cure nothing.
+        remedies = advise(cause, Facts(under_rankup=True))
+        return Finding(cause, "certain", summary, ranks, hosts, remedies=remedies)
 
     def route_store(self, port: int) -> None:
         self._loop.call(lambda: self.plane.route_store(port))

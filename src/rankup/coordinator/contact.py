@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rankup.causes import advise
+from rankup.causes import Facts, advise
 from rankup.job.events import NoteContact
 from rankup.job.nodes import MASTER, Contact
 from rankup.job.state import JobState
@@ -104,9 +104,8 @@ def blame(state: JobState, cause: str, nodes: Sequence[int], what_happened: str)
     hosts = tuple(dict.fromkeys(map(state.hostname, nodes)))
     seated = set(state.members)
     ranks = tuple(rank for node in nodes if node in seated for rank in state.nodes[node].node.ranks)
-    return Finding(
-        cause, "certain", f"{listing(hosts)} {what_happened}", ranks, hosts, remedies=advise(cause)
-    )
+    remedies = advise(cause, Facts(under_rankup=True))
+    return Finding(cause, "certain", f"{listing(hosts)} {what_happened}", ranks, hosts, remedies=remedies)
 
 
 def names(state: JobState, nodes: Sequence[int]) -> str:

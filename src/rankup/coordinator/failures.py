@@ -94,7 +94,8 @@ def describe(failure: ProcessFailure) -> Finding:
 def _read_logs(failure: ProcessFailure) -> Finding | None:
     logs = {excerpt.source: excerpt for excerpt in failure.logs if excerpt.text.strip()}
     try:
-        findings = postmortem.explain_text({name: each.text for name, each in logs.items()}).findings
+        texts = {name: each.text for name, each in logs.items()}
+        findings = postmortem.explain_text(texts, under_rankup=True).findings
     except Exception:
         # There is no log, or it is not text. Nor may a fault in the reader cost the job its restarts.
         return None
@@ -105,11 +106,7 @@ def _read_logs(failure: ProcessFailure) -> Finding | None:
 
     if not findings:
         return None
-    # The log does not show that the job already runs under rankup.
-    remedies = tuple(each for each in findings[0].remedies if "rankup run -- " not in each.command)
-    return replace(
-        findings[0], evidence=tuple(map(in_the_whole_log, findings[0].evidence)), remedies=remedies
-    )
+    return replace(findings[0], evidence=tuple(map(in_the_whole_log, findings[0].evidence)))
 
 
 def _with_fellows(first: ProcessFailure, failures: Sequence[ProcessFailure]) -> Finding:

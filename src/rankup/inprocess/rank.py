@@ -1,4 +1,4 @@
-"""A rank's side of the monitoring: it calls its agent, answers questions from a thread, and reports its own end."""
+"""Inside a rank: it calls its agent, answers questions from a thread, and reports its own end."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from rankup.job.spec import JobSpec, split_address
 STATIC_PORT, C10D_PORT = 29500, 29400
 _STATIC_TIMEOUT, _C10D_TIMEOUT = 900.0, 600.0
 
-_LAYOUT_FLAGS = {
+_SPEC_FLAGS = {
     "nnodes": ("N", "the number of nodes, or MIN:MAX"),
     "nproc-per-node": ("N", "ranks on this node: a number, gpu, cpu or auto"),
     "node-rank": ("N", "this node's place, from 0"),
@@ -35,10 +35,10 @@ _SWITCHES = "module no-python run-path virtual-local-rank"
 _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
 
 
-def add_layout_options(parser: argparse.ArgumentParser) -> None:
+def add_spec_options(parser: argparse.ArgumentParser) -> None:
     """The flags that say how many nodes and ranks there are, and where they meet."""
     group = parser.add_argument_group("torchrun's flags (each also read from PET_<NAME>)")
-    for name, (metavar, text) in _LAYOUT_FLAGS.items():
+    for name, (metavar, text) in _SPEC_FLAGS.items():
         _add_flag(group, name, metavar=metavar, help=text)
     _add_flag(group, "standalone", action="store_true", help="one node, on any free port")
     parser.add_argument(
@@ -58,7 +58,7 @@ def torchrun_arguments(args: argparse.Namespace, **changes: object) -> list[str]
     """The flags that were given, as torchrun takes them. `changes` replace some."""
     given = {**vars(args), **changes}
     words = []
-    for name in (*_LAYOUT_FLAGS, "standalone", *_VALUE_FLAGS.split(), *_SWITCHES.split()):
+    for name in (*_SPEC_FLAGS, "standalone", *_VALUE_FLAGS.split(), *_SWITCHES.split()):
         value = given.get(name.replace("-", "_"))
         if value is True:
             words.append(f"--{name}")

@@ -105,7 +105,7 @@ def installed() -> list[str]:
 def from_command(argv: list[str], options_at: int, outer: argparse.Namespace) -> Torchrun:
     """For `rankup run -- torchrun ...`."""
     parser = argparse.ArgumentParser(prog="torchrun", add_help=False)
-    flags.add_layout_options(parser)
+    flags.add_spec_options(parser)
     flags.add_passing_options(parser)
     parser.add_argument("script", nargs=argparse.REMAINDER)
     args, unknown_flags = parser.parse_known_args(

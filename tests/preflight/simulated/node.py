@@ -28,7 +28,7 @@ parser.add_argument("mode")
 parser.add_argument("--backend")
 parser.add_argument("--min-busbw", type=float)
 parser.add_argument("--no-torch", action="store_true")
-flags.add_layout_options(parser)
+flags.add_spec_options(parser)
 args = parser.parse_args()
 spec, say = flags.read_spec(args), functools.partial(print, file=sys.stderr)
 common = {"backend": args.backend, "min_busbw": args.min_busbw, "probe_torch": not args.no_torch, "say": say}

@@ -2,7 +2,8 @@
 
 Each scenario starts one set of ranks, which holds a group of every contender. At each size the contenders
 take turns at short batches of calls, so that a slow spell of the machine hits them all. A figure is the
-median batch, by its slowest rank. Open MPI needs `mpirun` and mpi4py; two hosts need root, for namespaces.
+median batch, by its slowest rank. MPI needs mpi4py, and is that of the `mpirun` on the path:
+Open MPI or MPICH. Two hosts need root, for namespaces.
 """
 
 import argparse
@@ -48,6 +49,15 @@ SCENARIOS = {
 }
 # A DDP step whose gradients are not reduced at all, which no backend can beat.
 SILENT = "no all-reduce"
+BESIDE = "BENCHMARK_BESIDE"
+MPI_ON_ONE_HOST = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl": "self,vader",
+    "HYDRA_IFACE": "lo",
+    "FI_TCP_IFACE": "lo",
+    "UCX_TLS": "self,sm",
+}
 BATCHES = 15
 BATCH_SECONDS = 0.01
 
@@ -86,7 +96,7 @@ def collective_calls(collective, size, groups, mpi):
     calls = {name: case.call for name, case in cases.items()}
     if mpi:
         array = torch.ones(count).numpy()
-        calls["Open MPI"] = lambda: mpi.COMM_WORLD.Allreduce(mpi.IN_PLACE, array)
+        calls["MPI"] = lambda: mpi.COMM_WORLD.Allreduce(mpi.IN_PLACE, array)
     return calls
 
 
@@ -182,12 +192,16 @@ def run_rank(scenario):
     import torch.distributed as dist
 
     mpi = None
-    if "OMPI_COMM_WORLD_RANK" in os.environ:
+    if "RANK" not in os.environ:
         from mpi4py import MPI as mpi
 
-        os.environ["RANK"] = os.environ["OMPI_COMM_WORLD_RANK"]
+        os.environ["RANK"] = str(mpi.COMM_WORLD.rank)
     dist.init_process_group("rankup")
     groups = {"rankup": dist.group.WORLD, "Gloo": dist.new_group(backend="gloo")}
+    if commit := os.environ.get(BESIDE):
+        importlib.import_module("former.backend.autoload").register()
+        groups[commit] = dist.new_group(backend="former")
+    rivals = list(groups)[1:]
 
     def show(*cells):
         if dist.get_rank() == 0:
@@ -198,12 +212,12 @@ def run_rank(scenario):
         show(what, size, f"{figure(ours)}", *(f"{figure(us)} | {us / ours:.2f}" for us in theirs))
 
     peers = {
-        "one-host": ["Gloo", "Open MPI"] if mpi else ["Gloo"],
-        "two-hosts": ["Gloo", "TCP stream"],
+        "one-host": [*rivals, "{0} {1[0]}.{1[1]}".format(*mpi.get_vendor())] if mpi else rivals,
+        "two-hosts": [*rivals, "TCP stream"],
         "bfloat16": ["bfloat16"],
-        "busy": ["rankup beside Python", "Gloo", "Gloo beside Python"],
-        "ddp": ["Gloo", SILENT],
-    }.get(scenario, ["Gloo"])
+        "busy": [name + load for name in groups for load in ("", " beside Python")][1:],
+        "ddp": [*rivals, SILENT],
+    }.get(scenario, rivals)
     show(scenario, "Bytes", "rankup, µs", *(f"{peer}, µs | {peer} / rankup" for peer in peers))
     show("---", *["---:"] * (2 + 2 * len(peers)))
     _, _, subjects, sizes = SCENARIOS[scenario]
@@ -235,9 +249,8 @@ def run_scenario(scenario):
     env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     env = {**os.environ, **env, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     if scenario == "one-host" and shutil.which("mpirun") and importlib.util.find_spec("mpi4py"):
-        as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
-        mpirun = ["mpirun", *as_root, "--bind-to", "none", "--mca", "btl", "self,vader", "-n", str(ranks)]
-        subprocess.run([*mpirun, *command], env=env, check=True)
+        mpirun = ["mpirun", "--bind-to", "none", "-n", str(ranks)]
+        subprocess.run([*mpirun, *command], env={**env, **MPI_ON_ONE_HOST}, check=True)
         return
     with tempfile.TemporaryDirectory() as folder:
         network = Network(host_count, Path(folder)) if host_count > 1 else None
@@ -258,6 +271,16 @@ def run_scenario(scenario):
                 network.close()
 
 
+def unpack_as_former(commit, folder):
+    """That commit's package under another name, so that one process can hold both backends."""
+    archive = subprocess.check_output(["git", "archive", "--prefix=former/", f"{commit}:src/rankup"])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    for path in Path(folder).rglob("*.py"):
+        path.write_text(path.read_text().replace("rankup", "former").replace("RANKUP", "FORMER"))
+    paths = filter(None, [folder, os.environ.get("PYTHONPATH")])
+    os.environ.update({BESIDE: commit, "PYTHONPATH": os.pathsep.join(paths)})
+
+
 def processor_seconds():
     """So far: in all, for the hypervisor, and for other programs than this one."""
     machine = psutil.cpu_times()
@@ -268,6 +291,7 @@ def processor_seconds():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
+    parser.add_argument("--beside", metavar="COMMIT", help="also measure that commit's backend, in Python")
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rank_of:
@@ -275,12 +299,16 @@ def main():
         return
     if unknown := set(args.scenarios) - SCENARIOS.keys():
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
+    folder = tempfile.TemporaryDirectory()
+    if args.beside:
+        unpack_as_former(args.beside, folder.name)
     for scenario in args.scenarios or SCENARIOS:
         before = processor_seconds()
         run_scenario(scenario)
         whole, stolen, others = (now - then for now, then in zip(processor_seconds(), before, strict=True))
         shares = f"the hypervisor took {stolen / whole:.0%} and other programs {max(others, 0) / whole:.0%}"
         print(f"\nOf the processors' time, {shares}.\n", flush=True)
+    folder.cleanup()
 
 
 if __name__ == "__main__":

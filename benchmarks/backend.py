@@ -62,7 +62,7 @@ BATCHES = 15
 BATCH_SECONDS = 0.01
 
 
-def compare(calls):
+def compare(calls, batches=BATCHES):
     """Microseconds for each of `calls`, a dict by contender."""
     import torch
     import torch.distributed as dist
@@ -78,7 +78,7 @@ def compare(calls):
         return slowest.item()
 
     repeats = {name: 1 + int(BATCH_SECONDS / batch(call, 2)) for name, call in calls.items()}
-    turns = [{name: batch(call, repeats[name]) for name, call in calls.items()} for _ in range(BATCHES)]
+    turns = [{name: batch(call, repeats[name]) for name, call in calls.items()} for _ in range(batches)]
     return {name: statistics.median(turn[name] for turn in turns) * 1e6 for name in calls}
 
 
@@ -118,7 +118,8 @@ def bfloat16_calls(size, group):
     import torch
     import torch.distributed as dist
 
-    tensors = [torch.zeros(size // dtype.itemsize, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
+    memory = torch.zeros(size // 4)  # The same for both, since its place in the caches matters.
+    tensors = [memory, memory.view(torch.bfloat16)]
     return {tensor.dtype: functools.partial(dist.all_reduce, tensor, group=group) for tensor in tensors}
 
 
@@ -208,7 +209,8 @@ def run_rank(scenario):
             print("|", " | ".join(cells), "|", flush=True)
 
     def row(what, size, calls):
-        ours, *theirs = compare(calls).values()
+        # Telling a tenth from the noise takes more batches.
+        ours, *theirs = compare(calls, 4 * BATCHES if what == "bfloat16" else BATCHES).values()
         show(what, size, f"{figure(ours)}", *(f"{figure(us)} | {us / ours:.2f}" for us in theirs))
 
     peers = {

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import rankup
+from rankup.coordinator import event_log
 from tests.support.needs import needs_gloo_recorder
 
 # Long enough for the slowest start-up on a busy machine not to count as the hang.
@@ -22,10 +24,17 @@ def test_a_crash_under_c10d_rendezvous(make_hosts, runs, training):
     assert "rank 1 of 2 trains from step 10" in nodes[1].stdout
 
     report = runs.report(nodes[1])
-    assert report["attempts"][0]["lost_seconds"] > 0
+    first, second = report["attempts"]
+    # The ranks' start-up is part of what was lost.
+    assert first["lost_seconds"] > second["start"] - first["start"] - first["seconds"] + 0.5
     directory = Path(report["facts"]["run folder"])
     assert "trains from step 0" in (directory / "attempt-1/rank-1.log").read_text()
     assert "trains from step 10" in (directory / "attempt-2/rank-1.log").read_text()
+    assert rankup.explain(directory) == rankup.explain(directory / "report.json")
+    assert rankup.explain(directory / "attempt-1").cause == "process-crashed"
+    for node in nodes:
+        path = Path(runs.report(node)["facts"]["run folder"], event_log.NAME)
+        assert all(entry.what == again for entry, again in event_log.replay(*event_log.read(path)))
 
 
 def test_a_crash_of_any_command(make_hosts, runs, training):

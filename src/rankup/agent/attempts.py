@@ -169,7 +169,7 @@ class AttemptRunner:
         config, plane, checked = self._config, self._plane, self._checks.result
         several = config.launcher.spec.max_nodes > 1
         # With no preflight to say whether our backend needs the relay, it must have one.
-        one_port = checked.one_port or (not config.check and config.backend == "rankup" and several)
+        one_port = checked.one_port or (not config.policy.check and config.backend == "rankup" and several)
         if several and (one_port or config.policy.restarts):
             # A new port each time, which the ranks of an earlier attempt do not know.
             plane.route_store(store_port := free_port())

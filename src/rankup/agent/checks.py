@@ -50,7 +50,7 @@ class Checks:
 
     async def together(self, cluster: Cluster, first: bool, used_nccl: bool) -> Finding | None:
         """Why the job cannot run on these nodes, if it cannot. Only the `first` check may be a cached one."""
-        if not self._config.check:
+        if not self._config.policy.check:
             return None
         # A script's own settings can make NCCL work where the preflight could not.
         self._nccl_worked |= used_nccl and any(
@@ -75,7 +75,7 @@ class Checks:
             ) as cluster:
                 return self._run(cluster, use_cache=False)
 
-        if self._config.check and (failure := _failure(result := await self._main_thread.run(run))):
+        if self._config.policy.check and (failure := _failure(result := await self._main_thread.run(run))):
             self.result = result
             return failure
         return None

@@ -14,7 +14,6 @@ class RunConfig:
     launcher: Launcher
     policy: PolicySettings
     fix: bool = True
-    check: bool = True
     backend: str | None = None
     min_busbw: float | None = None
     run_dir: Path | None = None

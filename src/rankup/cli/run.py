@@ -107,7 +107,6 @@ def main(argv: list[str]) -> int:
         launcher,
         policy,
         fix=not args.no_fix,
-        check=not args.no_check,
         backend=args.backend,
         min_busbw=args.min_busbw,
         run_dir=args.run_dir,

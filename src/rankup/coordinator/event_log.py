@@ -51,7 +51,7 @@ class EventLog:
 
     def _begin(self, state: JobState) -> None:
         self._full = False
-        self._writer.submit(self._open, {"release": __version__, "state": records.encode(state)})
+        self._writer.submit(self._open, {"rankup": __version__, "state": records.encode(state)})
 
     def _open(self, opening: dict[str, Any]) -> None:
         try:

@@ -43,7 +43,7 @@ def after_failure(state: JobState, now: float, finding: Finding, status: int) ->
         why = f"{state.hostname(MASTER)} is at fault again and again, and no node can replace the master"
         return stop(state, now, finding, status, why, requeue=True)
 
-    recheck = settings.recover and _calls_for_a_check(state, mark, finding.cause)
+    recheck = settings.recover and settings.check and _calls_for_a_check(state, mark, finding.cause)
     decision = f"Restart {state.restarts + 1} of {settings.max_restarts}"
     decision += ", after a fresh check of the machines." if recheck else "."
     note = "\n".join(filter(None, [finding.summary, finding.traceback.rstrip(), decision]))

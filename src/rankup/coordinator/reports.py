@@ -31,7 +31,7 @@ def of_job(state: JobState, now: float, finding: Finding | None, decision: str =
     report, attempts = of_attempt(state, now, finding, decision), [each.entry for each in state.past]
     running = state.phase is Phase.RUNNING
     if state.past and (idle_since := state.past[-1].idle_since) is not None:
-        lost = (state.attempt.started_at if running else now) - idle_since
+        lost = (state.attempt.progress_at if running else now) - idle_since
         attempts[-1] = replace(attempts[-1], lost_seconds=round(lost, 1))
     if running:
         attempts += report.attempts

@@ -16,6 +16,7 @@ from rankup.report import Report
 MAX_DOCUMENT = 256 << 20
 EMPTY = "empty"
 _BINARY = "binary data, not a text log"
+_EVENTS = b'{"rankup":'
 
 
 @dataclass
@@ -34,6 +35,9 @@ def read_files(inputs: Inputs) -> JobFiles:
         directory, name = os.path.split(source.name)
         if directory in files.reports and _is_of_a_run(name):
             continue  # the run read these itself, and knew more
+        run, attempt = os.path.split(directory)
+        if (run in files.reports and attempt.startswith("attempt-")) or source.head.startswith(_EVENTS):
+            continue  # the run's own report sums these up
         if report := _saved_report(source):
             files.reports[directory if directory not in files.reports else source.name] = report
         elif is_dump(source.head):

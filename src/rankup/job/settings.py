@@ -13,6 +13,7 @@ class PolicySettings:
     kill_after: float | None = None
     max_restarts: int = 0
     recover: bool = False
+    check: bool = True
     min_nodes: int = 1
     max_nodes: int = 1
     # How long a job waits for a node to take a lost one's place.

@@ -33,6 +33,7 @@ def settle(args: argparse.Namespace, launcher: Launcher) -> PolicySettings:
         kill_after=args.kill_after or (RECOVERY_KILL_AFTER if args.recover else None),
         max_restarts=max_restarts,
         recover=args.recover,
+        check=not args.no_check,
         min_nodes=spec.shrinks_to or spec.nnodes,
         max_nodes=spec.max_nodes,
         replace_within=args.join_timeout or (_REPLACE_WITHIN_UNDER_SRUN if under_srun else spec.join_timeout),

@@ -9,8 +9,9 @@ PIP := $(BIN)/python -m pip install --quiet
 demo: $(VENV)/.demo
 	$(BIN)/rankup demo
 
+# Many tests mostly wait, so 2 cores keep 3 workers going.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 # Needs root, and Open MPI. See docs/tested.md.
 incidents: simulator $(VENV)/.mpi

@@ -6,6 +6,7 @@ import json
 import threading
 import warnings
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -299,10 +300,11 @@ def test_the_recorder_shows_finished_running_and_queued_calls(make_ranks):
 
 
 def past_two_gibibytes():
-    rank, tensor = dist.get_rank(), torch.ones(2**31 + 4096, dtype=torch.uint8)
+    # NumPy asks for huge pages, and page faults are most of this test's time.
+    rank, tensor = dist.get_rank(), torch.from_numpy(values := np.ones(2**31 + 4096, np.uint8))
     tensor[-1] = 10 + rank
     dist.all_reduce(tensor)
-    summed = tensor[:-1].min().item(), tensor[:-1].max().item(), tensor[-1].item()
+    summed = values[:-1].min(), values[:-1].max(), values[-1]
     tensor[-2] = 50 + rank
     (dist.recv if rank else dist.send)(tensor, 1 - rank)
     return summed, tensor[-2].item()

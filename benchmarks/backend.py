@@ -254,8 +254,8 @@ def run_scenario(scenario):
         mpirun = ["mpirun", "--bind-to", "none", "-n", str(ranks)]
         subprocess.run([*mpirun, *command], env={**env, **MPI_ON_ONE_HOST}, check=True)
         return
-    with tempfile.TemporaryDirectory() as folder:
-        network = Network(host_count, Path(folder)) if host_count > 1 else None
+    with tempfile.TemporaryDirectory() as directory:
+        network = Network(host_count, Path(directory)) if host_count > 1 else None
         commands = [command] * ranks
         if network:
             env.update(MASTER_ADDR=network.hosts[0].address, GLOO_SOCKET_IFNAME="eth0")
@@ -273,13 +273,13 @@ def run_scenario(scenario):
                 network.close()
 
 
-def unpack_as_former(commit, folder):
+def unpack_as_former(commit, directory):
     """That commit's package under another name, so that one process can hold both backends."""
     archive = subprocess.check_output(["git", "archive", "--prefix=former/", f"{commit}:src/rankup"])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    for path in Path(folder).rglob("*.py"):
+    subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
+    for path in Path(directory).rglob("*.py"):
         path.write_text(path.read_text().replace("rankup", "former").replace("RANKUP", "FORMER"))
-    paths = filter(None, [folder, os.environ.get("PYTHONPATH")])
+    paths = filter(None, [directory, os.environ.get("PYTHONPATH")])
     os.environ.update({BESIDE: commit, "PYTHONPATH": os.pathsep.join(paths)})
 
 
@@ -301,16 +301,16 @@ def main():
         return
     if unknown := set(args.scenarios) - SCENARIOS.keys():
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
-    folder = tempfile.TemporaryDirectory()
+    directory = tempfile.TemporaryDirectory()
     if args.beside:
-        unpack_as_former(args.beside, folder.name)
+        unpack_as_former(args.beside, directory.name)
     for scenario in args.scenarios or SCENARIOS:
         before = processor_seconds()
         run_scenario(scenario)
         whole, stolen, others = (now - then for now, then in zip(processor_seconds(), before, strict=True))
         shares = f"the hypervisor took {stolen / whole:.0%} and other programs {max(others, 0) / whole:.0%}"
         print(f"\nOf the processors' time, {shares}.\n", flush=True)
-    folder.cleanup()
+    directory.cleanup()
 
 
 if __name__ == "__main__":

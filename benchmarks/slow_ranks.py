@@ -132,8 +132,8 @@ def seeded(root: Path, options: argparse.Namespace) -> None:
         time.sleep(max(began + 4 * turn - time.monotonic(), 0))
         with closing(start_forked(plan := draw(seed), root / str(seed))) as job:
             outcome = watch(job, plan, root / str(seed))
-        verdict = "right" if outcome.is_right else f"WRONG {plan}"
-        print(seed, verdict, f"{outcome.seconds:.0f} s", outcome.summary, flush=True)
+        mark = "right" if outcome.is_right else f"WRONG {plan}"
+        print(seed, mark, f"{outcome.seconds:.0f} s", outcome.summary, flush=True)
         return outcome
 
     with ThreadPoolExecutor(options.at_once) as pool:
@@ -155,7 +155,7 @@ def seeded(root: Path, options: argparse.Namespace) -> None:
 def places(root: Path, _: argparse.Namespace) -> None:
     def play(count: int, release: str) -> None:
         plan = Plan(backend="nccl" if release else "gloo", ranks=3, slow_rank=1, jitter=0.03, seconds=SECONDS)
-        (directory := root / f"{count} {release}".strip()).mkdir()
+        (directory := root / f"hosts{count}-{release}").mkdir()
         with closing(Network(count, directory)) as network, ExitStack() as stack:
             jobs = []
             for number, host in enumerate(network.hosts):
@@ -221,7 +221,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--at-once", type=int, default=10)
+    parser.add_argument("--at-once", type=int, default=12)
     parser.add_argument("--keep", type=Path, help="keep each job's output and events here")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -79,7 +79,7 @@ def test_a_job_that_stands_still_is_not_looked_at():
 
 
 def test_a_fault_in_the_analysis_is_said_once_and_ends_only_the_search(monkeypatch):
-    monkeypatch.setattr("rankup.diagnose.slow.judge_round", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("rankup.diagnose.slow.diagnose_round", lambda *_, **__: 1 / 0)
     job, notes = SampledJob(paced(slow=[1])), []
     job.observers.append(
         lambda entry, _: isinstance(entry.what, events.Note) and notes.append(entry.what.note)
@@ -130,7 +130,7 @@ def test_a_month_of_waiting_times_and_warnings_is_bounded():
     minutes = 30 * 24 * 60
     for minute in range(0, minutes, 10):
         shares = (0.1, 0.9 if minute >= minutes / 2 else 0.3, None)
-        job.record(0, events.ProfilesJudged({}, {}, Waiting(minute * 60, 600, shares)))
+        job.record(0, events.ProfilesDiagnosed({}, {}, Waiting(minute * 60, 600, shares)))
         job.record(0, events.WarnSlow({}, Finding("slow-rank", "likely", "", (minute,)), ""))
     waiting = job.state.waiting
     assert len(waiting) == 120

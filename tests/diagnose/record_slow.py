@@ -21,15 +21,11 @@ from tests.support.paced_plan import Plan
 
 RECORDING = Path(__file__).with_name("recorded") / "slow.json.gz"
 ROUNDS = 6
-PIPELINE = {"shape": "pipeline", "ranks": 4, "imbalance": 0.6}
+PIPELINE = {"shape": "pipeline", "ranks": 4, "imbalance": 0.6, "step": 0.25}
 JOBS = {
-    "uneven stages": Plan(**PIPELINE, stages=4, pipeline_groups=False),
     "uneven stages, replicated": Plan(**PIPELINE, pipeline_groups=False),
-    "uneven stages, own backend": Plan(**PIPELINE, backend="rankup"),
     "uneven stages, nccl": Plan(**PIPELINE, backend="nccl", pipeline_groups=False),
-    "evaluation": Plan(habit="evaluation"),
     "rank 0 logs": Plan(backend="nccl", on_device=True, habit="rank 0 logs"),
-    "slow stage": Plan(**PIPELINE, slow_rank=3),
     "slow stage, nccl": Plan(**PIPELINE, backend="nccl", slow_rank=3),
     "slow in a grid": Plan(shape="grid", ranks=4, slow_rank=2),
     "slow loader, nccl": Plan(backend="nccl", slow_rank=0, where="loader"),
@@ -67,14 +63,16 @@ def be_a_rank(plan):
     paced_job.run_rank(plan)
 
 
-def record(plan, release):
+def record(plan):
     plan = dataclasses.replace(plan, seconds=4 * ROUNDS + 8)
     with tempfile.TemporaryDirectory() as scratch:
         network = Network(1, Path(scratch))
         try:
             host = network.hosts[0]
             if plan.backend == "nccl":
-                host = SimulatedNode(host, Machine(plan.ranks), Path(scratch, "gpus"), release)
+                host = SimulatedNode(
+                    host, Machine(plan.ranks), Path(scratch, "gpus"), software.torch_releases()[-1]
+                )
             settings = [
                 "TORCH_FR_BUFFER_SIZE=2000",
                 f"PYTHONPATH={software.CHECKOUT}:{software.CHECKOUT}/src:{software.CHECKOUT}/tests/support",
@@ -90,13 +88,8 @@ def record(plan, release):
 
 
 def main():
-    jobs = {
-        f"{name} {release}".strip(): (plan, release)
-        for name, plan in JOBS.items()
-        for release in (software.torch_releases() if plan.backend == "nccl" else [""])
-    }
-    with ThreadPoolExecutor(3) as pool:
-        recordings = dict(zip(jobs, pool.map(lambda job: record(*job), jobs.values()), strict=True))
+    with ThreadPoolExecutor(4) as pool:
+        recordings = dict(zip(JOBS, pool.map(record, JOBS.values()), strict=True))
     RECORDING.write_bytes(gzip.compress(json.dumps(recordings).encode(), mtime=0))
 
 

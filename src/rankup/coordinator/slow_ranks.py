@@ -10,7 +10,7 @@ from __future__ import annotations
 import msgspec
 
 from rankup.diagnose import slow, slow_wording
-from rankup.job.events import Action, ClearSlow, CollectProfiles, Note, ProfilesJudged, WarnSlow
+from rankup.job.events import Action, ClearSlow, CollectProfiles, Note, ProfilesDiagnosed, WarnSlow
 from rankup.job.fold_profiles import ROUND_PRICE, thrift
 from rankup.job.profiles import RankProfile, SlowRank, SlowRankSearch, Suspect
 from rankup.job.state import JobState
@@ -42,7 +42,7 @@ def _next_step(state: JobState, now: float) -> Action | None:
     if (answers := search.round.answers) is not None:
         complete = len(answers) >= len(state.active)
         due = complete or now - search.round.asked_at > _ANSWER_PATIENCE
-        return _judge(state, now, answers) if due else None
+        return _diagnose(state, now, answers) if due else None
     return _announce(search) or _collect(state, now)
 
 
@@ -89,7 +89,7 @@ def _owed(state: JobState, now: float) -> float:
     return max(state.attempt.slow.paid_until - now, 0.0) / (ROUND_PRICE * thrift(state))
 
 
-def _judge(state: JobState, now: float, answers: dict[int, tuple[RankProfile, ...]]) -> ProfilesJudged:
+def _diagnose(state: JobState, now: float, answers: dict[int, tuple[RankProfile, ...]]) -> ProfilesDiagnosed:
     search, closely = state.attempt.slow, state.attempt.slow.round.was_close
     heard = [(node, each) for node, ranks in answers.items() if node in search.offsets for each in ranks]
     profiles = [each for _, each in heard]
@@ -98,7 +98,7 @@ def _judge(state: JobState, now: float, answers: dict[int, tuple[RankProfile, ..
     suspects = search.suspects if closely else search.routine_suspects
     if not closely or search.look_rounds == 1:
         suspects = {**dict.fromkeys(ours, Suspect()), **suspects}
-    outcome = slow.judge_round(profiles, starts, suspects, closely=closely, rounds=_owed(state, now))
+    outcome = slow.diagnose_round(profiles, starts, suspects, closely=closely, rounds=_owed(state, now))
 
     named = {rank: each for rank, each in search.named.items() if rank not in ours & outcome.cleared}
     nodes = {each.rank: node for node, each in heard}
@@ -108,7 +108,7 @@ def _judge(state: JobState, now: float, answers: dict[int, tuple[RankProfile, ..
     # In a noisy job somebody is always new under suspicion, and that alone must not keep a look going.
     are_new = all(len(each.lags) == 1 for each in outcome.suspects.values())
     is_over = closely and search.look_rounds >= (3 if are_new else 2 * slow.MOST_ROUNDS)
-    return ProfilesJudged({} if is_over else outcome.suspects, named, _waiting(search, profiles))
+    return ProfilesDiagnosed({} if is_over else outcome.suspects, named, _waiting(search, profiles))
 
 
 def _differs(before: SlowRank, now: SlowRank) -> bool:

@@ -44,7 +44,7 @@ class RoundOutcome:
     cleared: frozenset[int] = frozenset()
 
 
-def judge_round(
+def diagnose_round(
     profiles: Iterable[RankProfile],
     starts: Mapping[int, float],
     suspects: Mapping[int, Suspect],

@@ -175,7 +175,7 @@ class CollectProfiles(Tagged, frozen=True):
     read_recorders: bool = False
 
 
-class ProfilesJudged(Tagged, frozen=True):
+class ProfilesDiagnosed(Tagged, frozen=True):
     """Closes a round of profiles. `named` has all the ranks that are slow now."""
 
     suspects: dict[int, Suspect]
@@ -302,7 +302,7 @@ SharedAction = (
     | Finish
     | Withdraw
 )
-Action = SharedAction | Diagnosed | ProfilesJudged | NoteContact | Doom
+Action = SharedAction | Diagnosed | ProfilesDiagnosed | NoteContact | Doom
 
 
 class Entry(msgspec.Struct, frozen=True):

@@ -18,7 +18,7 @@ _SLOWER = 0.93
 _DRIFT = 1e-4
 _MOST_SHARES, _MOST_STRETCHES, _FEWEST_STRETCHES, _MOST_WARNINGS = 100_000, 120, 8, 4
 
-SlowAction = events.CollectProfiles | events.ProfilesJudged | events.WarnSlow | events.ClearSlow
+SlowAction = events.CollectProfiles | events.ProfilesDiagnosed | events.WarnSlow | events.ClearSlow
 
 
 def on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: float) -> None:
@@ -54,8 +54,8 @@ def apply_action(state: JobState, action: SlowAction, at: float) -> None:
         search.round = ProfileRound(action.round, since, at, last.then_closely, action.then_closely, {})
         if action.then_closely:
             _pay_for_round(search, at, price=ROUND_PRICE * thrift(state))
-    elif isinstance(action, events.ProfilesJudged):
-        _on_judgement(state, action)
+    elif isinstance(action, events.ProfilesDiagnosed):
+        _on_diagnosis(state, action)
     elif isinstance(action, events.WarnSlow):
         search.announced = dict(action.slow)
         _warn(state, action.finding)
@@ -76,7 +76,7 @@ def _pay_for_round(search: SlowRankSearch, at: float, price: float) -> None:
         search.look_rounds, search.looked_at = 1, at
 
 
-def _on_judgement(state: JobState, action: events.ProfilesJudged) -> None:
+def _on_diagnosis(state: JobState, action: events.ProfilesDiagnosed) -> None:
     search = state.attempt.slow
     if search.round.was_close:
         search.suspects = action.suspects

@@ -105,6 +105,23 @@ CASES = {
         "ddp_timeout",
         "P2P",
     ),
+    "a tensor on the CPU": (
+        raised("RuntimeError: No backend type associated with device type cpu"),
+        "Move the tensor",
+        "CUDA build",
+    ),
+    "an extension for another torch": (
+        "ImportError: fused.so: undefined symbol: _ZN3c104cuda9SetDeviceEi",
+        "Build it again",
+        "CUDA_HOME",
+    ),
+    "another NCCL": (
+        "ImportError: libtorch_cuda.so: undefined symbol: ncclCommSplit",
+        "LD_PRELOAD",
+        "Build it",
+    ),
+    "too few slots": ("There are not enough slots available in the system", "--oversubscribe", "as-root"),
+    "a fork under EFA": ("As a result, the Libfabric EFA provider is operating in", "FORK_SAFE", "HUGE_PAGE"),
     "a release with the fault": (version("2.26.2") + SEGFAULT, "NCCL_CUMEM_HOST_ENABLE", "NUMA node"),
     "a release before it": (version("2.23.4") + SEGFAULT, "PYTHONFAULTHANDLER", "known fault"),
     "the release that cures it": (version("2.26.3") + SEGFAULT, "PYTHONFAULTHANDLER", "known fault"),

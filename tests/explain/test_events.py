@@ -192,3 +192,58 @@ def test_an_exception_and_its_echo_without_newlines(glue, exception, echo):
 )
 def test_the_rank_that_reports_is_not_thereby_at_fault(text):
     assert explained(comm(0, 2, "Init COMPLETE"), text).findings[0].ranks == ()
+
+
+FINALIZER = """\
+Traceback (most recent call last):
+  File "/usr/lib/python3.11/multiprocessing/util.py", line 300, in _run_finalizers
+    finalizer()
+  File "/usr/lib/python3.11/shutil.py", line 701, in _rmtree_safe_fd
+    os.unlink(entry.name, dir_fd=topfd)
+OSError: [Errno 16] Device or resource busy: '.nfs0000000012'
+"""
+NOT_COMPILED = "".join(
+    f"[rank1]:W0301 10:00:00.000000 77 torch/_dynamo/convert_frame.py:1233] {line}\n"
+    for line in (
+        *raised("torch._dynamo.exc.BackendCompilerFailed: backend='inductor' raised:").splitlines(),
+        "RuntimeError: Cannot find a working triton installation.",
+    )
+)
+
+
+@pytest.mark.parametrize("noise", [FINALIZER, NOT_COMPILED])
+def test_an_exception_that_was_only_printed_is_no_failure_and_hides_none(noise):
+    assert causes_in(noise, STEPS) == causes_in(STEPS, noise, "Training complete\n") == []
+    assert causes_in(STEPS, noise, UNCAUGHT) == ["gpu-oom"]
+
+
+def test_a_job_whose_last_words_are_its_workers_clean_up_is_healthy():
+    assert causes_in(STEPS, FINALIZER) == causes_in(STEPS, FINALIZER, FINALIZER) == []
+    assert causes_in(STEPS, UNCAUGHT.removesuffix(OOM + "\n"), FINALIZER) == ["insufficient-evidence"]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "Traceback (most recent call last):\n  File \"<string>\", line 1, in <module>\nNameError: name 'x'\n",
+        "Unable to import apex: ImportError: amp_C.so: undefined symbol: _ZN2at4_ops\n",
+        "Falling back: ImportError: libcudart.so.11.0: cannot open shared object file\n",
+    ],
+)
+def test_an_error_beside_the_job_counts_only_if_the_job_does_not_go_on(noise):
+    assert causes_in(noise, MANY_STEPS) == []
+    assert causes_in(noise, torchrun_summary(1))[0] in ("user-exception", "library-mismatch")
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        "{'train_runtime': 812.1, 'train_loss': 1.2, 'epoch': 1.0}\n",
+        "`Trainer.fit` stopped: `max_epochs=5` reached.\n",
+    ],
+)
+def test_after_a_trainers_summary_the_stores_end_is_no_failure_but_a_ranks_is(summary):
+    store_is_gone = "The node 'gpu2_12_0' has failed to shutdown the rendezvous '44' due to an error\n"
+    assert causes_in(STEPS, summary, store_is_gone) == []
+    assert causes_in(STEPS, store_is_gone) == ["peer-exited"]
+    assert causes_in(STEPS, summary, UNCAUGHT) == ["gpu-oom"]

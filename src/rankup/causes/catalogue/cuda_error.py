@@ -39,6 +39,7 @@ _RULES = (
             "invalid configuration argument",
             "too many resources requested for launch",
             "STATUS_EXECUTION_FAILED",
+            "function failed to launch on the GPU",
             "CUBLAS_STATUS_INTERNAL_ERROR",
             "CUDNN_STATUS_INTERNAL_ERROR",
             "CUDNN_STATUS_MAPPING_ERROR",

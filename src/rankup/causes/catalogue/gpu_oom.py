@@ -64,6 +64,15 @@ _RULES = (
         "0x7f1e00000000",
     ),
     Rule(
+        "oom-report-failed",
+        "A GPU ran out of memory, and PyTorch failed as it asked NVML who holds it, as it does under MIG.",
+        phrases=("NVML_SUCCESS ==",),
+        pattern="CUDACachingAllocator",
+        confidence="likely",
+        example='RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830',
+        near_miss='RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "PeerToPeerAccess.cpp":83',
+    ),
+    Rule(
         "library-alloc",
         "cuBLAS or cuDNN could not start, most often for lack of GPU memory.",
         phrases=(

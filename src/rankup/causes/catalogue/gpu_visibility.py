@@ -42,6 +42,17 @@ _RULES = (
         near_miss="Failed to initialize NVML: Driver/library version mismatch",
     ),
     Rule(
+        "nvml-in-torch",
+        "PyTorch asked NVML about a GPU's fabric, and NVML is missing or cannot see that GPU.",
+        phrases=("NVML_SUCCESS ==",),
+        pattern="PeerToPeerAccess",
+        confidence="likely",
+        variant="nvml",
+        example="RuntimeError: NVML_SUCCESS == DriverAPI::get()->nvmlInit_v2_() INTERNAL ASSERT FAILED at "
+        '"c10/cuda/PeerToPeerAccess.cpp":83',
+        near_miss='RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830',
+    ),
+    Rule(
         "sysfs-path",
         "NCCL cannot find a GPU under /sys, as happens in WSL, some containers and virtual machines.",
         phrases=("Could not find real path of",),

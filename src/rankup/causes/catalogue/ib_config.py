@@ -54,6 +54,15 @@ _RULES = (
         near_miss="gpu1:20:44 [0] NCCL INFO NCCL_IB_GID_INDEX set by environment to 3.",
     ),
     Rule(
+        "nvshmem-transport",
+        "NVSHMEM has no transport to some GPU: RDMA from GPU memory is not set up.",
+        phrases=("building transport map failed",),
+        confidence="likely",
+        variant="nvshmem",
+        example="init.cu:1035: non-zero status: 3 building transport map failed",
+        near_miss="transport.cpp:275: init failed for transport: IBGDA",
+    ),
+    Rule(
         "adapter-closed",
         "NCCL could not open an RDMA adapter.",
         phrases=(
@@ -73,6 +82,14 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "nvshmem":
+        yield fix(
+            "NVSHMEM does not fall back on sockets. Load nvidia_peermem on every node, give the container "
+            "the RDMA devices, and name adapters that are up. IBGDA also needs gdrdrv, or the driver's "
+            "PeerMappingOverride=1.",
+            command="sudo modprobe nvidia_peermem",
+            NVSHMEM_HCA_LIST="<adapters>",
+        )
     automatic = bool(facts.nccl_version) and facts.nccl_since(2, 21, 5)
     gid = "leave NCCL_IB_GID_INDEX unset, as NCCL now picks it" if automatic else "set its RoCE v2 GID index"
     yield fix(

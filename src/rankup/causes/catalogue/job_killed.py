@@ -17,7 +17,9 @@ _RULES = (
             "TERM_RUNLIMIT",
             "TERM_PREEMPT",
             "TERM_OWNER",
+            "Job not requeued because: timed-out",
             "Reason: Evicted",
+            "The node was low on resource",
             "Job was active longer than specified deadline",
             "Spot instance interruption",
             "instance was preempted",
@@ -70,6 +72,7 @@ _RULES = (
             "Terminated",
         ),
         pattern="-15|SIGTERM|143|signal 15|^Terminated$",
+        unless="VllmWorkerProcess",  # the engine ends its own workers so
         weight=Weight.ABORT,
         confidence="possible",
         example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -15) local_rank: 0 (pid: 79) of "

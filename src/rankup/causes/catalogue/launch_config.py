@@ -67,7 +67,6 @@ _RULES = (
             "package doesn't have",
             "Invalid backend:",
             "Unknown c10d backend",
-            "No backend type associated with",
             "has no attribute 'init_process_group'",
             "No rendezvous handler for",
             "Distributed package is not available",
@@ -77,6 +76,23 @@ _RULES = (
         variant="no-backend",
         example="RuntimeError: Distributed package doesn't have MPI built in.",
         near_miss="Distributed backend: nccl",
+    ),
+    Rule(
+        "tensor-on-other-device",
+        "A collective got a tensor on a kind of device that its group has no backend for.",
+        phrases=("No backend type associated with",),
+        unless="warning",
+        variant="other-device",
+        example="RuntimeError: No backend type associated with device type cpu",
+        near_miss="Backend type associated with device type cuda: nccl",
+    ),
+    Rule(
+        "mpi-refuses",
+        "Open MPI refuses to start the job in this way.",
+        phrases=("appears to have been direct launched", "detected an attempt to run as root"),
+        variant="mpi",
+        example='The application appears to have been direct launched using "srun",',
+        near_miss="WARNING: Running pip as the 'root' user can result in broken permissions",
     ),
     Rule(
         "no-libuv",
@@ -108,6 +124,7 @@ _RULES = (
             "not enough slots available",
             "is not divisible by",
             "is not equal to tensor",
+            "Mesh should not be bigger than",
             "Invalid NCCL_COMM_ID",
             "hostname of the rendezvous endpoint",
         ),
@@ -150,6 +167,21 @@ _RULES = (
 )
 
 
+def _for_the_launcher(facts: Facts) -> Iterator[Remedy]:
+    if facts.shows("direct launched"):
+        yield fix("Start it with mpirun inside the allocation, or with srun --mpi=pmix if Open MPI has PMIx.")
+    elif facts.shows("run as root"):
+        yield fix("Run it as another user. In a container, give mpirun --allow-run-as-root.")
+    elif facts.shows("slots avail"):
+        yield fix("Give each host its number of slots, as in -H node0:8,node1:8, or pass --oversubscribe.")
+    elif facts.shows("in your SLURM|configured in SLURM|number of (?:tasks|nodes)"):
+        yield fix(
+            "Make --ntasks-per-node equal Lightning's devices, and --nodes its num_nodes; start with srun."
+        )
+    elif facts.shows("not divisible|not equal to tensor|Mesh should"):
+        yield fix("Make the product of the parallel sizes fit the number of ranks: change either.")
+
+
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "local-rank":
         yield fix(
@@ -169,7 +201,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "of SyncBatchNorm.",
             cost="none",
         )
+    elif facts.variant == "other-device":
+        yield fix("Move the tensor to the rank's GPU first. A metric or a count is often left on the CPU.")
+        yield workaround("Pass 'cpu:gloo,cuda:nccl' to init_process_group.", cost="none")
     else:
+        yield from _for_the_launcher(facts)
         yield fix(
             f"Start the script through a launcher, which sets {facts.variable or 'RANK and WORLD_SIZE'} and "
             "the rest, and check that its flags agree with the script and the scheduler.",

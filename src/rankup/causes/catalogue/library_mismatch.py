@@ -36,6 +36,7 @@ _RULES = (
         pattern=r"(?:symbol:? |to .)_?p?nccl|lib[nr]ccl\.so|ImportError|OSError|NotFoundError|"
         "symbol lookup error",
         unless="Plugin|NCCL INFO|nvml|warn",
+        survived_by=Milestone.READY,
         example="ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister",
         near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: undefined symbol: ncclNetPlugin_v8",
     ),
@@ -66,6 +67,7 @@ _RULES = (
         phrases=("cannot open shared object file",),
         pattern="(?:ImportError|OSError|loading shared libraries):.{0,200}lib(?:cu|nv|mpi)",
         unless="libnvidia-ml",
+        survived_by=Milestone.READY,
         weight=Weight.EXCEPTION,
         confidence="likely",
         example="ImportError: libcudart.so.12: cannot open shared object file: No such file or directory",
@@ -101,6 +103,16 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.shows(r"undefined symbol: _ZNK?(?:3c10|2at|5torch)"):
+        yield fix(
+            "The extension was built for another PyTorch. Build it again against this one, or install the "
+            "wheel for this torch, CUDA and C++ ABI.",
+            command="pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir <package>",
+        )
+    elif facts.shows("was used to compile|CUDAMismatch|compiled with different"):
+        yield fix(
+            "Point CUDA_HOME at a toolkit of torch.version.cuda, or install packages built for one CUDA."
+        )
     yield fix(
         "Use one environment on every node, with the NCCL that PyTorch was built for. Reinstalling torch "
         "brings it back."

@@ -42,6 +42,17 @@ _RULES = (
         "(errno: 99 - Cannot assign requested address).",
     ),
     Rule(
+        "jax-coordinator",
+        "The connection to JAX's coordinator, in process 0, failed.",
+        phrases=("Failed to connect to distributed JAX controller",),
+        pattern="Deadline Exceeded|UNAVAILABLE",
+        unless="waited too long|Barrier",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="Failed to connect to distributed JAX controller: DEADLINE_EXCEEDED: Deadline Exceeded",
+        near_miss="Failed to connect to distributed JAX controller: waited too long for some tasks",
+    ),
+    Rule(
         "store-socket-error",
         "The connection to the rendezvous store failed.",
         phrases=(

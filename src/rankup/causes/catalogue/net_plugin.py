@@ -36,6 +36,25 @@ _RULES = (
         near_miss="gpu1:20:20 [0] NCCL INFO NET/OFI Could not find a topology file; using the default",
     ),
     Rule(
+        "efa-fork",
+        "The job called fork(), as a DataLoader does, and EFA's provider ended it for that.",
+        phrases=("Libfabric EFA provider is operating in",),
+        variant="efa-fork",
+        example="As a result, the Libfabric EFA provider is operating in",
+        near_miss="libfabric:20:efa:core:efa_fork_support_request_initialize():56<info> fork is safe",
+    ),
+    Rule(
+        "crash-in-plugin",
+        "A process crashed inside NCCL's network plugin.",
+        phrases=("libnccl-net", "librccl-net", "_plugin.c:"),
+        # The innermost frames of UCX's and Open MPI's backtraces.
+        pattern=r"(?:^[0-3] 0x[0-9a-f]{8}|\[ [0-3]\] /).{0,300}(?:ccl-net|(?:p2p|ib|ucx|sharp)_plugin\.c)",
+        confidence="likely",
+        explains=("process-crashed",),
+        example=" 1 0x0000000000009e3a nccl_p2p_ib_init()  /src/nccl-rdma-sharp-plugins/src/p2p_plugin.c:320",
+        near_miss="gpu1:20:20 [0] NCCL INFO Plugin Path : /opt/hpcx/lib/libnccl-net.so",
+    ),
+    Rule(
         "network-not-found",
         "The network that NCCL was told to use is not available on this node.",
         phrases=(
@@ -90,7 +109,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Give every node the same NCCL_IB_DISABLE, NCCL_NET and NCCL_SOCKET_IFNAME. A launcher that uses "
             "ssh passes on only what it is told to: mpirun -x NAME, or DeepSpeed's .deepspeed_env."
         )
-    if facts.shows(r"fork\(\)|FORK_SAFE"):
+    if facts.variant == "efa-fork" or facts.shows(r"fork\(\)|FORK_SAFE"):
         yield fix("Let libfabric survive the DataLoader's fork.", FI_EFA_FORK_SAFE="1")
     elif facts.shows("register memory|Cannot allocate memory"):
         yield fix(

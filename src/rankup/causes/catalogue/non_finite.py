@@ -56,6 +56,37 @@ _RULES = (
         near_miss="Loss or gradient norm is not finite; skipping step 812",
     ),
     Rule(
+        "own-check",
+        "The job stopped because its loss or gradients were NaN or infinite.",
+        phrases=(
+            *(
+                "NaN or Inf",
+                "Inf or NaN",
+                "NaN/Inf",
+                "Inf/NaN",
+                "infinite or NaN",
+                "non-finite",
+                "not finite",
+            ),
+            *(
+                "had NaN",
+                "has NaN",
+                "contains NaN",
+                "is NaN",
+                "became NaN",
+                "NaN grad",
+                "NaN in",
+                "NaN values",
+            ),
+        ),
+        # Scripts word it in any way. Data and metrics can be NaN too, so it must be about the training.
+        pattern=r"^(?=.{0,300}(?:loss|grad|diverged))[\w.]{0,80}(?:Error|Exception): ",
+        unless="skipping",
+        confidence="likely",
+        example="FloatingPointError: Predicted boxes or scores contain Inf/NaN. Training has diverged.",
+        near_miss="ValueError: Input y_true contains NaN.",
+    ),
+    Rule(
         "collective-input",
         "A rank passed NaN to a collective, and PyTorch's check for that ended it.",
         phrases=("isnan(",),

@@ -21,7 +21,7 @@ _RULES = (
             "Connection closed by localRank",
             "Connection reset by remote peer",
         ),
-        unless="NCCL INFO|http|urllib|wandb|ConnectionResetError|BrokenPipeError|ssh|client_loop",
+        unless="NCCL INFO|http|urllib|wandb|ConnectionResetError|BrokenPipeError|ssh|client_loop|srun: error",
         weight=Weight.ECHO,
         confidence="likely",
         survived_by=Milestone.PROGRESS,

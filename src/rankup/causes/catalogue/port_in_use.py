@@ -18,6 +18,7 @@ _RULES = (
             "errno: 98",
             "[Errno 98]",
             "errno: 48 -",
+            "Ray is trying to start at",
         ),
         unless=r"ignoring|\bRAS\b|ras/|28028|trying port|prometheus|tensorboard|^\[W.{0,40}socket\.cpp",
         survived_by=Milestone.READY,

@@ -85,6 +85,7 @@ _RULES = (
             "PjRT_Client_Connect",
             "CoordinationService/RegisterTask",
             "cluster registration failed",
+            "waited too long for some tasks to show up",
             "GetKeyValue() timed out",
             "Getting local topologies failed",
             "Timed out waiting for engine core processes",
@@ -128,7 +129,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         f"Start {count} ranks: the same --nnodes and --nproc-per-node everywhere, and each --node-rank once. "
         "If a missing rank did start, its own log says why it did not arrive."
     )
-    if facts.platform == "slurm":
+    if "lightning" in facts.frameworks and facts.at_start:
+        yield fix(
+            "Under Slurm, Lightning starts no ranks: use srun, with --ntasks-per-node equal to its devices."
+        )
+    elif facts.platform == "slurm":
         yield fix(
             "Start one launcher on each node, and let the node rank expand inside the step.",
             command="srun --ntasks-per-node=1 bash -c 'torchrun --node-rank $SLURM_NODEID ...'",

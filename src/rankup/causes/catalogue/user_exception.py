@@ -123,6 +123,16 @@ _KNOWN = (
         "With frozen inputs, checkpoint with use_reentrant=False.",
     ),
     (
+        "can't start new thread|pthread_create|BlockingIOError.*Resource temporarily",
+        "The job has reached a limit on threads: ulimit -u, or the container's on processes. Raise it, or "
+        "set OMP_NUM_THREADS=1 and use fewer workers.",
+    ),
+    (
+        "probability tensor contains",
+        "The model's output is NaN. Use bf16 in place of fp16. If it happens only across GPUs, copies "
+        "between them may be corrupt: rankup check tests that.",
+    ),
+    (
         "ModuleNotFoundError|No module named",
         "Install the module on every node, in the environment whose Python the launcher starts.",
     ),

@@ -21,6 +21,8 @@ _FINISHED = re.compile(
     r"|exits successfully|is successful|successfully finished"
     r"|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
 )
+# The last words of trainers, which may stand beside a loss.
+_SUMMED_UP = re.compile(r"\btrain_runtime\b|`max_(?:epochs|steps)=\d+` reached|\bdone training in \d")
 # Preparing data looks like this too, so it counts only once NCCL has begun, if it ever does.
 _RATE = r"[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks)/s|gb/s|tflop)"
 _BUSY = re.compile(
@@ -120,6 +122,9 @@ class Ending:
             self.begin_benchmark(quote())
         elif _RELAUNCHED.search(text):
             self.relaunch()
+        elif _SUMMED_UP.search(text):
+            self.progress = self.trained = self.finished = True
+            return Milestone.FINISHED
         elif len(_SMALL_WORDS.findall(text)) >= 2 and not re.search(r"[=|]|\d\.\d{3}", text):
             return None
         elif _TRAINING.search(text) and "nthread" not in text and "namespace" not in text:

@@ -109,6 +109,8 @@ class RuleMatcher:
         self._in_doubt: dict[object, RuleMatch] = {}  # which the job may yet survive
         self._exception_kinds: set[str] = set()
         self._in_later_failures = False
+        # Of the latest traceback, unless an earlier one is in doubt. Only the next line may show it harmless.
+        self._heading: RuleMatch | None = None
 
     def matches(self) -> list[RuleMatch]:
         """In the order of their first lines."""
@@ -137,6 +139,8 @@ class RuleMatcher:
         elif self._in_later_failures and line.body.startswith(("exitcode", "traceback : Signal")):
             return False  # torchrun lists the ranks that it ended itself apart from the first to fail
         if traceback and traceback.survivable and not raised:
+            if traceback.ignored and len(traceback.lines) == 2 and self._heading:
+                self._heading.survived = True
             return False
         met = self._rules_met(line, traceback)
         harmless = [each for each in met if each[0] == HEALTHY and not raised]
@@ -201,6 +205,8 @@ class RuleMatcher:
                 cause, rule, weight, survived_by, raised, is_source_code, caught=caught
             )
             self._matches.append(match)
+        if traceback and len(traceback.lines) == 1:
+            self._heading = match if match.survived or not match.count else None
         match.count += 1
         if len(match.quotes) < _MOST_QUOTES:
             match.quotes.append(self._quoter.quote())

@@ -25,6 +25,10 @@ _REPORTED = re.compile(
     r"|(?i:\b(?:retrying|will retry|falling back|skipping|ignoring|continuing|non-fatal)\b).{0,200}Traceback"
 )
 _LOGGED_AS_WARNING = re.compile(r"(?:^|[\s\]:])(?:W\d{4} \d\d:|WARNING\b).{0,200}Traceback")
+# torch's loggers put this before each line of a warning, and so before the exceptions that it quotes.
+_IN_A_WARNING = re.compile(r"(?:^|\]:)W\d{4} \d\d:[^\]]{0,200}\]")
+# Python prints what is raised under these, and goes on. Clearing away a worker's files on NFS often raises.
+_CLEANING_UP = re.compile(r"\bin (?:_run_finalizers|_exitfunc)$")
 # An exception that nothing caught has passed through one of these. A caught one begins where it was caught.
 _OUTERMOST = re.compile(r"\bin (?:<module>|<cell|_run_module_as_main|_?_bootstrap|_wrap\b|spawn_main)")
 _FROM_RANK = re.compile(r"last\): \(RANK (\d{1,7})\)")  # torch.distributed.checkpoint
@@ -68,6 +72,8 @@ class Tracebacks:
         body, previous, self._previous = line.body, self._previous, line.body
         if line.pid is not None:
             return None
+        # A logger's prefix may have been taken for a line of its own.
+        with_prefix = f"{previous} {body}" if line.run_on and previous.endswith("]") else line.text
         current = self._open.get(line.speaker)
         if body.startswith(("During handling of the above", "The above exception was the direct")):
             self._begin(line).chained = True
@@ -76,19 +82,21 @@ class Tracebacks:
             if not current or current.lines:
                 current = self._begin(line)
             current.ignored = bool(_IGNORED.search(f"{previous} {body}"))
-            reported = _REPORTED.search(f"{previous} {body}") or _LOGGED_AS_WARNING.search(
-                f"{previous} {body}" if line.run_on and previous.endswith("]") else line.text
-            )
+            reported = _REPORTED.search(f"{previous} {body}") or _LOGGED_AS_WARNING.search(with_prefix)
             current.survivable = current.ignored or bool(reported)
             current.rank = int(relayed[1]) if (relayed := _FROM_RANK.search(body)) else None
             current.caught = True
         elif (", line " in body or ".py" in body) and _FRAME.search(body) and not _RAISED.match(body):
             current = current or self._begin(line)
             current.since_frame = 0
-            current.caught = current.caught and not _OUTERMOST.search(body)
+            # Code from a string is seldom the job: a shell's `python -c`, or a program that a model wrote.
+            current.caught &= 'File "<string>"' in body or not _OUTERMOST.search(body)
+            if len(current.lines) == 1 and _CLEANING_UP.search(body):
+                current.ignored = current.survivable = True
         elif kind := _exception_class(line, current):
             current = self._open.pop(line.speaker, None) or Traceback()
             current.kind = kind
+            current.survivable |= bool(_IN_A_WARNING.search(with_prefix))
         elif not current:
             return None
         else:

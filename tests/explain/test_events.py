@@ -247,3 +247,56 @@ def test_after_a_trainers_summary_the_stores_end_is_no_failure_but_a_ranks_is(su
     assert causes_in(STEPS, summary, store_is_gone) == []
     assert causes_in(STEPS, store_is_gone) == ["peer-exited"]
     assert causes_in(STEPS, summary, UNCAUGHT) == ["gpu-oom"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("Hangup", "job-killed"),
+        ("Terminated", "job-killed"),
+        ("User defined signal 1", "job-killed"),
+        ("CPU time limit exceeded", "job-killed"),
+        ("File size limit exceeded", "job-killed"),
+        ("Killed", "host-oom"),
+        ("Aborted", "process-crashed"),
+        ("Trace/breakpoint trap", "process-crashed"),
+    ],
+)
+def test_a_signal_that_only_the_shell_tells_of_is_a_failure_unless_it_ended_a_helper(words, cause):
+    for before in ("run.sh: line 9: 8112", "[1]+ "):
+        assert causes_in(STEPS, f"{before} {words:23} torchrun train.py\n") == [cause]
+        assert causes_in(STEPS, f"{before} {words:23} ( while true; do\n") == []
+        assert causes_in(STEPS, f"{before} {words:23} nvidia-smi dmon\n") == []
+    assert causes_in(STEPS, f"{words}\n") == [cause]
+
+
+@pytest.mark.parametrize("number", [1, 10, 12, 24, 25])
+def test_a_launcher_that_names_a_signal_from_outside_is_believed(number):
+    failed = f"E0301 10:00:02.0 77 api.py:869] failed (exitcode: -{number}) local_rank: 0 (pid: 79)\n"
+    assert causes_in(STEPS, failed) == ["job-killed"]
+    assert causes_in(STEPS, UNCAUGHT, failed) == ["gpu-oom"]
+
+
+def test_ranks_that_outlive_rank_0s_orderly_exit_have_not_failed():
+    left = (
+        "[rank0]:[W301 10:00:00.1 ProcessGroupNCCL.cpp:1524] Warning: WARNING: destroy_process_group() "
+        "was not called before program exit\n"
+    )
+    store_is_gone = (
+        "[rank1]:[W301 10:00:00.7 TCPStore.cpp:125] [c10d] recvValue failed on SocketImpl(fd=9): "
+        "Failed to recv, got 0 bytes. Connection was likely closed.\n"
+    )
+    assert causes_in(STEPS, left, store_is_gone) == []
+    assert causes_in(STEPS, store_is_gone) == ["peer-exited"]
+    assert causes_in(STEPS, UNCAUGHT, left, store_is_gone) == ["gpu-oom"]
+
+
+@pytest.mark.parametrize("ranks", [[1], [1, 3]])
+def test_a_desync_report_names_the_ranks_that_did_not_come(ranks):
+    report = (
+        "\t - [0] Timeout at collective: ALLREDUCE, #3\n"
+        "\t - To our best knowledge, the lagging/dead/mismatched ranks that caused the desync are:\n"
+        f"\t     {ranks} finished collective #2, but didn't join collective #3 (count from 1)\n"
+    )
+    finding = explained(STEPS, timed_out(0, 2), report).findings[0]
+    assert (finding.cause, finding.ranks) == ("rank-stalled", tuple(ranks))

@@ -2,7 +2,19 @@
 
 from rankup.causes.model import Rule, Weight
 
+# A rank that says this has reached the end of its interpreter, and was not killed.
+ORDERLY_EXIT = Rule(
+    "group-not-destroyed",
+    "The script ended without destroying its process group.",
+    phrases=("destroy_process_group() was not called", "process group has NOT been destroyed"),
+    weight=Weight.HARMLESS,
+    example="[rank0]:[W301 10:00:00.1 ProcessGroupNCCL.cpp:1524] Warning: WARNING: destroy_process_group() "
+    "was not called before program exit, which can leak resources.",
+    near_miss="calling destroy_process_group()",
+)
+
 HARMLESS = (
+    ORDERLY_EXIT,
     Rule(
         "no-ipv6",
         "PyTorch tried IPv6 or a name's other address first, and went on to the next.",
@@ -121,8 +133,6 @@ HARMLESS = (
             "[Service thread] Accept failed",
             "res=3, closed=0",
             "Failed to execute operation Close",
-            "destroy_process_group() was not called",
-            "process group has NOT been destroyed",
             "was not finalized before destruction",
         ),
         weight=Weight.HARMLESS,

@@ -14,7 +14,7 @@ _PREFIX = re.compile(
     r"\s*(?:"
     r"\[rank(?P<rank>\d{1,7})\](?::|(?= ))"  # PyTorch
     r"|\[\d+,(?P<mpi>\d{1,7})\] ?<std(?:out|err)>:"  # Open MPI
-    r"|\[(?P<hydra>\d{1,7})\](?:<std(?:out|err)>:| |$)"  # MPICH, Horovod
+    r"|\[(?P<hydra>\d{1,7})\](?:<std(?:out|err)>:| (?!finished collective #)|$)"  # MPICH, Horovod
     r"|(?P<task>\d{1,5}):(?: |$)"  # srun --label
     r"|\[(?P<local>[A-Za-z][\w.-]{0,62}:?\d)\]:"  # torchrun --tee
     r"|\((?P<actor>[\w.:<> -]{0,80}pid=\d+)(?:, ip=\[?(?P<ip>[\da-f.:]+)\]?)?\)"  # Ray, vLLM, SkyPilot

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.shell import ended_by
 from rankup.report import Remedy
 
 _RULES = (
@@ -65,13 +66,10 @@ _RULES = (
             "exit code: 137",
             "exit status 137",
             "signal 9",
-            "signal: Killed",
-            ": Killed",
             "Killed",
         ),
         pattern=r"(?:signal|with|by|received) ?\W?(?:Signals\.)?SIGKILL|\(SIGKILL\)|(?:code|"
-        r"status)\W{0,4}(?:-9|137)\b|signal 9\b|(?:signal|tasks? [\d,-]+): Killed|^Killed(?: \(|$)|"
-        r"\d Killed\b",
+        r"status)\W{0,4}(?:-9|137)\b|signal 9\b|signal: Killed|" + ended_by("Killed"),
         during=r"^(?![\s\S]*sigquit)",  # SGLang kills its own processes after a failure
         unless="closing signal|forcefully|Sending|OOM killer due to|potential root",
         weight=Weight.SYMPTOM,

@@ -88,6 +88,7 @@ _RULES = (
             "HIP failure",
             "ACL stream synchronize failed",
             "NPU function error",
+            "store->get() got error",
             "DistBackendError",
             "DistStoreError",
             "DistNetworkError",

@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.shell import ended_by
 from rankup.report import Remedy
 
 _RULES = (
@@ -33,9 +34,9 @@ _RULES = (
     Rule(
         "hangup",
         "The job got SIGHUP: its terminal or SSH session closed.",
-        phrases=("SIGHUP", "got signal: 1", "Received 1 death signal", "signal 1 (Hangup)", "exitcode: -1)"),
+        phrases=("SIGHUP", "got signal: 1", "Received 1 death signal", "Hangup", "exitcode: -1)"),
         pattern=r"(?:signal|Received|by) (?:Signals\.)?SIGHUP|\(SIGHUP\)|SIGHUP death|signal: 1\b|"
-        "Received 1 death|Hangup|exitcode",
+        r"Received 1 death|\(Hangup\)|exitcode: -1\)|" + ended_by("Hangup"),
         unless="handlers? for",
         weight=Weight.SYMPTOM,
         variant="hangup",
@@ -79,6 +80,39 @@ _RULES = (
         "binary: python",
         near_miss="Failures:\nexitcode  : -15 (pid: 80)  (SIGTERM)",
     ),
+    Rule(
+        "command-terminated",
+        "A command of the job's script was ended by SIGTERM.",
+        phrases=("Terminated",),
+        pattern=ended_by("Terminated"),
+        unless="^Terminated$|serve|^srun",  # a script ends its own servers, and srun the tasks that are left
+        weight=Weight.ABORT,
+        confidence="possible",
+        survived_by=Milestone.PROGRESS,
+        example="run.sh: line 9: 8112 Terminated              torchrun train.py",
+        near_miss="run.sh: line 9: 8110 Terminated              nvidia-smi dmon",
+    ),
+    Rule(
+        "user-signal",
+        "A process died of SIGUSR1 or SIGUSR2, which a scheduler sends as a warning before it ends a job.",
+        phrases=("User defined signal", "exitcode: -10)", "exitcode: -12)"),
+        pattern=r"exitcode: -1[02]\)|\(User defined|" + ended_by("User defined signal [12]"),
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        variant="user-signal",
+        example="srun: error: gpu1: tasks 0-3: User defined signal 1",
+        near_miss="Handling User defined signal 1: saving a checkpoint",
+    ),
+    Rule(
+        "ulimit",
+        "A process went past its limit on processor time or on the size of a file.",
+        phrases=("CPU time limit exceeded", "File size limit exceeded", "exitcode: -24)", "exitcode: -25)"),
+        pattern=r"exitcode: -2[45]\)|" + ended_by("(?:CPU time|File size) limit exceeded"),
+        weight=Weight.SYMPTOM,
+        variant="ulimit",
+        example="run.sh: line 9: 8112 CPU time limit exceeded (core dumped) python train.py",
+        near_miss="test 4 of the sample failed with CPU time limit exceeded",
+    ),
 )
 
 
@@ -88,7 +122,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround(
             "Detach it from the terminal.", command="setsid torchrun ... >job.log 2>&1", cost="none"
         )
+    elif facts.variant == "ulimit":
+        yield fix("Run the job on a compute node: login nodes have such limits. Or raise ulimit -t and -f.")
+        yield workaround("Save checkpoints often, and resume.", cost="the work since the last checkpoint")
     else:
+        if facts.variant == "user-signal":
+            yield fix("Handle the signal in every process that gets it, or drop #SBATCH --signal.")
         limit = " (#SBATCH --time)" if facts.platform == "slurm" else ""
         yield fix(
             f"Ask for more time{limit} or for machines that are not preempted, or find who sent the signal."

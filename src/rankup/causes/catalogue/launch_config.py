@@ -95,6 +95,15 @@ _RULES = (
         near_miss="WARNING: Running pip as the 'root' user can result in broken permissions",
     ),
     Rule(
+        "slurm-refuses",
+        "Slurm refuses the resources that were asked for.",
+        phrases=("Unable to create step for job", "Unable to allocate resources", "job submission failed"),
+        pattern="Invalid|Requested|More processors|Memory spec|required by task|violates|not available",
+        variant="slurm",
+        example="srun: error: Unable to create step for job 81: More processors requested than permitted",
+        near_miss="srun: error: Unable to create step for job 81: Job/step already completing or completed",
+    ),
+    Rule(
         "no-libuv",
         "This build of PyTorch lacks libuv, which the store uses by default.",
         phrases=("use_libuv was requested",),
@@ -191,6 +200,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.variant == "no-backend":
         yield fix("Install a CUDA build of PyTorch on Linux. Windows, macOS and CPU builds have no NCCL.")
         yield workaround("Pass 'gloo' to init_process_group.", cost="slower than NCCL on GPUs")
+    elif facts.variant == "slurm":
+        yield fix("Ask srun for no more than the allocation has, and sbatch for no more than the nodes have.")
+        yield workaround("Leave --gres, --mem and --cpus-per-task to the #SBATCH lines.", cost="none")
+        yield confirm("See what each partition's nodes have.", command="sinfo -o '%P %G %c %m'")
+        return
     elif facts.variant == "no-libuv":
         yield workaround("Use the older store server.", USE_LIBUV="0", cost="slower start on large jobs")
         yield fix("Install a PyTorch build that has libuv.")

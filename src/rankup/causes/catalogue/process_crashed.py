@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.shell import ended_by
 from rankup.report import Remedy
 
 _RULES = (
@@ -89,6 +90,17 @@ _RULES = (
         example="Fatal Python error: Aborted",
         near_miss="gpu1:20:20 [0] NCCL INFO comm 0x55d1 rank 0 nranks 2 cudaDev 0 busId 1000 - Abort "
         "COMPLETE",
+    ),
+    Rule(
+        "abort-by-shell",
+        "A process aborted, and the log does not say why.",
+        phrases=("Aborted", "Trace/breakpoint trap", "Bad system call"),
+        pattern=ended_by("Aborted|Trace/breakpoint trap|Bad system call"),
+        unless=r"core dumped|: Aborted",
+        weight=Weight.ABORT,
+        confidence="likely",
+        example="run.sh: line 9: 8112 Aborted                 python train.py",
+        near_miss="12 aborted downloads were tried again",
     ),
 )
 

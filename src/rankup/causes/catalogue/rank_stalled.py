@@ -17,6 +17,17 @@ _RULES = (
         near_miss="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
         "collective 7 of group 0: rank 1 did not answer",
     ),
+    Rule(
+        "desync-report",
+        "PyTorch's desync report names ranks that never joined the collective that timed out. They are "
+        "numbered within its group.",
+        phrases=("but didn't join collective", "They never joined any collectives"),
+        blames=r"\[([\d,\s]+)\] (?:finished collective|are the lagging)",
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        example="[1, 5] finished collective #2, but didn't join collective #3 (count from 1)",
+        near_miss="[0, 2] joined but didn't finish collective #3 (count from 1)",
+    ),
 )
 
 

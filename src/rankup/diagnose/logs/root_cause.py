@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rankup import causes
+from rankup.causes.harmless import ORDERLY_EXIT
 from rankup.causes.model import Milestone, Weight
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.rules import RuleMatch
@@ -19,7 +20,8 @@ def failures(matches: list[RuleMatch], log: JobLog) -> list[RuleMatch]:
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == "user-exception")
     ]
     if all(each.survived_by for each in alarming):
-        alarming = [each for each in alarming if not _went_on(each, log)]
+        exits = [each for each in matches if each.rule is ORDERLY_EXIT and 0 in each.ranks]
+        alarming = [each for each in alarming if not (_went_on(each, log) or _outlived(each, exits, log))]
     if alarming and all(each.weight <= Weight.EXIT for each in alarming):
         # A program may catch an error, print it and exit, and only then flush its steps.
         last = [each for each in matches if each.caught and each.ever_survived and each.traceback][-1:]
@@ -45,6 +47,12 @@ def _went_on(match: RuleMatch, log: JobLog) -> bool:
     return at_start_up and not here.progress and log.progressed
 
 
+def _outlived(match: RuleMatch, exits: list[RuleMatch], log: JobLog) -> bool:
+    """Rank 0 takes the store with it, and the ranks that end a moment later warn of that."""
+    only_warns = match.cause == "peer-exited" and not match.traceback
+    return only_warns and log.progressed and any(each.precedes(match) for each in exits)
+
+
 def _is_fatal(match: RuleMatch) -> bool:
     return match.weight > Weight.AFTERMATH and (
         not match.survived_by or match.caught or bool(match.traceback)
@@ -62,9 +70,10 @@ def _without_aftermath(in_source: list[RuleMatch]) -> list[RuleMatch]:
     for each in in_source:
         if _is_stop(each):
             # Launchers and schedulers also send signals to clear up after a failure.
-            if not fatal or each.rule.variant == "scheduler" or each.weight <= Weight.ABORT:
+            comes_first = all(earlier.first is each.first for earlier in fatal)
+            if comes_first or each.rule.variant == "scheduler" or each.weight <= Weight.ABORT:
                 kept.append(each)
-            stopped |= not fatal and each.weight != Weight.ABORT
+            stopped |= comes_first and each.weight != Weight.ABORT
             continue
         names_the_killer = each.cause == "host-oom" and each.weight == Weight.CAUSE
         if (stopped and not names_the_killer) or any(_provoked(earlier, each) for earlier in fatal):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import eventually, free_port
+from tests.support.processes import RANKUP, eventually, free_port
 from tests.support.runs import BROKEN_POLICY, FAULTY_JOB
 
 # Runs until its own file appears, and fails if that has anything in it.
@@ -82,6 +82,8 @@ def test_a_fault_in_the_masters_coordinator_ends_no_node(start, runs, tmp_path, 
         runs.node(*place, "--node-rank=1", *JOB),
     ]
     nodes[0].wait_for("monitoring has failed")
+    status = start(*RANKUP, "status", nodes[1].pid)
+    assert (status.wait(), "Monitoring has failed" in status.stdout) == (0, True), status.output
     (tmp_path / f"go{first}").touch()
     nodes[first].wait_for("finished")
     if first == 1:

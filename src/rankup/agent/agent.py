@@ -52,7 +52,7 @@ class Agent:
         self._tasks: set[asyncio.Task[None]] = set()
         self._finish: asyncio.Future[Finish] = asyncio.get_running_loop().create_future()
         # Once the coordinator has failed, the job goes on without it, and only these nodes' ends count.
-        self._broken = False
+        self.broken = False
         self._ended: set[int] = set()
 
     def now(self) -> float:
@@ -106,7 +106,7 @@ class Agent:
 
     def _on_join(self, node: int) -> None:
         self._on_event(node, events.Joined(self.plane.nodes[node]))
-        if self._broken:
+        if self.broken:
             self.plane.send(ACTIONS, events.Withdraw(), [node])
 
     def _on_contact(self, node: int) -> None:
@@ -136,12 +136,12 @@ class Agent:
             self._decided_at = time.monotonic() + _PAUSE
         if self._decided_at <= time.monotonic():
             with self._guarded():
-                for action in () if self._broken else self.coordinator.decisions(self.now()):
+                for action in () if self.broken else self.coordinator.decisions(self.now()):
                     if self.plane.leads and isinstance(action, SharedAction):
                         self.plane.send(ACTIONS, action, audience(state, action))
                     self._carry_out(action, state.here)
             self._decided_at = time.monotonic()
-        if self._broken and (finish := self._finish_without_coordinator()):
+        if self.broken and (finish := self._finish_without_coordinator()):
             self._end(finish)
         calm = state.attempt.doomed_at is None or state.phase is not Phase.RUNNING
         self._decide_in(_IDLE_TICK if calm else _BUSY_TICK)
@@ -199,8 +199,8 @@ class Agent:
         try:
             yield
         except Exception as error:
-            if not self._broken:
-                self._broken = True
+            if not self.broken:
+                self.broken = True
                 self.runner.give_up()
                 notes.say(f"monitoring has failed, and the job goes on without it: {error!r}")
                 if self.plane.leads:

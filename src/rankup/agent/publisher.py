@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # A rank that has left a heartbeat unanswered for this long is no longer where it last said.
 _UNRESPONSIVE = 1.0
+_UNWATCHED = "Monitoring has failed, so a stall would not be shown, nor a failed job restarted."
 
 
 class Publisher:
@@ -121,7 +122,8 @@ class Publisher:
             self._config.launcher,
             {},
         )
-        return replace(status, repairs=so_far.findings, warnings=so_far.warnings)
+        status = replace(status, repairs=so_far.findings, warnings=so_far.warnings)
+        return replace(status, notes=(_UNWATCHED, *status.notes)) if agent.broken else status
 
     def _notify(self, notification: notifications.Notification) -> None:
         if self._hook:

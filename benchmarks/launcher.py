@@ -1,6 +1,6 @@
 """`rankup run` beside torchrun: seconds to a root cause, lines printed, and what a healthy job pays.
 
-    python -m benchmarks.launcher [faults] [healthy] [rendezvous]
+    python -m benchmarks.launcher [faults] [mismatch] [healthy] [rendezvous]
 
 It needs the test hosts, so run it as root from the repository's root, with nothing else running.
 """
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from rankup.control.rendezvous import assemble
@@ -66,6 +67,17 @@ dist.barrier()
 # Gloo aborts the process if its thread is still letting go of the last call when Python exits.
 time.sleep(0.05)
 dist.destroy_process_group()
+"""
+LATE_MISMATCH = """
+import os, sys, time, torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+for step in range(10**6):
+    time.sleep(0.05)
+    if step == int(sys.argv[1]) and dist.get_rank() == 3:
+        print(f"fault at {time.time()}", flush=True)
+        dist.barrier()
+    dist.all_reduce(torch.ones(4))
 """
 
 
@@ -121,6 +133,24 @@ def faults(directory: Path) -> None:
         )
 
 
+def mismatch(directory: Path) -> None:
+    """With default settings, and so late that most ranks are no longer asked at every heartbeat."""
+    (directory / "mismatch.py").write_text(LATE_MISMATCH)
+    times = []
+    for step in range(280, 400, 24):
+        with ExitStack() as stack:
+            hosts, nodes = stack.enter_context(closing(Network(2, directory))).hosts, []
+            for index, host in enumerate(hosts):
+                place = ("--nnodes=2", f"--node-rank={index}", "--nproc-per-node=2", "--master-addr=node0")
+                argv = [*RANKUP, "run", *place, "mismatch.py", step]
+                nodes.append(Process(argv, directory / host.name, host, cwd=directory))
+                stack.callback(nodes[-1].close)
+            for node in nodes:
+                node.wait_for("failed: collective-mismatch (certain; rank 3 ")
+            times.append(time.time() - float(re.search(r"fault at (\S+)\n", nodes[1].stdout)[1]))
+    print(f"a mismatch: {statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f})", flush=True)
+
+
 def healthy(directory: Path) -> None:
     launchers = {"torchrun": TORCHRUN, "rankup": (*RANKUP, "run")}
     (directory / "steps.py").write_text(STEP_JOB)
@@ -164,7 +194,7 @@ def rendezvous(_: Path, count: int = 256) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (faults, healthy, rendezvous)}
+    parts = {part.__name__: part for part in (faults, mismatch, healthy, rendezvous)}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(XDG_STATE_HOME=scratch, XDG_CACHE_HOME=scratch, OMP_NUM_THREADS="1")
         for name in sys.argv[1:] or parts:

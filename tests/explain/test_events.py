@@ -36,6 +36,10 @@ def setup():
         and "Connection reset by peer" in message
     )
     print("Training complete")
+def main():
+ if size<=0:raise ValueError(f"WORLD_SIZE must be positive, got {size}")
+ try:step()
+ except RuntimeError: print("CUDA out of memory")
 """
 MANY_STEPS = "".join(f"step {number} loss 2.{number}\n" for number in range(1, 6))
 UNCAUGHT = raised(OOM).replace("in main", "in <module>")

@@ -31,6 +31,7 @@ _STATEMENT = re.compile(
     r"(?:async )?def \w+\(|class \w+(?:\(.*\))?:$|import [\w.]+(?:$|,| as | #)|from [\w.]+ import [\w(*]"
     r"|(?:try|else|finally):$|except\b.*:$|(?:if|elif|while|with) .*[\w)\]\"']:$|for [\w, ()]+ in .*:$"
     r"|(?:print\w*|log(?:ger|ging)?\.\w+|warnings\.warn)\(|@\w+[.(]|#!/|#SBATCH|#include|(?:❱ )?\d+ │"
+    r"|(?:if|elif|else|except|for|try)\b.{0,300}[:;] ?(?:raise [A-Z]|(?:print|log\w*)\()"
 )
 # These are code where code surrounds them.
 _EXPRESSION = re.compile(

@@ -109,6 +109,14 @@ def test_a_node_that_fails_a_fresh_check_is_excluded():
     assert job.machines[1].finish.report.cause == "gpu-fault"
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_failed_preflight_ends_the_job_only_when_every_node_has_its_outcome(seed):
+    job = Job(Random(seed), 3)
+    job.machines[0].sound = False
+    job.run()
+    assert (statuses(job), sorted(job.machines[0].state.prepared)) == ([1, 1, 1], [0, 1, 2])
+
+
 def test_a_spare_that_fails_its_check_gets_no_place():
     job = Job(Random(1), 2, spares=2, **RECOVER)
     job.machines[2].sound = False

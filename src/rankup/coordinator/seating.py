@@ -15,6 +15,8 @@ from rankup.report import Finding
 _LAST_CALL = 2.0
 # Rather than shrink, a job waits this long for a node that is still in its own preflight.
 _NEWCOMERS_CHECK = 30.0
+# After a failed preflight, the other nodes get this long to finish theirs, which their reports hold.
+_LAST_OUTCOMES = 10.0
 # Beyond its grace, a node gets this long to end its ranks.
 _STOP_TIME = 60.0
 # A job that cannot replace a node waits this long for one that is silent before the start.
@@ -60,6 +62,9 @@ def start(state: JobState, now: float) -> Action | None:
     if MASTER in state.prepared and (
         failure := next(filter(None, (each.failure for each in outcomes)), None)
     ):
+        owing = set(state.members).difference(state.prepared, contact.troubled(state))
+        if owing and now - state.prepared_at < _LAST_OUTCOMES:
+            return None
         return _after_failed_check(state, now, failure)
     if len(outcomes) < len(state.members):
         return None

@@ -34,7 +34,7 @@ def apply(state: JobState, entry: Entry) -> None:
         pass  # What a node says once it has been given up is about an attempt that is over.
     elif isinstance(what, events.Prepared):
         if what.number == state.preparation:
-            state.prepared[node] = what.outcome
+            state.prepared[node], state.prepared_at = what.outcome, at
     elif state.phase is Phase.RUNNING:
         _apply_to_attempt(state, node, what, at)
 

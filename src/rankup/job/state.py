@@ -84,6 +84,7 @@ class JobState:
     # Counts the preflights, and has each node's outcome of the latest.
     preparation: int = 0
     prepared: dict[int, Preparation] = field(default_factory=dict)
+    prepared_at: float = 0.0
     # Whether a failure or a change of nodes calls for a fresh check.
     recheck: bool = False
 

@@ -15,10 +15,11 @@ from rankup.job.spec import JobSpec, join_address
 from rankup.launchers import flags, words
 from rankup.launchers.launcher import Command, Launcher, Placement
 
-# Not `-m`, which would put the working directory on torchrun's own import path.
+# Not `-m`, which would put the working directory on torchrun's own import path. Keeping the garbage
+# collector off torch's objects saves a third of the import, and most of the exit.
 _IMPORT = (
-    "import sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'torchrun'; "
-    "from torch.distributed.run import main"
+    "import gc, sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'torchrun'; "
+    "gc.disable(); from torch.distributed.run import main; gc.freeze(); gc.enable()"
 )
 _MAIN = f"{_IMPORT}; main()"
 _STANDBY = f"""{_IMPORT}

@@ -16,6 +16,7 @@ import contextlib
 import ctypes
 import datetime
 import functools
+import gc
 import importlib.util
 import json
 import os
@@ -117,7 +118,10 @@ def main() -> None:
         os.write(events, json.dumps(event).encode() + b"\n")  # short enough to be atomic
 
     try:
+        gc.disable()  # it would take a third of the import's time, and later copy each rank's pages
         emit(runtime=_describe_runtime())
+        gc.freeze()
+        gc.enable()
     except Exception as error:
         emit(broken=_in_brief(error))
         return

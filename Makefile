@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+# Each of the tests' processes would otherwise compile rankup again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test incidents lint integration
 
@@ -10,7 +12,7 @@ demo: $(VENV)/.demo
 	$(BIN)/rankup demo
 
 # Many tests mostly wait, so 2 cores keep 3 workers going.
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.quick
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 # Needs root, and Open MPI. See docs/tested.md.
@@ -46,6 +48,13 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.demo
 $(VENV)/.integration: pyproject.toml $(VENV)/.dev
 	$(PIP) --group integration
 	touch $@
+
+%/.quick: tests/support/quick_torch.py
+	cp $< $*/lib/python3*/site-packages/
+	cd $*/lib/python3*/site-packages && \
+		echo 'import os; "PYTEST_CURRENT_TEST" in os.environ and __import__("quick_torch")' > quick_torch.pth
+	touch $@
+$(VENV)/.quick: | $(VENV)/.pip
 
 # Chainer's last release needs an old NumPy, so it gets an environment of its own.
 .cache/chainer/.done:

@@ -22,10 +22,9 @@ sys.exit(main())
 
 @pytest.fixture
 def check(start):
-    def run(node, *flags):
-        process = start(
-            node.python, "-c", IMPATIENT_RANKUP, "check", "--json", "--backend=nccl", *flags, host=node
-        )
+    def run(node, *flags, hangs=False):
+        rankup = ("-c", IMPATIENT_RANKUP) if hangs else ("-m", "rankup")
+        process = start(node.python, *rankup, "check", "--json", "--backend=nccl", *flags, host=node)
         assert process.wait() in (0, 1), process.output
         return Report.from_dict(json.loads(process.stdout))
 
@@ -52,7 +51,8 @@ def test_acs_alone_is_no_fault(make_nodes, check):
 def test_nvlink_is_kept_when_only_pcie_hangs(make_nodes, check):
     bridged = [(0, 1), (2, 3)]
     over_pcie = [link for link in every_link(4) if link not in bridged]
-    report = check(*make_nodes(Machine(4, per_switch=2, nvlinks=bridged, swallowing=over_pcie, acs=True)))
+    machine = Machine(4, per_switch=2, nvlinks=bridged, swallowing=over_pcie, acs=True)
+    report = check(*make_nodes(machine), hangs=True)
     (finding,) = report.findings
     assert (finding.cause, proven(report)) == ("p2p-hang", {"NCCL_P2P_LEVEL": "NVL"})
     assert "hangs in the first all-reduce" in finding.summary
@@ -60,15 +60,15 @@ def test_nvlink_is_kept_when_only_pcie_hangs(make_nodes, check):
     assert "ACS and the IOMMU" in finding.remedies[-1].summary
 
 
-def test_a_tenth_gpu_on_a_switch_of_its_own_costs_only_the_links_between_switches(make_nodes, check):
-    (node,) = make_nodes(Machine(10, per_switch=3, peer_limit=8, display=range(9)))
+def test_a_gpu_too_many_on_a_switch_of_its_own_costs_only_the_links_between_switches(make_nodes, check):
+    (node,) = make_nodes(Machine(5, per_switch=2, peer_limit=3, display=range(4)))
     report = check(node)
     finding = report.findings[0]
     assert (finding.cause, finding.confidence) == ("p2p-limit", "certain")
     assert proven(report) == {"NCCL_P2P_LEVEL": "PIX"}
     assert "peer mapping resources exhausted" in finding.evidence[0].text
     assert "display server" in finding.summary
-    assert check(node, "--nproc-per-node=8").status == "ok"
+    assert check(node, "--nproc-per-node=4").status == "ok"
 
 
 def test_wrong_values_are_a_failure(make_nodes, check):

@@ -1,5 +1,6 @@
 """Flags that contradict each other, and spares that do not belong to the job."""
 
+import os
 import sys
 
 import pytest
@@ -23,7 +24,8 @@ SCRIPT = "import os, time\nprint('ready', flush=True)\nwhile not os.path.exists(
 )
 def test_flags_that_contradict_each_other(start, tmp_path, flags, said):
     (tmp_path / "train.py").write_text(SCRIPT)
-    node = start(*RANKUP, "run", *flags.split(), "train.py")
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    node = start(*RANKUP, "run", *flags.split(), "train.py", env={"PATH": path})
     assert (node.wait(), node.stdout) == (2, "")
     assert said in node.stderr
 

@@ -17,6 +17,8 @@ HARDWARE := $(filter-out %/newer_nccl.cpp %/torch_kernels.cpp,$(wildcard $(NATIV
 
 .PHONY: simulator test-newest
 simulator: $(GPU)/lib/libnewer_nccl.so $(TORCH_RELEASES:%=$(GPU)/torch-%/packages/simulated_kernels.so)
+simulator: $(TORCH_RELEASES:%=$(GPU)/torch-%/.quick)
+$(TORCH_RELEASES:%=$(GPU)/torch-%/.quick): %/.quick: | %/.installed
 
 # What goes another way on the newest torch, on CPUs.
 test-newest: $(NEWEST)/.installed

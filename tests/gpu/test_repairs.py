@@ -60,15 +60,15 @@ def test_nvlink_is_kept_when_only_pcie_hangs(make_nodes, check):
     assert "ACS and the IOMMU" in finding.remedies[-1].summary
 
 
-def test_a_gpu_too_many_on_a_switch_of_its_own_costs_only_the_links_between_switches(make_nodes, check):
-    (node,) = make_nodes(Machine(5, per_switch=2, peer_limit=3, display=range(4)))
+def test_a_tenth_gpu_on_a_switch_of_its_own_costs_only_the_links_between_switches(make_nodes, check):
+    (node,) = make_nodes(Machine(10, per_switch=3, peer_limit=8, display=range(9)))
     report = check(node)
     finding = report.findings[0]
     assert (finding.cause, finding.confidence) == ("p2p-limit", "certain")
     assert proven(report) == {"NCCL_P2P_LEVEL": "PIX"}
     assert "peer mapping resources exhausted" in finding.evidence[0].text
     assert "display server" in finding.summary
-    assert check(node, "--nproc-per-node=4").status == "ok"
+    assert check(node, "--nproc-per-node=8").status == "ok"
 
 
 def test_wrong_values_are_a_failure(make_nodes, check):

@@ -210,7 +210,7 @@ def run_rank(scenario):
 
     def row(what, size, calls):
         # Telling a tenth from the noise takes more batches.
-        ours, *theirs = compare(calls, 4 * BATCHES if what == "bfloat16" else BATCHES).values()
+        ours, *theirs = compare(calls, 4 * BATCHES if what in ("bfloat16", *MESSAGES) else BATCHES).values()
         show(what, size, f"{figure(ours)}", *(f"{figure(us)} | {us / ours:.2f}" for us in theirs))
 
     peers = {

@@ -2,7 +2,7 @@
 
 One thread serves them all, whatever the rank is doing. But waking it, and being woken by it, takes longer
 than a small message does. So a caller that waits for a message may `attend`: it takes the thread's turn for
-as long as frames move. While callers follow each other closely, the thread looks only once a millisecond.
+as long as frames move. While callers follow each other closely, the thread looks every few milliseconds.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from rankup.backend.transport.waiting import spin
 
 _LINGER_SECONDS = 2.0
 _NEXT_CALLER_SECONDS = 200e-6
-_STAND_BACK_MILLISECONDS = 1
+_MOST_MILLISECONDS_BACK = 4
+_DOZE_SECONDS = 1e-3
 
 
 class Multiplexer:
@@ -111,7 +112,7 @@ class Multiplexer:
             try:
                 self._serving_in = threading.get_ident()
                 while not (has_ended() or self.calls or self._stop_by) and time.monotonic() < deadline:
-                    if not (self._step() or spin(self._step)):
+                    if not (self._step() or spin(self._step) or self._doze()):
                         break
                 if not self._stands_back:
                     self._step(arm=True)
@@ -143,6 +144,10 @@ class Multiplexer:
         self._poller.close()
         self._serving_in = -1  # For good.
 
+    def _doze(self) -> bool:
+        """Whether a link has something within a moment. One thread's wake-up is quicker than two."""
+        return self._step(arm=True) or bool(self._busy or self._poller.poll(_DOZE_SECONDS))
+
     def _interrupt(self) -> None:
         with contextlib.suppress(OSError):  # Already rung, or closed.
             self._wake.send(b"!", socket.MSG_NOSIGNAL)
@@ -152,10 +157,11 @@ class Multiplexer:
         bell.register(self._woken, select.POLLIN)
         everything.register(self._woken, select.POLLIN)
         everything.register(self._poller, select.POLLIN)
+        pause = 0
         try:
             while not self._may_stop():
                 if self._stands_back:
-                    ready = bell.poll(_STAND_BACK_MILLISECONDS)
+                    ready = bell.poll(pause)
                 else:
                     ready = everything.poll(0 if self._busy else 100 if self._stop_by else None)
                 if (self._woken.fileno(), select.POLLIN) in ready:
@@ -163,6 +169,9 @@ class Multiplexer:
                 self._stands_back = True  # Before looking, so that a caller that gives up now will ring.
                 if self.calls or not (self._serving_in or time.monotonic() < self._attended_until):
                     self._take_turn()
+                    pause = 0
+                else:
+                    pause = min(pause + 1, _MOST_MILLISECONDS_BACK)
         finally:
             with self._turn, self._lock:
                 self.close_sockets()

@@ -29,8 +29,8 @@ from rankup.report import Finding, Report
 
 EVENTS = Topic[NodeEvent]("events", NodeEvent)
 ACTIONS = Topic[SharedAction | events.Placed]("actions", SharedAction | events.Placed)
-# Seconds between two looks at the state, while a decision is near and while none is.
-_BUSY_TICK, _IDLE_TICK = 0.05, 0.25
+# Seconds between two looks at the state: while a decision is near, and at most while none is.
+_BUSY_TICK, _LONGEST_TICK = 0.05, 1.0
 # After a pause this long, as by SIGSTOP, the state is stale until the nodes have been heard again.
 _PAUSE = 2.0
 _QUOTES_THE_JOB = (events.Failed, events.Snapshots, events.BlindSpot)
@@ -144,7 +144,9 @@ class Agent:
         if self.broken and (finish := self._finish_without_coordinator()):
             self._end(finish)
         calm = state.attempt.doomed_at is None or state.phase is not Phase.RUNNING
-        self._decide_in(_IDLE_TICK if calm else _BUSY_TICK)
+        # A look goes through all nodes, and those of a large job seldom have news.
+        idle_tick = min(beat_interval(len(self.plane.links)) / 2, _LONGEST_TICK)
+        self._decide_in(idle_tick if calm else _BUSY_TICK)
 
     def _carry_out(self, action: Action, decider: int) -> None:
         if note := getattr(action, "note", ""):

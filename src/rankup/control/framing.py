@@ -26,8 +26,18 @@ class WireError(ConnectionError):
     """The other side broke the protocol."""
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is no number")
+    return number
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
 def pack(message: dict[str, Any]) -> bytes:
-    payload = json.dumps(message, separators=(",", ":"), allow_nan=False).encode()
+    payload = _ENCODER.encode(message).encode()
     return HEADER.pack(len(payload)) + payload
 
 
@@ -40,15 +50,9 @@ def payload_size(header: bytes, limit: int) -> int:
 
 def unpack(payload: bytes) -> dict[str, Any]:
     try:
-        message = json.loads(payload, parse_float=_finite, parse_constant=_finite)
+        message = _DECODER.decode(payload.decode())
     except (ValueError, RecursionError):
         raise WireError("a message is not JSON") from None
     if not isinstance(message, dict) or not isinstance(message.get("kind"), str):
         raise WireError("a message has no kind")
     return message
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is no number")
-    return number

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -29,8 +30,13 @@ class Topic(Generic[T]):
 
     def read(self, body: Any) -> T:
         """Raises `records.RecordError`."""
-        message: T = records.decode(self.kind, body)
+        message: T = records.decode(self._envelope, {"body": body}).body
         return message
+
+    @cached_property
+    def _envelope(self) -> Any:
+        """msgspec works out a struct's types once, but a bare union's for each message."""
+        return msgspec.defstruct("Envelope", [("body", self.kind)])
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):

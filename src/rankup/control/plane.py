@@ -173,7 +173,8 @@ class ControlPlane:
     async def _beat(self) -> None:
         interval = beat_interval(len(self.nodes))
         while True:
-            await asyncio.sleep(interval)
+            # Nodes whose clocks agree beat together, which wakes the leader once and not for each of them.
+            await asyncio.sleep(1.5 * interval - (time.time() + interval / 2) % interval)
             for link in list(self.links.values()):
                 link.beat()
 

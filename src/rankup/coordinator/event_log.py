@@ -23,6 +23,9 @@ NAME, PREVIOUS_NAME = "events.jsonl", "events.previous.jsonl"
 LIMIT = 4 << 20
 # A disk that hangs must not fill the memory.
 _MOST_WAITING = 50_000
+# Heartbeats go to the thread so many at a time, since waking it costs more than writing one.
+_BATCH = 64
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class EventLog:
@@ -32,6 +35,7 @@ class EventLog:
         self._path = directory / NAME
         self._writer = ThreadPoolExecutor(1, "rankup-events")
         self._file: IO[str] | None = None
+        self._batch: list[Entry] = []
         self._room = self._sent = self._written = 0
         self._full = self._broken = False
         self._begin(state)
@@ -40,14 +44,22 @@ class EventLog:
         self._broken |= self._sent - self._written > _MOST_WAITING
         if self._broken:
             return
-        self._sent += 1
-        self._writer.submit(self._append, entry)
+        self._batch.append(entry)
         if self._full:
+            self._hand_over()
             self._begin(state)
+        elif len(self._batch) >= _BATCH or not isinstance(entry.what, Heartbeat):
+            self._hand_over()
 
     def close(self) -> None:
+        self._hand_over()
         self._writer.submit(self._close_file)
         self._writer.shutdown()
+
+    def _hand_over(self) -> None:
+        self._sent += len(self._batch)
+        self._writer.submit(self._append, self._batch)
+        self._batch = []
 
     def _begin(self, state: JobState) -> None:
         self._full = False
@@ -64,16 +76,15 @@ class EventLog:
         except OSError:
             self._broken = True
 
-    def _append(self, entry: Entry) -> None:
-        self._written += 1
+    def _append(self, entries: list[Entry]) -> None:
+        self._written += len(entries)
         if self._broken or not self._file:
             return
         try:
             had_room = self._room > 0
-            self._room -= self._file.write(_line(records.encode(entry)))
+            self._room -= self._file.write("".join(map(_line, records.encode(entries))))
             self._full |= had_room and self._room <= 0
-            if not isinstance(entry.what, Heartbeat):
-                self._file.flush()
+            self._file.flush()
         except OSError:
             self._broken = True
 
@@ -98,4 +109,4 @@ def replay(state: JobState, entries: list[Entry]) -> Iterator[tuple[Entry, Actio
 
 
 def _line(data: Any) -> str:
-    return json.dumps(data, separators=(",", ":")) + "\n"
+    return _ENCODER.encode(data) + "\n"

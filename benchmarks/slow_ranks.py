@@ -219,7 +219,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (seeded, places, cost)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--at-once", type=int, default=12)
     parser.add_argument("--keep", type=Path, help="keep each job's output and events here")

@@ -18,8 +18,8 @@ from rankup.diagnose.slow_arrivals import Lateness, lateness
 from rankup.diagnose.slow_work import PLAUSIBLE, ExtraWork, add_up, extra_work
 from rankup.job.profiles import Activity, RankProfile, Reason, SlowRank, Suspect
 
-# Shares of the job's time: what is worth a warning, and what counts as late in one round.
-FLOOR, LATE = 0.10, 0.05
+# Shares of the job's time: what a rank costs that is 10% slow, and what counts as late in one round.
+FLOOR, LATE = 1 - 1 / 1.1, 0.05
 LATE_ROUNDS, _LUMPY_ROUNDS, MOST_ROUNDS = 4, 6, 10
 _MARGIN, _SURE, _NOISE = 200, 3.5, 0.001
 _FEWEST_SAMPLES, _MOST_NEW, _MOST_SUSPECTS = 40, 256, 64

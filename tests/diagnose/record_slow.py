@@ -27,6 +27,7 @@ JOBS = {
     "uneven stages, nccl": Plan(**PIPELINE, backend="nccl", pipeline_groups=False),
     "rank 0 logs": Plan(backend="nccl", on_device=True, habit="rank 0 logs"),
     "slow stage, nccl": Plan(**PIPELINE, backend="nccl", slow_rank=3),
+    "slow stage, rank 0 evaluates": Plan("pipeline", ranks=4, slow_rank=1, slowness=0.5, habit="evaluation"),
     "slow in a grid": Plan(shape="grid", ranks=4, slow_rank=2),
     "slow loader, nccl": Plan(backend="nccl", slow_rank=0, where="loader"),
     "garbage, own backend": Plan(backend="rankup", slow_rank=1, where="gc"),

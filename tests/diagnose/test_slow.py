@@ -34,18 +34,20 @@ def test_a_healthy_job_has_no_slow_rank(job):
 
 
 @pytest.mark.parametrize(
-    ("job", "reason", "place"),
+    ("job", "reason", "place", "cost"),
     [
-        ("slow stage, nccl", Reason.CODE, "`work`"),
-        ("slow in a grid", Reason.CODE, "`work`"),
-        ("slow loader, nccl", Reason.LOADER, "`read_batch`"),
-        ("garbage, own backend", Reason.GC, ""),
-        ("slow kernels", Reason.KERNELS, "`step`"),
+        # A cost is the delay over the whole step. A pipeline's bubble adds 0.25 to that, and evaluation 0.4.
+        ("slow stage, nccl", Reason.CODE, "`work`", 0.48 / 2.33),
+        ("slow stage, rank 0 evaluates", Reason.CODE, "`work`", 0.5 / 2.15),
+        ("slow in a grid", Reason.CODE, "`work`", 0.3 / 1.3),
+        ("slow loader, nccl", Reason.LOADER, "`read_batch`", 0.3 / 1.3),
+        ("garbage, own backend", Reason.GC, "", 0.3 / 1.3),
+        ("slow kernels", Reason.KERNELS, "`step`", 0.3 / 1.3),
     ],
 )
-def test_the_slow_rank_is_named_alone_with_where_its_time_goes(job, reason, place):
+def test_the_slow_rank_is_named_alone_with_its_cost_and_where_its_time_goes(job, reason, place, cost):
     plan = JOBS[job]
     ((rank, slow),) = named_in(job).items()
     assert (rank, slow.reason, slow.on_gpu) == (plan.slow_rank, reason, plan.backend == "nccl")
     assert slow.detail.startswith(place)
-    assert slow.cost == pytest.approx(plan.slowness / (1 + plan.slowness), abs=0.1)
+    assert slow.cost == pytest.approx(cost, abs=0.07)

@@ -101,6 +101,20 @@ def test_a_signal_to_every_process_spares_the_launcher_and_reaches_each_rank_onc
     assert (node.wait(), node.stdout.count("got SIGUSR1")) == (0, 2)
 
 
+def test_a_signal_that_rankup_notices_late_is_not_repeated(runs, tmp_path):
+    (tmp_path / "job.py").write_text(COUNTS_SIGNALS)
+    node = runs.node("--no-check", "--", sys.executable, "-u", "job.py")
+    node.wait_for("ready")
+    for process in node.descendants():
+        process.send_signal(signal.SIGUSR1)
+    # The kernel may pick any thread, and Python runs the handler only when the main one next wakes.
+    os.kill(psutil.Process(node.pid).threads()[1].id, signal.SIGUSR1)
+    os.kill(psutil.Process(node.pid).threads()[1].id, signal.SIGUSR2)
+    node.wait_for("got SIGUSR2")
+    (tmp_path / "go").touch()
+    assert (node.wait(), node.stdout.count("got SIGUSR1")) == (0, 1)
+
+
 def test_sigterm_to_every_process_is_not_repeated(runs, tmp_path):
     (tmp_path / "job.py").write_text(COUNTS_SIGNALS)
     node = runs.node("--no-check", "--", sys.executable, "-u", "job.py")

@@ -19,6 +19,8 @@ from rankup.host.processes import descendants
 
 # A scheduler that signals every process of a job gets through all of them in this time.
 _BROADCAST_TIME = 0.25
+# The agent may notice its own signal later than that: see `MainThread.serve`.
+_NOTICED_WITHIN = 1.5
 
 
 class ProcessTree:
@@ -81,7 +83,7 @@ class ProcessTree:
     async def all_got(self, number: int, at: float) -> bool:
         """Whether the signal that came `at` that time went to every process. It is known after a moment."""
         await asyncio.sleep(at + _BROADCAST_TIME - time.monotonic())
-        return self._signalled_at.get(number, float("-inf")) > at - _BROADCAST_TIME
+        return self._signalled_at.get(number, float("-inf")) > at - _NOTICED_WITHIN
 
     async def kill_all(self) -> int:
         """Returns how many processes outlived that, as one does that is stuck in a driver."""

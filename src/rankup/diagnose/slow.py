@@ -71,7 +71,7 @@ def diagnose_round(
 
     tries = len(usable) * max(rounds / LATE_ROUNDS, 1.0) ** 2
 
-    kept, slow, cleared, costs, may_be_chores = {}, {}, set(), {}, False
+    kept, slow, cleared, costs, extras = {}, {}, set(), {}, {}
     for rank in {*suspects, *throttled, *(rank for rank in latest if worst[rank].lag >= LATE)}:
         suspect = suspects.get(rank, Suspect())
         if rank in throttled:
@@ -85,20 +85,19 @@ def diagnose_round(
             continue  # It has no peers, or did not answer.
         extra = ExtraWork(1.0, 0.0) if suspect.throttled else extra_work(suspect, with_gpu=is_flat)
         lags = _telling_lags(suspect, extra)
-        costs[rank] = _cost(lags, extra)
-        if rank == 0:
-            may_be_chores = extra.activity is Activity.CODE and extra.is_its_own
+        costs[rank], extras[rank] = _cost(lags, extra), extra
         # With a sample a second, frequent chores look like steady work.
-        can_tell = closely or rank != 0 or not may_be_chores
-        if (informed or suspect.throttled) and can_tell and _is_proven(lags, extra, tries):
+        may_be_chores = rank == 0 and not closely and extra.looks_like_chores
+        if (informed or suspect.throttled) and not may_be_chores and _is_proven(lags, extra, tries):
             slow[rank] = _explain(suspect, extra, costs[rank], usable[rank].on_gpu, closely)
         elif _is_open(lags, extra):
             kept[rank] = suspect
         elif costs[rank] < LATE:
             cleared.add(rank)
-    if may_be_chores and usable[0].transfers and any(cost >= LATE for rank, cost in costs.items() if rank):
-        # A slow stage makes its whole pipeline late, and rank 0's chores would pass for the reason.
-        slow.pop(0, None)
+    # A slow stage makes its whole pipeline late, and rank 0's chores would pass for the reason.
+    another_is_late = any(cost >= LATE for rank, cost in costs.items() if rank)
+    if 0 in slow and extras[0].looks_like_chores and usable[0].transfers and another_is_late:
+        del slow[0]
     costly = {late.group for rank, cost in costs.items() if cost >= FLOOR for late in _late_in(groups, rank)}
     return RoundOutcome(
         {rank: kept[rank] for rank in sorted(kept, key=lambda rank: (-costs[rank], rank))[:_MOST_SUSPECTS]},

@@ -28,6 +28,10 @@ class ExtraWork:
     # The most that more samples may yet show.
     at_most: float = 1.0
 
+    @property
+    def looks_like_chores(self) -> bool:
+        return self.activity is Activity.CODE and self.is_its_own
+
 
 def extra_work(suspect: Suspect, *, with_gpu: bool) -> ExtraWork:
     """Over all its work, as when it is slow everywhere, or over the places that stand out, if that is more.

@@ -1,5 +1,6 @@
 import json
 import stat
+import sys
 import textwrap
 from pathlib import Path
 
@@ -25,6 +26,30 @@ def test_the_rank_that_left_is_blamed_and_not_the_one_that_noticed(runs, fault, 
     assert runs.root_cause(node) == (cause, [1]), node.output
     assert node.wait() == status
     assert shown in node.stderr
+
+
+@pytest.mark.parametrize("moment", ["socket.connect", "exit handlers"])
+def test_a_signal_to_a_launcher_on_its_way_out_adds_no_traceback(runs, tmp_path, moment):
+    (tmp_path / "launch.py").write_text(
+        textwrap.dedent(f"""
+        import atexit, signal, sys
+        from torch.distributed.run import main
+
+        def on_event(event, _):
+            if event == {moment!r} and hasattr(sys, "last_value"):
+                print("signalled", flush=True)
+                signal.raise_signal(signal.SIGTERM)
+
+        sys.addaudithook(on_event)
+        atexit.register(on_event, "exit handlers", ())
+        main()
+        """)
+    )
+    launch = (sys.executable, "launch.py", "--standalone", "--nproc-per-node=2", FAULTY_JOB, "raise")
+    node = runs.node("--no-check", "--", *launch)
+    assert runs.root_cause(node) == ("user-exception", [1]), node.output
+    assert "signalled" in node.stdout
+    assert node.output.count("Traceback") == 1, node.output
 
 
 def test_a_rank_that_sends_another_size_is_among_those_blamed(runs):

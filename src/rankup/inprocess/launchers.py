@@ -122,14 +122,22 @@ def quieten_torchrun(agent: Any) -> None:
 def _report(error: BaseException) -> bool:
     if this_process.is_rank:
         return this_process.report_exception(_format(error), counters.of(error))
+    if type(error).__name__ not in _LAUNCHER_ERRORS:
+        return False
+    _drop_torchruns_handlers()
     if type(error).__name__ == "ProcessExitedException":
         ended: Any = error
         line.ask(
             {"kind": "reaped", "pid": ended.pid, "status": ended.exit_code, "local_rank": ended.error_index}
         )
-    if type(error).__name__ not in _LAUNCHER_ERRORS:
-        return False
     return bool(line.ask({"kind": "launcher raised", "traceback": _format(error)}).get("shown"))
+
+
+def _drop_torchruns_handlers() -> None:
+    """They outlast its ranks and raise, so the signal that ends the job would add a traceback."""
+    for number in signal.valid_signals():
+        if getattr(signal.getsignal(number), "__name__", "") == "_terminate_process_handler":
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _format(error: BaseException) -> str:

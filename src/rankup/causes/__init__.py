@@ -2,7 +2,7 @@
 
 Each cause is one module of `catalogue/`, which holds what it is, the log lines that show it (its rules,
 each with an example and a near miss) and its advice. The modules are found by listing the directory, so
-adding a cause means adding one file. `rankup causes` and docs/causes.md are generated from them.
+a new cause is one file and its `CauseId`. `rankup causes` and docs/causes.md are generated from them.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import functools
 import importlib
 import pkgutil
 
+from rankup.cause_id import CauseId
 from rankup.causes import catalogue
 from rankup.causes.advice import Facts
 from rankup.causes.model import Cause, Cure
@@ -30,6 +31,7 @@ __all__ = [
     "get",
     "is_symptom",
     "is_vague",
+    "of",
 ]
 
 _NO_FACTS = Facts()
@@ -48,7 +50,7 @@ def every() -> tuple[Cause, ...]:
 
 
 def get(cause: str) -> Cause:
-    """The cause with this id."""
+    """The cause whose id a user has typed."""
     if cause in _by_id():
         return _by_id()[cause]
     import difflib
@@ -57,6 +59,11 @@ def get(cause: str) -> Cause:
     close = close or difflib.get_close_matches(cause, _by_id())
     hint = f"did you mean {' or '.join(close[:3])}?" if close else "'rankup causes' lists them"
     raise UsageError(f"there is no cause {cause!r}; {hint}")
+
+
+def of(cause: str) -> Cause:
+    """The cause of a finding, for its properties. Of an id from a later release, nothing is known."""
+    return _by_id().get(cause, _by_id()[CauseId.INSUFFICIENT_EVIDENCE])
 
 
 def cure(cause: str) -> Cure:
@@ -71,7 +78,7 @@ def is_symptom(cause: str) -> bool:
 
 def is_vague(cause: str) -> bool:
     """Whether it says that something went wrong, and not what."""
-    return cause == "insufficient-evidence" or is_symptom(cause)
+    return cause == CauseId.INSUFFICIENT_EVIDENCE or is_symptom(cause)
 
 
 def blames_reporter(cause: str) -> bool:
@@ -83,7 +90,9 @@ def advise(cause: str, facts: Facts = _NO_FACTS) -> tuple[Remedy, ...]:
     """What to do about a cause, most useful first, fitted to what is known."""
     remedies = [each for each in get(cause).advise(facts) if not _was_tried(each, facts)]
     if fault := max(known_faults(cause, facts), key=lambda each: each.telling, default=None):
-        remedies.insert(0 if fault.telling or cause == "nccl-bug" else _PLACE_OF_A_GUESS, fault.remedy(facts))
+        remedies.insert(
+            0 if fault.telling or cause == CauseId.NCCL_BUG else _PLACE_OF_A_GUESS, fault.remedy(facts)
+        )
     return tuple(_for_launcher(each, facts) for each in remedies)
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts
 from rankup.report import Confidence, Remedy
 
@@ -67,7 +68,7 @@ class Rule:
     confidence: Confidence = "certain"
     variant: str = ""
     survived_by: Milestone | None = None  # if the job gets this far afterwards, the line did no harm
-    explains: tuple[str, ...] = ()  # causes that only seem present after this line, whatever their weight
+    explains: tuple[CauseId, ...] = ()  # causes that only seem present after this line, whatever their weight
     relayed: bool = False  # the rank that prints it need not be at fault
 
     def accepts(self, line: str, lead_up: Callable[[], str]) -> bool:
@@ -96,12 +97,25 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 class Cause:
     """One reason why jobs fail. `explains` lists the causes whose lines this one also brings about."""
 
-    id: str
+    id: CauseId
     title: str
     about: str
     advise: Callable[[Facts], Iterable[Remedy]]
     rules: tuple[Rule, ...] = ()
-    explains: tuple[str, ...] = ()
+    explains: tuple[CauseId, ...] = ()
     cure: Cure = Cure.RESTART
     is_symptom: bool = False  # the rank that reports it suffered from another rank's fault
     blames_reporter: bool = True  # False where the reporter need not be at fault, though it is no symptom
+    in_script: bool = False  # the script's doing, on whichever node it shows
+    ends_one_process: bool = False  # which says nothing against the machine, the first time
+    beyond_repair: bool = False  # no setting avoids it, and another backend would meet it too
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether it says that something went wrong, and not what."""
+        return self.id == CauseId.INSUFFICIENT_EVIDENCE or self.is_symptom
+
+    @property
+    def reporter_at_fault(self) -> bool:
+        """Whether the rank that reports this cause is the one at fault."""
+        return self.blames_reporter and not self.is_symptom

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, fix
 from rankup.report import Remedy
 
@@ -15,7 +16,7 @@ class KnownFault:
 
     what: str
     cured: str
-    causes: tuple[str, ...]  # that it passes for
+    causes: tuple[CauseId, ...]  # that it passes for
     since: str = "2"  # where the notes or the source say
     mark: str = ""
     telling: bool = False
@@ -46,15 +47,15 @@ class KnownFault:
         )
 
 
-_UNEXPLAINED = ("insufficient-evidence", "nccl-bug")
-_HANGS = ("collective-timeout", "nccl-bug")
-_WRONG_SUMS = ("data-corruption",)
+_UNEXPLAINED = (CauseId.INSUFFICIENT_EVIDENCE, CauseId.NCCL_BUG)
+_HANGS = (CauseId.COLLECTIVE_TIMEOUT, CauseId.NCCL_BUG)
+_WRONG_SUMS = (CauseId.DATA_CORRUPTION,)
 
 KNOWN_FAULTS = (
     KnownFault(
         "it cannot read the topology under WSL2",
         "2.10.3",
-        ("gpu-visibility",),
+        (CauseId.GPU_VISIBILITY,),
         mark="Could not find real path of /sys/class/pci_bus",
         telling=True,
     ),
@@ -71,7 +72,7 @@ KNOWN_FAULTS = (
     KnownFault(
         "it crashes when it cannot create shared memory",
         "2.18.3",
-        ("process-crashed",),
+        (CauseId.PROCESS_CRASHED,),
         mark="shm",
         at_start=True,
     ),
@@ -93,7 +94,7 @@ KNOWN_FAULTS = (
     KnownFault(
         "start-up messages can overtake each other",
         "2.21.5",
-        ("library-mismatch",),
+        (CauseId.LIBRARY_MISMATCH,),
         mark="Message truncated : received",
         between_hosts=True,
     ),
@@ -108,14 +109,14 @@ KNOWN_FAULTS = (
     KnownFault(
         "it crashes where a device's NUMA node is -1",
         "2.23.4",
-        ("process-crashed",),
+        (CauseId.PROCESS_CRASHED,),
         since="2.22.3",
         at_start=True,
     ),
     KnownFault(
         "its search for a GID gives up at one that the container cannot see",
         "2.26.2",
-        ("ib-config",),
+        (CauseId.IB_CONFIG,),
         since="2.21.5",
         mark="ncclIbRoceGetVersionNum",
         telling=True,
@@ -123,7 +124,7 @@ KNOWN_FAULTS = (
     KnownFault(
         "it fails when it tries to merge InfiniBand and RoCE ports",
         "2.26.2",
-        ("ib-config", *_UNEXPLAINED),
+        (CauseId.IB_CONFIG, *_UNEXPLAINED),
         mark="merge incompatible devices",
         telling=True,
         env={"NCCL_IB_MERGE_NICS": "0"},
@@ -131,14 +132,20 @@ KNOWN_FAULTS = (
     KnownFault(
         "its kernels ask for more shared memory than the RTX 50 series and its kin have",
         "2.26.2",
-        ("driver-mismatch",),
+        (CauseId.DRIVER_MISMATCH,),
         mark=r"INFO ncclMaxSharedMem \d+ exceeds",
         telling=True,
     ),
     KnownFault(
         "it shares host memory through cuMem, which fails without NUMA support, as in Docker by default",
         "2.26.3",
-        ("shm-exhausted", "p2p-unsupported", "process-crashed", "cuda-error", *_UNEXPLAINED),
+        (
+            CauseId.SHM_EXHAUSTED,
+            CauseId.P2P_UNSUPPORTED,
+            CauseId.PROCESS_CRASHED,
+            CauseId.CUDA_ERROR,
+            *_UNEXPLAINED,
+        ),
         since="2.24.3",
         mark="Cuda failure|unhandled cuda error|SIGSEGV|Segmentation fault|signal 11|: -11",
         at_start=True,
@@ -147,14 +154,14 @@ KNOWN_FAULTS = (
     KnownFault(
         "a connection that closes before it has said anything ends the set-up",
         "2.27.3",
-        ("nccl-bug", "peer-exited"),
+        (CauseId.NCCL_BUG, CauseId.PEER_EXITED),
         mark=r"socket(?:Progress)?\b.{0,40}closed by remote peer",
         at_start=True,
     ),
     KnownFault(
         "it fails when NVLS cannot be set up, where later releases do without",
         "2.27.3",
-        ("fabric-manager",),
+        (CauseId.FABRIC_MANAGER,),
         since="2.17.1",
         mark=r"nvls\.cc",
     ),

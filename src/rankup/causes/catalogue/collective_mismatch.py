@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
@@ -135,12 +136,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="collective-mismatch",
+    id=CauseId.COLLECTIVE_MISMATCH,
     title="Ranks called different collectives",
     about="Collectives are matched by order alone. When one rank skips or adds a call, or passes another "
     "shape, the job hangs, fails, or silently adds up unrelated tensors.",
     advise=_advise,
     rules=_RULES,
-    explains=("collective-timeout", "process-crashed", "gpu-oom", "host-oom"),
+    explains=(CauseId.COLLECTIVE_TIMEOUT, CauseId.PROCESS_CRASHED, CauseId.GPU_OOM, CauseId.HOST_OOM),
     blames_reporter=False,
+    in_script=True,
 )

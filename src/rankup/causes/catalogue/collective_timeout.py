@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, start_up_tests, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -112,7 +113,7 @@ _RULES = (
         unless="Warning: DeepEP",  # it has masked that rank, and goes on
         weight=Weight.SYMPTOM,
         variant="deepep",
-        explains=("cuda-error",),  # its kernels end themselves with a trap
+        explains=(CauseId.CUDA_ERROR,),  # its kernels end themselves with a trap
         example="DeepEP timeout for dispatch receivers, rank 3, responsible_channel = 1, tokens remained: 40",
         near_miss="Using DeepEP with a timeout of 100 s",
     ),
@@ -262,7 +263,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="collective-timeout",
+    id=CauseId.COLLECTIVE_TIMEOUT,
     title="A collective timed out",
     about="Some ranks waited in a collective until the timeout, and the log does not say why. A rank was "
     "slow, stuck or dead, took another path through the code, or the network dropped the traffic.",

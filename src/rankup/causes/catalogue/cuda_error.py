@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
@@ -84,7 +85,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="cuda-error",
+    id=CauseId.CUDA_ERROR,
     title="One of the job's CUDA kernels failed",
     about="A kernel read or wrote out of bounds, or hit an assertion. Every later CUDA call in the process "
     "fails too, so the error often surfaces in NCCL or its watchdog, which are innocent.",

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Rule
 from rankup.report import Remedy
@@ -39,7 +40,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="data-corruption",
+    id=CauseId.DATA_CORRUPTION,
     title="A collective returns wrong values",
     about="Transfers complete, but the result is wrong. Broken PCIe peer-to-peer, a driver fault or failing "
     "hardware can do this, and training then diverges without an error.",

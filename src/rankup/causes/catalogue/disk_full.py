@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
@@ -41,7 +42,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="disk-full",
+    id=CauseId.DISK_FULL,
     title="A disk is full",
     about="A write failed for lack of space or quota, most often while saving a checkpoint.",
     advise=_advise,

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule
 from rankup.report import Remedy
@@ -103,12 +104,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="driver-mismatch",
+    id=CauseId.DRIVER_MISMATCH,
     title="The driver, the CUDA build and the GPU do not fit",
     about="The driver is older than the CUDA runtime needs, its libraries differ from its kernel module, or "
     "the build has no code for this GPU.",
     advise=_advise,
     rules=_RULES,
-    explains=("invalid-device", "gpu-visibility", "cuda-error"),
+    explains=(CauseId.INVALID_DEVICE, CauseId.GPU_VISIBILITY, CauseId.CUDA_ERROR),
     cure=Cure.NODE,
 )

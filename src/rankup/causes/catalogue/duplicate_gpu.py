@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Rule
 from rankup.report import Remedy
@@ -35,12 +36,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="duplicate-gpu",
+    id=CauseId.DUPLICATE_GPU,
     title="Two ranks use the same GPU",
     about="NCCL needs one GPU for each rank. Ranks that never pick a device all land on GPU 0, as do MIG "
     "slices of one card. PyTorch reports it as 'invalid usage'.",
     advise=_advise,
     rules=_RULES,
-    explains=("gpu-oom",),
+    explains=(CauseId.GPU_OOM,),
     cure=Cure.NONE,
 )

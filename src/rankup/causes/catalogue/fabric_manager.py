@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -33,7 +34,7 @@ _RULES = (
         pattern=r"Cuda failure|Failed to|cuMulticast\w+.{0,80}(?:fail|error)|error in the Fabric",
         unless="NCCL INFO|ECC",
         confidence="likely",
-        explains=("gpu-oom", "cuda-error"),
+        explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:44 [0] transport/nvls.cc:158 NCCL WARN Cuda failure 1 'invalid argument'",
         near_miss="gpu1:20:44 [0] NCCL INFO NVLS multicast support is not available on dev 0",
@@ -90,12 +91,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="fabric-manager",
+    id=CauseId.FABRIC_MANAGER,
     title="The NVSwitch fabric is not ready",
     about="Machines with NVSwitch need the fabric manager service. Without it CUDA does not start (error "
     "802); when it is out of step with the GPUs, NCCL cannot set up NVLS multicast memory.",
     advise=_advise,
     rules=_RULES,
-    explains=("invalid-device", "p2p-unsupported"),
+    explains=(CauseId.INVALID_DEVICE, CauseId.P2P_UNSUPPORTED),
     cure=Cure.NODE,
 )

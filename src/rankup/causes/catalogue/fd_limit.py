@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Rule
 from rankup.report import Remedy
@@ -50,20 +51,20 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="fd-limit",
+    id=CauseId.FD_LIMIT,
     title="A process ran out of file descriptors",
     about="Every socket and shared tensor takes a descriptor, and the usual limit is 1,024. The store holds "
     "one for each rank, and Gloo one for each peer in each group.",
     advise=_advise,
     rules=_RULES,
     explains=(
-        "shm-exhausted",
-        "ib-config",
-        "net-plugin",
-        "memlock-limit",
-        "master-unreachable",
-        "peer-unreachable",
-        "port-in-use",
-        "hostname-unresolved",
+        CauseId.SHM_EXHAUSTED,
+        CauseId.IB_CONFIG,
+        CauseId.NET_PLUGIN,
+        CauseId.MEMLOCK_LIMIT,
+        CauseId.MASTER_UNREACHABLE,
+        CauseId.PEER_UNREACHABLE,
+        CauseId.PORT_IN_USE,
+        CauseId.HOSTNAME_UNRESOLVED,
     ),
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Rule
 from rankup.report import Remedy
@@ -69,19 +70,20 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="gpu-fault",
+    id=CauseId.GPU_FAULT,
     title="A GPU has a hardware fault",
     about="The GPU reported an uncorrectable memory error or an NVLink error, or dropped off the bus. The "
     "job's code is not at fault.",
     advise=_advise,
     rules=_RULES,
     explains=(
-        "cuda-error",
-        "invalid-device",
-        "gpu-visibility",
-        "process-crashed",
-        "fabric-manager",
-        "p2p-unsupported",
+        CauseId.CUDA_ERROR,
+        CauseId.INVALID_DEVICE,
+        CauseId.GPU_VISIBILITY,
+        CauseId.PROCESS_CRASHED,
+        CauseId.FABRIC_MANAGER,
+        CauseId.P2P_UNSUPPORTED,
     ),
     cure=Cure.NODE,
+    beyond_repair=True,
 )

@@ -1,6 +1,7 @@
 import re
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -168,11 +169,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="gpu-oom",
+    id=CauseId.GPU_OOM,
     title="A GPU ran out of memory",
     about="An allocation on the GPU failed, in the job's own code or inside NCCL. The other ranks then see "
     "closed connections or a timeout.",
     advise=_advise,
     rules=_RULES,
-    explains=("host-oom",),
+    explains=(CauseId.HOST_OOM,),
+    in_script=True,
+    beyond_repair=True,
 )

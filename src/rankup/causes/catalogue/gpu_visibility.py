@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -139,12 +140,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="gpu-visibility",
+    id=CauseId.GPU_VISIBILITY,
     title="NCCL cannot see a GPU that it needs",
     about="NCCL looks up the GPUs of its host in NVML and /sys. Containers that share a host name but not "
     "their GPUs, device cgroups, WSL and virtual machines hide some of them.",
     advise=_advise,
     rules=_RULES,
-    explains=("invalid-device",),
+    explains=(CauseId.INVALID_DEVICE,),
     cure=Cure.NODE,
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.causes.shell import ended_by
@@ -104,11 +105,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="host-oom",
+    id=CauseId.HOST_OOM,
     title="The host ran out of memory",
     about="The kernel or the scheduler killed a rank for using too much RAM. The rank cannot report it, so "
     "often the only trace is SIGKILL (exit code -9 or 137).",
     advise=_advise,
     rules=_RULES,
-    explains=("job-killed", "process-crashed"),
+    explains=(CauseId.JOB_KILLED, CauseId.PROCESS_CRASHED),
+    ends_one_process=True,
 )

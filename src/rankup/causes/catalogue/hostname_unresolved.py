@@ -1,6 +1,7 @@
 import re
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -109,11 +110,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="hostname-unresolved",
+    id=CauseId.HOSTNAME_UNRESOLVED,
     title="A host name does not resolve to a usable address",
     about="torchrun and Gloo tell their peers to connect to this machine's host name, or to what it resolves "
     "to. If it does not resolve, or resolves to loopback as on Debian and Ubuntu, peers cannot connect.",
     advise=_advise,
     rules=_RULES,
-    explains=("master-unreachable", "peer-unreachable", "rank-missing"),
+    explains=(CauseId.MASTER_UNREACHABLE, CauseId.PEER_UNREACHABLE, CauseId.RANK_MISSING),
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -105,12 +106,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="ib-config",
+    id=CauseId.IB_CONFIG,
     title="InfiniBand or RoCE is set up wrongly",
     about="NCCL could not open or connect its RDMA queues: the GID index is wrong or empty, the adapters are "
     "on different fabrics, or InfiniBand and RoCE ports are mixed.",
     advise=_advise,
     rules=_RULES,
-    explains=("ib-link-error",),
+    explains=(CauseId.IB_LINK_ERROR,),
     cure=Cure.NODE,
 )

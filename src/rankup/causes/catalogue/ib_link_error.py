@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -106,7 +107,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="ib-link-error",
+    id=CauseId.IB_LINK_ERROR,
     title="An InfiniBand or RoCE transfer failed",
     about="The adapter gave up on a transfer (status 12 is 'retry exceeded'), or a port went down. Flush "
     "errors (status 5) on other queues follow from the first.",

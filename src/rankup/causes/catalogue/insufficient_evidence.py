@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import (
     Facts,
     confirm,
@@ -286,7 +287,7 @@ def _for_nccl_error(facts: Facts, has_nccl_log: bool) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="insufficient-evidence",
+    id=CauseId.INSUFFICIENT_EVIDENCE,
     title="The log does not show the cause",
     about="Something failed, but the line that says why is missing. NCCL's 'unhandled system error' and its "
     "kin are only error classes; the reason is printed when NCCL_DEBUG is set.",

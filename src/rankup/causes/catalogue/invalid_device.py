@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -134,11 +135,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="invalid-device",
+    id=CauseId.INVALID_DEVICE,
     title="A rank has no GPU to use",
     about="A rank asked for a GPU that it cannot have: there are more ranks than visible GPUs, none is "
     "visible, or another process holds it in exclusive mode.",
     advise=_advise,
     rules=_RULES,
     cure=Cure.NONE,
+    beyond_repair=True,
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.shell import ended_by
@@ -144,11 +145,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="job-killed",
+    id=CauseId.JOB_KILLED,
     title="The job was ended from outside",
     about="The scheduler's time limit, preemption, a closed terminal or a person stopped the job. Errors "
     "after that moment are only its ranks going down.",
     advise=_advise,
     rules=_RULES,
     blames_reporter=False,
+    ends_one_process=True,
 )

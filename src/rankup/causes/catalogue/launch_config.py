@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Rule, Weight
 from rankup.report import Remedy
@@ -240,12 +241,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="launch-config",
+    id=CauseId.LAUNCH_CONFIG,
     title="The job was launched with missing or invalid settings",
     about="The script and its launcher do not fit: RANK, WORLD_SIZE or MASTER_ADDR is unset or invalid, the "
     "script rejects --local-rank, no process group was made, or this PyTorch lacks the backend.",
     advise=_advise,
     rules=_RULES,
-    explains=("master-unreachable", "rank-missing"),
+    explains=(CauseId.MASTER_UNREACHABLE, CauseId.RANK_MISSING),
     cure=Cure.NONE,
 )

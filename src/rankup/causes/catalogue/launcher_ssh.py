@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -118,12 +119,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="launcher-ssh",
+    id=CauseId.LAUNCHER_SSH,
     title="The launcher cannot log in to a node",
     about="deepspeed, mpirun and horovodrun start the other nodes' ranks over ssh, where nobody can type a "
     "password or accept a host key. No rank has started yet.",
     advise=_advise,
     rules=_RULES,
-    explains=("peer-unreachable", "master-unreachable", "rank-missing"),
+    explains=(CauseId.PEER_UNREACHABLE, CauseId.MASTER_UNREACHABLE, CauseId.RANK_MISSING),
     blames_reporter=False,
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -129,7 +130,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="library-mismatch",
+    id=CauseId.LIBRARY_MISMATCH,
     title="NCCL is missing, or its versions differ",
     about="Ranks loaded different NCCL releases, which cannot talk to each other, or the library that loaded "
     "is not the one that the framework was built against.",

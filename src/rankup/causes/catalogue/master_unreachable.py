@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -157,12 +158,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="master-unreachable",
+    id=CauseId.MASTER_UNREACHABLE,
     title="The rendezvous store cannot be reached",
     about="Every rank begins by connecting to MASTER_ADDR:MASTER_PORT. That connection was refused, timed "
     "out or had no route: node 0 is not running, the address is wrong, or a firewall is in the way.",
     advise=_advise,
     rules=_RULES,
-    explains=("rank-missing",),
+    explains=(CauseId.RANK_MISSING,),
     blames_reporter=False,
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, for_platform, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -81,12 +82,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="memlock-limit",
+    id=CauseId.MEMLOCK_LIMIT,
     title="RDMA cannot pin memory",
     about="InfiniBand and RoCE lock their queues and buffers in RAM. The limit on locked memory is often "
     "64 KB or 8 MB in containers and batch jobs.",
     advise=_advise,
     rules=_RULES,
-    explains=("ib-config", "host-oom", "process-crashed"),
+    explains=(CauseId.IB_CONFIG, CauseId.HOST_OOM, CauseId.PROCESS_CRASHED),
     cure=Cure.NODE,
 )

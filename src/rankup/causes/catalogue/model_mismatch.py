@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, start_up_tests, workaround
 from rankup.causes.model import Cause, Cure, Rule, Weight
 from rankup.report import Remedy
@@ -84,7 +85,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="model-mismatch",
+    id=CauseId.MODEL_MISMATCH,
     title="The model breaks DDP's assumptions",
     about="DistributedDataParallel needs the same parameters on every rank, and exactly one gradient for "
     "each of them in each step.",

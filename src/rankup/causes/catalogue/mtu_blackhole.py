@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause
 from rankup.report import Remedy
@@ -19,7 +20,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="mtu-blackhole",
+    id=CauseId.MTU_BLACKHOLE,
     title="Large packets are dropped between hosts",
     about="The hosts send larger packets than the path carries, and nothing tells them. Connections open and "
     "small messages pass; the first large transfer hangs.",

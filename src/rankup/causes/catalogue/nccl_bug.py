@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -46,7 +47,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="nccl-bug",
+    id=CauseId.NCCL_BUG,
     title="A known fault of this NCCL release",
     about="The log shows the mark of a fault that a later release of NCCL cures. The known ones are listed "
     "at "

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -50,7 +51,7 @@ _RULES = (
         # The innermost frames of UCX's and Open MPI's backtraces.
         pattern=r"(?:^[0-3] 0x[0-9a-f]{8}|\[ [0-3]\] /).{0,300}(?:ccl-net|(?:p2p|ib|ucx|sharp)_plugin\.c)",
         confidence="likely",
-        explains=("process-crashed",),
+        explains=(CauseId.PROCESS_CRASHED,),
         example=" 1 0x0000000000009e3a nccl_p2p_ib_init()  /src/nccl-rdma-sharp-plugins/src/p2p_plugin.c:320",
         near_miss="gpu1:20:20 [0] NCCL INFO Plugin Path : /opt/hpcx/lib/libnccl-net.so",
     ),
@@ -138,7 +139,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="net-plugin",
+    id=CauseId.NET_PLUGIN,
     title="NCCL's network plugin failed, or ranks use different networks",
     about="A vendor plugin (EFA or Slingshot through OFI, SHARP, UCX, gIB) failed, or loaded on some nodes "
     "only, so that one rank speaks RDMA to another that expects sockets.",

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -65,7 +66,7 @@ _RULES = (
                 "NaN/Inf",
                 "Inf/NaN",
                 "infinite or NaN",
-                "non-finite",
+                CauseId.NON_FINITE,
                 "not finite",
             ),
             *(
@@ -91,7 +92,7 @@ _RULES = (
         "A rank passed NaN to a collective, and PyTorch's check for that ended it.",
         phrases=("isnan(",),
         pattern=r"(?:checkForNaN|checkChunk|CheckBytePack|NanCheck).{0,300}Assertion",
-        explains=("cuda-error",),
+        explains=(CauseId.CUDA_ERROR,),
         example="NanCheck.cu:28: checkForNaN: block: [0,0,0], thread: [3,0,0] Assertion `!isnan(data[i])` "
         "failed.",
         near_miss="Checking isnan(loss) every 10 steps",
@@ -117,11 +118,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="non-finite",
+    id=CauseId.NON_FINITE,
     title="The loss or the gradients stay NaN or infinite",
     about="The job stopped for it, or runs on and learns nothing. One rank's NaN reaches all the others "
     "through the all-reduce. A few overflows that a loss scaler skips are normal, and are not reported.",
     advise=_advise,
     rules=_RULES,
     blames_reporter=False,
+    in_script=True,
 )

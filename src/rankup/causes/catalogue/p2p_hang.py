@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Rule, Weight
 from rankup.report import Remedy
@@ -31,13 +32,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="p2p-hang",
+    id=CauseId.P2P_HANG,
     title="Peer-to-peer transfers between GPUs hang",
     about="The driver says that two GPUs can reach each other, so NCCL links them by P2P and finishes its "
     "set-up. PCIe access control (ACS) or the IOMMU then drops the writes, and the first collective spins "
     "for ever, with the GPUs at 100%.",
     advise=_advise,
     rules=_RULES,
-    explains=("collective-timeout",),
+    explains=(CauseId.COLLECTIVE_TIMEOUT,),
     cure=Cure.NODE,
 )

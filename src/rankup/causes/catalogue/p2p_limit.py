@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Rule
 from rankup.report import Remedy
@@ -30,11 +31,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="p2p-limit",
+    id=CauseId.P2P_LIMIT,
     title="A GPU has run out of peer mappings",
     about="Without NVSwitch, CUDA allows each GPU eight peers, counted over all processes on the machine. "
     "Jobs on nine or more GPUs can exceed that.",
     advise=_advise,
     rules=_RULES,
-    explains=("p2p-unsupported",),
+    explains=(CauseId.P2P_UNSUPPORTED,),
 )

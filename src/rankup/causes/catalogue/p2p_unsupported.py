@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -47,7 +48,7 @@ _RULES = (
         unless="ECC|NVLink|launch fail|busy|assert",
         confidence="likely",
         variant="cumem",
-        explains=("gpu-oom", "cuda-error"),
+        explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
         example="gpu1:12:40 [1] transport/p2p.cc:275 NCCL WARN Cuda failure 101 'invalid device ordinal'",
         near_miss="gpu1:12:40 [1] include/alloc.h:229 NCCL WARN Cuda failure 2 'out of memory'",
     ),
@@ -121,7 +122,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="p2p-unsupported",
+    id=CauseId.P2P_UNSUPPORTED,
     title="The GPUs cannot map each other's memory",
     about="NCCL chose P2P for a pair of GPUs, and CUDA refused peer access or the import of the other "
     "process's buffer. NCCL does not fall back to another transport.",

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -124,7 +125,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="peer-exited",
+    id=CauseId.PEER_EXITED,
     title="Another rank went away first",
     about="A connection was closed or reset from the other end. This is the echo of a failure elsewhere: the "
     "rank that reports it is innocent, and the first failure is not in this log.",

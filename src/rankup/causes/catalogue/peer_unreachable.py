@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -170,7 +171,7 @@ def _on_one_host(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="peer-unreachable",
+    id=CauseId.PEER_UNREACHABLE,
     title="A rank cannot connect to its peer",
     about="The ranks met at the store, but a direct connection between two of them timed out or had no "
     "route. NCCL and Gloo listen on ports that the kernel picks, which a firewall or security group that "

@@ -1,6 +1,7 @@
 import itertools
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -85,12 +86,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="port-in-use",
+    id=CauseId.PORT_IN_USE,
     title="The rendezvous port is taken",
     about="The first rank opens a store on the master port, and another process already listens there: "
     "a second job, or the remains of one that hung. It also happens when two nodes both think they are "
     "node 0, or a script starts its own workers under a launcher.",
     advise=_advise,
     rules=_RULES,
-    explains=("master-unreachable", "rank-missing", "peer-exited"),
+    explains=(CauseId.MASTER_UNREACHABLE, CauseId.RANK_MISSING, CauseId.PEER_EXITED),
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.causes.shell import ended_by
@@ -127,10 +128,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="process-crashed",
+    id=CauseId.PROCESS_CRASHED,
     title="A process crashed",
     about="A rank died of a segmentation fault, an abort or an illegal instruction, and the log has nothing "
     "more specific. The fault is in native code, often a library built for another version.",
     advise=_advise,
     rules=_RULES,
+    ends_one_process=True,
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -147,7 +148,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="rank-missing",
+    id=CauseId.RANK_MISSING,
     title="Not all ranks joined",
     about="The store was reached, but fewer ranks arrived than the world size promises. A node was never "
     "started, died early, was given a node rank twice, or the nodes disagree about the size of the job.",

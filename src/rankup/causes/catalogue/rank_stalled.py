@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, start_up_tests, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
@@ -67,12 +68,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="rank-stalled",
+    id=CauseId.RANK_STALLED,
     title="A rank never reached the collective that the others wait in",
     about="The rank is alive, but busy, blocked or stopped outside communication, or its GPU has stopped. "
     "The ranks that time out are the innocent ones.",
     advise=_advise,
     rules=_RULES,
-    explains=("collective-timeout",),
+    explains=(CauseId.COLLECTIVE_TIMEOUT,),
     blames_reporter=False,
 )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure
 from rankup.report import Remedy
@@ -15,7 +16,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="settings-mismatch",
+    id=CauseId.SETTINGS_MISMATCH,
     title="NCCL's settings differ between ranks",
     about="Settings such as the algorithm, the protocol and the buffer size must be equal on all ranks. NCCL "
     "does not compare most of them, and hangs or fails when they differ.",

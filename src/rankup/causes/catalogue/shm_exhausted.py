@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, for_platform, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
@@ -60,7 +61,7 @@ _RULES = (
         during=r"WARN (?:Cuda|HIP) failure(?!.{0,40}(?:ECC|assert|launch fail|peer access))",
         confidence="likely",
         variant="cumem-host",
-        explains=("gpu-oom", "cuda-error"),
+        explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
         example="gpu1:63:70 [1] include/alloc.h:56 NCCL WARN Cuda failure 2 'out of memory'\n"
         "gpu1:63:70 [1] NCCL INFO transport/shm.cc:538 -> 1",
         near_miss="gpu1:63:70 [1] include/alloc.h:229 NCCL WARN Cuda failure 2 'out of memory'\n"
@@ -156,11 +157,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="shm-exhausted",
+    id=CauseId.SHM_EXHAUSTED,
     title="Shared memory is too small, or not shared",
     about="NCCL needs about 10 MB of /dev/shm for each connection and channel, and DataLoader workers pass "
     "every batch through it. Containers get 64 MB by default. A full /dev/shm may show only as a bus error.",
     advise=_advise,
     rules=_RULES,
-    explains=("process-crashed", "p2p-unsupported", "disk-full", "host-oom"),
+    explains=(CauseId.PROCESS_CRASHED, CauseId.P2P_UNSUPPORTED, CauseId.DISK_FULL, CauseId.HOST_OOM),
 )

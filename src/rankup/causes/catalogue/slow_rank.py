@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause
 from rankup.report import Remedy
@@ -44,7 +45,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="slow-rank",
+    id=CauseId.SLOW_RANK,
     title="One rank keeps the others waiting",
     about="Step after step, a rank comes late to its collectives, and that costs the job a tenth of its time "
     "or more. The usual reasons are its data loader, uneven work, garbage collection, a starved CPU or a "

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause
 from rankup.report import Remedy
@@ -12,7 +13,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="slow-transport",
+    id=CauseId.SLOW_TRANSPORT,
     title="The job uses sockets although RDMA is present",
     about="NCCL could not use the RDMA adapters, or was told not to, and fell back to TCP without an error. "
     "The job runs, but slowly. This is a warning, not a failure.",

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
@@ -157,10 +158,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="user-exception",
+    id=CauseId.USER_EXCEPTION,
     title="The job's own code raised an exception",
     about="An ordinary exception ended one rank, and the launcher then ended the rest. Communication is not "
     "at fault.",
     advise=_advise,
     rules=_RULES,
+    in_script=True,
 )

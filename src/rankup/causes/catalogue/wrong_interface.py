@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule
 from rankup.report import Remedy
@@ -80,11 +81,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 CAUSE = Cause(
-    id="wrong-interface",
+    id=CauseId.WRONG_INTERFACE,
     title="The wrong network interface was chosen",
     about="NCCL takes the first interface that matches, without testing it. A container bridge, loopback, a "
     "link-local address or another subnet leads nowhere, and a name that does not exist matches nothing.",
     advise=_advise,
     rules=_RULES,
-    explains=("peer-unreachable", "master-unreachable", "net-plugin"),
+    explains=(CauseId.PEER_UNREACHABLE, CauseId.MASTER_UNREACHABLE, CauseId.NET_PLUGIN),
 )

@@ -44,7 +44,11 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Finding:
-    """One problem. `ranks` are the global ranks at fault, not those that suffered."""
+    """One problem. `ranks` are the global ranks at fault, not those that suffered.
+
+    `pairs` are the hosts between which transfers failed. With them, several `hosts` mean that any one of
+    these, or the path between, may be at fault. A peer that is known only by its address goes by that.
+    """
 
     cause: str
     confidence: Confidence
@@ -54,6 +58,7 @@ class Finding:
     evidence: tuple[Evidence, ...] = ()
     remedies: tuple[Remedy, ...] = ()
     traceback: str = ""
+    pairs: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

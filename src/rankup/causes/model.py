@@ -70,6 +70,10 @@ class Rule:
     survived_by: Milestone | None = None  # if the job gets this far afterwards, the line did no harm
     explains: tuple[CauseId, ...] = ()  # causes that only seem present after this line, whatever their weight
     relayed: bool = False  # the rank that prints it need not be at fault
+    two_ends: bool = False  # it names a peer's address, and either end or the path between may be at fault
+    foretells: bool = False  # NCCL completes its set-up after this warning, and fails later because of it
+    subject: str = ""  # finds what the line is about, such as a port
+    cleared_by: str = ""  # a later line of the process about the same subject, which undoes this one
 
     def accepts(self, line: str, lead_up: Callable[[], str]) -> bool:
         """Whether a line that holds one of the phrases meets the other conditions."""
@@ -78,6 +82,14 @@ class Rule:
             and not (self.unless and _compiled(self.unless).search(line))
             and (not self.during or _compiled(self.during).search(lead_up()))
         )
+
+    def subject_of(self, line: str) -> str:
+        """What the line is about, if it says."""
+        found = _compiled(self.subject).search(line) if self.subject else None
+        return found[0] if found else ""
+
+    def is_cleared_by(self, line: str) -> bool:
+        return bool(self.cleared_by and _compiled(self.cleared_by).search(line))
 
     def blamed(self, line: str) -> set[int]:
         """The ranks that the line names as at fault."""
@@ -108,6 +120,7 @@ class Cause:
     blames_reporter: bool = True  # False where the reporter need not be at fault, though it is no symptom
     in_script: bool = False  # the script's doing, on whichever node it shows
     ends_one_process: bool = False  # which says nothing against the machine, the first time
+    at_launch: bool = False  # it ends a run before NCCL starts
     beyond_repair: bool = False  # no setting avoids it, and another backend would meet it too
 
     @property

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankup import postmortem
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise, is_symptom
 from rankup.diagnose.hangs import find_hang, find_mismatch
 from rankup.diagnose.mismatch import strays_by_stack
@@ -46,7 +47,7 @@ def root_cause(
     """The root cause and the job's exit status. `stall` is why the job stood still before, if it did."""
     if first := first_failure(failures):
         finding = _with_fellows(first, failures)
-        if finding.cause == "collective-mismatch":
+        if finding.cause == CauseId.COLLECTIVE_MISMATCH:
             finding = _name_the_minority(finding, job)
         return finding, exit_status(first.status)
     first = min(failures, key=lambda failure: (failure.how != "vanished", failure.rank is None))
@@ -66,22 +67,24 @@ def describe(failure: ProcessFailure) -> Finding:
     who += f" on {failure.host}"
     name = _signal_name(-failure.status)
     if failure.status == -signal.SIGKILL and failure.out_of_memory:
-        return _finding(failure, "host-oom", f"{who} was killed by the kernel, which ran out of memory.")
+        return _finding(
+            failure, CauseId.HOST_OOM, f"{who} was killed by the kernel, which ran out of memory."
+        )
     if -failure.status in _FROM_OUTSIDE:
-        return _finding(failure, "job-killed", f"{who} was killed by {name} from outside the job.")
+        return _finding(failure, CauseId.JOB_KILLED, f"{who} was killed by {name} from outside the job.")
 
     if failure.how == "raised":
-        cause, summary = "user-exception", f"{who} raised {_exception_line(failure.traceback)}"
+        cause, summary = CauseId.USER_EXCEPTION, f"{who} raised {_exception_line(failure.traceback)}"
     elif failure.how == "vanished":
-        cause, summary = "process-crashed", f"{who} ended without a word: it was killed, or crashed."
+        cause, summary = CauseId.PROCESS_CRASHED, f"{who} ended without a word: it was killed, or crashed."
     elif failure.status < 0:
-        cause, summary = "process-crashed", f"{who} died of {name}."
+        cause, summary = CauseId.PROCESS_CRASHED, f"{who} died of {name}."
     else:
-        cause = "insufficient-evidence" if failure.rank is None else "user-exception"
+        cause = CauseId.INSUFFICIENT_EVIDENCE if failure.rank is None else CauseId.USER_EXCEPTION
         summary = f"{who} exited with status {failure.status}."
     own = _finding(failure, cause, summary)
     read = _read_logs(failure)
-    if read is None or (read.cause == "insufficient-evidence" and failure.how != "raised"):
+    if read is None or (read.cause == CauseId.INSUFFICIENT_EVIDENCE and failure.how != "raised"):
         return own
     if read.cause == own.cause and failure.rank is not None:
         return replace(own, evidence=read.evidence)
@@ -148,8 +151,8 @@ def _waited_for(witness: ProcessFailure, job: JobState) -> Finding | None:
 
     hang = find_hang(JobState.of(map(as_it_waited, job.ranks.values()), job.blind_spots, live=True))
     # A rank that is merely behind explains a timeout, and not a closed connection.
-    explains = {"collective-mismatch"} | (
-        {"rank-stalled"} if describe(witness).cause != "peer-exited" else set()
+    explains = {CauseId.COLLECTIVE_MISMATCH} | (
+        {CauseId.RANK_STALLED} if describe(witness).cause != CauseId.PEER_EXITED else set()
     )
     return (
         hang.finding
@@ -162,7 +165,7 @@ def _finding(failure: ProcessFailure, cause: str, summary: str) -> Finding:
     variant = "hangup" if failure.status == -signal.SIGHUP else ""
     return Finding(
         cause,
-        "likely" if failure.how == "vanished" or cause == "host-oom" else "certain",
+        "likely" if failure.how == "vanished" or cause == CauseId.HOST_OOM else "certain",
         summary,
         ranks=() if failure.rank is None else (failure.rank,),
         hosts=(failure.host,),

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from rankup import records
+from rankup.cause_id import CauseId
 from rankup.diagnose import wording
 from rankup.diagnose.hangs import find_hang
 from rankup.diagnose.progress import group_stacks, progress
@@ -113,7 +114,7 @@ def _stall(job: JobState) -> Finding | None:
     summary = (
         f"{wording.sentence(wording.whereabouts(waiting))} The rank that holds up the job is on another host."
     )
-    return Finding("insufficient-evidence", "certain", summary.strip())
+    return Finding(CauseId.INSUFFICIENT_EVIDENCE, "certain", summary.strip())
 
 
 def _rank(snapshot: RankSnapshot) -> Rank:

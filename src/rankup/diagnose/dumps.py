@@ -6,6 +6,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.diagnose.hangs import find_hang, find_mismatch
 from rankup.diagnose.progress import progress
@@ -51,7 +52,7 @@ def _compare(job: JobState) -> Finding | None:
     if hang and hang.kind is HangKind.STANDSTILL:
         hang = find_hang(_before_the_timeout(job))
     finding = hang.finding if hang and hang.kind is not HangKind.STANDSTILL else None
-    if finding and finding.cause == "rank-stalled":
+    if finding and finding.cause == CauseId.RANK_STALLED:
         return finding
     snapshots = job.ranks.values()
     if len(snapshots) * 2 <= max(2, job.world_size) or not any(each.collectives for each in snapshots):
@@ -61,7 +62,7 @@ def _compare(job: JobState) -> Finding | None:
     else:
         return finding
     remedies = advise("insufficient-evidence", Facts(variant="hang"))
-    return Finding("insufficient-evidence", "certain", summary, remedies=remedies)
+    return Finding(CauseId.INSUFFICIENT_EVIDENCE, "certain", summary, remedies=remedies)
 
 
 def _before_the_timeout(job: JobState) -> JobState:

@@ -10,11 +10,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.diagnose import activity, wording
 from rankup.diagnose.cycles import deadlocked
 from rankup.diagnose.minority import minority
 from rankup.diagnose.mismatch import Mismatch, blocking_mismatch, first_mismatch
+from rankup.diagnose.p2p import p2p_hang
 from rankup.diagnose.waits import WaitGraph
 from rankup.job.collectives import Collective
 from rankup.job.hang import Hang, HangKind
@@ -67,7 +69,7 @@ def _explain(graph: WaitGraph) -> Hang:
         # init_process_group needs every rank. Any other call with unknown members may not need this one.
         needed = not guessed or not {activity.RENDEZVOUS, activity.INIT}.isdisjoint(graph.blocked_in.values())
         fatal = needed and not all(map(graph.is_at_work, graph.pending))
-        return Hang(HangKind.EXITED, _blame(graph, "peer-exited", "certain", dead), fatal)
+        return Hang(HangKind.EXITED, _blame(graph, CauseId.PEER_EXITED, "certain", dead), fatal)
     mismatch, standing = blocking_mismatch(graph)
     if mismatch:
         fatal = bool(standing) and settled and not any(map(graph.is_at_work, standing))
@@ -79,11 +81,11 @@ def _explain(graph: WaitGraph) -> Hang:
         return _absent(graph, late, "likely" if guessed else "certain")
     if ending:
         fatal = settled and _blocked_on_collective_with(graph, sinks)
-        finding = _blame(graph, "collective-mismatch", "certain" if fatal else "likely", ending)
+        finding = _blame(graph, CauseId.COLLECTIVE_MISMATCH, "certain" if fatal else "likely", ending)
         return Hang(HangKind.EXITED, finding, fatal)
     if sinks:
         summary = wording.held_up_by(graph, sinks, f"nothing is known of {wording.named(sinks)}")
-        return Hang(HangKind.UNSEEN, _finding(job, "rank-missing", "likely", summary, sinks))
+        return Hang(HangKind.UNSEEN, _finding(job, CauseId.RANK_MISSING, "likely", summary, sinks))
     return _all_wait(graph)
 
 
@@ -149,7 +151,7 @@ def _stuck_gpus(graph: WaitGraph) -> Hang | None:
     )
     return Hang(
         HangKind.GPU_STUCK,
-        _finding(graph.job, "rank-stalled", "likely", summary, calls, "gpu"),
+        _finding(graph.job, CauseId.RANK_STALLED, "likely", summary, calls, "gpu"),
         variant="gpu",
     )
 
@@ -169,7 +171,7 @@ def _all_wait(graph: WaitGraph) -> Hang:
         why = f"the record of {wording.named(unclear)} cannot be read, so nobody can be named"
         summary = wording.sentence(f"{wording.who_waits(graph, graph.pending)}; {why}")
         return Hang(
-            HangKind.CANNOT_TELL, _finding(job, "insufficient-evidence", "likely", summary, (), "hang")
+            HangKind.CANNOT_TELL, _finding(job, CauseId.INSUFFICIENT_EVIDENCE, "likely", summary, (), "hang")
         )
     # Stacks alone are left.
     calls = {rank: wording.waits_in(graph, rank) for rank in graph.pending}
@@ -212,18 +214,22 @@ def _transport(graph: WaitGraph, ranks: Collection[int]) -> Hang:
     job, story = graph.job, wording.who_waits(graph, ranks)
     if at_store := [rank for rank in ranks if graph.blocked_in[rank] == activity.RENDEZVOUS]:
         summary = wording.sentence(f"{story}: the store does not answer")
-        return Hang(HangKind.TRANSPORT, _finding(job, "master-unreachable", "likely", summary, at_store))
+        return Hang(
+            HangKind.TRANSPORT, _finding(job, CauseId.MASTER_UNREACHABLE, "likely", summary, at_store)
+        )
     stuck = next((graph.pending[rank][0] for rank in ranks if graph.pending[rank]), None)
     on_nccl = stuck is not None and stuck.backend.startswith("nccl")
     first_ever = not any(
         each.state == "completed" for rank in ranks for each in job.ranks[rank].collectives if each.on_gpu
     )
-    if len({job.ranks[rank].host for rank in ranks}) > 1:
-        cause = "peer-unreachable"
-    elif stuck and on_nccl and first_ever and stuck.number <= 1 and stuck.state != "connecting":
-        cause = "p2p-hang"
+    first = bool(stuck and on_nccl and first_ever and stuck.number <= 1 and stuck.state != "connecting")
+    one_host = len({job.ranks[rank].host for rank in ranks}) == 1
+    if not one_host:
+        cause = CauseId.PEER_UNREACHABLE
+    elif p2p_hang((), in_first_collective=first, one_host=one_host):
+        cause = CauseId.P2P_HANG
     else:
-        cause = "collective-timeout"
+        cause = CauseId.COLLECTIVE_TIMEOUT
     setting_up = stuck is None or stuck.state == "connecting"
     suspect = "the transport between them is suspected"
     if setting_up:
@@ -242,7 +248,7 @@ def _standstill(job: JobState) -> Hang:
     culprits = [each for each in present if each.state == "stopped"] or present
     summary = wording.sentence(wording.whereabouts(culprits))
     ranks = [each.rank for each in culprits]
-    return Hang(HangKind.STANDSTILL, _finding(job, "rank-stalled", "possible", summary, ranks))
+    return Hang(HangKind.STANDSTILL, _finding(job, CauseId.RANK_STALLED, "possible", summary, ranks))
 
 
 def _disagreement(job: JobState, mismatch: Mismatch) -> Finding:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from rankup.cause_id import CauseId
 from rankup.diagnose.minority import minority
 from rankup.job.hosts import HostFacts
 from rankup.phrases import listing
@@ -55,7 +56,7 @@ def compare_versions(hosts: Sequence[HostFacts], software: Software) -> Differen
     if len(set(versions.values())) < 2:
         return None
     summary = f"The version of {_TITLES[software]} is {_who_has_what(versions)}"
-    return Difference("library-mismatch", summary, minority(versions))
+    return Difference(CauseId.LIBRARY_MISMATCH, summary, minority(versions))
 
 
 def compare_networks(hosts: Sequence[HostFacts]) -> Difference | None:
@@ -65,7 +66,7 @@ def compare_networks(hosts: Sequence[HostFacts]) -> Difference | None:
     if len(set(families.values())) < 2:
         return None
     summary = f"NCCL's network is {_who_has_what(networks)}"
-    return Difference("net-plugin", summary, minority(families))
+    return Difference(CauseId.NET_PLUGIN, summary, minority(families))
 
 
 def compare_settings(hosts: Sequence[HostFacts]) -> list[Difference]:
@@ -83,7 +84,11 @@ def compare_settings(hosts: Sequence[HostFacts]) -> list[Difference]:
             summary = f"{name} is {_who_has_what(values)}"
             differences.append(
                 Difference(
-                    "settings-mismatch", summary, minority(values), name, breaks_nccl=name in _MUST_AGREE
+                    CauseId.SETTINGS_MISMATCH,
+                    summary,
+                    minority(values),
+                    name,
+                    breaks_nccl=name in _MUST_AGREE,
                 )
             )
     return sorted(differences, key=lambda each: not each.breaks_nccl)

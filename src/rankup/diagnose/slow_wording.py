@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.job.profiles import Reason, SlowRank
 from rankup.phrases import name_numbers, name_some
 from rankup.report import Finding
 
-CAUSE = "slow-rank"
+CAUSE = CauseId.SLOW_RANK
 
 
 def warning(slow: Mapping[int, SlowRank]) -> Finding:

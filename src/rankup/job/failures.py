@@ -12,9 +12,13 @@ USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 @dataclass(frozen=True)
 class Excerpt:
+    """Part of one process's log. `host` and `rank` are needed only apart from a `ProcessFailure`."""
+
     source: str
     first_line: int
     text: str
+    host: str = ""
+    rank: int | None = None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.causes.releases import known_faults
 from rankup.diagnose.logs.conclusions import Conclusion
@@ -71,8 +72,8 @@ def reconsider(root: Conclusion, log: JobLog) -> Conclusion:
                 "that, however much is free."
             )
             facts = dataclasses.replace(root.facts, variant="cumem")
-            return Conclusion("p2p-unsupported", "possible", summary, root.quotes, facts=facts)
-    elif root.cause == "cuda-error" and not log.progressed:
+            return Conclusion(CauseId.P2P_UNSUPPORTED, "possible", summary, root.quotes, facts=facts)
+    elif root.cause == CauseId.CUDA_ERROR and not log.progressed:
         facts = facts_for(root, log)
         if facts.shows("Test (?:CUDA|HIP|NCCL) failure") and (log.nccl.first_p2p or not log.nccl.links):
             summary = (
@@ -81,11 +82,11 @@ def reconsider(root: Conclusion, log: JobLog) -> Conclusion:
             )
             quotes = [*root.quotes[:1], *filter(None, [log.nccl.first_p2p])]
             return Conclusion(
-                "p2p-unsupported", "likely" if log.nccl.first_p2p else "possible", summary, quotes
+                CauseId.P2P_UNSUPPORTED, "likely" if log.nccl.first_p2p else "possible", summary, quotes
             )
-    elif root.cause == "insufficient-evidence" and log.nccl.version:
+    elif root.cause == CauseId.INSUFFICIENT_EVIDENCE and log.nccl.version:
         for fault in known_faults(root.cause, facts_for(root, log)):
             if fault.telling:
                 summary = f"This is the mark of a fault in NCCL {log.nccl.version}: {fault.what}."
-                return Conclusion("nccl-bug", "likely", summary, root.quotes)
+                return Conclusion(CauseId.NCCL_BUG, "likely", summary, root.quotes)
     return root

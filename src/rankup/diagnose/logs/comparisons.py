@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.diagnose.hosts import Difference, compare_networks, compare_settings, compare_versions
 from rankup.diagnose.logs.conclusions import Conclusion
@@ -17,7 +18,7 @@ from rankup.phrases import listing
 def refine(root: Conclusion, log: JobLog, job: JobState) -> Conclusion:
     """A more specific conclusion than `root`, or `root` itself."""
     # A connection that never opens may be a firewall's doing, or follow from a difference.
-    is_open = causes.is_vague(root.cause) or root.cause == "peer-unreachable"
+    is_open = causes.of(root.cause).is_vague or root.cause == CauseId.PEER_UNREACHABLE
     if not is_open or root.facts.variant in ("launcher", "no-log"):
         return root
     better = None
@@ -25,7 +26,7 @@ def refine(root: Conclusion, log: JobLog, job: JobState) -> Conclusion:
         better = (
             _versions(root, log) or wrong_interface(root, log) or _networks(root, log) or _settings(root, log)
         )
-    if root.cause == "collective-timeout":
+    if root.cause == CauseId.COLLECTIVE_TIMEOUT:
         better = better or who_was_waited_for(root, log, job)
     return better or root
 
@@ -35,7 +36,7 @@ def _versions(root: Conclusion, log: JobLog) -> Conclusion | None:
     if len(versions) < 2:
         return None
     # Most lines that give a version do not say on which host.
-    unplaced = Difference("library-mismatch", f"The ranks loaded NCCL {listing(versions)}", set())
+    unplaced = Difference(CauseId.LIBRARY_MISMATCH, f"The ranks loaded NCCL {listing(versions)}", set())
     difference = compare_versions(log.hosts(), "nccl") or unplaced
     return _conclusion(difference, [*versions.values(), *root.quotes[:1]], log)
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.causes.model import Weight
 from rankup.ingest.log import JobLog
@@ -17,12 +18,12 @@ _CONFIDENCE_ORDER: tuple[Confidence, ...] = ("certain", "likely", "possible")
 _MOST_QUOTES = 4
 # With these, it matters where the job stood.
 _IN_THE_JOBS_CODE = (
-    "user-exception",
-    "gpu-oom",
-    "cuda-error",
-    "model-mismatch",
-    "launch-config",
-    "disk-full",
+    CauseId.USER_EXCEPTION,
+    CauseId.GPU_OOM,
+    CauseId.CUDA_ERROR,
+    CauseId.MODEL_MISMATCH,
+    CauseId.LAUNCH_CONFIG,
+    CauseId.DISK_FULL,
 )
 
 _IP = r"\d{1,3}(?:\.\d{1,3}){3}"
@@ -92,7 +93,7 @@ def _confidence(match: RuleMatch) -> Confidence:
 
 
 def _same_exception(match: RuleMatch, lead: RuleMatch) -> bool:
-    if lead.cause != "user-exception" or not (match.traceback and lead.traceback):
+    if lead.cause != CauseId.USER_EXCEPTION or not (match.traceback and lead.traceback):
         return True
     return match.traceback.kind == lead.traceback.kind or match.traceback.chained
 
@@ -108,7 +109,7 @@ def _distinct(quotes: list[Quote]) -> list[Quote]:
 def _at_fault(matches: list[RuleMatch], log: JobLog) -> tuple[set[int], set[str]]:
     ranks = {rank for each in matches for rank in each.blamed}
     hosts: set[str] = set()
-    if not ranks and causes.blames_reporter(matches[0].cause) and not matches[0].rule.relayed:
+    if not ranks and causes.of(matches[0].cause).reporter_at_fault and not matches[0].rule.relayed:
         for each in matches:
             processes = (log.nccl.processes[key] for key in each.processes if key in log.nccl.processes)
             ranks |= each.ranks | {process.rank for process in processes if process.rank is not None}

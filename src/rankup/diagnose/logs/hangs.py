@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.diagnose.hangs import find_hang
 from rankup.diagnose.logs.conclusions import Conclusion
 from rankup.diagnose.logs.interfaces import leads_nowhere
+from rankup.diagnose.p2p import p2p_hang
 from rankup.ingest.log import JobLog
 from rankup.ingest.quotes import Quote
 from rankup.job.hang import HangKind
 from rankup.job.snapshots import NcclStage
 from rankup.job.state import JobState
 from rankup.phrases import name_numbers
+from rankup.report import Confidence
 
-# PCIe gets a few channels, NVLink a dozen or more. It is over PCIe that ACS and the IOMMU break P2P.
-_MOST_PCIE_CHANNELS = 8
 # With more kinds of its own output than this after NCCL's, the job has evidently moved on.
 _MOST_LINES_AFTER = 2
 
 
-def _uses_pcie_p2p(log: JobLog) -> bool:
-    transports = set(log.nccl.links.values())
-    return (
-        log.nccl.first_p2p is not None
-        and log.nccl.channels <= _MOST_PCIE_CHANNELS
-        and not any(each.startswith("NET") or each.endswith("/read") for each in transports)
+def _p2p_hang(log: JobLog) -> Confidence | None:
+    one_host = len(log.rank_hosts) > 1 and len(set(log.rank_hosts.values()) - {""}) == 1
+    return p2p_hang(
+        set(log.nccl.links.values()),
+        in_first_collective=not log.progressed,
+        one_host=one_host,
+        channels=log.nccl.channels,
     )
 
 
@@ -48,7 +50,7 @@ def who_was_waited_for(root: Conclusion, log: JobLog, job: JobState) -> Conclusi
     if hang.kind is HangKind.UNSEEN:
         if not log.has_every_timeout or not (few or log.nccl.size == 2):
             return None
-        cause = "rank-stalled"
+        cause = CauseId.RANK_STALLED
         summary += " A rank that reports no timeout probably never got there."
     elif (
         hang.kind is HangKind.ABSENT
@@ -69,14 +71,16 @@ def first_collective_hung(root: Conclusion, log: JobLog) -> Conclusion | None:
     """A timeout in the very first collective, over PCIe P2P, that no rank stayed out of."""
     timeouts = log.watchdog.timeouts.values()
     first = timeouts and all(each.operation and each.number <= 1 for each in timeouts)
-    if root.cause != "collective-timeout" or root.ranks or not first or log.progressed:
+    if root.cause != CauseId.COLLECTIVE_TIMEOUT or root.ranks or not first:
         return None
-    if not log.nccl.first_p2p or not _uses_pcie_p2p(log):
+    if not log.nccl.first_p2p or _p2p_hang(log) != "likely":
         return None
     summary = (
         "NCCL linked the GPUs by P2P, and the very first collective timed out. ACS or the IOMMU does that."
     )
-    return Conclusion("p2p-hang", "likely", summary, [*root.quotes[:1], log.nccl.first_p2p], facts=root.facts)
+    return Conclusion(
+        CauseId.P2P_HANG, "likely", summary, [*root.quotes[:1], log.nccl.first_p2p], facts=root.facts
+    )
 
 
 def silent_hang(log: JobLog, job: JobState) -> Conclusion | None:
@@ -94,20 +98,22 @@ def silent_hang(log: JobLog, job: JobState) -> Conclusion | None:
     ready = stages.count(NcclStage.READY)
     if after > _MOST_LINES_AFTER and (ready or not stages):
         return None
-    if log.nccl.first_p2p and _uses_pcie_p2p(log) and (ready or "Connected all" in last.line.body):
+    # A healthy job's log that is cut here looks the same, so a mere possibility is no finding.
+    if log.nccl.first_p2p and _p2p_hang(log) == "likely" and (ready or "Connected all" in last.line.body):
         summary = (
             "NCCL finished its set-up with GPUs linked by P2P, and then the log ends. If the job hung here, "
             "its first collective never returned, most likely because ACS or the IOMMU blocks P2P."
         )
         sure = ready == len(stages) and not after
-        return Conclusion("p2p-hang", "likely" if sure else "possible", summary, [last, log.nccl.first_p2p])
+        return Conclusion(
+            CauseId.P2P_HANG, "likely" if sure else "possible", summary, [last, log.nccl.first_p2p]
+        )
     if any(each.benchmark for each in endings):
-        one_host = len(log.rank_hosts) > 1 and len(set(log.rank_hosts.values()) - {""}) == 1
-        if one_host and (log.nccl.first_p2p or not log.nccl.links):
+        if _p2p_hang(log) and len(set(log.rank_hosts.values()) - {""}) == 1:
             summary = (
                 "The test printed no result. On one host, ACS or the IOMMU blocking P2P most often does that."
             )
-            return Conclusion("p2p-hang", "possible", summary, [last])
+            return Conclusion(CauseId.P2P_HANG, "possible", summary, [last])
         return _unexplained("The test printed no result, and no error.", last)
     if ready and not any(leads_nowhere(interface) for interface, _ in log.nccl.carriers.values()):
         return _left_behind(job, last) if log.has_every_start_up else None
@@ -129,7 +135,7 @@ def _left_behind(job: JobState, last: Quote) -> Conclusion | None:
     summary = f"The log ends, without an error, before {name_numbers('rank', behind)} finished NCCL's set-up."
     hosts = {job.ranks[rank].host for rank in behind} - {""}
     facts = Facts(variant="hang")
-    return Conclusion("insufficient-evidence", "possible", summary, [last], behind, hosts, facts)
+    return Conclusion(CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, [last], behind, hosts, facts)
 
 
 def _never_came(job: JobState, last: Quote) -> Conclusion | None:
@@ -142,4 +148,4 @@ def _never_came(job: JobState, last: Quote) -> Conclusion | None:
         f"The other ranks began NCCL's set-up and wait for {name_numbers('rank', absent)}, which never did."
     )
     facts = Facts(world_size=job.world_size)
-    return Conclusion("rank-missing", "possible", summary, [last], absent, facts=facts)
+    return Conclusion(CauseId.RANK_MISSING, "possible", summary, [last], absent, facts=facts)

@@ -6,6 +6,7 @@ import dataclasses
 import ipaddress
 import re
 
+from rankup.cause_id import CauseId
 from rankup.diagnose.logs.conclusions import Conclusion
 from rankup.diagnose.minority import minority
 from rankup.ingest.log import JobLog
@@ -28,7 +29,7 @@ def leads_nowhere(interface: ChosenInterface) -> bool:
 
 def wrong_interface(root: Conclusion, log: JobLog) -> Conclusion | None:
     """A conclusion in place of `root`, if the interfaces or addresses that the log shows explain it."""
-    connecting = root.cause == "peer-unreachable"
+    connecting = root.cause == CauseId.PEER_UNREACHABLE
     target = root.facts.address if connecting else ""
 
     def wrong(
@@ -45,7 +46,9 @@ def wrong_interface(root: Conclusion, log: JobLog) -> Conclusion | None:
             root.facts, interface=name, good_interface=next(usable, "") if name else ""
         )
         quotes = list({id(quote): quote for quote in quotes}.values())
-        return Conclusion("wrong-interface", confidence, summary, quotes, log.ranks_on(hosts), hosts, facts)
+        return Conclusion(
+            CauseId.WRONG_INTERFACE, confidence, summary, quotes, log.ranks_on(hosts), hosts, facts
+        )
 
     chosen = log.nccl.interfaces
     bad = {host for host, each in chosen.items() if leads_nowhere(each)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.causes.model import Weight
 from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause
@@ -28,8 +29,8 @@ _PHASES = {
     NcclStage.CLOSED: "NCCL closed",
 }
 # These break one link, and both its ends then fail to finish NCCL's set-up.
-_LINK_CAUSES = ("p2p-limit", "p2p-unsupported")
-_SAY_LITTLE = ("insufficient-evidence", "job-killed")
+_LINK_CAUSES = (CauseId.P2P_LIMIT, CauseId.P2P_UNSUPPORTED)
+_SAY_LITTLE = (CauseId.INSUFFICIENT_EVIDENCE, CauseId.JOB_KILLED)
 
 
 def diagnose_log(log: JobLog, *, under_rankup: bool = False) -> Report:
@@ -58,13 +59,13 @@ def _conclusions(log: JobLog, job: JobState, failed: list[RuleMatch], *, has_noi
     conclusions = [conclude(root, failed, log) for root in root_cause.roots(failed)]
     only_interrupted = bool(conclusions) and conclusions[0].facts.variant == "interrupted"
     if hang := hangs.silent_hang(log, job):
-        if not conclusions or (only_interrupted and hang.cause != "insufficient-evidence"):
+        if not conclusions or (only_interrupted and hang.cause != CauseId.INSUFFICIENT_EVIDENCE):
             conclusions = [hang]
-        elif hang.cause == "p2p-hang" and conclusions[0].cause == "port-in-use":
+        elif hang.cause == CauseId.P2P_HANG and conclusions[0].cause == CauseId.PORT_IN_USE:
             conclusions.append(hang)  # a job that got as far as NCCL had its port, so this is another run
         elif hang.cause == "p2p-hang" and conclusions[0].facts.variant == "scheduler":
             conclusions.insert(0, dataclasses.replace(hang, confidence="possible"))
-    if (diverged := _divergence(log)) and "non-finite" not in (each.cause for each in conclusions):
+    if (diverged := _divergence(log)) and CauseId.NON_FINITE not in (each.cause for each in conclusions):
         explains_the_end = not conclusions or conclusions[0].cause in _SAY_LITTLE
         conclusions.insert(0 if explains_the_end else len(conclusions), diverged)
     if conclusions:
@@ -85,7 +86,7 @@ def _divergence(log: JobLog) -> Conclusion | None:
         return None
     value, streak = diverged
     summary = f"The {value} became NaN or infinite, and stayed so to the end of the log."
-    return Conclusion("non-finite", "likely", summary, [streak.first, streak.last])
+    return Conclusion(CauseId.NON_FINITE, "likely", summary, [streak.first, streak.last])
 
 
 def _warnings(log: JobLog) -> list[Conclusion]:
@@ -95,7 +96,7 @@ def _warnings(log: JobLog) -> list[Conclusion]:
             summary = (
                 f"NCCL sends through TCP sockets, although {interface.name} shows that there is InfiniBand."
             )
-            return [Conclusion("slow-transport", "likely", summary, [interface.quote], hosts={host})]
+            return [Conclusion(CauseId.SLOW_TRANSPORT, "likely", summary, [interface.quote], hosts={host})]
     return []
 
 

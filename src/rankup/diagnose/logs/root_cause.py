@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.causes.harmless import ORDERLY_EXIT
 from rankup.causes.model import Milestone, Weight
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.rules import RuleMatch
 
 # Between logs, what merely waited for others comes last, and the less specific wait after the more.
-_WAITS = ("master-unreachable", "peer-unreachable", "ib-link-error", "rank-missing", "collective-timeout")
+_WAITS = (
+    CauseId.MASTER_UNREACHABLE,
+    CauseId.PEER_UNREACHABLE,
+    CauseId.IB_LINK_ERROR,
+    CauseId.RANK_MISSING,
+    CauseId.COLLECTIVE_TIMEOUT,
+)
 
 
 def failures(matches: list[RuleMatch], log: JobLog) -> list[RuleMatch]:
@@ -17,7 +24,7 @@ def failures(matches: list[RuleMatch], log: JobLog) -> list[RuleMatch]:
     alarming = [each for each in matches if each.weight > Weight.HARMLESS and not each.survived]
     # An exception that the job has caught and survived before is not what ended it this time.
     alarming = [
-        it for it in alarming if not (it.caught and it.ever_survived and it.cause == "user-exception")
+        it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
     ]
     if all(each.survived_by for each in alarming):
         exits = [each for each in matches if each.rule is ORDERLY_EXIT and 0 in each.ranks]
@@ -49,7 +56,7 @@ def _went_on(match: RuleMatch, log: JobLog) -> bool:
 
 def _outlived(match: RuleMatch, exits: list[RuleMatch], log: JobLog) -> bool:
     """Rank 0 takes the store with it, and the ranks that end a moment later warn of that."""
-    only_warns = match.cause == "peer-exited" and not match.traceback
+    only_warns = match.cause == CauseId.PEER_EXITED and not match.traceback
     return only_warns and log.progressed and any(each.precedes(match) for each in exits)
 
 
@@ -75,7 +82,7 @@ def _without_aftermath(in_source: list[RuleMatch]) -> list[RuleMatch]:
                 kept.append(each)
             stopped |= comes_first and each.weight != Weight.ABORT
             continue
-        names_the_killer = each.cause == "host-oom" and each.weight == Weight.CAUSE
+        names_the_killer = each.cause == CauseId.HOST_OOM and each.weight == Weight.CAUSE
         if (stopped and not names_the_killer) or any(_provoked(earlier, each) for earlier in fatal):
             continue
         kept.append(each)
@@ -86,7 +93,7 @@ def _without_aftermath(in_source: list[RuleMatch]) -> list[RuleMatch]:
 
 def _provoked(earlier: RuleMatch, exception: RuleMatch) -> bool:
     """Whether an exception is only the job's code stumbling over an earlier failure."""
-    if exception.cause != "user-exception" or earlier.cause == "user-exception":
+    if exception.cause != CauseId.USER_EXCEPTION or earlier.cause == CauseId.USER_EXCEPTION:
         return False
     if earlier.weight == Weight.SYMPTOM:
         return earlier.rule.confidence != "possible"
@@ -95,7 +102,7 @@ def _provoked(earlier: RuleMatch, exception: RuleMatch) -> bool:
         return chained or bool(earlier.ranks and exception.ranks == earlier.ranks)
     return (
         earlier.weight == Weight.VAGUE
-        and earlier.cause != "peer-exited"
+        and earlier.cause != CauseId.PEER_EXITED
         and not _on_other_ranks(earlier, exception)
     )
 
@@ -112,7 +119,7 @@ def roots(failed: list[RuleMatch]) -> list[RuleMatch]:
     for each in failed:
         if each.weight >= Weight.EXCEPTION and all(_independent(each, root) for root in chosen):
             chosen.append(each)
-    first_exception = next((each for each in chosen if each.cause == "user-exception"), None)
+    first_exception = next((each for each in chosen if each.cause == CauseId.USER_EXCEPTION), None)
     if first_exception and _came_first(first_exception, chosen[0]):
         chosen.sort(key=lambda each: each is not first_exception)
     return chosen
@@ -164,7 +171,7 @@ def _independent(match: RuleMatch, root: RuleMatch) -> bool:
         # After a specific failure, or wrapped in one, an exception is most often that failure again.
         elsewhere = match.first.line.source != root.first.line.source or _on_other_ranks(match, root)
         wrapped = bool(root.traceback and root.traceback.chained)
-        return match.cause == "user-exception" and (elsewhere or (match.precedes(root) and not wrapped))
+        return match.cause == CauseId.USER_EXCEPTION and (elsewhere or (match.precedes(root) and not wrapped))
     return True
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.causes.harmless import HARMLESS
 from rankup.causes.model import Milestone, Rule, Weight
 from rankup.ingest.kinds import Classifier, is_talk
@@ -150,7 +151,7 @@ class RuleMatcher:
         if any(rule.weight >= Weight.ECHO for _, rule in met):  # then the line does give its reason
             met = [each for each in met if each[1].weight != Weight.VAGUE]
         if raised and not met and line.body not in ("Exception:", "Exception"):  # mp.spawn's old wrapper
-            met = [("user-exception", OWN_EXCEPTION)]
+            met = [(CauseId.USER_EXCEPTION, OWN_EXCEPTION)]
         for cause, rule in met:
             self._note(cause, rule, line, traceback)
         return not met and not (traceback and traceback.since_frame <= 2)

@@ -2,6 +2,7 @@ import fcntl
 
 from rankup.agent import directory
 from rankup.agent.directory import RunDirectory
+from tests.support.processes import eventually
 
 
 def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
@@ -44,3 +45,16 @@ def test_old_runs_go_but_not_live_ones_or_the_users_own_directories(tmp_path, mo
         fcntl.flock(lock, fcntl.LOCK_EX)
         newest = RunDirectory(tmp_path).path
     assert set(tmp_path.iterdir()) == {live, mine, newest}
+
+
+def test_an_internal_error_leaves_its_traceback_once_and_no_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "hunter2-hunter2")
+    run = RunDirectory(tmp_path)
+    for key in ("again", "again", "hunter2-hunter2"):
+        try:
+            {}[key]
+        except KeyError as error:
+            path = run.keep_traceback(error)
+    eventually(lambda: path.exists() and path.read_text().count("KeyError") == 2, "both tracebacks")
+    assert "test_directory.py" in path.read_text()
+    assert "KeyError: '<HUB_TOKEN>'" in path.read_text()

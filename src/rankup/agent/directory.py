@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import json
@@ -12,8 +13,10 @@ import socket
 import tempfile
 import threading
 import time
+import traceback
 from pathlib import Path
 
+from rankup.agent import secrets
 from rankup.inprocess import streams
 from rankup.job.failures import Excerpt
 from rankup.live.places import default_run_dir
@@ -24,6 +27,8 @@ KEPT_RUNS, KEPT_ATTEMPTS = 20, 20
 _TAIL_LIMIT = 16 << 10
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-.+")
 _LOCK_NAME = ".running"
+INTERNAL_ERRORS = "rankup-errors.txt"
+_MOST_TRACEBACKS = 20
 
 
 class Log:
@@ -139,6 +144,7 @@ class RunDirectory:
         self.path: Path | None = None
         self.problem = ""
         self._kept: list[Path] = []
+        self._tracebacks: set[str] = set()
         parent = (parent or default_run_dir()).absolute()
         self._host = socket.gethostname()
         try:
@@ -168,6 +174,23 @@ class RunDirectory:
         self._kept.append(logs.path)
         if len(self._kept) > KEPT_ATTEMPTS:
             shutil.rmtree(self._kept.pop(1), ignore_errors=True)
+
+    def keep_traceback(self, error: BaseException) -> Path | None:
+        """Of a fault in rankup itself; each different one once. Returns where it goes, without waiting."""
+        if not self.path:
+            return None
+        path, text = self.path / INTERNAL_ERRORS, "".join(traceback.format_exception(error))
+
+        def write() -> None:
+            with contextlib.suppress(OSError), path.open("a", errors="replace") as file:
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}\n{secrets.scrub(text)}\n")
+
+        if text not in self._tracebacks and len(self._tracebacks) < _MOST_TRACEBACKS:
+            self._tracebacks.add(text)
+            writer = threading.Thread(target=write, name="rankup-errors", daemon=True)
+            writer.start()
+            atexit.register(writer.join, 1.0)
+        return path
 
     def facts(self) -> dict[str, str]:
         # Scripts read it under this name.

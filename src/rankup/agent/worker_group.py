@@ -7,17 +7,22 @@ import json
 import os
 import signal
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
 
 from rankup.agent import environment
 from rankup.agent.directory import Logs
 from rankup.agent.monitor import RankMonitor
 from rankup.agent.output import Output
+from rankup.agent.stopping import StopReason
 from rankup.agent.tree import ProcessTree
 from rankup.diagnose import activity
 from rankup.host.processes import read_stat, send_signal
-from rankup.job.events import CommandEnded, Failed, NodeEvent
-from rankup.job.failures import ProcessFailure
+from rankup.inprocess.protocol import Reconsider
+from rankup.job.events import CollectProfiles, CommandEnded, Failed, NodeEvent
+from rankup.job.failures import Excerpt, ProcessFailure, exit_status
+from rankup.job.profiles import RankProfile
+from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import Node
 from rankup.launchers.launcher import Command, Launcher
 
@@ -35,6 +40,8 @@ class WorkerGroup:
         logs: Logs,
         emit: Callable[[NodeEvent], None],
         signals: list[tuple[int, float]],
+        reconsider: Callable[[Reconsider], Awaitable[environment.Changes]] | None = None,
+        on_error: Callable[[Exception], object] | None = None,
     ) -> None:
         """`signals` gains each signal that tells rankup to end, with its time."""
         self.logs, self.output = logs, Output()
@@ -45,6 +52,64 @@ class WorkerGroup:
         self.is_parent = launcher.ranks_are == "its children"
         self._env = environment.base(launcher, logs, self.monitor.address)
         self._orders: int | None = None
+        self._host = ""
+
+    @property
+    def status(self) -> int | None:
+        return self.tree.status
+
+    @property
+    def own_status(self) -> int:
+        return exit_status(self.tree.status or 0) if self.ended_itself and not self.is_parent else 0
+
+    @property
+    def blind_spots(self) -> Collection[str]:
+        return self.monitor.blind_spots.keys()
+
+    @property
+    def has_trained(self) -> bool:
+        return any(rank.heartbeats.completed for rank in self.monitor.ranks())
+
+    def beat(self, patience: float) -> None:
+        if not self.monitor.stopping.is_set():
+            self.monitor.ask_for_heartbeats(patience)
+
+    def ranks(self) -> tuple[RankSnapshot, ...]:
+        return tuple(
+            RankSnapshot(
+                rank.rank,
+                self._host,
+                rank.state,
+                frames=rank.heartbeats.frames if rank.state in ("running", "stopped") else (),
+                answered=not rank.unanswered_since or time.monotonic() - rank.unanswered_since < 1,
+                waited=rank.heartbeats.longest_wait,
+            )
+            for rank in self.monitor.ranks()
+        )
+
+    def pids(self) -> dict[int, int]:
+        return {rank.pid: rank.rank for rank in self.monitor.living()}
+
+    async def snapshots(self) -> tuple[RankSnapshot, ...]:
+        return await self.monitor.snapshots()
+
+    async def profiles(self, order: CollectProfiles) -> tuple[RankProfile, ...]:
+        return await self.monitor.profiler.collect(self.monitor.living(), order)
+
+    async def nccl_excerpts(self) -> tuple[tuple[int | None, Excerpt], ...]:
+        ranks = self.pids()
+
+        def read() -> tuple[tuple[int | None, Excerpt], ...]:
+            pids = self.tree.processes()
+            return tuple((ranks.get(pid), each) for pid in pids for each in self.logs.nccl_excerpts(pid))
+
+        return await asyncio.to_thread(read)
+
+    def resize(self) -> None:
+        self.output.resize()
+
+    def give_up(self) -> None:
+        self.monitor.given_up = True
 
     async def stand_by(self, limits: Mapping[int, int]) -> None:
         """Start the launcher early, so that it has imported torch by the time that a restart needs it."""
@@ -60,7 +125,7 @@ class WorkerGroup:
     async def start(
         self, node: Node, command: Command, changes: environment.Changes, limits: Mapping[int, int]
     ) -> None:
-        changes = {**command.env, **changes}
+        changes, self._host = {**command.env, **changes}, node.hostname
         await asyncio.to_thread(self.logs.open)
         if self._orders is None:
             await self._spawn(command.argv, environment.changed(self._env, changes), limits)
@@ -83,8 +148,24 @@ class WorkerGroup:
         self.monitor.stopping.set()
         self._launcher_errors.muted = self.is_parent
 
-    async def stop(self, number: int, culprits: Collection[int], restarting: bool) -> int:
+    async def stop(
+        self,
+        reason: StopReason | int,
+        number: Any = signal.SIGTERM,
+        culprits: Collection[int] = (),
+        restarting: bool = False,
+    ) -> int:
         """Send the signal `number`, and kill what outlasts its grace. Returns how many processes survive."""
+        if isinstance(reason, int):
+            return await self.end(reason, number, restarting)
+        if reason is StopReason.UNUSED:
+            return await self.discard()
+        if reason is StopReason.LAUNCHER_RESTARTS:
+            self.kill_ranks()
+            return 0
+        return await self.end(number, culprits, reason is StopReason.RESTART)
+
+    async def end(self, number: int, culprits: Collection[int], restarting: bool) -> int:
         self.expect_end()
         try:
             await self._wind_down(number, culprits, restarting)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.released.stored import LATEST, assert_has_keys, metric_labels, read_json
 from tests.render.samples import has_control_characters
 from tests.support.needs import needs_gloo_recorder
 from tests.support.processes import RANKUP, eventually
@@ -52,6 +53,8 @@ def test_a_job_that_stalls_fails_and_finishes(make_hosts, runs, start, statuses,
     eventually(lambda: metrics_state(tmp_path) == "stalled")
     (blamed,) = samples(tmp_path, "rankup_rank_stalled")
     assert blamed.labels == {"run": status["run"]["id"], "host": "node1", "rank": "1"}
+    assert_has_keys(status, read_json(LATEST / "status.json"))
+    assert_has_keys(metric_labels(tmp_path / "job.prom"), metric_labels(LATEST / "metrics.prom"))
 
     watcher.wait_for('"state": "stalled"')
     (tmp_path / "hang").unlink()
@@ -74,6 +77,8 @@ def test_a_job_that_stalls_fails_and_finishes(make_hosts, runs, start, statuses,
     ]
     assert (told[1]["cause"], told[1]["ranks"], told[1]["hosts"]) == ("user-exception", [1], ["node1"])
     assert any("`load_batch`" in each["text"] for each in events(tmp_path) if each["event"] == "stalled")
+    last_released = json.loads((LATEST / "on-event.jsonl").read_text().splitlines()[-1])
+    assert_has_keys(told[-1], last_released)
     assert "$(touch injected)" in told[1]["text"]
     assert not (tmp_path / "injected").exists()
     assert {each["run"] for each in told} == {status["run"]["id"]}

@@ -24,7 +24,7 @@ from rankup.agent.tree import allow_many_descriptors
 from rankup.control.rendezvous import meet
 from rankup.job import events
 from rankup.job.attempts import Waits
-from rankup.job.nodes import MASTER
+from rankup.job.nodes import NODE_0
 from rankup.job.profiles import Activity, Arrivals, RankProfile, Spent
 from rankup.job.spec import JobSpec
 from rankup.job.state import Preparation
@@ -45,7 +45,7 @@ class SimulatedNode:
         self.send(events.Ready())
 
     def send(self, event):
-        self.plane.send(EVENTS, event, [MASTER])
+        self.plane.send(EVENTS, event, [NODE_0])
 
     def obey(self, _, action):
         if isinstance(action, events.Prepare):

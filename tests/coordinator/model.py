@@ -15,7 +15,7 @@ from rankup.job import events
 from rankup.job.attempts import Waits
 from rankup.job.collectives import Collective, Group
 from rankup.job.failures import Excerpt, ProcessFailure
-from rankup.job.nodes import MASTER, Contact, Role
+from rankup.job.nodes import NODE_0, Contact, Role
 from rankup.job.settings import PolicySettings
 from rankup.job.spec import Node
 from rankup.job.stacks import Frame
@@ -68,7 +68,7 @@ class Machine:
             self.coordinator.record(self.job.now, node, what)
 
     def emit(self, event):
-        if self.alive and self.number != MASTER:
+        if self.alive and self.number != NODE_0:
             self.to_master.append(event)
         self.record(self.number, event)
 
@@ -169,7 +169,7 @@ class Job:
         self._nodes = [Node(f"node{at}", first_rank=at, node_rank=at) for at in range(nodes)]
         self._nodes += [Node(f"node{nodes + at}", late=True, spare=True) for at in range(spares)]
         self.machines = [self._machine(number) for number in range(len(self._nodes))]
-        self.master = self.machines[MASTER]
+        self.master = self.machines[NODE_0]
 
     def at(self, time, what):
         heapq.heappush(self._due, (time, next(self._order), what))
@@ -236,7 +236,7 @@ class Job:
     def _send(self, machine, action):
         if machine is self.master and isinstance(action, events.SharedAction):
             for node in audience(machine.state, action):
-                if node != MASTER:
+                if node != NODE_0:
                     self.machines[node].from_master.append(action)
 
     def _carry(self, machine):
@@ -254,8 +254,8 @@ class Job:
             while machine.to_master:
                 self.master.record(machine.number, machine.to_master.popleft())
             while machine.from_master and machine.alive:
-                machine.record(MASTER, action := machine.from_master.popleft())
-                machine.carry_out(action, MASTER)
+                machine.record(NODE_0, action := machine.from_master.popleft())
+                machine.carry_out(action, NODE_0)
             link = Contact.LEFT if machine.finish or self.master.finish else Contact.CONNECTED
         self._change_link(machine, link, ends)
 

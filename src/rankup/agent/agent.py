@@ -23,7 +23,7 @@ from rankup.coordinator.coordinator import Coordinator, audience
 from rankup.job import events
 from rankup.job.events import Action, Event, Finish, NodeEvent, SharedAction
 from rankup.job.failures import USER_SIGNALS, exit_status
-from rankup.job.nodes import MASTER, Contact
+from rankup.job.nodes import NODE_0, Contact
 from rankup.job.state import JobState, Phase
 from rankup.report import Finding, Report
 
@@ -62,7 +62,7 @@ class Agent:
         """Until the job is over. Its last processes may still be running."""
         plane = self.plane
         plane.on_join, plane.on_contact = self._on_join, self._on_contact
-        if plane.leads:
+        if plane.is_node_0:
             plane.listen(EVENTS, self._on_event)
         else:
             plane.listen(ACTIONS, self._on_action)
@@ -78,8 +78,8 @@ class Agent:
         """Something has happened on this node."""
         with self._guarded():
             event = _scrubbed(event)
-            if not self.plane.leads:
-                self.plane.send(EVENTS, event, [MASTER])
+            if not self.plane.is_node_0:
+                self.plane.send(EVENTS, event, [NODE_0])
             elif isinstance(event, events.Placed):
                 self.plane.send(ACTIONS, event, self.state.members)
         self._on_event(self.plane.here, event)
@@ -137,7 +137,7 @@ class Agent:
         if self._decided_at <= time.monotonic():
             with self._guarded():
                 for action in () if self.broken else self.coordinator.decisions(self.now()):
-                    if self.plane.leads and isinstance(action, SharedAction):
+                    if self.plane.is_node_0 and isinstance(action, SharedAction):
                         self.plane.send(ACTIONS, action, audience(state, action))
                     self._carry_out(action, state.here)
             self._decided_at = time.monotonic()
@@ -156,7 +156,7 @@ class Agent:
         elif not isinstance(action, Finish):
             self.runner.carry_out(action)
         elif self.state.phase is Phase.FINISHED:
-            self.heard_the_end_from_master = decider == MASTER
+            self.heard_the_end_from_master = decider == NODE_0
             self._end(action)
 
     async def _answer(self, order: events.TakeSnapshots | events.CollectProfiles, asker: int) -> None:
@@ -205,7 +205,7 @@ class Agent:
                 self.broken = True
                 self.runner.give_up()
                 notes.say(f"monitoring has failed, and the job goes on without it: {error!r}")
-                if self.plane.leads:
+                if self.plane.is_node_0:
                     self.plane.send(ACTIONS, events.Withdraw(), self.plane.links)
 
     def _finish_without_coordinator(self) -> Finish | None:
@@ -227,7 +227,7 @@ class Agent:
         running = [
             node for node, link in self.plane.links.items() if link.channel and node not in self._ended
         ]
-        return None if self.plane.leads and running else Finish(Report("run", "ok"), 0)
+        return None if self.plane.is_node_0 and running else Finish(Report("run", "ok"), 0)
 
 
 def heartbeat_interval(nodes: int, first_look: float) -> float:

@@ -155,13 +155,13 @@ class AttemptRunner:
         self._emit(events.Ready(self._direct, unfit))
 
     async def _prepare(self, action: events.Prepare, cluster: Cluster) -> None:
-        if self._plane.leads:
+        if self._plane.is_node_0:
             self._plane.bar_from_store(self._barred_addresses())
         failure = None
         if action.check:
             used_nccl = any(call.on_gpu for rank in self._state.ranks.values() for call in rank.collectives)
             failure = await self._checks.together(cluster, first=action.number == 1, used_nccl=used_nccl)
-        outcome = self._plan() if self._plane.leads and not failure else Preparation(failure)
+        outcome = self._plan() if self._plane.is_node_0 and not failure else Preparation(failure)
         self._emit(events.Prepared(action.number, outcome))
 
     def _plan(self) -> Preparation:
@@ -193,7 +193,7 @@ class AttemptRunner:
             return
         if not plan.store_port:
             plane.release_port()
-        at_master_port = not plan.store_port or (start.forwarded and not plane.leads)
+        at_master_port = not plan.store_port or (start.forwarded and not plane.is_node_0)
         placement = Placement(
             state.members.index(state.here),
             plane.address[1] if at_master_port else plan.store_port,

@@ -19,7 +19,7 @@ from rankup.agent.checks import Checks
 from rankup.agent.config import RunConfig
 from rankup.agent.ranks import MonitoredRank
 from rankup.job.events import Entry
-from rankup.job.nodes import MASTER, Contact
+from rankup.job.nodes import NODE_0, Contact
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.state import JobState, Phase
 from rankup.live import hook, notifications, overview, server, termination
@@ -61,9 +61,9 @@ class Publisher:
         self._agent, plane, observers = agent, agent.plane, agent.coordinator.observers
         self._run = replace(self._run, id=plane.run_id, node=plane.here)
         self._exchange = server.StatusExchange(plane, self._own_ranks, self._describe)
-        if plane.leads and self._hook:
+        if plane.is_node_0 and self._hook:
             observers.append(notifications.Notifier(self._notify))
-        if plane.leads and self._config.metrics_file:
+        if plane.is_node_0 and self._config.metrics_file:
             observers.append(self._write_metrics_on_change)
             self._write_metrics()
 
@@ -89,12 +89,12 @@ class Publisher:
             spec = self._config.launcher.spec
             return not (spec.node_rank or spec.spare)
         state = self._agent.state
-        master_is_lost = not state.is_master and state.nodes[MASTER].contact in (
+        master_is_lost = not state.is_node_0 and state.nodes[NODE_0].contact in (
             Contact.SILENT,
             Contact.HUNG_UP,
         )
         stands_in = master_is_lost and state.members[1:2] == (state.here,) and report.status == "failed"
-        return state.is_master or (stands_in and not self._agent.heard_the_end_from_master)
+        return state.is_node_0 or (stands_in and not self._agent.heard_the_end_from_master)
 
     async def _status(self) -> JobStatus | None:
         if self._agent and self._exchange:

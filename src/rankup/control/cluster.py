@@ -13,7 +13,7 @@ from rankup.causes import Facts, advise
 from rankup.control.loop import Loop
 from rankup.control.messages import CLUSTER, Abort, Share
 from rankup.control.plane import ControlPlane
-from rankup.job.nodes import MASTER, Contact
+from rankup.job.nodes import NODE_0, Contact
 from rankup.job.spec import Node
 from rankup.phrases import listing
 from rankup.report import Finding
@@ -52,8 +52,10 @@ class Cluster:
         return len(self.nodes)
 
     @property
-    def leads(self) -> bool:
+    def is_node_0(self) -> bool:
         return self.index == 0
+
+    leads = is_node_0
 
     def hear(self, node: int, message: Share | Abort) -> None:
         """On the loop's thread, for each message of the topic `CLUSTER`."""
@@ -67,14 +69,14 @@ class Cluster:
 
     def gather(self, value: Any, timeout: float) -> list[Any] | None:
         """Every node's value, on the leader; None elsewhere."""
-        if not self.leads:
+        if not self.is_node_0:
             self.send(value, to=[0])
             return None
         return [records.encode(value), *self._take(range(1, self.size), timeout)]
 
     def broadcast(self, value: Any, timeout: float) -> Any:
         """The leader's value, on every node."""
-        if not self.leads:
+        if not self.is_node_0:
             # The leader may spend the same timeout on a gather first, and knows better who is late.
             return self._take([0], timeout + 5)[0]
         self.send(value, to=range(1, self.size))
@@ -123,7 +125,7 @@ class Cluster:
 
     def _is_gone(self, index: int) -> bool:
         """Before the job starts, a node that hangs up and does not come back is not waited for."""
-        link = self.plane.links[self._ids[index] if self.leads else MASTER]
+        link = self.plane.links[self._ids[index] if self.is_node_0 else NODE_0]
         return link.contact is Contact.LEFT or (
             link.contact is Contact.HUNG_UP and link.unheard_for > _RECONNECT_TIME
         )

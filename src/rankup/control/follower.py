@@ -29,7 +29,7 @@ from rankup.control.messages import (
     Yourself,
 )
 from rankup.control.plane import ControlPlane
-from rankup.job.nodes import MASTER
+from rankup.job.nodes import NODE_0
 from rankup.report import Finding
 
 _CONNECT_TIMEOUT = 3.0
@@ -162,7 +162,7 @@ class Follower:
                 elif isinstance(reply, Welcome) and 0 < here < len(reply.nodes):
                     address = (channel.peer, port)
                     plane = ControlPlane(here, reply.nodes, address, reply.relay_key, reply.findings)
-                    plane.attach(MASTER, channel)
+                    plane.attach(NODE_0, channel)
                     plane.keep_connected(reply.control_port)
                     return plane
         channel.close()

@@ -28,7 +28,7 @@ from rankup.control.messages import (
 from rankup.control.participants import Arrival, Participants
 from rankup.control.plane import ControlPlane
 from rankup.control.port import OPENING_TIMEOUT, OnePort, listen
-from rankup.job.nodes import MASTER
+from rankup.job.nodes import NODE_0
 from rankup.job.spec import MOST_NODES
 from rankup.report import Finding
 
@@ -111,7 +111,7 @@ class Leader:
         self._control_port = listener.getsockname()[1]
         seats, waiters = self._participants.seat(), list(self._waiters.values())
         plane = ControlPlane(
-            MASTER,
+            NODE_0,
             [node for _, node in seats],
             ("127.0.0.1", port_number),
             self._port.relay_key,

@@ -22,7 +22,7 @@ from rankup.control.framing import WireError
 from rankup.control.link import NodeLink, beat_interval
 from rankup.control.messages import Reconnect, Topic
 from rankup.control.port import OnePort
-from rankup.job.nodes import MASTER
+from rankup.job.nodes import NODE_0
 from rankup.job.spec import Node
 from rankup.report import Finding
 
@@ -65,8 +65,10 @@ class ControlPlane:
         self._held: defaultdict[str, deque[tuple[int, Any]]] = defaultdict(partial(deque, (), _MOST_HELD))
 
     @property
-    def leads(self) -> bool:
-        return self.here == MASTER
+    def is_node_0(self) -> bool:
+        return self.here == NODE_0
+
+    leads = is_node_0
 
     def listen(self, topic: Topic[T], handler: Callable[[int, T], None]) -> None:
         """`handler` gets each sender and message, from the first. One of the wrong shape is dropped."""
@@ -91,7 +93,7 @@ class ControlPlane:
 
     async def reaches_other_ports(self) -> bool:
         """Whether this node can call the leader at a port that is not the master port."""
-        if self.leads:
+        if self.is_node_0:
             return True
         with contextlib.suppress(OSError, asyncio.TimeoutError):
             opening = asyncio.open_connection(self.address[0], self._control_port_number)
@@ -160,7 +162,7 @@ class ControlPlane:
         def ports() -> list[int]:
             return [master_port, control_port] if self._holds_port else [control_port]
 
-        work = reconnect.keep_connected(self.links[MASTER], host, ports, self._relay_key, self.here)
+        work = reconnect.keep_connected(self.links[NODE_0], host, ports, self._relay_key, self.here)
         self._tasks.append(asyncio.create_task(work))
 
     def readmit(self, channel: Channel, request: Reconnect) -> None:

@@ -20,7 +20,7 @@ from rankup.control.messages import CLUSTER, Hello, Software
 from rankup.control.plane import ControlPlane
 from rankup.control.port import free_port, listen
 from rankup.host import interfaces, ports
-from rankup.job.nodes import MASTER
+from rankup.job.nodes import NODE_0
 from rankup.job.spec import JobSpec, Node
 from rankup.report import Finding, Remedy
 
@@ -92,7 +92,7 @@ def _alone(hello: Hello, fix: bool) -> ControlPlane:
         if not fix:
             raise ClusterError(findings[0]) from None
     node = Node(hello.hostname, nproc=spec.nproc, first_local_rank=spec.first_local_rank)
-    return ControlPlane(MASTER, [node], ("127.0.0.1", port), findings=findings)
+    return ControlPlane(NODE_0, [node], ("127.0.0.1", port), findings=findings)
 
 
 async def _unless_rival(leading: asyncio.Task[ControlPlane], follower: Follower) -> ControlPlane:

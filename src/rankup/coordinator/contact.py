@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rankup.causes import Facts, advise
 from rankup.job.events import NoteContact
-from rankup.job.nodes import MASTER, Contact
+from rankup.job.nodes import NODE_0, Contact
 from rankup.job.state import JobState
 from rankup.phrases import listing
 from rankup.report import Finding
@@ -20,9 +20,9 @@ LOST_AFTER, _MASTER_LOST_AFTER = 12.0, 40.0
 
 def peers(state: JobState) -> list[int]:
     """The nodes whose word this one needs."""
-    if state.is_master:
-        return [node for node in state.active if node != MASTER]
-    return [] if state.master_withdrew else [MASTER]
+    if state.is_node_0:
+        return [node for node in state.active if node != NODE_0]
+    return [] if state.master_withdrew else [NODE_0]
 
 
 def troubled(state: JobState) -> list[int]:
@@ -51,11 +51,11 @@ def is_out_of_reach(state: JobState, node: int, now: float) -> bool:
 
 
 def master_is_silent_for_good(state: JobState, now: float) -> bool:
-    return has_left(state, MASTER) or state.nodes[MASTER].unheard_for(now) >= _MASTER_LOST_AFTER
+    return has_left(state, NODE_0) or state.nodes[NODE_0].unheard_for(now) >= _MASTER_LOST_AFTER
 
 
 def master_is_lost(state: JobState, now: float) -> bool:
-    return is_gone(state, MASTER, now) or master_is_silent_for_good(state, now)
+    return is_gone(state, NODE_0, now) or master_is_silent_for_good(state, now)
 
 
 def silent(state: JobState, now: float) -> list[int]:

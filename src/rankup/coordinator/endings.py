@@ -5,7 +5,7 @@ from __future__ import annotations
 from rankup.coordinator import contact, failures, recovery, reports, stalls
 from rankup.job.events import Action, Doom, Finish, KillRanks, ShowFailure
 from rankup.job.hang import Hang
-from rankup.job.nodes import MASTER, Contact
+from rankup.job.nodes import NODE_0, Contact
 from rankup.job.state import JobState
 from rankup.report import Finding
 
@@ -59,10 +59,10 @@ def lost_nodes(state: JobState, now: float) -> Doom | None:
     missing = [node for node in contact.troubled(state) if node not in attempt.ended]
     left = [node for node in missing if contact.has_left(state, node)]
     # It has ended its ranks, which only an elastic job may outlive.
-    needed = not settings.elastic or left == [MASTER]
+    needed = not settings.elastic or left == [NODE_0]
     if left and (needed or _has_stopped(state, now, _STILL_AFTER_A_DEPARTURE)):
         return Doom(contact.why_lost(state, left))
-    if state.is_master:
+    if state.is_node_0:
         lost = [node for node in missing if state.nodes[node].unheard_for(now) >= contact.LOST_AFTER]
         # Silence alone kills nothing, unless the user asked for that, or has brought another node.
         allowed = bool(lost) and (settings.recover or bool(recovery.spares(state)))
@@ -120,14 +120,14 @@ def _root_cause(state: JobState, now: float) -> tuple[Finding, int]:
         return attempt.known_cause, 1
     if killed := _killed_nodes(state):
         return contact.why_lost(state, killed), 1
-    silent = contact.silent(state, now) if state.is_master or contact.master_is_lost(state, now) else []
+    silent = contact.silent(state, now) if state.is_node_0 or contact.master_is_lost(state, now) else []
     if silent and not failures.first_failure(attempt.failures):
         return contact.why_silent(state, silent), 1
     return failures.root_cause(attempt.failures, state, attempt.hang_before_failure)
 
 
 def _fail(state: JobState, now: float, finding: Finding, status: int) -> Action | None:
-    if state.is_master:
+    if state.is_node_0:
         return recovery.after_failure(state, now, finding, status)
     if state.master_withdrew or state.signal or not state.settings.restarts:
         return Finish(reports.of_job(state, now, finding), status)
@@ -138,7 +138,7 @@ def _fail(state: JobState, now: float, finding: Finding, status: int) -> Action 
 
 def _show_failure(state: JobState, now: float, heading: str) -> ShowFailure | None:
     attempt = state.attempt
-    if attempt.failure_shown or not (state.is_master and any(each.is_own for each in attempt.failures)):
+    if attempt.failure_shown or not (state.is_node_0 and any(each.is_own for each in attempt.failures)):
         return None
     finding = _root_cause(state, now)[0]
     return ShowFailure(finding, f"{heading}. {finding.summary}\n{finding.traceback}".rstrip())

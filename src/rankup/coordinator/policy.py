@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rankup.coordinator import contact, endings, recovery, reports, seating, slow_ranks, stalls
 from rankup.job.events import Action, Finish, Note
-from rankup.job.nodes import MASTER, Role
+from rankup.job.nodes import NODE_0, Role
 from rankup.job.state import JobState, Phase
 
 # After this long without node 0's answer to a signal, a node passes it on alone.
@@ -15,7 +15,7 @@ def decide(state: JobState, now: float) -> Action | None:
     """Call it again once the action has been folded into `state`, until there is none."""
     if state.phase is Phase.FINISHED:
         return None
-    return _on_master(state, now) if state.is_master else _on_follower(state, now)
+    return _on_master(state, now) if state.is_node_0 else _on_follower(state, now)
 
 
 def _on_master(state: JobState, now: float) -> Action | None:
@@ -38,7 +38,7 @@ def _on_follower(state: JobState, now: float) -> Action | None:
     if me.role in (Role.EXCLUDED, Role.LOST) and me.unfit and not settings.excluded_nodes_stay:
         return recovery.stop(state, now, me.unfit, 1, "the job goes on without this node", requeue=True)
     if is_member and state.phase is Phase.RUNNING:
-        in_charge = state.master_withdrew or contact.is_unheard(state, MASTER, now)
+        in_charge = state.master_withdrew or contact.is_unheard(state, NODE_0, now)
         return contact.note(state, now) or (_while_running(state, now) if in_charge else None)
     # A spare cannot see whether the job still trains, so it takes no closed connection for proof.
     is_lost = contact.master_is_lost if is_member else contact.master_is_silent_for_good
@@ -47,8 +47,8 @@ def _on_follower(state: JobState, now: float) -> Action | None:
     if state.master_withdrew and not is_member:
         return Finish(reports.of_job(state, now, None), 0, note="the job takes no more nodes")
     if settings.restarts:
-        return recovery.without_master(state, now, contact.why_lost(state, [MASTER]), 1)
-    finding = contact.blame(state, "peer-exited", [MASTER], "left before the job started.")
+        return recovery.without_master(state, now, contact.why_lost(state, [NODE_0]), 1)
+    finding = contact.blame(state, "peer-exited", [NODE_0], "left before the job started.")
     return Finish(reports.of_job(state, now, finding), 1)
 
 
@@ -64,7 +64,7 @@ def _while_running(state: JobState, now: float) -> Action | None:
         return action
     if (hang := stalls.must_end(state, now)) and (action := endings.after_hang(state, now, hang)):
         return action
-    growth = seating.grow(state, now) if state.is_master else None
+    growth = seating.grow(state, now) if state.is_node_0 else None
     return growth or stalls.announce(state, now) or stalls.look(state, now)
 
 

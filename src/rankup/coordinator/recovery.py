@@ -11,7 +11,7 @@ from rankup.coordinator import contact, failures, reports
 from rankup.job.attempts import FailureMark
 from rankup.job.events import Exclude, Finish, Restart
 from rankup.job.failures import USER_SIGNALS
-from rankup.job.nodes import MASTER, Contact, Role
+from rankup.job.nodes import NODE_0, Contact, Role
 from rankup.job.state import JobState
 from rankup.report import Finding
 
@@ -39,8 +39,8 @@ def after_failure(state: JobState, now: float, finding: Finding, status: int) ->
         another_node_may_do = at_fault or contact.troubled(state) or causes.cure(finding.cause) is Cure.NODE
         why = f"no restart is left of {settings.max_restarts}"
         return stop(state, now, finding, status, why, requeue=bool(another_node_may_do))
-    if MASTER in at_fault:
-        why = f"{state.hostname(MASTER)} is at fault again and again, and no node can replace the master"
+    if NODE_0 in at_fault:
+        why = f"{state.hostname(NODE_0)} is at fault again and again, and no node can replace the master"
         return stop(state, now, finding, status, why, requeue=True)
 
     recheck = settings.recover and settings.check and _calls_for_a_check(state, mark, finding.cause)

@@ -6,7 +6,7 @@ from rankup import causes
 from rankup.causes import Cure
 from rankup.coordinator import contact, recovery, reports
 from rankup.job.events import Action, Exclude, Finish, Note, Prepare, Restart, Start
-from rankup.job.nodes import MASTER, Contact, Role
+from rankup.job.nodes import NODE_0, Contact, Role
 from rankup.job.state import JobState
 from rankup.phrases import count
 from rankup.report import Finding
@@ -59,7 +59,7 @@ def start(state: JobState, now: float) -> Action | None:
     if action := _drop_missing(state, now):
         return action
     outcomes = [state.prepared[node] for node in state.members if node in state.prepared]
-    if MASTER in state.prepared and (
+    if NODE_0 in state.prepared and (
         failure := next(filter(None, (each.failure for each in outcomes)), None)
     ):
         owing = set(state.members).difference(state.prepared, contact.troubled(state))
@@ -68,7 +68,7 @@ def start(state: JobState, now: float) -> Action | None:
         return _after_failed_check(state, now, failure)
     if len(outcomes) < len(state.members):
         return None
-    plan, settings = state.prepared[MASTER], state.settings
+    plan, settings = state.prepared[NODE_0], state.settings
     behind_firewall = settings.restarts and not all(state.nodes[node].direct for node in state.members)
     return Start(
         state.attempt.number + 1,
@@ -159,7 +159,7 @@ def _drop_missing(state: JobState, now: float) -> Action | None:
 def _drop(state: JobState, now: float, nodes: list[int], finding: Finding) -> Action:
     if not state.settings.restarts:
         return Finish(reports.of_job(state, now, finding), 1)
-    if MASTER in nodes:
+    if NODE_0 in nodes:
         return recovery.stop(state, now, finding, 1, "no node can replace the master", requeue=True)
     return Exclude(tuple(nodes), finding, note=f"Excluding {contact.names(state, nodes)}. {finding.summary}")
 

@@ -22,6 +22,8 @@ class Waits:
     longest: float = 0.0
     # Whether each has an unfinished operation.
     all_pending: bool = False
+    # Of those whose collectives torch does not record, the longest that one has stood at one line.
+    still: float = 0.0
 
 
 @dataclass

@@ -9,7 +9,7 @@ from rankup.job.attempts import AttemptState, PastAttempt, SnapshotRound
 from rankup.job.events import Entry
 from rankup.job.failures import USER_SIGNALS, ProcessFailure
 from rankup.job.hang import HangKind
-from rankup.job.nodes import MASTER, Contact, NodeState, Role
+from rankup.job.nodes import NODE_0, Contact, NodeState, Role
 from rankup.job.state import EndingSignal, JobState, Phase
 from rankup.report import Finding, Period
 
@@ -78,7 +78,7 @@ def _apply_to_attempt(state: JobState, node: int, event: events.NodeEvent, at: f
         attempt.ended.add(node)
     elif isinstance(event, events.LauncherRestarted):
         attempt.launcher_restarted = bool(attempt.failures) and attempt.doomed_at is None
-        if attempt.failure_shown or not (state.is_master and any(each.is_own for each in attempt.failures)):
+        if attempt.failure_shown or not (state.is_node_0 and any(each.is_own for each in attempt.failures)):
             _forget_failures(attempt)
     elif isinstance(event, events.BlindSpot) and event.text not in state.blind_spots:
         state.blind_spots = (*state.blind_spots, event.text)[:MOST_WARNINGS]
@@ -223,7 +223,7 @@ def _end_stall(attempt: AttemptState, at: float) -> None:
 
 
 def _exclude(state: JobState, action: events.Exclude, at: float) -> None:
-    nodes = [node for node in action.nodes if node != MASTER and node in state.nodes]
+    nodes = [node for node in action.nodes if node != NODE_0 and node in state.nodes]
     had_a_place = any(state.nodes[node].role is Role.ACTIVE for node in nodes)
     for node in nodes:
         state.nodes[node].role = Role.LOST if action.lost else Role.EXCLUDED

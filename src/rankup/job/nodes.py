@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rankup.job.spec import Node
 from rankup.report import Finding
 
-MASTER = 0
+NODE_0 = 0
 
 
 class Role(enum.Enum):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rankup.job.attempts import AttemptState, PastAttempt
 from rankup.job.hang import Hang
-from rankup.job.nodes import MASTER, NodeState, Role
+from rankup.job.nodes import NODE_0, NodeState, Role
 from rankup.job.settings import PolicySettings
 from rankup.job.snapshots import ANY_BACKEND as ANY_BACKEND
 from rankup.job.snapshots import RankSnapshot as RankSnapshot
@@ -66,7 +66,7 @@ class JobState:
 
     settings: PolicySettings = field(default_factory=PolicySettings)
     # The node whose view this is.
-    here: int = MASTER
+    here: int = NODE_0
     nodes: dict[int, NodeState] = field(default_factory=dict)
     # The nodes of the latest attempt, in order of node rank, and the most that any attempt had.
     members: tuple[int, ...] = ()
@@ -120,8 +120,8 @@ class JobState:
         return cls(live=True, settings=settings, here=here, nodes=states, members=members)
 
     @property
-    def is_master(self) -> bool:
-        return self.here == MASTER
+    def is_node_0(self) -> bool:
+        return self.here == NODE_0
 
     @property
     def active(self) -> list[int]:
@@ -131,7 +131,7 @@ class JobState:
     @property
     def watched(self) -> list[int]:
         """The active nodes whose ranks this node hears of."""
-        return [node for node in self.active if self.is_master or node == self.here]
+        return [node for node in self.active if self.is_node_0 or node == self.here]
 
     @property
     def hang(self) -> Hang | None:

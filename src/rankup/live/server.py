@@ -14,7 +14,7 @@ import msgspec
 from rankup import records
 from rankup.control.messages import Topic
 from rankup.control.plane import ControlPlane
-from rankup.job.nodes import MASTER, Contact
+from rankup.job.nodes import NODE_0, Contact
 from rankup.live import client
 from rankup.live.status import JobStatus, RankStatus, RunIdentity
 
@@ -68,12 +68,12 @@ class StatusExchange:
 
     def _begin_round(self) -> asyncio.Task[JobStatus]:
         if not self._round or self._round.done():
-            self._round = asyncio.create_task(self._gather() if self._plane.leads else self._ask_master())
+            self._round = asyncio.create_task(self._gather() if self._plane.is_node_0 else self._ask_master())
         return self._round
 
     async def _gather(self) -> JobStatus:
         self._number += 1
-        self._located = {MASTER: self._own_ranks()}
+        self._located = {NODE_0: self._own_ranks()}
         await self._ask(AskRanks(self._number), _NODES_TIME)
         status, askers, self._askers = self._describe(self._located), self._askers, set()
         self._plane.send(STATUS, WholeStatus(status), askers)
@@ -85,7 +85,7 @@ class StatusExchange:
         if self._from_master:
             return self._from_master
         own = self._describe({self._plane.here: self._own_ranks()})
-        note = f"{self._plane.nodes[MASTER].hostname}, which leads, does not answer. This is one node's view."
+        note = f"{self._plane.nodes[NODE_0].hostname}, which leads, does not answer. This is one node's view."
         return replace(own, notes=(note, *own.notes))
 
     async def _ask(self, question: AskRanks | AskStatus, patience: float) -> None:

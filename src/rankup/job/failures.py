@@ -6,8 +6,14 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
+from rankup.phrases import clip
+
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# The log in which an agent notes how processes failed, so that `explain` knows what `run` knew.
+EXITS_LOG = "rankup"
+EXIT_PREFIX = "rankup EXIT "
+STOP_LINE = f"{EXIT_PREFIX}rankup is stopping the job's processes.\n"
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,43 @@ class ProcessFailure:
         """Whether it surely failed of itself. Launchers send SIGTERM to survivors, and then fail."""
         cleared_up = self.how == "exited" and (self.rank is None or self.status == -signal.SIGTERM)
         return not cleared_up and self.how != "vanished"
+
+    @property
+    def exception(self) -> str:
+        """The first line that is not indented after the traceback's last frame."""
+        after_frames = self.traceback.rpartition('\n  File "')[2].splitlines()
+        lines = [line for line in after_frames[1:] if line[:1].strip()] or self.traceback.strip().splitlines()
+        return clip(lines[0], 200) if lines else "an exception"
+
+    @property
+    def summary(self) -> str:
+        """One sentence, which `ingest.parsers.exits` reads back."""
+        who = "The launcher" if self.rank is None else f"Rank {self.rank}"
+        if self.status == -signal.SIGKILL and self.out_of_memory:
+            what = "was killed by the kernel, which ran out of memory."
+        elif -self.status in (signal.SIGKILL, *ENDING_SIGNALS):
+            what = f"was killed by {_signal_name(-self.status)} from outside the job."
+        elif self.how == "raised":
+            what = f"raised {self.exception}"
+        elif self.how == "vanished":
+            what = "ended without a word: it was killed, or crashed."
+        elif self.status < 0:
+            what = f"died of {_signal_name(-self.status)}."
+        else:
+            what = f"exited with status {self.status}."
+        return f"{who} on {self.host} {what}"
+
+    @property
+    def log_line(self) -> str:
+        """For `EXITS_LOG`."""
+        return f"{EXIT_PREFIX}{self.summary}\n"
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 def exit_status(status: int) -> int:

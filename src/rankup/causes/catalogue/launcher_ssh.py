@@ -127,4 +127,5 @@ CAUSE = Cause(
     rules=_RULES,
     explains=(CauseId.PEER_UNREACHABLE, CauseId.MASTER_UNREACHABLE, CauseId.RANK_MISSING),
     blames_reporter=False,
+    at_launch=True,
 )

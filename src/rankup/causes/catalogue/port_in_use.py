@@ -94,4 +94,5 @@ CAUSE = Cause(
     advise=_advise,
     rules=_RULES,
     explains=(CauseId.MASTER_UNREACHABLE, CauseId.RANK_MISSING, CauseId.PEER_EXITED),
+    at_launch=True,
 )

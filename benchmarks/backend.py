@@ -49,7 +49,6 @@ SCENARIOS = {
 }
 # A DDP step whose gradients are not reduced at all, which no backend can beat.
 SILENT = "no all-reduce"
-BESIDE = "BENCHMARK_BESIDE"
 MPI_ON_ONE_HOST = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -199,10 +198,6 @@ def run_rank(scenario):
         os.environ["RANK"] = str(mpi.COMM_WORLD.rank)
     dist.init_process_group("rankup")
     groups = {"rankup": dist.group.WORLD, "Gloo": dist.new_group(backend="gloo")}
-    if commit := os.environ.get(BESIDE):
-        importlib.import_module("former.backend.autoload").register()
-        groups[commit] = dist.new_group(backend="former")
-    rivals = list(groups)[1:]
 
     def show(*cells):
         if dist.get_rank() == 0:
@@ -214,12 +209,12 @@ def run_rank(scenario):
         show(what, size, f"{figure(ours)}", *(f"{figure(us)} | {us / ours:.2f}" for us in theirs))
 
     peers = {
-        "one-host": [*rivals, "{0} {1[0]}.{1[1]}".format(*mpi.get_vendor())] if mpi else rivals,
-        "two-hosts": [*rivals, "TCP stream"],
+        "one-host": ["Gloo", "{0} {1[0]}.{1[1]}".format(*mpi.get_vendor())] if mpi else ["Gloo"],
+        "two-hosts": ["Gloo", "TCP stream"],
         "bfloat16": ["bfloat16"],
         "busy": [name + load for name in groups for load in ("", " beside Python")][1:],
-        "ddp": [*rivals, SILENT],
-    }.get(scenario, rivals)
+        "ddp": ["Gloo", SILENT],
+    }.get(scenario, ["Gloo"])
     show(scenario, "Bytes", "rankup, µs", *(f"{peer}, µs | {peer} / rankup" for peer in peers))
     show("---", *["---:"] * (2 + 2 * len(peers)))
     _, _, subjects, sizes = SCENARIOS[scenario]
@@ -273,16 +268,6 @@ def run_scenario(scenario):
                 network.close()
 
 
-def unpack_as_former(commit, directory):
-    """That commit's package under another name, so that one process can hold both backends."""
-    archive = subprocess.check_output(["git", "archive", "--prefix=former/", f"{commit}:src/rankup"])
-    subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
-    for path in Path(directory).rglob("*.py"):
-        path.write_text(path.read_text().replace("rankup", "former").replace("RANKUP", "FORMER"))
-    paths = filter(None, [directory, os.environ.get("PYTHONPATH")])
-    os.environ.update({BESIDE: commit, "PYTHONPATH": os.pathsep.join(paths)})
-
-
 def processor_seconds():
     """So far: in all, for the hypervisor, and for other programs than this one."""
     machine = psutil.cpu_times()
@@ -293,7 +278,6 @@ def processor_seconds():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
-    parser.add_argument("--beside", metavar="COMMIT", help="also measure that commit's backend, in Python")
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rank_of:
@@ -301,16 +285,12 @@ def main():
         return
     if unknown := set(args.scenarios) - SCENARIOS.keys():
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
-    directory = tempfile.TemporaryDirectory()
-    if args.beside:
-        unpack_as_former(args.beside, directory.name)
     for scenario in args.scenarios or SCENARIOS:
         before = processor_seconds()
         run_scenario(scenario)
         whole, stolen, others = (now - then for now, then in zip(processor_seconds(), before, strict=True))
         shares = f"the hypervisor took {stolen / whole:.0%} and other programs {max(others, 0) / whole:.0%}"
         print(f"\nOf the processors' time, {shares}.\n", flush=True)
-    directory.cleanup()
 
 
 if __name__ == "__main__":

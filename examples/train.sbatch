@@ -5,7 +5,7 @@
 #SBATCH --time=12:00:00
 
 # Usage: sbatch train.sbatch train.py [ARGS]
-# rankup takes the nodes, their order and the master from Slurm, and starts a rank for each GPU.
+# rankup takes the nodes, their order and the master address from Slurm, and starts a rank for each GPU.
 
 # Keeps strangers out of the rendezvous.
 RANKUP_TOKEN=$(head -c 16 /dev/urandom | base64)

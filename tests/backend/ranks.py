@@ -12,7 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankup.backend.autoload import has_python_backends, register
+from rankup.backend.autoload import register
+from rankup.backend.torch_versions import has_python_backends
 from tests.support.processes import PATIENCE
 
 HAS_DISPATCHER = has_python_backends(torch.__version__)

@@ -1,4 +1,4 @@
-"""A look from outside at a job that was started without rankup. It injects no code and signals nothing.
+"""Reads, from outside, a job that was started without rankup. It injects no code and signals nothing.
 
 jobs      the jobs of this host, and their ranks, from the process table
 pyspy     stacks, read from a process's memory without pausing it

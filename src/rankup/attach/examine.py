@@ -10,6 +10,7 @@ from dataclasses import replace
 from rankup.attach import dumps, ras
 from rankup.attach.jobs import LocalJob
 from rankup.attach.observe import observe
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.diagnose import attached
 from rankup.errors import UsageError
@@ -102,11 +103,11 @@ def _gpu_facts(nvml: gpus.Gpus | None) -> dict[str, str]:
 def _lost_gpus(host: str, nvml: gpus.Gpus | None) -> tuple[Finding, ...]:
     return tuple(
         Finding(
-            "gpu-fault",
+            CauseId.GPU_FAULT,
             "likely",
             f"NVML cannot open GPU {index} of {host}: {gpu.fault}.",
             hosts=(host,),
-            remedies=advise("gpu-fault", Facts()),
+            remedies=advise(CauseId.GPU_FAULT, Facts()),
         )
         for index, gpu in enumerate(nvml.devices if nvml else ())
         if gpu.fault

@@ -18,15 +18,6 @@ class _Plugins(dict[str, Any]):
         return dict.fromkeys(name for name in self if name != "RANKUP").keys()
 
 
-def release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
-
-
-def has_python_backends(torch_version: str) -> bool:
-    """Whether ours can serve one device of a group. Older releases give it every device of a mixed one."""
-    return release(torch_version) >= (2, 14)
-
-
 def register() -> None:
     """Make the name "rankup" known to torch.distributed. Calling it again changes nothing."""
     # If this torch has no such interface, `init_process_group("rankup")` says that the name is unknown.
@@ -45,6 +36,7 @@ def _create(options: Any, backend_options: object) -> Any:
     import torch
 
     from rankup.backend import patches
+    from rankup.backend.torch_versions import has_python_backends
 
     patches.apply()
     ranks = options.global_ranks_in_group or range(options.group_size)

@@ -67,7 +67,7 @@ class Communicator:
                 dialler = _dialler.acquire(lambda: Dialler(multiplexer))
                 dialling.callback(_dialler.release, dialler)
 
-            book = join(store, rank, ranks, name, timeout, settings, messenger, dialler)
+            book = join(store, rank, ranks, name, timeout, settings, multiplexer, messenger.slot, dialler)
             topology = Topology(rank, [endpoint.place for endpoint in book.endpoints])
             self._health = Health(messenger, book.endpoints, topology, self.recorder)
             self.mailbox = Mailbox(messenger, self._health, self.recorder, rank, len(ranks), timeout)

@@ -9,22 +9,27 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.futures import Future
 
 from rankup.backend import cuda
 
-if TYPE_CHECKING:
-    from rankup.backend.scheduler import Scheduler
-
 _Native: Any = torch._C.Future
 _then, _add_done_callback, _wait = _Native.then, _Native.add_done_callback, _Native.wait
 
 
+class CallOrder(Protocol):
+    """What a future needs of its group's scheduler."""
+
+    def add_callback(self, is_due: Callable[[], bool], run: Callable[[], None]) -> None: ...
+
+    def advance(self, has_ended: Callable[[], bool]) -> None: ...
+
+
 class _Owner(NamedTuple):
-    scheduler: Scheduler
+    scheduler: CallOrder
     gpus: list[torch.device]
 
 
@@ -32,7 +37,7 @@ _owners: weakref.WeakKeyDictionary[Future[Any], _Owner] = weakref.WeakKeyDiction
 
 
 def make(
-    result: Callable[[], list[torch.Tensor]], gpus: list[torch.device], scheduler: Scheduler | None
+    result: Callable[[], list[torch.Tensor]], gpus: list[torch.device], scheduler: CallOrder | None
 ) -> tuple[Future[list[torch.Tensor]], Callable[[], None]]:
     """A future of `result()`, and the function that completes it."""
     promise, complete = _promise(gpus)

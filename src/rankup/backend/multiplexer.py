@@ -2,7 +2,7 @@
 
 One thread serves them all, whatever the rank is doing. But waking it, and being woken by it, takes longer
 than a small message does. So a caller that waits for a message may `attend`: it takes the thread's turn for
-as long as frames move. While callers follow each other closely, the thread looks every few milliseconds.
+as long as frames move. While callers follow each other closely, the thread checks every few milliseconds.
 """
 
 from __future__ import annotations

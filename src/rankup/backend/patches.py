@@ -14,8 +14,8 @@ from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
 from rankup.backend import futures
-from rankup.backend.autoload import has_python_backends, release
 from rankup.backend.collectives import NAME, Collectives
+from rankup.backend.torch_versions import has_python_backends, release
 from rankup.backend.work import Work
 
 

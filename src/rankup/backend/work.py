@@ -8,7 +8,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -17,9 +16,6 @@ from torch.futures import Future
 from rankup.backend import futures
 from rankup.backend.cuda import BackendThread
 from rankup.backend.dynamo import never_compiled
-
-if TYPE_CHECKING:
-    from rankup.backend.scheduler import Scheduler
 
 # In older releases, torch's C++ side holds a handle without its Python half, and waits for ever once that is
 # freed. There a handle is kept until somebody has waited for it.
@@ -41,7 +37,7 @@ class Work(dist.Work):
         self,
         outputs: Sequence[torch.Tensor],
         block: Callable[[Work, float | None], None] | None,
-        scheduler: Scheduler | None = None,
+        scheduler: futures.CallOrder | None = None,
     ) -> None:
         """`block(work, seconds)` waits for the end or raises; None is for an operation that has ended."""
         super().__init__()

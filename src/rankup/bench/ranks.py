@@ -69,7 +69,7 @@ def run_ranks(
 
 def _task(plan: Plan, backend: str, cluster: Cluster, store_port: int) -> ProbeTask:
     node = cluster.nodes[cluster.index]
-    store = ("127.0.0.1", store_port) if cluster.leads else cluster.address
+    store = ("127.0.0.1", store_port) if cluster.is_node_0 else cluster.address
     threads = os.environ.get("OMP_NUM_THREADS", "1")
     return ProbeTask(
         number=plan.backends.index(backend),

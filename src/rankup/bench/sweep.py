@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from rankup import phrases, records
 from rankup.bench.plan import Plan
 from rankup.bench.ranks import RankOutput, run_ranks
+from rankup.cause_id import CauseId
 from rankup.causes import advise
 from rankup.control.cluster import Cluster, ClusterError
 from rankup.control.rendezvous import assemble
@@ -112,7 +113,7 @@ def _wrong_values(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> li
         return []
     where = phrases.name_numbers("rank", ranks)
     summary = f"{plan.collective} on {backend} gave {sum(wrong.values())} wrong values on {where}."
-    return [Finding("data-corruption", "certain", summary, remedies=advise("data-corruption"))]
+    return [Finding(CauseId.DATA_CORRUPTION, "certain", summary, remedies=advise(CauseId.DATA_CORRUPTION))]
 
 
 def _failure(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> list[Finding]:
@@ -120,7 +121,7 @@ def _failure(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> list[Fi
         return []
     if killed := [output for output in outputs if output.signal]:
         number = killed[0].signal
-        cause = "job-killed" if number in (signal.SIGKILL, signal.SIGTERM) else "process-crashed"
+        cause = CauseId.JOB_KILLED if number in (signal.SIGKILL, signal.SIGTERM) else CauseId.PROCESS_CRASHED
         summary = (
             f"On {backend}, rank {killed[0].rank} was ended by signal {number} ({signal.strsignal(number)})."
         )
@@ -130,10 +131,12 @@ def _failure(backend: str, plan: Plan, outputs: Sequence[RankOutput]) -> list[Fi
     failed = [output for output in outputs if output.error]
     found = explain_text({f"{backend}/rank-{each.rank}.log": each.log for each in outputs}).findings
     # Ranks that are merely stuck leave a log that says nothing.
-    if found and (failed or found[0].cause != "insufficient-evidence"):
+    if found and (failed or found[0].cause != CauseId.INSUFFICIENT_EVIDENCE):
         return [dataclasses.replace(found[0], summary=f"On {backend}: {found[0].summary}")]
     if failed:
-        cause, summary = "insufficient-evidence", f"On {backend}, rank {failed[0].rank}: {failed[0].error}."
+        cause = CauseId.INSUFFICIENT_EVIDENCE
+        summary = f"On {backend}, rank {failed[0].rank}: {failed[0].error}."
         return [Finding(cause, "possible", summary, remedies=advise(cause), traceback=failed[0].log[-4000:])]
+    cause = CauseId.COLLECTIVE_TIMEOUT
     summary = f"{plan.collective} on {backend} did not finish a size in {plan.timeout:g} s; -T allows more."
-    return [Finding("collective-timeout", "certain", summary, remedies=advise("collective-timeout"))]
+    return [Finding(cause, "certain", summary, remedies=advise(cause))]

@@ -32,7 +32,10 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
     options = [*_FAULTS.get(args.fault, []), *(f"--report={path}" for path in args.report)]
-    options += ["--redact"] * args.redact + [f"--backend={args.backend}"] * bool(args.backend)
+    if args.redact:
+        options.append("--redact")
+    if args.backend:
+        options.append(f"--backend={args.backend}")
     # torchrun would do the same, under a five-line banner.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     script = Path(run.__file__).parent.parent / "demo" / "train.py"

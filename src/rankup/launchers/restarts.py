@@ -63,7 +63,7 @@ def _check_spare(args: argparse.Namespace, launcher: Launcher, max_restarts: int
     if not max_restarts:
         raise UsageError("--spare needs --recover or --max-restarts, here and on the job's other nodes")
     if launcher.spec.max_nodes == 1:
-        raise UsageError("--spare needs a job of several nodes, since no node can replace the master")
+        raise UsageError("--spare needs a job of several nodes, since no node can replace node 0")
     if not launcher.movable:
         raise UsageError(
             "--spare cannot change the rank that this command has: start it when its node is lost"

@@ -82,7 +82,7 @@ class Torchrun(Launcher):
             # Only newer releases of torchrun look for a free port themselves.
             changes.update(master_port=free_port())
         if dynamic and spec.max_nodes > 1 and "rdzv_backend" not in changes:
-            # The node that led the rendezvous has the port, so it must host the store.
+            # Node 0 of our rendezvous has the port, so it must host the store.
             conf = [flags.setting(self._args, "rdzv_conf"), f"is_host={int(placement.node_rank == 0)}"]
             changes.update(rdzv_conf=",".join(filter(None, conf)))
         if placement.restartable:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.errors import UsageError
 from rankup.report import HEALTHY, Attempt, Finding, Report
 
@@ -151,12 +152,12 @@ def _blames(report: Report) -> Iterator[Blame]:
         ended.add(report.cause)
     for each in report.warnings:
         if each.cause not in ended and (
-            each.cause == "slow-rank" or causes.cure(each.cause) is causes.Cure.NODE
+            each.cause == CauseId.SLOW_RANK or causes.of(each.cause).cure is causes.Cure.NODE
         ):
             failures.append(each)
     for failure in failures:
         # Ctrl-C, scancel or a time limit is no fault of the host whose rankup got the signal.
-        was_told_to_stop = failure.cause == "job-killed" and not failure.ranks
+        was_told_to_stop = failure.cause == CauseId.JOB_KILLED and not failure.ranks
         hosts = () if was_told_to_stop else failure.hosts
         yield Blame(failure.cause, tuple(dict.fromkeys(map(_machine, hosts))))
 

@@ -28,7 +28,7 @@ class Notification:
 
 
 class Notifier:
-    """An observer, for the node that leads."""
+    """An observer, for node 0."""
 
     def __init__(self, notify: Callable[[Notification], None]) -> None:
         self._notify = notify

@@ -20,7 +20,7 @@ _A_PAUSE = 3.0
 def format_status(
     status: JobStatus, *, width: int | None = None, height: int | None = None, colour: bool = False
 ) -> str:
-    """With a `height`, the table of ranks gives way until all fits."""
+    """With a `height`, the table of ranks is shortened until all fits."""
     sheet, below = Sheet(width), Sheet(width)
     state: Span = (status.state, _COLOURS.get(status.state, "yellow"))
     sheet.line((status.run.program, "bold"), " is ", state, (_whose(status), "dim"), indent=0)

@@ -27,7 +27,7 @@ def network_identity() -> str:
 
 
 def own_addresses(interfaces: tuple[str, ...]) -> tuple[str, ...]:
-    """Best first: in the order of `interfaces` if there are any, else led by the one facing the master."""
+    """Best first: in the order of `interfaces` if there are any, else the one that faces MASTER_ADDR."""
     known = psutil.net_if_addrs()
     if interfaces and not known.keys() & set(interfaces):
         raise UsageError(
@@ -42,7 +42,7 @@ def own_addresses(interfaces: tuple[str, ...]) -> tuple[str, ...]:
         if entry.family == family and _leaves_the_host(entry.address)
     ]
     if not interfaces:
-        _, facing = _route_to_master(os.environ.get("MASTER_ADDR", ""))
+        _, facing = _route_to(os.environ.get("MASTER_ADDR", ""))
         found.sort(key=lambda address: address != facing)
     return tuple(found)
 
@@ -53,10 +53,10 @@ def candidates(own: RankEndpoint, peer: RankEndpoint, interfaces: tuple[str, ...
     if peer.network == own.network:
         return [LOOPBACK, *found]
     if peer.rank == 0 and not interfaces:
-        # Behind NAT, the master does not know the address by which the others reach it.
-        master, _ = _route_to_master(os.environ.get("MASTER_ADDR", ""))
-        if master and _leaves_the_host(master) and master not in (*found, *own.addresses):
-            found.append(master)
+        # Behind NAT, node 0 does not know the address by which the others reach it.
+        address, _ = _route_to(os.environ.get("MASTER_ADDR", ""))
+        if address and _leaves_the_host(address) and address not in (*found, *own.addresses):
+            found.append(address)
     return found
 
 
@@ -66,8 +66,8 @@ def _leaves_the_host(address: str) -> bool:
 
 
 @functools.cache
-def _route_to_master(name: str) -> tuple[str, str]:
-    """The master's address, and the local one on the route to it; empty if unknown."""
+def _route_to(name: str) -> tuple[str, str]:
+    """The address of `name`, and the local one on the route to it; empty if unknown."""
     if name:
         with contextlib.suppress(OSError, UnicodeError):
             family, kind, _, _, target = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)[0]

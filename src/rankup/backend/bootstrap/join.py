@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 
 from rankup.backend import native
 from rankup.backend.bootstrap import addresses, rendezvous
+from rankup.backend.bootstrap.dialler import Dialler
 from rankup.backend.bootstrap.rendezvous import AddressBook, RankEndpoint
+from rankup.backend.multiplexer import Multiplexer
+from rankup.backend.settings import BackendSettings
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
-
-    from rankup.backend.bootstrap.dialler import Dialler
-    from rankup.backend.messenger import Messenger
-    from rankup.backend.settings import BackendSettings
 
 
 def join(
@@ -27,7 +26,8 @@ def join(
     group: str,
     timeout: float,
     settings: BackendSettings,
-    messenger: Messenger,
+    multiplexer: Multiplexer,
+    slot: int,
     dialler: Dialler | None,
 ) -> AddressBook:
     """This process is the global rank `ranks[rank]`. Alone in its group, it has no `dialler`."""
@@ -36,15 +36,15 @@ def join(
         len(ranks),
         socket.gethostname(),
         os.getpid(),
-        messenger.multiplexer.process,
+        multiplexer.process,
         addresses.network_identity(),
-        messenger.slot,
+        slot,
     )
     if dialler is None:
         return AddressBook("0", (endpoint,))
     endpoint = replace(
         endpoint,
-        secret=messenger.multiplexer.secret,
+        secret=multiplexer.secret,
         addresses=addresses.own_addresses(settings.interfaces),
         port=dialler.port,
         doorbell=dialler.doorbell if settings.shared_memory else "",

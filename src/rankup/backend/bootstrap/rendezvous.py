@@ -63,9 +63,9 @@ def gather(
     store: Store, endpoint: RankEndpoint, ranks: Sequence[int], group: str, timeout: float
 ) -> AddressBook:
     """Wait until all of the global `ranks` have come."""
-    leads = endpoint.rank == ranks[0]
+    is_first = endpoint.rank == ranks[0]
     current = ""
-    if leads:
+    if is_first:
         store.set(_ROUND, secrets.token_hex(8))
     for _ in _polls(timeout):
         if not store.check([_ROUND]):
@@ -74,7 +74,7 @@ def gather(
             current = latest
             store.set(f"{current}/{endpoint.rank}", json.dumps(records.encode(endpoint)))
         keys = [f"{current}/{rank}" for rank in ranks]
-        if leads and store.check(keys):
+        if is_first and store.check(keys):
             endpoints = tuple(
                 records.decode(RankEndpoint, json.loads(data)) for data in store.multi_get(keys)
             )
@@ -85,7 +85,7 @@ def gather(
             book = records.decode(AddressBook, json.loads(store.get(f"{current}/book")))
             if endpoint in book.endpoints:
                 return _consistent(book, group)
-    # Without a live round, nothing is known of the others but that its leader has not opened one.
+    # Without a live round, nothing is known of the others but that the first rank has not opened one.
     live = current and not store.check([f"{current}/book"])
     absent = [rank for rank in ranks if not store.check([f"{current}/{rank}"])] if live else []
     raise PeerTimeoutError(

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import mmap
+import socket
 
 from rankup.backend.native import core
 from rankup.backend.transport.link import LinkClosed, StreamLink
-
-if TYPE_CHECKING:
-    from rankup.backend.transport.shm import ShmLink
 
 
 class RingLink(StreamLink):
     channel: core.CoreChannel
 
-    def __init__(self, unused: ShmLink) -> None:
-        """Take over the memory and the doorbell of a link that has carried nothing."""
-        self.channel = core.ring_channel(
-            unused.peer, unused.descriptor, memoryview(unused.memory), unused.first
-        )
-        super().__init__(unused.peer, unused.descriptor, self.channel.piece, unused.description)
-        self.connection = unused.connection
+    def __init__(
+        self, peer: int, doorbell: socket.socket, memory: mmap.mmap, first: bool, description: str
+    ) -> None:
+        """The memory must have carried nothing. The two ends must differ in `first`."""
+        self.channel = core.ring_channel(peer, doorbell.fileno(), memoryview(memory), first)
+        super().__init__(peer, doorbell.fileno(), self.channel.piece, description)
+        self.connection = doorbell
 
     def write(self, data: memoryview) -> int:
         if (count := self.channel.write(data)) < 0:

@@ -95,7 +95,7 @@ class ShmLink(PeerLink):
         self._arrived: deque[memoryview] = deque()
 
     def for_core(self) -> RingLink:
-        return RingLink(self)
+        return RingLink(self.peer, self.connection, self.memory, self.first, self.description)
 
     def write(self, data: memoryview) -> int:
         size = self.write_first(data)

@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from rankup.cause_id import CauseId
 from rankup.phrases import duration, name_numbers
 from rankup.report import HEALTHY, Attempt, Report, Waiting
 
@@ -100,7 +101,7 @@ def _training_again(earlier: Attempt, later: Attempt) -> float:
 
 def _lanes(report: Report, ranks: int, scale: _Scale) -> list[TimelineRow]:
     together = max(math.ceil(ranks / _MOST_ROWS), 1)
-    slow = {rank for each in report.warnings if each.cause == "slow-rank" for rank in each.ranks}
+    slow = {rank for each in report.warnings if each.cause == CauseId.SLOW_RANK for rank in each.ranks}
     bands = [range(first, min(first + together, ranks)) for first in range(0, ranks, together)]
     lanes = []
     for index, band in enumerate(bands):

@@ -1,5 +1,6 @@
 """Lines that look alarming and are not. A rule's `says` tells why."""
 
+from rankup.causes import xids
 from rankup.causes.model import Rule, Weight
 
 # A rank that says this has reached the end of its interpreter, and was not killed.
@@ -79,6 +80,30 @@ HARMLESS = (
         near_miss="gpu1:20:20 [0] misc/nvmlwrap.cc:47 NCCL WARN Failed to open libnvidia-ml.so.1",
     ),
     Rule(
+        "optional-part",
+        "An optional part of NCCL or of its plugin is unavailable, such as communication that the GPU starts "
+        "(GIN). Ordinary collectives do not need it.",
+        phrases=(
+            "GIN only supports RDMA transport protocol",
+            "GIN plugin does not support FI_MR_ENDPOINT",
+            "GIN requires GDRCopy",
+            "GIN requires the OFI NET plugin",
+            "Failed to initialize GDRCopy",
+            "rma_socket requires GDRCopy",
+            "lib wrapper not initialized",
+            "tuner plugin can not be loaded",
+            "NCCL_OFI_TUNER is not available",
+            "Not configuring NCCL_TUNER_PLUGIN",
+            "Unable to configure tuner",
+            "Datatypes not supported",
+            "nvmlDeviceGetGpuFabricInfoV() failed",
+        ),
+        pattern="NCCL WARN",
+        weight=Weight.HARMLESS,
+        example="gpu1:20:20 [0] gin_init:52 NCCL WARN NET/OFI GIN only supports RDMA transport protocol.",
+        near_miss="RuntimeError: Failed to initialize GDRCopy",
+    ),
+    Rule(
         "nccl-fallback",
         "NCCL carries on with a default or a fallback.",
         phrases=(
@@ -99,6 +124,10 @@ HARMLESS = (
             "is deprecated",
             "limiting to",
             "is greater than the maximum allowed",
+            ", defaulting to",
+            "using dlid as fallback",
+            "removing from active backends",
+            "failed transiently",
         ),
         pattern="NCCL (?:WARN|INFO|ATTN)",
         weight=Weight.HARMLESS,
@@ -117,6 +146,10 @@ HARMLESS = (
             "P_Key change",
             "SM change",
             "communication established",
+            "send queue drained",
+            "path migrated",
+            "last WQE reached",
+            "SRQ limit reached",
         ),
         pattern="NET/IB",
         weight=Weight.HARMLESS,
@@ -196,5 +229,22 @@ HARMLESS = (
         example="UserWarning: resource_tracker: There appear to be 6 leaked semaphore objects to clean up "
         "at shutdown",
         near_miss="OSError: [Errno 28] No space left on device: semaphore",
+    ),
+    Rule(
+        "xid-without-action",
+        "NVIDIA's catalogue asks for no action after this Xid.",
+        phrases=("Xid",),
+        pattern=xids.NO_ACTION,
+        weight=Weight.HARMLESS,
+        example="NVRM: Xid (PCI:0000:3b:00): 92, pid=911, High single-bit ECC error rate",
+        near_miss="NVRM: Xid (PCI:0000:3b:00): 79, pid=911, GPU has fallen off the bus.",
+    ),
+    Rule(
+        "nccl-notice",
+        "NCCL goes on after a notice at this level.",
+        phrases=("NCCL ATTN",),
+        weight=Weight.HARMLESS,
+        example="gpu1:20:20 [0] plugin/net.cc:190 NCCL ATTN Failed to initialize NET plugin IB",
+        near_miss="gpu1:20:20 [0] plugin/net.cc:390 NCCL WARN Failed to initialize any NET plugin",
     ),
 )

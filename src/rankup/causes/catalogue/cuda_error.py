@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
+from rankup.causes import xids
 from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -52,11 +53,13 @@ _RULES = (
     ),
     Rule(
         "application-xid",
-        "The driver logged a fault in a kernel, of a kind that the job's own code usually causes.",
+        "The driver logged a fault (an Xid) that ends one process and leaves the GPU usable. Most often the "
+        "job's own kernel causes it.",
         phrases=("Xid",),
-        pattern=r"\bXid \(\S{1,30}\): (?:13|31|43),",
+        pattern=xids.RESTART_THE_JOB,
         weight=Weight.SYMPTOM,
         confidence="possible",
+        survived_by=Milestone.PROGRESS,
         example="NVRM: Xid (PCI:0000:3b:00): 13, pid=911, Graphics SM Warp Exception: Out Of Range Address",
         near_miss="NVRM: Xid (PCI:0000:3b:00): 79, pid=911, GPU has fallen off the bus.",
     ),

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -24,7 +25,7 @@ _RULES = (
             "Can't find nvmlDevice",
             "driver is older than the minimum",
         ),
-        unless="NCCL INFO",
+        unless=NOT_FATAL,
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:20 [0] misc/strongstream.cc:60 NCCL WARN Cuda failure 'CUDA driver version is "
         "insufficient for CUDA runtime version'",
@@ -68,6 +69,7 @@ _RULES = (
         ),
         variant="architecture",
         survived_by=Milestone.PROGRESS,
+        foretells=True,
         example="RuntimeError: CUDA error: no kernel image is available for execution on the device",
         near_miss="UserWarning: No kernel was found for this shape; using the default",
     ),
@@ -76,8 +78,9 @@ _RULES = (
         "NCCL's kernels need more shared memory than this GPU has: this release does not fit it.",
         phrases=("exceeds device/fn maxSharedMem",),
         confidence="likely",
-        variant="architecture",
+        variant="nccl-build",
         survived_by=Milestone.PROGRESS,
+        foretells=True,
         example="gpu1:20:44 [0] NCCL INFO ncclMaxSharedMem 90000 exceeds device/fn maxSharedMem 80000",
         near_miss="gpu1:20:44 [0] NCCL INFO 2 coll channels, 2 p2p channels",
     ),
@@ -88,6 +91,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "architecture":
         yield fix("Install PyTorch, NCCL and any extensions in builds that include this GPU's architecture.")
         yield workaround("Build them here.", TORCH_CUDA_ARCH_LIST="<capability>", cost="a long build")
+    elif facts.variant == "nccl-build":
+        yield fix("Upgrade NCCL to a release that knows this GPU.")
+        yield workaround("Run the job on one GPU, or on GPUs of another model.", cost="these GPUs")
     elif facts.variant == "reload":
         yield fix("Reboot: the driver's libraries were updated under the running kernel module.")
         yield workaround("Take stub and compat directories out of LD_LIBRARY_PATH.", cost="none")

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL, NOT_OF_THE_TRANSPORT
 from rankup.report import Remedy
 
 _RULES = (
@@ -28,16 +29,29 @@ _RULES = (
         near_miss="Started NVIDIA fabric manager service.",
     ),
     Rule(
-        "nvls-setup",
-        "NCCL could not set up NVLS multicast memory, which needs a healthy fabric manager.",
-        phrases=("nvls.cc", "Failed to bind NVLink SHARP", "cuMulticast", "error in the Fabric Manager"),
-        pattern=r"Cuda failure|Failed to|cuMulticast\w+.{0,80}(?:fail|error)|error in the Fabric",
-        unless="NCCL INFO|ECC",
+        "nvls-bind",
+        "NCCL could not bind NVLS multicast memory, which needs a healthy fabric manager.",
+        phrases=("Failed to bind NVLink SHARP", "error in the Fabric Manager"),
+        unless=f"{NOT_FATAL}|ECC",
         confidence="likely",
+        # The memory that a bind can run out of is the switch's.
         explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
         survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] transport/nvls.cc:376 NCCL WARN Failed to bind NVLink SHARP (NVLS) Multicast "
+        "memory of size 2097152 : CUDA error 1 'invalid argument'.",
+        near_miss="gpu1:20:44 [0] NCCL INFO Failed to bind NVLink SHARP (NVLS) Multicast memory",
+    ),
+    Rule(
+        "nvls-setup",
+        "NCCL could not set up NVLS multicast memory, which needs a healthy fabric manager.",
+        phrases=("nvls.cc", "transport/multicast.cc"),
+        pattern="Cuda failure",
+        unless=f"{NOT_FATAL}|{NOT_OF_THE_TRANSPORT}",
+        confidence="likely",
+        explains=(CauseId.CUDA_ERROR,),
+        survived_by=Milestone.PROGRESS,
         example="gpu1:20:44 [0] transport/nvls.cc:158 NCCL WARN Cuda failure 1 'invalid argument'",
-        near_miss="gpu1:20:44 [0] NCCL INFO NVLS multicast support is not available on dev 0",
+        near_miss="gpu1:20:44 [0] transport/nvls.cc:357 NCCL WARN Cuda failure 2 'out of memory'",
     ),
     Rule(
         "imex",
@@ -70,20 +84,24 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "imex":
+        yield workaround("Do without multi-node NVLink.", NCCL_MNNVL_ENABLE="0", cost="nodes use the network")
+        yield fix("Run nvidia-imex on every node, and give the job an IMEX channel.")
+        yield confirm(
+            "Every node should be connected, and the job should see a channel.",
+            command="nvidia-imex-ctl -N; ls /dev/nvidia-caps-imex-channels",
+        )
+        return
     if facts.variant == "not-running":
         yield workaround("Run on another node: CUDA cannot start on this one.", cost="this node's GPUs")
     else:
         yield workaround(
             "Do without NVLink SHARP.", NCCL_NVLS_ENABLE="0", cost="somewhat slower all-reduce; NVLink stays"
         )
-    if facts.variant == "imex":
-        yield workaround("Do without multi-node NVLink.", NCCL_MNNVL_ENABLE="0", cost="nodes use the network")
-        yield fix("Run nvidia-imex on every node, and give the job an IMEX channel.")
-    else:
-        yield fix(
-            "Run the fabric manager of exactly the driver's version. After restarting it, reset the GPUs.",
-            command="sudo systemctl enable --now nvidia-fabricmanager",
-        )
+    yield fix(
+        "Run the fabric manager of exactly the driver's version. After restarting it, reset the GPUs.",
+        command="sudo systemctl enable --now nvidia-fabricmanager",
+    )
     yield confirm(
         "The fabric's state should be 'Completed'.",
         command="systemctl status nvidia-fabricmanager; nvidia-smi -q | grep -A 2 Fabric",

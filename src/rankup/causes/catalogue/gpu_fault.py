@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
+from rankup.causes import xids
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Cure, Rule
+from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -45,14 +46,24 @@ _RULES = (
     ),
     Rule(
         "xid",
-        "The driver logged a GPU fault (an Xid).",
+        "The driver logged a fault (an Xid) after which the GPU needs a reset, or the host a reboot.",
         phrases=("Xid",),
-        pattern=r"\bS?Xid \(\S{1,30}\): (?!(?:13|31|43|45),)\d|\bXid (?:error |errors? code )?(?:48|"
-        r"6[1-4]|7[49]|9[2-5]|119|120|140|154)\b",
-        unless="Non-fatal",
+        pattern=rf"{xids.RESET_OR_REBOOT}|\bSXid \(\S{{1,30}}\): \d+, Fatal",
         example="NVRM: Xid (PCI:0000:3b:00): 48, pid=911, An uncorrectable double bit error (DBE) has "
         "been detected on GPU",
         near_miss="NVRM: Xid (PCI:0000:3b:00): 31, pid=911, name=python, MMU Fault: ENGINE GRAPHICS",
+    ),
+    Rule(
+        "other-xid",
+        "The driver logged an Xid that may mean a hardware fault. Look its number up in NVIDIA's catalogue.",
+        phrases=("Xid",),
+        pattern=r"\bXid \(\S{1,30}\): \d",
+        unless=f"{xids.RESET_OR_REBOOT}|{xids.RESTART_THE_JOB}|{xids.NO_ACTION}|Non-?fatal",
+        weight=Weight.HINT,
+        confidence="possible",
+        survived_by=Milestone.PROGRESS,
+        example="NVRM: Xid (PCI:0000:3b:00): 149, pid=911",
+        near_miss="NVRM: Xid (PCI:0000:3b:00): 92, pid=911, High single-bit ECC error rate",
     ),
 )
 

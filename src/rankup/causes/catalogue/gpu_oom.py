@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
+
+# Before 2.12, the top of alloc.h served a peer's requests. Later failures there carry CUDA's error number.
+_FOR_A_PEER = r"alloc\.h:[345]\d NCCL WARN Cuda failure '|Rem Allocator"
 
 _RULES = (
     Rule(
@@ -41,7 +45,7 @@ _RULES = (
             "NPU out of memory",
         ),
         unless=r"ray\.exceptions|low on memory|java\.lang|\bexcept |skipping|retry|attempting to recover|"
-        "reducing batch|NCCL WARN",
+        "reducing batch|NCCL (?:WARN|INFO|ATTN)",
         survived_by=Milestone.PROGRESS,
         example="torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB. GPU 3 has a "
         "total capacity of 39.39 GiB",
@@ -58,7 +62,7 @@ _RULES = (
             "failed : out of memory",
         ),
         pattern="failure|Failed|error",
-        unless=r"alloc\.h:[345]\d\b|Rem Allocator",
+        unless=rf"{NOT_FATAL}|{_FOR_A_PEER}|failed transiently",
         variant="nccl",
         example="gpu1:20:44 [0] include/alloc.h:124 NCCL WARN Cuda failure 2 'out of memory'",
         near_miss="gpu1:20:44 [0] NCCL INFO include/alloc.h:124 Cuda Alloc Size 2097152 pointer "
@@ -93,9 +97,10 @@ _RULES = (
         "NCCL could not allocate GPU memory for a peer. (In 2.8 to 2.11, a stray connection to its port "
         "asks for that too.)",
         phrases=("'out of memory'",),
-        pattern=r"alloc\.h:[345]\d\b|Rem Allocator",
+        pattern=_FOR_A_PEER,
         variant="nccl",
         survived_by=Milestone.PROGRESS,
+        unless=NOT_FATAL,
         example="gpu1:20:44 [0] include/alloc.h:48 NCCL WARN Cuda failure 'out of memory'",
         near_miss="gpu1:20:44 [0] include/alloc.h:124 NCCL WARN Cuda failure 'out of memory'",
     ),

@@ -3,7 +3,11 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
+
+# NCCL discards the result of these calls.
+_OPTIONAL_QUERY = "GetGpuFabricInfo|GetNvLinkState"
 
 _RULES = (
     Rule(
@@ -12,7 +16,7 @@ _RULES = (
         "but not their GPUs do this.",
         phrases=("nvmlDeviceGetHandleByPciBusId",),
         pattern="fail|error",
-        unless="GPU is lost",
+        unless=f"{NOT_FATAL}|GPU is lost",
         variant="hidden-peer",
         survived_by=Milestone.READY,
         example="pod0:33:61 [0] misc/nvmlwrap.cc:187 NCCL WARN nvmlDeviceGetHandleByPciBusId() failed: "
@@ -34,8 +38,8 @@ _RULES = (
             "nvmlDeviceSet",
         ),
         pattern="fail|NVMLError|not found",
-        unless="version mismatch|GPU is lost|ByPciBusId|undefined symbol|Driver Not Loaded|"
-        "DriverNotLoaded|INTERNAL ASSERT|LibRmVersion",
+        unless=f"{NOT_FATAL}|{_OPTIONAL_QUERY}|version mismatch|GPU is lost|ByPciBusId|undefined symbol|"
+        "Driver Not Loaded|DriverNotLoaded|INTERNAL ASSERT|LibRmVersion",
         confidence="likely",
         variant="nvml",
         survived_by=Milestone.READY,
@@ -57,7 +61,7 @@ _RULES = (
         "sysfs-path",
         "NCCL cannot find a GPU under /sys, as happens in WSL, some containers and virtual machines.",
         phrases=("Could not find real path of",),
-        unless="NCCL INFO|/sys/class/(?:net|infiniband)",
+        unless=f"{NOT_FATAL}|/sys/class/(?:net|infiniband)",
         variant="sysfs",
         survived_by=Milestone.READY,
         example="pc:90:97 [0] graph/xml.cc:332 NCCL WARN Could not find real path of "
@@ -85,7 +89,7 @@ _RULES = (
             "Could not find intermediate GPU",
             "XML Parse",
         ),
-        unless="falling back|NCCL INFO",
+        unless=f"{NOT_FATAL}|falling back",
         confidence="likely",
         variant="sysfs",
         survived_by=Milestone.READY,

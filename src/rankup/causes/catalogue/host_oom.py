@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.causes.shell import ended_by
 from rankup.report import Remedy
 
@@ -46,7 +47,7 @@ _RULES = (
         ),
         pattern="allocate memory|not enough memory|(?<!OutOf)MemoryError(?::|$)|bad_alloc|"
         "Failed to malloc|paging file",
-        unless="ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap",
+        unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap",
         confidence="likely",
         example="RuntimeError: [enforce fail at alloc_cpu.cpp:117] DefaultCPUAllocator: can't allocate "
         "memory: you tried to allocate 68719476736 bytes.",

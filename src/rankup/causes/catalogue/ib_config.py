@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -18,7 +19,7 @@ _RULES = (
             "ibv_create_qp",
         ),
         pattern="fail",
-        unless="NCCL INFO|dlv?sym|ibv_create_qp(?!.{0,30}(?:Invalid argument|not supported))",
+        unless=f"{NOT_FATAL}|dlv?sym|ibv_create_qp(?!.{{0,30}}(?:Invalid argument|not supported))",
         confidence="likely",
         example="gpu1:20:44 [0] misc/ibvwrap.cc:302 NCCL WARN Call to ibv_modify_qp failed with 101 "
         "Network is unreachable, on dev mlx5_2:1",
@@ -29,19 +30,30 @@ _RULES = (
         "mixed-adapters",
         "The job mixes adapters that cannot talk to each other, such as InfiniBand and RoCE.",
         phrases=(
-            "incompatible devices",
+            "connect incompatible devices",
             "device is incompatible with the local",
             "different link_layer",
-            "has a different number of devices",
-            "Try selecting NICs of",
             "Detected mixed local Net device counts",
         ),
-        pattern="NET/IB|NICs|Net device",
-        unless="NCCL INFO",
+        pattern="NET/IB|Net device",
+        unless=NOT_FATAL,
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:44 [0] transport/net_ib.cc:1291 NCCL WARN NET/IB : Attempted to connect "
         "incompatible devices: [0]mlx5_0:1/IB and [1]mlx5_4:1/RoCE.",
         near_miss="gpu1:20:44 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB [1]mlx5_1:1/IB",
+    ),
+    Rule(
+        "unlike-adapters",
+        "NCCL warned of adapters that differ in link type or in number, and the job failed later.",
+        phrases=("merge incompatible devices", "has a different number of devices"),
+        unless=NOT_FATAL,
+        weight=Weight.HINT,
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
+        foretells=True,
+        example="gpu1:20:44 [0] transport/net_ib.cc:560 NCCL WARN NET/IB : Attempted to merge incompatible "
+        "devices: [0]mlx5_0:1/IB and [1]mlx5_4:1/RoCE.",
+        near_miss="g:20:44 [0] NCCL INFO NET/IB : Local mergedDev mlx5_0 has a different number of devices",
     ),
     Rule(
         "gid-table",
@@ -56,8 +68,8 @@ _RULES = (
     ),
     Rule(
         "nvshmem-transport",
-        "NVSHMEM has no transport to some GPU: RDMA from GPU memory is not set up.",
-        phrases=("building transport map failed",),
+        "NVSHMEM cannot reach some GPU: RDMA from GPU memory is not set up.",
+        phrases=("building transport map failed", "Unable to create ah."),
         confidence="likely",
         variant="nvshmem",
         example="init.cu:1035: non-zero status: 3 building transport map failed",
@@ -90,7 +102,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "PeerMappingOverride=1.",
             command="sudo modprobe nvidia_peermem",
             NVSHMEM_HCA_LIST="<adapters>",
+            NVSHMEM_IB_GID_INDEX="<index, for RoCE>",
         )
+        yield workaround("Turn off what uses NVSHMEM between nodes, such as DeepEP.", cost="its speed")
+        yield confirm("Compare ports, link layers and GIDs between nodes.", command="ibstat; show_gids")
+        return
     automatic = bool(facts.nccl_version) and facts.nccl_since(2, 21, 5)
     gid = "leave NCCL_IB_GID_INDEX unset, as NCCL now picks it" if automatic else "set its RoCE v2 GID index"
     yield fix(

@@ -3,7 +3,10 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
+
+_FLUSHED = r"(?:error|status)[=\s]?5\b|FLUSH_ERR"
 
 _RULES = (
     Rule(
@@ -11,15 +14,14 @@ _RULES = (
         "An RDMA transfer failed: the peer's adapter did not answer, or refused it.",
         phrases=(
             "Got completion",
-            "Got CQE with error",
-            "Transport retry count exceeded",
             "RETRY EXCEEDED ERROR",
             "IBV_WC_RETRY_EXC_ERR",
             "transport retry counter exceeded",
         ),
-        unless=r"(?:error|status)[=\s]?5\b|FLUSH_ERR|NET/OFI",
+        unless=f"{NOT_FATAL}|{_FLUSHED}|NET/OFI|stale CQE",
         weight=Weight.SYMPTOM,
         relayed=True,
+        two_ends=True,
         example="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
         "10.4.0.2<39104> with error 12, opcode 0, len 0, vendor err 129",
         near_miss="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
@@ -28,14 +30,26 @@ _RULES = (
     Rule(
         "flushed",
         "RDMA transfers were flushed after an earlier error on their queue.",
-        phrases=("Got completion", "Got CQE with error"),
-        pattern=r"(?:error|status)[=\s]?5\b|FLUSH_ERR|Got completion with error$",
+        phrases=("Got completion",),
+        pattern=_FLUSHED,
         weight=Weight.SYMPTOM,
         confidence="likely",
         relayed=True,
+        unless=NOT_FATAL,
+        two_ends=True,
         example="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
         "10.4.0.2<39104> with error 5, opcode 0, len 0, vendor err 249",
         near_miss="gpu1:20:51 [0] NCCL INFO Got completion for request 3",
+    ),
+    Rule(
+        "completion-without-status",
+        "An RDMA transfer failed; the next line, with its status and its peer, is missing.",
+        phrases=("Got CQE with error",),
+        weight=Weight.HINT,
+        confidence="likely",
+        relayed=True,
+        example="gpu1:20:51 [0] transport/net_ib/p2p.cc:801 NCCL WARN NET/IB: Got CQE with error",
+        near_miss="gpu1:20:51 [0] NCCL INFO NET/IB: Drained 2 CQEs from recovery CQ",
     ),
     Rule(
         "adapter-event",
@@ -43,11 +57,16 @@ _RULES = (
         phrases=(
             "async fatal event",
             "catastrophic error",
+            "work queue error",
+            "async event : CQ error",
             "communicator encountered a fatal error",
             "NET/IB: Fatal error",
+            "NET/IB: The error is fatal",
+            "marking device with fatal error",
         ),
-        pattern="NET/IB|mlx|async|ncclIb",
+        pattern=r"NET/IB|\(detected in",
         weight=Weight.SYMPTOM,
+        unless=NOT_FATAL,
         example="gpu1:20:49 [0] transport/net_ib.cc:203 NCCL WARN NET/IB : mlx5_1:1 async fatal event on "
         "QP (0x7f10): local access violation work queue error",
         near_miss="gpu1:20:49 [0] transport/net_ib.cc:203 NCCL WARN NET/IB : mlx5_1:1 Got non-fatal async "
@@ -55,13 +74,15 @@ _RULES = (
     ),
     Rule(
         "port-down",
-        "An RDMA port went down, or reported an error.",
-        phrases=("Got async event", "Got async error event", "Got non-fatal async event"),
-        unless="port active|client rereg|GID table|LID change|P_Key change|SM change|"
-        "communication established|catastrophic",
+        "An RDMA port went down.",
+        phrases=("port error",),
         weight=Weight.SYMPTOM,
         confidence="likely",
         survived_by=Milestone.PROGRESS,
+        pattern="NET/IB.{0,60}async (?:error )?event",
+        variant="port-down",
+        subject=r"\w+:\d+(?= Got)",
+        cleared_by="port active",
         example="gpu1:20:49 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : port error",
         near_miss="gpu1:20:49 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : GID table "
         "change",
@@ -84,7 +105,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             NCCL_NET_GDR_LEVEL="0",
             cost="a copy through host memory",
         )
-    if facts.progressed:
+    has_worked = facts.progressed or facts.variant == "port-down"
+    if has_worked:
         yield from (hardware, patience)
     else:
         chosen = facts.settings.get("NCCL_IB_GID_INDEX")
@@ -98,7 +120,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     yield workaround(
         "Use sockets in place of RDMA.", NCCL_IB_DISABLE="1", cost="far less bandwidth between nodes"
     )
-    if not facts.progressed:
+    if not has_worked:
         yield from (patience, hardware)
     yield confirm(
         "Test the link without NCCL; run the same on the peer without an address.",

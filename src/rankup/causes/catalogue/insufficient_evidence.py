@@ -10,6 +10,7 @@ from rankup.causes.advice import (
     workaround,
 )
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -44,7 +45,7 @@ _RULES = (
             "NCCL operation failed",
             "timeout watchdog detected operation error",
         ),
-        unless="ERROR_HANDLING|NCCL INFO",
+        unless=f"{NOT_FATAL}|ERROR_HANDLING",
         weight=Weight.VAGUE,
         example="RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:825, unhandled system error, NCCL "
         "version 2.7.8",
@@ -99,7 +100,7 @@ _RULES = (
             "gloo::",
         ),
         pattern="Error:|failure|exception|EnforceNotMet",
-        unless="NCCL INFO|might be asynchronously|^File |frame #|willRetry=1",
+        unless=f"{NOT_FATAL}|might be asynchronously|^File |frame #|willRetry=1",
         weight=Weight.VAGUE,
         survived_by=Milestone.PROGRESS,
         example="RuntimeError: CUDA error: unknown error",

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -36,7 +37,7 @@ _RULES = (
         ),
         pattern=r"(?:symbol:? |to .)_?p?nccl|lib[nr]ccl\.so|ImportError|OSError|NotFoundError|"
         "symbol lookup error",
-        unless="Plugin|NCCL INFO|nvml|warn",
+        unless=f"{NOT_FATAL}|Plugin|nvml|warn",
         survived_by=Milestone.READY,
         example="ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister",
         near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: undefined symbol: ncclNetPlugin_v8",
@@ -56,7 +57,7 @@ _RULES = (
         ),
         pattern="cannot open|not found|No such file|Failed to (?:find|load)|(?:not|n't) (?:be )?(?:find|"
         "load|install|enabled|available|configured)|cannot find|need to install",
-        unless="libnccl-|NCCL INFO|invalid usage",
+        unless=f"{NOT_FATAL}|libnccl-|invalid usage",
         survived_by=Milestone.NETWORK,
         example="ImportError: libnccl.so.2: cannot open shared object file: No such file or directory",
         near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file: "

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, for_platform, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -13,12 +14,12 @@ _RULES = (
             "ibv_reg_mr",
             "ibv_create_cq",
             "ibv_create_qp",
-            "ibv_reg_dmabuf_mr",
+            "reg_dmabuf_mr",
             "ibv_create_srq",
             "mlx5dv_devx_umem_reg",
         ),
         pattern="fail",
-        unless="Bad address|Invalid argument|not supported|dlv?sym|NCCL INFO",
+        unless=f"{NOT_FATAL}|Bad address|Invalid argument|not supported|dlv?sym",
         confidence="likely",
         example="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error Cannot "
         "allocate memory",
@@ -28,10 +29,11 @@ _RULES = (
         "register-refused",
         "The adapter refused to pin a buffer: the limit on locked memory is low, or GPUDirect RDMA does "
         "not work.",
-        phrases=("ibv_reg_mr", "ibv_reg_dmabuf_mr"),
+        phrases=("ibv_reg_mr", "reg_dmabuf_mr"),
         pattern="Bad address|Invalid argument|not supported",
         confidence="possible",
         variant="gpudirect",
+        unless=NOT_FATAL,
         example="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr_iova2 failed with error "
         "Bad address",
         near_miss="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error "

@@ -3,17 +3,29 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
+
+_NO_PROVIDER = (
+    "any optimal provider|Only EFA provider|initialization failed|No eligible provider|"
+    "Unable to find a protocol|Failed to initialize|Initializing plugin failed|fi_getinfo|"
+    "requires at least|OFI NCCL failure"
+)
+# The plugin also warns of optional parts, such as its tuner and GIN. These words mean that a transfer or
+# a connection failed.
+_OFI_FAILURE = (
+    r"completed with error|\bRC:? -?\d|register memory|Cannot continue|error (?:listening|connecting)|"
+    "exception in plugin (?:listen|connect|accept)|provider has encountered"
+)
+_SHARP_SET_UP = "SHARP (?:coll init|group create|int8)"
 
 _RULES = (
     Rule(
         "ofi-unavailable",
         "The OFI plugin (EFA, Slingshot) found no provider that it can use.",
         phrases=("NET/OFI",),
-        pattern="any optimal provider|Only EFA provider|initialization failed|No eligible provider|"
-        "Unable to find a protocol|Failed to initialize|Initializing plugin failed|fi_getinfo|"
-        "requires at least|OFI NCCL failure",
-        unless="NCCL INFO",
+        pattern=_NO_PROVIDER,
+        unless=NOT_FATAL,
         weight=Weight.HINT,
         confidence="likely",
         variant="efa",
@@ -24,17 +36,27 @@ _RULES = (
     Rule(
         "ofi-failed",
         "The OFI plugin (EFA, Slingshot) failed.",
-        phrases=("NET/OFI", "libfabric:", "Libfabric EFA provider has encountered"),
-        pattern="WARN|Unable to|Couldn't|Could not|completed with error|fail|Error|abort|not supported|"
-        "Invalid",
-        unless="NCCL INFO|any optimal provider|Only EFA provider|initialization failed|"
-        "No eligible provider|find a protocol|Failed to initialize|Initializing plugin|fi_getinfo|"
-        "OFI NCCL failure|:(?:info|debug|warn):|<(?:info|warn)>|TUNER|INFO: ",
+        phrases=("NET/OFI", "Libfabric EFA provider has encountered"),
+        pattern=_OFI_FAILURE,
+        unless=f"{NOT_FATAL}|{_NO_PROVIDER}|INFO: ",
         variant="efa",
         survived_by=Milestone.PROGRESS,
         example="gpu1:20:51 [0] ofi_process_cq:1039 NCCL WARN NET/OFI Request 0x7f20 completed with "
         "error. RC: 21. Error: Unreachable remote",
         near_miss="gpu1:20:20 [0] NCCL INFO NET/OFI Could not find a topology file; using the default",
+    ),
+    Rule(
+        "ofi-warning",
+        "The OFI plugin (EFA, Slingshot) gave a warning, and nothing else in the log explains the failure.",
+        phrases=("NET/OFI",),
+        pattern="WARN",
+        unless=f"{NOT_FATAL}|{_NO_PROVIDER}|{_OFI_FAILURE}",
+        weight=Weight.HINT,
+        confidence="possible",
+        variant="efa",
+        survived_by=Milestone.READY,
+        example="gpu1:20:51 [0] reg_mr:465 NCCL WARN NET/OFI MR key allocation failed",
+        near_miss="gpu1:20:20 [0] NCCL INFO NET/OFI Selected Provider is efa",
     ),
     Rule(
         "efa-fork",
@@ -58,14 +80,9 @@ _RULES = (
     Rule(
         "network-not-found",
         "The network that NCCL was told to use is not available on this node.",
-        phrases=(
-            "Error: network",
-            "Failed to initialize any NET plugin",
-            "Network returned 0 device",
-            "Failed to initialize NET plugin",
-        ),
-        pattern="network .{1,40} not found|initialize (?:any )?NET plugin|returned 0 device",
-        unless="NCCL INFO",
+        phrases=("Error: network", "Failed to initialize any NET plugin", "Network returned 0 device"),
+        pattern="network .{1,40} not found|any NET plugin|returned 0 device",
+        unless=NOT_FATAL,
         example="gpu1:20:44 [0] net.cc:579 NCCL WARN Error: network gIB not found.",
         near_miss="OSError: Error: network is down",
     ),
@@ -81,22 +98,22 @@ _RULES = (
     ),
     Rule(
         "vendor-plugin",
-        "A vendor's network plugin failed.",
-        phrases=(
-            "NET/UCX",
-            "ucx_plugin.c",
-            "ucx_rma_plugin.c",
-            "sharp_plugin.c",
-            "NET/gIB",
-            "GPUDirectTCPX",
-            "NET/FasTrak",
-            "NCCL/NET (shim)",
-            "SHARP",
-        ),
-        pattern="WARN.{0,200}(?:fail|error|unable|mismatch|cannot|timeout|not )|ERROR.{0,80}sharp",
-        unless="NVLink SHARP|NCCL INFO|Got completion|ibv_|async",
+        "NCCL's plugin for UCX or SHARP failed.",
+        phrases=("NET/UCX", "ucx_plugin.c", "ucx_rma_plugin.c", "sharp_plugin.c", "SHARP"),
+        pattern="WARN.{0,200}(?:fail|error|unable|cannot)",
+        unless=f"{NOT_FATAL}|{_SHARP_SET_UP}|NVLink SHARP|Got completion|ibv_|async",
         confidence="likely",
         survived_by=Milestone.PROGRESS,
+        example="gpu1:20:44 [0] sharp_plugin.c:520 NCCL WARN SHARP allreduce failed",
+        near_miss="gpu1:20:44 [0] NCCL INFO NET/Plugin: Loaded coll plugin SHARP (v6)",
+    ),
+    Rule(
+        "sharp-unavailable",
+        "SHARP could not start. NCCL can do without it, but nothing else in the log explains the failure.",
+        phrases=("SHARP coll init error", "SHARP group create"),
+        weight=Weight.HINT,
+        confidence="possible",
+        survived_by=Milestone.READY,
         example="gpu1:20:44 [0] sharp_plugin.c:320 NCCL WARN NET/IB : SHARP coll init error: Cannot "
         "create SHARP job(-11)",
         near_miss="gpu1:20:44 [0] NCCL INFO NET/Plugin: Loaded coll plugin SHARP (v6)",

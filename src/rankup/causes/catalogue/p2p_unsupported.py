@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL, NOT_OF_THE_TRANSPORT
 from rankup.report import Remedy
 
 _RULES = (
@@ -16,7 +17,7 @@ _RULES = (
             "failed to peer with device",
             "peer access has not been enabled",
         ),
-        unless="already enabled|out of memory",
+        unless=f"{NOT_FATAL}|already enabled|out of memory",
         example="gpu1:12:40 [1] transport/p2p.cc:287 NCCL WARN Cuda failure 217 'peer access is not "
         "supported between these two devices'",
         near_miss="Custom allreduce is disabled because your platform lacks GPU P2P capability or P2P "
@@ -35,7 +36,7 @@ _RULES = (
             "mapping of buffer object failed",
         ),
         pattern="fail|error|not permitted",
-        unless="out of memory",
+        unless=f"{NOT_FATAL}|out of memory",
         example="gpu1:12:40 [1] transport/p2p.cc:515 NCCL WARN failed to open CUDA IPC handle : 1 invalid "
         "argument",
         near_miss="gpu1:12:40 [1] NCCL INFO cudaIpcOpenMemHandle mapped 0x7f2c00000000",
@@ -45,10 +46,10 @@ _RULES = (
         "A CUDA call failed while NCCL was mapping a peer's memory.",
         phrases=("p2p.cc:", "p2p.cu:", "p2p_tmp.cc:"),
         pattern="(?:Cuda|HIP) failure",
-        unless="ECC|NVLink|launch fail|busy|assert",
+        unless=f"{NOT_FATAL}|{NOT_OF_THE_TRANSPORT}|NVLink|diagnostics/",
         confidence="likely",
         variant="cumem",
-        explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
+        explains=(CauseId.CUDA_ERROR,),
         example="gpu1:12:40 [1] transport/p2p.cc:275 NCCL WARN Cuda failure 101 'invalid device ordinal'",
         near_miss="gpu1:12:40 [1] include/alloc.h:229 NCCL WARN Cuda failure 2 'out of memory'",
     ),
@@ -57,7 +58,7 @@ _RULES = (
         "CUDA refused NCCL's shareable memory, as it does on some virtual GPUs and in sandboxes.",
         phrases=("'operation not supported'", "'operation not permitted'"),
         pattern="(?:Cuda|HIP) failure",
-        unless="nvls|capturing",
+        unless=f"{NOT_FATAL}|nvls|multicast|capturing",
         weight=Weight.SYMPTOM,
         confidence="possible",
         variant="cumem",
@@ -89,7 +90,7 @@ _RULES = (
         "geforce",
         "These GeForce cards have no P2P, and the job refuses to start until it is turned off.",
         phrases=("doesn't support faster communication", "P2P is disabled between NVLINK connected"),
-        unless="NCCL INFO|warning|Ensuring",
+        unless=f"{NOT_FATAL}|warning|Ensuring",
         variant="geforce",
         survived_by=Milestone.READY,
         example="NotImplementedError: Using RTX 4000 series doesn't support faster communication "

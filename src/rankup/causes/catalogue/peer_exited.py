@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -22,7 +23,8 @@ _RULES = (
             "Connection closed by localRank",
             "Connection reset by remote peer",
         ),
-        unless="NCCL INFO|http|urllib|wandb|ConnectionResetError|BrokenPipeError|ssh|client_loop|srun: error",
+        unless=f"{NOT_FATAL}|http|urllib|wandb|ConnectionResetError|BrokenPipeError|"
+        "ssh|client_loop|srun: error",
         weight=Weight.ECHO,
         confidence="likely",
         survived_by=Milestone.PROGRESS,

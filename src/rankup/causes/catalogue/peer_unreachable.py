@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -42,8 +43,8 @@ _RULES = (
         ),
         pattern=r"Net : Connect|socket(?:Start|Poll)Connect|OsSocket\w{0,8}Connect|Connect to \S+<\d+>|"
         "Call to connect|connect returned",
-        unless=r"retrying|timed out|No route|unreachable|connection abort|exceeded timeouts|-> \d|"
-        "NCCL INFO",
+        unless=rf"{NOT_FATAL}|retrying|timed out|No route|unreachable|connection abort|"
+        r"exceeded timeouts|-> \d",
         weight=Weight.SYMPTOM,
         confidence="possible",
         example="gpu2:71:88 [0] include/socket.h:403 NCCL WARN Connect to 10.4.0.1<40113> failed : "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -21,7 +22,8 @@ _RULES = (
             "errno: 48 -",
             "Ray is trying to start at",
         ),
-        unless=r"ignoring|\bRAS\b|ras/|28028|trying port|prometheus|tensorboard|^\[W.{0,40}socket\.cpp",
+        unless=rf"{NOT_FATAL}|ignoring|\bRAS\b|ras/|28028|trying port|prometheus|tensorboard|"
+        r"^\[W.{0,40}socket\.cpp",
         survived_by=Milestone.READY,
         example="RuntimeError: The server socket has failed to bind to [::]:29511 (errno: 98 - Address "
         "already in use).",

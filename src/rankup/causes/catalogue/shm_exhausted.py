@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, for_platform, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 _RULES = (
@@ -35,7 +36,7 @@ _RULES = (
             "could not unlink the shared memory file",
         ),
         pattern="attaching|shm_open|No such file|could not unlink|Could not (?:open|map)",
-        unless="Too many open|unlink shared memory|NCCL INFO",
+        unless=f"{NOT_FATAL}|Too many open|unlink shared memory",
         confidence="likely",
         variant="not-shared",
         example="gpu1:63:70 [1] misc/shmutils.cc:103 NCCL WARN Error while attaching to shared memory "
@@ -55,7 +56,7 @@ _RULES = (
         "nccl-host-memory",
         "CUDA failed while NCCL was setting up host memory to share between ranks. The GPU's own memory and "
         "the job's kernels are not involved.",
-        phrases=("shmutils.cc", "shm.h:", "transport/shm.cc"),
+        phrases=("shmutils.cc", "shm.h:", "transport/shm.cc", "(ncclCuMemHostAlloc"),
         pattern=r"WARN (?:Cuda|HIP) failure|INFO \S+ (?:\(\w+\) )?-> 1",
         unless="WARN Cuda failure.{0,8}'(?:invalid argument|OS call failed)",
         during=r"WARN (?:Cuda|HIP) failure(?!.{0,40}(?:ECC|assert|launch fail|peer access))",

@@ -4,6 +4,7 @@ or a second host are marked `simulated`, and take `make_nodes`."""
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -49,13 +50,20 @@ def install(tmp_path_factory, torch_release):
     if torch_release == "real":
         pytest.skip("it needs a simulated machine")
     need(not why_not_set_up(), why_not_set_up())
-    return lambda host, machine: SimulatedNode(host, machine, tmp_path_factory.mktemp("gpus"), torch_release)
+
+    def install_on(host, machine, *, nccl=None, torch=True):
+        directory = tmp_path_factory.mktemp("gpus")
+        return SimulatedNode(host, machine, directory, torch_release if torch else None, nccl)
+
+    return install_on
 
 
 @pytest.fixture
 def make_nodes(install, make_hosts):
-    """`make_nodes(Machine(2), Machine(2))` gives two test hosts with those GPUs."""
-    return lambda *machines: list(map(install, make_hosts(len(machines)), machines))
+    """`make_nodes(Machine(2), Machine(2))` gives two test hosts with those GPUs. Options go to `install`."""
+    return lambda *machines, **options: list(
+        map(partial(install, **options), make_hosts(len(machines)), machines)
+    )
 
 
 @pytest.fixture

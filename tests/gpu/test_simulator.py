@@ -22,7 +22,7 @@ def test_values_are_right_over_p2p_and_sockets(make_nodes, start, jobs):
     for process in processes:
         assert process.wait() == 0, process.output
         assert process.stdout.count("all values are right") == 2
-        assert "via P2P/IPC" in process.stdout
+        assert "via P2P/CUMEM" in process.stdout
         assert "via NET/Socket" in process.stdout
 
 

@@ -72,6 +72,7 @@ class Host(Namespaces):
     def __init__(self, name, address, hosts_file):
         super().__init__()
         self.name, self.address, self.hosts_file = name, address, hosts_file
+        self.network_directory = hosts_file.parent
         self._containers = []
 
     def container(self):
@@ -111,7 +112,7 @@ class Container(Namespaces):
 
     def __init__(self, host):
         super().__init__(host.command("unshare", "--mount"))
-        self.name, self.address = host.name, host.address
+        self.name, self.address, self.network_directory = host.name, host.address, host.network_directory
         self.sh("mount -t tmpfs shm /dev/shm")
 
     def processes(self):

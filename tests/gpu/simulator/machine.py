@@ -1,19 +1,22 @@
-"""A machine's GPUs, links and faults, and a test host that has them."""
+"""A machine's GPUs, cards, links and faults."""
 
 import itertools
-import os
-import sys
 import uuid
 from dataclasses import dataclass
 
-from tests.gpu.simulator import software
 from tests.support import sysfs
 
-_GPU_CLASS, _BRIDGE_CLASS = "0x030200", "0x060400"
+_GPU_CLASS, _CARD_CLASS, _BRIDGE_CLASS = "0x030200", "0x020000", "0x060400"
 
 
 def every_link(gpus):
     return tuple(itertools.combinations(range(gpus), 2))
+
+
+def _path(*below_the_upper_switch):
+    return [
+        f"0000:{bus:02x}:{device:02x}.0" for bus, device in [(0x10, 0), (0x11, 0), *below_the_upper_switch]
+    ]
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,28 @@ class Machine:
     hidden: tuple = ()
     # NVML has been upgraded under a running driver, and refuses to start. CUDA still works.
     nvml_mismatch: bool = False
-    # NCCL gives up when NVML does not find a GPU, as 2.18.3 to 2.21.5 do.
-    fatal_nvml_lookup: bool = False
+    # The cuMem calls that fail, while legacy IPC works: "sharing", "host-allocation" and "host-sharing".
+    cumem_fails: tuple = ()
+    # `Card`s, named mlx5_0 and so on. They are on the upper switch, equally near to all GPUs.
+    cards: tuple = ()
+    # Whether the cards reach GPU memory: "works", "absent" (no nvidia_peermem), or "broken" although offered.
+    gpudirect: str = "works"
+    # The soft and the hard limit on locked memory, in bytes, for programs that then lack CAP_IPC_LOCK.
+    memlock: tuple | None = None
+
+    def __post_init__(self):
+        assert set(self.cumem_fails) <= {"sharing", "host-allocation", "host-sharing"}, self.cumem_fails
+        assert self.gpudirect in ("works", "absent", "broken"), self.gpudirect
 
     def path(self, gpu):
         """The PCI addresses from the root port to the GPU. A switch has two: its way in and its way out."""
         switch, slot = divmod(gpu, self.per_switch)
         bus = 0x20 * (switch + 1)
-        addresses = [(0x10, 0), (0x11, 0), (0x12, switch), (bus, 0), (bus + 1, slot), (bus + 2 + slot, 0)]
-        return [f"0000:{bus:02x}:{device:02x}.0" for bus, device in addresses]
+        return _path((0x12, switch), (bus, 0), (bus + 1, slot), (bus + 2 + slot, 0))
+
+    @staticmethod
+    def card_path(card):
+        return _path((0x12, 0x10 + card), (0x13 + card, 0))
 
     def describe(self, hostname):
         """The text that native/machine.cpp reads."""
@@ -59,59 +75,27 @@ class Machine:
             lines.append(f"peer-limit {self.peer_limit}")
         if self.nvml_mismatch:
             lines.append("nvml-mismatch")
-        if self.fatal_nvml_lookup:
-            lines.append("fatal-nvml-lookup")
+        lines += [f"cumem-fails {call}" for call in self.cumem_fails]
+        lines += [f"card mlx5_{card}" for card in range(len(self.cards))]
+        lines.append(f"gpudirect {self.gpudirect}")
         return "\n".join(lines) + "\n"
 
     def write_sysfs(self, root):
         for gpu in range(self.gpus):
-            device = root / "devices/pci0000:10"
-            for address in self.path(gpu):
-                device /= address
-                is_gpu = address == self.path(gpu)[-1]
-                sysfs.add_pci_device(root, device, _GPU_CLASS if is_gpu else _BRIDGE_CLASS)
-                (device / "config").write_bytes(sysfs.pci_config(sysfs.ACS_REDIRECTING if self.acs else 0))
+            self._add_device(root, self.path(gpu), _GPU_CLASS)
+        for number in range(len(self.cards)):
+            device = self._add_device(root, self.card_path(number), _CARD_CLASS)
+            (device / "subsystem").symlink_to(root / "bus/pci")
+            (card := root / f"class/infiniband/mlx5_{number}").mkdir(parents=True)
+            (card / "device").symlink_to(device)
+        for module in ["nvidia"] if self.gpudirect == "absent" else ["nvidia", "nvidia_peermem"]:
+            (root / "module" / module).mkdir(parents=True)
+            (root / "module" / module / "version").write_text("595.45.04\n")
 
-
-class SimulatedNode:
-    """Puts `machine` into a test host or a container. Use it wherever a test host goes.
-
-    With no `torch_release`, programs get the bare libnccl and the tests' own Python.
-    """
-
-    def __init__(self, host, machine, directory, torch_release=None):
-        self._host, self._directory = host, directory
-        self.gpus = machine.gpus - len(machine.hidden)
-        directory.mkdir(exist_ok=True)
-        (directory / "hardware").write_text(machine.describe(host.name))
-        (directory / "states").write_bytes(bytes(machine.gpus))
-        machine.write_sysfs(directory / "sys")
-        host.sh(
-            f"mount --bind {directory}/sys/class/pci_bus /sys/class/pci_bus;"
-            f"mount --bind {directory}/sys/bus/pci/devices /sys/bus/pci/devices;"
-            "mount -t tmpfs driver /proc/driver; mkdir /proc/driver/nvidia"
-        )
-        programs = software.programs(torch_release) if torch_release else os.path.dirname(sys.executable)
-        self.python = f"{programs}/python"
-        self._env = {
-            "SIMULATED_MACHINE": directory,
-            "LD_LIBRARY_PATH": software.LIBRARIES,
-            # torch finds its own CUDA runtime and libnccl by their paths, which only this overrides.
-            "LD_PRELOAD": software.LIBRARIES / ("libnewer_nccl.so" if torch_release else "libcuda.so.1"),
-            "PATH": f"{programs}:{os.environ['PATH']}",
-            "PYTHONPATH": software.CHECKOUT / "src",
-            "OMP_NUM_THREADS": 1,
-        }
-
-    def __getattr__(self, name):
-        return getattr(self._host, name)
-
-    def command(self, *argv, cwd=None):
-        settings = [f"{name}={value}" for name, value in self._env.items()]
-        return self._host.command("env", *settings, *argv, cwd=cwd)
-
-    def stop_gpu(self, gpu, *, after_sending=False):
-        """It finishes nothing more, silently: from now, or once its peers have its next collective."""
-        with (self._directory / "states").open("r+b") as file:
-            file.seek(gpu)
-            file.write(b"\2" if after_sending else b"\1")
+    def _add_device(self, root, path, kind):
+        device = root / "devices/pci0000:10"
+        for address in path:
+            device /= address
+            sysfs.add_pci_device(root, device, kind if address == path[-1] else _BRIDGE_CLASS)
+            (device / "config").write_bytes(sysfs.pci_config(sysfs.ACS_REDIRECTING if self.acs else 0))
+        return device

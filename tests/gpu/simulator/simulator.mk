@@ -1,22 +1,26 @@
 # Sets up the simulated GPU machine in .cache/gpu: 9 GB, most of it two CUDA builds of torch.
-# It needs x86-64 Linux, g++ 12 and a conda client, which CONDA names.
-CONDA ?= micromamba
+# It needs x86-64 Linux, g++ 12, gdb and the headers of libibverbs.
 GPU := .cache/gpu
 SIMULATOR := tests/gpu/simulator
 NATIVE := $(SIMULATOR)/native
 # The last release with ProcessGroupNCCL, and the newest, which has nccl2 alone.
 TORCH_RELEASES ?= 2.14.1 2.16.0
+# For two incidents: one hangs after an RDMA error, and one gives up on a GPU that NVML does not show.
+NCCL_RELEASES := 2.27.7 2.21.5
+# For `make test-releases`, besides those and the ones that torch brings.
+MORE_NCCL_RELEASES := 2.23.4 2.26.2 2.28.9
 # Like the one in the first incident, this release dies on a taken port. Later ones move off it.
 ACCELERATE := accelerate==1.5.2
 
 NEWEST := $(GPU)/torch-$(lastword $(TORCH_RELEASES))
 NVIDIA := $(NEWEST)/packages/nvidia
 HEADERS := $(NEWEST)/.installed
-LIBRARY := $(CXX) -std=c++20 -O2 -Wall -shared -fPIC -isystem $(NVIDIA)/cu13/include
-HARDWARE := $(filter-out %/newer_nccl.cpp %/torch_kernels.cpp,$(wildcard $(NATIVE)/*.cpp))
+COMPILE := $(CXX) -std=c++20 -O2 -Wall -Wno-deprecated-declarations -fPIC -isystem $(NVIDIA)/cu13/include
+objects = $(patsubst $(NATIVE)/%.cpp,$(GPU)/objects/%.o,$(filter-out %/torch_kernels.cpp,$(wildcard $1/*.cpp)))
 
-.PHONY: simulator test-newest
-simulator: $(GPU)/lib/libnewer_nccl.so $(TORCH_RELEASES:%=$(GPU)/torch-%/packages/simulated_kernels.so)
+.PHONY: simulator test-newest test-releases
+simulator: $(GPU)/lib/libibverbs.so $(TORCH_RELEASES:%=$(GPU)/torch-%/packages/simulated_kernels.so)
+simulator: $(TORCH_RELEASES:%=$(GPU)/lib/.torch-%) $(NCCL_RELEASES:%=$(GPU)/lib/.nccl-%)
 simulator: $(TORCH_RELEASES:%=$(GPU)/torch-%/.quick)
 $(TORCH_RELEASES:%=$(GPU)/torch-%/.quick): %/.quick: | %/.installed
 
@@ -24,6 +28,10 @@ $(TORCH_RELEASES:%=$(GPU)/torch-%/.quick): %/.quick: | %/.installed
 test-newest: $(NEWEST)/.installed
 	$(NEWEST)/bin/pytest $(or $(ARGS),tests/launchers tests/run/test_patches.py \
 		$(addprefix tests/backend/test_,group.py like_gloo.py order.py torch_suite.py))
+
+# Healthy jobs on every release of NCCL.
+test-releases: simulator $(MORE_NCCL_RELEASES:%=$(GPU)/lib/.nccl-%) $(VENV)/.dev
+	$(BIN)/pytest tests/gpu/test_releases.py $(ARGS)
 
 # uv shares the files of equal wheels between environments.
 $(BIN)/uv: | $(VENV)/.pip
@@ -37,19 +45,34 @@ $(GPU)/torch-%/.installed: pyproject.toml | $(BIN)/uv
 	cd $(@D) && ln -sfn lib/python3*/site-packages packages
 	touch $@
 
-# Unlike later builds, this one links the CUDA runtime dynamically, so ours can take its place.
-$(GPU)/nccl/lib/libnccl.so.2:
-	$(CONDA) create --quiet --yes --no-deps --prefix $(abspath $(GPU)/nccl) --channel conda-forge nccl=2.14.3.1=h0800d71_0
+.PRECIOUS: $(GPU)/nccl-%/.installed
+$(GPU)/nccl-%/.installed: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --no-deps --python $(BIN)/python --target $(@D) nvidia-nccl-cu12==$*
+	touch $@
+
+# Each libnccl's layout goes beside the simulator's libraries.
+layout = mkdir -p $(@D) && cd $(@D) && gdb -q -batch -nx -x $(abspath $<) $(abspath $1)/nvidia/nccl/lib/libnccl.so.2
+$(GPU)/lib/.nccl-%: $(SIMULATOR)/nccl_layout.py | $(GPU)/nccl-%/.installed
+	$(call layout,$(GPU)/nccl-$*)
+	touch $@
+$(GPU)/lib/.torch-%: $(SIMULATOR)/nccl_layout.py | $(GPU)/torch-%/.installed
+	$(call layout,$(GPU)/torch-$*/packages)
+	touch $@
+
+$(GPU)/objects/%.o: $(NATIVE)/%.cpp $(wildcard $(NATIVE)/*.h $(NATIVE)/verbs/*.h) | $(HEADERS)
+	mkdir -p $(@D)
+	$(COMPILE) -c $< -o $@
 
 # One library is the driver, the runtime and NVML.
-$(GPU)/lib/libcuda.so.1: $(HARDWARE) $(wildcard $(NATIVE)/*.h) $(NATIVE)/versions.map | $(HEADERS)
+$(GPU)/lib/libcuda.so.1: $(call objects,$(NATIVE))
 	mkdir -p $(@D)
-	$(LIBRARY) $(HARDWARE) -Wl,-soname,libcuda.so.1,--version-script=$(NATIVE)/versions.map -o $@
-	for name in libcuda.so libcudart.so.11.0 libnvidia-ml.so.1; do ln -sf libcuda.so.1 $(@D)/$$name; done
+	$(CXX) -shared $^ -Wl,-soname,libcuda.so.1 -o $@
+	for name in libcuda.so libcudart.so.12 libnvidia-ml.so.1; do ln -sf libcuda.so.1 $(@D)/$$name; done
 
-$(GPU)/lib/libnewer_nccl.so: $(NATIVE)/newer_nccl.cpp $(GPU)/lib/libcuda.so.1 | $(GPU)/nccl/lib/libnccl.so.2
-	ln -sf ../nccl/lib/libnccl.so.2 $(@D)
-	$(LIBRARY) -isystem $(NVIDIA)/nccl/include $^ $(@D)/libnccl.so.2 -o $@
+# NCCL tries these names first. Programs that are linked to the real libibverbs.so.1 keep that.
+$(GPU)/lib/libibverbs.so: $(call objects,$(NATIVE)/verbs) $(GPU)/lib/libcuda.so.1
+	$(CXX) -shared $^ -Wl,--version-script=$(NATIVE)/verbs/versions.map -o $@
+	ln -sf libibverbs.so $(@D)/libmlx5.so
 
 # torch loads it through the entry point that it offers to makers of hardware.
 $(GPU)/torch-%/packages/simulated_kernels.so: $(NATIVE)/torch_kernels.cpp $(SIMULATOR)/torch_plugin.py \
@@ -58,4 +81,4 @@ $(GPU)/torch-%/packages/simulated_kernels.so: $(NATIVE)/torch_kernels.cpp $(SIMU
 	mkdir -p $(@D)/simulated_kernels-0.dist-info
 	printf 'Metadata-Version: 2.1\nName: simulated-kernels\nVersion: 0\n' > $(@D)/simulated_kernels-0.dist-info/METADATA
 	printf '[torch.backends]\nsimulated = simulated_torch_plugin:load\n' > $(@D)/simulated_kernels-0.dist-info/entry_points.txt
-	$(LIBRARY) -O1 -isystem $(@D)/torch/include $< -L$(@D)/torch/lib -ltorch_cpu -lc10 -o $@
+	$(COMPILE) -shared -O1 -isystem $(@D)/torch/include $< -L$(@D)/torch/lib -ltorch_cpu -lc10 -o $@

@@ -4,7 +4,7 @@ import ctypes
 
 from mpi4py import MPI
 
-cuda, nccl = ctypes.CDLL("libcudart.so.11.0"), ctypes.CDLL("libnccl.so.2")
+cuda, nccl = ctypes.CDLL("libcudart.so.12"), ctypes.CDLL("libnccl.so.2")
 nccl.ncclGetErrorString.restype = ctypes.c_char_p
 INT32, SUM, ANY_DIRECTION = 2, 0, 4
 

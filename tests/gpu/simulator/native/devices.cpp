@@ -17,8 +17,8 @@ namespace {
 
 constexpr size_t MEMORY = 48ul << 30;
 constexpr int CYCLES_PER_MICROSECOND = 1740;
-// An A40. On 8.0 and 7.0 NCCL would use LL128, which the simulated kernels lack.
-constexpr int MAJOR = 8, MINOR = 6;
+// An A40.
+constexpr int MAJOR = 8, MINOR = 6, MULTIPROCESSORS = 84;
 
 std::atomic<pid_t> started_in;
 std::atomic<unsigned> devices_in_use;
@@ -36,20 +36,44 @@ bool exists(int index) { return index >= 0 && size_t(index) < machine().in_cuda.
 
 const sim::Gpu& gpu_at(int index) { return machine().gpus[machine().in_cuda[index]]; }
 
+// Every other feature is absent.
+int attribute(CUdevice_attribute which) {
+  switch (which) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return MAJOR;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return MINOR;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+      return MULTIPROCESSORS;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      return 99 << 10;
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+      return true;
+    default:
+      return 0;
+  }
+}
+
+const char* name_of(const void* kernel) {
+  std::lock_guard held(kernels_lock);
+  return kernel_names().count(kernel) ? kernel_names()[kernel] : "of no name";
+}
+
 cudaError_t launch(const void* kernel, void** arguments, cudaStream_t stream) {
   SIM_START();
-  std::unique_lock held(kernels_lock);
-  const char* name = kernel_names().count(kernel) ? kernel_names()[kernel] : "of no name";
-  held.unlock();
-  if (strstr(name, "ncclKernel")) {
-    sim::enqueue(stream, sim::nccl_kernel(sim::current_gpu(), arguments));
+  const char* name = name_of(kernel);
+  if (strstr(name, "ncclDevKernel")) {
+    sim::enqueue(stream, sim::nccl::chained_kernel(sim::current_gpu(), kernel, arguments));
+  } else if (strstr(name, "oneRankReduce")) {
+    sim::enqueue(stream, sim::nccl::lone_rank_kernel(name, arguments));
   } else if (strstr(name, "spin_kernel")) {  // torch.cuda._sleep
     sim::enqueue(stream,
                  [cycles = *static_cast<long*>(arguments[0])] { usleep(cycles / CYCLES_PER_MICROSECOND); });
   } else {
-    // To do nothing would let a test pass on values that were never computed.
-    fprintf(stderr, "the simulated GPU cannot run the kernel %s\n", name);
-    return sim::fail(cudaErrorNotSupported);
+    sim::lacks(std::string("the kernel ") + name);
   }
   return cudaSuccess;
 }
@@ -96,14 +120,13 @@ cudaError_t cudaSetDevice(int index) {
   return cudaSuccess;
 }
 
-asm(".symver properties_in_cuda_13, cudaGetDeviceProperties@@libcudart.so.13");
-cudaError_t properties_in_cuda_13(cudaDeviceProp* properties, int index) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   SIM_START();
   if (!exists(index)) return sim::fail(cudaErrorInvalidDevice);
   cudaDeviceProp& p = *properties = {};
   strcpy(p.name, "Simulated A40");
   p.major = MAJOR, p.minor = MINOR, p.totalGlobalMem = MEMORY;
-  p.multiProcessorCount = 84, p.warpSize = 32, p.sharedMemPerBlock = 48 << 10;
+  p.multiProcessorCount = MULTIPROCESSORS, p.warpSize = 32, p.sharedMemPerBlock = 48 << 10;
   p.maxThreadsPerBlock = 1024, p.maxThreadsPerMultiProcessor = 1536;
   sscanf(gpu_at(index).bus_id.c_str(), "%x:%x:%x", &p.pciDomainID, &p.pciBusID, &p.pciDeviceID);
   const char* digits = gpu_at(index).uuid.c_str() + strlen("GPU-");
@@ -115,20 +138,16 @@ cudaError_t properties_in_cuda_13(cudaDeviceProp* properties, int index) {
   return cudaSuccess;
 }
 
-// CUDA 11's record is shorter, and NCCL reads only the compute capability from it.
-asm(".symver properties_in_cuda_11, cudaGetDeviceProperties@libcudart.so.11.0");
-cudaError_t properties_in_cuda_11(char* record, int) {
+// CUDA 12's record is another, and NCCL reads only the compute capability from it.
+cudaError_t cudaGetDeviceProperties_v2(char* record, int) {
   constexpr int CAPABILITY[] = {MAJOR, MINOR}, OFFSET = 360;
   memcpy(record + OFFSET, CAPABILITY, sizeof CAPABILITY);
   return cudaSuccess;
 }
 
-// Every optional feature is absent.
+// The runtime numbers its attributes as the driver does.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
-  *value = which == cudaDevAttrComputeCapabilityMajor   ? MAJOR
-           : which == cudaDevAttrComputeCapabilityMinor ? MINOR
-                                                        : 0;
-  return cudaSuccess;
+  return *value = attribute(CUdevice_attribute(which)), cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int index) {
@@ -215,10 +234,45 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
   return launch(kernel, arguments, config->stream);
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+// `extra` is {CU_LAUNCH_PARAM_BUFFER_POINTER, arguments, CU_LAUNCH_PARAM_BUFFER_SIZE, &size}.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void**, void** extra) {
+  if (!extra || !strstr(name_of(kernel), "ncclDevKernel"))
+    sim::lacks(std::string("the kernel ") + name_of(kernel));
+  std::string arguments(static_cast<char*>(extra[1]), *static_cast<size_t*>(extra[3]));
+  sim::enqueue(config->hStream, sim::nccl::batched_kernel(sim::current_gpu(), kernel, arguments));
+  return CUDA_SUCCESS;
+}
+
+cudaError_t cudaGetFuncBySymbol(cudaFunction_t* function, const void* kernel) {
+  return *function = static_cast<cudaFunction_t>(const_cast<void*>(kernel)), cudaSuccess;
+}
+
+// Only the fields that every CUDA release has.
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  memset(attributes, 0, offsetof(cudaFuncAttributes, cacheModeCA));
+  return cudaSuccess;
+}
+
 cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 
-// The little that torch and NCCL ask of the driver itself.
+// What torch and NCCL ask of the driver itself. It numbers its errors as the runtime does.
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  return *text = cudaGetErrorString(cudaError_t(error)), CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+  return *value = attribute(which), CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice index) {
+  cudaDeviceProp properties;
+  cudaError_t result = cudaGetDeviceProperties(&properties, index);
+  return *uuid = properties.uuid, CUresult(result);
+}
+
+CUresult cuDeviceGet(CUdevice* found, int index) { return *found = index, CUDA_SUCCESS; }
+CUresult cuDeviceGetCliqueCount(size_t* count, CUdevice) { return *count = 0, CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice* index) { return CUresult(cudaGetDevice(index)); }
 CUresult cuDriverGetVersion(int* version) { return *version = CUDART_VERSION, CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = CUcontext(&device), CUDA_SUCCESS; }
 
@@ -226,13 +280,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice index, unsigned*, int* active) {
   return *active = devices_in_use >> index & 1, CUDA_SUCCESS;
 }
 
-// Libraries with a runtime linked in would go on to the driver's private tables. This keeps them out.
+// Other libraries with a runtime linked in would go on to the driver's private tables. This keeps them out.
 CUresult cuInit(unsigned) { return CUDA_ERROR_NO_DEVICE; }
-
-// NCCL 2.14.3, as built for CUDA 11.2, only wants it to exist.
-#undef cuGetProcAddress
-CUresult cuGetProcAddress(const char*, void** function, int, cuuint64_t) {
-  return *function = nullptr, CUDA_ERROR_NOT_FOUND;
-}
 
 }  // extern "C"

@@ -34,8 +34,9 @@ Machine* read() {
   const char* directory = getenv("SIMULATED_MACHINE");
   if (!directory) throw std::runtime_error("SIMULATED_MACHINE is not set");
   auto machine = new Machine;
-  std::ifstream lines(directory + std::string("/hardware"));
-  for (std::string kind; lines >> kind;) {
+  machine->directory = directory;
+  std::ifstream lines(machine->directory + "/hardware");
+  for (std::string kind, word; lines >> kind;) {
     int one, other;
     if (kind == "gpu") {
       Gpu gpu;
@@ -53,16 +54,18 @@ Machine* read() {
       lines >> machine->peer_limit;
     } else if (kind == "nvml-mismatch") {
       machine->nvml_mismatch = true;
-    } else if (kind == "fatal-nvml-lookup") {
-      machine->fatal_nvml_lookup = true;
+    } else if (kind == "cumem-fails") {
+      lines >> word;
+      machine->cumem_fails.insert(word);
+    } else if (kind == "card") {
+      lines >> machine->cards.emplace_back();
+    } else if (kind == "gpudirect") {
+      lines >> machine->gpudirect;
     } else {
       throw std::runtime_error("the machine has an unknown part: " + kind);
     }
   }
-  int file = open((directory + std::string("/states")).c_str(), O_RDWR);
-  machine->states =
-      static_cast<State*>(mmap(nullptr, machine->gpus.size(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
-  close(file);
+  machine->states = static_cast<State*>(map_shared(machine->directory + "/states", machine->gpus.size()));
   return machine;
 }
 
@@ -84,6 +87,14 @@ int Machine::find(const std::vector<int>& shown, const char* bus_id) const {
   for (size_t index = 0; rest && index < shown.size(); index++)
     if (!strcasecmp(strchr(gpus[shown[index]].bus_id.c_str(), ':'), rest)) return index;
   return -1;
+}
+
+void* map_shared(const std::string& path, size_t size) {
+  int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (file < 0) return nullptr;
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  return address;
 }
 
 void await_gpu(int gpu) {

@@ -19,18 +19,18 @@ struct Gpu {
 // What a link does to P2P writes.
 enum class Writes { arrive, vanish, get_corrupted };
 
-enum class State : char {
-  running,
-  stopped,
-  stopping
-};  // the last: once its next NCCL kernel has sent its part
+// A stopping GPU stops once its next NCCL kernel has sent its part.
+enum class State : char { running, stopped, stopping };
 
 struct Machine {
   std::vector<Gpu> gpus;
   std::set<std::pair<int, int>> nvlinks;
   std::vector<std::vector<Writes>> writes;  // by source and target
   size_t peer_limit = -1;
-  bool nvml_mismatch = false, fatal_nvml_lookup = false;
+  bool nvml_mismatch = false;
+  std::set<std::string> cumem_fails;
+  std::vector<std::string> cards;
+  std::string gpudirect, directory;
   std::vector<int> in_nvml, in_cuda;  // GPU numbers by index
   volatile State* states;             // by GPU number; the test may change them at any time
 
@@ -44,9 +44,10 @@ const Machine& machine();
 // Fills `in_cuda` from CUDA_VISIBLE_DEVICES.
 void choose_cuda_devices();
 
+// A file that other processes, or the test, change at any time. Null if it is not there.
+void* map_shared(const std::string& path, size_t size);
+
 // Returns once the GPU runs.
 void await_gpu(int gpu);
-
-int failed_nvml_lookups();
 
 }  // namespace sim

@@ -1,31 +1,29 @@
 // Device memory, pinned memory and the mappings between GPUs, which is where a link's faults lie.
 // A process's device memory is one sparse file, so that a peer can map any part of it.
+#include "memory.h"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstring>
-#include <map>
-#include <mutex>
-#include <optional>
 
 #include "machine.h"
 #include "runtime.h"
 
 using sim::machine;
+using sim::PINNED;
+using sim::Region;
+using sim::regions;
+using sim::regions_lock;
 using sim::Writes;
+
+std::mutex sim::regions_lock;
+std::map<const char*, Region>& sim::regions = *new std::map<const char*, Region>;
 
 namespace {
 
 constexpr size_t PAGE = 4096;
-constexpr int PINNED = -1;
-
-struct Region {
-  size_t size;
-  int gpu;  // or PINNED
-  off_t offset = 0;
-  std::optional<int> mapped_by = {};  // for a peer's memory: the GPU that has mapped it
-};
 
 struct Handle {
   pid_t pid;
@@ -35,8 +33,6 @@ struct Handle {
 };
 static_assert(sizeof(Handle) <= sizeof(cudaIpcMemHandle_t));
 
-std::mutex lock;
-auto& regions = *new std::map<const char*, Region>;
 off_t allocated;
 
 int device_file() {
@@ -45,11 +41,9 @@ int device_file() {
 }
 
 std::optional<Region> region_at(const void* address) {
-  std::lock_guard held(lock);
-  auto after = regions.upper_bound(static_cast<const char*>(address));
-  if (after == regions.begin()) return {};
-  auto& [start, region] = *--after;
-  return address < start + region.size ? std::optional(region) : std::nullopt;
+  std::lock_guard held(regions_lock);
+  auto found = sim::find_region(address);
+  return found == regions.end() ? std::nullopt : std::optional(found->second);
 }
 
 // The caller holds the lock.
@@ -62,7 +56,7 @@ cudaError_t map(void** address, Region region, int flags, int file) {
 
 cudaError_t unmap(void* address) {
   if (!address) return cudaSuccess;
-  std::lock_guard held(lock);
+  std::lock_guard held(regions_lock);
   auto found = regions.extract(static_cast<char*>(address));
   if (!found) return sim::fail(cudaErrorInvalidValue);
   Region region = found.mapped();
@@ -89,6 +83,19 @@ bool is_pageable(const void* address) { return !region_at(address); }
 
 }  // namespace
 
+std::map<const char*, Region>::iterator sim::find_region(const void* address) {
+  auto found = regions.upper_bound(static_cast<const char*>(address));
+  if (found == regions.begin()) return regions.end();
+  auto& [start, region] = *--found;
+  return address < start + region.size ? found : regions.end();
+}
+
+bool sim::have_room(int gpu, int peer) { return has_room(gpu, peer) && has_room(peer, gpu); }
+
+int sim::mapping_flags(int gpu, int owner) {
+  return machine().writes[gpu][owner] == Writes::vanish ? MAP_PRIVATE : MAP_SHARED;
+}
+
 bool sim::corrupts_writes_to(const void* address) {
   auto region = region_at(address);
   return region && region->mapped_by &&
@@ -99,7 +106,7 @@ extern "C" {
 
 cudaError_t cudaMalloc(void** address, size_t size) {
   SIM_START();
-  std::lock_guard held(lock);
+  std::lock_guard held(regions_lock);
   Region region{(size / PAGE + 1) * PAGE, sim::current_gpu(), allocated};
   size_t free, total;
   cudaMemGetInfo(&free, &total);
@@ -116,7 +123,7 @@ cudaError_t cudaFree(void* address) {
 
 cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
   SIM_START();
-  std::lock_guard held(lock);
+  std::lock_guard held(regions_lock);
   return map(address, {size + 1, PINNED}, MAP_PRIVATE | MAP_ANONYMOUS, -1);
 }
 
@@ -124,13 +131,13 @@ cudaError_t cudaMallocHost(void** address, size_t size) { return cudaHostAlloc(a
 cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
 
 cudaError_t cudaHostRegister(void* address, size_t size, unsigned) {
-  std::lock_guard held(lock);
+  std::lock_guard held(regions_lock);
   regions[static_cast<char*>(address)] = {size, PINNED};
   return cudaSuccess;
 }
 
 cudaError_t cudaHostUnregister(void* address) {
-  std::lock_guard held(lock);
+  std::lock_guard held(regions_lock);
   regions.erase(static_cast<char*>(address));
   return cudaSuccess;
 }
@@ -177,7 +184,12 @@ cudaError_t cudaMemcpyPeerAsync(void* target, int, const void* source, int, size
 }
 
 cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t stream) {
-  sim::enqueue(stream, [=] { memset(target, value, size); });
+  sim::enqueue(stream, [=] {
+    // NCCL clears large buffers of which it uses little, and a hole in a file costs nothing.
+    size_t cleared = size / PAGE * PAGE;
+    if (value || is_pageable(target) || madvise(target, cleared, MADV_REMOVE)) cleared = 0;
+    memset(static_cast<char*>(target) + cleared, value, size - cleared);
+  });
   return cudaSuccess;
 }
 
@@ -185,13 +197,20 @@ cudaError_t cudaMemset(void* target, int value, size_t size) {
   return cudaMemsetAsync(target, value, size, nullptr);
 }
 
+// NCCL makes a pool for each communicator, and takes from it only for CUDA graphs.
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps*) {
+  return *pool = reinterpret_cast<cudaMemPool_t>(pool), cudaSuccess;
+}
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
+cudaError_t cudaMemPoolDestroy(cudaMemPool_t) { return cudaSuccess; }
+
 // A broken link does not show here. That is what makes it a hang and not an error.
 cudaError_t cudaDeviceCanAccessPeer(int* can, int one, int other) { return *can = one != other, cudaSuccess; }
 cudaError_t cudaDeviceEnablePeerAccess(int, unsigned) { return cudaSuccess; }
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
   auto region = region_at(address);
-  if (!region || region->gpu == PINNED) return sim::fail(cudaErrorInvalidValue);
+  if (!region || region->gpu == PINNED || region->allocation) return sim::fail(cudaErrorInvalidValue);
   Handle own{getpid(), device_file(), region->gpu, region->offset, region->size};
   memcpy(handle, &own, sizeof own);
   return cudaSuccess;
@@ -203,13 +222,12 @@ cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsi
   memcpy(&peer, &handle, sizeof peer);
   int gpu = sim::current_gpu();
   if (machine().gpus[peer.gpu].hidden) return sim::fail(cudaErrorInvalidValue);
-  std::lock_guard held(lock);
-  if (!has_room(gpu, peer.gpu) || !has_room(peer.gpu, gpu)) return sim::fail(cudaErrorTooManyPeers);
+  std::lock_guard held(regions_lock);
+  if (!sim::have_room(gpu, peer.gpu)) return sim::fail(cudaErrorTooManyPeers);
   int file = open(("/proc/" + std::to_string(peer.pid) + "/fd/" + std::to_string(peer.file)).c_str(), O_RDWR);
   if (file < 0) return sim::fail(cudaErrorInvalidValue);
-  // Writes to a private mapping succeed, and never reach the peer.
-  int flags = machine().writes[gpu][peer.gpu] == Writes::vanish ? MAP_PRIVATE : MAP_SHARED;
-  cudaError_t result = map(address, {peer.size, peer.gpu, peer.offset, gpu}, flags, file);
+  cudaError_t result =
+      map(address, {peer.size, peer.gpu, peer.offset, gpu}, sim::mapping_flags(gpu, peer.gpu), file);
   close(file);
   return result;
 }

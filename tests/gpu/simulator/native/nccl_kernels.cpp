@@ -1,260 +1,247 @@
-// NCCL's kernels, on CPU threads. libnccl has chosen the channels, the algorithm, the protocol and each
-// connection's transport. This only moves and adds the data, in as many steps as its proxy threads expect.
+// Reads the arguments of NCCL's kernels, and runs a thread for each channel.
+#include <array>
+#include <bit>
 #include <list>
-#include <stdexcept>
-#include <thread>
 
-#include "nccl_arithmetic.h"
-#include "nccl_fifo.h"
+#include "nccl_algorithms.h"
 
 namespace sim::nccl {
 namespace {
 
-struct Span {
-  size_t offset, bytes;
-};
-
-size_t divide_up(size_t dividend, size_t divisor) { return (dividend + divisor - 1) / divisor; }
-
-// Starts a thread that ends quietly if the communicator is aborted.
-template <class Body>
-std::jthread spawn(Body body) {
-  return std::jthread([body] {
-    try {
-      body();
-    } catch (Aborted) {
-    }
-  });
+std::vector<int> set_bits(uint64_t mask) {
+  std::vector<int> bits;
+  for (; mask; mask &= mask - 1) bits.push_back(std::countr_zero(mask));
+  return bits;
 }
 
-class CollectiveShare {
- public:
-  CollectiveShare(const Block& block, const Share& share, Arithmetic arithmetic)
-      : block(block),
-        channel(block.channel),
-        share(share),
-        arithmetic(arithmetic),
-        ranks(block.communicator.size) {}
+// The kernels would then work on the caller's buffers, and not on the connection's.
+void refuse_registered(const Record& work, std::initializer_list<const char*> flags) {
+  for (const char* flag : flags)
+    if (work.has(flag) && work.number(flag)) lacks("kernels for registered buffers");
+}
 
-  void run(Collective collective, Algorithm algorithm, Protocol protocol) {
-    if (protocol == LL128 || algorithm > RING)
-      throw std::runtime_error("the simulated GPU lacks LL128 and CollNet");
-    Framing framing{protocol};
-    if (algorithm == TREE) return all_reduce_on_tree(framing);
-    if (protocol == SIMPLE && collective != BROADCAST && collective != REDUCE) framing = {SIMPLE, 2, 2};
-    Fifo in(block, channel.peers[channel.previous].from[0], framing),
-        out(block, channel.peers[channel.next].to[0], framing);
-    for (auto& spans : cut(framing.chunk_bytes(block), collective == ALL_REDUCE ? ranks : 1)) {
-      if (collective == ALL_REDUCE) all_reduce(in, out, spans);
-      if (collective == ALL_GATHER) all_gather(in, out, spans[0]);
-      if (collective == REDUCE_SCATTER) reduce_scatter(in, out, spans[0]);
-      if (collective == BROADCAST) broadcast(in, out, spans[0]);
-      if (collective == REDUCE) reduce(in, out, spans[0]);
+Share share_without_span(const Function& function, const Record& work) {
+  refuse_registered(work, {"regUsed", "netRegUsed"});
+  Arithmetic arithmetic{function.op, function.type, work.number("redOpArg")};
+  if (work.number("redOpArgIsPtr")) arithmetic.load_argument();
+  if (function.op == "SumPostDiv" && work.layout.version < 22400)
+    arithmetic.argument = arithmetic.argument * 2 + (function.type[0] == 'i');
+  return {function, arithmetic, work.at<char*>("sendbuff"), work.at<char*>("recvbuff"), work.at<int>("root")};
+}
+
+// From 2.22, a channel has a list of batches, and a batch has works of one function.
+namespace batched {
+
+constexpr size_t GRAINS[] = {16, 1920, 512};  // by protocol
+
+// The first and the last channel have sizes of their own, and those between them are alike.
+Share share(const Block& block, const Function& function, const Record& work) {
+  Share share = share_without_span(function, work);
+  size_t width = share.arithmetic.width(), grain = GRAINS[protocol_of(function)];
+  int first = work.number("channelLo"), last = work.number("channelHi");
+  for (int channel = first; channel <= last; channel++) {
+    std::string place = channel == first ? "Lo" : channel == last ? "Hi" : "Mid";
+    size_t bytes = work.number(("cbd.count" + place).c_str()) * width;
+    if (channel == block.number) {
+      share.span = {share.whole, bytes};
+      share.chunk = work.number(("cbd.chunkGrains" + place).c_str()) * grain;
     }
+    share.whole += bytes;
   }
+  return share;
+}
 
-  void scale_alone() {
-    for (auto& spans : cut(SIZE_MAX >> 8, 1)) store(load(spans[0]), spans[0]);
+// Which part of a send or a receive falls to this channel.
+size_t part_of(const Block& block, const Record& work) {
+  unsigned channels = work.number("nP2pChannels"),
+           part = (block.number - work.number("channelBase")) % channels;
+  if (work.layout.version >= 22800) return part;
+  unsigned mirrored = 0;
+  for (unsigned bit = 1; bit < channels; bit *= 2) mirrored = mirrored * 2 + bool(part & bit);
+  return mirrored;
+}
+
+// A work holds a send and a receive. Either may be on other channels, or absent.
+void add_transfers(const Block& block, const Record& work, std::vector<Transfer>& transfers) {
+  refuse_registered(
+      work, {"sendRegistered", "recvRegistered", "sendNetReg", "recvNetReg", "sendIpcReg", "recvIpcReg"});
+  for (std::string side : {"send", "recv"}) {
+    auto number = [&](const char* name) { return work.number((side + name).c_str()); };
+    bool sends = side == "send";
+    size_t parts = work.number(sends ? "nSendChannels" : "nRecvChannels"), part = part_of(block, work);
+    if (part >= parts) continue;
+    size_t bytes = number("Bytes"), each = ((bytes + parts - 1) / parts + 4095) / 4096 * 4096;
+    size_t start = std::min(part * each, bytes), size = std::min(each, bytes - start);
+    char* data = reinterpret_cast<char*>(number("Addr")) + start;
+    // A float of 8 bits, 3 of them for the mantissa.
+    size_t packed = number("ChunkSize_u32fp8"),
+           chunk = packed < 8 ? packed : (packed % 8 + 8) << (packed / 8 - 1);
+    if (int peer = number("Rank"); peer != block.rank)
+      transfers.push_back({sends, peer, number("ProtoLL") ? LL : SIMPLE, data, size, chunk});
+    else if (sends)
+      memmove(work.at<char*>("recvAddr") + start, data, size);
   }
+}
 
- private:
-  const Block& block;
-  const Channel& channel;
-  const Share& share;
-  const Arithmetic arithmetic;
-  const int ranks;
+Relay relay(const Record& work) {
+  return {work.at<int>("ringDepth"), work.at<char*>("sendbuff"), work.at<char*>("recvbuff"),
+          work.number("bytes"), work.number("chunkSize")};
+}
 
-  // This share's spans, `parts` for each round. There are as few rounds as chunks of that size allow.
-  std::vector<std::vector<Span>> cut(size_t chunk_bytes, int parts) const {
-    size_t width = arithmetic.width(), total = share.count * width;
-    std::vector<std::vector<Span>> rounds(divide_up(total, chunk_bytes * share.shares * parts));
-    for (size_t round = 0; round < rounds.size(); round++) {
-      size_t bytes = divide_up(share.count, rounds.size() * share.shares * parts) * width;
-      for (int part = 0; part < parts; part++) {
-        size_t offset = std::min(((round * share.shares + share.index) * parts + part) * bytes, total);
-        rounds[round].push_back({offset, std::min(bytes, total - offset)});
-      }
-    }
-    return rounds;
+// Copies a batch's works, which follow the arguments or lie in a ring of their own.
+void fetch(const Block& block, const Record& arguments, const Record& batch, size_t size,
+           std::vector<Bytes>& works) {
+  constexpr int IN_ARGUMENTS = 0, IN_RING = 1;
+  int storage = arguments.number("workStorageType");
+  char* base = storage == IN_ARGUMENTS ? arguments.address : arguments.at<char*>("workBuf");
+  uint32_t mask = storage == IN_ARGUMENTS ? -1 : arguments.number("workMask"), offset = 0;
+  for (int index : set_bits(batch.number("offsetBitset"))) {
+    offset = batch.number("offsetBase") + index * size;
+    for (char& byte : works.emplace_back(size)) byte = base[offset++ & mask];
   }
+  if (storage == IN_RING && block.communicator.has("workConsumed"))
+    block.communicator.at<volatile uint32_t*>("workConsumed")[block.number] = offset;
+}
 
-  // Where `rank` has that span in a buffer with a part for each rank.
-  Span of_rank(int rank, Span span) const {
-    return {rank * share.count * arithmetic.width() + span.offset, span.bytes};
-  }
+void run_batches(const Block& block, const Record& arguments, int index) {
+  const Layout& layout = arguments.layout;
+  Record batches{layout, "ncclDevWorkBatch", arguments[1].address};
+  std::vector<Bytes> works;
+  for (int jump = 1; jump && !block.aborted; index += jump) {
+    Record batch = batches[index];
+    jump = batch.number("nextJump");
+    const char* type = std::array{"ncclDevWorkP2p", "ncclDevWorkColl", "ncclDevWorkCollReg",
+                                  "ncclDevWorkBcast"}[batch.number("workType")];
+    fetch(block, arguments, batch, layout.size(type), works);
+    if (batch.number("nextExtends")) continue;
 
-  Bytes load(Span span) const {
-    Bytes data(share.input + span.offset, share.input + span.offset + span.bytes);
-    arithmetic.prepare(data.data(), data.size());
-    return data;
-  }
-
-  void add(Bytes& data, Fifo& in) const {
-    Bytes more(data.size());
-    in.receive(more.data(), more.size());
-    arithmetic.combine(data.data(), more.data(), data.size());
-  }
-
-  void store(Bytes data, Span span) const {
-    arithmetic.finish(data.data(), data.size());
-    memcpy(share.output + span.offset, data.data(), span.bytes);
-  }
-
-  // Passes partial sums round the ring, and returns the whole sum of `spans(0)`, which is this rank's own.
-  // `spans(n)` belongs to the rank that is n places on.
-  template <class Spans>
-  Bytes sum_round_the_ring(Fifo& in, Fifo& out, Spans spans) const {
-    Bytes data = load(spans(ranks - 1));
-    for (int place = ranks - 2; place >= 0; place--) {
-      out.send(data.data(), data.size());
-      add(data = load(spans(place)), in);
-    }
-    return data;
-  }
-
-  // Passes each rank's own span of the output to all the others.
-  template <class Spans>
-  void spread_round_the_ring(Fifo& in, Fifo& out, Spans spans) const {
-    for (int place = ranks; place > 1; place--) {
-      Span known = spans(place % ranks), wanted = spans(place - 1);
-      out.send(share.output + known.offset, known.bytes);
-      in.receive(share.output + wanted.offset, wanted.bytes);
-    }
-  }
-
-  void all_reduce(Fifo& in, Fifo& out, const std::vector<Span>& parts) const {
-    auto spans = [&](int place) { return parts[(channel.place_in_ring + place) % ranks]; };
-    store(sum_round_the_ring(in, out, spans), spans(0));
-    spread_round_the_ring(in, out, spans);
-  }
-
-  void reduce_scatter(Fifo& in, Fifo& out, Span span) const {
-    store(sum_round_the_ring(in, out, [&](int place) { return of_rank(channel.ring[place], span); }), span);
-  }
-
-  void all_gather(Fifo& in, Fifo& out, Span span) const {
-    auto spans = [&](int place) { return of_rank(channel.ring[place], span); };
-    store(load(span), spans(0));
-    spread_round_the_ring(in, out, spans);
-  }
-
-  void broadcast(Fifo& in, Fifo& out, Span span) const {
-    if (is_root(channel.ring[0]))
-      store(load(span), span);
-    else
-      in.receive(share.output + span.offset, span.bytes);
-    if (!is_root(channel.next)) out.send(share.output + span.offset, span.bytes);
-  }
-
-  void reduce(Fifo& in, Fifo& out, Span span) const {
-    Bytes data = load(span);
-    if (!is_root(channel.previous)) add(data, in);
-    if (is_root(channel.ring[0]))
-      store(data, span);
-    else
-      out.send(data.data(), data.size());
-  }
-
-  void all_reduce_on_tree(Framing framing) const {
-    std::vector<Peer*> children;
-    for (int child : channel.children)
-      if (child >= 0) children.push_back(&channel.peers[child]);
-    Peer* parent = channel.parent < 0 ? nullptr : &channel.peers[channel.parent];
-    auto rounds =
-        cut(framing.protocol == LL ? framing.chunk_bytes(block) : share.tree_chunk * arithmetic.width(), 1);
-    for (auto& spans : rounds) {
-      Bytes data = load(spans[0]);
-      for (Peer* child : children) {
-        Fifo in(block, child->from[0], framing);
-        add(data, in);
-      }
-      if (parent)
-        Fifo(block, parent->to[0], framing).send(data.data(), data.size());
+    const Function& function = layout.functions.at(batch.number("funcId"));
+    std::vector<Transfer> transfers;
+    std::vector<Relay> relays;
+    for (Bytes& bytes : std::exchange(works, {})) {
+      Record work{layout, type, bytes.data()};
+      if (function.collective == "SendRecv")
+        add_transfers(block, work, transfers);
+      else if (function.collective == "AllGatherV")
+        relays.push_back(relay(work));
       else
-        store(data, spans[0]);
+        run(block, share(block, function, work));
     }
-    for (auto& spans : rounds) {
-      char* sum = share.output + spans[0].offset;
-      if (parent) Fifo(block, parent->from[0], framing).receive(sum, spans[0].bytes);
-      for (Peer* child : children) Fifo(block, child->to[0], framing).send(sum, spans[0].bytes);
-    }
+    run(block, transfers);
+    if (!relays.empty()) run(block, protocol_of(function), relays);
   }
+}
 
-  bool is_root(int rank) const { return uint32_t(rank) == share.root; }
-};
+}  // namespace batched
 
-void transfer(const Block& block, const Transfer& transfer) {
-  Peer& peer = block.channel.peers[transfer.peer];
-  bool sends = transfer.kind == Transfer::SEND;
-  Fifo fifo(block, sends ? peer.to[1] : peer.from[1], {Protocol(transfer.protocol)});
-  size_t chunk = transfer.chunk_bytes / (transfer.protocol == LL ? 2 : 1), offset = 0;
-  do {
-    size_t bytes = std::min(chunk, transfer.bytes() - offset);
-    if (sends)
-      fifo.send(transfer.address() + offset, bytes);
+// Up to 2.21, a channel has a chain of works, and a work has elements of one function.
+namespace chained {
+
+void run_shares(const Block& block, const Function& function, const Record& elements) {
+  for (int index = 0; index < 9 && elements[index].number("isUsed"); index++) {
+    Share share = share_without_span(function, elements[index]);
+    auto bytes = [&](const char* name) { return elements[index].number(name) * share.arithmetic.width(); };
+    share.whole = bytes("count");
+    share.span = {bytes("workOffset"), bytes("workCount")};
+    share.chunk = bytes("chunkCount");
+    run(block, share);
+  }
+}
+
+void run_transfers(const Block& block, const Record& elements) {
+  constexpr int UNUSED = 0, SEND = 1, NOBODY = (1 << 30) - 1;
+  auto data = [](Record each) {
+    return reinterpret_cast<char*>(each.number("buffHi32") << 32 | each.number("buffLo32"));
+  };
+  std::vector<Transfer> transfers;
+  for (int index = 0; index < 16; index++) {
+    Record each = elements[index];
+    int peer = each.number("peer"), kind = each.number("p2pType");
+    if (kind == UNUSED || peer == NOBODY) continue;
+    refuse_registered(each, {"reg"});
+    auto protocol = Protocol(each.number("proto"));
+    size_t bytes = each.number("countHi32") << 32 | each.number("countLo32");
+    if (peer != block.rank)
+      transfers.push_back({kind == SEND, peer, protocol, data(each), bytes,
+                           each.number("chunkSize") / (protocol == LL ? 2 : 1)});
+    else if (kind == SEND)  // it follows the matching receive
+      memmove(data(each[-1]), data(each), bytes);
+  }
+  run(block, transfers);
+}
+
+void run_works(const Block& block, const Record& works, int index) {
+  for (bool last = false; !last && !block.aborted;) {
+    Bytes copy(works[index].address, works[index + 1].address);
+    Record work{works.layout, "ncclWork", copy.data()};
+    last = work.number("header.isLast");
+    index = work.at<int>("header.workNext");
+    if (last && work.number("header.inFifo"))
+      *block.channel.at<volatile uint32_t*>("workFifoDone") = work.number("header.doneAcks");
+    const Function& function = work.layout.functions.at(work.number("header.funcIndex"));
+    if (function.collective == "SendRecv")
+      run_transfers(block, work.inner("p2pElems", "ncclWorkElemP2p"));
     else
-      fifo.receive(transfer.address() + offset, bytes);
-    offset += bytes;
-  } while (offset < transfer.bytes());
-}
-
-// All of a work's transfers go on at once.
-void run_transfers(const Block& block, const Work& work) {
-  std::list<std::jthread> threads;
-  for (const Transfer& each : work.transfers) {
-    if (each.kind == Transfer::NONE || each.peer < 0) continue;
-    if (each.peer != block.communicator.rank) threads.push_back(spawn([&] { transfer(block, each); }));
-    // A rank's send to itself follows the matching receive.
-    else if (each.kind == Transfer::SEND)
-      memmove((&each)[-1].address(), each.address(), each.bytes());
+      run_shares(block, function, work.inner("elems", "ncclWorkElem"));
   }
 }
 
-void run_shares(const Block& block, const Work& work) {
-  for (const Share& share : work.shares) {
-    if (!share.used) return;
-    if (work.function <= TYPES) {
-      CollectiveShare(block, share, {Type(work.function - 1), SCALE_THEN_SUM, share}).scale_alone();
-      continue;
-    }
-    int rest = work.function - 1 - TYPES;
-    auto take = [&](int choices) { return std::exchange(rest, rest / choices) % choices; };
-    auto protocol = Protocol(take(PROTOCOLS));
-    auto algorithm = Algorithm(take(ALGORITHMS));
-    auto type = Type(take(TYPES));
-    auto op = Operator(take(OPERATORS));
-    CollectiveShare(block, share, {type, op, share}).run(Collective(rest), algorithm, protocol);
+}  // namespace chained
+
+// Calls `body` with each channel's block and its index.
+template <class Body>
+void run_blocks(int gpu, Record communicator, uint64_t channels, Body body) {
+  std::list<std::jthread> blocks;
+  for (int channel : set_bits(channels))
+    blocks.push_back(spawn([=, index = blocks.size()] { body(Block{gpu, channel, communicator}, index); }));
+  blocks.clear();  // waits for them
+  if (machine().states[gpu] == State::stopping) {
+    machine().states[gpu] = State::stopped;
+    await_gpu(gpu);
   }
 }
 
-void run_block(const Block& block, const Work* works, int first) {
-  for (Work work = works[first]; !*block.communicator.aborted; work = works[work.next]) {
-    if (work.last && work.acknowledged) *block.channel.works_read = work.next;
-    if (work.function == 0)
-      run_transfers(block, work);
-    else
-      run_shares(block, work);
-    if (work.last) return;
-  }
+template <class T>
+T argument(void** arguments, int index) {
+  return *static_cast<T*>(arguments[index]);
 }
 
 }  // namespace
-}  // namespace sim::nccl
 
-std::function<void()> sim::nccl_kernel(int gpu, void** arguments) {
-  auto communicator = *static_cast<const nccl::Communicator**>(arguments[0]);
-  auto channels = *static_cast<uint64_t*>(arguments[1]);
-  auto works = *static_cast<const nccl::Work**>(arguments[2]);
-  return [=] {
-    std::list<std::jthread> blocks;
-    for (uint64_t left = channels; left; left &= left - 1) {
-      nccl::Block block{gpu, *communicator, communicator->channels[std::countr_zero(left)]};
-      blocks.push_back(nccl::spawn([=, index = blocks.size()] { nccl::run_block(block, works, index); }));
-    }
-    blocks.clear();  // waits for them
-    if (machine().states[gpu] == State::stopping) {
-      machine().states[gpu] = State::stopped;
-      await_gpu(gpu);
-    }
+Work batched_kernel(int gpu, const void* kernel, std::string packed) {
+  return [=, &layout = Layout::of(kernel)]() mutable {
+    Record arguments{layout, "ncclDevKernelArgs", packed.data()};
+    run_blocks(gpu, arguments.follow("comm", "ncclKernelComm"), arguments.number("channelMask"),
+               [&](const Block& block, int index) { batched::run_batches(block, arguments, index); });
   };
 }
+
+Work chained_kernel(int gpu, const void* kernel, void** arguments) {
+  const Layout& layout = Layout::of(kernel);
+  Record communicator{layout, "ncclKernelComm", argument<char*>(arguments, 0)};
+  Record works{layout, "ncclWork", argument<char*>(arguments, 2)};
+  return [=, channels = argument<uint64_t>(arguments, 1)] {
+    run_blocks(gpu, communicator, channels,
+               [&](const Block& block, int index) { chained::run_works(block, works, index); });
+  };
+}
+
+Work lone_rank_kernel(const std::string& name, void** arguments) {
+  // The template's argument, as the compiler has mangled it.
+  static const std::pair<std::string, const char*> TYPES[] = {
+      {"a", "i8"},  {"h", "u8"},  {"i", "i32"}, {"j", "u32"},       {"l", "i64"},
+      {"m", "u64"}, {"f", "f32"}, {"d", "f64"}, {"6__half", "f16"}, {"13__nv_bfloat16", "bf16"}};
+  auto type = std::ranges::find_if(
+      TYPES, [&](auto& each) { return name.find("FuncPreMulSumI" + each.first + "E") != name.npos; });
+  if (type == std::end(TYPES)) lacks("the kernel " + name);
+  Arithmetic arithmetic{"PreMulSum", type->second, argument<uint64_t>(arguments, 3)};
+  return [=, output = argument<char*>(arguments, 0), input = argument<char*>(arguments, 1),
+          bytes = argument<size_t>(arguments, 2) * arithmetic.width(),
+          indirect = argument<bool>(arguments, 4)]() mutable {
+    if (indirect) arithmetic.load_argument();
+    memmove(output, input, bytes);
+    arithmetic.prepare(output, bytes);
+  };
+}
+
+}  // namespace sim::nccl

@@ -1,7 +1,6 @@
 // NVML, as far as NCCL, torch and rankup ask it. A handle is a GPU's number plus one.
 #include <cuda_runtime_api.h>
 
-#include <atomic>
 #include <cstdio>
 
 #include "machine.h"
@@ -20,11 +19,16 @@ enum Result {
 };
 constexpr int ONE_SWITCH = 10, SEVERAL_SWITCHES = 20;  // nvmlGpuTopologyLevel_t
 constexpr int P2P_OVER_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5;
-constexpr unsigned LANES_PER_BRIDGE = 4;
+constexpr unsigned LANES_PER_BRIDGE = 4, A40 = 0x223510de;
 
 struct PciInfo {
   char short_bus_id[16];
   unsigned domain, bus, device, device_id, subsystem_id;
+  char bus_id[32];
+};
+
+struct ExtendedPciInfo {
+  unsigned version, domain, bus, device, device_id, subsystem_id, base_class, subclass;
   char bus_id[32];
 };
 
@@ -34,8 +38,6 @@ struct ProcessInfo {
   unsigned gpu_instance, compute_instance;
 };
 
-std::atomic<int> failed_lookups;
-
 const sim::Gpu& gpu(long handle) { return machine().gpus[handle - 1]; }
 
 Result write(char* target, unsigned size, const std::string& text) {
@@ -43,7 +45,7 @@ Result write(char* target, unsigned size, const std::string& text) {
 }
 
 Result describe(long handle, PciInfo* info) {
-  *info = {};
+  *info = {.device_id = A40};
   write(info->short_bus_id, sizeof info->short_bus_id, gpu(handle).bus_id);
   sscanf(info->short_bus_id, "%x:%x:%x", &info->domain, &info->bus, &info->device);
   snprintf(info->bus_id, sizeof info->bus_id, "%08X:%02X:%02X.0", info->domain, info->bus, info->device);
@@ -59,8 +61,6 @@ long far_end(long handle, unsigned lane) {
 }
 
 }  // namespace
-
-int sim::failed_nvml_lookups() { return failed_lookups; }
 
 extern "C" {
 
@@ -102,9 +102,7 @@ Result nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) {
 
 Result nvmlDeviceGetHandleByPciBusId(const char* bus_id, long* handle) {
   int index = machine().find(machine().in_nvml, bus_id);
-  if (index >= 0) return nvmlDeviceGetHandleByIndex(index, handle);
-  failed_lookups++;
-  return NOT_FOUND;
+  return index < 0 ? NOT_FOUND : nvmlDeviceGetHandleByIndex(index, handle);
 }
 
 Result nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, long* handle) {
@@ -121,6 +119,17 @@ Result nvmlDeviceGetUUID(long handle, char* text, unsigned size) {
 }
 Result nvmlDeviceGetPciInfo_v3(long handle, PciInfo* info) { return describe(handle, info); }
 Result nvmlDeviceGetMigMode(long, unsigned*, unsigned*) { return NOT_SUPPORTED; }
+
+Result nvmlDeviceGetPciInfoExt(long handle, ExtendedPciInfo* extended) {
+  PciInfo info;
+  describe(handle, &info);
+  *extended = {extended->version, info.domain, info.bus, info.device, info.device_id, 0, 3, 2};
+  return write(extended->bus_id, sizeof extended->bus_id, info.bus_id);
+}
+
+Result nvmlDeviceGetCurrPcieLinkGeneration(long, unsigned* generation) { return *generation = 4, OK; }
+Result nvmlDeviceGetPcieLinkMaxSpeed(long, unsigned* generation) { return *generation = 4, OK; }
+Result nvmlDeviceGetCurrPcieLinkWidth(long, unsigned* lanes) { return *lanes = 16, OK; }
 
 Result nvmlDeviceGetCudaComputeCapability(long, int* major, int* minor) {
   cudaDeviceGetAttribute(major, cudaDevAttrComputeCapabilityMajor, 0);

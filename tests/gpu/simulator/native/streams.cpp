@@ -122,7 +122,7 @@ CUstream_st* resolve(cudaStream_t stream) {
 
 }  // namespace
 
-void sim::enqueue(cudaStream_t stream, std::function<void()> work) { resolve(stream)->push(std::move(work)); }
+void sim::enqueue(cudaStream_t stream, Work work) { resolve(stream)->push(std::move(work)); }
 
 void sim::drain_gpu() {
   std::unique_lock held(streams_lock);
@@ -152,6 +152,10 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* most) {
 
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
   return *priority = resolve(stream)->priority, cudaSuccess;
+}
+
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long* id) {
+  return *id = reinterpret_cast<uintptr_t>(resolve(stream)), cudaSuccess;
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
@@ -220,6 +224,14 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
                                      const cudaGraphEdgeData**, size_t*) {
+  return cudaStreamIsCapturing(stream, status);
+}
+
+// As CUDA 12 calls it, with the same first arguments.
+cudaError_t cudaStreamGetCaptureInfo_v2(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return cudaStreamIsCapturing(stream, status);
+}
+cudaError_t cudaStreamGetCaptureInfo_v3(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   return cudaStreamIsCapturing(stream, status);
 }
 

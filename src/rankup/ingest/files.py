@@ -11,6 +11,7 @@ from rankup.ingest.blocks import is_text
 from rankup.ingest.dumps import JobDumps, is_dump, load
 from rankup.ingest.log import JobLog
 from rankup.ingest.sources import Inputs, LimitError, Source
+from rankup.job.failures import EXITS_LOG
 from rankup.report import Report
 
 MAX_DOCUMENT = 256 << 20
@@ -59,7 +60,7 @@ def read_files(inputs: Inputs) -> JobFiles:
 
 
 def _is_of_a_run(name: str) -> bool:
-    return name.endswith(".log") and name.startswith(("command.", "rank-", "nccl."))
+    return name.endswith(".log") and name.startswith(("command.", "rank-", "nccl.", f"{EXITS_LOG}."))
 
 
 def _saved_report(source: Source) -> Report | None:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from rankup.causes.model import Milestone
 from rankup.ingest.kinds import is_launch
 from rankup.ingest.lines import Line, LineKind
 from rankup.ingest.parsers.endings import Ending
+from rankup.ingest.parsers.exits import Exit, parse_exit
 from rankup.ingest.parsers.launchers import LaunchDetails
-from rankup.ingest.parsers.nccl import MOST_ITEMS, NcclParser
+from rankup.ingest.parsers.nccl import MOST_ITEMS, NcclParser, note_address
 from rankup.ingest.parsers.numerics import Numerics
-from rankup.ingest.parsers.rules import RuleMatch, RuleMatcher, wanted
+from rankup.ingest.parsers.rules import Observation, RuleMatcher, wanted
 from rankup.ingest.parsers.watchdog import WatchdogParser
 from rankup.ingest.quotes import Quoter
 from rankup.ingest.reader import Reader
 from rankup.ingest.sources import Source
 from rankup.job.collectives import MOST_RANKS
+from rankup.job.failures import EXIT_PREFIX, Excerpt
 from rankup.job.hosts import HostFacts
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.state import JobState
@@ -25,7 +29,10 @@ from rankup.job.state import JobState
 # What to look for in a log that is too large to read whole. Without every such line, absence proves nothing.
 _START_UP_PHRASES = ("Init COMPLETE", "Init START")
 _TIMEOUT_PHRASES = ("WorkNCCL(", "last enqueued", "] Operation timed out after ")
-_PER_PROCESS = (*_START_UP_PHRASES, *_TIMEOUT_PHRASES, "INFO Channel 00", "INFO Ring 00", "INFO Trees [0]")
+_PER_PROCESS = (
+    *(*_START_UP_PHRASES, *_TIMEOUT_PHRASES, EXIT_PREFIX),
+    *("INFO Channel 00", "INFO Ring 00", "INFO Trees [0]"),
+)
 _PER_HOST = (
     *("Bootstrap : Using", "Bootstrap: Using", "Using network", "NET/Socket : Using", "cudaDriverVersion"),
     *("NCCL version", "RCCL version", "set by environment to", "(local_rank: ", " nNodes ", "export NCCL_"),
@@ -49,32 +56,60 @@ class JobLog:
     """
 
     def __init__(self) -> None:
+        self.is_excerpt = False  # so that the absence of a line shows nothing
         self.recognised = False  # as the log of a job at all
         self.rank_hosts: dict[int, str] = {}  # every rank that was heard from
         self.host_facts: defaultdict[str, dict[str, str]] = defaultdict(dict)  # as the report shows them
         self.speakers: Counter[str] = Counter()  # what stood before lines as a host, and how often
         self.aliases: dict[str, str] = {}  # the launcher's names for hosts that NCCL calls otherwise
         self.endings: defaultdict[str, Ending] = defaultdict(Ending)  # by source
+        self.address_hosts: dict[str, str] = {}  # the host that has each address
         self._quoter = Quoter()
+        self._exits = 0
         self._reader = Reader(wanted(_PER_PROCESS, _PER_HOST))
         self._matcher = RuleMatcher(self._quoter)
-        self.nccl = NcclParser(self._quoter, self.rank_hosts, self.host_facts)
+        self.nccl = NcclParser(self._quoter, self.rank_hosts, self.host_facts, self.address_hosts)
         self.launch = LaunchDetails(self._quoter)
         self.watchdog = WatchdogParser(self._quoter)
         self.numerics = Numerics(self._quoter)
 
     def read(self, source: Source) -> bool:
         """Returns whether the source held any text."""
+        return self._follow(self._reader.read(source))
+
+    def read_excerpt(self, excerpt: Excerpt) -> None:
+        """Part of a log of a live job, whose agent knows better than the lines who wrote them."""
+
+        def placed(line: Line) -> Line:
+            line.number += excerpt.first_line - 1
+            line.host, line.rank = excerpt.host or line.host, excerpt.rank if line.rank is None else line.rank
+            return line
+
+        self.is_excerpt = True
+        source = Source(excerpt.source, io.BytesIO(excerpt.text.encode(errors="replace")).read)
+        self._follow(map(placed, self._reader.read(source)))
+
+    def add_host(self, name: str, ranks: Iterable[int], addresses: Iterable[str]) -> None:
+        """What a live job knows of a node."""
+        self.rank_hosts.update(dict.fromkeys(ranks, name))
+        for address in addresses:
+            note_address(self.address_hosts, address, name)
+
+    def _follow(self, lines: Iterable[Line]) -> bool:
         line = None
-        for line in self._reader.read(source):
+        self._matcher.begin_source()
+        for line in lines:
             self._quoter.advance(line)
+            if line.body.startswith(EXIT_PREFIX) and (ended := parse_exit(line.body)):
+                self._observe_exit(ended)
+                continue
             ordinary = self._matcher.observe(line)
             if milestone := self._observe(line, ordinary=ordinary):
                 self._matcher.reach(milestone, line)
         return line is not None
 
     @property
-    def matches(self) -> list[RuleMatch]:
+    def matches(self) -> list[Observation]:
         """In the order of their first lines."""
         return self._matcher.matches()
 
@@ -86,13 +121,20 @@ class JobLog:
     @property
     def has_every_start_up(self) -> bool:
         """False if some processes, or some lines about their start-up, were left out."""
-        return not self.nccl.overflowed and self._reader.dropped.isdisjoint(_START_UP_PHRASES)
+        return not (self.is_excerpt or self.nccl.overflowed) and self._reader.dropped.isdisjoint(
+            _START_UP_PHRASES
+        )
 
     @property
     def has_every_timeout(self) -> bool:
         """False if some processes, or some of the watchdog's lines, were left out."""
-        overflowed = self.nccl.overflowed or self.watchdog.overflowed
+        overflowed = self.is_excerpt or self.nccl.overflowed or self.watchdog.overflowed
         return not overflowed and self._reader.dropped.isdisjoint(_TIMEOUT_PHRASES)
+
+    def ranks_of(self, match: Observation) -> set[int]:
+        """The ranks that are known to have printed it."""
+        processes = (self.nccl.processes[key] for key in match.processes if key in self.nccl.processes)
+        return match.ranks | {process.rank for process in processes if process.rank is not None}
 
     def ranks_on(self, hosts: set[str]) -> set[int]:
         """The ranks that are known to run on these hosts."""
@@ -155,6 +197,14 @@ class JobLog:
         self.recognised = self.recognised or "[rank" in line.text[:40] or bool(_OF_A_JOB.search(body))
         return self._observe_output(line, ending) if ordinary else None
 
+    def _observe_exit(self, ended: Exit) -> None:
+        self.recognised = True
+        if self._exits < MOST_ITEMS:
+            self._exits += 1
+            self._matcher.note_exit(ended)
+            if ended.rank is not None:
+                self.rank_hosts[ended.rank] = ended.host
+
     def _observe_speaker(self, line: Line) -> None:
         if line.rank is not None and len(self.rank_hosts) < MOST_ITEMS:
             self.rank_hosts[line.rank] = line.host or self.rank_hosts.get(line.rank, "")
@@ -182,6 +232,6 @@ class JobLog:
             self.recognised = True
             ending.begin_benchmark(self._quoter.quote())
             return None
-        milestone = ending.output(line.body, self._quoter.quote)
+        milestone = ending.output(line.body, self._quoter)
         self.recognised |= ending.trained or bool(ending.benchmark or ending.last_step)
         return milestone

@@ -10,8 +10,10 @@ from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.causes.model import Weight
 from rankup.ingest.log import JobLog
-from rankup.ingest.parsers.rules import OWN_EXCEPTION, RuleMatch
+from rankup.ingest.parsers.exits import STOPPED
+from rankup.ingest.parsers.rules import OWN_EXCEPTION, Observation
 from rankup.ingest.quotes import Quote
+from rankup.job.failures import EXIT_PREFIX
 from rankup.report import Confidence
 
 _CONFIDENCE_ORDER: tuple[Confidence, ...] = ("certain", "likely", "possible")
@@ -55,11 +57,13 @@ class Conclusion:
     hosts: set[str] = field(default_factory=set)
     facts: Facts = field(default_factory=Facts)
     traceback: str = ""
+    pairs: list[tuple[str, str]] = field(default_factory=list)
 
 
-def conclude(lead: RuleMatch, matches: list[RuleMatch], log: JobLog) -> Conclusion:
+def conclude(lead: Observation, matches: list[Observation], log: JobLog) -> Conclusion:
     """The conclusion that `lead` points to, supported by the other matches of its cause."""
     alike = [each for each in matches if each.cause == lead.cause and _same_exception(each, lead)]
+    alike = [lead] if lead.is_exit else [each for each in alike if not each.is_exit]
     alike.sort(
         key=lambda each: (
             each.is_source_code,
@@ -82,17 +86,16 @@ def conclude(lead: RuleMatch, matches: list[RuleMatch], log: JobLog) -> Conclusi
     )
 
 
-def _confidence(match: RuleMatch) -> Confidence:
+def _confidence(match: Observation) -> Confidence:
     if match.rule is not OWN_EXCEPTION or not match.traceback:
         return match.rule.confidence
-    # Libraries raise these for faults of the machine too, in words that no rule may know yet.
-    doubts = (match.traceback.kind in ("RuntimeError", "OSError"), not match.traceback.text)
+    doubts = (match.traceback.may_be_a_librarys, not match.traceback.text)
     if match.weight != Weight.EXCEPTION or all(doubts):
         return "possible"
     return "likely" if any(doubts) else "certain"
 
 
-def _same_exception(match: RuleMatch, lead: RuleMatch) -> bool:
+def _same_exception(match: Observation, lead: Observation) -> bool:
     if lead.cause != CauseId.USER_EXCEPTION or not (match.traceback and lead.traceback):
         return True
     return match.traceback.kind == lead.traceback.kind or match.traceback.chained
@@ -106,13 +109,12 @@ def _distinct(quotes: list[Quote]) -> list[Quote]:
     return list(by_words.values())[:_MOST_QUOTES]
 
 
-def _at_fault(matches: list[RuleMatch], log: JobLog) -> tuple[set[int], set[str]]:
+def _at_fault(matches: list[Observation], log: JobLog) -> tuple[set[int], set[str]]:
     ranks = {rank for each in matches for rank in each.blamed}
     hosts: set[str] = set()
     if not ranks and causes.of(matches[0].cause).reporter_at_fault and not matches[0].rule.relayed:
-        for each in matches:
-            processes = (log.nccl.processes[key] for key in each.processes if key in log.nccl.processes)
-            ranks |= each.ranks | {process.rank for process in processes if process.rank is not None}
+        for each in (each for each in matches if not each.rule.two_ends):
+            ranks |= log.ranks_of(each)
             hosts |= each.hosts
         if not ranks and (blamed := log.launch.first_failed.get(matches[0].first.line.source)):
             ranks, hosts = {blamed[0]}, hosts | {blamed[1]}
@@ -127,7 +129,7 @@ def _first(pattern: str, quotes: list[Quote]) -> re.Match[str] | None:
     return next(filter(None, (re.search(pattern, quote.line.body) for quote in quotes)), None)
 
 
-def _facts(best: RuleMatch, quotes: list[Quote]) -> Facts:
+def _facts(best: Observation, quotes: list[Quote]) -> Facts:
     """What the evidence names, for the advice to use."""
     endpoint = next(filter(None, (_first(each, [quote]) for quote in quotes for each in _ENDPOINTS)), None)
     details = {
@@ -153,7 +155,11 @@ def _facts(best: RuleMatch, quotes: list[Quote]) -> Facts:
     )
 
 
-def _summary(match: RuleMatch, facts: Facts) -> str:
+def _summary(match: Observation, facts: Facts) -> str:
+    if match.rule is STOPPED:
+        return "rankup stopped the job before any process had failed."
+    if match.is_exit:
+        return match.first.line.body.removeprefix(EXIT_PREFIX)
     if match.rule is OWN_EXCEPTION:
         return f"The job's own code raised {match.first.line.body[:200]}"
     at = f" at {facts.address}" if facts.address else ""

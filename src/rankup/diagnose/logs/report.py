@@ -10,8 +10,9 @@ from rankup.causes import Facts
 from rankup.causes.model import Weight
 from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause
 from rankup.diagnose.logs.conclusions import Conclusion, conclude
+from rankup.diagnose.logs.ends import name_ends
 from rankup.ingest.log import JobLog
-from rankup.ingest.parsers.rules import RuleMatch
+from rankup.ingest.parsers.rules import Observation
 from rankup.job.snapshots import NcclStage, RankSnapshot
 from rankup.job.state import JobState
 from rankup.phrases import name_numbers
@@ -55,30 +56,63 @@ def diagnose_log(log: JobLog, *, under_rankup: bool = False) -> Report:
     )
 
 
-def _conclusions(log: JobLog, job: JobState, failed: list[RuleMatch], *, has_noise: bool) -> list[Conclusion]:
-    conclusions = [conclude(root, failed, log) for root in root_cause.roots(failed)]
-    only_interrupted = bool(conclusions) and conclusions[0].facts.variant == "interrupted"
-    if hang := hangs.silent_hang(log, job):
-        if not conclusions or (only_interrupted and hang.cause != CauseId.INSUFFICIENT_EVIDENCE):
-            conclusions = [hang]
-        elif hang.cause == CauseId.P2P_HANG and conclusions[0].cause == CauseId.PORT_IN_USE:
-            conclusions.append(hang)  # a job that got as far as NCCL had its port, so this is another run
-        elif hang.cause == "p2p-hang" and conclusions[0].facts.variant == "scheduler":
-            conclusions.insert(0, dataclasses.replace(hang, confidence="possible"))
+def root_finding(log: JobLog) -> tuple[Finding, Observation] | None:
+    """The root cause in a live job's excerpts, and the observation that it rests on."""
+    failed = root_cause.failures(log.matches, log)
+    if not (roots := root_cause.roots(failed, log)):
+        return None
+    root = _refined(conclude(roots[0], failed, log), failed, log, log.state())
+    return _finding(root, log, under_rankup=True), roots[0]
+
+
+def _conclusions(
+    log: JobLog, job: JobState, failed: list[Observation], *, has_noise: bool
+) -> list[Conclusion]:
+    conclusions = [conclude(root, failed, log) for root in root_cause.roots(failed, log)]
+    conclusions = _with_silent_hang(conclusions, log, job)
     if (diverged := _divergence(log)) and CauseId.NON_FINITE not in (each.cause for each in conclusions):
         explains_the_end = not conclusions or conclusions[0].cause in _SAY_LITTLE
         conclusions.insert(0 if explains_the_end else len(conclusions), diverged)
     if conclusions:
-        root = circumstances.reconsider(comparisons.refine(conclusions[0], log, job), log)
-        conclusions[0] = hangs.first_collective_hung(root, log) or root
+        conclusions[0] = root = _refined(conclusions[0], failed, log, job)
+        if any(each.is_exit for each in failed) and not root.ranks:
+            root.summary += " The logs lack where each rank stood; the run's report.json has that."
     elif not log.recognised and not has_noise:
         summary = (
             "This does not look like the log of a distributed job, so it shows neither failure nor health."
         )
         conclusions = [
-            Conclusion("insufficient-evidence", "certain", summary, [], facts=Facts(variant="no-log"))
+            Conclusion(CauseId.INSUFFICIENT_EVIDENCE, "certain", summary, [], facts=Facts(variant="no-log"))
         ]
     return conclusions
+
+
+def _refined(root: Conclusion, failed: list[Observation], log: JobLog, job: JobState) -> Conclusion:
+    root = circumstances.reconsider(comparisons.refine(name_ends(root, failed, log), log, job), log)
+    return hangs.first_collective_hung(root, log) or root
+
+
+def _with_silent_hang(errors: list[Conclusion], log: JobLog, job: JobState) -> list[Conclusion]:
+    """Where a run's log just ends, that is a finding unless an error of that run explains it.
+
+    A stop from outside explains nothing. Nor does an error that ends a run before NCCL starts, since a run
+    that set NCCL up was past it: the log then holds two runs, and each has its finding.
+    """
+    hang = hangs.silent_hang(log, job)
+    if not hang or not errors:
+        return [hang] if hang else errors
+    if causes.of(hang.cause).is_vague and not hang.ranks:
+        return errors
+    if errors[0].facts.variant == "interrupted":
+        return [hang]
+    if errors[0].facts.variant == "scheduler":  # a time limit also cuts off a start-up that is only slow
+        return (
+            errors
+            if causes.of(hang.cause).is_vague
+            else [dataclasses.replace(hang, confidence="possible"), *errors]
+        )
+    set_nccl_up = any(each.stage > NcclStage.MEETING_PEERS for each in log.nccl.processes.values())
+    return [*errors, hang] if set_nccl_up and causes.of(errors[0].cause).at_launch else errors
 
 
 def _divergence(log: JobLog) -> Conclusion | None:
@@ -127,11 +161,12 @@ def _finding(conclusion: Conclusion, log: JobLog, under_rankup: bool) -> Finding
         evidence=tuple(quote.evidence() for quote in conclusion.quotes),
         remedies=causes.advise(conclusion.cause, facts),
         traceback=conclusion.traceback,
+        pairs=tuple(conclusion.pairs),
     )
 
 
 def _noise(
-    matches: list[RuleMatch], failed: list[RuleMatch], conclusions: list[Conclusion]
+    matches: list[Observation], failed: list[Observation], conclusions: list[Conclusion]
 ) -> tuple[Noise, ...]:
     """The alarming lines that can be ignored: harmless ones, survived ones and echoes."""
     standing = {id(each) for each in failed}
@@ -139,9 +174,11 @@ def _noise(
     quoted = {id(quote) for each in conclusions for quote in each.quotes}
     by_rule: dict[tuple[str, str], Noise] = {}
     for each in matches:
+        if each.is_exit:
+            continue
         if each.weight == Weight.HARMLESS:
             reason = each.rule.says
-        elif each.survived_by and id(each) not in standing and (each.ever_survived or not conclusions):
+        elif id(each) not in standing and (each.ever_survived or (each.survived_by and not conclusions)):
             reason = "The job went on after this."
         elif each.cause not in named and each.weight in (Weight.ECHO, Weight.SYMPTOM):
             reason = "An echo: this follows from the first failure."

@@ -1,13 +1,21 @@
-"""Separates a job's first failure from its echoes, and from what it survived."""
+"""Separates a job's first failure from its echoes, and from what it survived.
+
+This is the one ranking, for `explain` and for a live job: a line of a log and a process's exit are both
+observations.
+"""
 
 from __future__ import annotations
+
+from collections import defaultdict
 
 from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes.harmless import ORDERLY_EXIT
 from rankup.causes.model import Milestone, Weight
 from rankup.ingest.log import JobLog
-from rankup.ingest.parsers.rules import RuleMatch
+from rankup.ingest.parsers.exits import STOPPED, TERMINATED, VANISHED
+from rankup.ingest.parsers.rules import OWN_EXCEPTION, Observation
+from rankup.job.snapshots import NcclStage
 
 # Between logs, what merely waited for others comes last, and the less specific wait after the more.
 _WAITS = (
@@ -19,29 +27,62 @@ _WAITS = (
 )
 
 
-def failures(matches: list[RuleMatch], log: JobLog) -> list[RuleMatch]:
+def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     """The matches that may have ended the job."""
     alarming = [each for each in matches if each.weight > Weight.HARMLESS and not each.survived]
+    exits = [each for each in alarming if each.is_exit]
+    alarming = [each for each in alarming if not each.is_exit]
     # An exception that the job has caught and survived before is not what ended it this time.
     alarming = [
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
     ]
+    if _only_the_script_raised(alarming):
+        alarming = [each for each in alarming if not each.is_nccl_warning]
+    if exits:
+        alarming = _before_the_stop(alarming, exits)
     if all(each.survived_by for each in alarming):
-        exits = [each for each in matches if each.rule is ORDERLY_EXIT and 0 in each.ranks]
-        alarming = [each for each in alarming if not (_went_on(each, log) or _outlived(each, exits, log))]
+        orderly = [each for each in matches if each.rule is ORDERLY_EXIT and 0 in each.ranks]
+        alarming = [each for each in alarming if not (_went_on(each, log) or _outlived(each, orderly, log))]
     if alarming and all(each.weight <= Weight.EXIT for each in alarming):
         # A program may catch an error, print it and exit, and only then flush its steps.
         last = [each for each in matches if each.caught and each.ever_survived and each.traceback][-1:]
         alarming = (
             [*last, *alarming] if any(each.rule.variant == "launcher" for each in alarming) else alarming
         )
-    by_source: dict[str, list[RuleMatch]] = {}
+    by_source: dict[str, list[Observation]] = {}
     for each in alarming:
         by_source.setdefault(each.first.line.source, []).append(each)
-    return [each for in_source in by_source.values() for each in _without_aftermath(in_source)]
+    kept = [each for in_source in by_source.values() for each in _without_aftermath(in_source)]
+    return [*kept, *exits]
 
 
-def _went_on(match: RuleMatch, log: JobLog) -> bool:
+def _only_the_script_raised(alarming: list[Observation]) -> bool:
+    """A call of NCCL that fails is raised as a RuntimeError. So no warning of NCCL is behind a KeyError."""
+    raised = [
+        (each.rule, each.traceback) for each in alarming if each.traceback and each.weight > Weight.EXIT
+    ]
+    return bool(raised) and all(
+        rule is OWN_EXCEPTION and not traceback.may_be_a_librarys for rule, traceback in raised
+    )
+
+
+def _before_the_stop(alarming: list[Observation], exits: list[Observation]) -> list[Observation]:
+    """Without the launcher's account of signals, which rankup saw or sent, or the echoes of its own stop."""
+    nothing_had_failed = all(each.rule is STOPPED for each in exits)
+    return [
+        each
+        for each in alarming
+        if not (each.cause == CauseId.JOB_KILLED and each.rule.variant != "scheduler")
+        and not (nothing_had_failed and (each.cause == CauseId.PEER_EXITED or _only_a_status(each)))
+    ]
+
+
+def _only_a_status(match: Observation) -> bool:
+    """A SIGKILL alone is usually the kernel's, but rankup's own stop ends with one too."""
+    return match.cause == CauseId.HOST_OOM and match.weight <= Weight.SYMPTOM
+
+
+def _went_on(match: Observation, log: JobLog) -> bool:
     """With nothing fatal seen, a warning is harmless if it recurs, or the progress is in another file."""
     here = log.endings[match.first.line.source]
     if match.caught:
@@ -50,29 +91,45 @@ def _went_on(match: RuleMatch, log: JobLog) -> bool:
         return True
     if match.traceback:
         return match.traceback.ignored and match.weight <= Weight.ECHO and log.progressed
+    if match.is_nccl_warning and match.weight <= Weight.ABORT:
+        return _was_not_the_end(match, log)
     at_start_up = match.survived_by != Milestone.PROGRESS and match.weight > Weight.ABORT
     return at_start_up and not here.progress and log.progressed
 
 
-def _outlived(match: RuleMatch, exits: list[RuleMatch], log: JobLog) -> bool:
+def _was_not_the_end(warning: Observation, log: JobLog) -> bool:
+    """For a warning that no rule knows. Had it been fatal, an error would follow, or nothing at all."""
+    stages = [log.nccl.processes[key].stage for key in warning.processes if key in log.nccl.processes]
+    if stages and min(stages) is NcclStage.CLOSED:
+        return True
+    if any(NcclStage.STARTED < stage < NcclStage.READY for stage in stages):
+        return False
+    here = log.endings[warning.first.line.source]
+    if here.spoke_at or here.progress:
+        return here.spoke_at > warning.last_position
+    # NCCL_DEBUG_FILE keeps NCCL's lines apart from the job's, so that their order is lost.
+    return any(each.spoke_at or each.progress for each in log.endings.values())
+
+
+def _outlived(match: Observation, exits: list[Observation], log: JobLog) -> bool:
     """Rank 0 takes the store with it, and the ranks that end a moment later warn of that."""
     only_warns = match.cause == CauseId.PEER_EXITED and not match.traceback
     return only_warns and log.progressed and any(each.precedes(match) for each in exits)
 
 
-def _is_fatal(match: RuleMatch) -> bool:
+def _is_fatal(match: Observation) -> bool:
     return match.weight > Weight.AFTERMATH and (
         not match.survived_by or match.caught or bool(match.traceback)
     )
 
 
-def _is_stop(match: RuleMatch) -> bool:
+def _is_stop(match: Observation) -> bool:
     return match.cause == "job-killed" or match.rule.variant == "interrupted"
 
 
-def _without_aftermath(in_source: list[RuleMatch]) -> list[RuleMatch]:
-    kept: list[RuleMatch] = []
-    fatal: list[RuleMatch] = []
+def _without_aftermath(in_source: list[Observation]) -> list[Observation]:
+    kept: list[Observation] = []
+    fatal: list[Observation] = []
     stopped = False
     for each in in_source:
         if _is_stop(each):
@@ -91,7 +148,7 @@ def _without_aftermath(in_source: list[RuleMatch]) -> list[RuleMatch]:
     return kept
 
 
-def _provoked(earlier: RuleMatch, exception: RuleMatch) -> bool:
+def _provoked(earlier: Observation, exception: Observation) -> bool:
     """Whether an exception is only the job's code stumbling over an earlier failure."""
     if exception.cause != CauseId.USER_EXCEPTION or earlier.cause == CauseId.USER_EXCEPTION:
         return False
@@ -107,16 +164,25 @@ def _provoked(earlier: RuleMatch, exception: RuleMatch) -> bool:
     )
 
 
-def _on_other_ranks(one: RuleMatch, other: RuleMatch) -> bool:
+def _on_other_ranks(one: Observation, other: Observation) -> bool:
     return bool(one.ranks and other.ranks and not one.ranks & other.ranks)
 
 
-def roots(failed: list[RuleMatch]) -> list[RuleMatch]:
-    """One match for each independent problem, the root cause first."""
+def is_echo(match: Observation) -> bool:
+    """Whether it may be only what a process sees when another has failed."""
+    return causes.of(match.cause).is_symptom or match.rule.two_ends
+
+
+def roots(failed: list[Observation], log: JobLog) -> list[Observation]:
+    """One observation for each independent problem, the root cause first."""
     if not failed:
         return []
-    chosen = [_explained_by(_first_of_heaviest(failed), failed)]
-    for each in failed:
+    lines, exits = [each for each in failed if not each.is_exit], [each for each in failed if each.is_exit]
+    first = _of_the_first_to_fail(exits, lines, log) or _first_of_heaviest(
+        [*lines, *(each for each in exits if not each.ranks)] or exits
+    )
+    chosen = [_explained_by(first, lines)]
+    for each in lines:
         if each.weight >= Weight.EXCEPTION and all(_independent(each, root) for root in chosen):
             chosen.append(each)
     first_exception = next((each for each in chosen if each.cause == CauseId.USER_EXCEPTION), None)
@@ -125,13 +191,42 @@ def roots(failed: list[RuleMatch]) -> list[RuleMatch]:
     return chosen
 
 
-def _first_of_heaviest(failed: list[RuleMatch]) -> RuleMatch:
-    def strength(each: RuleMatch) -> tuple[int, bool, bool]:
+def _of_the_first_to_fail(
+    exits: list[Observation], lines: list[Observation], log: JobLog
+) -> Observation | None:
+    """Where the order of the ranks' failures is known, the first rank that has a cause of its own."""
+    of_ranks = [each for each in exits if each.ranks]
+    if not of_ranks:
+        return None
+    by_rank: defaultdict[int | None, list[Observation]] = defaultdict(list)
+    for each in lines:
+        for rank in log.ranks_of(each):
+            by_rank[rank].append(each)
+        if not log.ranks_of(each) and each.weight >= Weight.EXCEPTION:
+            by_rank[None].append(each)
+    in_doubt = [each for each in of_ranks if each.rule is VANISHED]
+    in_doubt += [each for each in of_ranks[:1] if each.rule is TERMINATED]
+    for ended in (*(each for each in of_ranks if each.rule not in (VANISHED, TERMINATED)), *in_doubt):
+        was_killed = ended.weight >= Weight.EXCEPTION
+        own = [] if was_killed else by_rank[min(ended.ranks)] or by_rank[None]
+        root = _first_of_heaviest([*own, ended])
+        if not (is_echo(root) or causes.of(root.cause).is_vague):
+            return root
+    return None
+
+
+def _first_of_heaviest(failed: list[Observation]) -> Observation:
+    def strength(each: Observation) -> tuple[int, bool, bool, bool]:
         only_warns = each.survived_by in (Milestone.NETWORK, Milestone.READY) and each.weight > Weight.VAGUE
-        return each.weight, each.rule.confidence != "possible", not only_warns
+        return (
+            each.weight,
+            each.rule.confidence != "possible",
+            not only_warns,
+            each.is_exit and each.weight == Weight.ABORT,
+        )
 
     heaviest = max(map(strength, failed))
-    firsts: dict[str, RuleMatch] = {}
+    firsts: dict[str, Observation] = {}
     for each in failed:
         if strength(each) == heaviest:
             firsts.setdefault(each.first.line.source, each)
@@ -145,7 +240,7 @@ def _first_of_heaviest(failed: list[RuleMatch]) -> RuleMatch:
     )
 
 
-def _explains(one: RuleMatch, other: RuleMatch) -> bool:
+def _explains(one: Observation, other: Observation) -> bool:
     if other.cause in one.rule.explains:
         # Unless the job's own code met that error first, and NCCL only ran into it again.
         return not other.precedes(one) or "Cuda failure" in other.first.line.body
@@ -156,11 +251,11 @@ def _explains(one: RuleMatch, other: RuleMatch) -> bool:
     return one.weight >= other.weight or one.first is other.first
 
 
-def _explained_by(root: RuleMatch, failed: list[RuleMatch]) -> RuleMatch:
+def _explained_by(root: Observation, failed: list[Observation]) -> Observation:
     return next((each for each in failed if _explains(each, root)), root)
 
 
-def _independent(match: RuleMatch, root: RuleMatch) -> bool:
+def _independent(match: Observation, root: Observation) -> bool:
     if match.cause == root.cause or match.first is root.first or match.is_source_code:
         return False
     if match.cause in causes.get(root.cause).explains or _explains(root, match):
@@ -175,7 +270,7 @@ def _independent(match: RuleMatch, root: RuleMatch) -> bool:
     return True
 
 
-def _came_first(exception: RuleMatch, root: RuleMatch) -> bool:
+def _came_first(exception: Observation, root: Observation) -> bool:
     """Whether an exception goes before a specific cause: it did come first, and elsewhere or more surely."""
     return exception.precedes(root) and (
         _on_other_ranks(exception, root) or root.rule.confidence == "possible"

@@ -1,6 +1,7 @@
 """Each parser follows the clean lines of a job's logs, and keeps what one kind of line says.
 
 rules       the catalogue's rules that lines match, and whether the job went on afterwards
+exits       how the processes of a `rankup run` failed
 tracebacks  Python's tracebacks, and `traces` NCCL's: what leads up to a match
 nccl        NCCL's set-up: processes, interfaces, links, versions
 watchdog    the collectives that timed out

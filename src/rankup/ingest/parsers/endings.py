@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rankup.causes.model import Milestone
-from rankup.ingest.quotes import Quote
+from rankup.ingest.quotes import Quote, Quoter
 
 # All are matched against the line in lower case.
 _TRAINING = re.compile(
@@ -81,6 +80,7 @@ class Ending:
     in_nccl: bool = False  # whether that was NCCL's
     benchmark: Quote | None = None  # the heading of nccl-tests' table
     since: set[str] = field(default_factory=set)  # the kinds of line that the job has printed since either
+    spoke_at: int = 0  # the position of the last line that is surely the job's own, and no error
     progress: bool = False
     trained: bool = False  # progress that cannot be mistaken
     finished: bool = False
@@ -115,9 +115,9 @@ class Ending:
             return Milestone.PROGRESS
         return None
 
-    def output(self, body: str, quote: Callable[[], Quote]) -> Milestone | None:
+    def output(self, body: str, quoter: Quoter) -> Milestone | None:
         """Learn from a line that is neither NCCL's nor an error. Returns the milestone that it shows."""
-        text = body.lower()
+        text, quote = body.lower(), quoter.quote
         if "busbw" in text and "algbw" in text and not re.search(r"\d", text):
             self.begin_benchmark(quote())
         elif _RELAUNCHED.search(text):
@@ -143,11 +143,11 @@ class Ending:
         elif _is_sentence(body) or _DESCRIBES_A_MACHINE.search(text):
             return None
         elif _BUSY.search(text) and not _PREPARING.search(text):
-            self.progress = True
+            self.progress, self.spoke_at = True, quoter.position
             # A word such as "done" may as well be about the clean-up after a failure.
             return Milestone.PROGRESS if re.search(rf"{_RATE}|step", text) else None
-        elif len(self.since) < _MOST_KINDS and not (
-            self.relaunched or _NOT_THE_JOBS.search(text) or _SETTING_UP.search(text)
-        ):
-            self.since.add(re.sub(r"\d+", "", text))
+        elif not (self.relaunched or _NOT_THE_JOBS.search(text) or _SETTING_UP.search(text)):
+            self.spoke_at = quoter.position
+            if len(self.since) < _MOST_KINDS:
+                self.since.add(re.sub(r"\d+", "", text))
         return None

@@ -50,13 +50,23 @@ _SETTING = re.compile(r"([NR]CCL_\w{1,60}) set by environment to (\S{1,200}?)\.?
 _VERSION = re.compile(r"([NR])CCL version:? ?:? (\d{1,2}\.\d{1,3}\.\d{1,3})(\+[\w.]+)?")
 
 
+def note_address(hosts: dict[str, str], address: str, host: str) -> None:
+    """An address that several hosts have, as a bridge's, belongs to none."""
+    hosts[address] = host if hosts.get(address, host) == host else ""
+
+
 class NcclParser:
-    """It adds what it learns to `rank_hosts` and `host_facts`, which other lines fill too."""
+    """It adds what it learns to `rank_hosts`, `host_facts` and `address_hosts`, which other lines fill too."""
 
     def __init__(
-        self, quoter: Quoter, rank_hosts: dict[int, str], host_facts: defaultdict[str, dict[str, str]]
+        self,
+        quoter: Quoter,
+        rank_hosts: dict[int, str],
+        host_facts: defaultdict[str, dict[str, str]],
+        address_hosts: dict[str, str],
     ) -> None:
         self._quoter, self._rank_hosts, self._host_facts = quoter, rank_hosts, host_facts
+        self._address_hosts = address_hosts
         self.overflowed = False  # some processes were left out
         self.processes: dict[tuple[str, int], NcclProcess] = {}
         self.size = 0
@@ -137,6 +147,8 @@ class NcclParser:
         if "Using" in said and (listed := _INTERFACE.findall(said)):
             if len(self.addresses) < MOST_ITEMS:
                 self.addresses.update((address, name) for name, address in listed)
+                for _, address in listed:
+                    note_address(self._address_hosts, address, line.host)
             if not said.startswith("NET/IB") and len(listed) > len(self._sockets.get(line.host, ())):
                 self._sockets[line.host] = [
                     ChosenInterface(name, address, self._quoter.quote()) for name, address in listed[:16]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from rankup import causes
@@ -15,6 +15,7 @@ from rankup.causes.model import Milestone, Rule, Weight
 from rankup.ingest.kinds import Classifier, is_talk
 from rankup.ingest.lines import Line, LineKind
 from rankup.ingest.parsers.endings import step_of
+from rankup.ingest.parsers.exits import Exit
 from rankup.ingest.parsers.tracebacks import Traceback, Tracebacks
 from rankup.ingest.parsers.traces import Traces
 from rankup.ingest.phrases import Phrases
@@ -28,14 +29,17 @@ _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
 _MOST_EXCEPTION_KINDS = 20  # in one source
 _STEPS_AFTER_A_CATCH = 3  # fewer may be output that was buffered, or another rank's
+_PEER = re.compile(r"from peer ?([\w.:%-]{2,80})<")
+
+Process = tuple[str, int]  # a host and a pid
 
 # An exception that meets no rule is the job's own.
 OWN_EXCEPTION = Rule("own-exception", "", (), "", "", weight=Weight.EXCEPTION)
 
 
 @dataclass
-class RuleMatch:
-    """All the lines of one source that meet one rule in the same way."""
+class Observation:
+    """All the lines of one source that meet one rule in the same way, or one process's exit."""
 
     cause: str
     rule: Rule
@@ -46,10 +50,16 @@ class RuleMatch:
     quotes: list[Quote] = field(default_factory=list)
     count: int = 0
     ranks: set[int] = field(default_factory=set)  # that printed it
-    processes: set[tuple[str, int]] = field(default_factory=set)
+    processes: set[Process] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
     blamed: set[int] = field(default_factory=set)
     tasks: set[int] = field(default_factory=set)  # srun's labels
+    # Of a rule with two ends: the host and the rank that printed it, and the peer's address.
+    peers: set[tuple[str, int | None, str]] = field(default_factory=set)
+    # The processes that have yet to show that they outlived it, each with the line's subject.
+    open_in: set[tuple[Process, str]] = field(default_factory=set)
+    is_exit: bool = False
+    last_position: int = 0
     steps_since: int = 0
     survived: bool = False  # the last time
     ever_survived: bool = False
@@ -60,7 +70,12 @@ class RuleMatch:
         """Where it was first seen."""
         return self.quotes[0]
 
-    def precedes(self, other: RuleMatch) -> bool:
+    @property
+    def is_nccl_warning(self) -> bool:
+        """Whether NCCL logged it, and a job can go on from it."""
+        return bool(self.processes and self.survived_by and not self.traceback)
+
+    def precedes(self, other: Observation) -> bool:
         """Whether it is known to come first, which takes one source."""
         return (
             self.first.line.source == other.first.line.source and self.first.position < other.first.position
@@ -104,26 +119,35 @@ class RuleMatcher:
         self._classifier = Classifier()
         self._has_died = False  # a process of this source, of an exception that nothing caught
         self._steps_since_catch: set[str] | None = None
-        self._matches: list[RuleMatch] = []
-        self._source = ""
-        self._in_source: dict[object, RuleMatch] = {}
-        self._in_doubt: dict[object, RuleMatch] = {}  # which the job may yet survive
+        self._matches: list[Observation] = []
+        self._in_source: dict[object, Observation] = {}
+        self._in_doubt: dict[object, Observation] = {}  # which the job may yet survive
         self._exception_kinds: set[str] = set()
         self._in_later_failures = False
+        self._warned: dict[Process, dict[int, Observation]] = {}  # what each may yet outlive or undo
+        self._ready: set[Process] = set()  # that have completed a communicator
         # Of the latest traceback, unless an earlier one is in doubt. Only the next line may show it harmless.
-        self._heading: RuleMatch | None = None
+        self._heading: Observation | None = None
 
-    def matches(self) -> list[RuleMatch]:
+    def matches(self) -> list[Observation]:
         """In the order of their first lines."""
         return self._matches
 
+    def begin_source(self) -> None:
+        self._in_source, self._in_doubt, self._exception_kinds = {}, {}, set()
+        self._warned, self._ready = {}, set()
+        self._in_later_failures = self._has_died = False
+        self._steps_since_catch = None
+
+    def note_exit(self, ended: Exit) -> None:
+        """The current line says how a process failed."""
+        ranks = set() if ended.rank is None else {ended.rank}
+        match = Observation(ended.cause, ended.rule, ended.rule.weight, None, None, False, is_exit=True)
+        match.quotes, match.count, match.ranks, match.blamed = [self._quoter.quote()], 1, ranks, set(ranks)
+        self._matches.append(match)
+
     def observe(self, line: Line) -> bool:
         """Sets the line's kind. Returns whether it is ordinary output: no error, noise or traceback."""
-        if line.source != self._source:
-            self._source = line.source
-            self._in_source, self._in_doubt, self._exception_kinds = {}, {}, set()
-            self._in_later_failures = self._has_died = False
-            self._steps_since_catch = None
         if not self._tracebacks.is_open(line):
             line.kind = self._classifier.kind(line)
         # Where newlines were lost, a command may run on into its output.
@@ -143,6 +167,8 @@ class RuleMatcher:
             if traceback.ignored and len(traceback.lines) == 2 and self._heading:
                 self._heading.survived = True
             return False
+        if line.pid is not None and self._warned:
+            self._close((line.host, line.pid), lambda rule: rule.is_cleared_by(line.body), line.body)
         met = self._rules_met(line, traceback)
         harmless = [each for each in met if each[0] == HEALTHY and not raised]
         # A harmless line often holds a general phrase too, such as "NCCL WARN".
@@ -158,6 +184,10 @@ class RuleMatcher:
 
     def reach(self, milestone: Milestone, line: Line) -> None:
         """`line` shows that the job has got this far, after all that was seen."""
+        if milestone is Milestone.READY and line.pid is not None:
+            self._close((line.host, line.pid), lambda rule: not rule.cleared_by)
+            if len(self._ready) < _MOST_SPEAKERS:
+                self._ready.add((line.host, line.pid))
         steps = int(milestone >= Milestone.PROGRESS)
         if self._steps_since_catch is not None:
             if steps:
@@ -171,7 +201,23 @@ class RuleMatcher:
             too_soon = match.survived_by == Milestone.PROGRESS and match.steps_since < 2
             if match.survived_by and milestone >= match.survived_by and not too_soon:
                 match.survived = match.ever_survived = True
+                match.open_in.clear()
                 del self._in_doubt[key]
+
+    def _close(self, process: Process, ends: Callable[[Rule], bool], said: str = "") -> None:
+        """What a process has just `said` or done ends some of its warnings."""
+        for match in self._warned.get(process, {}).values():
+            if ends(match.rule) and (entry := (process, match.rule.subject_of(said))) in match.open_in:
+                match.open_in.remove(entry)
+                match.survived |= not match.open_in
+                match.ever_survived |= not match.rule.cleared_by or match.survived
+
+    def _may_be_outlived(self, rule: Rule, line: Line) -> bool:
+        """Whether NCCL's `Init COMPLETE` in the same process would show that this line did no harm."""
+        if line.pid is None or rule.foretells or rule.weight == Weight.HARMLESS:
+            return False
+        # Once there is traffic, a transfer can fail in one thread while another completes a communicator.
+        return (line.host, line.pid) not in self._ready or rule.weight not in (Weight.SYMPTOM, Weight.ECHO)
 
     def _rules_met(self, line: Line, traceback: Traceback | None) -> list[tuple[str, Rule]]:
         trace = self._traces.observe(line)
@@ -199,16 +245,23 @@ class RuleMatcher:
         kind = ""
         if raised and rule is OWN_EXCEPTION and len(self._exception_kinds) < _MOST_EXCEPTION_KINDS:
             self._exception_kinds.add(kind := raised.kind)
-        key = (id(rule), kind, weight, survived_by, is_source_code, caught)
+        closable = self._may_be_outlived(rule, line) or bool(rule.cleared_by and line.pid is not None)
+        key = (id(rule), kind, weight, survived_by, is_source_code, caught, closable)
         match = self._in_source.get(key)
         if not match:
-            match = self._in_source[key] = RuleMatch(
+            match = self._in_source[key] = Observation(
                 cause, rule, weight, survived_by, raised, is_source_code, caught=caught
             )
             self._matches.append(match)
         if traceback and len(traceback.lines) == 1:
             self._heading = match if match.survived or not match.count else None
         match.count += 1
+        match.last_position = self._quoter.position
+        if closable and len(match.open_in) < _MOST_SPEAKERS:
+            process = (line.host, line.pid or 0)
+            match.open_in.add((process, rule.subject_of(line.body)))
+            match.survived = False
+            self._warned.setdefault(process, {})[id(match)] = match
         if len(match.quotes) < _MOST_QUOTES:
             match.quotes.append(self._quoter.quote())
             match.blamed |= rule.blamed(line.body)
@@ -223,6 +276,8 @@ class RuleMatcher:
                 match.hosts.add(line.host)
             if line.pid is not None:
                 match.processes.add((line.host, line.pid))
+            if rule.two_ends and (peer := _PEER.search(line.body)):
+                match.peers.add((line.host, line.rank, peer[1].removeprefix("::ffff:")))
         if survived_by:
             match.survived = False
             self._in_doubt[key] = match
@@ -244,6 +299,8 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
         return rule.weight, Milestone.READY  # with no traceback, it may have been caught and printed
     if raised:
         return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None
+    if rule.weight > Weight.HARMLESS and "NCCL ATTN" in line.body:  # a level below WARN: no call has failed
+        return min(rule.weight, Weight.HINT), rule.survived_by or Milestone.NETWORK
     if rule.weight > Weight.HARMLESS and _PYTHON_WARNING.search(line.body):
         return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)
     return rule.weight, rule.survived_by

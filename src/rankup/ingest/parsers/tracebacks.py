@@ -51,6 +51,11 @@ class Traceback:
     since_frame: int = 0
 
     @property
+    def may_be_a_librarys(self) -> bool:
+        """Libraries raise these for faults of the machine too, in words that no rule may know yet."""
+        return self.kind in ("RuntimeError", "OSError", "Exception") or "nccl" in self.kind.lower()
+
+    @property
     def text(self) -> str:
         """As Python printed it. Empty if only the last line is known."""
         return textwrap.dedent("\n".join(self.lines)) if len(self.lines) > 1 else ""

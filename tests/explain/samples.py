@@ -88,3 +88,15 @@ def torchrun_summary(code, rank=1):
 
 def warning(rank, text, host="gpu1"):
     return "\n" + nccl(rank, f"misc/file.cc:100 NCCL WARN {text}", host=host)
+
+
+def no_answer(rank, peer, host="gpu1"):
+    """Status 12, as NCCL 2.27 words it."""
+    said = (
+        f"NET/IB: Got completion from peer {peer}<39104> with status=12 opcode=0 len=0 vendor err 129 (Recv)"
+    )
+    return warning(rank, f"{said} hca mlx5_0", host)
+
+
+def port_event(rank, event, port="mlx5_0:1", host="gpu1"):
+    return warning(rank, f"NET/IB : {port} Got non-fatal async event: {event}", host)

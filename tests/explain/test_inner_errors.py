@@ -74,9 +74,9 @@ CASES = {
         raised("RuntimeError: Socket Timeout").replace("in main", "in _exit_barrier"),
         warning(0, "Net : Connect to 10.4.0.2<40113> failed : No route to host"),
     ),
-    "P2P's set-up": ("p2p-unsupported", failure_in("transport/p2p.cc")),
+    "P2P's set-up": ("p2p-unsupported", failure_in("transport/p2p.cc", "Cuda failure 1 'invalid argument'")),
     "P2P's set-up, in other words": ("p2p-unsupported", failure_in("transport/p2p.cc", ILLEGAL)),
-    "NVLS's set-up": ("fabric-manager", failure_in("transport/nvls.cc")),
+    "NVLS's set-up": ("fabric-manager", failure_in("transport/nvls.cc", "Cuda failure 1 'invalid argument'")),
     "SHM's set-up": ("shm-exhausted", failure_in("transport/shm.cc", ILLEGAL)),
     "SHM's set-up, by its trace": (
         "shm-exhausted",

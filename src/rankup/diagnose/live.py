@@ -1,4 +1,4 @@
-"""A live job's failures and stalls: its processes' logs go to `explain`'s engine, and snapshots add to that."""
+"""A live job's failures and stalls: `explain`'s engine reads the logs, and the snapshots add to that."""
 
 from __future__ import annotations
 

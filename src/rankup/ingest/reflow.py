@@ -14,6 +14,7 @@ from rankup.ingest.kinds import is_talk
 from rankup.ingest.lines import without_prefixes
 from rankup.ingest.phrases import Phrases, shape
 from rankup.ingest.repair import Numbered
+from rankup.job.failures import EXIT_PREFIX
 
 # No pattern sees more than this at once, which keeps time linear whatever the patterns are.
 LONGEST = 2000
@@ -83,6 +84,8 @@ def unwrap(lines: list[Numbered], phrases: Phrases) -> list[Numbered]:
 
 def _glue(previous: str, text: str, wrapping: _Wrapping, phrases: Phrases) -> str | None:
     """What joins two lines, if the second carries on the first."""
+    if text.startswith(EXIT_PREFIX):
+        return None
     if len(previous) == wrapping.width and _ends_a_class_name(previous, text):
         return ""
     if wrapping.at_column and len(previous) == wrapping.width:
@@ -162,6 +165,8 @@ def split(text: str) -> list[str]:
     """The statements in a line, which may hold several. None is longer than `LONGEST`."""
     if len(text) <= 60 or _is_one_nccl_line(text):
         return [text]
+    if text.startswith(EXIT_PREFIX):  # it may quote an exception
+        return [text[:LONGEST]]
     text = _with_hosts_apart(text)
     statements: list[str] = []
     start = 0

@@ -26,7 +26,8 @@ HEAD = 8192
 # What lies beside logs in a project's directory. Source code and notes are full of error texts.
 _NOT_LOGS = re.compile(
     r"\.(?:pyc?|ipynb|sh|sbatch|c|cc|cpp|cu|h|hpp|md|rst|html|ya?ml|toml|so"
-    r"|pth?|ckpt|bin|safetensors|distcp|np[yz]|parquet|arrow|png|jpg|pdf)$",
+    r"|pth?|ckpt|bin|safetensors|distcp|np[yz]|parquet|arrow|png|jpg|pdf)$"
+    r"|\brankup-errors\.txt$",  # rankup's own tracebacks are not the job's
     re.IGNORECASE,
 )
 

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 from rankup.cause_id import CauseId
 from rankup.causes.model import Rule, Weight
-from rankup.job.failures import EXIT_PREFIX
+from rankup.job.failures import EXIT_PREFIX, STOP_LINE
 from rankup.report import Confidence
-
-_LINE = re.compile(rf"{EXIT_PREFIX}(?:(?:Rank (\d{{1,7}})|The launcher) on (\S+) )?(.*)")
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,16 @@ class Exit:
 
 
 def _rule(name: str, weight: Weight, confidence: Confidence = "certain", variant: str = "") -> Rule:
-    return Rule(name, "", (), "", "", weight=weight, confidence=confidence, variant=variant)
+    return Rule(
+        name,
+        says="",
+        phrases=(),
+        example="",
+        near_miss="",
+        weight=weight,
+        confidence=confidence,
+        variant=variant,
+    )
 
 
 # Any line of the process that gives a reason weighs more than its status. For a kill, none can.
@@ -51,18 +58,17 @@ _KINDS = {
     "died of SIGABRT": (CauseId.PROCESS_CRASHED, _GAVE_UP),
     "died of": (CauseId.PROCESS_CRASHED, _CRASHED),
     "exited with status": (CauseId.USER_EXCEPTION, _GAVE_UP),
-    "rankup is stopping": (CauseId.INSUFFICIENT_EVIDENCE, STOPPED),
 }
+
+_LINE = re.compile(rf"{EXIT_PREFIX}(?:Rank (\d{{1,7}})|The launcher) on (.*?) ?({'|'.join(_KINDS)})")
 
 
 def parse_exit(body: str) -> Exit | None:
-    found = _LINE.match(body)
-    kind = (
-        next((kind for start, kind in _KINDS.items() if found[3].startswith(start)), None) if found else None
-    )
-    if not (found and kind):
+    if body == STOP_LINE.strip():
+        return Exit(CauseId.INSUFFICIENT_EVIDENCE, STOPPED, None, "")
+    if not (found := _LINE.match(body)):
         return None
-    cause, rule = kind
+    cause, rule = _KINDS[found[3]]
     if not found[1] and cause == CauseId.USER_EXCEPTION:  # a launcher's status only passes on a rank's
         cause, rule = CauseId.INSUFFICIENT_EVIDENCE, _SAYS_NOTHING
-    return Exit(cause, rule, int(found[1]) if found[1] else None, found[2] or "")
+    return Exit(cause, rule, int(found[1]) if found[1] else None, found[2])

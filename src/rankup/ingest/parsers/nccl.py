@@ -56,7 +56,7 @@ def note_address(hosts: dict[str, str], address: str, host: str) -> None:
 
 
 class NcclParser:
-    """It adds what it learns to `rank_hosts`, `host_facts` and `address_hosts`, which other lines fill too."""
+    """It adds to `rank_hosts`, `host_facts` and `address_hosts`, which other lines fill too."""
 
     def __init__(
         self,

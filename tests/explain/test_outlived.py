@@ -1,0 +1,103 @@
+"""A warning that its process outlived, or undid, is no cause."""
+
+import pytest
+
+from rankup.postmortem import explain_text
+from tests.explain.samples import (
+    STEPS,
+    SYSTEM_ERROR,
+    bootstrap,
+    comm,
+    explained,
+    nccl,
+    no_answer,
+    port_event,
+    raised,
+    start_up,
+    timed_out,
+    warning,
+)
+
+BANNER = "NCCL version 2.40.1+cuda14.0\n"
+UNKNOWN = warning(0, "ZAP/Socket : zap requires a library that is not there")
+SET_UP_WARNINGS = {
+    "unknown": UNKNOWN,
+    "a plugin's": warning(0, "NET/OFI Unable to use the zap extension"),
+    "in words that can be fatal": warning(0, "Call to ibv_reg_mr failed with error Cannot allocate memory"),
+    "below WARN": "gpu1:700:900 [0] plugin/net.cc:9 NCCL ATTN Failed to initialize NET plugin Zap\n",
+}
+ENDINGS = {
+    "healthy": "",
+    "user-exception": raised("ValueError: bad sample", 0),
+    "collective-timeout": timed_out(0, 900),
+    "insufficient-evidence": raised(SYSTEM_ERROR, 0),
+}
+DOWN, BACK = port_event(0, "port error(10)"), port_event(0, "port active(9)")
+READY = comm(0, 1, "Init COMPLETE")
+
+
+@pytest.mark.parametrize("said", SET_UP_WARNINGS.values(), ids=SET_UP_WARNINGS)
+@pytest.mark.parametrize("cause", ENDINGS)
+def test_a_warning_before_init_complete_leaves_the_cause(said, cause):
+    lazily = nccl(
+        0, "Channel 00/0 : 0[0] -> 1[1] [send] via NET/IB/0", "Connected all rings, use ring PXN 0 GDR 0"
+    )
+    report = explain_text(
+        {"nccl.log": bootstrap(0) + said + READY + lazily, "job.log": STEPS + ENDINGS[cause]}
+    )
+    assert (report.cause, report.warnings) == (cause, ())
+    assert all(said.strip() != each.text for finding in report.findings for each in finding.evidence)
+
+
+@pytest.mark.parametrize("said", SET_UP_WARNINGS.values(), ids=SET_UP_WARNINGS)
+def test_nor_does_it_take_the_blame_for_a_hang(said):
+    assert explained(said, start_up()).cause == "p2p-hang"
+
+
+def test_a_lazy_connection_fails_after_init_complete_whatever_other_ranks_complete():
+    failed = warning(0, "Call to ibv_modify_qp failed with 61 No data available")
+    assert explained(bootstrap(0), READY, failed, comm(1, 2, "Init COMPLETE")).cause == "ib-config"
+
+
+def test_another_communicator_does_not_undo_a_failed_transfer():
+    assert explained(bootstrap(0), READY, no_answer(0, "10.4.0.2"), READY).cause == "ib-link-error"
+
+
+@pytest.mark.parametrize("output", [STEPS, "rank 0: sum ok\n", "rank 0 ends at 20\n"])
+def test_at_level_warn_the_jobs_own_output_shows_that_it_went_on(output):
+    for report in (
+        explained(BANNER, UNKNOWN, output),
+        explain_text({"nccl": BANNER + UNKNOWN, "job": output}),
+    ):
+        assert (report.status, report.warnings) == ("ok", ())
+        assert [each.reason for each in report.noise] == ["The job went on after this."]
+
+
+def test_an_unknown_warning_that_nothing_follows_is_the_lead():
+    for before in (BANNER, BANNER + STEPS):
+        (finding,) = explained(before, UNKNOWN).findings
+        assert (finding.cause, finding.evidence[0].text) == ("insufficient-evidence", UNKNOWN.strip())
+    assert explained(READY, UNKNOWN, comm(0, 1, "Destroy COMPLETE")).status == "ok"
+
+
+def test_no_warning_of_nccl_is_behind_the_scripts_own_exception():
+    log = BANNER + SET_UP_WARNINGS["a plugin's"]
+    assert [each.cause for each in explained(log, raised("KeyError: 'label'", 0)).findings] == [
+        "user-exception"
+    ]
+    assert explained(log, raised(SYSTEM_ERROR, 0)).cause == "net-plugin"
+
+
+@pytest.mark.parametrize(
+    ("events", "cause"),
+    [
+        (DOWN, "ib-link-error"),
+        (DOWN + READY, "ib-link-error"),
+        (DOWN + BACK, "collective-timeout"),
+        (DOWN + BACK + DOWN, "ib-link-error"),
+        (DOWN + port_event(0, "port active(9)", port="mlx5_1:1"), "ib-link-error"),
+        (DOWN + port_event(1, "port active(9)", host="gpu2"), "ib-link-error"),
+    ],
+)
+def test_port_active_clears_port_error_on_that_port_alone(events, cause):
+    assert explained(READY, STEPS, events, timed_out(0, 900)).cause == cause

@@ -3,7 +3,7 @@ CORE := src/rankup/backend/_core.abi3.so
 CORE_SOURCES := $(wildcard $(addprefix src/rankup/backend/core/,*.c *.h build.py))
 SANITIZED := .cache/sanitized
 
-.PHONY: core test-without-core test-sanitized test-installs
+.PHONY: core test-without-core test-sanitized test-installs test-pythons
 
 # Every editable install shares this file. Without a compiler, the backend runs in Python.
 core demo test test-newest incidents simulator: $(CORE)
@@ -24,3 +24,11 @@ test-sanitized: $(VENV)/.dev
 
 test-installs: $(VENV)/.demo
 	tests/backend/installs.sh $(BIN)/python
+
+# The oldest and the newest that the README claims. CONDA names a conda client.
+PYTHONS ?= 3.10 3.15
+test-pythons: $(PYTHONS:%=.cache/python-%/bin/python) | $(BIN)/uv
+	tests/backend/pythons.sh $(BIN)/uv $^
+
+.cache/python-%/bin/python:
+	$(CONDA) create --quiet --yes --prefix $(abspath .cache/python-$*) --channel conda-forge python=$*

@@ -10,16 +10,17 @@ import signal
 from collections import deque
 from dataclasses import replace
 
+from rankup.coordinator import diagnosis
 from rankup.coordinator.coordinator import Coordinator, audience
-from rankup.job import events
-from rankup.job.attempts import Waits
+from rankup.job import events, fold
+from rankup.job.attempts import Phase, Waits
 from rankup.job.collectives import Collective, Group
 from rankup.job.failures import Excerpt, ProcessFailure
 from rankup.job.nodes import NODE_0, Contact, Role
 from rankup.job.settings import PolicySettings
 from rankup.job.spec import Node
 from rankup.job.stacks import Frame
-from rankup.job.state import JobState, Phase, Preparation, RankSnapshot
+from rankup.job.state import JobState, Preparation, RankSnapshot
 from rankup.report import Finding
 
 TICK, SILENT_AFTER, CHECKPOINT_EVERY = 0.5, 2.0, 10
@@ -31,6 +32,16 @@ ECHO = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by p
 
 def raise_again(error):
     raise error
+
+
+def start_at_once(state):
+    """Take node 0's `state` from the rendezvous into the first attempt, at time 0."""
+    entries = [(node, events.Ready()) for node in state.members]
+    entries.append((NODE_0, events.Prepare(1, state.members, check=False)))
+    entries.append((NODE_0, events.Start(1, 0, 0, False, False, Preparation())))
+    entries += [(node, events.RanksChanged("running")) for node in state.members]
+    for node, what in entries:
+        fold.apply(state, events.Entry(0.0, node, what))
 
 
 class Rank:
@@ -51,7 +62,10 @@ class Machine:
         self.powered, self.killed, self.sound = True, False, True
         # Whether the control connection is cut, and whether the ranks' connections are too.
         self.cut = self.cut_off = False
-        self.to_master, self.from_master = deque(), deque()
+        # Whether the job could run here only with a repair that slows all nodes down.
+        self.needs_repair = False
+        self.snapshot_time = TICK
+        self.to_node_0, self.from_node_0 = deque(), deque()
         self.link, self.heard_at = Contact.CONNECTED, job.now
         job.later(lambda: self.emit(events.Ready(unfit=self._check() if self._is_late() else None)))
 
@@ -69,7 +83,7 @@ class Machine:
 
     def emit(self, event):
         if self.alive and self.number != NODE_0:
-            self.to_master.append(event)
+            self.to_node_0.append(event)
         self.record(self.number, event)
 
     def fail(self, error="ValueError: bad sample", status=1):
@@ -91,21 +105,27 @@ class Machine:
 
     def carry_out(self, action, decider):
         job, is_member = self.job, self.state.nodes[self.number].role is Role.ACTIVE
-        if isinstance(action, events.Prepare) and is_member:
-            outcome = Preparation(self._check(action.members) if action.check else None)
+        if task := diagnosis.task(action, self.state, job.now):
+            self.diagnose(task)
+        elif isinstance(action, events.Prepare) and is_member:
+            outcome = Preparation(self._check(action.members, action.replaceable) if action.check else None)
             job.later(lambda: self.emit(events.Prepared(action.number, outcome)))
         elif isinstance(action, events.Start) and is_member:
             assert not self.rank, "a rank of the last attempt is still there"
             self.rank = Rank(action.attempt, self.state.members, self.number, job.checkpoint, job.now)
+            self.emit(events.RanksChanged("running"))
         elif isinstance(action, events.Restart) and is_member:
             if self.rank:
                 self.rank.state = "stopping"
             job.later(self._become_ready)
         elif isinstance(action, events.TakeSnapshots):
             answer = events.Snapshots(action.round, (self._snapshot(),) if self.rank else ())
-            job.later(lambda: self._answer(answer, decider), at_most=TICK)
+            job.later(lambda: self._answer(answer, decider), at_most=self.snapshot_time)
         elif isinstance(action, events.Finish) and self.state.phase is Phase.FINISHED:
             self.finish, self.finished_at, self.rank = action, job.now, None
+
+    def diagnose(self, task):
+        self.record(self.number, task.run())
 
     def train(self, peers_are_there):
         rank, now = self.rank, self.job.now
@@ -119,15 +139,16 @@ class Machine:
         self.emit(events.Heartbeat(True, True, completed={rank.number: rank.step - rank.first_step}))
         if rank.step >= self.job.steps:
             rank.state = "finished"
+            self.emit(events.RanksChanged("finished"))
             self.emit(events.CommandEnded())
 
     def _is_late(self):
         return self.state.nodes[self.number].node.late
 
-    def _check(self, members=()):
+    def _check(self, members=(), replaceable=()):
         ranks = (members.index(self.number),) if members else ()
         lost = Finding("gpu-fault", "certain", f"{self.name} has lost a GPU.", ranks, (self.name,))
-        return None if self.sound else lost
+        return lost if not self.sound or (self.needs_repair and self.number in replaceable) else None
 
     def _become_ready(self):
         self.rank = None
@@ -137,7 +158,7 @@ class Machine:
         if asker == self.number:
             self.record(asker, answer)
         elif self.alive:
-            self.to_master.append(answer)
+            self.to_node_0.append(answer)
 
     def _snapshot(self):
         rank = self.rank
@@ -237,7 +258,7 @@ class Job:
         if machine is self.master and isinstance(action, events.SharedAction):
             for node in audience(machine.state, action):
                 if node != NODE_0:
-                    self.machines[node].from_master.append(action)
+                    self.machines[node].from_node_0.append(action)
 
     def _carry(self, machine):
         """Messages arrive in order, after a delay. Both ends notice the same of their link."""
@@ -251,10 +272,10 @@ class Job:
         else:
             machine.heard_at = self.now
             self._change_link(machine, Contact.CONNECTED, ends)
-            while machine.to_master:
-                self.master.record(machine.number, machine.to_master.popleft())
-            while machine.from_master and machine.alive:
-                machine.record(NODE_0, action := machine.from_master.popleft())
+            while machine.to_node_0:
+                self.master.record(machine.number, machine.to_node_0.popleft())
+            while machine.from_node_0 and machine.alive:
+                machine.record(NODE_0, action := machine.from_node_0.popleft())
                 machine.carry_out(action, NODE_0)
             link = Contact.LEFT if machine.finish or self.master.finish else Contact.CONNECTED
         self._change_link(machine, link, ends)

@@ -12,7 +12,7 @@ from rankup.job.nodes import Contact, Role
 from tests.coordinator.model import RECOVER, Job
 
 SEEDS = range(int(os.environ.get("SEEDS", 250)))
-HARM = (events.Restart, events.Exclude, events.KillRanks, events.Doom)
+HARM = (events.Restart, events.Exclude, events.KillRanks, events.FailAttempt)
 
 
 def draw_job(random, **fixed):

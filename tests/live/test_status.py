@@ -65,7 +65,7 @@ def test_a_node_that_is_frozen_holds_up_no_answer(make_hosts, runs, statuses):
         status = statuses.until(asked, bool)
         frozen.popen.send_signal(signal.SIGCONT)
         assert [each["rank"] for each in status["ranks"] if each["state"] == "unknown"] == [rank]
-    assert "node0, which leads, does not answer" in status["notes"][0]
+    assert "Node 0, node0, does not answer" in status["notes"][0]
 
 
 @pytest.mark.parametrize("shape", ["scattered", "stalled"])

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from rankup.agent.tree import allow_many_descriptors
 from rankup.control.rendezvous import meet
+from rankup.coordinator import diagnosis
 from rankup.coordinator.coordinator import Coordinator
 from rankup.job import events
 from rankup.job.collectives import Collective
@@ -19,9 +20,10 @@ from rankup.job.settings import PolicySettings
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import JobSpec
 from rankup.job.stacks import Frame
-from rankup.job.state import JobState, Preparation
+from rankup.job.state import JobState
 from rankup.live import overview, server
 from rankup.live.status import RunIdentity
+from tests.coordinator.model import start_at_once
 from tests.support.processes import free_port
 
 LATE_RANK, NOW = 517, 40.0
@@ -45,13 +47,15 @@ def snapshot(rank, node, size, stalled):
 
 def state_of(nodes, snapshots, stalled):
     coordinator = Coordinator(JobState.after_rendezvous(nodes, 0, PolicySettings()), print)
-    coordinator.record(0, 0, events.Start(1, 0, 0, False, False, Preparation()))
+    start_at_once(coordinator.state)
     for number, node in enumerate(nodes):
         beat = events.Heartbeat(True, completed=dict.fromkeys(node.ranks, 8))
         coordinator.record(0 if stalled else NOW, number, beat)
     for action in coordinator.decisions(NOW):
         for number, node in enumerate(nodes if isinstance(action, events.TakeSnapshots) else ()):
             coordinator.record(NOW, number, events.Snapshots(action.round, snapshots(node)))
+        if task := diagnosis.task(action, coordinator.state, NOW):
+            coordinator.record(NOW, 0, task.run())
     return coordinator.state
 
 
@@ -66,11 +70,15 @@ async def main(shape, count, per_node):
 
     state = state_of(nodes, snapshots, shape == "stalled")
     run = RunIdentity(planes[0].run_id, "train.py", nodes[-1].hostname, os.getpid())
+
+    async def describe(located):
+        return overview.overview(run, state, NOW, located)
+
     exchanges = [
         server.StatusExchange(
             plane,
             lambda node=node: tuple(map(overview.locate, snapshots(node))),
-            lambda located: overview.overview(run, state, NOW, located),
+            describe,
         )
         for plane, node in zip(planes, nodes, strict=True)
     ]

@@ -9,7 +9,8 @@ from rankup.diagnose.slow_samples import GroupSamples, Samples, StackSamples, su
 from rankup.job import events, fold
 from rankup.job.settings import PolicySettings
 from rankup.job.spec import Node
-from rankup.job.state import JobState, Preparation
+from rankup.job.state import JobState
+from tests.coordinator.model import start_at_once
 
 WORKING = (("/job/train.py", 20, "forward", "y = layer(x)"),)
 CHORE = (("/job/train.py", 50, "main", "score(model)"),)
@@ -37,7 +38,7 @@ class SampledJob:
         # When each step starts, and when each rank arrives at its end.
         self._starts, self._arrivals, self._dropped = [0.0], [], 0
         self._collected_at, self._closely, self._informed, self._begun = 0, False, False, 0
-        self.record(0, events.Start(1, 0, 0, False, False, Preparation()))
+        start_at_once(self.state)
 
     def record(self, node, what, delay=0.0):
         entry = events.Entry(self.now + delay, node, what)

@@ -2,7 +2,9 @@
 
     main          the rendezvous, signals and the final report, around the agent
     agent         the one event loop: events go to the coordinator, and actions come back
-    checks        the preflight, on the `main_thread`, since it blocks
+    diagnostician the thread in which stacks and logs are read, beside that loop
+    preparer      before an attempt: the `checks`, on the `main_thread`, since they block
+    attempts      starts and ends each attempt's `worker_group`
     worker_group  one attempt's processes: a `tree` below a `subreaper`, with their `output`
     monitor       takes the calls of the `ranks`, each of which has loaded `rankup.inprocess`
     environment   all that a job's environment gains

@@ -3,57 +3,73 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import signal
 import time
-from collections.abc import Coroutine, Iterator
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from rankup import records
-from rankup.agent import notes, secrets
+from rankup.agent import notes, secrets, unwatched
 from rankup.agent.attempts import AttemptRunner
 from rankup.agent.checks import Checks
 from rankup.agent.config import RunConfig
+from rankup.agent.diagnostician import Diagnostician
 from rankup.agent.directory import RunDirectory
+from rankup.agent.preparer import Preparer
+from rankup.agent.ras_client import RasClient
+from rankup.agent.tasks import OnError, Tasks
+from rankup.agent.worker_group import WorkerGroup
 from rankup.control.link import beat_interval
 from rankup.control.messages import Topic
 from rankup.control.plane import ControlPlane
-from rankup.coordinator import reports
+from rankup.coordinator import diagnosis
 from rankup.coordinator.coordinator import Coordinator, audience
 from rankup.job import events
+from rankup.job.attempts import Phase
 from rankup.job.events import Action, Event, Finish, NodeEvent, SharedAction
-from rankup.job.failures import USER_SIGNALS, exit_status
-from rankup.job.nodes import NODE_0, Contact
-from rankup.job.state import JobState, Phase
-from rankup.report import Finding, Report
+from rankup.job.failures import USER_SIGNALS
+from rankup.job.nodes import NODE_0, Contact, NodeState, Role
+from rankup.job.state import JobState
 
 EVENTS = Topic[NodeEvent]("events", NodeEvent)
 ACTIONS = Topic[SharedAction | events.Placed]("actions", SharedAction | events.Placed)
-# Seconds between two looks at the state: while a decision is near, and at most while none is.
+# Seconds between two calls of the policy: while a decision is near, and at most while none is.
 _BUSY_TICK, _LONGEST_TICK = 0.05, 1.0
 # After a pause this long, as by SIGSTOP, the state is stale until the nodes have been heard again.
 _PAUSE = 2.0
+_RAS_TIME = 4.0
 _QUOTES_THE_JOB = (events.Failed, events.Snapshots, events.BlindSpot)
 
 
 class Agent:
+    """It owns the job's state. Its parts get what they need of that with each order."""
+
     def __init__(
-        self, config: RunConfig, plane: ControlPlane, directory: RunDirectory, checks: Checks
+        self,
+        config: RunConfig,
+        plane: ControlPlane,
+        directory: RunDirectory,
+        checks: Checks,
+        on_error: OnError,
     ) -> None:
-        self.plane, self._config = plane, config
+        self.plane, self._on_error = plane, on_error
         self.state = JobState.after_rendezvous(plane.nodes, plane.here, config.policy)
-        self.coordinator = Coordinator(
-            self.state, lambda error: notes.say(f"a report on the job has failed: {error!r}")
+        self.coordinator = Coordinator(self.state, partial(on_error, "a report on the job has failed"))
+        # A fault of ours costs the monitoring and not the job.
+        self._tasks = Tasks(self._give_up)
+        self.runner = AttemptRunner(config, plane, directory, checks, self.emit, self._tasks.spawn)
+        self._preparer = Preparer(config, plane, checks, self.emit, self._tasks.spawn)
+        self._diagnostician = Diagnostician(
+            partial(self._on_event, plane.here), partial(on_error, "a diagnosis has failed")
         )
-        self.runner = AttemptRunner(config, plane, directory, checks, self.state, self.emit, self._spawn)
-        self.heard_the_end_from_master = False
+        self.ras = RasClient()
         self._began = self._decided_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
         self._finish: asyncio.Future[Finish] = asyncio.get_running_loop().create_future()
-        # Once the coordinator has failed, the job goes on without it, and only these nodes' ends count.
+        self.heard_the_end_from_node_0 = False
+        # Once the coordinator has failed, the job goes on without it, and only these nodes' exits count.
         self.broken = False
-        self._ended: set[int] = set()
+        self._exited: set[int] = set()
 
     def now(self) -> float:
         return round(time.monotonic() - self._began, 3)
@@ -69,14 +85,14 @@ class Agent:
         for node, link in plane.links.items():
             if link.contact is not Contact.CONNECTED:
                 self._on_contact(node)
-        self.runner.begin()
-        self._spawn(self._beat())
+        self._preparer.join()
+        self._tasks.spawn(self._beat())
         self._decide_in(0)
         return await self._finish
 
     def emit(self, event: NodeEvent) -> None:
         """Something has happened on this node."""
-        with self._guarded():
+        with self._tasks.guarded():
             event = _scrubbed(event)
             if not self.plane.is_node_0:
                 self.plane.send(EVENTS, event, [NODE_0])
@@ -88,18 +104,18 @@ class Agent:
         group = self.runner.group
         if number == signal.SIGWINCH:
             if group:
-                group.output.resize()
+                group.resize()
             return
         if number not in USER_SIGNALS:
             self.runner.signals.append((number, at))
         elif group:
-            self._spawn(group.pass_on(number, at))
+            self._tasks.spawn(group.pass_on(number, at))
         self.emit(events.Signalled(number))
 
     def _on_event(self, node: int, event: Event) -> None:
         if isinstance(event, events.CommandEnded):
-            self._ended.add(node)
-        with self._guarded():
+            self._exited.add(node)
+        with self._tasks.guarded():
             self.coordinator.record(self.now(), node, event)
         if not isinstance(event, events.Heartbeat):
             self._decide_in(0)
@@ -115,7 +131,7 @@ class Agent:
         self._on_event(node, events.ContactChanged(link.contact, round(link.unheard_for, 3), link_down))
 
     def _on_action(self, node: int, action: SharedAction | events.Placed) -> None:
-        with self._guarded():
+        with self._tasks.guarded():
             self.coordinator.record(self.now(), node, action)
             if not isinstance(action, events.Placed):
                 self._carry_out(action, node)
@@ -135,104 +151,97 @@ class Agent:
         if time.monotonic() - self._decided_at > _PAUSE and not self.runner.signals:
             self._decided_at = time.monotonic() + _PAUSE
         if self._decided_at <= time.monotonic():
-            with self._guarded():
+            with self._tasks.guarded():
                 for action in () if self.broken else self.coordinator.decisions(self.now()):
                     if self.plane.is_node_0 and isinstance(action, SharedAction):
                         self.plane.send(ACTIONS, action, audience(state, action))
                     self._carry_out(action, state.here)
             self._decided_at = time.monotonic()
-        if self.broken and (finish := self._finish_without_coordinator()):
+        if self.broken and (finish := unwatched.finish(self.runner, self.plane, self._exited)):
             self._end(finish)
-        calm = state.attempt.doomed_at is None or state.phase is not Phase.RUNNING
-        # A look goes through all nodes, and those of a large job seldom have news.
+        # The policy goes through all nodes, and those of a large job seldom have news.
         idle_tick = min(beat_interval(len(self.plane.links)) / 2, _LONGEST_TICK)
-        self._decide_in(idle_tick if calm else _BUSY_TICK)
+        self._decide_in(_BUSY_TICK if state.phase is Phase.FAILING else idle_tick)
 
     def _carry_out(self, action: Action, decider: int) -> None:
         if note := getattr(action, "note", ""):
             notes.say(note)
-        if isinstance(action, (events.TakeSnapshots, events.CollectProfiles)):
-            self._spawn(self._answer(action, decider))
-        elif not isinstance(action, Finish):
-            self.runner.carry_out(action)
-        elif self.state.phase is Phase.FINISHED:
-            self.heard_the_end_from_master = decider == NODE_0
+        state, runner, me = self.state, self.runner, self.state.nodes[self.state.here]
+        if task := diagnosis.task(action, state, self.now()):
+            self._diagnostician.submit(task)
+        elif isinstance(action, (events.TakeSnapshots, events.CollectProfiles)):
+            self._tasks.spawn(self._answer(action, decider))
+        elif isinstance(action, Finish) and state.phase is Phase.FINISHED:
+            self.heard_the_end_from_node_0 = decider == NODE_0
             self._end(action)
+        elif isinstance(action, events.Exclude):
+            # A preflight is void once one of its nodes is excluded.
+            if me.state not in (NodeState.JOINING, NodeState.CHECKING) and state.phase is not Phase.PREPARING:
+                self._preparer.cancel()
+        elif me.role is not Role.ACTIVE:
+            pass
+        elif isinstance(action, events.Prepare):
+            self._preparer.prepare(action, state)
+        elif isinstance(action, events.Start):
+            runner.start(action, me.node, state.members.index(state.here), len(state.members))
+        elif isinstance(action, events.Restart):
+            runner.restart(action, self._preparer.say_ready)
+        elif isinstance(action, events.KillRanks):
+            runner.kill_ranks()
 
     async def _answer(self, order: events.TakeSnapshots | events.CollectProfiles, asker: int) -> None:
-        monitor = self.runner.group.monitor if self.runner.group else None
-        answer: NodeEvent
-        if isinstance(order, events.TakeSnapshots):
-            answer = _scrubbed(events.Snapshots(order.round, await monitor.snapshots() if monitor else ()))
+        """An answer that is missing costs one diagnosis, and no more."""
+        group, is_own = self.runner.group, asker == self.plane.here
+        try:
+            answer: NodeEvent
+            if isinstance(order, events.CollectProfiles):
+                answer = events.Profiles(order.round, await group.profiles(order) if group else ())
+            elif group:
+                answer = _scrubbed(await self._snapshots(group, order, with_ras=order.ras and is_own))
+            else:
+                answer = events.Snapshots(order.round, ())
+            if not is_own:
+                self.plane.send(EVENTS, answer, [asker])
+        except Exception as error:
+            self._on_error("the ranks could not be read", error)
         else:
-            profiles = await monitor.profiler.collect(monitor.living(), order) if monitor else ()
-            answer = events.Profiles(order.round, profiles)
-        if asker == self.plane.here:
-            self._on_event(asker, answer)
-        else:
-            self.plane.send(EVENTS, answer, [asker])
+            if is_own:
+                self._on_event(asker, answer)
+
+    async def _snapshots(self, group: WorkerGroup, order: events.TakeSnapshots, with_ras: bool) -> NodeEvent:
+        ranks, host = await group.snapshots(), self.state.hostname(self.state.here)
+        logs = await group.nccl_excerpts() if order.nccl_logs else ()
+        counts = None
+        if with_ras and ranks and not any(call.on_gpu for each in ranks for call in each.collectives):
+            counts = await self.ras.progress(group.pids(), max(each.world_size for each in ranks), _RAS_TIME)
+        excerpts = tuple(replace(each, host=host, rank=rank) for rank, each in logs)
+        return events.Snapshots(order.round, ranks, excerpts, counts)
 
     async def _beat(self) -> None:
-        interval = heartbeat_interval(len(self.plane.nodes), self._config.policy.first_look)
+        interval = heartbeat_interval(len(self.plane.nodes), self.state.settings.patience)
         while True:
             await asyncio.sleep(interval)
-            with self._guarded():
+            with self._tasks.guarded():
                 self.runner.beat()
 
     def _end(self, finish: Finish) -> None:
         if not self._finish.done():
+            self._preparer.cancel()
             self.runner.expect_end()
             self._finish.set_result(finish)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        async def guarded() -> None:
-            with self._guarded():
-                await work
-
-        self._tasks.add(task := asyncio.create_task(guarded()))
-        task.add_done_callback(self._tasks.discard)
-        # A task that is cancelled before its first step never gets to `work`.
-        task.add_done_callback(lambda _: work.close())
-        return task
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """A fault of ours costs the diagnosis and not the job."""
-        try:
-            yield
-        except Exception as error:
-            if not self.broken:
-                self.broken = True
-                self.runner.give_up()
-                notes.say(f"monitoring has failed, and the job goes on without it: {error!r}")
-                if self.plane.is_node_0:
-                    self.plane.send(ACTIONS, events.Withdraw(), self.plane.links)
-
-    def _finish_without_coordinator(self) -> Finish | None:
-        """A signal must get through, and an ended job must end."""
-        host, group = self.plane.nodes[self.plane.here].hostname, self.runner.group
-        if self.runner.signals:
-            number = self.runner.signals[0][0]
-            return Finish(
-                Report("run", "failed", (reports.stopped_by_signal(host, number),)), 128 + number, number
-            )
-        if self.runner.is_busy or (group and group.tree.status is None):
-            return None
-        status = group.tree.status if group else 1
-        if status:
-            summary = f"The job ended with status {status} on {host}, unwatched."
-            failure = Finding("insufficient-evidence", "possible", summary)
-            return Finish(Report("run", "failed", (failure,)), exit_status(status))
-        # The others may still need this node's port.
-        running = [
-            node for node, link in self.plane.links.items() if link.channel and node not in self._ended
-        ]
-        return None if self.plane.is_node_0 and running else Finish(Report("run", "ok"), 0)
+    def _give_up(self, error: Exception) -> None:
+        self._on_error("monitoring has failed, and the job goes on without it", error)
+        if not self.broken:
+            self.broken = True
+            self.runner.give_up()
+            if self.plane.is_node_0:
+                self.plane.send(ACTIONS, events.Withdraw(), self.plane.links)
 
 
-def heartbeat_interval(nodes: int, first_look: float) -> float:
+def heartbeat_interval(nodes: int, patience: float) -> float:
     """In a large job each node speaks less often, so that node 0's work does not grow."""
-    return max(min(1.0, first_look / 4), beat_interval(nodes) - 0.5)
+    return max(min(1.0, patience / 4), beat_interval(nodes) - 0.5)
 
 
 def _scrubbed(event: NodeEvent) -> NodeEvent:

@@ -1,245 +1,218 @@
-"""Carries out the actions that begin and end attempts on this node, one after another."""
+"""Starts and ends this node's part of each attempt, one order after another."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import ipaddress
-import signal
-import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
-from rankup.agent import environment, notes
+from rankup.agent import environment
 from rankup.agent.checks import Checks
 from rankup.agent.config import RunConfig
 from rankup.agent.directory import RunDirectory
+from rankup.agent.stopping import StopReason
+from rankup.agent.tasks import Spawn
 from rankup.agent.worker_group import WorkerGroup
+from rankup.attach.ras import RUN_ID_VARIABLE
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
-from rankup.control.cluster import Cluster
 from rankup.control.plane import ControlPlane
-from rankup.control.port import free_port
-from rankup.job import events
-from rankup.job.events import Action, Finish, NodeEvent, Restart, Start
-from rankup.job.failures import exit_status
-from rankup.job.nodes import Role
-from rankup.job.state import JobState, Phase, Preparation
+from rankup.job.events import Finish, NodeEvent, Placed, RanksAre, RanksChanged, Restart, Start
+from rankup.job.snapshots import RankSnapshot
+from rankup.job.spec import Node
 from rankup.launchers.launcher import Placement
 from rankup.phrases import count
-from rankup.report import Finding
+from rankup.report import Finding, Report
 
-_TRIM_EVERY = 5.0
+
+@dataclass
+class _Running:
+    """An attempt on this node, with what the coordinator has been told of it."""
+
+    group: WorkerGroup
+    start: Start
+    node: Node
+    first_rank: int
+    ranks_are: RanksAre = "absent"
 
 
 class AttemptRunner:
+    """It knows the job only by its orders."""
+
     def __init__(
         self,
         config: RunConfig,
         plane: ControlPlane,
         directory: RunDirectory,
         checks: Checks,
-        state: JobState,
         emit: Callable[[NodeEvent], None],
-        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        spawn: Spawn,
     ) -> None:
-        # The processes of the running attempt.
-        self.group: WorkerGroup | None = None
         # The signals that have told rankup to end, with their times.
         self.signals: list[tuple[int, float]] = []
-        # The keys of what the job's processes on this node could not see or change.
-        self.blind_spots: set[str] = set()
         self._config, self._plane, self._directory, self._checks = config, plane, directory, checks
-        self._state, self._emit, self._spawn = state, emit, spawn
-        self._turn = asyncio.Lock()
-        self._unfinished_orders = 0
-        self._check: asyncio.Task[None] | None = None
-        self._standby: asyncio.Task[WorkerGroup] | None = None
-        self._trimming: asyncio.Future[None] | None = None
-        self._trimmed_at = time.monotonic()
-        self._direct = True
-        self._preparing = self._given_up = self._over = False
+        self._emit, self._spawn = emit, spawn
+        self._running: _Running | None = None
+        self._last_order: asyncio.Task[None] | None = None
+        # The next attempt's launcher, with that attempt's number.
+        self._standby: tuple[int, asyncio.Task[WorkerGroup]] | None = None
+        self._earlier_blind_spots: set[str] = set()
+        self._watches = self._takes_orders = True
+
+    @property
+    def group(self) -> WorkerGroup | None:
+        """The processes of the running attempt."""
+        return self._running.group if self._running else None
 
     @property
     def is_busy(self) -> bool:
-        return self._unfinished_orders > 0
+        return bool(self._last_order and not self._last_order.done())
 
-    def begin(self) -> None:
-        self._begin_check(self._become_ready())
+    @property
+    def blind_spots(self) -> set[str]:
+        """The keys of what the job's processes on this node could not see or change."""
+        return self._earlier_blind_spots.union(self.group.blind_spots if self.group else ())
 
-    def carry_out(self, action: Action) -> None:
-        state, me = self._state, self._state.nodes[self._state.here]
-        is_member = me.role is Role.ACTIVE
-        if isinstance(action, events.Prepare) and is_member:
-            cluster = self._checks.begin(
-                {node: state.nodes[node].node for node in action.members}, action.number
-            )
-            self._preparing = True
-            self._begin_check(self._prepare(action, cluster))
-        elif isinstance(action, events.Exclude) and self._check and self._preparing:
-            # A preflight is void once one of its nodes is excluded.
-            if state.phase is not Phase.PREPARING:
-                self._check.cancel()
-        elif isinstance(action, events.KillRanks) and self.group:
-            self.group.kill_ranks()
-        elif isinstance(action, (Start, Restart)) and is_member:
-            if isinstance(action, Restart) and self.group:
-                self.group.expect_end()
-            self._unfinished_orders += 1
-            self._spawn(self._in_turn(action))
+    def start(self, order: Start, node: Node, node_rank: int, nnodes: int) -> None:
+        self._in_turn(self._start(order, node, node_rank, nnodes))
+
+    def restart(self, order: Restart, then: Callable[[Finding | None], None]) -> None:
+        """`then` hears once the attempt has ended here, and of processes that could not be ended."""
+        if self.group:
+            self.group.expect_end()
+        self._in_turn(self._restart(order, then))
+
+    def kill_ranks(self) -> None:
+        """So that their launcher starts them again."""
+
+        async def stop(group: WorkerGroup) -> None:
+            await group.stop(StopReason.LAUNCHER_RESTARTS)
+
+        if self.group:
+            self._spawn(stop(self.group))
 
     def beat(self) -> None:
-        if not (group := self.group) or group.monitor.stopping.is_set():
+        if not (running := self._running) or self.is_busy or not self._takes_orders:
             return
-        group.monitor.ask_for_heartbeats(self._state.settings.first_look)
-        ranks, node = group.monitor.ranks(), self._state.nodes[self._state.here].node
-        launcher, settings = self._config.launcher, self._state.settings
-        if launcher.spec.node_rank is None and len(ranks) == node.nproc and ranks[0].rank != node.first_rank:
-            self._emit(events.Placed(ranks[0].rank))
+        group, launcher, settings = running.group, self._config.launcher, self._config.policy
+        group.beat(settings.patience)
+        ranks = group.ranks()
+        is_whole = len(ranks) == running.node.nproc
+        if launcher.spec.node_rank is None and is_whole and ranks[0].rank != running.first_rank:
+            running.first_rank = ranks[0].rank
+            self._emit(Placed(running.first_rank))
+        if (ranks_are := _ranks_are(ranks, running)) != running.ranks_are:
+            running.ranks_are = ranks_are
+            self._emit(RanksChanged(ranks_are))
         # Not before the job trains, whose start it would slow down.
-        wanted = launcher.can_stand_by and (self._state.restarts < settings.max_restarts or settings.elastic)
-        if wanted and not self._standby and any(rank.heartbeats.completed for rank in ranks):
-            self._standby = asyncio.create_task(self._stand_by(self._state.attempt.number + 1))
-        if time.monotonic() - self._trimmed_at > _TRIM_EVERY and (
-            not self._trimming or self._trimming.done()
-        ):
-            self._trimmed_at = time.monotonic()
-            self._trimming = asyncio.ensure_future(asyncio.to_thread(group.logs.trim_nccl_logs))
+        wanted = launcher.can_stand_by and (
+            running.start.restarts < settings.max_restarts or settings.elastic
+        )
+        if wanted and not self._standby and group.has_trained:
+            number = running.start.attempt + 1
+            self._standby = number, asyncio.create_task(self._stand_by(number))
 
     def give_up(self) -> None:
-        self._given_up = True
+        """No report will show a failure, so every process must print its own."""
+        self._watches = False
         if self.group:
-            self.group.monitor.given_up = True
+            self.group.give_up()
 
     def expect_end(self) -> None:
-        self._over = True
-        if self._check:
-            self._check.cancel()
+        self._takes_orders = False
         if self.group:
             self.group.expect_end()
 
     async def finish(self, finish: Finish) -> int:
         """End what still runs. Returns the exit status of a command that failed by itself, else 0."""
-        while self.is_busy:
-            await asyncio.sleep(0.01)
-        if standby := await self._take_standby():
-            await standby.discard()
+        if self._last_order:
+            await asyncio.wait([self._last_order])
+        await self._take_standby(None)
         if not (group := self.group):
             return 0
-        culprits = finish.report.findings[0].ranks if finish.report.findings else ()
-        await group.stop(finish.signal, culprits, restarting=False)
+        await group.stop(StopReason.JOB_ENDS, finish.signal, _culprits(finish.report))
         await group.flush(complete=not finish.status)
-        return exit_status(group.tree.status or 0) if group.ended_itself and not group.is_parent else 0
+        return group.own_status
 
-    def all_blind_spots(self) -> set[str]:
-        return self.blind_spots.union(self.group.monitor.blind_spots if self.group else ())
+    def _in_turn(self, order: Coroutine[Any, Any, None]) -> None:
+        async def after(earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await asyncio.wait([earlier])
+            await order
 
-    async def _in_turn(self, order: Start | Restart) -> None:
-        try:
-            async with self._turn:
-                await (self._start(order) if isinstance(order, Start) else self._restart(order))
-        finally:
-            self._unfinished_orders -= 1
+        self._last_order = self._spawn(after(self._last_order))
 
-    def _begin_check(self, work: Coroutine[Any, Any, None]) -> None:
-        if self._check:
-            self._check.cancel()
-        self._check = self._spawn(work)
-
-    async def _become_ready(self) -> None:
-        if self._state.settings.restarts:
-            self._direct = await self._plane.reaches_other_ports()
-        late = self._plane.nodes[self._plane.here].late
-        unfit = await self._checks.alone() if late else None
-        if late and not unfit:
-            notes.say("waiting for a place in the job")
-        self._emit(events.Ready(self._direct, unfit))
-
-    async def _prepare(self, action: events.Prepare, cluster: Cluster) -> None:
-        if self._plane.is_node_0:
-            self._plane.bar_from_store(self._barred_addresses())
-        failure = None
-        if action.check:
-            used_nccl = any(call.on_gpu for rank in self._state.ranks.values() for call in rank.collectives)
-            failure = await self._checks.together(cluster, first=action.number == 1, used_nccl=used_nccl)
-        outcome = self._plan() if self._plane.is_node_0 and not failure else Preparation(failure)
-        self._emit(events.Prepared(action.number, outcome))
-
-    def _plan(self) -> Preparation:
-        """Node 0 hands its port to the store, unless it must go on listening there."""
-        config, plane, checked = self._config, self._plane, self._checks.result
-        several = config.launcher.spec.max_nodes > 1
-        # With no preflight to say whether our backend needs the relay, it must have one.
-        one_port = checked.one_port or (not config.policy.check and config.backend == "rankup" and several)
-        if several and (one_port or config.policy.restarts):
-            # A new port each time, which the ranks of an earlier attempt do not know.
-            plane.route_store(store_port := free_port())
-        else:
-            plane.release_port()
-            store_port = 0
-        replaces = () if config.backend else checked.replaces
-        return Preparation(None, store_port, one_port, checked.backend or config.backend, replaces)
-
-    def _barred_addresses(self) -> set[str]:
-        nodes = self._state.nodes.values()
-        in_use = {each.node.address for each in nodes if each.role is Role.ACTIVE}
-        barred = {each.node.address for each in nodes if each.role is Role.LOST} - in_use
-        return {
-            address for address in barred if not ipaddress.ip_address(address.partition("%")[0]).is_loopback
-        }
-
-    async def _start(self, start: Start) -> None:
-        state, plane, launcher, plan = self._state, self._plane, self._config.launcher, start.plan
-        if self._over:
+    async def _start(self, start: Start, node: Node, node_rank: int, nnodes: int) -> None:
+        plane, launcher, plan = self._plane, self._config.launcher, start.plan
+        if not self._takes_orders:
             return
         if not plan.store_port:
             plane.release_port()
         at_master_port = not plan.store_port or (start.forwarded and not plane.is_node_0)
         placement = Placement(
-            state.members.index(state.here),
+            node_rank,
             plane.address[1] if at_master_port else plan.store_port,
             one_port=plan.one_port,
-            nnodes=len(state.members),
+            nnodes=nnodes,
             restartable=start.restartable,
         )
         relay = plane.relay_env() if plan.one_port else {}
         changes = {**self._checks.result.env, **environment.of_attempt(launcher, start, placement), **relay}
-        limits, group = self._checks.limits, await self._take_standby()
-        if group and not (group.is_standing_by(limits) and self._standby_number == start.attempt):
-            await group.discard()
-            group = None
+        changes[RUN_ID_VARIABLE] = plane.run_id
+        group = await self._take_standby(start.attempt)
         group = group or self._new_group(start.attempt if start.restartable else None)
-        await group.start(state.nodes[state.here].node, launcher.command(placement), changes, limits)
-        group.monitor.given_up, self.group = self._given_up, group
+        await group.start(node, launcher.command(placement), changes, self._checks.limits)
+        self._running = _Running(group, start, node, node.first_rank)
+        if not self._watches:
+            group.give_up()
 
-    async def _restart(self, restart: Restart) -> None:
-        survivors = 0
-        if group := self.group:
-            culprits = restart.report.findings[0].ranks if restart.report.findings else ()
-            survivors = await group.stop(signal.SIGTERM, culprits, restarting=True)
+    async def _restart(self, restart: Restart, then: Callable[[Finding | None], None]) -> None:
+        stuck = None
+        if running := self._running:
+            group = running.group
+            if survivors := await group.stop(StopReason.RESTART, culprits=_culprits(restart.report)):
+                stuck = _unkillable(running, survivors)
             await group.flush(complete=False)
-            self.blind_spots, self.group = self.all_blind_spots(), None
+            self._earlier_blind_spots, self._running = self.blind_spots, None
             asyncio.get_running_loop().run_in_executor(None, self._directory.keep, group.logs, restart.report)
-        self._emit(events.Ready(self._direct, self._unkillable(survivors) if survivors else None))
-
-    def _unkillable(self, survivors: int) -> Finding:
-        node = self._state.nodes[self._state.here].node
-        summary = f"SIGKILL has not ended {count(survivors, 'task')} on {node.hostname}: it is stuck."
-        remedies = advise("rank-stalled", Facts(under_rankup=True))
-        return Finding(
-            "rank-stalled", "certain", summary, tuple(node.ranks), (node.hostname,), remedies=remedies
-        )
+        then(stuck)
 
     def _new_group(self, attempt: int | None) -> WorkerGroup:
-        return WorkerGroup(self._config.launcher, self._directory.logs(attempt), self._emit, self.signals)
+        logs, on_error = self._directory.logs(attempt), self._directory.keep_traceback
+        return WorkerGroup(self._config.launcher, logs, self._emit, self.signals, on_error=on_error)
 
     async def _stand_by(self, attempt: int) -> WorkerGroup:
-        self._standby_number = attempt
         group = self._new_group(attempt)
         await group.stand_by(self._checks.limits)
         return group
 
-    async def _take_standby(self) -> WorkerGroup | None:
+    async def _take_standby(self, attempt: int | None) -> WorkerGroup | None:
+        """The launcher that is waiting for this attempt. Any other is stopped."""
         standby, self._standby = self._standby, None
-        with contextlib.suppress(OSError):
-            return await standby if standby else None
+        if standby:
+            with contextlib.suppress(OSError):
+                group = await standby[1]
+                if standby[0] == attempt and group.is_standing_by(self._checks.limits):
+                    return group
+                await group.stop(StopReason.UNUSED)
         return None
+
+
+def _ranks_are(ranks: Collection[RankSnapshot], running: _Running) -> RanksAre:
+    if not all(each.exited for each in ranks):
+        return "running"
+    finished = len(ranks) >= running.node.nproc and all(each.state == "finished" for each in ranks)
+    return "finished" if finished else "absent"
+
+
+def _culprits(report: Report) -> tuple[int, ...]:
+    return report.findings[0].ranks if report.findings else ()
+
+
+def _unkillable(running: _Running, survivors: int) -> Finding:
+    host, ranks = running.node.hostname, range(running.first_rank, running.first_rank + running.node.nproc)
+    summary = f"SIGKILL has not ended {count(survivors, 'task')} on {host}: it is stuck."
+    remedies = advise(CauseId.RANK_STALLED, Facts(under_rankup=True))
+    return Finding(CauseId.RANK_STALLED, "certain", summary, tuple(ranks), (host,), remedies=remedies)

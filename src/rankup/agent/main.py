@@ -7,9 +7,11 @@ import contextlib
 import functools
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from rankup.agent import notes, outcome, software
 from rankup.agent.agent import Agent
@@ -18,7 +20,9 @@ from rankup.agent.config import RunConfig
 from rankup.agent.directory import RunDirectory
 from rankup.agent.main_thread import MainThread
 from rankup.agent.publisher import Publisher
+from rankup.agent.tasks import InternalErrors
 from rankup.agent.tree import allow_many_descriptors
+from rankup.cause_id import CauseId
 from rankup.control.cluster import ClusterError
 from rankup.control.loop import Loop
 from rankup.control.plane import ControlPlane
@@ -33,6 +37,8 @@ from rankup.report import Report
 Publish = Callable[[Report, Path | None, bool], None]
 # The report comes after the job's last words, unless they take longer than this.
 _LAST_WORDS = 1.0
+# While a diagnosis runs, the loop waits this long for the interpreter after each system call.
+_SWITCH_INTERVAL = 0.0002
 
 
 def run(config: RunConfig, publish: Publish) -> int:
@@ -48,6 +54,7 @@ def run(config: RunConfig, publish: Publish) -> int:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, on_signal)
     allow_many_descriptors()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
     try:
         return main_thread.serve(loop.start(node.run()))
     finally:
@@ -63,7 +70,8 @@ class _NodeRun:
         self._speaks = not (config.launcher.shares_output and (spec.node_rank or spec.spare))
         notes.start(self._speaks)
         self._directory = RunDirectory(config.run_dir)
-        self._publisher = Publisher(config, checks, self._directory.path)
+        self._on_error = InternalErrors(self._directory.keep_traceback)
+        self._publisher = Publisher(config, checks, self._directory.path, self._on_error)
         self._plane: ControlPlane | None = None
         self._meeting: asyncio.Task[ControlPlane] | None = None
         self._agent: Agent | None = None
@@ -79,6 +87,7 @@ class _NodeRun:
 
     async def run(self) -> int:
         config, spec = self._config, self._config.launcher.spec
+        asyncio.get_running_loop().set_exception_handler(self._on_stray_error)
         if self._directory.problem:
             notes.say(f"no logs are kept: {self._directory.problem}")
         await self._publisher.start()
@@ -91,9 +100,9 @@ class _NodeRun:
         except ClusterError as error:
             finding, status = error.finding, 1
             self._speaks |= 0 in finding.ranks and spec.node_rank == 1
-            # A node that never came, or a master that does not answer, may be the allocation's fault.
-            never_came = finding.cause == "rank-missing" and not finding.hosts
-            if config.policy.recover and (never_came or finding.cause == "master-unreachable"):
+            # A node that never came, or a node 0 that does not answer, may be the allocation's fault.
+            never_came = finding.cause == CauseId.RANK_MISSING and not finding.hosts
+            if config.policy.recover and (never_came or finding.cause == CauseId.MASTER_UNREACHABLE):
                 status = recovery.REQUEUE
         except asyncio.CancelledError:
             finding = reports.stopped_by_signal(socket.gethostname(), self._early_signal)
@@ -106,12 +115,17 @@ class _NodeRun:
         await self._announce(Report("run", "failed", (finding,)), status)
         return status
 
+    def _on_stray_error(self, _: object, context: dict[str, Any]) -> None:
+        """From a callback or a task that nothing waits for."""
+        if isinstance(error := context.get("exception"), Exception):
+            self._on_error("a part of rankup has failed", error)
+
     async def _take_part(self, plane: ControlPlane) -> int:
         config = self._config
         for finding in plane.findings:
             notes.say(f"repaired: {finding.summary} {finding.remedies[0].summary}")
         self._checks.join(plane)
-        agent = self._agent = Agent(config, plane, self._directory, self._checks)
+        agent = self._agent = Agent(config, plane, self._directory, self._checks, self._on_error)
         self._publisher.join(agent)
         if self._early_signal:
             agent.on_signal(self._early_signal, time.monotonic())
@@ -122,14 +136,14 @@ class _NodeRun:
                 services.push_async_callback(asyncio.to_thread, log.close)
                 services.callback(agent.coordinator.observers.clear)
             finish = await agent.run()
-            self._speaks |= plane.here == 1 and not agent.heard_the_end_from_master
+            self._speaks |= plane.here == 1 and not agent.heard_the_end_from_node_0
             ending = asyncio.create_task(agent.runner.finish(finish))
             # mpirun kills every task soon after the first has failed.
             await asyncio.wait(
                 [ending], timeout=0 if config.launcher.shares_output and finish.status else _LAST_WORDS
             )
             try:
-                await self._announce(finish.report, finish.status, agent.runner.all_blind_spots())
+                await self._announce(finish.report, finish.status, agent.runner.blind_spots)
             finally:
                 own_status = await ending
         # With restarts, the nodes must agree on one status, since a scheduler acts on it.
@@ -150,6 +164,6 @@ class _NodeRun:
         except UsageError:
             raise
         except Exception as error:  # the job's exit status must still get out
-            notes.say(f"the report could not be made: {error!r}")
+            self._on_error("the report could not be made", error)
         finally:
             await self._publisher.end(report, status)

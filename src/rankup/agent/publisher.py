@@ -7,7 +7,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,11 +17,12 @@ from rankup.agent import notes, outcome, secrets
 from rankup.agent.agent import Agent
 from rankup.agent.checks import Checks
 from rankup.agent.config import RunConfig
-from rankup.agent.ranks import MonitoredRank
+from rankup.agent.tasks import OnError
+from rankup.job.attempts import Phase
 from rankup.job.events import Entry
 from rankup.job.nodes import NODE_0, Contact
 from rankup.job.snapshots import RankSnapshot
-from rankup.job.state import JobState, Phase
+from rankup.job.state import JobState
 from rankup.live import hook, notifications, overview, server, termination
 from rankup.live.status import JobStatus, RankStatus, RunIdentity
 from rankup.report import Report
@@ -29,15 +30,16 @@ from rankup.report import Report
 if TYPE_CHECKING:
     from rankup.live.metrics import Ending, MetricsFile
 
-# A rank that has left a heartbeat unanswered for this long is no longer where it last said.
-_UNRESPONSIVE = 1.0
+# `status` waits this long for NCCL's RAS.
+_RAS_TIME = 1.5
 _UNWATCHED = "Monitoring has failed, so a stall would not be shown, nor a failed job restarted."
 
 
 class Publisher:
     """It only reads, and a fault in it costs a note."""
 
-    def __init__(self, config: RunConfig, checks: Checks, directory: Path | None) -> None:
+    def __init__(self, config: RunConfig, checks: Checks, directory: Path | None, on_error: OnError) -> None:
+        self._on_error = on_error
         self._config, self._checks, launcher = config, checks, config.launcher
         scripts = (launcher.spec.script, *(word for word in launcher.argv if word.endswith(".py")))
         # No argument is named, since it may be a secret.
@@ -53,7 +55,7 @@ class Publisher:
         self._state_written = ""
 
     async def start(self) -> None:
-        with _guarded("rankup status"):
+        with self._guarded("rankup status"):
             self._server = await server.serve(lambda: self._run, self._status)
 
     def join(self, agent: Agent) -> None:
@@ -70,7 +72,7 @@ class Publisher:
     async def end(self, report: Report, status: int) -> None:
         if self._server:
             self._server.close()
-        with _guarded("telling of the job's end"):
+        with self._guarded("telling of the job's end"):
             report = records.decode(Report, secrets.scrub(records.encode(report)))
             termination.write(report)
             if not self._speaks_for_the_job(report):
@@ -89,12 +91,12 @@ class Publisher:
             spec = self._config.launcher.spec
             return not (spec.node_rank or spec.spare)
         state = self._agent.state
-        master_is_lost = not state.is_node_0 and state.nodes[NODE_0].contact in (
+        node_0_is_lost = not state.is_node_0 and state.nodes[NODE_0].contact in (
             Contact.SILENT,
             Contact.HUNG_UP,
         )
-        stands_in = master_is_lost and state.members[1:2] == (state.here,) and report.status == "failed"
-        return state.is_node_0 or (stands_in and not self._agent.heard_the_end_from_master)
+        stands_in = node_0_is_lost and state.members[1:2] == (state.here,) and report.status == "failed"
+        return state.is_node_0 or (stands_in and not self._agent.heard_the_end_from_node_0)
 
     async def _status(self) -> JobStatus | None:
         if self._agent and self._exchange:
@@ -105,20 +107,30 @@ class Publisher:
 
     def _own_ranks(self) -> tuple[RankStatus, ...]:
         assert self._agent
-        group, host = self._agent.runner.group, self._agent.state.hostname(self._agent.state.here)
-        return (
-            tuple(overview.locate(_last_seen(rank, host)) for rank in group.monitor.ranks()) if group else ()
-        )
+        group = self._agent.runner.group
+        return tuple(map(overview.locate, group.ranks())) if group else ()
 
-    def _describe(self, located: server.Located) -> JobStatus:
+    async def _counted_by_ras(self) -> Sequence[RankSnapshot]:
+        """For a job that has no collectives on torch's record."""
         assert self._agent
+        state, group = self._agent.state, self._agent.runner.group
+        if not (group and state.is_running) or state.attempt.has_trained:
+            return ()
+        found = await self._agent.ras.counts(
+            group.pids(), max(state.attempt.completed, default=0) + 1, _RAS_TIME
+        )
+        return found.ranks if found else ()
+
+    async def _describe(self, located: server.Located) -> JobStatus:
+        assert self._agent
+        counted = await self._counted_by_ras()
         agent, now, checked = self._agent, self._agent.now(), self._checks.result.report
-        status = overview.overview(self._run, agent.state, now, located)
+        status = overview.overview(self._run, agent.state, now, located, counted)
         so_far = outcome.join(
             Report("run", "ok", warnings=status.warnings),
             Report("check", checked.status, checked.findings, checked.warnings),
             agent.plane.findings,
-            agent.runner.all_blind_spots(),
+            agent.runner.blind_spots,
             self._config.launcher,
             {},
         )
@@ -143,29 +155,16 @@ class Publisher:
         if state and state.phase is Phase.FINISHED and not ending:
             return
         self._state_written = overview.run_state(state) if state else ""
-        with _guarded("--metrics-file"):
+        with self._guarded("--metrics-file"):
             self._metrics = self._metrics or metrics.MetricsFile(self._config.metrics_file, notes.say)
             self._metrics.update(metrics.measure(self._run, state, now, ending))
             if state and not ending:
                 loop = asyncio.get_running_loop()
                 self._next_write = loop.call_later(metrics.interval(state), self._write_metrics)
 
-
-def _last_seen(rank: MonitoredRank, host: str) -> RankSnapshot:
-    state, beats, asked_at = rank.state, rank.heartbeats, rank.unanswered_since
-    return RankSnapshot(
-        rank.rank,
-        host,
-        state,
-        frames=beats.frames if state in ("running", "stopped") else (),
-        answered=not asked_at or time.monotonic() - asked_at < _UNRESPONSIVE,
-        waited=beats.longest_wait,
-    )
-
-
-@contextlib.contextmanager
-def _guarded(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        notes.say(f"{what} has failed, and the job is not affected: {error!r}")
+    @contextlib.contextmanager
+    def _guarded(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._on_error(f"{what} has failed, and the job is not affected", error)

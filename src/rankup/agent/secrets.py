@@ -11,7 +11,7 @@ _SECRET_NAME = re.compile(
 )
 # Shorter values are switches and counts, and would match all over a report.
 _SHORTEST = 6
-_VOCABULARY = {"cause", "confidence", "how", "kind", "outcome", "state", "status", "type"}
+_VOCABULARY = {"cause", "confidence", "hidden_in", "how", "kind", "outcome", "state", "status", "type"}
 
 
 def scrub(data: Any) -> Any:

@@ -1,6 +1,7 @@
 """NCCL's RAS service (from 2.24), which counts the collectives that every rank of the job has launched.
 
-From 2.28.7 it answers in JSON, which becomes part of the snapshots. Older answers are prose, and are quoted.
+From 2.28.7 it answers in JSON, which becomes part of the snapshots. Older answers are prose, which is quoted,
+and from 2.26 gives the counts where they differ.
 """
 
 from __future__ import annotations
@@ -12,15 +13,17 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import psutil
 
-from rankup.attach.jobs import LocalJob
-from rankup.job.collectives import DEFAULT_GROUP, Collective, CollectiveState, Group
-from rankup.job.state import RankSnapshot
+from rankup.attach.jobs import LocalJob, RankProcess
+from rankup.job.collectives import DEFAULT_GROUP, MOST_RANKS, Collective, CollectiveState, Group
+from rankup.job.snapshots import RankSnapshot
 
+# `rankup run` sets it to the same value for all ranks of a job.
+RUN_ID_VARIABLE = "RANKUP_RUN_ID"
 _DEFAULT_PORT = 28028
 _REQUEST = b"TIMEOUT 1\nSET FORMAT json\nVERBOSE STATUS\n"
 _PATIENCE = 2.5
@@ -32,6 +35,14 @@ _OPERATIONS = {
     "ReduceScatter": "reduce_scatter",
     "AllReduce": "all_reduce",
 }
+_MISMATCH = re.compile(r"#\d+-\d+ \(\w+\) MISMATCH")
+_OPERATION = re.compile(rf"Communicator ranks have different ({'|'.join(_OPERATIONS)}) operation counts")
+# Several ranks or one, with their count; and a rank of the last several. Only a minority is listed.
+_COUNT = re.compile(
+    r"(?:(\d+) ranks have|Rank (\d+) has) (?:launched up to operation (\d+)|not launched any)"
+)
+_LISTED = re.compile(r"Rank (\d+) -- ")
+_PROCESS = re.compile(r"managed by process (\d+) on node (\S+)")
 
 
 class Unavailable(Exception):
@@ -40,9 +51,14 @@ class Unavailable(Exception):
 
 class RasRank(msgspec.Struct):
     rank: int
+    # Empty and 0 where an answer in prose does not name the process.
     host: str
     pid: int
     collective_counts: dict[str, int] = {}
+
+    @property
+    def process(self) -> tuple[str, int]:
+        return (self.host, self.pid) if self.pid else ("", self.rank)
 
     @property
     def launched(self) -> int:
@@ -71,6 +87,37 @@ class RasAnswer:
     problems: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class JobCounts:
+    # Of each rank that is counted, only its groups and its last collectives.
+    ranks: tuple[RankSnapshot, ...] = ()
+    # By communicator and rank in it.
+    launched: Mapping[tuple[str, int], int] = field(default_factory=dict)
+    problems: tuple[str, ...] = ()
+
+
+def of_running_job(pids: Mapping[int, int], world_size: int) -> JobCounts | None:
+    """For `rankup run`, which has the rank of each process on its node. None if the job has no RAS."""
+    try:
+        processes = {rank: psutil.Process(pid) for pid, rank in pids.items()}
+        job = LocalJob(
+            tuple(RankProcess(each, each.environ(), rank, world_size) for rank, each in processes.items())
+        )
+        if not (job.ranks and (where := address(job))):
+            return None
+        answer = ask(where)
+    except psutil.Error:
+        return None
+    except Unavailable as reason:
+        return JobCounts(problems=(f"not read: {reason}",))
+    launched = {(comm.hash, each.rank): each.launched for comm in answer.communicators for each in comm.ranks}
+    # A member may be missing because it has finished, and `run` sees by itself which ranks have stopped.
+    whole = RasAnswer(tuple(each for each in answer.communicators if each.is_whole))
+    known = {each.rank: RankSnapshot(each.rank, world_size=world_size) for each in job.ranks}
+    counted = (each for each in add_counts(known, job, whole, whole, 0.0).values() if each.groups)
+    return JobCounts(tuple(counted), launched, answer.problems)
+
+
 def address(job: LocalJob) -> tuple[str, int] | None:
     """Where the job's own ranks listen on loopback. None if they do not, as before NCCL 2.24."""
     if not job.shares_our_network:
@@ -86,6 +133,7 @@ def address(job: LocalJob) -> tuple[str, int] | None:
         for each in psutil.net_connections("tcp")
         if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port
     ]
+    family.update(each.pid for each in listeners if each.pid and _is_of_the_same_run(each.pid, job))
     ours = [ipaddress.ip_address(each.laddr.ip) for each in listeners if each.laddr and each.pid in family]
     if not ours:
         return None
@@ -97,6 +145,14 @@ def address(job: LocalJob) -> tuple[str, int] | None:
     if not ours[0].is_loopback:
         raise Unavailable("it does not listen on loopback")
     return str(ours[0]), port
+
+
+def _is_of_the_same_run(pid: int, job: LocalJob) -> bool:
+    """Under srun or mpirun, each of a host's ranks has a rankup of its own."""
+    with contextlib.suppress(psutil.Error):
+        run_id = job.ranks[0].env.get(RUN_ID_VARIABLE)
+        return bool(run_id) and psutil.Process(pid).environ().get(RUN_ID_VARIABLE) == run_id
+    return False
 
 
 def ask(where: tuple[str, int]) -> RasAnswer:
@@ -122,7 +178,38 @@ def parse(text: str) -> RasAnswer:
         except msgspec.DecodeError as error:
             raise Unavailable(f"its answer has a shape that rankup does not know ({error})") from None
     lines = (line.strip() for line in text.partition("\nErrors\n")[2].splitlines())
-    return RasAnswer(problems=tuple(line for line in lines if line.strip("=") and line != "Warnings"))
+    problems = tuple(line for line in lines if line.strip("=") and line != "Warnings")
+    sections = re.split(r"^(?=#\d)", "\n".join(problems), flags=re.MULTILINE)
+    uneven = [_read_counts(each) for each in sections if _MISMATCH.match(each) and _OPERATION.search(each)]
+    # Prose does not say who is in a subgroup, where a rank that seems to lag may only be waiting.
+    summary = re.search(r"\(total\) +\(total\)\n(?: +\S+){4} +(\d+)\n", text)
+    are_clear = summary and all(each and each.size == int(summary[1]) for each in uneven)
+    return RasAnswer(tuple(filter(None, uneven)) if are_clear else (), problems)
+
+
+def _read_counts(section: str) -> RasCommunicator | None:
+    """One communicator's warning in prose. None unless every member's count follows from it."""
+    heading, *operations = _OPERATION.split(section)
+    members: dict[int, RasRank] = {}
+    for operation, text in zip(operations[::2], operations[1::2], strict=True):
+        sizes: dict[int, int] = {}
+        listed: dict[int, int] = {}
+        for line in text.splitlines():
+            if counted := _COUNT.match(line):
+                sizes[launched := int(counted[3] or 0)] = int(counted[1] or 1)
+            if sizes and (number := counted[2] if counted else (named := _LISTED.match(line)) and named[1]):
+                listed[int(number)] = launched
+                pid, host = found.groups() if (found := _PROCESS.search(line)) else (0, "")
+                members.setdefault(int(number), RasRank(int(number), "", 0))
+                members[int(number)].host, members[int(number)].pid = host, int(pid)
+        unlisted, size = sizes.keys() - listed.values(), sum(sizes.values())
+        if len(unlisted) > 1 or size > MOST_RANKS or (not unlisted and listed.keys() != set(range(size))):
+            return None
+        for rank in range(size):
+            member = members.setdefault(rank, RasRank(rank, "", 0))
+            member.collective_counts[operation] = listed[rank] if rank in listed else min(unlisted)
+    name = heading.partition("(")[2].partition(")")[0]
+    return RasCommunicator(name, len(members), sorted(members.values(), key=lambda each: each.rank))
 
 
 def add_counts(
@@ -131,12 +218,12 @@ def add_counts(
     """Give each rank its collectives, on any host. Those whose counts have grown since `before` move."""
     world_size = max(max(each.world_size for each in snapshots.values()), len(snapshots))
     world = _world(now, job, world_size)
-    ranks = {(each.host, each.pid): each.rank for each in world.ranks} if world else _local_ranks(now, job)
+    ranks = {each.process: each.rank for each in world.ranks} if world else _local_ranks(now, job)
     silent = sorted(set(range(world_size)) - set(ranks.values())) if world else []
     calls: defaultdict[int, list[Collective]] = defaultdict(list)
     groups: defaultdict[int, dict[str, Group]] = defaultdict(dict)
     for communicator in now.communicators:
-        members = [ranks[key] for each in communicator.ranks if (key := (each.host, each.pid)) in ranks]
+        members = [ranks[each.process] for each in communicator.ranks if each.process in ranks]
         everyone = members if communicator.is_whole else members + silent
         if not members or len(members) < len(communicator.ranks) or len(everyone) != communicator.size:
             continue
@@ -168,7 +255,7 @@ def _totals(answer: RasAnswer) -> dict[tuple[str, int], int]:
     totals: defaultdict[tuple[str, int], int] = defaultdict(int)
     for communicator in answer.communicators:
         for each in communicator.ranks:
-            totals[each.host, each.pid] += each.launched
+            totals[each.process] += each.launched
     return dict(totals)
 
 
@@ -179,7 +266,7 @@ def _world(answer: RasAnswer, job: LocalJob, world_size: int) -> RasCommunicator
         fits = communicator.size == world_size and all(
             0 <= each.rank < world_size for each in communicator.ranks
         )
-        agrees = [ours[each.rank] == each.pid for each in communicator.ranks if each.rank in ours]
+        agrees = [each.pid in (0, ours[each.rank]) for each in communicator.ranks if each.rank in ours]
         if fits and agrees and all(agrees):
             return communicator
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.job.events import NoteContact
 from rankup.job.nodes import NODE_0, Contact
@@ -15,14 +16,14 @@ from rankup.report import Finding
 _UNHEARD, _RECONNECT_TIME = 2.0, 3.0
 # Before a silent node can be given up. The others wait longer for node 0, so that a node whose link comes
 # back in time learns what became of the job.
-LOST_AFTER, _MASTER_LOST_AFTER = 12.0, 40.0
+LOST_AFTER, _NODE_0_LOST_AFTER = 12.0, 40.0
 
 
 def peers(state: JobState) -> list[int]:
     """The nodes whose word this one needs."""
     if state.is_node_0:
         return [node for node in state.active if node != NODE_0]
-    return [] if state.master_withdrew else [NODE_0]
+    return [] if state.node_0_withdrew else [NODE_0]
 
 
 def troubled(state: JobState) -> list[int]:
@@ -50,12 +51,12 @@ def is_out_of_reach(state: JobState, node: int, now: float) -> bool:
     return is_gone(state, node, now) or state.nodes[node].unheard_for(now) >= LOST_AFTER
 
 
-def master_is_silent_for_good(state: JobState, now: float) -> bool:
-    return has_left(state, NODE_0) or state.nodes[NODE_0].unheard_for(now) >= _MASTER_LOST_AFTER
+def node_0_is_silent_for_good(state: JobState, now: float) -> bool:
+    return has_left(state, NODE_0) or state.nodes[NODE_0].unheard_for(now) >= _NODE_0_LOST_AFTER
 
 
-def master_is_lost(state: JobState, now: float) -> bool:
-    return is_gone(state, NODE_0, now) or master_is_silent_for_good(state, now)
+def node_0_is_lost(state: JobState, now: float) -> bool:
+    return is_gone(state, NODE_0, now) or node_0_is_silent_for_good(state, now)
 
 
 def silent(state: JobState, now: float) -> list[int]:
@@ -63,7 +64,7 @@ def silent(state: JobState, now: float) -> list[int]:
     return [
         node
         for node in troubled(state)
-        if node not in state.attempt.ended and not has_left(state, node) and is_unheard(state, node, now)
+        if not state.nodes[node].is_done and not has_left(state, node) and is_unheard(state, node, now)
     ]
 
 
@@ -85,25 +86,27 @@ def note(state: JobState, now: float) -> NoteContact | None:
 
 def why_lost(state: JobState, nodes: Sequence[int]) -> Finding:
     if all(has_left(state, node) for node in nodes):
-        return blame(state, "job-killed", nodes, "has left the job.")
+        return blame(state, CauseId.JOB_KILLED, nodes, "has left the job.")
     if all(state.nodes[node].contact is not Contact.SILENT for node in nodes) and not state.own_link_down:
-        return blame(state, "job-killed", nodes, "is gone: rankup was killed there, or the host restarted.")
+        return blame(
+            state, CauseId.JOB_KILLED, nodes, "is gone: rankup was killed there, or the host restarted."
+        )
     return why_silent(state, nodes)
 
 
 def why_silent(state: JobState, nodes: Sequence[int]) -> Finding:
     if state.own_link_down:
-        return blame(state, "peer-unreachable", [state.here], "has lost its network link.")
+        return blame(state, CauseId.PEER_UNREACHABLE, [state.here], "has lost its network link.")
     here = state.hostname(state.here)
     what = f"fell silent, as seen from {here}: the link is cut, or the host is down or frozen."
-    return blame(state, "peer-unreachable", nodes, what)
+    return blame(state, CauseId.PEER_UNREACHABLE, nodes, what)
 
 
-def blame(state: JobState, cause: str, nodes: Sequence[int], what_happened: str) -> Finding:
+def blame(state: JobState, cause: CauseId, nodes: Sequence[int], what_happened: str) -> Finding:
     """A finding whose summary is the names of `nodes` and then `what_happened`."""
     hosts = tuple(dict.fromkeys(map(state.hostname, nodes)))
-    seated = set(state.members)
-    ranks = tuple(rank for node in nodes if node in seated for rank in state.nodes[node].node.ranks)
+    members = set(state.members)
+    ranks = tuple(rank for node in nodes if node in members for rank in state.nodes[node].node.ranks)
     remedies = advise(cause, Facts(under_rankup=True))
     return Finding(cause, "certain", f"{listing(hosts)} {what_happened}", ranks, hosts, remedies=remedies)
 

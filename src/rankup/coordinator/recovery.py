@@ -6,12 +6,13 @@ import os
 from dataclasses import replace
 
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.causes import Cure
-from rankup.coordinator import contact, failures, reports
+from rankup.coordinator import contact, reports
 from rankup.job.attempts import FailureMark
 from rankup.job.events import Exclude, Finish, Restart
 from rankup.job.failures import USER_SIGNALS
-from rankup.job.nodes import NODE_0, Contact, Role
+from rankup.job.nodes import NODE_0, Contact, NodeState, Role
 from rankup.job.state import JobState
 from rankup.report import Finding
 
@@ -20,10 +21,6 @@ REQUEUE = os.EX_TEMPFAIL
 # So many failures in a row stop the job if they are alike, and exclude the node that they all blame.
 _REPEATS = 3
 _REPEATS_OF_HARDWARE = 2
-# These are the script's doing, on whichever node they show.
-_OF_THE_SCRIPT = {"user-exception", "collective-mismatch", "gpu-oom", "non-finite"}
-# One process's end is no reason to test the machines, the first time.
-_CRASHES = {"process-crashed", "job-killed", "host-oom"}
 # A script that exits this soon after SIGUSR1 or SIGUSR2 is answering it.
 _ANSWER_TO_A_SIGNAL = 600.0
 
@@ -36,11 +33,13 @@ def after_failure(state: JobState, now: float, finding: Finding, status: int) ->
         return stop(state, now, finding, status, why)
     at_fault = _keep_failing(state, mark, finding.cause)
     if state.restarts >= settings.max_restarts:
-        another_node_may_do = at_fault or contact.troubled(state) or causes.cure(finding.cause) is Cure.NODE
+        another_node_may_do = (
+            at_fault or contact.troubled(state) or causes.of(finding.cause).cure is Cure.NODE
+        )
         why = f"no restart is left of {settings.max_restarts}"
         return stop(state, now, finding, status, why, requeue=bool(another_node_may_do))
     if NODE_0 in at_fault:
-        why = f"{state.hostname(NODE_0)} is at fault again and again, and no node can replace the master"
+        why = f"{state.hostname(NODE_0)} is at fault again and again, and no node can replace node 0"
         return stop(state, now, finding, status, why, requeue=True)
 
     recheck = settings.recover and settings.check and _calls_for_a_check(state, mark, finding.cause)
@@ -64,8 +63,8 @@ def repeat_offenders(state: JobState) -> Exclude | None:
     return Exclude(tuple(nodes), state.last_failure, note=note)
 
 
-def without_master(state: JobState, now: float, finding: Finding, status: int) -> Finish:
-    return stop(state, now, finding, status, "the master is out of reach", requeue=True)
+def without_node_0(state: JobState, now: float, finding: Finding, status: int) -> Finish:
+    return stop(state, now, finding, status, "node 0 is out of reach", requeue=True)
 
 
 def stop(
@@ -79,11 +78,11 @@ def stop(
 
 
 def spares(state: JobState) -> list[int]:
-    """The nodes that could take a place now, in order of arrival."""
+    """The nodes that could become members now, in order of arrival."""
     return [
         number
         for number, node in state.nodes.items()
-        if node.role is Role.SPARE and node.ready and node.contact is Contact.CONNECTED
+        if node.state is NodeState.SPARE and node.contact is Contact.CONNECTED
     ]
 
 
@@ -98,13 +97,13 @@ def nodes_of(state: JobState, finding: Finding) -> list[int]:
 
 
 def _why_no_restart(state: JobState, now: float, finding: Finding, mark: FailureMark) -> str:
-    first, signalled_at = failures.first_failure(state.attempt.failures), state.attempt.user_signal_at
+    first, signalled_at = state.attempt.first_failure, state.attempt.user_signal_at
     exited = first and first.how == "exited" and (first.status > 0 or -first.status in USER_SIGNALS)
     if exited and signalled_at is not None and now - signalled_at < _ANSWER_TO_A_SIGNAL:
         return "the job has ended on the scheduler's signal"
     if not state.settings.recover:
         return ""
-    cure = causes.cure(finding.cause)
+    cure = causes.of(finding.cause).cure
     # After an attempt that got further, the same words can mean that a GPU has dropped out since.
     if cure is Cure.NONE and finding.confidence != "possible" and not state.past:
         return f"no restart cures {finding.cause}"
@@ -130,29 +129,34 @@ def _keep_failing(state: JobState, mark: FailureMark, cause: str) -> list[int]:
 
 
 def _blamed_in_a_row(state: JobState, marks: list[FailureMark], cause: str) -> list[int]:
-    repeats = _REPEATS_OF_HARDWARE if causes.cure(cause) is Cure.NODE else _REPEATS
+    repeats = _REPEATS_OF_HARDWARE if causes.of(cause).cure is Cure.NODE else _REPEATS
     if not state.settings.recover or len(marks) < repeats:
         return []
     return [node for node in marks[-1].nodes if all(node in each.nodes for each in marks[-repeats:])]
 
 
 def _calls_for_a_check(state: JobState, mark: FailureMark, cause: str) -> bool:
-    if cause in _CRASHES:
+    # One process's end is no reason to test the machines, the first time.
+    if causes.of(cause).ends_one_process:
         earlier = state.past[-1].mark if state.past else None
         return bool(earlier and set(earlier.nodes) & set(mark.nodes))
-    return cause not in _OF_THE_SCRIPT
+    return not causes.of(cause).in_script
 
 
 def _mark(state: JobState, finding: Finding) -> FailureMark:
     # In a job of one node, that it is always the same node says nothing.
-    telling = len(state.members) > 1 or causes.cure(finding.cause) is Cure.NODE
-    blames_a_node = telling and finding.cause not in _OF_THE_SCRIPT and finding.confidence != "possible"
-    mark = FailureMark(tuple(nodes_of(state, finding)) if blames_a_node else ())
-    first = None if state.attempt.known_cause else failures.first_failure(state.attempt.failures)
+    cause = causes.of(finding.cause)
+    telling = len(state.members) > 1 or cause.cure is Cure.NODE
+    # Either end of a failed transfer may be at fault, or the path between them.
+    in_doubt = finding.confidence == "possible" or (finding.pairs and len(finding.hosts) > 1)
+    blames_a_node = telling and not cause.in_script and not in_doubt
+    mark = FailureMark(tuple(nodes_of(state, finding)) if blames_a_node else (), finding.pairs)
+    found = state.attempt.diagnosis.root_cause
+    first = None if state.attempt.known_cause else state.attempt.first_failure
     # A crash shows no step counter, and a leak can end each attempt after just as much real progress.
-    if first and first.status > 0 and (first.traceback or finding.cause == "user-exception"):
-        mark = replace(mark, exception=failures.fingerprint(first), counters=first.counters)
-    elif finding.cause == "collective-mismatch" and state.attempt.check.hang:
+    if found and first and first.status > 0 and (first.traceback or finding.cause == CauseId.USER_EXCEPTION):
+        mark = replace(mark, exception=found.fingerprint, counters=first.counters)
+    elif finding.cause == CauseId.COLLECTIVE_MISMATCH and state.attempt.check.hang:
         mark = replace(mark, exception=f"{finding.cause} {state.attempt.check.hang.place}")
     counts = (sum(call.number for call in rank.latest.values()) for rank in state.ranks.values())
     return replace(mark, collectives=max(counts, default=0))

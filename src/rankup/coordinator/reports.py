@@ -5,10 +5,11 @@ from __future__ import annotations
 import signal
 from dataclasses import replace
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.diagnose.progress import group_stacks, progress
 from rankup.job.events import Finish
-from rankup.job.state import EndingSignal, JobState, Phase
+from rankup.job.state import EndingSignal, JobState
 from rankup.report import HEALTHY, Attempt, Finding, Host, Period, Report
 
 
@@ -29,7 +30,7 @@ def of_attempt(state: JobState, now: float, finding: Finding | None, decision: s
 
 def of_job(state: JobState, now: float, finding: Finding | None, decision: str = "") -> Report:
     report, attempts = of_attempt(state, now, finding, decision), [each.entry for each in state.past]
-    running = state.phase is Phase.RUNNING
+    running = state.is_running
     if state.past and (idle_since := state.past[-1].idle_since) is not None:
         lost = (state.attempt.progress_at if running else now) - idle_since
         attempts[-1] = replace(attempts[-1], lost_seconds=round(lost, 1))
@@ -51,7 +52,9 @@ def finish_on_signal(state: JobState, now: float, caught: EndingSignal) -> Finis
 def stopped_by_signal(host: str, number: int) -> Finding:
     summary = f"rankup on {host} got {signal.Signals(number).name}, and stopped the job."
     facts = Facts(variant="hangup" if number == signal.SIGHUP else "", under_rankup=True)
-    return Finding("job-killed", "certain", summary, hosts=(host,), remedies=advise("job-killed", facts))
+    return Finding(
+        CauseId.JOB_KILLED, "certain", summary, hosts=(host,), remedies=advise(CauseId.JOB_KILLED, facts)
+    )
 
 
 def _entry(state: JobState, now: float, finding: Finding | None, decision: str) -> Attempt:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import msgspec
 
 from rankup.diagnose import slow, slow_wording
+from rankup.job.attempts import Phase
 from rankup.job.events import Action, ClearSlow, CollectProfiles, Note, ProfilesDiagnosed, WarnSlow
 from rankup.job.fold_profiles import ROUND_PRICE, thrift
 from rankup.job.profiles import RankProfile, SlowRank, SlowRankSearch, Suspect
@@ -29,7 +30,7 @@ _FAULT = "slow ranks"
 
 
 def decide(state: JobState, now: float) -> Action | None:
-    if _FAULT in state.said or state.attempt.doomed_at is not None:
+    if _FAULT in state.said or state.phase is Phase.FAILING:
         return None
     try:
         return _next_step(state, now)

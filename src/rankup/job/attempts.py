@@ -2,16 +2,55 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 
-from rankup.job.failures import ProcessFailure
+from rankup.job.failures import Excerpt, ProcessFailure
 from rankup.job.hang import Hang
+from rankup.job.lifecycle import Lifecycle
 from rankup.job.profiles import SlowRankSearch
 from rankup.job.snapshots import RankSnapshot
 from rankup.report import Attempt, Finding, Period
 
-# When every rank stands in an operation for this long, they may disagree, so look before --stall-after.
-EARLY_LOOK = 1.5
+# When every rank stands in an operation for this long, they may disagree, so --stall-after is not awaited.
+EARLY_SNAPSHOTS = 1.5
+
+
+class Phase(enum.Enum):
+    """The state of the job's latest attempt."""
+
+    ASSEMBLING = "assembling"
+    PREPARING = "preparing"
+    RUNNING = "running"
+    FAILING = "failing"
+    FINISHED = "finished"
+
+
+ATTEMPT = Lifecycle(
+    "attempt",
+    {
+        Phase.ASSEMBLING: {
+            Phase.PREPARING: "Enough nodes are ready, and none in reach has a rank of the last attempt",
+            Phase.FINISHED: "A signal comes, or too few nodes do",
+        },
+        Phase.PREPARING: {
+            Phase.RUNNING: "Every member has passed the preflight, if one was due",
+            Phase.PREPARING: "No node can replace those at fault after all, so a costly repair is allowed",
+            Phase.ASSEMBLING: "A member is excluded or lost",
+            Phase.FINISHED: "A signal comes, or the preflight fails and no node can be replaced",
+        },
+        Phase.RUNNING: {
+            Phase.FAILING: "A process that the job needs has failed, a node is lost, or a signal comes",
+            Phase.ASSEMBLING: "The job restarts after a hang, or to take in a node",
+            Phase.FINISHED: "Every command has exited, or a hang is proven or has outlasted `--kill-after`",
+        },
+        Phase.FAILING: {
+            Phase.ASSEMBLING: "The root cause is known or overdue, and the job restarts",
+            Phase.FINISHED: "The root cause is known or overdue, and the job stops",
+        },
+        Phase.FINISHED: {},
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -26,16 +65,33 @@ class Waits:
     still: float = 0.0
 
 
+@dataclass(frozen=True)
+class RasCounts:
+    """What NCCL's RAS says of the whole job."""
+
+    # Of each, only its groups and its last collectives.
+    ranks: tuple[RankSnapshot, ...] = ()
+    # Whether a count has grown since RAS was last asked.
+    moved: bool = False
+    # Its errors and warnings, where it answers in prose.
+    lines: tuple[str, ...] = ()
+
+
 @dataclass
 class SnapshotRound:
-    """One request to every node for its ranks' snapshots."""
+    """One request to every node for its ranks' snapshots. Numbers are never used twice in a job."""
 
     number: int = 0
     asked_at: float = -1.0
     # Above 0 if part of the job was moving: then only waits of this many seconds count.
     min_wait: float = 0.0
+    asked_ras: bool = False
     # By node, while it is open.
     answers: dict[int, tuple[RankSnapshot, ...]] | None = None
+    nccl_logs: list[Excerpt] = field(default_factory=list)
+    ras: RasCounts | None = None
+    # Since when its diagnosis has been under way, if it is.
+    diagnosing_since: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,8 +102,34 @@ class HangCheck:
     min_wait: float = 0.0
     # Whether the job had really stood still for long enough to show that, and has not moved since.
     stands: bool = False
-    # Whether the round before showed the same ranks at fault, and the others in the very same calls.
+    # The same for two rounds with the same ranks at fault, and the others in the very same calls.
+    fingerprint: int = 0
+    # Whether the round before had that fingerprint.
     unmoved: bool = False
+
+
+@dataclass(frozen=True)
+class RootCause:
+    """Why an attempt's processes failed, and the exit status that goes with that."""
+
+    finding: Finding
+    status: int
+    # Which of the failures came first and is no echo of another, if one is, and its fingerprint.
+    first: int | None = None
+    fingerprint: str = ""
+
+
+@dataclass
+class FailureDiagnosis:
+    """The latest request to diagnose an attempt's failures. Numbers are never used twice in a job."""
+
+    number: int = 0
+    asked_at: float = 0.0
+    # How many failures it was given, and the number of its round of snapshots.
+    evidence: tuple[int, int] = (0, 0)
+    under_way: bool = False
+    # From this request or an earlier one.
+    root_cause: RootCause | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +144,7 @@ class Stall:
 
 
 @dataclass
-class AttemptState:
+class AttemptRecord:
     """Times are in seconds since the job started. A node is given by its id."""
 
     number: int = 0
@@ -74,26 +156,27 @@ class AttemptState:
     # By rank, how many operations it has finished.
     completed: dict[int, int] = field(default_factory=dict)
     waits: dict[int, Waits] = field(default_factory=dict)
-    # The nodes whose command has ended.
-    ended: set[int] = field(default_factory=set)
 
     round: SnapshotRound = field(default_factory=SnapshotRound)
     check: HangCheck = field(default_factory=HangCheck)
-    early_look: float = EARLY_LOOK
-    looked_early: bool = False
+    early_after: float = EARLY_SNAPSHOTS
+    asked_early: bool = False
+    # The nodes that left the last round of snapshots unanswered.
+    unanswered: tuple[int, ...] = ()
     stall: Stall | None = None
     past_stalls: list[Period] = field(default_factory=list)
     slow: SlowRankSearch = field(default_factory=SlowRankSearch)
 
     # In order of arrival.
     failures: list[ProcessFailure] = field(default_factory=list)
+    # When the first and the latest of them came.
     failed_at: float = 0.0
+    last_failed_at: float = 0.0
+    diagnosis: FailureDiagnosis = field(default_factory=FailureDiagnosis)
     failure_shown: bool = False
     hang_before_failure: Finding | None = None
     # A cause that is known without a failed process: a lost node, or a hang that the ranks were killed for.
     known_cause: Finding | None = None
-    # Since when it is certain to end.
-    doomed_at: float | None = None
     # Whether the launcher has restarted its ranks by itself since the failures.
     launcher_restarted: bool = False
     # When SIGUSR1 or SIGUSR2 was last passed on.
@@ -102,6 +185,26 @@ class AttemptState:
     @property
     def longest_wait(self) -> float:
         return max((each.longest for each in self.waits.values()), default=0.0)
+
+    @property
+    def longest_still(self) -> float:
+        return max((each.still for each in self.waits.values()), default=0.0)
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether a rank has finished a collective that torch records."""
+        return any(self.completed.values())
+
+    @property
+    def first_failure(self) -> ProcessFailure | None:
+        """The earliest that is no echo of another, as far as that has been diagnosed."""
+        found = self.diagnosis.root_cause
+        return self.failures[found.first] if found and found.first is not None else None
+
+    @property
+    def evidence(self) -> tuple[int, int]:
+        """What a diagnosis of the failures would be given now."""
+        return len(self.failures), self.round.number - (self.round.answers is not None)
 
     @property
     def launcher_restarts(self) -> bool:
@@ -114,6 +217,8 @@ class FailureMark:
 
     # The nodes at fault.
     nodes: tuple[int, ...] = ()
+    # The pairs of hosts that failed to talk.
+    pairs: tuple[tuple[str, str], ...] = ()
     # For an exception, its type and its frames.
     exception: str = ""
     # How far the rank had got.

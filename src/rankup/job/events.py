@@ -7,12 +7,14 @@ agents carry out. Both cross the network, so a field is checked here if an agent
 from __future__ import annotations
 
 import signal
+from typing import Literal
 
 import msgspec
 
-from rankup.job.attempts import FailureMark, HangCheck, Stall, Waits
+from rankup.job.attempts import FailureMark, RasCounts, RootCause, Stall, Waits
 from rankup.job.collectives import MOST_RANKS
-from rankup.job.failures import ENDING_SIGNALS, USER_SIGNALS, ProcessFailure
+from rankup.job.failures import ENDING_SIGNALS, USER_SIGNALS, Excerpt, ProcessFailure
+from rankup.job.hang import Hang
 from rankup.job.nodes import Contact
 from rankup.job.profiles import RankProfile, SlowRank, Suspect
 from rankup.job.snapshots import RankSnapshot
@@ -67,6 +69,9 @@ class Placed(Tagged, frozen=True):
 class Snapshots(Tagged, frozen=True):
     round: int
     ranks: tuple[RankSnapshot, ...]
+    # The ends of those of NCCL's logs that hold a recent warning.
+    nccl_logs: tuple[Excerpt, ...] = ()
+    ras: RasCounts | None = None
 
 
 class Profiles(Tagged, frozen=True):
@@ -76,6 +81,15 @@ class Profiles(Tagged, frozen=True):
 
 class Failed(Tagged, frozen=True):
     failure: ProcessFailure
+
+
+RanksAre = Literal["absent", "running", "finished"]
+
+
+class RanksChanged(Tagged, frozen=True):
+    """They are `running` while any lives, and `finished` once all have exited with 0."""
+
+    now: RanksAre
 
 
 class CommandEnded(Tagged, frozen=True):
@@ -113,6 +127,25 @@ class ContactChanged(Tagged, frozen=True):
     own_link_down: bool = False
 
 
+# What a diagnosis has found. It runs beside the policy, which never depends on its coming.
+
+
+class HangDiagnosed(Tagged, frozen=True):
+    """`hang` is None if no rank is left."""
+
+    round: int
+    hang: Hang | None = None
+    fingerprint: int = 0
+    raised: bool = False
+
+
+class FailuresDiagnosed(Tagged, frozen=True):
+    """`root_cause` is None if the diagnosis has raised."""
+
+    number: int
+    root_cause: RootCause | None = None
+
+
 # What the policy decides. A `note` is printed on every node that carries the action out.
 
 
@@ -124,6 +157,8 @@ class Prepare(Tagged, frozen=True):
     check: bool
     # The members that not every node knows from the rendezvous.
     late: dict[int, Node] = msgspec.field(default_factory=dict)
+    # The members that the job could do without, so that it is not slowed down for their sake.
+    replaceable: tuple[int, ...] = ()
     note: str = ""
 
 
@@ -147,12 +182,19 @@ class TakeSnapshots(Tagged, frozen=True):
     round: int
     min_wait: float = 0.0
     early: bool = False
+    nccl_logs: bool = False
+    # RAS answers for the whole job, so only the node that decides asks it.
+    ras: bool = False
 
 
-class Diagnosed(Tagged, frozen=True):
-    """Closes a round of snapshots."""
+class CloseRound(Tagged, frozen=True):
+    """Of snapshots. It is diagnosed unless nodes are `missing`: part of the ranks would blame the rest."""
 
-    check: HangCheck
+    missing: tuple[int, ...] = ()
+
+
+class DiagnoseFailures(Tagged, frozen=True):
+    number: int
 
 
 class Stalled(Tagged, frozen=True):
@@ -220,7 +262,7 @@ class ShowFailure(Tagged, frozen=True):
     note: str
 
 
-class Doom(Tagged, frozen=True):
+class FailAttempt(Tagged, frozen=True):
     """The attempt cannot go on, for a reason that is no failed process."""
 
     finding: Finding
@@ -278,12 +320,14 @@ NodeEvent = (
     | Snapshots
     | Profiles
     | Failed
+    | RanksChanged
     | CommandEnded
     | LauncherRestarted
     | BlindSpot
     | Signalled
 )
-Event = NodeEvent | Joined | ContactChanged
+Diagnosis = HangDiagnosed | FailuresDiagnosed
+Event = NodeEvent | Joined | ContactChanged | Diagnosis
 # Node 0 sends these to the other nodes. The rest of its actions stay with it.
 SharedAction = (
     Prepare
@@ -302,7 +346,7 @@ SharedAction = (
     | Finish
     | Withdraw
 )
-Action = SharedAction | Diagnosed | ProfilesDiagnosed | NoteContact | Doom
+Action = SharedAction | CloseRound | DiagnoseFailures | ProfilesDiagnosed | NoteContact | FailAttempt
 
 
 class Entry(msgspec.Struct, frozen=True):

@@ -4,39 +4,54 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rankup.job import events, fold_profiles
-from rankup.job.attempts import AttemptState, PastAttempt, SnapshotRound
+from rankup.job import events, fold_evidence, fold_profiles
+from rankup.job.attempts import ATTEMPT, AttemptRecord, FailureDiagnosis, PastAttempt, Phase, SnapshotRound
 from rankup.job.events import Entry
 from rankup.job.failures import USER_SIGNALS, ProcessFailure
 from rankup.job.hang import HangKind
-from rankup.job.nodes import NODE_0, Contact, NodeState, Role
-from rankup.job.state import EndingSignal, JobState, Phase
+from rankup.job.nodes import NODE, NODE_0, Contact, NodeRecord, NodeState, Role
+from rankup.job.state import EndingSignal, JobState
 from rankup.report import Finding, Period
 
 # A job may run for a month.
 MOST_WARNINGS, MOST_STALLS, MOST_ATTEMPTS, MOST_SAID = 20, 100, 200, 1000
+_BY_RANKS = {"absent": NodeState.LAUNCHING, "running": NodeState.RUNNING, "finished": NodeState.FINISHED}
+# What a node becomes when it says that it is ready, and when it says that it is not.
+_WHEN_READY = {
+    NodeState.JOINING: (NodeState.READY, NodeState.READY),
+    NodeState.CHECKING: (NodeState.SPARE, NodeState.UNFIT),
+    NodeState.STOPPING: (NodeState.READY, NodeState.STUCK),
+}
 
 
 def apply(state: JobState, entry: Entry) -> None:
+    """An event that the tables have no place for has come too late, and changes no state."""
     node, at, what = entry.node, entry.at, entry.what
     if isinstance(what, events.Action):
         _apply_action(state, what, at, own=node == state.here)
+    elif isinstance(what, events.Diagnosis):
+        fold_evidence.on_diagnosis(state, what)
     elif isinstance(what, events.Joined):
-        state.nodes[node] = NodeState(what.node, Role.SPARE)
+        state.nodes[node] = NodeRecord.of(what.node)
     elif isinstance(what, events.ContactChanged):
         _on_contact(state, node, what, at)
     elif isinstance(what, events.Signalled):
         _on_signal(state, node, what.number, at)
     elif isinstance(what, events.Ready):
-        known = state.nodes[node]
-        known.ready, known.unfit, known.direct, state.ready_at = not what.unfit, what.unfit, what.direct, at
+        _on_ready(state, state.nodes[node], what, at)
     elif state.nodes[node].role is not Role.ACTIVE:
         pass  # What a node says once it has been given up is about an attempt that is over.
     elif isinstance(what, events.Prepared):
         if what.number == state.preparation:
             state.prepared[node], state.prepared_at = what.outcome, at
-    elif state.phase is Phase.RUNNING:
+    elif state.is_running:
         _apply_to_attempt(state, node, what, at)
+
+
+def _on_ready(state: JobState, known: NodeRecord, ready: events.Ready, at: float) -> None:
+    if outcomes := _WHEN_READY.get(known.state):
+        _move(known, outcomes[ready.unfit is not None])
+        known.reason, known.direct, state.ready_at = ready.unfit, ready.direct, at
 
 
 def _on_contact(state: JobState, node: int, change: events.ContactChanged, at: float) -> None:
@@ -55,9 +70,9 @@ def _on_signal(state: JobState, node: int, number: int, at: float) -> None:
     if number in USER_SIGNALS:
         state.attempt.user_signal_at = at
     elif node == state.here or (is_active and not state.settings.elastic):
-        # An elastic job outlives any node but the master, and no job needs a spare.
+        # An elastic job outlives any node but node 0, and no job needs a spare.
         state.signal = state.signal or EndingSignal(node, number, at, len(state.attempt.failures))
-        _doom(state.attempt, at)
+        _fail(state, at)
 
 
 def _apply_to_attempt(state: JobState, node: int, event: events.NodeEvent, at: float) -> None:
@@ -70,14 +85,15 @@ def _apply_to_attempt(state: JobState, node: int, event: events.NodeEvent, at: f
     elif isinstance(event, events.Placed):
         state.nodes[node].node = replace(state.nodes[node].node, first_rank=event.first_rank)
     elif isinstance(event, events.Snapshots):
-        if attempt.round.answers is not None and event.round == attempt.round.number:
-            attempt.round.answers[node] = event.ranks
+        fold_evidence.on_snapshots(attempt, node, event, at)
     elif isinstance(event, events.Failed):
         _on_failure(state, event.failure, at)
-    elif isinstance(event, events.CommandEnded):
-        attempt.ended.add(node)
+    elif isinstance(event, (events.RanksChanged, events.CommandEnded)):
+        new = _BY_RANKS[event.now] if isinstance(event, events.RanksChanged) else NodeState.EXITED
+        if NODE.allows(state.nodes[node].state, new):
+            _move(state.nodes[node], new)
     elif isinstance(event, events.LauncherRestarted):
-        attempt.launcher_restarted = bool(attempt.failures) and attempt.doomed_at is None
+        attempt.launcher_restarted = bool(attempt.failures) and state.phase is Phase.RUNNING
         if attempt.failure_shown or not (state.is_node_0 and any(each.is_own for each in attempt.failures)):
             _forget_failures(attempt)
     elif isinstance(event, events.BlindSpot) and event.text not in state.blind_spots:
@@ -92,12 +108,7 @@ def _on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: f
         attempt.movement_at = at
     if not heartbeat.collectives:
         return
-    attempt.progress_at = at
-    if attempt.check.stands and not attempt.check.min_wait:
-        attempt.check = replace(attempt.check, stands=False)
-    if attempt.looked_early:
-        # The job has long operations, and must not pay for a look at each.
-        attempt.early_look, attempt.looked_early = 2 * attempt.early_look, False
+    fold_evidence.note_progress(attempt, at)
     if state.past and any(heartbeat.completed.values()):
         _count_lost_time(state.past[-1], at)
 
@@ -109,25 +120,26 @@ def _on_failure(state: JobState, failure: ProcessFailure, at: float) -> None:
         attempt.hang_before_failure = hang.finding if hang and hang.kind is not HangKind.STANDSTILL else None
         attempt.failed_at, attempt.failure_shown = at, False
     attempt.failures.append(failure)
+    attempt.last_failed_at = at
     if failure.fatal:
-        _doom(attempt, at)
+        _fail(state, at)
 
 
 def _apply_action(state: JobState, action: events.Action, at: float, own: bool) -> None:
     attempt = state.attempt
     if isinstance(action, events.Prepare):
-        _seat(state, action)
+        _change_membership(state, action, own)
         _add_to_decision(state, action.note)
-        _enter(state, Phase.PREPARING, at)
+        _enter(state, Phase.PREPARING, at, own)
     elif isinstance(action, events.Start):
-        _start(state, action, at)
+        _start(state, action, at, own)
     elif isinstance(action, events.TakeSnapshots) and own:
-        attempt.round = SnapshotRound(action.round, at, action.min_wait, {})
-        attempt.looked_early |= action.early
-    elif isinstance(action, events.Diagnosed):
-        seen = answered(state)
-        state.ranks, state.world_size = seen.ranks, seen.world_size
-        attempt.check, attempt.round.answers = action.check, None
+        fold_evidence.open_round(attempt, action, at)
+    elif isinstance(action, events.CloseRound):
+        fold_evidence.close_round(state, action, at)
+    elif isinstance(action, events.DiagnoseFailures):
+        earlier = attempt.diagnosis.root_cause
+        attempt.diagnosis = FailureDiagnosis(action.number, at, attempt.evidence, True, earlier)
     elif isinstance(action, events.Stalled):
         _on_stall(state, action, at, own)
     elif isinstance(action, fold_profiles.SlowAction):
@@ -144,31 +156,25 @@ def _apply_action(state: JobState, action: events.Action, at: float, own: bool) 
         warn(state, action.finding)
         if attempt.launcher_restarted:
             _forget_failures(attempt)
-    elif isinstance(action, events.Doom):
+    elif isinstance(action, events.FailAttempt):
         attempt.known_cause = action.finding
-        _doom(attempt, at)
+        _enter(state, Phase.FAILING, at)
     elif isinstance(action, events.KillRanks):
         attempt.known_cause, attempt.progress_at, attempt.waits = action.finding, at, {}
         attempt.check = replace(attempt.check, stands=False)
     elif isinstance(action, events.Exclude):
-        _exclude(state, action, at)
+        _exclude(state, action, at, own)
     elif isinstance(action, events.Restart):
-        _restart(state, action, at)
+        _restart(state, action, at, own)
     elif isinstance(action, events.Withdraw):
-        state.master_withdrew = True
+        state.node_0_withdrew = True
     elif isinstance(action, events.Finish):
-        if own or action.status or state.here in attempt.ended or state.here not in state.active:
-            _enter(state, Phase.FINISHED, at)
+        has_exited = state.nodes[state.here].state is NodeState.EXITED
+        if own or action.status or has_exited or state.here not in state.active:
+            _enter(state, Phase.FINISHED, at, own)
         else:
             # Node 0 gave up waiting for this node, whose own part is still to be judged.
-            state.master_withdrew = True
-
-
-def answered(state: JobState) -> JobState:
-    """The ranks as the open round of snapshots has them."""
-    seen = [each for ranks in (state.attempt.round.answers or {}).values() for each in ranks]
-    # A script that spawns the real ranks may have a rank's variables itself.
-    return JobState.of(sorted(seen, key=lambda each: each.joined), state.blind_spots, live=True)
+            state.node_0_withdrew = True
 
 
 def warn(state: JobState, finding: Finding) -> None:
@@ -182,28 +188,38 @@ def _remember(state: JobState, key: str) -> None:
     state.said.add(key)
 
 
-def _seat(state: JobState, action: events.Prepare) -> None:
+def _change_membership(state: JobState, action: events.Prepare, own: bool) -> None:
     for number, node in action.late.items():
-        state.nodes.setdefault(number, NodeState(node, Role.SPARE))
+        state.nodes.setdefault(number, NodeRecord.of(node))
     state.newcomers = tuple(
         node for node in action.members if state.nodes[node].role is Role.SPARE or node in state.newcomers
     )
     first_rank = 0
     for number in action.members:
         known = state.nodes[number]
-        known.role, known.node = Role.ACTIVE, replace(known.node, first_rank=first_rank)
+        if known.state is not NodeState.READY:
+            _move(known, NodeState.READY, own)
+        known.node = replace(known.node, first_rank=first_rank)
         first_rank += known.node.nproc
     state.members, state.most_members = action.members, max(state.most_members, len(action.members))
-    state.preparation, state.prepared = action.number, {}
+    state.preparation, state.prepared, state.replaceable = action.number, {}, action.replaceable
 
 
-def _start(state: JobState, start: events.Start, at: float) -> None:
-    hosts = tuple(map(state.hostname, state.members))
-    state.attempt = AttemptState(start.attempt, at, hosts, progress_at=at, movement_at=at)
+def _start(state: JobState, start: events.Start, at: float, own: bool) -> None:
+    last = state.attempt
+    state.attempt = AttemptRecord(
+        start.attempt,
+        at,
+        tuple(map(state.hostname, state.members)),
+        progress_at=at,
+        movement_at=at,
+        round=SnapshotRound(last.round.number),
+        diagnosis=FailureDiagnosis(last.diagnosis.number),
+    )
     state.ranks, state.newcomers, state.restarts, state.recheck = {}, (), start.restarts, False
-    for node in state.members:
-        state.nodes[node].ready = False
-    _enter(state, Phase.RUNNING, at)
+    for node in state.active:
+        _move(state.nodes[node], NodeState.LAUNCHING, own)
+    _enter(state, Phase.RUNNING, at, own)
 
 
 def _on_stall(state: JobState, action: events.Stalled, at: float, own: bool) -> None:
@@ -216,25 +232,25 @@ def _on_stall(state: JobState, action: events.Stalled, at: float, own: bool) -> 
         warn(state, stall.hang.finding)
 
 
-def _end_stall(attempt: AttemptState, at: float) -> None:
+def _end_stall(attempt: AttemptRecord, at: float) -> None:
     if stall := attempt.stall:
         period = Period(round(stall.since, 1), round(at - stall.since, 1))
         attempt.past_stalls, attempt.stall = [*attempt.past_stalls[1 - MOST_STALLS :], period], None
 
 
-def _exclude(state: JobState, action: events.Exclude, at: float) -> None:
+def _exclude(state: JobState, action: events.Exclude, at: float, own: bool) -> None:
     nodes = [node for node in action.nodes if node != NODE_0 and node in state.nodes]
-    had_a_place = any(state.nodes[node].role is Role.ACTIVE for node in nodes)
+    was_a_member = any(state.nodes[node].role is Role.ACTIVE for node in nodes)
     for node in nodes:
-        state.nodes[node].role = Role.LOST if action.lost else Role.EXCLUDED
-        state.nodes[node].unfit = action.finding
+        _move(state.nodes[node], NodeState.LOST if action.lost else NodeState.EXCLUDED, own)
+        state.nodes[node].reason = action.finding
     warn(state, action.finding)
-    if not had_a_place:
+    if not was_a_member:
         return
     state.last_failure, state.last_status, state.recheck = action.finding, 1, True
     _add_to_decision(state, action.note)
     if state.phase is Phase.PREPARING:
-        _enter(state, Phase.ASSEMBLING, at)
+        _enter(state, Phase.ASSEMBLING, at, own)
 
 
 def _add_to_decision(state: JobState, note: str) -> None:
@@ -243,12 +259,12 @@ def _add_to_decision(state: JobState, note: str) -> None:
         last.entry = replace(last.entry, decision=f"{last.entry.decision} {note}"[:2000])
 
 
-def _restart(state: JobState, action: events.Restart, at: float) -> None:
+def _restart(state: JobState, action: events.Restart, at: float, own: bool) -> None:
     attempt = state.attempt
     if state.past:
         _count_lost_time(state.past[-1], attempt.started_at)
     # An attempt that never trained was lost whole.
-    idle_since = attempt.progress_at if any(attempt.completed.values()) else attempt.started_at
+    idle_since = attempt.progress_at if attempt.has_trained else attempt.started_at
     past = PastAttempt(action.report.attempts[0], action.mark, idle_since)
     state.past = [*state.past[1 - MOST_ATTEMPTS :], past]
     if action.report.findings:
@@ -256,8 +272,10 @@ def _restart(state: JobState, action: events.Restart, at: float) -> None:
         state.restarts += 1
         warn(state, state.last_failure)
     state.recheck = action.recheck
-    attempt.stall, attempt.failures = None, []
-    _enter(state, Phase.ASSEMBLING, at)
+    attempt.stall, attempt.failures, attempt.diagnosis = None, [], FailureDiagnosis(attempt.diagnosis.number)
+    for node in state.active:
+        _move(state.nodes[node], NodeState.STOPPING, own)
+    _enter(state, Phase.ASSEMBLING, at, own)
 
 
 def _count_lost_time(past: PastAttempt, until: float) -> None:
@@ -266,15 +284,24 @@ def _count_lost_time(past: PastAttempt, until: float) -> None:
         past.idle_since = None
 
 
-def _forget_failures(attempt: AttemptState) -> None:
+def _forget_failures(attempt: AttemptRecord) -> None:
     if attempt.launcher_restarted:
         attempt.failures, attempt.known_cause, attempt.launcher_restarted = [], None, False
+        attempt.diagnosis = FailureDiagnosis(attempt.diagnosis.number)
 
 
-def _doom(attempt: AttemptState, at: float) -> None:
-    if attempt.doomed_at is None:
-        attempt.doomed_at = at
+def _fail(state: JobState, at: float) -> None:
+    if state.phase is Phase.RUNNING:
+        _enter(state, Phase.FAILING, at)
 
 
-def _enter(state: JobState, phase: Phase, at: float) -> None:
-    state.phase, state.phase_since = phase, at
+# What node 0 has decided holds on every node, though that may not have heard of the steps before it.
+# So only a node's `own` steps are checked against the tables.
+
+
+def _move(known: NodeRecord, new: NodeState, own: bool = True) -> None:
+    known.state = NODE.move(known.state, new) if own else new
+
+
+def _enter(state: JobState, phase: Phase, at: float, own: bool = True) -> None:
+    state.phase, state.phase_since = ATTEMPT.move(state.phase, phase) if own else phase, at

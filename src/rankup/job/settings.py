@@ -23,7 +23,8 @@ class PolicySettings:
     excluded_nodes_stay: bool = False
 
     @property
-    def first_look(self) -> float:
+    def patience(self) -> float:
+        """How long the job may stand still before anything is done about it."""
         return min(self.stall_after, self.kill_after or self.stall_after)
 
     @property

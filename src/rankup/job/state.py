@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rankup.job.attempts import AttemptState, PastAttempt
+from rankup.job.attempts import AttemptRecord, PastAttempt, Phase
 from rankup.job.hang import Hang
-from rankup.job.nodes import NODE_0, NodeState, Role
+from rankup.job.nodes import NODE_0, NodeRecord, Role
 from rankup.job.settings import PolicySettings
 from rankup.job.snapshots import ANY_BACKEND as ANY_BACKEND
 from rankup.job.snapshots import RankSnapshot as RankSnapshot
@@ -16,19 +15,13 @@ from rankup.job.snapshots import RankState as RankState
 from rankup.job.spec import Node
 from rankup.report import Finding, Waiting
 
-
-class Phase(enum.Enum):
-    # Until enough nodes are ready, with no rank of an earlier attempt left on any.
-    ASSEMBLING = "assembling"
-    # The preflight, if one is due.
-    PREPARING = "preparing"
-    RUNNING = "running"
-    FINISHED = "finished"
+# After a rank's death, this much standing still is a stall.
+_STALL_AFTER_A_DEATH = 2.0
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """One node's outcome of the preflight. All but `failure` is the master's to say."""
+    """One node's outcome of the preflight. All but `failure` is node 0's to say."""
 
     failure: Finding | None = None
     store_port: int = 0
@@ -67,7 +60,7 @@ class JobState:
     settings: PolicySettings = field(default_factory=PolicySettings)
     # The node whose view this is.
     here: int = NODE_0
-    nodes: dict[int, NodeState] = field(default_factory=dict)
+    nodes: dict[int, NodeRecord] = field(default_factory=dict)
     # The nodes of the latest attempt, in order of node rank, and the most that any attempt had.
     members: tuple[int, ...] = ()
     most_members: int = 0
@@ -77,7 +70,7 @@ class JobState:
     ready_at: float = 0.0
     own_link_down: bool = False
     # Whether node 0 decides no more, so that each node concludes for itself.
-    master_withdrew: bool = False
+    node_0_withdrew: bool = False
 
     phase: Phase = Phase.ASSEMBLING
     phase_since: float = 0.0
@@ -85,10 +78,14 @@ class JobState:
     preparation: int = 0
     prepared: dict[int, Preparation] = field(default_factory=dict)
     prepared_at: float = 0.0
+    # The members that it may fail, where it would otherwise slow all down for them.
+    replaceable: tuple[int, ...] = ()
+    # Whether a rank of any attempt has been seen to call NCCL.
+    used_nccl: bool = False
     # Whether a failure or a change of nodes calls for a fresh check.
     recheck: bool = False
 
-    attempt: AttemptState = field(default_factory=AttemptState)
+    attempt: AttemptRecord = field(default_factory=AttemptRecord)
     past: list[PastAttempt] = field(default_factory=list)
     # The restarts that count against --max-restarts.
     restarts: int = 0
@@ -112,16 +109,24 @@ class JobState:
 
     @classmethod
     def after_rendezvous(cls, nodes: Sequence[Node], here: int, settings: PolicySettings) -> JobState:
-        states = {
-            number: NodeState(node, Role.SPARE if node.late else Role.ACTIVE)
-            for number, node in enumerate(nodes)
-        }
+        states = dict(enumerate(map(NodeRecord.of, nodes)))
         members = tuple(number for number, node in enumerate(nodes) if not node.late)
         return cls(live=True, settings=settings, here=here, nodes=states, members=members)
 
     @property
     def is_node_0(self) -> bool:
         return self.here == NODE_0
+
+    @property
+    def is_running(self) -> bool:
+        """Whether an attempt has started, and has not been ended."""
+        return self.phase in (Phase.RUNNING, Phase.FAILING)
+
+    @property
+    def stall_after(self) -> float:
+        """After how long a job that stands still is stalled, as things are now."""
+        after_a_death = self.attempt.failures and not self.attempt.launcher_restarts
+        return min(self.settings.patience, _STALL_AFTER_A_DEATH) if after_a_death else self.settings.patience
 
     @property
     def active(self) -> list[int]:
@@ -135,9 +140,9 @@ class JobState:
 
     @property
     def hang(self) -> Hang | None:
-        """Why the job stands still now, if it does and has been looked at."""
+        """Why the job stands still now, if it does and has been diagnosed."""
         check = self.attempt.check
-        if not check.stands or (check.min_wait and self.attempt.longest_wait < self.settings.first_look):
+        if not check.stands or (check.min_wait and self.attempt.longest_wait < self.settings.patience):
             return None
         return check.hang
 

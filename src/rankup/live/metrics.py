@@ -15,7 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from rankup.errors import UsageError
 from rankup.job.nodes import Contact, Role
-from rankup.job.state import JobState, Phase
+from rankup.job.state import JobState
 from rankup.live.overview import run_state, waiting_shares
 from rankup.live.status import RunIdentity, RunState
 from rankup.phrases import inert
@@ -69,14 +69,14 @@ def measure(run: RunIdentity, state: JobState | None, now: float, ending: Ending
     """`state` is None if the nodes never met."""
     current, metrics = ending or (run_state(state) if state else "starting"), Metrics(run.id)
     metrics.add(
-        "job_info", "The job, and the host that leads it.", {(run.program, run.host): 1}, "program", "host"
+        "job_info", "The job, and the host of node 0.", {(run.program, run.host): 1}, "program", "host"
     )
     states = {(each,): each == current for each in _STATES}
     metrics.add("job_state", "1 for the state that the job is in.", states, "state")
     metrics.add("last_update_timestamp_seconds", "When this file was written.", {(): time.time()})
     if state:
         _add_job(metrics, state, now)
-    if state and state.phase is Phase.RUNNING:
+    if state and state.is_running:
         _add_ranks(metrics, state)
     return metrics
 

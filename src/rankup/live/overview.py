@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from rankup.diagnose import activity, slow_wording, wording
 from rankup.diagnose.waits import WaitGraph
+from rankup.job.attempts import Phase
 from rankup.job.nodes import Role
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.stacks import users_frame
-from rankup.job.state import JobState, Phase
+from rankup.job.state import JobState
 from rankup.live.status import JobStatus, NodeStatus, RankStatus, RunIdentity, RunState, WaitStatus
-from rankup.phrases import count
+from rankup.phrases import count, name_numbers
 from rankup.report import Finding
 
 # A shorter wait is an ordinary step's.
@@ -23,7 +24,7 @@ _MOST_WAITS = 64
 
 
 def run_state(state: JobState) -> RunState:
-    if state.phase is Phase.RUNNING:
+    if state.is_running:
         return "stalled" if state.attempt.stall else "running"
     return "restarting" if state.attempt.number else "starting"
 
@@ -31,11 +32,7 @@ def run_state(state: JobState) -> RunState:
 def waiting_shares(state: JobState) -> dict[int, float]:
     """By rank, the share of its time that it has waited of late, in the running attempt."""
     latest = state.waiting[-1] if state.waiting else None
-    if (
-        not latest
-        or state.phase is not Phase.RUNNING
-        or latest.start + latest.seconds < state.attempt.started_at
-    ):
+    if not latest or not state.is_running or latest.start + latest.seconds < state.attempt.started_at:
         return {}
     return {rank: share for rank, share in enumerate(latest.shares) if share is not None}
 
@@ -57,17 +54,21 @@ def locate(snapshot: RankSnapshot) -> RankStatus:
 
 
 def overview(
-    run: RunIdentity, state: JobState, now: float, located: Mapping[int, Sequence[RankStatus]]
+    run: RunIdentity,
+    state: JobState,
+    now: float,
+    located: Mapping[int, Sequence[RankStatus]],
+    counted: Sequence[RankSnapshot] = (),
 ) -> JobStatus:
-    """`located` has the ranks of each node that has answered."""
-    attempt, running = state.attempt, state.phase is Phase.RUNNING
+    """`located` has the ranks of each node that has answered, and `counted` those that RAS knows."""
+    attempt, running = state.attempt, state.is_running
     reason, slow = _reason(state), attempt.slow.announced if running else {}
-    ranks = _ranks(state, located)
+    ranks = _ranks(state, located, counted)
     waits: tuple[WaitStatus, ...] = ()
     if running and state.hang:
         graph = WaitGraph(state, attempt.check.min_wait)
         ranks, waits = [_as_diagnosed(each, graph) for each in ranks], _waits(graph)
-    seats = {node: rank for rank, node in enumerate(state.members)}
+    node_ranks = {node: rank for rank, node in enumerate(state.members)}
     return JobStatus(
         run,
         run_state(state),
@@ -81,13 +82,13 @@ def overview(
         waits=waits,
         warnings=(slow_wording.warning(slow),) if slow else (),
         earlier=tuple(each for each in state.warnings if not _is_current(each, reason, slow)),
-        notes=(*_before_the_start(state), *state.blind_spots),
+        notes=(*_before_the_start(state), *_lagging(state, counted), *state.blind_spots),
         nodes=tuple(
             NodeStatus(
                 each.node.hostname,
                 each.role.value,
                 each.contact.value,
-                seats.get(node) if each.role is Role.ACTIVE else None,
+                node_ranks.get(node) if each.role is Role.ACTIVE else None,
             )
             for node, each in state.nodes.items()
         ),
@@ -96,7 +97,7 @@ def overview(
 
 
 def _reason(state: JobState) -> Finding | None:
-    if state.phase is not Phase.RUNNING:
+    if not state.is_running:
         return state.last_failure
     return (state.hang or state.attempt.stall.hang).finding if state.attempt.stall else None
 
@@ -124,8 +125,12 @@ def _waits_in(snapshot: RankSnapshot) -> str:
     )
 
 
-def _ranks(state: JobState, located: Mapping[int, Sequence[RankStatus]]) -> list[RankStatus]:
-    running, completed = state.phase is Phase.RUNNING, state.attempt.completed
+def _ranks(
+    state: JobState, located: Mapping[int, Sequence[RankStatus]], counted: Sequence[RankSnapshot]
+) -> list[RankStatus]:
+    # RAS has a rank that is ahead stand in the first collective that the slowest has not launched.
+    by_ras = {each.rank: sum(call.number - call.pending for call in each.collectives) for each in counted}
+    running, completed = state.is_running, {**state.attempt.completed, **by_ras}
     ranks = {each.rank: each for node in state.active if running for each in located.get(node, ())}
     for number in state.active:
         node, unseen = (
@@ -163,6 +168,14 @@ def _waits(graph: WaitGraph) -> tuple[WaitStatus, ...]:
         WaitStatus(tuple(sorted(ranks)), wording.waits_in(graph, ranks[0]), tuple(sorted(wait.missing)))
         for wait, ranks in largest
     )
+
+
+def _lagging(state: JobState, counted: Sequence[RankSnapshot]) -> tuple[str, ...]:
+    """Before a stall is announced. While all stacks move, counts differ only for a moment."""
+    behind = [each.rank for each in counted if not each.pending]
+    if state.attempt.stall or not state.attempt.longest_still or not 0 < len(behind) < len(counted):
+        return ()
+    return (f"NCCL's RAS shows the other ranks ahead of {name_numbers('rank', behind)}.",)
 
 
 def _before_the_start(state: JobState) -> tuple[str, ...]:

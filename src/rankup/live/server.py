@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from rankup.live.status import JobStatus, RankStatus, RunIdentity
 
 Located = Mapping[int, Sequence[RankStatus]]
 # How long node 0 waits for the others, and they for it.
-_NODES_TIME, _MASTER_TIME = 0.6, 3.0
+_NODES_TIME, _NODE_0_TIME = 0.6, 3.0
 
 
 class AskRanks(msgspec.Struct, frozen=True, tag=True):
@@ -51,7 +51,7 @@ class StatusExchange:
         self,
         plane: ControlPlane,
         own_ranks: Callable[[], tuple[RankStatus, ...]],
-        describe: Callable[[Located], JobStatus],
+        describe: Callable[[Located], Awaitable[JobStatus]],
     ) -> None:
         self._plane, self._own_ranks, self._describe = plane, own_ranks, describe
         self._round: asyncio.Task[JobStatus] | None = None
@@ -59,7 +59,7 @@ class StatusExchange:
         self._located: dict[int, Sequence[RankStatus]] = {}
         self._owing: set[int] = set()
         self._askers: set[int] = set()
-        self._from_master: JobStatus | None = None
+        self._from_node_0: JobStatus | None = None
         self._answered = asyncio.Event()
         plane.listen(STATUS, self._hear)
 
@@ -68,24 +68,25 @@ class StatusExchange:
 
     def _begin_round(self) -> asyncio.Task[JobStatus]:
         if not self._round or self._round.done():
-            self._round = asyncio.create_task(self._gather() if self._plane.is_node_0 else self._ask_master())
+            self._round = asyncio.create_task(self._gather() if self._plane.is_node_0 else self._ask_node_0())
         return self._round
 
     async def _gather(self) -> JobStatus:
         self._number += 1
         self._located = {NODE_0: self._own_ranks()}
         await self._ask(AskRanks(self._number), _NODES_TIME)
-        status, askers, self._askers = self._describe(self._located), self._askers, set()
+        status = await self._describe(self._located)
+        askers, self._askers = self._askers, set()
         self._plane.send(STATUS, WholeStatus(status), askers)
         return status
 
-    async def _ask_master(self) -> JobStatus:
-        self._from_master = None
-        await self._ask(AskStatus(), _MASTER_TIME)
-        if self._from_master:
-            return self._from_master
-        own = self._describe({self._plane.here: self._own_ranks()})
-        note = f"{self._plane.nodes[NODE_0].hostname}, which leads, does not answer. This is one node's view."
+    async def _ask_node_0(self) -> JobStatus:
+        self._from_node_0 = None
+        await self._ask(AskStatus(), _NODE_0_TIME)
+        if self._from_node_0:
+            return self._from_node_0
+        own = await self._describe({self._plane.here: self._own_ranks()})
+        note = f"Node 0, {self._plane.nodes[NODE_0].hostname}, does not answer. This is one node's view."
         return replace(own, notes=(note, *own.notes))
 
     async def _ask(self, question: AskRanks | AskStatus, patience: float) -> None:
@@ -106,7 +107,7 @@ class StatusExchange:
                 self._askers.add(node)
                 self._begin_round()
             elif isinstance(message, WholeStatus):
-                self._from_master = message.status
+                self._from_node_0 = message.status
                 self._answered.set()
             elif message.number == self._number:
                 self._located[node] = message.ranks

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from rankup import causes
+from rankup.cause_id import CauseId
 from rankup.causes import Cure
 from rankup.coordinator import contact, recovery, reports
 from rankup.job.events import Action, Exclude, Finish, Note, Prepare, Restart, Start
-from rankup.job.nodes import NODE_0, Contact, Role
+from rankup.job.nodes import NODE_0, Contact, NodeState, Role
+from rankup.job.spec import Node
 from rankup.job.state import JobState
 from rankup.phrases import count
 from rankup.report import Finding
@@ -15,6 +19,8 @@ from rankup.report import Finding
 _LAST_CALL = 2.0
 # Rather than shrink, a job waits this long for a node that is still in its own preflight.
 _NEWCOMERS_CHECK = 30.0
+# Rather than slow all nodes down, it waits this long for one.
+_REPLACEMENTS_CHECK = 180.0
 # After a failed preflight, the other nodes get this long to finish theirs, which their reports hold.
 _LAST_OUTCOMES = 10.0
 # Beyond its grace, a node gets this long to end its ranks.
@@ -28,15 +34,15 @@ def assemble(state: JobState, now: float) -> Action | None:
     if action := _drop_missing(state, now) or recovery.repeat_offenders(state):
         return action
     waited, settings = now - state.phase_since, state.settings
-    if unready := [node for node in state.active if not state.nodes[node].ready]:
-        if unfit := next(filter(None, (state.nodes[node].unfit for node in unready)), None):
-            return _drop(state, now, [node for node in unready if state.nodes[node].unfit == unfit], unfit)
+    if unready := [node for node in state.active if state.nodes[node].state is not NodeState.READY]:
+        if stuck := next(filter(None, (state.nodes[node].reason for node in unready)), None):
+            return _drop(state, now, [node for node in unready if state.nodes[node].reason == stuck], stuck)
         if waited < settings.grace + _STOP_TIME:
             return None
         return _drop(
-            state, now, unready, contact.blame(state, "rank-stalled", unready, "cannot end its ranks.")
+            state, now, unready, contact.blame(state, CauseId.RANK_STALLED, unready, "cannot end its ranks.")
         )
-    members = seat(state)
+    members = choose(state)
     if len(members) < state.most_members and waited < _NEWCOMERS_CHECK and _newcomer_is_checking(state):
         return None
     if len(members) >= settings.min_nodes:
@@ -82,9 +88,10 @@ def start(state: JobState, now: float) -> Action | None:
 
 def grow(state: JobState, now: float) -> Restart | None:
     """As under torchrun, an elastic job restarts to take in a node, and that counts as no restart."""
-    if not state.settings.elastic or state.attempt.ended or now - state.ready_at < _LAST_CALL:
+    if not state.settings.elastic or now - state.ready_at < _LAST_CALL or not recovery.spares(state):
         return None
-    if not recovery.spares(state) or not (new := [node for node in seat(state) if node not in state.members]):
+    new = [node for node in choose(state) if node not in state.members]
+    if not new or any(state.nodes[node].is_done for node in state.active):
         return None
     decision = f"Restarting to take in {contact.names(state, new)}."
     return Restart(reports.of_attempt(state, now, None, decision), 0, None, recheck=True, note=decision)
@@ -92,32 +99,32 @@ def grow(state: JobState, now: float) -> Restart | None:
 
 def unfit_spare(state: JobState) -> Exclude | None:
     for number, node in state.nodes.items():
-        if node.unfit and node.role is Role.SPARE:
-            note = f"Turning {node.node.hostname} away: it fails the preflight. {node.unfit.summary}"
-            return Exclude((number,), node.unfit, note=note)
+        if node.state is NodeState.UNFIT and node.reason:
+            note = f"Turning {node.node.hostname} away: it fails the preflight. {node.reason.summary}"
+            return Exclude((number,), node.reason, note=note)
     return None
 
 
-def seat(state: JobState) -> list[int]:
+def choose(state: JobState, without: Collection[int] = ()) -> list[int]:
     """The members of the next attempt, by node rank. Those that stay keep theirs, if the size allows."""
-    staying = {node for node in state.active if not contact.has_left(state, node)}
-    seats: list[int | None] = [node if node in staying else None for node in state.members]
+    staying = {node for node in state.active if not contact.has_left(state, node) and node not in without}
+    places: list[int | None] = [node if node in staying else None for node in state.members]
     waiting = sorted(recovery.spares(state), key=lambda node: state.nodes[node].node.spare)
     regular = len(staying) + sum(not state.nodes[node].node.spare for node in waiting)
-    size = min(max(len(seats), state.most_members, regular), state.settings.max_nodes)
-    seats += [None] * (size - len(seats))
+    size = min(max(len(places), state.most_members, regular), state.settings.max_nodes)
+    places += [None] * (size - len(places))
     for number in list(waiting):
         wanted = state.nodes[number].node.node_rank
-        if wanted is not None and wanted < len(seats) and seats[wanted] is None:
-            seats[wanted] = number
+        if wanted is not None and wanted < len(places) and places[wanted] is None:
+            places[wanted] = number
             waiting.remove(number)
     movable = (node for node in waiting if state.nodes[node].node.movable)
-    seats = [next(movable, None) if node is None else node for node in seats]
-    while None in seats:
-        last = seats.pop()
+    places = [next(movable, None) if node is None else node for node in places]
+    while None in places:
+        last = places.pop()
         if last is not None:
-            seats[seats.index(None)] = last
-    return [node for node in seats if node is not None]
+            places[places.index(None)] = last
+    return [node for node in places if node is not None]
 
 
 def _prepare(state: JobState, members: list[int]) -> Prepare:
@@ -129,13 +136,38 @@ def _prepare(state: JobState, members: list[int]) -> Prepare:
     check = bool(notes) or state.recheck or not state.attempt.number
     if len(members) < len(state.members):
         notes.append(f"Going on with {count(len(members), 'node')}.")
-    late = {node: state.nodes[node].node for node in members if state.nodes[node].node.late}
-    return Prepare(state.preparation + 1, tuple(members), check, late, " ".join(notes[-8:]))
+    replaceable = _replaceable(state, members) if check else ()
+    late = _late(state, members)
+    return Prepare(state.preparation + 1, tuple(members), check, late, replaceable, " ".join(notes[-8:]))
+
+
+def _late(state: JobState, members: Collection[int]) -> dict[int, Node]:
+    return {node: state.nodes[node].node for node in members if state.nodes[node].node.late}
+
+
+def _replaceable(state: JobState, members: list[int]) -> tuple[int, ...]:
+    """Those for which a node is waiting or about to, or without which the job may go on."""
+    taken = set(members)
+    waiting = [
+        each.node
+        for number, each in state.nodes.items()
+        if each.state in (NodeState.SPARE, NodeState.CHECKING)
+        and each.contact is Contact.CONNECTED
+        and number not in taken
+    ]
+    any_will_do = any(each.movable for each in waiting) or len(members) > _fewest(state, members)
+    wanted = {each.node_rank for each in waiting}
+    return tuple(node for rank, node in enumerate(members) if rank and (any_will_do or rank in wanted))
+
+
+def _fewest(state: JobState, members: Collection[int]) -> int:
+    """A job shrinks to be rid of a node only if the user has asked for recovery."""
+    return state.settings.min_nodes if state.settings.recover else len(members)
 
 
 def _newcomer_is_checking(state: JobState) -> bool:
     return any(
-        node.role is Role.SPARE and not node.ready and node.contact is Contact.CONNECTED
+        node.state is NodeState.CHECKING and node.contact is Contact.CONNECTED
         for node in state.nodes.values()
     )
 
@@ -149,7 +181,7 @@ def _drop_missing(state: JobState, now: float) -> Action | None:
         return Exclude(tuple(lost), contact.why_lost(state, lost), lost=True, note=note)
     if gone := [node for node in troubled if contact.is_gone(state, node, now)]:
         return _drop(
-            state, now, gone, contact.blame(state, "peer-exited", gone, "left before the job started.")
+            state, now, gone, contact.blame(state, CauseId.PEER_EXITED, gone, "left before the job started.")
         )
     if silent := [node for node in troubled if state.nodes[node].unheard_for(now) > _SILENT_AT_THE_START]:
         return _drop(state, now, silent, contact.why_silent(state, silent))
@@ -160,18 +192,30 @@ def _drop(state: JobState, now: float, nodes: list[int], finding: Finding) -> Ac
     if not state.settings.restarts:
         return Finish(reports.of_job(state, now, finding), 1)
     if NODE_0 in nodes:
-        return recovery.stop(state, now, finding, 1, "no node can replace the master", requeue=True)
+        return recovery.stop(state, now, finding, 1, "no node can replace node 0", requeue=True)
     return Exclude(tuple(nodes), finding, note=f"Excluding {contact.names(state, nodes)}. {finding.summary}")
 
 
-def _after_failed_check(state: JobState, now: float, finding: Finding) -> Action:
+def _after_failed_check(state: JobState, now: float, finding: Finding) -> Action | None:
     named = recovery.nodes_of(state, finding)
+    if named and set(named) <= set(state.replaceable):
+        return _replace(state, now, named, finding)
     # The others have worked together, so where it is not clear, the fault came with the newcomers.
     if suspects := [node for node in state.newcomers if node in named or not named]:
         return _drop(state, now, suspects, finding)
-    curable = causes.cure(finding.cause) is not Cure.NONE or bool(state.attempt.number)
+    curable = causes.of(finding.cause).cure is not Cure.NONE or bool(state.attempt.number)
     if not (state.settings.recover and curable):
         return Finish(reports.of_job(state, now, finding), 1)
     if named:
         return _drop(state, now, named, finding)
     return recovery.stop(state, now, finding, 1, "the machines fail the preflight", requeue=True)
+
+
+def _replace(state: JobState, now: float, nodes: list[int], finding: Finding) -> Action | None:
+    """The preflight was told that these nodes can go, so it may have held a costly repair back."""
+    if len(choose(state, without=nodes)) >= _fewest(state, state.members):
+        return _drop(state, now, nodes, finding)
+    if _newcomer_is_checking(state) and now - state.prepared_at < _REPLACEMENTS_CHECK:
+        return None
+    note = f"No node can replace {contact.names(state, nodes)}, so the nodes are checked again for a repair."
+    return Prepare(state.preparation + 1, state.members, True, _late(state, state.members), note=note)

@@ -1,0 +1,94 @@
+"""The slow part of the coordinator, which the agent runs beside its loop.
+
+The policy asks for a diagnosis with an action, and the result comes back as an event, or never. So no
+deadline waits for it, and a job's entries replay without it.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from rankup.coordinator import contact, failures
+from rankup.diagnose.hangs import find_hang
+from rankup.diagnose.waits import WaitGraph
+from rankup.diagnose.wording import who_waits
+from rankup.job.attempts import RootCause
+from rankup.job.events import (
+    Action,
+    CloseRound,
+    DiagnoseFailures,
+    Diagnosis,
+    FailuresDiagnosed,
+    HangDiagnosed,
+)
+from rankup.job.hang import Hang, HangKind
+from rankup.job.state import JobState
+
+
+@dataclass(frozen=True)
+class Task:
+    """`run` reads a copy of the state, so any thread may call it. If it raises, the event is `on_error`."""
+
+    run: Callable[[], Diagnosis]
+    on_error: Diagnosis
+
+
+def task(action: Action, state: JobState, now: float) -> Task | None:
+    """What `action` asks for, if anything. It has been folded into `state`."""
+    if isinstance(action, CloseRound) and not action.missing:
+        return Task(
+            partial(_of_hang, _copy(state), now), HangDiagnosed(state.attempt.round.number, raised=True)
+        )
+    if isinstance(action, DiagnoseFailures):
+        return Task(partial(_of_failures, _copy(state)), FailuresDiagnosed(action.number))
+    return None
+
+
+def _copy(state: JobState) -> JobState:
+    """Of all that a diagnosis reads and the fold changes in place."""
+    attempt = state.attempt
+    asked = replace(attempt.round, nccl_logs=list(attempt.round.nccl_logs))
+    return replace(
+        state,
+        nodes={number: copy.copy(each) for number, each in state.nodes.items()},
+        attempt=replace(attempt, failures=list(attempt.failures), round=asked),
+    )
+
+
+def _of_failures(job: JobState) -> FailuresDiagnosed:
+    attempt = job.attempt
+    finding, status = failures.root_cause(attempt.failures, job, attempt.hang_before_failure)
+    found = RootCause(finding, status)
+    if first := failures.first_failure(attempt.failures):
+        found = replace(found, first=attempt.failures.index(first), fingerprint=failures.fingerprint(first))
+    return FailuresDiagnosed(attempt.diagnosis.number, found)
+
+
+def _of_hang(job: JobState, now: float) -> HangDiagnosed:
+    asked = job.attempt.round
+    hang = _lost_contact(job, now) or find_hang(job, asked.min_wait)
+    if hang is None:
+        return HangDiagnosed(asked.number)
+    if asked.ras and asked.ras.ranks:
+        # RAS counts what was launched, and cannot show that a rank is blocked in it.
+        hang = replace(hang, fatal=False)
+    calls = tuple(
+        (rank, each.pending, each.frames)
+        for rank, each in job.ranks.items()
+        if each.pending and (each.waited or 0) >= asked.min_wait
+    )
+    return HangDiagnosed(
+        asked.number, hang, hash((hang.kind, hang.finding.ranks, hang.place, hang.fatal, calls))
+    )
+
+
+def _lost_contact(job: JobState, now: float) -> Hang | None:
+    if not (silent := contact.silent(job, now)):
+        return None
+    finding, graph = contact.why_silent(job, silent), WaitGraph(job)
+    if waiting := who_waits(graph, graph.pending):
+        finding = replace(finding, summary=f"{finding.summary}\nMeanwhile {waiting}.")
+    return Hang(HangKind.TRANSPORT, finding, place=f"lost {silent}")

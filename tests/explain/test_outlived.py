@@ -101,3 +101,21 @@ def test_no_warning_of_nccl_is_behind_the_scripts_own_exception():
 )
 def test_port_active_clears_port_error_on_that_port_alone(events, cause):
     assert explained(READY, STEPS, events, timed_out(0, 900)).cause == cause
+
+
+def lazily(*said):
+    """Two ranks on a release that connects after `Init COMPLETE`."""
+    return BANNER + "".join(
+        bootstrap(rank)
+        + comm(rank, 2, "Init COMPLETE")
+        + nccl(rank, *(each.format(rank, 1 - rank) for each in said))
+        for rank in range(2)
+    )
+
+
+def test_lazy_connections_show_how_far_a_silent_job_got():
+    ring, done = "Channel 00/0 : {0}[0] -> {1}[1] via P2P/CUMEM", "Connected all rings, use ring PXN 0 GDR 1"
+    send = ring.replace("00/0", "02/1")
+    assert "ends while NCCL connects" in explained(lazily(ring)).findings[0].summary
+    assert explained(lazily(ring, done)).cause == "p2p-hang"
+    assert explained(lazily(ring, done, send)).cause == explained(lazily(ring, done, ring)).cause == "healthy"

@@ -30,12 +30,15 @@ def name_ends(root: Conclusion, failed: list[Observation], log: JobLog) -> Concl
     pairs = sorted({(host, log.address_hosts.get(address) or address) for host, address in reported})
     unplaced = {address for _, address in reported if not log.address_hosts.get(address)}
     ends = {end for pair in pairs for end in pair}
-    faults = [each for each in alike if _is_the_hosts_own(each) and (unplaced or each.hosts & ends)]
+    faults = [
+        each for each in alike if _is_the_hosts_own(each) and (each.hosts if unplaced else each.hosts & ends)
+    ]
     down = {host for each in faults for host in each.hosts if unplaced or host in ends}
 
-    quotes, summary = root.quotes, f"{root.summary} {_between(pairs)}"
+    quotes, facts, summary = root.quotes, root.facts, f"{root.summary} {_between(pairs)}"
     if len(down) == 1:
         hosts, why = down, f"The adapter or port of {min(down)} reported a fault."
+        facts = replace(facts, variant=faults[0].rule.variant)
         quotes = [*quotes[:3], *(each.first for each in faults[:1] if each.first not in quotes[:3])]
     elif common := common_end(pairs):
         hosts, why = {common}, f"Only {common} is in every pair."
@@ -44,7 +47,9 @@ def name_ends(root: Conclusion, failed: list[Observation], log: JobLog) -> Concl
     if nameless := sorted(unplaced & hosts):
         why += f" The logs do not say which host has {name_some(nameless)}."
     ranks = set() if nameless else log.ranks_on(hosts)
-    return replace(root, summary=f"{summary} {why}", quotes=quotes, ranks=ranks, hosts=hosts, pairs=pairs)
+    return replace(
+        root, summary=f"{summary} {why}", quotes=quotes, ranks=ranks, hosts=hosts, facts=facts, pairs=pairs
+    )
 
 
 def _is_the_hosts_own(match: Observation) -> bool:

@@ -11,6 +11,7 @@ from rankup.diagnose.logs.conclusions import Conclusion
 from rankup.diagnose.logs.interfaces import leads_nowhere
 from rankup.diagnose.p2p import p2p_hang
 from rankup.ingest.log import JobLog
+from rankup.ingest.parsers.nccl import LazyStage
 from rankup.ingest.quotes import Quote
 from rankup.job.hang import HangKind
 from rankup.job.snapshots import NcclStage
@@ -92,19 +93,29 @@ def silent_hang(log: JobLog, job: JobState) -> Conclusion | None:
         or any(each.stage == NcclStage.CLOSED for each in log.nccl.processes.values())
     ):
         return None
+    connects_lazily = Facts(nccl_version=log.nccl.version).nccl_since(2, 22)
+    lazy = {each.lazy for each in log.nccl.processes.values() if connects_lazily}
+    if LazyStage.PAST_FIRST_COLLECTIVE in lazy:
+        return None
     after = max(len(each.since) for each in endings)
     last = max(filter(None, (endings[-1].benchmark, endings[-1].last_step)), key=lambda quote: quote.position)
     stages = [each.stage for each in log.nccl.processes.values() if each.stage > NcclStage.STARTED]
     ready = stages.count(NcclStage.READY)
     if after > _MOST_LINES_AFTER and (ready or not stages):
         return None
+    if LazyStage.CONNECTING in lazy and LazyStage.CONNECTED not in lazy and not after:
+        return _unexplained(
+            "The log ends while NCCL connects for the first collective, without an error.", last
+        )
     # A healthy job's log that is cut here looks the same, so a mere possibility is no finding.
     if log.nccl.first_p2p and _p2p_hang(log) == "likely" and (ready or "Connected all" in last.line.body):
         summary = (
             "NCCL finished its set-up with GPUs linked by P2P, and then the log ends. If the job hung here, "
             "its first collective never returned, most likely because ACS or the IOMMU blocks P2P."
         )
-        sure = ready == len(stages) and not after
+        # Where the job's own output is in another file, it may have come later.
+        elsewhere = any(each.spoke_at and not each.last_step for each in log.endings.values())
+        sure = ready == len(stages) and not (after or elsewhere)
         return Conclusion(
             CauseId.P2P_HANG, "likely" if sure else "possible", summary, [last, log.nccl.first_p2p]
         )

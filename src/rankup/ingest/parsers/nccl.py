@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,6 +16,15 @@ from rankup.job.snapshots import NcclStage
 MOST_ITEMS = 1 << 18  # processes, links and the like, so that memory does not grow with a log
 
 
+class LazyStage(enum.IntEnum):
+    """From 2.22 NCCL connects after `Init COMPLETE`, whenever a collective first needs a link."""
+
+    NOT_CONNECTED = enum.auto()
+    CONNECTING = enum.auto()  # for its first collective
+    CONNECTED = enum.auto()
+    PAST_FIRST_COLLECTIVE = enum.auto()  # it has connected again, for another
+
+
 @dataclass(slots=True)
 class NcclProcess:
     """One process that printed NCCL's lines."""
@@ -24,6 +34,7 @@ class NcclProcess:
     rank: int | None = None
     size: int = 0  # of its largest communicator, which is taken for the world
     in_world: bool = True  # whether its latest lines are about that one
+    lazy: LazyStage = LazyStage.NOT_CONNECTED
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +59,15 @@ _INTERFACE = re.compile(
 )
 _SETTING = re.compile(r"([NR]CCL_\w{1,60}) set by environment to (\S{1,200}?)\.?(?: |$)")
 _VERSION = re.compile(r"([NR])CCL version:? ?:? (\d{1,2}\.\d{1,3}\.\d{1,3})(\+[\w.]+)?")
+
+
+def _lazy_stage(said: str, before: LazyStage) -> LazyStage:
+    if said.startswith("Connected ") and before is LazyStage.CONNECTING:
+        return LazyStage.CONNECTED
+    if " via " in said and before is LazyStage.CONNECTED:
+        return LazyStage.PAST_FIRST_COLLECTIVE
+    # The links of send and receive have the index 1, and no line says that they are complete.
+    return max(before, LazyStage.CONNECTING) if "/0 :" in said and " via " in said else before
 
 
 def note_address(hosts: dict[str, str], address: str, host: str) -> None:
@@ -127,7 +147,9 @@ class NcclParser:
 
     def _stage(self, said: str, line: Line, process: NcclProcess) -> NcclStage | None:
         """Learn from the text of an INFO line, and return the stage that it belongs to."""
-        if said.startswith(("Channel", "Ring", "Trees", "Connected all")) or " via " in said:
+        if said.startswith(("Channel", "Ring", "Trees", "Connected ")) or " via " in said:
+            if process.stage is NcclStage.READY:
+                process.lazy = _lazy_stage(said, process.lazy)
             self._graph(said, process)
             return NcclStage.CONNECTING
         if comm := _COMM.search(said):

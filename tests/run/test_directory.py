@@ -16,24 +16,6 @@ def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
     assert (run.path / excerpt.source).read_text().splitlines()[excerpt.first_line - 1] == "line 9999"
 
 
-def test_nccls_log_is_bounded_while_it_is_being_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(directory, "PART_LIMIT", 8192)
-    run = RunDirectory(tmp_path).logs(None)
-    path = run.path / "nccl.host.7.log"
-    with path.open("wb", buffering=0) as log:
-        for number in range(2000):
-            log.write(b"NCCL INFO %d %s\n" % (number, b"." * 100))
-            run.trim_nccl_logs()
-            assert path.stat().st_blocks * 512 <= 4 * 8192
-        log.write(b"NCCL WARN the end\n")
-    assert run.nccl_excerpts(7)[0].text.endswith("NCCL WARN the end\n")
-    run.trim_nccl_logs(finished=True)
-    text = path.read_text()
-    assert text.startswith("NCCL INFO 0 ")
-    assert text.endswith("the end\n")
-    assert "\0" not in text
-
-
 def test_old_runs_go_but_not_live_ones_or_the_users_own_directories(tmp_path, monkeypatch):
     monkeypatch.setattr(directory, "KEPT_RUNS", 1)
     host = directory.socket.gethostname()

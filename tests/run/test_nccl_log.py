@@ -1,9 +1,19 @@
 """NCCL logs to the run directory, until the user or the script asks for a log of their own."""
 
 import shlex
+import subprocess
 import sys
+import time
 
 import pytest
+
+from rankup.agent import environment, nccl_logs
+from rankup.agent.directory import Logs
+from rankup.agent.heartbeats import Heartbeats
+from rankup.agent.nccl_logs import NcclLogs
+from rankup.job.spec import JobSpec
+from rankup.launchers.launcher import Launcher
+from tests.run.local_group import running
 
 # What NCCL would read.
 SHOW = """
@@ -22,6 +32,12 @@ def shell(first):
     return "sh", "-c", f"{first}; exec {shlex.join(python())}"
 
 
+def run_in_a_job(directory, command):
+    env = environment.base(Launcher([], JobSpec()), Logs(directory), "nobody")
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout.strip()
+
+
+@pytest.mark.parametrize("level", ["Info", "Warn"])
 @pytest.mark.parametrize(
     "command",
     [
@@ -31,11 +47,9 @@ def shell(first):
     ],
     ids=["python", "another program", "a child with a copy of the environment"],
 )
-def test_nccl_logs_to_the_run_directory(runs, command):
-    node = runs.node("--no-check", "--", *command)
-    directory = runs.report(node)["facts"]["run folder"]
-    level, path = node.stdout.split()
-    assert (level.upper(), path) == ("INFO", f"{directory}/nccl.%h.%p.log")
+def test_nccl_logs_to_the_run_directory(tmp_path, monkeypatch, command, level):
+    monkeypatch.setattr(nccl_logs, "level", lambda: level)
+    assert run_in_a_job(tmp_path, command) == f"{level} {tmp_path}/nccl.%h.%p.log"
 
 
 @pytest.mark.parametrize(
@@ -52,6 +66,82 @@ def test_nccl_logs_to_the_run_directory(runs, command):
         ({}, shell("export NCCL_DEBUG_SUBSYS=ALL"), "- -"),
     ],
 )
-def test_any_log_setting_of_the_users_holds_as_it_would_without_rankup(runs, env, command, seen):
-    node = runs.node("--no-check", "--", *command, env=env)
-    assert (node.wait(), node.stdout.strip()) == (0, seen)
+def test_any_log_setting_of_the_users_holds_as_it_would_without_rankup(
+    tmp_path, monkeypatch, env, command, seen
+):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    assert run_in_a_job(tmp_path, command) == seen
+
+
+@pytest.mark.parametrize(
+    ("devices", "level"), [("", "INFO"), ("nvidiactl", "INFO"), ("kfd", "WARN"), ("kfd nvidiactl", "INFO")]
+)
+def test_rccl_logs_only_warnings(tmp_path, devices, level):
+    (tmp_path / "dev").mkdir()
+    for name in devices.split():
+        (tmp_path / "dev" / name).touch()
+    assert nccl_logs.level(tmp_path).upper() == level
+
+
+def test_the_log_is_bounded_while_it_is_being_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(nccl_logs, "_PART_LIMIT", 8192)
+    logs, path = NcclLogs(tmp_path), tmp_path / "nccl.host.7.log"
+    with path.open("wb", buffering=0) as log:
+        for number in range(2000):
+            log.write(b"NCCL INFO %d %s\n" % (number, b"." * 100))
+            logs.measure_and_trim()
+            assert path.stat().st_blocks * 512 <= 4 * 8192
+        log.write(b"NCCL WARN the end\n")
+    assert logs.excerpts_of(7, time.monotonic())[0].text.endswith("NCCL WARN the end\n")
+    logs.close_holes()
+    text = path.read_text()
+    assert text.startswith("NCCL INFO 0 ")
+    assert text.endswith("the end\n")
+    assert "\0" not in text
+
+
+@pytest.mark.parametrize(
+    ("story", "kept"),
+    [
+        # A word is a warning. Numbers are a heartbeat: what each group has begun, and what it has finished.
+        ("1/1 old 1/1 2/2", ""),
+        ("1/1 old 2/2 3/3 new 4/3 4/3", "new"),
+        ("1/1 old 2/1 4/3 6/5", ""),
+        ("old 0/0 0/0", "old"),
+        ("1/1 idle 1/1 1/1", "idle"),
+        # torch counts an operation that has failed as finished.
+        ("1/1 2/1 failing 2/1 2/2 2/2", "failing"),
+        ("1/1,1/1 2/1,2/2 stuck 2/1,3/3 2/1,4/4 2/1,5/5", "stuck"),
+        ("1/1,1/1 2/1,2/2 slow 2/1,3/3 2/2,4/4 2/2,5/5", ""),
+        ("9/9 old 1/1 2/2", ""),
+    ],
+)
+def test_warnings_that_a_rank_has_got_past_are_left_out(tmp_path, story, kept):
+    logs, heartbeats, path = NcclLogs(tmp_path), Heartbeats(), tmp_path / "nccl.host.example.7.log"
+    rest = {"begun": 0, "numbers": "", "position": "", "outline": [], "in_distributed": False}
+    for step in story.split():
+        if step.isalpha():
+            with path.open("a") as log:
+                log.write(f"NCCL WARN {step}\n")
+            logs.measure_and_trim()
+        else:
+            groups = {name: tuple(map(int, each.split("/"))) for name, each in enumerate(step.split(","))}
+            heartbeats.take({"statuses": groups, **rest}, time.monotonic())
+    excerpts = logs.excerpts_of(7, heartbeats.healthy_at)
+    assert [each.text for each in excerpts] == ([f"NCCL WARN {kept}\n"] if kept else [])
+    assert all(kept in path.read_text().splitlines()[each.first_line - 1] for each in excerpts)
+
+
+async def test_every_process_s_warnings_can_be_read_while_the_job_runs(tmp_path):
+    script = """
+        import subprocess
+        warns = 'echo "NCCL WARN of $1" > logs/nccl.host.$2.log; touch $1; exec sleep 600'
+        subprocess.Popen(["sh", "-c", warns, "-", "rank", str(os.getpid())])
+        subprocess.Popen(["sh", "-c", warns.replace("$2", "$$"), "-", "program"])
+        hold()
+        """
+    async with running(tmp_path, script) as job:
+        await job.until(lambda: job.has("rank", "program"))
+        excerpts = {(each.host, each.rank, each.text) for each in await job.group.nccl_excerpts()}
+    assert excerpts == {("here", 0, "NCCL WARN of rank\n"), ("here", None, "NCCL WARN of program\n")}

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import pytest
 
@@ -16,11 +14,18 @@ from rankup.agent.polling import Polling
 from rankup.agent.ranks import MonitoredRank
 from rankup.coordinator import event_log
 from rankup.host import gpu_clocks
-from rankup.inprocess import line, recorders
+from rankup.inprocess import channel, recorders
 from rankup.inprocess.progress import Progress
-from rankup.inprocess.rank import ThisProcess
+from rankup.inprocess.rank import answer_to
 from rankup.job.events import CollectProfiles
 from tests.support.paced_plan import Plan
+
+
+def monitored(number, connection=None):
+    rank = MonitoredRank(0, connection, None)
+    rank.introduce({**rank.hello, "rank": number}, is_the_launchers=True)
+    rank.heartbeats.start_clock(0)
+    return rank
 
 
 def test_a_slow_rank_is_named_alone_on_every_host_and_the_job_goes_on(runs, make_hosts, tmp_path):
@@ -65,11 +70,9 @@ for objects in range(600, 720):
 def test_a_fault_in_the_sampling_costs_no_heartbeat(monkeypatch):
     monkeypatch.setattr(recorders, "counters", lambda _: 1 / 0)
     monkeypatch.setattr(recorders, "gpu", lambda: 1 / 0)
-    rank = SimpleNamespace(_busy=threading.Lock(), _progress=Progress(threading.get_ident()))
-    profile = ThisProcess._reply(rank, {"kind": "profile", "closely": True, "read_recorders": False})
-    assert profile == {"kind": "profile", "error": "ZeroDivisionError('division by zero')"}
-    heartbeat = ThisProcess._reply(rank, {"kind": "heartbeat", "sample": True})
-    assert (heartbeat["kind"], heartbeat["statuses"]) == ("heartbeat", {})
+    progress = Progress(threading.get_ident())
+    assert answer_to({"kind": "profile", "fast": True, "read_recorders": False}, progress)["profile"] is None
+    assert answer_to({"kind": "heartbeat", "sample": True}, progress)["heartbeat"]["statuses"] == {}
 
 
 def test_a_rank_that_answers_badly_or_never_is_left_out_and_not_pestered(monkeypatch):
@@ -78,6 +81,10 @@ def test_a_rank_that_answers_badly_or_never_is_left_out_and_not_pestered(monkeyp
         "times": [1, 2, 3],
         "groups": [],
         "stacks": [{"mark": "", "asleep": False, "frames": [], "count": 3}],
+        "run_delay": 0.0,
+        "gpu": "",
+        "transfers": False,
+        "partners": None,
     }
 
     async def two_rounds(ranks):
@@ -85,27 +92,25 @@ def test_a_rank_that_answers_badly_or_never_is_left_out_and_not_pestered(monkeyp
         for number in (1, 2):
             collecting = asyncio.create_task(profiler.collect(ranks, CollectProfiles(number)))
             await asyncio.sleep(0)  # lets it ask
-            for rank, answer in zip(ranks, (good, {"error": "boom"}, {**good, "times": "x"}), strict=False):
+            for rank, answer in zip(ranks, (good, None, {**good, "times": []}), strict=False):
                 profiler.on_answer(rank, answer)
             assert [each.rank for each in await collecting] == [0]
 
     with contextlib.ExitStack() as stack:
         pairs = [socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(4)]
         ends = [[stack.enter_context(end) for end in pair] for pair in pairs]
-        asyncio.run(
-            two_rounds([MonitoredRank(os.getpid(), ours, None, n) for n, (ours, _) in enumerate(ends)])
-        )
+        asyncio.run(two_rounds([monitored(number, ours) for number, (ours, _) in enumerate(ends)]))
         (silent := ends[3][1]).setblocking(False)
-        assert line.receive(silent)[0]["kind"] == "profile"
+        assert channel.receive_question(silent)["kind"] == "profile"
         with pytest.raises(BlockingIOError):
-            line.receive(silent)
+            channel.read(silent)
 
 
 class Node:
     """Four ranks, whose heartbeats move unless they are `stuck`."""
 
     def __init__(self, patience=30):
-        self.ranks = [MonitoredRank(0, None, None, number) for number in range(4)]
+        self.ranks = [monitored(number) for number in range(4)]
         self.polling, self.patience, self.now, self.stuck = Polling(), patience, 0, {}
 
     def beat(self):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import signal
 import time
-from dataclasses import replace
 from functools import partial
 
 from rankup import records
@@ -209,13 +208,12 @@ class Agent:
                 self._on_event(asker, answer)
 
     async def _snapshots(self, group: WorkerGroup, order: events.TakeSnapshots, with_ras: bool) -> NodeEvent:
-        ranks, host = await group.snapshots(), self.state.hostname(self.state.here)
+        ranks = await group.snapshots()
         logs = await group.nccl_excerpts() if order.nccl_logs else ()
         counts = None
         if with_ras and ranks and not any(call.on_gpu for each in ranks for call in each.collectives):
             counts = await self.ras.progress(group.pids(), max(each.world_size for each in ranks), _RAS_TIME)
-        excerpts = tuple(replace(each, host=host, rank=rank) for rank, each in logs)
-        return events.Snapshots(order.round, ranks, excerpts, counts)
+        return events.Snapshots(order.round, ranks, logs, counts)
 
     async def _beat(self) -> None:
         interval = heartbeat_interval(len(self.plane.nodes), self.state.settings.patience)

@@ -14,11 +14,12 @@ import tempfile
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rankup.agent import secrets
-from rankup.inprocess import streams
-from rankup.job.failures import Excerpt
+from rankup.agent.nccl_logs import NcclLogs
+from rankup.job.failures import EXITS_LOG, Excerpt
 from rankup.live.places import default_run_dir
 from rankup.report import Report
 
@@ -82,60 +83,29 @@ class Logs:
     """Those of one attempt. `path` is None if they cannot be kept."""
 
     def __init__(self, path: Path | None) -> None:
-        self.path = path
+        self.path, self.nccl = path, NcclLogs(path)
         self._logs: dict[str, Log] = {}
+        self._writer = ThreadPoolExecutor(1, "rankup-exits")
 
     def open(self) -> None:
         try:
             if self.path:
                 self.path.mkdir(mode=0o700, exist_ok=True)
         except OSError:
-            self.path = None
+            self.path, self.nccl = None, NcclLogs(None)
 
     def close(self) -> None:
+        self._writer.shutdown()
         for log in list(self._logs.values()):
             log.close()
-        self.trim_nccl_logs(finished=True)
+        self.nccl.close_holes()
 
     def log(self, name: str) -> Log:
         return self._logs.setdefault(name, Log(self.path, name))
 
-    def nccl_env(self) -> dict[str, str]:
-        if not self.path:
-            return {}
-        log = f"{str(self.path).replace('%', '%%')}/nccl.%h.%p.log"
-        return {"NCCL_DEBUG": streams.NCCL_LOG_LEVEL, "NCCL_DEBUG_FILE": log, streams.NCCL_LOG_VARIABLE: log}
-
-    def nccl_excerpts(self, pid: int) -> tuple[Excerpt, ...]:
-        """The end of NCCL's log of one process, if it holds a warning."""
-        with contextlib.suppress(OSError):
-            for path in self._nccl_logs(str(pid)):
-                with path.open("rb") as log:
-                    start = max(path.stat().st_size - _TAIL_LIMIT, 0)
-                    before = log.read(min(start, 2 * PART_LIMIT))
-                    log.seek(start)
-                    text = log.read(_TAIL_LIMIT).decode(errors="replace")
-                if "NCCL WARN" in text:
-                    return (Excerpt(path.name, before.count(b"\n") + 1, text),)
-        return ()
-
-    def trim_nccl_logs(self, finished: bool = False) -> None:
-        """NCCL writes on at its old offset, so a cut leaves a hole, which is closed once it has finished."""
-        with contextlib.suppress(OSError):
-            for path in self._nccl_logs("*"):
-                stat = path.stat()
-                if finished and stat.st_size > 2 * PART_LIMIT:
-                    with path.open("r+b") as log:
-                        log.seek(-PART_LIMIT, os.SEEK_END)
-                        end = log.read().lstrip(b"\0")
-                        log.seek(PART_LIMIT)
-                        log.write(b"\n" + end)
-                        log.truncate()
-                elif stat.st_blocks * 512 > 3 * PART_LIMIT:
-                    os.truncate(path, PART_LIMIT)
-
-    def _nccl_logs(self, pid: str) -> list[Path]:
-        return list(self.path.glob(f"nccl.*.{pid}.log")) if self.path else []
+    def note_exit(self, line: str) -> None:
+        """How a process ended, for `explain`. The lines keep their order, and this does not wait."""
+        self._writer.submit(self.log(EXITS_LOG).write, line.encode(errors="replace"))
 
 
 class RunDirectory:

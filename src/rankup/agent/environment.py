@@ -5,12 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from rankup.agent import patching
+from rankup.agent import nccl_logs, patching
 from rankup.agent.directory import Logs
 from rankup.host import settings
-from rankup.inprocess import distributed, streams, swap
-from rankup.inprocess.line import SOCKET_VARIABLE
-from rankup.inprocess.rank import LAUNCHER_VARIABLE, RESTARTS_VARIABLE
+from rankup.inprocess import swap
+from rankup.inprocess.libraries import nccl
+from rankup.inprocess.protocol import (
+    LAUNCHER_VARIABLE,
+    MOVED_PORT_VARIABLE,
+    RESTARTS_VARIABLE,
+    SOCKET_VARIABLE,
+)
 from rankup.job.events import Start
 from rankup.launchers.launcher import Launcher, Placement
 
@@ -19,11 +24,11 @@ Changes = Mapping[str, str | None]
 
 
 def base(launcher: Launcher, logs: Logs, monitor_address: str) -> dict[str, str]:
-    """What is known before the attempt is."""
+    """What is known before the attempt is. It reads files."""
     env = {**os.environ, SOCKET_VARIABLE: monitor_address}
     env["PYTHONPATH"] = patching.python_path(env.get("PYTHONPATH"))
-    if settings.read().known.keys().isdisjoint(streams.NCCL_LOG_SETTINGS):
-        env.update(logs.nccl_env())
+    if settings.read().known.keys().isdisjoint(nccl.LOG_SETTINGS):
+        env.update(logs.nccl.env(nccl_logs.level()))
     return changed(env, {LAUNCHER_VARIABLE: "1" if launcher.is_agent else None, RESTARTS_VARIABLE: None})
 
 
@@ -33,7 +38,7 @@ def of_attempt(launcher: Launcher, start: Start, placement: Placement) -> Change
         env[swap.BACKEND_VARIABLE] = plan.backend
         env[swap.REPLACES_VARIABLE] = ",".join(plan.replaces)
     if placement.store_port != (asked := launcher.spec.master_port):
-        env[distributed.MOVED_PORT_VARIABLE] = f"{asked}:{placement.store_port}"
+        env[MOVED_PORT_VARIABLE] = f"{asked}:{placement.store_port}"
     if start.restartable:
         env[RESTARTS_VARIABLE] = f"{start.restarts}/{start.max_restarts}"
         env["TORCHELASTIC_RESTART_COUNT"] = str(start.restarts)

@@ -1,335 +1,352 @@
-"""The ranks on this node: takes their calls, and turns what happens to them into events."""
+"""The ranks on this node: answers their calls, and turns what happens to them into events."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
-import secrets
-import signal
-import socket
 import time
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
-from rankup import records
+from rankup.agent.background import OnError, Tasks
 from rankup.agent.directory import Logs
+from rankup.agent.node_heartbeats import NodeHeartbeats
 from rankup.agent.output import Output
-from rankup.agent.polling import Polling
 from rankup.agent.profiles import Profiler
-from rankup.agent.ranks import MonitoredRank, receive
-from rankup.inprocess import line
-from rankup.job.attempts import Waits
-from rankup.job.events import BlindSpot, Failed, Heartbeat, LauncherRestarted, NodeEvent
+from rankup.agent.rank_failures import FailureReporter, ends_the_command
+from rankup.agent.rank_server import Caller, RankServer
+from rankup.agent.rank_state import RankEvent, RankPhase
+from rankup.agent.ranks import MonitoredRank, Standing
+from rankup.inprocess import protocol
+from rankup.job.events import BlindSpot, CollectProfiles, CommandEnded, Failed, LauncherRestarted, NodeEvent
 from rankup.job.failures import Excerpt, ProcessFailure
+from rankup.job.profiles import RankProfile
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import Node
 
+# Gives the changes to a rank's environment, once it has shown its own settings. None unsets a variable.
+Reconsider = Callable[[protocol.Reconsider], Awaitable[Mapping[str, str | None]]]
 # A rank that has raised is kept alive this long at most. Its peers then wait instead of failing too,
 # and can be asked where they are.
 _HOLD = 5.0
 _ANSWER_TIME = 1.0
 
 
-class RankMonitor:
-    """Each connection has a task of its own, so no rank can hold up another or the agent."""
+@dataclass(frozen=True)
+class Launch:
+    """`ranks_are` is the launcher's word on where the ranks are, seen from the command, which is `pid`."""
 
-    def __init__(self, logs: Logs, output: Output, emit: Callable[[NodeEvent], None]) -> None:
-        self.address = f"rankup-{secrets.token_hex(12)}"
-        # Set when the attempt is being ended, after which nothing is news.
-        self.stopping = asyncio.Event()
-        # What this node's processes have said that rankup cannot see or do, by key.
-        self.blind_spots: dict[str, str] = {}
-        # Once it is set, every process prints its own traceback.
-        self.given_up = False
-        self.profiler = Profiler()
+    node: Node
+    pid: int
+    ranks_are: str
+
+    def started(self, pid: int, parent: int) -> bool:
+        return self.pid == {"its children": parent, "itself": pid}.get(self.ranks_are)
+
+
+class RankMonitor:
+    """It listens from the moment that it is made. Until `start`, all calls but blind spots wait."""
+
+    def __init__(
+        self,
+        logs: Logs,
+        output: Output,
+        emit: Callable[[NodeEvent], None],
+        reconsider: Reconsider | None,
+        on_error: OnError,
+    ) -> None:
         self._logs, self._output, self._emit = logs, output, emit
+        self._reconsider, self._on_error = reconsider, on_error
+        # By pid, and of those the job's present ranks by number.
         self._processes: dict[int, MonitoredRank] = {}
         self._ranks: dict[int, MonitoredRank] = {}
-        self._collectives_moved = self._code_moved = self._had_failure = False
-        self._output_seen, self._waits_told = 0, Waits()
-        self._completed_told: dict[int, int] = {}
-        self._polling = Polling()
-        self._started = asyncio.Event()
-        # An abstract socket needs no disk, and leaves no file.
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind(f"\0{self.address}")
-        self._listener.listen(1024)
-        self._listener.setblocking(False)
-        self._tasks = {asyncio.create_task(self._accept())}
+        # Those whose output has a log of its own, and those whose errors were on their way to the user,
+        # and not to a program that may read them.
+        self._tapped: set[MonitoredRank] = set()
+        self._heard_by_user: set[MonitoredRank] = set()
+        self._blind_spots: set[str] = set()
+        # When a rank last failed, and when the launcher last started its ranks anew.
+        self._failed_at = self._relaunched_at = 0.0
+        self._started, self._ending, self._given_up = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._heartbeats = NodeHeartbeats(self.ranks, output.bytes_passed, self._tell)
+        self._profiler, self._tasks = Profiler(), Tasks(on_error)
+        self._server = RankServer(self._on_call, on_error)
+        self.address = self._server.address
 
-    def start(self, node: Node, command: int, ranks_are: str) -> None:
-        """`ranks_are` is the launcher's word on where the ranks are, seen from the process `command`."""
-        self._node, self._command, self._ranks_are = node, command, ranks_are
-        self._oom_kills = _oom_kills()
+    @property
+    def blind_spots(self) -> Collection[str]:
+        """The keys of what this node's processes have said that rankup cannot see or do."""
+        return self._blind_spots
+
+    @property
+    def is_ending(self) -> bool:
+        return self._ending.is_set()
+
+    def start(self, launch: Launch) -> None:
+        self._launch, self._host = launch, launch.node.hostname
+        self._failures = FailureReporter(self._logs, self._output, self._host, self._tell_failure)
         self._started.set()
 
-    def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+    def expect_end(self) -> None:
+        """From now on nothing is news."""
+        self._ending.set()
 
-    def tell(self, event: NodeEvent) -> None:
-        if not self.stopping.is_set():
-            self._emit(event)
+    def give_up(self) -> None:
+        """From now on every process prints its own traceback, and none is kept waiting."""
+        self._given_up.set()
+
+    def close(self) -> None:
+        self._server.close()
+        self._tasks.cancel()
 
     def ranks(self) -> list[MonitoredRank]:
         return [self._ranks[rank] for rank in sorted(self._ranks)]
 
     def living(self) -> list[MonitoredRank]:
-        return [rank for rank in self.ranks() if not rank.ended]
+        return [rank for rank in self.ranks() if not rank.phase.has_exited]
 
-    def ask_for_heartbeats(self, patience: float) -> None:
-        self._send_heartbeat()
-        living = self.living()
-        asked = self._polling.whom(living, 0.0 if self._had_failure else patience)
-        for rank in asked:
-            # Samples can be compared only if all ranks take them at the same moments.
-            rank.ask("heartbeat", sample=len(asked) == len(living))
+    def last_seen(self) -> tuple[RankSnapshot, ...]:
+        return tuple(rank.last_seen(self._host) for rank in self.ranks())
+
+    def beat(self, patience: float) -> None:
+        """`patience` is how long the job may stand still before anything is done about it."""
+        for rank in self.living():
+            if rank.unanswered_since or rank.state == "stopped":
+                self._tasks.spawn(rank.read_kernel_state())
+        self._heartbeats.ask(0.0 if self._has_failure else patience)
 
     async def snapshots(self) -> tuple[RankSnapshot, ...]:
-        ranks, deadline = self.ranks(), time.monotonic() + _ANSWER_TIME
+        deadline = time.monotonic() + _ANSWER_TIME
         taken = await asyncio.gather(
-            *(rank.snapshot(self._node.hostname, deadline, self.address) for rank in ranks)
+            *(rank.snapshot(self._host, deadline, self.address) for rank in self.ranks())
         )
         # The coordinator must hear of any progress first, or it would take a moving job for a deadlocked one.
-        self._send_heartbeat()
+        self._heartbeats.send()
         return tuple(taken)
 
-    async def report_the_dead(self) -> None:
-        """The command has failed, so a process that died before init_process_group was no mere helper."""
-        for rank in self.ranks():
-            if rank.state == "dead":
-                rank.vouched_for = True
-                await self._report_death(rank)
+    async def profiles(self, order: CollectProfiles) -> tuple[RankProfile, ...]:
+        return await self._profiler.collect(self.living(), order)
 
-    async def last_output(self, name: str) -> tuple[Excerpt, ...]:
-        def read() -> Excerpt:
-            self._output.drain(0.5)
-            return self._logs.log(name).excerpt()
-
-        excerpt = await asyncio.to_thread(read)
-        return (excerpt,) if excerpt.text else ()
-
-    def _send_heartbeat(self) -> None:
-        beats = [rank.heartbeats for rank in self.living() if not rank.said_goodbye]
-        longest = max((each.longest_wait for each in beats), default=0.0)
-        waits = Waits(round(longest, 2), bool(self._ranks) and all(each.pending for each in beats))
-        counts = {number: rank.heartbeats.completed for number, rank in self._ranks.items()}
-        changed = {
-            number: count for number, count in counts.items() if count != self._completed_told.get(number)
-        }
-        written = self._output.bytes_passed()
-        code = self._code_moved or written != self._output_seen
-        if self._collectives_moved or code or waits != self._waits_told:
-            clock, begun = round(time.monotonic(), 4), beats[0].begun if beats else 0
-            self.tell(Heartbeat(self._collectives_moved, code, waits, changed, clock, begun))
-            self._completed_told = counts
-        self._collectives_moved = self._code_moved = False
-        self._output_seen, self._waits_told = written, waits
-
-    async def _accept(self) -> None:
-        with self._listener:
-            while True:
-                try:
-                    connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-                except OSError:
-                    await asyncio.sleep(0.1)
-                    continue
-                self._tasks.add(task := asyncio.create_task(self._serve(connection)))
-                task.add_done_callback(self._tasks.discard)
-
-    async def _serve(self, connection: socket.socket) -> None:
-        # A caller that gets no answer goes on as it would without rankup.
-        with connection, contextlib.suppress(OSError, EOFError, ValueError, KeyError, TypeError):
-            pid, uid = line.peer(connection)
-            if uid != os.geteuid():
-                return
-            message, fds = await receive(connection)
-            replacements: list[int] = []
-            try:
-                if message["kind"] != "blind spot":
-                    await self._started.wait()
-                if message["kind"] == "connect":
-                    await self._follow(MonitoredRank(pid, connection, os.fdopen(fds.pop(0), "rb")))
-                    return
-                if message["kind"] == "hello":
-                    replacements = self._on_hello(self._processes[pid], message, fds)
-                line.send(connection, {"shown": await self._on_news(pid, message)}, replacements)
-            finally:
-                for fd in (*fds, *replacements):
-                    os.close(fd)
-
-    async def _follow(self, rank: MonitoredRank) -> None:
-        self._processes[rank.pid] = rank
-        line.send(rank.connection, {})
-        with contextlib.suppress(OSError, EOFError):
-            while True:
-                with contextlib.suppress(ValueError, LookupError, TypeError):
-                    self._on_answer(rank, (await receive(rank.connection))[0])
-        rank.note_disconnection()
-        self.profiler.on_answer(rank, {})
-        if not rank.ended:
-            if self._ranks.get(rank.rank) is rank:
-                del self._ranks[rank.rank]
-        elif rank.state == "dead":
-            await self._report_death(rank)
-
-    def _on_answer(self, rank: MonitoredRank, answer: dict[str, Any]) -> None:
-        if answer["kind"] == "profile":
-            self.profiler.on_answer(rank, answer)
-            return
-        rank.unanswered_since = None
-        if answer["kind"] == "thread":
-            rank.answering_thread = answer["id"]
-            return
-        if answer["kind"] == "fault":
-            rank.faulty = True
-            self._on_blind_spot("fault", f"rankup cannot read a rank's progress: {answer['error']}.")
-            return
-        rank.faulty, rank.signal_is_ours = False, answer["signal"]
-        collectives, code = rank.heartbeats.take(answer, time.monotonic())
-        self._collectives_moved |= collectives
-        self._code_moved |= code
-        for backend, reason in answer["unreadable"].items():
-            text = f"The Flight Recorder of {backend} cannot be read: {reason}."
-            self._on_blind_spot(f"recorder of {backend}", f"{text} Its hangs are judged from stacks alone.")
-        if answer["kind"] == "snapshot":
-            rank.take_details(answer)
-            rank.snapshot_arrived.set()
-        elif self._polling.asks_one and rank.heartbeats.longest_wait:
-            # It may be a mismatch, which must not wait for the next beat.
-            self.ask_for_heartbeats(patience=0.0)
-        elif not any(each.unanswered_since for each in self.living()):
-            self._send_heartbeat()
-
-    def _on_hello(self, rank: MonitoredRank, hello: dict[str, Any], streams: list[int]) -> list[int]:
-        if self._ranks.get(rank.rank) is rank:
-            del self._ranks[rank.rank]
-        rank.rank, rank.world_size, rank.joined = hello["rank"], hello["world_size"], hello["joined"]
-        rank.parent, rank.thread, rank.restartable = hello["parent"], hello["thread"], hello["restartable"]
-        earlier = self._ranks.get(rank.rank)
-        if earlier and earlier.ended:
-            self._ranks = {number: each for number, each in self._ranks.items() if not each.ended}
-            if self._had_failure:
-                self.tell(LauncherRestarted())
-            self._had_failure = False
-        # A rank's own helper may start a process group of its own, as an inference engine does.
-        if not (earlier and earlier.joined and not earlier.ended and earlier.world_size > rank.world_size):
-            self._ranks[rank.rank] = rank
-        self._collectives_moved = True
-        if not streams:
-            # It has connected again, after the job closed its descriptor. Its output is as it was.
-            rank.tapped = rank.speaks_to_user = self._is_the_launchers(rank)
-            return []
-        rank.speaks_to_user |= (
-            hello["by_mpi"] or self._is_the_launchers(rank) or self._output.is_tapped(streams[1])
+    async def nccl_excerpts(self, alive: Collection[int]) -> tuple[Excerpt, ...]:
+        """Of every process with a warning that the job has not got past. `alive` are the job's pids."""
+        ranks = {rank.pid: rank for rank in self.ranks()}
+        # What a process said before it ended is history, once all ranks have got on since.
+        history = max(
+            min((rank.heartbeats.healthy_at for rank in ranks.values()), default=0.0), self._relaunched_at
         )
+
+        def read() -> tuple[Excerpt, ...]:
+            found = []
+            for pid in self._logs.nccl.pids():
+                rank = ranks.get(pid)
+                since = rank.heartbeats.healthy_at if rank else 0.0 if pid in alive else history
+                for each in self._logs.nccl.excerpts_of(pid, since):
+                    found.append(replace(each, host=self._host, rank=rank.rank if rank else None))
+            return tuple(found)
+
+        return await asyncio.to_thread(read)
+
+    async def command_ended(self, status: int) -> None:
+        try:
+            if status and not self.is_ending:
+                for rank in self.ranks():
+                    # The command has failed, so one that died before init_process_group was no mere helper.
+                    if rank.state == "dead":
+                        rank.confirm()
+                        await self._failures.ended(rank)
+                is_a_rank = self._launch.ranks_are == "itself"
+                await self._failures.command_exited(
+                    self._launch.node.first_rank if is_a_rank else None, status
+                )
+        finally:
+            self._tell(CommandEnded())
+
+    @property
+    def _has_failure(self) -> bool:
+        return self._failed_at > self._relaunched_at
+
+    def _tell(self, event: NodeEvent) -> None:
+        if not self.is_ending:
+            self._emit(event)
+
+    def _tell_failure(self, failure: ProcessFailure) -> None:
+        if not self.is_ending:
+            self._failed_at = time.monotonic()
+            self._logs.note_exit(failure.log_line)
+            self._emit(Failed(failure))
+
+    async def _on_call(self, caller: Caller, call: protocol.Call) -> None:
+        if call["kind"] == "blind spot":
+            self._on_blind_spot(call["key"], call["text"])
+            return
+        await self._started.wait()
+        rank = self._processes.get(caller.pid)
+        if call["kind"] == "connect":
+            await self._follow(caller)
+        elif call["kind"] == "hello" and rank:
+            await self._on_hello(caller, rank, call)
+        elif call["kind"] == "reconsider":
+            await self._on_reconsider(caller, rank, call)
+        elif call["kind"] == "raised" and rank:
+            caller.reply(protocol.Reply(shown=await self._on_raised(rank, call)))
+        elif call["kind"] == "goodbye" and rank:
+            await self._on_goodbye(rank, call)
+        elif call["kind"] == "function returned" and rank:
+            rank.observe(RankEvent.RETURNED)
+        elif call["kind"] == "signal taken" and rank:
+            rank.note_signal_taken()
+        elif call["kind"] == "reaped":
+            await self._on_reaped(call)
+        elif call["kind"] == "launcher raised":
+            caller.reply(protocol.Reply(shown=await self._on_launcher_raised(call)))
+
+    async def _follow(self, caller: Caller) -> None:
+        rank = MonitoredRank(caller.pid, caller.connection, os.fdopen(caller.fds.pop(0), "rb"))
+        self._processes[rank.pid] = rank
+        caller.reply(protocol.Reply())
+        while True:
+            try:
+                if not (answer := await caller.next_answer()):
+                    break
+                await self._on_answer(rank, answer)
+            except Exception as error:  # its end must still be seen
+                self._on_error(error)
+        rank.note_disconnection()
+        self._profiler.on_answer(rank, None)
+        if rank.phase is RankPhase.DETACHED:
+            self._unlist(rank)
+        elif not self.is_ending:
+            await self._failures.ended(rank)
+
+    async def _on_answer(self, rank: MonitoredRank, answer: protocol.Answer) -> None:
+        if answer["kind"] == "profiled":
+            self._profiler.on_answer(rank, answer["profile"])
+            return
+        rank.take_answer(answer)
+        if answer["kind"] == "fault":
+            self._on_error(RuntimeError(f"in a rank:\n{answer['traceback']}"))
+            self._on_blind_spot("fault", f"rankup cannot read a rank's progress: {answer['error']}.")
+        elif answer["kind"] == "progress":
+            heartbeat, details = answer["heartbeat"], answer["details"]
+            self._heartbeats.take(rank, heartbeat)
+            for backend, reason in (details or heartbeat).get("unreadable", {}).items():
+                text = f"The Flight Recorder of {backend} cannot be read: {reason}."
+                self._on_blind_spot(
+                    f"recorder of {backend}", f"{text} Its hangs are judged from stacks alone."
+                )
+            if details is None:
+                self._heartbeats.follow_up(rank)
+            else:
+                await rank.take_details(details)
+
+    async def _on_hello(self, caller: Caller, rank: MonitoredRank, hello: protocol.Hello) -> None:
+        self._unlist(rank)
+        rank.introduce(hello, self._launch.started(rank.pid, hello["parent"]))
+        self._list(rank)
+        self._heartbeats.note_progress()
+        if hello["by_mpi"] or rank.standing is Standing.LAUNCHERS_OWN:
+            self._heard_by_user.add(rank)
+        # Without streams it has connected again, after the job closed its descriptor.
+        taps = await asyncio.to_thread(self._tap, rank, caller.fds) if caller.fds else []
+        caller.reply(protocol.Reply(), taps)
+
+    def _tap(self, rank: MonitoredRank, streams: list[int]) -> list[int]:
+        """The replacements for its standard output and error, if it is to have any."""
+        through_rankup = list(map(self._output.is_tapped, streams))
+        if through_rankup[1]:
+            self._heard_by_user.add(rank)
         # The output of a mere helper in a wrapper script may be data on its way to another program.
-        if rank.tapped or not (self._surely_a_rank(rank) or all(map(self._output.is_tapped, streams))):
+        if rank in self._tapped or (rank.standing is Standing.UNCONFIRMED and not all(through_rankup)):
             return []
-        rank.tapped = True
+        self._tapped.add(rank)
         return [fd for fd, _ in self._output.tap(streams, self._logs.log(f"rank-{rank.rank}"))]
 
-    async def _on_news(self, pid: int, message: dict[str, Any]) -> bool:
-        """Returns whether rankup's report takes the place of the caller's traceback."""
-        if self.given_up:
+    def _list(self, rank: MonitoredRank) -> None:
+        earlier = self._ranks.get(rank.rank)
+        if earlier and earlier.phase.has_exited:
+            self._ranks = {each.rank: each for each in self.living()}
+            if self._has_failure:
+                self._tell(LauncherRestarted())
+            self._relaunched_at = time.monotonic()
+        elif earlier and earlier.hello["joined"] and earlier.hello["world_size"] > rank.hello["world_size"]:
+            return  # a rank's own helper may start a process group, as an inference engine does
+        self._ranks[rank.rank] = rank
+
+    def _unlist(self, rank: MonitoredRank) -> None:
+        if self._ranks.get(rank.rank) is rank:
+            del self._ranks[rank.rank]
+
+    async def _on_reconsider(
+        self, caller: Caller, rank: MonitoredRank | None, call: protocol.Reconsider
+    ) -> None:
+        if not self._reconsider:
+            return
+        if rank:
+            rank.observe(RankEvent.ASKED)
+        changes = asyncio.ensure_future(self._reconsider(call))
+        try:
+            await _first_of(changes, caller.hung_up(), self._ending.wait(), self._given_up.wait())
+            if not changes.cancelled():
+                caller.reply(protocol.Reply(env=dict(changes.result())))
+        finally:
+            if rank:
+                rank.observe(RankEvent.ANSWERED)
+                self._heartbeats.note_progress()
+
+    async def _on_raised(self, rank: MonitoredRank, call: protocol.Raised) -> bool:
+        """Returns whether rankup's report takes the place of its traceback."""
+        if rank.standing is Standing.UNCONFIRMED or self._given_up.is_set():
             return False
-        if message["kind"] == "blind spot":
-            self._on_blind_spot(message["key"], message["text"])
-        elif message["kind"] == "raised":
-            return await self._on_raised(self._processes[pid], message)
-        elif message["kind"] == "goodbye":
-            rank = self._processes[pid]
-            if not rank.raised:
-                rank.take_details(message)
-            rank.said_goodbye = self._collectives_moved = True
-            await asyncio.to_thread(self._output.drain, 1.0)
-        elif message["kind"] == "function returned":
-            self._processes[pid].returned = True
-        elif message["kind"] == "signal taken":
-            self._processes[pid].signal_taken = True
-        elif message["kind"] == "reaped":
-            await self._on_reaped(message["pid"], message["status"], message["local_rank"])
-        elif message["kind"] == "launcher raised" and (self._had_failure or self.stopping.is_set()):
-            text = message["traceback"].encode(errors="replace")
-            await asyncio.to_thread(self._logs.log("command").write, text)
-            return True
-        return False
+        await self._take_last_details(rank, call["details"])
+        rank.observe(RankEvent.RAISED)
+        await self._failures.raised(rank, call)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._ending.wait(), _HOLD if ends_the_command(rank) else _ANSWER_TIME / 2)
+        return rank in self._heard_by_user
+
+    async def _on_goodbye(self, rank: MonitoredRank, call: protocol.Goodbye) -> None:
+        if not rank.phase.has_raised:
+            await self._take_last_details(rank, call["details"])
+        rank.observe(RankEvent.GOODBYE)
+        self._heartbeats.note_progress()
+        await asyncio.to_thread(self._output.drain, 1.0)
+
+    async def _take_last_details(self, rank: MonitoredRank, details: protocol.Details) -> None:
+        try:
+            await rank.take_details(details)
+        except Exception as error:  # how it ended matters more
+            self._on_error(error)
+
+    async def _on_reaped(self, call: protocol.Reaped) -> None:
+        rank = self._processes.get(call["pid"])
+        if rank and rank.rank >= 0:
+            rank.note_exit(call["status"])
+            rank.confirm()
+            if not self.is_ending:
+                await self._failures.ended(rank)
+        elif not self.is_ending:
+            number = self._launch.node.first_rank + call["local_rank"]
+            await self._failures.unwatched_rank_exited(number, call["pid"], call["status"])
+
+    async def _on_launcher_raised(self, call: protocol.LauncherRaised) -> bool:
+        if self._given_up.is_set() or not (self._has_failure or self.is_ending):
+            return False
+        await asyncio.to_thread(self._logs.log("command").write, call["traceback"].encode(errors="replace"))
+        return True
 
     def _on_blind_spot(self, key: str, text: str) -> None:
-        if key not in self.blind_spots:
-            self.blind_spots[key] = text
-            self.tell(BlindSpot(text))
-
-    async def _on_raised(self, rank: MonitoredRank, message: dict[str, Any]) -> bool:
-        if not self._surely_a_rank(rank):
-            return False
-        rank.take_details(message)
-        rank.raised = rank.reported = True
-        text = message["traceback"]
-
-        def keep() -> tuple[Excerpt, ...]:
-            self._output.drain(0.5)
-            log = self._logs.log(f"rank-{rank.rank}")
-            log.write(text.encode(errors="replace"))
-            return (log.excerpt(text), *self._logs.nccl_excerpts(rank.pid))
-
-        counters = records.decode(tuple[tuple[str, int], ...], message.get("counters", ()))
-        logs = await asyncio.to_thread(keep)
-        self._report(
-            rank, ProcessFailure("raised", self._node.hostname, rank.rank, 1, text, logs, counters=counters)
-        )
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.stopping.wait(), _HOLD if self._is_fatal(rank) else _ANSWER_TIME / 2)
-        return rank.speaks_to_user
-
-    async def _on_reaped(self, pid: int, status: int, local_rank: int) -> None:
-        if rank := self._processes.get(pid):
-            rank.status, rank.ended, rank.vouched_for = status, True, True
-            await self._report_death(rank)
-        elif not self.stopping.is_set():
-            # It was no Python process, or never got as far as init_process_group.
-            self._had_failure = True
-            number, host = self._node.first_rank + local_rank, self._node.hostname
-            logs = await self.last_output(f"rank-{number}") or await self.last_output("command")
-            self.tell(Failed(ProcessFailure("exited", host, number, status, logs=logs)))
-
-    async def _report_death(self, rank: MonitoredRank) -> None:
-        if rank.reported or not self._surely_a_rank(rank) or self.stopping.is_set():
-            return
-        # Without a status it may have ended well, by os._exit(0). The launcher may tell yet.
-        rank.reported, status = rank.status is not None, rank.status
-        logs = await self.last_output(f"rank-{rank.rank}")
-        failure = ProcessFailure(
-            "vanished" if status is None else "exited",
-            self._node.hostname,
-            rank.rank,
-            status or 1,
-            rank.crash_stack(),
-            (*logs, *await asyncio.to_thread(self._logs.nccl_excerpts, rank.pid)),
-            out_of_memory=_oom_kills() > self._oom_kills,
-        )
-        self._report(rank, failure)
-
-    def _report(self, rank: MonitoredRank, failure: ProcessFailure) -> None:
-        self._had_failure = True
-        # SIGTERM may be torchrun's own, as it makes room for a new node.
-        fatal = failure.how != "vanished" and failure.status != -signal.SIGTERM and self._is_fatal(rank)
-        self.tell(Failed(replace(failure, fatal=fatal, restartable=rank.restartable)))
-
-    def _surely_a_rank(self, rank: MonitoredRank) -> bool:
-        return rank.joined or rank.vouched_for or self._is_the_launchers(rank)
-
-    def _is_fatal(self, rank: MonitoredRank) -> bool:
-        return self._is_the_launchers(rank) and not rank.restartable
-
-    def _is_the_launchers(self, rank: MonitoredRank) -> bool:
-        return self._command == {"its children": rank.parent, "itself": rank.pid}.get(self._ranks_are)
+        if key not in self._blind_spots:
+            self._blind_spots.add(key)
+            self._tell(BlindSpot(text))
 
 
-def _oom_kills() -> int:
-    """How many processes the kernel has killed for memory since the host started."""
-    with contextlib.suppress(OSError), open("/proc/vmstat") as counters:
-        return sum(int(row.split()[1]) for row in counters if row.startswith("oom_kill "))
-    return 0
+async def _first_of(*waits: Awaitable[object]) -> None:
+    """The others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from rankup.cause_id import CauseId
 from rankup.inprocess import patches, swap
-from rankup.inprocess.line import SOCKET_VARIABLE
-from rankup.inprocess.rank import LAUNCHER_VARIABLE
+from rankup.inprocess.protocol import LAUNCHER_VARIABLE, SOCKET_VARIABLE
 from rankup.launchers import words
 from rankup.launchers.launcher import Launcher
 from rankup.preflight import remedies
@@ -61,7 +61,7 @@ def without_failed_repairs(
     )
 
     def has_failed(finding: Finding) -> bool:
-        if finding.cause == "port-in-use":
+        if finding.cause == CauseId.PORT_IN_USE:
             return not_moved
         return not_swapped and any(map(remedies.is_applied_swap, finding.remedies))
 

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import socket
 from collections.abc import Sequence
-from typing import Any
 
-from rankup import records
 from rankup.agent.ranks import MonitoredRank
-from rankup.diagnose.slow_samples import Samples, summarize
+from rankup.diagnose.slow_samples import GroupSamples, Samples, StackSamples, summarize
 from rankup.host import gpu_clocks
-from rankup.inprocess import line
+from rankup.inprocess import protocol
 from rankup.job.events import CollectProfiles
 from rankup.job.profiles import GpuClock, RankProfile
 
@@ -20,10 +16,10 @@ _ANSWER_TIME = 1.5
 
 
 class Profiler:
-    """A rank whose answer is late or unreadable is left out of the round, and nothing else follows."""
+    """A rank whose answer is late or empty is left out of the round, and nothing else follows."""
 
     def __init__(self) -> None:
-        self._asked: dict[MonitoredRank, asyncio.Future[dict[str, Any]]] = {}
+        self._asked: dict[MonitoredRank, asyncio.Future[protocol.Profile | None]] = {}
         self._clocks: asyncio.Future[gpu_clocks.Clocks] | None = None
 
     async def collect(
@@ -33,28 +29,25 @@ class Profiler:
         answers = {rank: self._ask(rank, order) for rank in ranks if rank not in self._asked}
         if answers:
             await asyncio.wait(answers.values(), timeout=_ANSWER_TIME)
-        clocks, profiles = self._take_clocks(), []
-        for rank, answer in answers.items():
-            with contextlib.suppress(Exception):
-                samples = records.decode(Samples, answer.result())
-                gpu = GpuClock(*clocks[samples.gpu]) if samples.gpu in clocks else None
-                if profile := summarize(rank.rank, samples, gpu):
-                    profiles.append(profile)
+        sampled = {
+            rank.rank: profile for rank, each in answers.items() if each.done() and (profile := each.result())
+        }
+        profiles = await asyncio.to_thread(_summarize, sampled, self._take_clocks())
         if order.then_closely and not self._clocks and any(each.on_gpu for each in profiles):
             self._clocks = asyncio.ensure_future(asyncio.to_thread(gpu_clocks.read))
-        return tuple(profiles)
+        return profiles
 
-    def on_answer(self, rank: MonitoredRank, answer: dict[str, Any]) -> None:
+    def on_answer(self, rank: MonitoredRank, answer: protocol.Profile | None) -> None:
         if question := self._asked.pop(rank, None):
             question.set_result(answer)
 
-    def _ask(self, rank: MonitoredRank, order: CollectProfiles) -> asyncio.Future[dict[str, Any]]:
+    def _ask(self, rank: MonitoredRank, order: CollectProfiles) -> asyncio.Future[protocol.Profile | None]:
         answer = self._asked[rank] = asyncio.get_running_loop().create_future()
-        question = {"kind": "profile", "closely": order.then_closely, "read_recorders": order.read_recorders}
-        try:
-            line.send(rank.connection, question, flags=socket.MSG_DONTWAIT)
-        except OSError:
-            self.on_answer(rank, {})
+        question = protocol.AskProfile(
+            kind="profile", fast=order.then_closely, read_recorders=order.read_recorders
+        )
+        if not rank.send(question):
+            self.on_answer(rank, None)
         return answer
 
     def _take_clocks(self) -> gpu_clocks.Clocks:
@@ -63,3 +56,21 @@ class Profiler:
             return {}
         reading, self._clocks = self._clocks, None
         return {} if reading.exception() else reading.result()
+
+
+def _summarize(sampled: dict[int, protocol.Profile], clocks: gpu_clocks.Clocks) -> tuple[RankProfile, ...]:
+    profiles = []
+    for rank, profile in sampled.items():
+        samples = Samples(
+            profile["times"],
+            [GroupSamples(**group) for group in profile["groups"]],
+            [StackSamples(**stack) for stack in profile["stacks"]],
+            profile["run_delay"],
+            profile["gpu"],
+            profile["transfers"],
+            profile["partners"],
+        )
+        profiles.append(
+            summarize(rank, samples, GpuClock(*clocks[samples.gpu]) if samples.gpu in clocks else None)
+        )
+    return tuple(filter(None, profiles))

@@ -7,141 +7,218 @@ import contextlib
 import os
 import socket
 import time
-from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import BinaryIO
 
-from rankup import records
-from rankup.agent import stacks
+from rankup.agent import rank_state, stacks
+from rankup.agent.background import read_proc
 from rankup.agent.heartbeats import Heartbeats
+from rankup.agent.rank_details import read_details
+from rankup.agent.rank_state import RankEvent, RankPhase
 from rankup.diagnose import activity
 from rankup.host.processes import read_stat
-from rankup.ingest.flight import Record, label, read_record
-from rankup.inprocess import line
-from rankup.job.collectives import DEFAULT_GROUP, Collective, Group
-from rankup.job.stacks import Frame, hidden_in, users_frame
-from rankup.job.state import ANY_BACKEND, RankSnapshot, RankState
+from rankup.ingest.flight import Record
+from rankup.inprocess import channel, protocol
+from rankup.job.snapshots import ANY_BACKEND, RankSnapshot, RankState
+from rankup.job.stacks import Frame
 
 _PF_EXITING = 0x4
 _STAT_FLAGS, _STAT_EXIT_CODE = 6, 49
 # faulthandler reads other threads' frames without a lock. That is safe only once they stand still.
 _SURELY_HELD = 1.5
+# A rank that has left a question unanswered for this long is no longer where it last said.
+_UNRESPONSIVE = 1.0
+_NOBODY = protocol.Hello(
+    kind="hello", rank=-1, world_size=0, joined=False, by_mpi=False, parent=0, thread=0, restartable=False
+)
 
 
-@dataclass(eq=False)
-class MonitoredRank:
-    pid: int
-    connection: socket.socket
-    # Where faulthandler writes.
-    dump: BinaryIO
-    # -1 until it has said hello.
-    rank: int = -1
-    world_size: int = 0
-    joined: bool = False
-    parent: int = 0
+class Standing(Enum):
+    """How sure it is that a process is a rank, and no helper that has inherited a rank's variables."""
+
+    UNCONFIRMED = auto()
+    # It has joined a group, or its launcher has treated it as a rank.
+    CONFIRMED = auto()
+    # It is the launcher's child or the command itself, so the command ends when it fails.
+    LAUNCHERS_OWN = auto()
+
+
+class _StackSignal(Enum):
+    """Whose handler the signal that asks for a stack has."""
+
+    UNKNOWN = auto()
+    OURS = auto()
+    # For good: an answer that says otherwise was sent before.
+    TAKEN = auto()
+
+
+@dataclass(frozen=True)
+class _Details:
+    frames: tuple[Frame, ...]
+    record: Record
+    # The training thread, and the age of its oldest unfinished collective in seconds.
     thread: int = 0
-    answering_thread: int = 0
-    restartable: bool = False
-    tapped: bool = False
-    # Whether its errors were on their way to the user, and not to a program that may read them.
-    speaks_to_user: bool = False
-    # Whether the signal that asks for its stack was still rankup's at its last answer, and ever taken.
-    signal_is_ours: bool = False
-    signal_taken: bool = False
-    # Whether its launcher has treated it as a rank.
-    vouched_for: bool = False
-
-    heartbeats: Heartbeats = field(default_factory=Heartbeats)
-    frames: tuple[Frame, ...] = ()
-    record: Record = field(default_factory=Record)
-    # The age of its oldest unfinished collective at the last snapshot, in seconds.
     pending_for: float = 0.0
-    unanswered_since: float | None = None
-    snapshot_arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
-    raised: bool = False
-    said_goodbye: bool = False
-    # Its function has returned, but other threads of the job keep it running.
-    returned: bool = False
-    # Its last answer was that rankup's own code in it had failed.
-    faulty: bool = False
-    ended: bool = False
-    # None while it runs, and if it was reaped before its status could be read.
-    status: int | None = None
-    reported: bool = False
+
+class MonitoredRank:
+    def __init__(self, pid: int, connection: socket.socket, dump: BinaryIO) -> None:
+        """`dump` is where its faulthandler writes."""
+        self.pid, self._connection, self._dump = pid, connection, dump
+        self.phase, self.standing, self.hello = RankPhase.CONNECTED, Standing.UNCONFIRMED, _NOBODY
+        # None while it runs, and if it was reaped before its status could be read.
+        self.status: int | None = None
+        self.heartbeats = Heartbeats()
+        self.unanswered_since: float | None = None
+        self._last_answer: protocol.Answer | None = None
+        self._details = _Details((), Record())
+        self._details_arrived = asyncio.Event()
+        self._watching_thread, self._signal = 0, _StackSignal.UNKNOWN
+        # The kernel's letter for it, when it last failed to answer.
+        self._kernel_state = b""
+
+    @property
+    def rank(self) -> int:
+        return self.hello["rank"]
 
     @property
     def state(self) -> RankState:
-        if (
-            self.raised
-            or self.status
-            or (self.ended and self.status is None and not (self.said_goodbye or self.returned))
-        ):
-            return "dead"
-        if self.ended:
+        if self.phase is RankPhase.FINISHED:
             return "finished"
-        if read_stat(self.pid)[:1] in ([b"T"], [b"t"]):
+        if self.phase.has_raised or self.phase.has_exited:
+            return "dead"
+        if self._kernel_state in (b"T", b"t"):
             return "stopped"
-        return "exiting" if self.said_goodbye else "running"
+        return "exiting" if self.phase is RankPhase.EXITING else "running"
 
-    def ask(self, kind: str, **details: object) -> None:
-        """Never waits, and never piles requests up for a rank that does not read them."""
-        if self.ended or self.raised or self.said_goodbye or (kind == "heartbeat" and self.unanswered_since):
-            return
-        self.unanswered_since = self.unanswered_since or time.monotonic()
-        with contextlib.suppress(OSError):
-            line.send(self.connection, {"kind": kind, **details}, flags=socket.MSG_DONTWAIT)
+    @property
+    def is_overdue(self) -> bool:
+        return self._unanswered_for() >= _UNRESPONSIVE
 
-    def take_details(self, message: dict[str, Any]) -> None:
-        self.frames, self.record = read_details(message, self.world_size)
-        self.thread = message.get("thread", self.thread)
-        since = self.record.pending_since
-        self.pending_for = (message.get("time_ns", since) - since) / 1e9 if since else 0.0
+    def observe(self, event: RankEvent) -> None:
+        """The one place where its phase changes."""
+        self.phase = rank_state.after(self.phase, event)
+        if event is RankEvent.ANSWERED:
+            self.heartbeats.start_clock(time.monotonic())
+        if not self.phase.answers:
+            self._details_arrived.set()
+
+    def introduce(self, hello: protocol.Hello, is_the_launchers: bool) -> None:
+        self.hello = hello
+        if is_the_launchers:
+            self.standing = Standing.LAUNCHERS_OWN
+        elif hello["joined"]:
+            self.confirm()
+        self.heartbeats.start_clock(time.monotonic())
+        self.observe(RankEvent.HELLO)
+
+    def confirm(self) -> None:
+        if self.standing is Standing.UNCONFIRMED:
+            self.standing = Standing.CONFIRMED
+
+    def note_signal_taken(self) -> None:
+        self._signal = _StackSignal.TAKEN
+
+    def note_exit(self, status: int) -> None:
+        self.status = status
+        self.observe(RankEvent.EXITED_BADLY if status else RankEvent.EXITED_WELL)
+
+    def note_disconnection(self) -> None:
+        """The kernel closes a process's sockets just before its parent can reap it and take the status."""
+        # So this one small read is made on the loop: a thread would often come too late.
+        stat = read_stat(self.pid)
+        if self.status is not None or not stat:
+            self.observe(RankEvent.GONE)
+        elif len(stat) > _STAT_EXIT_CODE and int(stat[_STAT_FLAGS]) & _PF_EXITING:
+            try:
+                self.note_exit(os.waitstatus_to_exitcode(int(stat[_STAT_EXIT_CODE])))
+            except ValueError:
+                self.observe(RankEvent.GONE)
+        else:
+            self.observe(RankEvent.DETACHED)
+
+    def send(self, question: protocol.Question) -> bool:
+        """Never waits. Returns whether it was sent."""
+        try:
+            channel.send(self._connection, question, flags=socket.MSG_DONTWAIT)
+        except OSError:
+            return False
+        return True
+
+    def ask(self, question: protocol.AskHeartbeat | protocol.AskSnapshot) -> None:
+        """Heartbeats do not pile up for a rank that does not answer them."""
+        if self.phase.answers and not (question["kind"] == "heartbeat" and self.unanswered_since):
+            self.unanswered_since = self.unanswered_since or time.monotonic()
+            self.send(question)
+
+    def take_answer(self, answer: protocol.Watching | protocol.Progress | protocol.Fault) -> None:
+        self._last_answer, self.unanswered_since, self._kernel_state = answer, None, b""
+        if answer["kind"] == "watching":
+            self._watching_thread = answer["thread"]
+        elif answer["kind"] == "progress" and self._signal is not _StackSignal.TAKEN:
+            self._signal = _StackSignal.OURS if answer["signal_is_ours"] else _StackSignal.UNKNOWN
+
+    async def take_details(self, details: protocol.Details) -> None:
+        frames, record = await asyncio.to_thread(read_details, details, self.hello["world_size"])
+        since = record.pending_since
+        pending_for = (details.get("time_ns", since) - since) / 1e9 if since else 0.0
+        self._details = _Details(frames, record, details.get("thread", self._details.thread), pending_for)
         if not since:
             self.heartbeats.forget_waits()
+        self._details_arrived.set()
 
-    async def snapshot(self, host: str, deadline: float, monitor_address: str) -> RankSnapshot:
+    async def read_kernel_state(self) -> None:
+        """Only the kernel can say that a process is stopped."""
+        stat = await read_proc(lambda: read_stat(self.pid))
+        self._kernel_state = stat[0] if stat else b""
+
+    def last_seen(self, host: str) -> RankSnapshot:
+        """From its last heartbeat, without asking it."""
+        return RankSnapshot(
+            self.rank,
+            host,
+            self.state,
+            frames=self.heartbeats.frames if self.state in ("running", "stopped") else (),
+            answered=not self.is_overdue,
+            waited=self.heartbeats.longest_wait,
+        )
+
+    async def snapshot(self, host: str, deadline: float, agent_address: str) -> RankSnapshot:
         """A rank that gives no answer is read from outside."""
-        self.snapshot_arrived.clear()
-        self.ask("snapshot")
+        self._details_arrived.clear()
+        self.ask(protocol.AskSnapshot(kind="snapshot"))
+        await self.read_kernel_state()
         if self.state == "running":
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.snapshot_arrived.wait(), deadline - time.monotonic())
-        state, frames, record = self.state, self.frames, self.record
-        answered = state not in ("running", "stopped") or self.snapshot_arrived.is_set()
+                await asyncio.wait_for(self._details_arrived.wait(), deadline - time.monotonic())
+            await self.read_kernel_state()
+        state, frames, record = self.state, self._details.frames, self._details.record
+        answered = state not in ("running", "stopped") or self._details_arrived.is_set()
         worker_frames: tuple[Frame, ...] = ()
         if not answered:
             frames = await asyncio.to_thread(self._frames_from_outside, state)
-            record = Record(unrecorded=(ANY_BACKEND,) if self.faulty else ())
+            faulty = self._last_answer and self._last_answer["kind"] == "fault"
+            record = Record(unrecorded=(ANY_BACKEND,) if faulty else ())
         elif state == "dead":
-            frames = self._crash_frames() or frames
+            frames = await read_proc(self._crash_frames) or frames
         if state == "running" and activity.waits_for_loader(frames):
-            worker_frames = await asyncio.to_thread(stacks.of_busy_worker, self.pid, monitor_address)
+            worker_frames = await asyncio.to_thread(stacks.of_busy_worker, self.pid, agent_address)
         return RankSnapshot(
             self.rank,
             host,
             state,
-            self.world_size,
-            joined=self.joined,
+            self.hello["world_size"],
+            joined=self.hello["joined"],
             frames=frames,
             worker_frames=worker_frames,
             collectives=record.collectives,
             groups=record.groups,
             unrecorded=record.unrecorded,
             answered=answered,
-            waited=max(self.pending_for, self.heartbeats.still_for),
-            restartable=self.restartable,
+            waited=max(self._details.pending_for, self.heartbeats.still_for),
+            restartable=self.hello["restartable"],
         )
-
-    def note_disconnection(self) -> None:
-        """The kernel closes a process's sockets just before its parent can reap it and take the status."""
-        stat = read_stat(self.pid)
-        # Otherwise it lives on: it has run another program, or closed all its descriptors.
-        exiting = len(stat) > _STAT_EXIT_CODE and int(stat[_STAT_FLAGS]) & _PF_EXITING
-        if exiting and self.status is None:
-            with contextlib.suppress(ValueError):
-                self.status = os.waitstatus_to_exitcode(int(stat[_STAT_EXIT_CODE]))
-        self.ended = bool(exiting or not stat)
-        self.snapshot_arrived.set()
 
     def crash_stack(self) -> str:
         """What faulthandler wrote if the process crashed, as a traceback."""
@@ -149,76 +226,22 @@ class MonitoredRank:
         lines = [f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in frames]
         return f"Stack (most recent call last):\n{''.join(lines)}" if lines else ""
 
+    @property
+    def _training_thread(self) -> int:
+        return self._details.thread or self.hello["thread"]
+
+    def _unanswered_for(self) -> float:
+        return time.monotonic() - self.unanswered_since if self.unanswered_since else 0.0
+
     def _crash_frames(self) -> tuple[Frame, ...]:
-        _, found, dump = stacks.read_dump(self.dump.fileno()).rpartition("Fatal Python error")
-        return stacks.read_frames(dump, self.thread) if found else ()
+        _, found, dump = stacks.read_dump(self._dump.fileno()).rpartition("Fatal Python error")
+        return stacks.read_frames(dump, self._training_thread) if found else ()
 
     def _frames_from_outside(self, state: RankState) -> tuple[Frame, ...]:
         if frames := stacks.with_py_spy(self.pid):
             return frames
-        silent_for = time.monotonic() - (self.unanswered_since or time.monotonic())
-        if state == "running" and silent_for > _SURELY_HELD and self.signal_is_ours and not self.signal_taken:
-            return stacks.with_faulthandler(self.pid, self.answering_thread, self.thread, self.dump.fileno())
+        if state == "running" and self._unanswered_for() > _SURELY_HELD and self._signal is _StackSignal.OURS:
+            return stacks.with_faulthandler(
+                self.pid, self._watching_thread, self._training_thread, self._dump.fileno()
+            )
         return ()
-
-
-async def receive(connection: socket.socket) -> tuple[dict[str, Any], list[int]]:
-    """`line.receive`, on a socket that does not block."""
-    loop, so_far = asyncio.get_running_loop(), bytearray()
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            return line.receive(connection, so_far)
-        readable = asyncio.Event()
-        loop.add_reader(connection, readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(connection)
-
-
-def finished_kept(world_size: int) -> int:
-    """How many finished operations a snapshot shows. Node 0 reads them all, so a large job sends fewer."""
-    return min(max(16_384 // max(world_size, 1), 2), 32)
-
-
-def read_details(message: dict[str, Any], world_size: int = 0) -> tuple[tuple[Frame, ...], Record]:
-    """A rank's stack and record, from its snapshot or its last words."""
-    frames = records.decode(tuple[Frame, ...], message.get("frames", []))
-    callers = [
-        [{"filename": file, "line": line, "name": name} for file, line, name in caller]
-        for caller in message.get("callers", ())
-    ]
-    dumps = [
-        {**dump, "entries": [{**entry, "frames": callers[entry["frames"]]} for entry in dump["entries"]]}
-        for dump in message.get("dumps", ())
-    ]
-    members = message.get("members", {})
-    ranks = {name: group["ranks"] for name, group in members.items()}
-    record = read_record(dumps, ranks, finished_kept(world_size))
-
-    # What the rank is blocked in, but no recorder shows yet.
-    blocked = [Collective(name, 1, "", "nccl", "connecting") for name in message.get("connecting", ())]
-    recorded = any(each.pending and each.point_to_point for each in record.collectives)
-    if (transfer := message.get("transfer")) and not recorded:
-        call, peer = (
-            Collective(transfer["group"], 0, transfer["operation"], point_to_point=True),
-            transfer["peer"],
-        )
-        blocked.append(
-            replace(call, sends_to=(peer,))
-            if call.operation == "send"
-            else replace(call, receives_from=(peer,))
-        )
-    place = frame.place if (frame := users_frame(frames)) else ""
-    groups = dict(record.groups)
-    for name in {each.group for each in blocked} - {DEFAULT_GROUP} & members.keys():
-        groups[name] = Group.of(members[name]["ranks"], label(members[name]["description"]))
-    return frames, replace(
-        record,
-        collectives=(
-            *record.collectives,
-            *(replace(each, place=place, hidden_in=hidden_in(frames)) for each in blocked),
-        ),
-        groups=groups,
-        unrecorded=(*record.unrecorded, *message.get("unreadable", ())),
-    )

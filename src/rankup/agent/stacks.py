@@ -15,7 +15,7 @@ import time
 
 from rankup import records
 from rankup.host.processes import descendants
-from rankup.inprocess import line, stack_signal, workers
+from rankup.inprocess import channel, protocol, stack_signal, workers
 from rankup.job.stacks import Frame
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -55,10 +55,11 @@ def of_busy_worker(rank_pid: int, agent: str) -> tuple[Frame, ...]:
         frames: tuple[Frame, ...] = ()
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(_WORKERS_TIME / 2)
-            with contextlib.suppress(OSError, EOFError, ValueError, LookupError):
+            with contextlib.suppress(OSError, EOFError, ValueError):
                 connection.connect(workers.address(agent, pid))
-                if line.peer(connection)[0] == pid:
-                    frames = records.decode(tuple[Frame, ...], line.receive(connection)[0]["frames"])
+                if channel.peer(connection)[0] == pid:
+                    stack = records.decode(protocol.WorkerStack, json.loads(channel.read(connection)[0]))
+                    frames = tuple(Frame(**frame) for frame in stack["frames"])
         for depth, frame in enumerate(frames):
             # A forked worker's outer frames are those of its parent.
             if frame.function == "fetch" and "/torch/utils/data/" in frame.file:

@@ -1,8 +1,27 @@
-"""The one path by which rankup stops a job's processes."""
+"""The one path by which rankup stops a job's processes, whatever the reason."""
 
 from __future__ import annotations
 
+import asyncio
 import enum
+import signal
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Protocol
+
+from rankup.agent.rank_state import RankPhase
+from rankup.agent.ranks import MonitoredRank
+from rankup.agent.tree import ProcessTree
+from rankup.diagnose import activity
+from rankup.host.processes import send_signal
+from rankup.job.snapshots import RankSnapshot
+from rankup.launchers.launcher import Launcher
+
+# How long a failed rank's exit handlers may take, and what a finished job's helpers get to end in.
+EXIT_HANDLERS, _STRAGGLERS = 10.0, 5.0
+_IDLE_LAUNCHER = 3.0
+# Ranks that stand in a collective this long after a signal cannot act on it.
+_BLOCKED_FOR = 1.0
 
 
 class StopReason(enum.Enum):
@@ -13,3 +32,107 @@ class StopReason(enum.Enum):
     LAUNCHER_RESTARTS = enum.auto()
     # A launcher that stood by, and never got its orders.
     UNUSED = enum.auto()
+
+
+class Ranks(Protocol):
+    def ranks(self) -> Sequence[MonitoredRank]: ...
+    def living(self) -> Sequence[MonitoredRank]: ...
+    async def snapshots(self) -> Sequence[RankSnapshot]: ...
+
+
+class Stopper:
+    """Every wait has a deadline, and ends at a second Ctrl-C."""
+
+    def __init__(
+        self, launcher: Launcher, tree: ProcessTree, ranks: Ranks, signals: Sequence[tuple[int, float]]
+    ) -> None:
+        """`signals` gains each signal that tells rankup to end, with its time."""
+        self._launcher, self._tree, self._ranks, self._signals = launcher, tree, ranks, signals
+        self._is_parent = launcher.ranks_are == "its children"
+
+    async def stop(self, reason: StopReason, number: int, culprits: Collection[int]) -> int:
+        """Let them finish, ask them to end, and kill what is left. Returns how many survive that."""
+        try:
+            if reason in (StopReason.JOB_ENDS, StopReason.RESTART):
+                await self._let_finish(culprits)
+                await self._ask_to_end(number, in_a_hurry=reason is StopReason.RESTART)
+        finally:
+            survivors = await self._kill(spare_launcher=reason is StopReason.LAUNCHER_RESTARTS)
+        return survivors
+
+    async def pass_on(self, number: int, at: float) -> None:
+        """For a signal that does not end the job."""
+        if not await self._tree.all_got(number, at):
+            send_signal(await self._recipients(number), number)
+
+    async def _let_finish(self, culprits: Collection[int]) -> None:
+        """What a signal would cut short: the exit handlers of a rank whose exception ends the attempt."""
+        leaving = [rank for rank in self._ranks.living() if rank.rank in culprits]
+        deadline = time.monotonic() + EXIT_HANDLERS
+        await self._wait(lambda: all(rank.phase is not RankPhase.RAISED for rank in leaving), deadline)
+
+    async def _ask_to_end(self, number: int, in_a_hurry: bool) -> None:
+        deadline, tree = time.monotonic() + self._launcher.grace, self._tree
+        first = await self._recipients(number)
+        # A second signal may cut short the checkpoint that the first began.
+        if not any([await tree.all_got(number, at) for caught, at in self._signals if caught == number]):
+            send_signal(first, number)
+        send_signal(self._pids(), signal.SIGCONT)
+        if in_a_hurry and self._ranks.ranks():
+            await self._wait_while_ranks_can_act(deadline)
+            if self._is_parent:
+                return  # It has nothing left to do, and the job is waiting.
+            await self._kill(spare_launcher=True)
+        await self._wait(lambda: not self._pids(), deadline)
+        if tree.status is None and tree.pid not in first:
+            send_signal([tree.pid], number)
+        if self._is_parent and await self._wait_for_tree(
+            lambda pids: tree.status is not None or pids == [tree.pid], deadline
+        ):
+            # Its ranks are gone, and torchrun heeds no signal while it waits for the other nodes.
+            deadline = min(deadline, time.monotonic() + (0 if in_a_hurry else _IDLE_LAUNCHER))
+        if await self._wait(lambda: tree.status is not None, deadline):
+            send_signal(await tree.processes(), signal.SIGTERM)
+            await self._wait_for_tree(lambda pids: not pids, time.monotonic() + _STRAGGLERS)
+
+    async def _kill(self, spare_launcher: bool) -> int:
+        send_signal(self._pids(), signal.SIGKILL)
+        return 0 if spare_launcher else await self._tree.kill_all()
+
+    async def _wait_while_ranks_can_act(self, deadline: float) -> None:
+        """A rank's handler cannot run while it waits in a collective, so that would waste the whole grace."""
+        before = None
+        while not await self._wait(lambda: not self._pids(), time.monotonic() + _BLOCKED_FOR):
+            stacks = {each.rank: each.frames for each in await self._ranks.snapshots() if not each.exited}
+            if (stacks == before and all(map(activity.is_blocked, stacks.values()))) or self._is_over(
+                deadline
+            ):
+                return
+            before = stacks
+
+    async def _recipients(self, number: int) -> list[int]:
+        """Whom to signal so that the ranks get it once. Most launchers would die of it, or kill them."""
+        command = [self._tree.pid] if self._tree.status is None else []
+        if number in self._launcher.forwards and command:
+            return command
+        return self._pids() or (await self._tree.children() if self._is_parent else command)
+
+    def _pids(self) -> list[int]:
+        return [rank.pid for rank in self._ranks.living()]
+
+    async def _wait(self, done: Callable[[], bool], deadline: float) -> bool:
+        while not done():
+            if self._is_over(deadline):
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+    async def _wait_for_tree(self, done: Callable[[list[int]], bool], deadline: float) -> bool:
+        while not done(await self._tree.processes()):
+            if self._is_over(deadline):
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+    def _is_over(self, deadline: float) -> bool:
+        return time.monotonic() > deadline or sum(number == signal.SIGINT for number, _ in self._signals) > 1

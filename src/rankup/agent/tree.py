@@ -15,7 +15,8 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from rankup.agent import subreaper
-from rankup.host.processes import descendants
+from rankup.agent.background import read_proc
+from rankup.host.processes import descendants, read_stat
 
 # A scheduler that signals every process of a job gets through all of them in this time.
 _BROADCAST_TIME = 0.25
@@ -35,7 +36,7 @@ class ProcessTree:
         streams: Sequence[int],
         inherited: Sequence[int] = (),
     ) -> None:
-        """`limits` are the job's soft limits. Await `started` next."""
+        """`limits` are the job's soft limits. This blocks; await `started` next."""
         # Such as the `tee` of `exec rankup run ... > >(tee log)`.
         self._not_the_jobs = descendants(os.getpid())
         # If the subreaper is killed, its orphans come here.
@@ -61,7 +62,7 @@ class ProcessTree:
         self.pid = self._subreaper.pid
         # The command's, negative for a signal.
         self.status: int | None = None
-        self.exited = asyncio.Event()
+        self._exited = asyncio.Event()
         self._signalled_at: dict[int, float] = {}
         self._survivors = 0
 
@@ -71,7 +72,20 @@ class ProcessTree:
         self.pid = int((await news.readline()).removeprefix(b"pid") or self.pid)
         self._listener = asyncio.create_task(self._listen(news))
 
-    def processes(self) -> list[int]:
+    async def wait(self) -> int:
+        """For the command's status."""
+        await self._exited.wait()
+        return self.status or 0
+
+    async def processes(self) -> list[int]:
+        return await read_proc(self._processes)
+
+    async def children(self) -> list[int]:
+        """Of the command."""
+        parent = [b"%d" % self.pid]
+        return await read_proc(lambda: [pid for pid in self._processes() if read_stat(pid)[1:2] == parent])
+
+    def _processes(self) -> list[int]:
         if self._subreaper.poll() is None:
             return descendants(self._subreaper.pid)
         if not self._subreaper.returncode:
@@ -91,7 +105,7 @@ class ProcessTree:
             self._writer.write_eof()
         await self._listener
         if await asyncio.to_thread(self._subreaper.wait):
-            self._survivors = await asyncio.to_thread(subreaper.kill, self.processes)
+            self._survivors = await asyncio.to_thread(subreaper.kill, self._processes)
         self._subreapers.discard(self._subreaper.pid)
         self._writer.close()
         return self._survivors
@@ -112,7 +126,7 @@ class ProcessTree:
 
     def _exit(self, status: int) -> None:
         self.status = status
-        self.exited.set()
+        self._exited.set()
 
 
 def allow_many_descriptors() -> None:

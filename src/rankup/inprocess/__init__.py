@@ -1,22 +1,26 @@
 """The part of rankup that runs inside the job's own Python processes.
 
+    protocol   all that they and the agent say to each other, over a `channel`
+    patches    all that changes in other libraries, each of which has a file in `libraries`
+    rank       a rank's connection, and the thread that answers with its `progress`
+
 It uses only the standard library and relative imports, never imports torch, and does nothing until the
-agent asks. `patches` lists all that it changes. Whatever goes wrong here must cost the diagnosis and
-not the job.
+agent asks. Whatever goes wrong here must cost the diagnosis and not the job.
 """
 
 from __future__ import annotations
 
 import os
 
-from . import patches
-from .line import SOCKET_VARIABLE
-from .rank import LAUNCHER_VARIABLE, this_process
+from .protocol import LAUNCHER_VARIABLE, SOCKET_VARIABLE
 
 
 def start() -> None:
     if not os.environ.get(SOCKET_VARIABLE):
         return
+    from . import patches
+    from .rank import this_process
+
     patches.install()
     if not os.environ.pop(LAUNCHER_VARIABLE, ""):
         this_process.register_if_launched_as_rank()

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from . import recorders, stacks, transfers
+from . import protocol, recorders, stacks, transfers
 from .sampler import Sampler
 
-_MOST_ENTRIES, _LAST_WORDS = 4000, 256
+_MOST_ENTRIES, _ENTRIES_AT_EXIT = 4000, 256
 _TRANSFERS_HOLD_FOR = 600.0
 _KEPT = (
     *("record_id", "pg_id", "process_group", "collective_seq_id", "p2p_seq_id", "op_id", "is_p2p"),
@@ -26,23 +26,23 @@ class Progress:
         """`thread` has just joined a process group. Older entries are another group's, of the same name."""
         self._joined_by = self._thread = thread
         self._since_ns = time.time_ns()
-        self._statuses: dict[str, list[int]] = {}
-        self._record: dict[str, Any] = {}
+        self._statuses: dict[str, tuple[int, int]] = {}
+        self._record: protocol.Details = {}
         self._recorded_at: list[object] = []
         self.sampler = Sampler(thread)
         self._transfers: tuple[bool, set[int]] | None = None
         self._transfers_read_at = -math.inf
 
-    def heartbeat(self, sample: bool = False) -> dict[str, Any]:
-        """`statuses` has each group's last enqueued and last completed operation."""
+    def heartbeat(self, sample: bool = False) -> protocol.Heartbeat:
         numbers = recorders.sequence_numbers()
         unreadable: dict[str, str] = {}
         if not recorders.being_changed():
             dumps, unreadable = recorders.read(numbers, with_entries=False)
             self._statuses = {
-                f"{backend}/{key}": [
-                    int(status[f"last_{end}_collective"]) for end in ("enqueued", "completed")
-                ]
+                f"{backend}/{key}": (
+                    int(status["last_enqueued_collective"]),
+                    int(status["last_completed_collective"]),
+                )
                 for backend, dump in dumps.items()
                 for key, status in dump.get("pg_status", {}).items()
             }
@@ -51,19 +51,20 @@ class Progress:
             counters = recorders.counters(numbers)
             if sample:
                 self.sampler.on_heartbeat(self._thread, counters)
-        return {
-            "statuses": self._statuses,
-            "begun": sum(counters.values()),
+        return protocol.Heartbeat(
+            statuses=self._statuses,
+            begun=sum(counters.values()),
             # They also move with what no recorder shows, such as Gloo's sends.
-            "numbers": str(hash(repr(numbers))),
-            "position": stacks.position(self._thread),
-            "outline": stacks.outline(self._thread),
-            "in_distributed": stacks.in_torch_distributed(self._thread),
-            "unreadable": unreadable,
-        }
+            numbers=str(hash(repr(numbers))),
+            position=stacks.position(self._thread),
+            outline=stacks.outline(self._thread),
+            in_distributed=stacks.in_torch_distributed(self._thread),
+            unreadable=unreadable,
+        )
 
-    def snapshot(self) -> dict[str, Any]:
-        heartbeat = self.heartbeat()
+    def snapshot(self, heartbeat: protocol.Heartbeat | None = None) -> protocol.Details:
+        """`heartbeat` is one that was just taken."""
+        heartbeat = heartbeat or self.heartbeat()
         # A full dump holds the interpreter for up to 0.1 s, so a slow step must not pay for it again and
         # again. Two are taken, since torch counts a collective a moment before it records it.
         now = heartbeat["statuses"], heartbeat["numbers"]
@@ -73,21 +74,22 @@ class Progress:
             self._record = self._read_record(recorders.sequence_numbers(), _MOST_ENTRIES)
             self._recorded_at = [*self._recorded_at[-1:], now]
         self._find_training_thread(self._record.get("dumps", ()))
-        transfer = None
+        details = self._record.copy()
         with contextlib.suppress(Exception):
-            transfer = stacks.transfer(self._thread)
-        details = {"frames": stacks.frames(self._thread), "thread": self._thread, "transfer": transfer}
-        return {**heartbeat, **self._record, **details, "time_ns": time.time_ns()}
+            details["transfer"] = stacks.transfer(self._thread)
+        details["frames"] = stacks.frames(self._thread)
+        details["thread"], details["time_ns"] = self._thread, time.time_ns()
+        return details
 
-    def profile(self, then_closely: bool, read_recorders: bool) -> dict[str, Any]:
-        """The samples since the last profile. `partners` is None until the recorders have been read."""
+    def profile(self, then_closely: bool, read_recorders: bool) -> protocol.Profile:
         if read_recorders and time.monotonic() > self._transfers_read_at + _TRANSFERS_HOLD_FOR:
             self._read_transfers()
-        profile = {**self.sampler.collect(self._thread, then_closely), "gpu": recorders.gpu()}
-        if self._transfers is None:
-            return profile
-        in_use, partners = self._transfers
-        return {**profile, "transfers": in_use, "partners": sorted(partners | self.sampler.partners)}
+        profile = self.sampler.collect(self._thread, then_closely)
+        profile["gpu"] = recorders.gpu()
+        if self._transfers:
+            profile["transfers"], partners = self._transfers
+            profile["partners"] = tuple(sorted(partners | self.sampler.partners))
+        return profile
 
     def tick(self) -> None:
         self.sampler.on_tick(self._thread)
@@ -105,11 +107,11 @@ class Progress:
         issued = Counter(entry.get("thread_id", "") for dump in dumps for entry in dump["entries"])
         self._thread = stacks.training_thread(self._joined_by, issued)
 
-    def last_words(self) -> dict[str, Any]:
+    def at_exit(self) -> protocol.Details:
         # The groups may have been destroyed by now, and their recorders are still there.
         usual: dict[str, dict[str, int]] = {"gloo": {}, recorders.LEGACY_NCCL: {}, "nccl2": {}}
         return (
-            self._read_record({**usual, **recorders.sequence_numbers()}, _LAST_WORDS)
+            self._read_record({**usual, **recorders.sequence_numbers()}, _ENTRIES_AT_EXIT)
             if recorders.c10d()
             else {}
         )
@@ -119,7 +121,7 @@ class Progress:
         dumps = self._record.get("dumps", ())
         return all(dump["entries"][-1]["retired"] for dump in dumps if dump["entries"])
 
-    def _read_record(self, numbers: dict[str, dict[str, int]], most: int) -> dict[str, Any]:
+    def _read_record(self, numbers: dict[str, dict[str, int]], most: int) -> protocol.Details:
         dumps, unreadable = recorders.read(numbers, with_entries=True)
         callers: dict[tuple[tuple[str, int, str], ...], int] = {}
         trimmed, release = [], str(getattr(sys.modules.get("torch"), "__version__", ""))
@@ -129,17 +131,16 @@ class Progress:
                     each for each in dump["entries"][-most:] if each["time_created_ns"] >= self._since_ns
                 ]
                 entries = [_trim(each, callers) for each in entries]
-                trimmed.append({"torch": release, "pg_status": dump.get("pg_status"), "entries": entries})
+                trimmed.append(protocol.Dump(torch=release, pg_status=dump.get("pg_status"), entries=entries))
             except (AttributeError, LookupError, TypeError):
                 unreadable[backend] = "its entries have a shape that rankup does not know"
-        return {
-            "dumps": trimmed,
-            # Each entry's `frames` is an index into these.
-            "callers": list(callers),
-            "members": _members(),
-            "connecting": _connecting(numbers, dumps.get(recorders.LEGACY_NCCL), self._since_ns),
-            "unreadable": unreadable,
-        }
+        return protocol.Details(
+            dumps=trimmed,
+            callers=[list(caller) for caller in callers],
+            members={name: group for name, group in recorders.groups().items() if name != "0"},
+            connecting=_connecting(numbers, dumps.get(recorders.LEGACY_NCCL), self._since_ns),
+            unreadable=unreadable,
+        )
 
 
 def _trim(entry: dict[str, Any], callers: dict[tuple[tuple[str, int, str], ...], int]) -> dict[str, Any]:
@@ -176,15 +177,3 @@ def _connecting(numbers: dict[str, dict[str, int]], dump: Any, since_ns: int) ->
         for name, number in numbers[recorders.LEGACY_NCCL].items()
         if number == 1 and name not in recorded
     ]
-
-
-def _members() -> dict[str, dict[str, Any]]:
-    world = getattr(recorders.c10d(), "_world", None)
-    if not world:
-        return {}
-    members = dict(world.pg_group_ranks)
-    return {
-        name: {"ranks": list(members[group]), "description": getattr(group, "group_desc", "")}
-        for group, name in dict(world.pg_names).items()
-        if name != "0" and group in members
-    }

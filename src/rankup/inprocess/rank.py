@@ -11,16 +11,11 @@ import select
 import signal
 import sys
 import time
-from typing import Any
 
-from . import line, stack_signal, stacks
+from . import channel, protocol, stack_signal, stacks
 from .descriptors import Kept
 from .progress import Progress
 
-# Set for a launcher that may itself have been given a rank's variables.
-LAUNCHER_VARIABLE = "RANKUP_LAUNCHER"
-# USED/ALLOWED, where rankup restarts the job and its launcher does not.
-RESTARTS_VARIABLE = "RANKUP_RESTARTS"
 # A rank's children inherit its variables, and must not pass for it.
 _OWNER_VARIABLE = "RANKUP_RANK_OWNER"
 # Set once that rank has joined its group. What it starts from then on cannot be a member of the job.
@@ -38,12 +33,11 @@ class ThisProcess:
         # Where faulthandler writes, and whether it writes a crash there too.
         self._stacks: Kept | None = None
         self._takes_crashes = False
-        self._hello: dict[str, Any] = {}
-        self._thread = _thread.get_ident()
+        self._hello: protocol.Hello | None = None
         # Held while the watching thread is inside torch, where the interpreter's exit would abort it.
         self._busy = _thread.allocate_lock()
         self._leaving = False
-        self._progress = Progress(self._thread)
+        self._progress = Progress(_thread.get_ident())
         os.register_at_fork(after_in_child=self._forget)
         # Registered first, so it runs after the job's own exit handlers.
         atexit.register(self.say_goodbye)
@@ -61,40 +55,43 @@ class ThisProcess:
             # MPI may have started only torchrun, whose ranks inherit its variables.
             if all(name in env for name in names) and "TORCHELASTIC_RUN_ID" not in env:
                 by_mpi = True
-                for ours, theirs in zip(_TORCH_VARIABLES, names, strict=True):
-                    env.setdefault(ours, env[theirs])
+                for index, name in enumerate(names):
+                    env.setdefault(_TORCH_VARIABLES[index], env[name])
         rank, size, local_rank = (env.get(name, "") for name in _TORCH_VARIABLES[:3])
         if rank.isdigit() and size.isdigit() and local_rank:
             self._register(int(rank), int(size), joined=by_mpi, by_mpi=by_mpi)
 
-    def register(self, rank: int, world_size: int, joined: bool) -> None:
-        """For init_process_group, which knows better than the launcher's variables who this is."""
-        if not _is_a_helper(world_size):
-            self._register(rank, world_size, joined, by_mpi=bool(self._hello.get("by_mpi")))
-            if world_size > 1:
-                os.environ[_JOINED_VARIABLE] = "1"
+    def join(self, rank: int, world_size: int) -> bool:
+        """For init_process_group, which knows better than the launcher's variables who this is.
+
+        Returns False in a rank's helper, which is no member of the job.
+        """
+        if _is_a_helper(world_size):
+            return False
+        self._register(rank, world_size, joined=True, by_mpi=bool(self._hello and self._hello["by_mpi"]))
+        if world_size > 1:
+            os.environ[_JOINED_VARIABLE] = "1"
+        return True
 
     def _register(self, rank: int, world_size: int, joined: bool, by_mpi: bool) -> None:
-        self._thread = _thread.get_ident()
-        self._progress = Progress(self._thread)
-        restarts = [os.environ.get(f"TORCHELASTIC_{name}", "0") for name in ("RESTART_COUNT", "MAX_RESTARTS")]
+        self._progress = Progress(_thread.get_ident())
         try:
-            self._hello = {
-                "kind": "hello",
-                "rank": rank,
-                "world_size": world_size,
-                "joined": joined,
-                "by_mpi": by_mpi,
-                "parent": os.getppid(),
-                "thread": self._thread,
-                "restartable": int(restarts[0]) < int(restarts[1]) and RESTARTS_VARIABLE not in os.environ,
-            }
+            self._hello = protocol.Hello(
+                kind="hello",
+                rank=rank,
+                world_size=world_size,
+                joined=joined,
+                by_mpi=by_mpi,
+                parent=os.getppid(),
+                thread=_thread.get_ident(),
+                restartable=_launcher_restarts(),
+            )
             if self._connection is None:
                 self._connect()
                 os.environ[_OWNER_VARIABLE] = str(os.getpid())
                 # Not a threading.Thread, so that the job sees no thread but its own.
                 _thread.start_new_thread(self._answer, ())
-            self._introduce()
+            _introduce(self._hello)
         except (ConnectionError, EOFError):
             pass  # no agent is listening
         except Exception as error:
@@ -103,8 +100,8 @@ class ThisProcess:
     def report_exception(self, text: str, counters: list[tuple[str, int]]) -> bool:
         """Returns whether the agent will show the traceback, so that this process need not."""
         _flush()
-        message = {"kind": "raised", "traceback": text, "counters": counters, **self._last_words()}
-        return bool(line.ask(message).get("shown"))
+        message = protocol.Raised(kind="raised", traceback=text, counters=counters, details=self._details())
+        return channel.call(message).get("shown", False)
 
     def say_goodbye(self) -> None:
         if not self.is_rank or self._leaving:
@@ -112,32 +109,23 @@ class ThisProcess:
         _flush()
         if stacks.others_still_run():
             # multiprocessing waits for them after this, and then runs no exit handlers.
-            line.ask({"kind": "function returned"})
+            channel.call(protocol.FunctionReturned(kind="function returned"))
             return
         self._leaving = True
         self._busy.acquire(timeout=2)
-        line.ask({"kind": "goodbye", **self._last_words()})
+        channel.call(protocol.Goodbye(kind="goodbye", details=self._details()))
 
     def _connect(self) -> None:
-        with line.dial() as connection:
+        with channel.dial() as connection:
             if not (self._stacks and self._stacks.is_ours()):
                 self._stacks = Kept(_nameless_file())
                 stack_signal.register(self._stacks.fd)
                 self._takes_crashes |= not faulthandler.is_enabled()
                 if self._takes_crashes:
                     faulthandler.enable(self._stacks.fd)
-            line.send(connection, {"kind": "connect"}, [self._stacks.fd])
-            line.receive(connection)
+            channel.send(connection, protocol.Connect(kind="connect"), [self._stacks.fd])
+            channel.receive_reply(connection)
             self._connection = Kept(connection.detach())
-
-    def _introduce(self) -> None:
-        _flush()
-        with line.dial() as connection:
-            line.send(connection, self._hello, [1, 2])
-            _, replacements = line.receive(connection)
-        for number, replacement in enumerate(replacements, 1):
-            os.dup2(replacement, number)
-            os.close(replacement)
 
     def _answer(self) -> None:
         # The job's signals must wake its own threads.
@@ -148,20 +136,23 @@ class ThisProcess:
                 # The job has closed a descriptor of ours.
                 self._connection.close()
                 self._connect()
-                line.ask(self._hello)
+                if self._hello:
+                    channel.call(self._hello)
 
     def _answer_on(self, kept: Kept, stacks_file: Kept) -> None:
         """Returns when a descriptor is no longer ours. Each use is checked first."""
         try:
-            with line.borrowed(kept.fd) if kept.is_ours() else contextlib.nullcontext() as connection:
+            with channel.borrowed(kept.fd) if kept.is_ours() else contextlib.nullcontext() as connection:
                 if connection is None:
                     return
-                agent = line.peer(connection)[0]
-                answer: dict[str, Any] = {"kind": "thread", "id": _thread.get_native_id()}
+                agent = channel.peer(connection)[0]
+                answer: protocol.Answer = protocol.Watching(kind="watching", thread=_thread.get_native_id())
                 while kept.is_ours() and stacks_file.is_ours():
-                    line.send(connection, answer)
+                    channel.send(connection, answer)
                     if self._sample_until_asked(kept):
-                        answer = self._reply(line.receive(connection)[0])
+                        question = channel.receive_question(connection)
+                        with self._busy:
+                            answer = answer_to(question, self._progress)
         except (EOFError, OSError) as error:
             if kept.is_ours():
                 if isinstance(error, (EOFError, ConnectionError)):
@@ -169,7 +160,7 @@ class ThisProcess:
                 raise
 
     def _sample_until_asked(self, kept: Kept) -> bool:
-        """Returns whether the descriptor is still ours; at once, outside a close look for slow ranks."""
+        """Returns whether the descriptor is still ours; at once, unless it samples at the fast rate."""
         if self._progress.sampler.until_tick() is None:
             return True
         while (seconds := self._progress.sampler.until_tick()) is not None:
@@ -181,24 +172,9 @@ class ThisProcess:
                 self._progress.tick()
         return kept.is_ours()
 
-    def _reply(self, question: dict[str, Any]) -> dict[str, Any]:
-        kind = question["kind"]
-        with self._busy:
-            try:
-                if kind == "profile":
-                    answer = self._progress.profile(question["closely"], question["read_recorders"])
-                elif kind == "snapshot":
-                    answer = self._progress.snapshot()
-                else:
-                    answer = self._progress.heartbeat(question.get("sample", False))
-            except Exception as error:
-                # Hangs are seen as well as ever without a profile.
-                return {"kind": kind if kind == "profile" else "fault", "error": repr(error)[:200]}
-        return {"kind": kind, "signal": stack_signal.is_ours(), **answer}
-
-    def _last_words(self) -> dict[str, Any]:
+    def _details(self) -> protocol.Details:
         try:
-            return self._progress.last_words()
+            return self._progress.at_exit()
         except Exception:
             return {}
 
@@ -207,8 +183,43 @@ class ThisProcess:
             self._connection.close()
             stack_signal.unregister()
         self._connection = self._stacks = None
-        self._hello, self._leaving, self._busy = {}, False, _thread.allocate_lock()
+        self._hello, self._leaving, self._busy = None, False, _thread.allocate_lock()
         self._takes_crashes = False
+
+
+def answer_to(question: protocol.Question, progress: Progress) -> protocol.Answer:
+    try:
+        if question["kind"] == "profile":
+            profile = progress.profile(question["fast"], question["read_recorders"])
+            return protocol.Profiled(kind="profiled", profile=profile)
+        heartbeat = progress.heartbeat(question["kind"] == "heartbeat" and question["sample"])
+        details = progress.snapshot(heartbeat) if question["kind"] == "snapshot" else None
+    except Exception as error:
+        if question["kind"] == "profile":
+            return protocol.Profiled(kind="profiled", profile=None)
+        import traceback
+
+        return protocol.Fault(kind="fault", traceback=traceback.format_exc(), error=repr(error)[:200])
+    return protocol.Progress(
+        kind="progress", heartbeat=heartbeat, details=details, signal_is_ours=stack_signal.is_ours()
+    )
+
+
+def _introduce(hello: protocol.Hello) -> None:
+    _flush()
+    with channel.dial() as connection:
+        channel.send(connection, hello, [1, 2])
+        _, replacements = channel.receive_reply(connection)
+    for number, replacement in enumerate(replacements, 1):
+        os.dup2(replacement, number)
+        os.close(replacement)
+
+
+def _launcher_restarts() -> bool:
+    used, allowed = (
+        int(os.environ.get(f"TORCHELASTIC_{name}", "0")) for name in ("RESTART_COUNT", "MAX_RESTARTS")
+    )
+    return used < allowed and protocol.RESTARTS_VARIABLE not in os.environ
 
 
 def _rank_above() -> str:

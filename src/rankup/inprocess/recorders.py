@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from . import protocol
 from .threads import current_frames
 
 # ProcessGroupNCCL's name. torch's newer NCCL backend is "nccl2", whatever the script calls it.
@@ -54,12 +54,17 @@ def counters(numbers: dict[str, dict[str, int]]) -> dict[tuple[str, str], int]:
     return found
 
 
-def members() -> dict[str, list[int]]:
-    """The ranks of each group that this one is in."""
+def groups() -> dict[str, protocol.Group]:
+    """Those that this rank is in, by name."""
     world = getattr(c10d(), "_world", None)
-    ranks = dict(world.pg_group_ranks) if world else {}
-    names = dict(world.pg_names) if world else {}
-    return {name: list(ranks[group]) for group, name in names.items() if group in ranks}
+    if not world:
+        return {}
+    ranks = dict(world.pg_group_ranks)
+    return {
+        name: protocol.Group(ranks=list(ranks[group]), description=getattr(group, "group_desc", ""))
+        for group, name in dict(world.pg_names).items()
+        if group in ranks
+    }
 
 
 def gpu() -> str:
@@ -142,8 +147,16 @@ def _dump(backend: str, with_entries: bool, with_frames: bool) -> Any:
     import pickle
 
     # Only this form has the calling line. The pickle is torch's own, made in this process.
-    dump = functools.partial(getattr(native, name), True, with_frames, **arguments)
-    return pickle.loads(_without_lazy_imports(dump))
+    _dumping.add(_thread.get_ident())
+    try:
+        return pickle.loads(getattr(native, name)(True, with_frames, **arguments))
+    finally:
+        _dumping.discard(_thread.get_ident())
+
+
+def is_dumping() -> bool:
+    """Whether the calling thread is inside one of our dumps."""
+    return _thread.get_ident() in _dumping
 
 
 def _setting(*names: str) -> str:
@@ -167,25 +180,6 @@ def _prepare_to_query_events() -> None:
 
 
 def _main_thread() -> int | None:
-    """It reads the recorders for its last words, and keeps the device that the job gave it."""
+    """It reads the recorders at its exit, and keeps the device that the job gave it."""
     ident: int | None = sys.modules["threading"].main_thread().ident
     return ident
-
-
-def _without_lazy_imports(dump: Callable[[], bytes]) -> bytes:
-    """To name frames, torch asks for `torch._inductor`: 800 modules, imported behind the job's back."""
-    names = vars(sys.modules["torch"])
-    original = names.get("__getattr__")
-    if original and original.__module__ != __name__:
-
-        def unless_dumping(name: str) -> object:
-            if _thread.get_ident() in _dumping:
-                raise AttributeError(name)
-            return original(name)
-
-        names["__getattr__"] = unless_dumping
-    _dumping.add(_thread.get_ident())
-    try:
-        return dump()
-    finally:
-        _dumping.discard(_thread.get_ident())

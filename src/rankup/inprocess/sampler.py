@@ -1,6 +1,6 @@
 """Samples of where a rank's training thread is, and of how many collectives it has begun.
 
-One comes nearly free with each heartbeat. For a close look there are 30 a second, for a few seconds. The
+One comes nearly free with each heartbeat. At the fast rate there are 30 a second, for a few seconds. The
 job's own threads run no code of rankup's for this.
 """
 
@@ -12,43 +12,46 @@ import re
 import time
 from collections import Counter
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from . import recorders, stacks, transfers
+from . import protocol, recorders, stacks, transfers
 from .threads import current_frames
 
-_PERIOD, _LONGEST_LOOK = 1 / 30, 10.0
+_PERIOD, _FAST_FOR = 1 / 30, 10.0
 _MOST_SAMPLES, _MOST_FRAMES, _MOST_CODES = 2000, 24, 5000
 # Moves each tick within its period, so that the ticks cannot fall into step with the job.
 _GOLDEN_RATIO = 0.6180339887
 # Python code gives up the interpreter after 5 ms. The garbage collector does not.
 _HELD_UP = 0.006
-_CHORE = re.compile(
+# Work that rank 0 often does alone.
+_EXTRA_WORK = re.compile(
     r"(^|_)(save|eval|evaluate|evaluation|validate|validation)(_|$)|^(compile_fx|_find_and_load)$"
 )
 
 if TYPE_CHECKING:
     _Counters = dict[tuple[str, str], int]
+    # What its outer frames mark it as, whether it sleeps, and its frames up to the user's own.
+    _Stack = tuple[str, bool, tuple[tuple[CodeType, int], ...]]
 
 
 class Sampler:
     def __init__(self, thread: int) -> None:
         self._marks: dict[CodeType, tuple[bool, bool, bool]] = {}
-        self._close_until, self._tick = 0.0, 0
+        self._fast_until, self._tick = 0.0, 0
         # The peers of the sends and receives that the thread has been seen in.
         self.partners: set[int] = set()
         self._clear(thread)
 
     def _clear(self, thread: int) -> None:
         self._counts: list[tuple[float, _Counters]] = []
-        self._stacks: Counter[tuple[Any, ...]] = Counter()
+        self._stacks: Counter[_Stack] = Counter()
         self._run_delay = stacks.run_delay(thread)
         self._collections = _full_collections()
 
     def until_tick(self) -> float | None:
-        """Seconds until the next sample of a close look; None outside one."""
+        """Seconds until the next sample at the fast rate; None at the slow one."""
         now = time.monotonic()
-        return max(_time_of(self._tick) - now, 0.0) if now < self._close_until else None
+        return max(_time_of(self._tick) - now, 0.0) if now < self._fast_until else None
 
     def on_tick(self, thread: int) -> None:
         """A sample that comes late stands for all the ticks that it missed."""
@@ -66,46 +69,49 @@ class Sampler:
         if self.until_tick() is None:
             self._add(self._stack(thread), counters, 1)
 
-    def collect(self, thread: int, then_closely: bool) -> dict[str, Any]:
-        """All since the last call. Times are on the monotonic clock, which the agent shares."""
+    def collect(self, thread: int, then_fast: bool) -> protocol.Profile:
+        """All since the last call, with nothing on the GPU or on transfers."""
         counts, before, after = self._counts, self._run_delay, stacks.run_delay(thread)
-        groups = counts[-1][1] if counts else {}
-        moved = [key for key, number in groups.items() if 0 <= counts[0][1].get(key, -1) < number]
-        profile = {
-            "times": [round(at, 4) for at, _ in counts],
-            "groups": [
-                {**transfers.identity(*key), "begun": [numbers.get(key, 0) for _, numbers in counts]}
-                for key in moved
-            ],
-            "stacks": [_describe(count, *stack) for stack, count in self._stacks.items()],
-            "run_delay": after - before if before and after else 0.0,
-        }
+        groups = []
+        for group, last in counts[-1][1].items() if counts else ():
+            if 0 <= counts[0][1].get(group, -1) < last:
+                key, size = transfers.identity(*group)
+                begun = [numbers.get(group, 0) for _, numbers in counts]
+                groups.append(protocol.GroupSamples(key=key, size=size, begun=begun))
+        profile = protocol.Profile(
+            times=[round(at, 4) for at, _ in counts],
+            groups=groups,
+            stacks=[_describe(stack, count) for stack, count in self._stacks.items()],
+            run_delay=after - before if before and after else 0.0,
+            gpu="",
+            transfers=False,
+            partners=None,
+        )
         self._clear(thread)
         now = time.monotonic()
-        self._close_until, self._tick = now + _LONGEST_LOOK if then_closely else 0.0, int(now / _PERIOD) + 1
+        self._fast_until, self._tick = now + _FAST_FOR if then_fast else 0.0, int(now / _PERIOD) + 1
         return profile
 
-    def _add(self, stack: tuple[Any, ...], counters: _Counters, weight: int) -> None:
+    def _add(self, stack: _Stack, counters: _Counters, weight: int) -> None:
         if counters and len(self._counts) < _MOST_SAMPLES:
             self._counts.append((time.monotonic(), counters))
             self._stacks[stack] += weight
 
-    def _stack(self, thread: int) -> tuple[Any, ...]:
-        """What the outer frames mark it as, whether it sleeps, and its frames up to the user's own."""
+    def _stack(self, thread: int) -> _Stack:
         frame, in_library = current_frames().get(thread), True
         inner: list[tuple[CodeType, int]] = []
-        in_loader = in_chore = False
+        in_loader = in_extra_work = False
         while frame:
-            is_library, is_loader, is_chore = self._marks.get(frame.f_code) or self._mark(frame.f_code)
+            is_library, is_loader, is_extra_work = self._marks.get(frame.f_code) or self._mark(frame.f_code)
             if in_library and len(inner) < _MOST_FRAMES:
                 inner.append((frame.f_code, frame.f_lineno or 0))
             in_library &= is_library
             in_loader |= is_loader
-            in_chore |= is_chore
+            in_extra_work |= is_extra_work
             frame = frame.f_back
         # DDP waits for its collectives inside the backward pass, with no frame to show it.
         asleep = bool(inner) and inner[0][0].co_name == "_engine_run_backward" and stacks.is_asleep(thread)
-        stack = ("chore" if in_chore else "loader" if in_loader else "", asleep, tuple(inner))
+        stack = ("chore" if in_extra_work else "loader" if in_loader else "", asleep, tuple(inner))
         if stack not in self._stacks and (transfer := stacks.transfer(thread)):
             self.partners.add(transfer["peer"])
         return stack
@@ -114,7 +120,7 @@ class Sampler:
         if len(self._marks) >= _MOST_CODES:
             self._marks.clear()
         file = code.co_filename
-        marks = stacks.is_library(file), "/torch/utils/data/" in file, bool(_CHORE.search(code.co_name))
+        marks = stacks.is_library(file), "/torch/utils/data/" in file, bool(_EXTRA_WORK.search(code.co_name))
         self._marks[code] = marks
         return marks
 
@@ -128,8 +134,10 @@ def _full_collections() -> int:
     return int(gc.get_stats()[-1]["collections"])
 
 
-def _describe(count: int, mark: str, asleep: bool, inner: tuple[tuple[CodeType, int], ...]) -> dict[str, Any]:
-    frames = [[code.co_filename, line, code.co_name, ""] for code, line in reversed(inner)]
-    if inner:
-        frames[-1][3] = linecache.getline(inner[0][0].co_filename, inner[0][1]).strip()[:200]
-    return {"mark": mark, "asleep": asleep, "frames": frames, "count": count}
+def _describe(stack: _Stack, count: int) -> protocol.StackSamples:
+    mark, asleep, inner = stack
+    frames = [(code.co_filename, line, code.co_name, "") for code, line in reversed(inner)]
+    if frames:
+        file, line, function, _ = frames[-1]
+        frames[-1] = (file, line, function, linecache.getline(file, line).strip()[:200])
+    return protocol.StackSamples(mark=mark, asleep=asleep, frames=frames, count=count)

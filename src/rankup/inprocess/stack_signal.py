@@ -9,10 +9,7 @@ import contextlib
 import faulthandler
 import functools
 import signal
-import sys
 from typing import Any
-
-from . import line
 
 NUMBER = signal.SIGRTMAX - 7
 _handler: int | None = None
@@ -23,8 +20,6 @@ def register(fd: int) -> None:
     with contextlib.suppress(ImportError):  # a Python without ctypes
         if is_ours() or _current_handler() is None:
             faulthandler.register(NUMBER, fd)
-            if _handler is None:
-                _notice_changes()
             _handler = _current_handler()
 
 
@@ -45,23 +40,9 @@ def _current_handler() -> int | None:
     return handler
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)
 def _sigaction() -> tuple[Any, Any]:
     """The function, and room for a struct sigaction, which begins with the handler."""
     import ctypes
 
     return ctypes.PyDLL(None).sigaction, (ctypes.c_void_p * 32)()
-
-
-def _notice_changes() -> None:
-    """A heartbeat would tell the agent too, unless the job takes the interpreter before the next."""
-    module: Any = sys.modules["_signal"]
-    set_handler = module.signal
-
-    @functools.wraps(set_handler)
-    def tell_and_set(number: int, handler: Any) -> Any:
-        if number == NUMBER and is_ours():
-            line.ask({"kind": "signal taken"})
-        return set_handler(number, handler)
-
-    module.signal = tell_and_set

@@ -8,9 +8,8 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
-from . import recorders
+from . import protocol, recorders
 from .threads import current_frames
 
 _MOST_FRAMES = 40
@@ -25,13 +24,15 @@ def is_library(file: str) -> bool:
     return is_standard or any(part in file for part in _LIBRARIES)
 
 
-def frames(thread: int | None) -> list[dict[str, Any]]:
+def frames(thread: int | None) -> list[protocol.Frame]:
     """The innermost last, with the text of its line."""
     import linecache
 
-    found: list[dict[str, Any]] = [
-        {"file": frame.f_code.co_filename, "line": frame.f_lineno or 0, "function": frame.f_code.co_name}
-        for frame in _walk(thread)
+    found = [
+        protocol.Frame(
+            file=each.f_code.co_filename, line=each.f_lineno or 0, function=each.f_code.co_name, source=""
+        )
+        for each in _walk(thread)
     ]
     if found:
         found[0]["source"] = linecache.getline(found[0]["file"], found[0]["line"]).strip()[:200]
@@ -92,7 +93,7 @@ def training_thread(joined_by: int, issued: Counter[str]) -> int:
     )
 
 
-def transfer(thread: int | None) -> dict[str, Any] | None:
+def transfer(thread: int | None) -> protocol.Transfer | None:
     """The send or receive that a thread is blocked in. Gloo records none, nor NCCL while it connects."""
     frame, c10d = next(_walk(thread), None), recorders.c10d()
     if not (frame and c10d) or frame.f_globals is not vars(c10d):
@@ -105,7 +106,9 @@ def transfer(thread: int | None) -> dict[str, Any] | None:
     peer, in_group = arguments.get(name), arguments.get(f"group_{name}")
     if peer is None and in_group is not None:
         peer = c10d.get_global_rank(group, in_group)
-    return None if peer is None else {"operation": operation, "group": group.group_name, "peer": int(peer)}
+    if peer is None:
+        return None
+    return protocol.Transfer(operation=operation, group=group.group_name, peer=int(peer))
 
 
 def others_still_run() -> bool:

@@ -1,4 +1,7 @@
-"""Gives the job's process groups another backend than the script asks for."""
+"""Gives the job's process groups another backend than the script asks for.
+
+The variables are read at each call, since a provisional repair may be withdrawn after torch's import.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,7 @@ import importlib
 import os
 from typing import Any
 
-from . import line
-from .distributed import release
-from .hooks import before_call
+from . import channel
 
 # The backend to use, and (optionally) the only backends that it stands in for, with commas between.
 BACKEND_VARIABLE = "RANKUP_BACKEND"
@@ -24,44 +25,37 @@ _KEPT_MIXED_GROUP = (
 )
 
 
-def swap_backends(c10d: Any) -> None:
-    chosen = os.environ.get(BACKEND_VARIABLE)
-    if not chosen:
-        return
-    replaces = set(filter(None, os.environ.get(REPLACES_VARIABLE, "").split(",")))
-
-    def swap(arguments: dict[str, Any], asked: str) -> None:
-        if not (backend := choose(_by_device(c10d, asked), chosen, replaces)):
-            return
-        if "rankup" in backend:
-            # torch does this on import, unless TORCH_DEVICE_BACKEND_AUTOLOAD is off.
-            importlib.import_module("rankup.backend.autoload").register()
-            # In an older torch our backend is a whole process group, and would take NCCL's place too.
-            if backend != chosen and release(c10d.torch.version) < (2, 14):
-                line.report_blind_spot(MIXED_GROUP, _KEPT_MIXED_GROUP)
-                return
-        arguments["backend"] = backend
-        if "nccl" not in backend:
-            arguments.pop("pg_options", None)
-        if "nccl" not in backend and "rankup" not in backend:
-            arguments.pop("device_id", None)
-
-    def swap_default_group(arguments: dict[str, Any]) -> None:
+def in_default_group(c10d: Any, arguments: dict[str, Any]) -> None:
+    """Changes the arguments of init_process_group."""
+    if os.environ.get(BACKEND_VARIABLE):
         device = getattr(arguments.get("device_id"), "type", None)
-        swap(arguments, arguments.get("backend") or c10d.Backend.default_device_backend_map.get(device, ""))
+        asked = arguments.get("backend") or c10d.Backend.default_device_backend_map.get(device, "")
+        _swap(c10d, arguments, asked)
 
-    def swap_subgroup(arguments: dict[str, Any]) -> None:
-        swap(arguments, arguments.get("backend") or c10d.get_backend())
 
-    # All or none: groups that disagree on their backend would hang.
-    swapped = {
-        "init_process_group": before_call(c10d.init_process_group, swap_default_group, needs=("backend",)),
-        "new_group": before_call(c10d.new_group, swap_subgroup, needs=("backend",)),
-    }
-    if hasattr(c10d, "split_group"):
-        swapped["split_group"] = _split_anyway(c10d, c10d.split_group)
-    setattr(swapped["init_process_group"], MARK, True)
-    vars(c10d).update(swapped)
+def in_subgroup(c10d: Any, arguments: dict[str, Any]) -> None:
+    """Changes the arguments of new_group."""
+    if os.environ.get(BACKEND_VARIABLE):
+        _swap(c10d, arguments, arguments.get("backend") or c10d.get_backend())
+
+
+def _swap(c10d: Any, arguments: dict[str, Any], asked: str) -> None:
+    chosen = os.environ[BACKEND_VARIABLE]
+    replaces = set(filter(None, os.environ.get(REPLACES_VARIABLE, "").split(",")))
+    if not (backend := choose(_by_device(c10d, asked), chosen, replaces)):
+        return
+    if "rankup" in backend:
+        # torch does this on import, unless TORCH_DEVICE_BACKEND_AUTOLOAD is off.
+        importlib.import_module("rankup.backend.autoload").register()
+        # In an older torch our backend is a whole process group, and would take NCCL's place too.
+        if backend != chosen and release(c10d.torch.version) < (2, 14):
+            channel.report_blind_spot(MIXED_GROUP, _KEPT_MIXED_GROUP)
+            return
+    arguments["backend"] = backend
+    if "nccl" not in backend:
+        arguments.pop("pg_options", None)
+    if "nccl" not in backend and "rankup" not in backend:
+        arguments.pop("device_id", None)
 
 
 def choose(asked: dict[str, str], chosen: str, replaces: set[str]) -> str:
@@ -82,6 +76,11 @@ def family(name: str) -> str:
     return "nccl" if name.startswith("nccl") else name
 
 
+def release(version: Any) -> tuple[int, ...]:
+    """`version` is the module torch.version."""
+    return tuple(map(int, version.__version__.split(".")[:2]))
+
+
 def _by_device(c10d: Any, asked: str) -> dict[str, str]:
     """A plain name stands for any device. With none, the choice is torch's, and depends on the machine."""
     asked = str(asked).lower()
@@ -90,7 +89,7 @@ def _by_device(c10d: Any, asked: str) -> dict[str, str]:
     return dict(part.rpartition(":")[::2] for part in asked.split(","))
 
 
-def _split_anyway(c10d: Any, split_group: Any) -> Any:
+def split_anyway(c10d: Any, split_group: Any) -> Any:
     """The new backend may be unable to split. `new_group` makes the same subgroups."""
     import inspect
 
@@ -103,7 +102,11 @@ def _split_anyway(c10d: Any, split_group: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
         parent = arguments.get("parent_pg") or c10d._get_default_group()
         backend = c10d.get_backend(parent)
-        if "nccl" in backend or backend != os.environ[BACKEND_VARIABLE] or not arguments.get("split_ranks"):
+        if (
+            "nccl" in backend
+            or backend != os.environ.get(BACKEND_VARIABLE)
+            or not arguments.get("split_ranks")
+        ):
             return split_group(*args, **kwargs)
         ours = next((ranks for ranks in arguments["split_ranks"] if parent.rank() in ranks), None)
         if ours is None:

@@ -10,15 +10,15 @@ from . import recorders
 _PEER = re.compile(r"(?:->|<-)(\d+)$")
 
 
-def identity(backend: str, name: str) -> dict[str, Any]:
+def identity(backend: str, name: str) -> tuple[str, int]:
     """A key for a group that is the same on all its members, and its size."""
-    members = recorders.members().get(name, [])
-    return {"key": f"{backend}/{name}/{min(members, default=0)}", "size": len(members)}
+    members = _members().get(name, [])
+    return f"{backend}/{name}/{min(members, default=0)}", len(members)
 
 
 def read(dumps: dict[str, Any], numbers: dict[str, dict[str, int]]) -> tuple[bool, set[int]]:
     """Whether any group carries sends and receives, and ranks that they link this one to."""
-    carriers, partners, members = set(), set(), recorders.members()
+    carriers, partners, members = set(), set(), _members()
     for dump in dumps.values():
         for entry in dump["entries"]:
             if entry.get("is_p2p"):
@@ -31,6 +31,10 @@ def read(dumps: dict[str, Any], numbers: dict[str, dict[str, int]]) -> tuple[boo
     whole = len(members.get("0", ()))
     partners.update(min(members[name]) for name in carriers if 0 < len(members.get(name, ())) < whole)
     return bool(carriers), partners
+
+
+def _members() -> dict[str, list[int]]:
+    return {name: group["ranks"] for name, group in recorders.groups().items()}
 
 
 def _unrecorded(dump: Any, numbers: dict[str, int]) -> set[str]:

@@ -1,0 +1,109 @@
+"""Turns the failure of a process on this node into an event, with the logs that bear on it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+
+from rankup.agent.directory import Logs
+from rankup.agent.output import Output
+from rankup.agent.rank_state import RankPhase
+from rankup.agent.ranks import MonitoredRank, Standing
+from rankup.inprocess import protocol
+from rankup.job.failures import Excerpt, ProcessFailure
+
+# How long a failure waits for the output that came before it.
+_DRAIN_TIME = 0.5
+
+
+class FailureReporter:
+    """The evidence is read in threads. A rank fails once, unless its exit status becomes known later."""
+
+    def __init__(self, logs: Logs, output: Output, host: str, tell: Callable[[ProcessFailure], None]) -> None:
+        self._logs, self._output, self._host, self._tell = logs, output, host, tell
+        self._reported: dict[MonitoredRank, str] = {}
+        self._under_way: dict[MonitoredRank, asyncio.Lock] = {}
+        self._oom_kills_at_start = asyncio.ensure_future(asyncio.to_thread(_oom_kills))
+
+    async def raised(self, rank: MonitoredRank, message: protocol.Raised) -> None:
+        text = message["traceback"]
+
+        def gather() -> ProcessFailure:
+            self._output.drain(_DRAIN_TIME)
+            log = self._logs.log(f"rank-{rank.rank}")
+            log.write(text.encode(errors="replace"))
+            logs = (log.excerpt(text), *self._nccl_log(rank))
+            return ProcessFailure(
+                "raised", self._host, rank.rank, 1, text, logs, counters=tuple(message["counters"])
+            )
+
+        async with self._turn(rank):
+            self._reported[rank] = "raised"
+            self._tell_of(rank, await asyncio.to_thread(gather))
+
+    async def ended(self, rank: MonitoredRank) -> None:
+        """Returns once its failure has been told, if it is a rank and has failed."""
+
+        def gather(status: int | None, oom_kills_at_start: int) -> ProcessFailure:
+            return ProcessFailure(
+                "vanished" if status is None else "exited",
+                self._host,
+                rank.rank,
+                status or 1,
+                rank.crash_stack(),
+                (*self._last_output(f"rank-{rank.rank}"), *self._nccl_log(rank)),
+                out_of_memory=_oom_kills() > oom_kills_at_start,
+            )
+
+        if rank.phase not in (RankPhase.FAILED, RankPhase.VANISHED) or rank.standing is Standing.UNCONFIRMED:
+            return
+        async with self._turn(rank):
+            # Without a status it may have ended well, by os._exit(0). The launcher may tell yet.
+            how = "vanished" if rank.status is None else "exited"
+            if self._reported.get(rank) not in ("raised", "exited", how):
+                self._reported[rank], status = how, rank.status
+                self._tell_of(rank, await asyncio.to_thread(gather, status, await self._oom_kills_at_start))
+
+    async def unwatched_rank_exited(self, rank: int, pid: int, status: int) -> None:
+        """It was no Python process, or never said which rank it is."""
+
+        def read() -> tuple[Excerpt, ...]:
+            output = self._last_output(f"rank-{rank}") or self._last_output("command")
+            return (*output, *self._logs.nccl.excerpts_of(pid))
+
+        self._tell(ProcessFailure("exited", self._host, rank, status, logs=await asyncio.to_thread(read)))
+
+    async def command_exited(self, rank: int | None, status: int) -> None:
+        logs = await asyncio.to_thread(self._last_output, "command")
+        self._tell(ProcessFailure("exited", self._host, rank, status, logs=logs, fatal=True))
+
+    def _turn(self, rank: MonitoredRank) -> asyncio.Lock:
+        return self._under_way.setdefault(rank, asyncio.Lock())
+
+    def _tell_of(self, rank: MonitoredRank, failure: ProcessFailure) -> None:
+        # SIGTERM may be torchrun's own, as it makes room for a new node.
+        fatal = failure.how != "vanished" and failure.status != -signal.SIGTERM and ends_the_command(rank)
+        self._tell(replace(failure, fatal=fatal, restartable=rank.hello["restartable"]))
+
+    def _last_output(self, name: str) -> tuple[Excerpt, ...]:
+        self._output.drain(_DRAIN_TIME)
+        excerpt = self._logs.log(name).excerpt()
+        return (excerpt,) if excerpt.text else ()
+
+    def _nccl_log(self, rank: MonitoredRank) -> tuple[Excerpt, ...]:
+        return self._logs.nccl.excerpts_of(rank.pid, rank.heartbeats.healthy_at)
+
+
+def ends_the_command(rank: MonitoredRank) -> bool:
+    """Whether its failure would."""
+    return rank.standing is Standing.LAUNCHERS_OWN and not rank.hello["restartable"]
+
+
+def _oom_kills() -> int:
+    """How many processes the kernel has killed for memory since the host started."""
+    with contextlib.suppress(OSError), open("/proc/vmstat") as counters:
+        return sum(int(row.split()[1]) for row in counters if row.startswith("oom_kill "))
+    return 0

@@ -22,19 +22,21 @@ def root_cause(report):
 
 @needs_gloo_recorder
 def test_a_torchrun_job_is_read_in_each_phase_and_finishes_untouched(start, tmp_path):
-    phases = ("steady", "pipeline", "backward", "loader", "dumped")
+    phases = ("steady", "pipeline", "backward", "loader", "dumped", "outdated")
     env = {"TORCH_FR_DUMP_TEMP_FILE": "trace_", "TORCH_FR_BUFFER_SIZE": "100"}
     job = start(*TORCHRUN, "--standalone", "--nproc-per-node=2", PHASES, *phases, env=env)
     stalls = {
         "backward": ("Rank 0 waits in the backward pass at phases.py:", "is in `wait_for_file`"),
         "loader": ("Rank 0 waits in all_reduce at", "DataLoader worker", "which is in `wait_for_file`"),
         "dumped": ("Rank 0 waits in all_reduce #1 of group",),
+        "outdated": ("is in `wait_for_file`",),
     }
     for phase in phases:
         job.wait_for(f"in {phase}")
         if phase in stalls:
-            cause, ranks, summary = root_cause(attach_once_stalled(start, job))
+            cause, ranks, summary = root_cause(report := attach_once_stalled(start, job))
             assert (cause, ranks) == ("rank-stalled", [1]), summary
+            assert ("Flight Recorder dumps" in report["facts"]) == (phase == "dumped")
             assert all(words in summary for words in stalls[phase]), summary
         else:
             report = attach(start, job)

@@ -31,7 +31,8 @@ def add_records(snapshots: Mapping[int, RankSnapshot], job: LocalJob) -> dict[in
         snapshot = replace(
             snapshot, collectives=record.collectives, groups=record.groups, unrecorded=record.unrecorded
         )
-        if snapshot.waited and not snapshot.pending:
+        # Else it has moved since it wrote the dump, into a wait or out of one.
+        if bool(snapshot.waited) != bool(snapshot.pending):
             return {}
         added[rank.rank] = snapshot
     return added

@@ -1,5 +1,6 @@
 """`phases.py PHASE...`: two ranks go through each phase until a file of its name exists."""
 
+import pickle
 import signal
 import sys
 import time
@@ -68,16 +69,44 @@ def loader():
         dist.all_reduce(batch)
 
 
+def dump():
+    """Gloo's thread marks a barrier as finished a moment after it has returned."""
+    while True:
+        trace = torch._C._distributed_c10d._dump_fr_trace()
+        entries = pickle.loads(trace)["entries"]
+        if all(each["retired"] for each in entries if "barrier" in each["profiling_name"]):
+            return Path(f"trace_{rank}").write_bytes(trace)
+        time.sleep(0.01)
+
+
 def dumped():
     """Only the recorders show which collective rank 0 waits for."""
     announce("about to dump")
     group = dist.new_group()
     work = dist.all_reduce(torch.ones(4), async_op=True, group=group) if rank == 0 else None
     dist.barrier()
-    Path(f"trace_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+    dump()
     announce("dumped")
     if work is None:
         wait_for_file("dumped")
+        work = dist.all_reduce(torch.ones(4), async_op=True, group=group)
+    work.wait()
+
+
+def outdated():
+    """Rank 1's dump has it in a collective, which it has since left."""
+    group = dist.new_group()
+    if rank == 1:
+        work = dist.all_reduce(torch.ones(4), async_op=True, group=group)
+        dump()
+    dist.barrier()
+    if rank == 0:
+        dist.all_reduce(torch.ones(4), group=group)
+        work = dist.all_reduce(torch.ones(4), async_op=True, group=group)
+        dump()
+    announce("outdated")
+    if rank == 1:
+        wait_for_file("outdated")
         work = dist.all_reduce(torch.ones(4), async_op=True, group=group)
     work.wait()
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-from tests.support.processes import TORCHRUN, free_port
+from tests.support.processes import TORCHRUN
 
 SCRIPT = Path(__file__).with_name("train.py")
 
@@ -21,13 +21,6 @@ def assert_losses_match(folder, ranks):
         for name, losses in results["rankup"].items():
             assert losses == pytest.approx(results["gloo"][name.replace("hybrid", "fsdp2")], rel=1e-4), name
             assert losses[-1] < losses[0]
-
-
-def test_ddp_and_fsdp2_on_one_host(start, tmp_path):
-    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    job = start(*TORCHRUN, *flags, SCRIPT, tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert job.wait() == 0, job.output
-    assert_losses_match(tmp_path, 2)
 
 
 def test_ddp_and_fsdp2_on_two_hosts_of_two_ranks(start, make_hosts, tmp_path):

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rankup.coordinator import contact, failures
-from rankup.diagnose.hangs import find_hang
 from rankup.diagnose.waits import WaitGraph
 from rankup.diagnose.wording import who_waits
 from rankup.job.attempts import RootCause
@@ -60,7 +59,7 @@ def _copy(state: JobState) -> JobState:
 
 def _of_failures(job: JobState) -> FailuresDiagnosed:
     attempt = job.attempt
-    finding, status = failures.root_cause(attempt.failures, job, attempt.hang_before_failure)
+    finding, status = failures.root_cause(attempt.failures, job, attempt.hang_before_failure, attempt.round.nccl_logs)
     found = RootCause(finding, status)
     if first := failures.first_failure(attempt.failures):
         found = replace(found, first=attempt.failures.index(first), fingerprint=failures.fingerprint(first))
@@ -69,7 +68,8 @@ def _of_failures(job: JobState) -> FailuresDiagnosed:
 
 def _of_hang(job: JobState, now: float) -> HangDiagnosed:
     asked = job.attempt.round
-    hang = _lost_contact(job, now) or find_hang(job, asked.min_wait)
+    nodes, quoted = [job.nodes[each].node for each in job.members], asked.ras.lines if asked.ras else ()
+    hang = _lost_contact(job, now) or failures.stall(job, asked.min_wait, nodes, asked.nccl_logs, quoted)
     if hang is None:
         return HangDiagnosed(asked.number)
     if asked.ras and asked.ras.ranks:

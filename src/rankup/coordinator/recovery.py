@@ -9,6 +9,7 @@ from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes import Cure
 from rankup.coordinator import contact, reports
+from rankup.diagnose.pairs import common_end
 from rankup.job.attempts import FailureMark
 from rankup.job.events import Exclude, Finish, Restart
 from rankup.job.failures import USER_SIGNALS
@@ -132,6 +133,9 @@ def _blamed_in_a_row(state: JobState, marks: list[FailureMark], cause: str) -> l
     repeats = _REPEATS_OF_HARDWARE if causes.of(cause).cure is Cure.NODE else _REPEATS
     if not state.settings.recover or len(marks) < repeats:
         return []
+    if marks[-1].pairs and not marks[-1].nodes:
+        host = common_end(pair for each in marks[-2:] for pair in each.pairs)
+        return [node for node in state.members if state.hostname(node) == host]
     return [node for node in marks[-1].nodes if all(node in each.nodes for each in marks[-repeats:])]
 
 

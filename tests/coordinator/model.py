@@ -30,6 +30,10 @@ IN_A_CALL = (*OWN_CODE, Frame("/env/site-packages/torch/distributed/distributed_
 ECHO = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [198.18.0.2]:4242"
 
 
+def address(number):
+    return f"198.18.0.{number + 1}"
+
+
 def raise_again(error):
     raise error
 
@@ -64,10 +68,15 @@ class Machine:
         self.cut = self.cut_off = False
         # Whether the job could run here only with a repair that slows all nodes down.
         self.needs_repair = False
-        self.snapshot_time = TICK
+        # The longest that a snapshot and a diagnosis take. With None the diagnosis raises.
+        self.snapshot_time, self.diagnosis_time = TICK, 0.0
+        # For how long its rank works on after the last collective, and its launcher waits after that.
+        self.last_save = self.exit_barrier = 0.0
         self.to_node_0, self.from_node_0 = deque(), deque()
         self.link, self.heard_at = Contact.CONNECTED, job.now
-        job.later(lambda: self.emit(events.Ready(unfit=self._check() if self._is_late() else None)))
+        # How long its preflight takes, if it comes as a spare.
+        self.check_time = 0.0
+        job.later(lambda: job.at(job.now + self.check_time, self._join))
 
     @property
     def alive(self):
@@ -125,7 +134,12 @@ class Machine:
             self.finish, self.finished_at, self.rank = action, job.now, None
 
     def diagnose(self, task):
-        self.record(self.number, task.run())
+        if self.diagnosis_time is None:
+            self.record(self.number, task.on_error)
+        elif self.diagnosis_time:
+            self.job.later(lambda: self.record(self.number, task.run()), self.diagnosis_time)
+        else:
+            self.record(self.number, task.run())
 
     def train(self, peers_are_there):
         rank, now = self.rank, self.job.now
@@ -138,12 +152,23 @@ class Machine:
         rank.step, rank.moved_at = rank.step + 1, now
         self.emit(events.Heartbeat(True, True, completed={rank.number: rank.step - rank.first_step}))
         if rank.step >= self.job.steps:
-            rank.state = "finished"
-            self.emit(events.RanksChanged("finished"))
-            self.emit(events.CommandEnded())
+            rank.state = "saving"
+            self._save(rank, now + self.last_save)
 
-    def _is_late(self):
-        return self.state.nodes[self.number].node.late
+    def _save(self, rank, until):
+        if self.rank is not rank or rank.state != "saving":
+            return
+        if self.job.now < until:
+            self.job.at(self.job.now + TICK, lambda: self._save(rank, until))
+            return
+        rank.state = "finished"
+        self.emit(events.RanksChanged("finished"))
+        ended = events.CommandEnded()
+        self.job.at(self.job.now + self.exit_barrier, lambda: self.rank is rank and self.emit(ended))
+
+    def _join(self):
+        is_late = self.state.nodes[self.number].node.late
+        self.emit(events.Ready(unfit=self._check() if is_late else None))
 
     def _check(self, members=(), replaceable=()):
         ranks = (members.index(self.number),) if members else ()
@@ -168,7 +193,7 @@ class Machine:
         return RankSnapshot(
             rank.number,
             self.name,
-            "running" if rank.state == "stopping" else rank.state,
+            "running" if rank.state in ("stopping", "saving") else rank.state,
             size,
             frames=IN_A_CALL if waits else OWN_CODE,
             collectives=(last,) if number else (),
@@ -187,10 +212,12 @@ class Job:
             **{"stall_after": 5.0, "min_nodes": nodes, "max_nodes": nodes, "replace_within": 60.0, **settings}
         )
         self._due, self._order = [], itertools.count()
-        self._nodes = [Node(f"node{at}", first_rank=at, node_rank=at) for at in range(nodes)]
+        self._nodes = [
+            Node(f"node{at}", first_rank=at, addresses=(address(at),), node_rank=at) for at in range(nodes)
+        ]
         self._nodes += [Node(f"node{nodes + at}", late=True, spare=True) for at in range(spares)]
         self.machines = [self._machine(number) for number in range(len(self._nodes))]
-        self.master = self.machines[NODE_0]
+        self.node_0 = self.machines[NODE_0]
 
     def at(self, time, what):
         heapq.heappush(self._due, (time, next(self._order), what))
@@ -199,11 +226,11 @@ class Job:
         self.at(self.now + self.random.uniform(0, at_most), what)
 
     def add_machine(self, node_rank=None):
-        if self.master.alive:
+        if self.node_0.alive:
             number = len(self._nodes)
             self._nodes.append(Node(f"node{number}", late=True, node_rank=node_rank))
             self.machines.append(self._machine(number))
-            self.master.record(number, events.Joined(self._nodes[-1]))
+            self.node_0.record(number, events.Joined(self._nodes[-1]))
 
     def signal(self, machine, number=signal.SIGTERM):
         machine.emit(events.Signalled(number))
@@ -224,7 +251,7 @@ class Job:
             heapq.heappop(self._due)[2]()
         self._train()
         for machine in self.random.sample(self.machines, len(self.machines)):
-            if machine is not self.master:
+            if machine is not self.node_0:
                 self._carry(machine)
             if machine.alive:
                 for action in machine.coordinator.decisions(self.now):
@@ -255,17 +282,17 @@ class Job:
                 self.checkpoint = machine.rank.step
 
     def _send(self, machine, action):
-        if machine is self.master and isinstance(action, events.SharedAction):
+        if machine is self.node_0 and isinstance(action, events.SharedAction):
             for node in audience(machine.state, action):
                 if node != NODE_0:
                     self.machines[node].from_node_0.append(action)
 
     def _carry(self, machine):
         """Messages arrive in order, after a delay. Both ends notice the same of their link."""
-        ends = ((self.master, machine), (machine, self.master))
-        if not (machine.powered and self.master.powered) or machine.cut or machine.cut_off:
+        ends = ((self.node_0, machine), (machine, self.node_0))
+        if not (machine.powered and self.node_0.powered) or machine.cut or machine.cut_off:
             link = Contact.SILENT if self.now - machine.heard_at > SILENT_AFTER else machine.link
-        elif machine.killed or self.master.killed:
+        elif machine.killed or self.node_0.killed:
             link = Contact.HUNG_UP
         elif self.random.random() < 0.2:
             return
@@ -273,11 +300,11 @@ class Job:
             machine.heard_at = self.now
             self._change_link(machine, Contact.CONNECTED, ends)
             while machine.to_node_0:
-                self.master.record(machine.number, machine.to_node_0.popleft())
+                self.node_0.record(machine.number, machine.to_node_0.popleft())
             while machine.from_node_0 and machine.alive:
                 machine.record(NODE_0, action := machine.from_node_0.popleft())
                 machine.carry_out(action, NODE_0)
-            link = Contact.LEFT if machine.finish or self.master.finish else Contact.CONNECTED
+            link = Contact.LEFT if machine.finish or self.node_0.finish else Contact.CONNECTED
         self._change_link(machine, link, ends)
 
     def _change_link(self, machine, link, ends):

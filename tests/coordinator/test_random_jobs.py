@@ -9,7 +9,7 @@ from rankup.coordinator import event_log
 from rankup.coordinator.recovery import REQUEUE
 from rankup.job import events
 from rankup.job.nodes import Contact, Role
-from tests.coordinator.model import RECOVER, Job
+from tests.coordinator.model import RECOVER, TICK, Job
 
 SEEDS = range(int(os.environ.get("SEEDS", 250)))
 HARM = (events.Restart, events.Exclude, events.KillRanks, events.FailAttempt)
@@ -72,21 +72,24 @@ def test_the_rules_hold_in_any_order_of_faults():
     seen = Counter()
     for seed in SEEDS:
         job = draw_job(Random(seed), kill_after=20.0)
+        for machine in job.machines if seed % 2 else ():
+            machine.snapshot_time = job.random.choice([TICK, 30.0, 1e9])
+            machine.diagnosis_time = job.random.choice([0.0, 30.0, 1e9, None])
         for _ in range(job.random.randint(1, 4)):
             add_fault(job)
-        job.master.coordinator.observers.append(Rules(job, seed))
+        job.node_0.coordinator.observers.append(Rules(job, seed))
         job.run()
         assert_a_sound_ending(job, seed)
         for machine in job.machines:
             for entry, decision in event_log.replay(machine.opening, machine.entries):
                 assert entry.what == decision, seed
-        finish = job.master.finish
+        finish = job.node_0.finish
         seen[finish and (finish.status, len(finish.report.attempts) > 1)] += 1
     assert all(seen[each] for each in [(0, True), (1, False), (REQUEUE, False), (143, False), None]), seen
 
 
 class Rules:
-    """Watches the master's decisions, with a view of the machines that the master lacks."""
+    """Watches node 0's decisions, with a view of the machines that node 0 lacks."""
 
     def __init__(self, job, seed):
         self.job, self.seed, self.members, self.given_up = job, seed, (), set()
@@ -113,7 +116,7 @@ class Rules:
 
 
 def assert_a_sound_ending(job, seed):
-    master = job.master
+    node_0 = job.node_0
     for machine in filter(lambda each: each.finish, job.machines):
         status, report = machine.finish.status, machine.finish.report
         assert (status == 0) == (report.status == "ok") == (not report.findings), seed
@@ -121,6 +124,6 @@ def assert_a_sound_ending(job, seed):
         if status == 0 and machine.state.nodes[machine.number].role is Role.ACTIVE:
             steps = [each.what for each in machine.entries if isinstance(each.what, events.CommandEnded)]
             assert steps, seed
-    if master.finish:
-        numbers = [each.number for each in master.finish.report.attempts]
+    if node_0.finish:
+        numbers = [each.number for each in node_0.finish.report.attempts]
         assert numbers == list(range(1, len(numbers) + 1)), seed

@@ -7,7 +7,14 @@ import pytest
 
 from rankup.coordinator.recovery import REQUEUE
 from rankup.job import events
-from tests.coordinator.model import RECOVER, Job
+from rankup.job.nodes import NodeState
+from rankup.report import Finding
+from tests.coordinator.model import RECOVER, Job, address
+
+STATUS_12 = (
+    "RuntimeError: NCCL error: remote process exited or there was a network error\nLast error:\n"
+    "NET/IB: Got completion from peer {}<40123> with status=12 opcode=129 len=0 vendor err 129 (Recv)"
+)
 
 
 def training(nodes=3, **settings):
@@ -26,7 +33,7 @@ def in_every_attempt(job, machine, step, fault):
 
 
 def attempts(job):
-    return [(each.cause, each.nodes) for each in job.master.finish.report.attempts]
+    return [(each.cause, each.nodes) for each in job.node_0.finish.report.attempts]
 
 
 def statuses(job):
@@ -47,12 +54,12 @@ ALL = ("node0", "node1", "node2")
 def test_a_first_failure_is_kept_and_the_job_restarted(fault, cause, checked):
     job = training()
     fault(job.machines[1])
-    report = job.run().master.finish.report
+    report = job.run().node_0.finish.report
     assert (statuses(job), report.status) == ([0, 0, 0], "ok")
     assert attempts(job) == [(cause, ALL), ("healthy", ALL)]
     assert (report.warnings[0].cause, report.warnings[0].ranks) == (cause, (1,))
     assert report.attempts[0].lost_seconds > 0
-    assert [each.check for each in job.master.actions if isinstance(each, events.Prepare)] == [True, checked]
+    assert [each.check for each in job.node_0.actions if isinstance(each, events.Prepare)] == [True, checked]
 
 
 def test_the_same_exception_at_the_same_step_stops_the_third_attempt():
@@ -74,7 +81,7 @@ def test_crashes_at_one_place_after_equal_work_may_be_progress_and_are_restarted
     job = training()
 
     def strike():
-        rank = job.master.rank
+        rank = job.node_0.rank
         if rank and rank.step >= rank.first_step + 25:
             job.machines[rank.attempt % 3].fail("", -signal.SIGSEGV)
 
@@ -93,7 +100,7 @@ def test_a_cause_that_no_restart_cures_stops_the_job_at_once():
     assert (attempts(job.run()), statuses(job)) == ([("invalid-device", ALL)], [1, 1, 1])
 
 
-def test_a_node_that_crashes_again_and_again_gives_way_to_a_spare():
+def test_a_node_that_crashes_again_and_again_is_replaced_by_a_spare():
     job = training(spares=1)
     bad = job.machines[1]
     in_every_attempt(job, bad, lambda rank: rank.first_step + 12, lambda: bad.fail("", -signal.SIGSEGV))
@@ -147,12 +154,12 @@ def test_an_elastic_job_shrinks_and_grows_again():
         ("node0", "node2"),
         ("node0", "node2", "node3"),
     ]
-    assert job.master.state.restarts == 1
+    assert job.node_0.state.restarts == 1
 
 
-def test_a_lost_master_gives_75_within_a_minute():
+def test_a_lost_node_0_gives_75_within_a_minute():
     job = training(spares=1)
-    job.master.powered, lost_at = False, job.now
+    job.node_0.powered, lost_at = False, job.now
     assert statuses(job.run()) == [None, REQUEUE, REQUEUE, REQUEUE]
     assert job.now - lost_at < 60
 
@@ -160,7 +167,7 @@ def test_a_lost_master_gives_75_within_a_minute():
 def test_a_node_that_was_given_up_and_comes_back_only_leaves():
     job = training(spares=1)
     job.machines[1].cut_off = True
-    job.run(until=lambda: job.master.state.attempt.number == 2).machines[1].cut_off = False
+    job.run(until=lambda: job.node_0.state.attempt.number == 2).machines[1].cut_off = False
     assert attempts(job.run())[1:] == [("healthy", ("node0", "node3", "node2"))]
     assert statuses(job) == [0, REQUEUE, 0, 0]
 
@@ -180,6 +187,80 @@ def test_the_schedulers_signal_is_passed_on_and_nothing_restarts(node):
 
 def test_a_script_that_exits_on_the_schedulers_warning_is_not_restarted():
     job = training()
-    job.signal(job.master, signal.SIGUSR1)
-    job.at(job.now + 5, lambda: job.master.fail("", 99))
+    job.signal(job.node_0, signal.SIGUSR1)
+    job.at(job.now + 5, lambda: job.node_0.fail("", 99))
     assert (len(attempts(job.run())), statuses(job)) == (1, [99, 99, 99])
+
+
+def test_a_node_that_was_given_up_leaves_though_it_has_said_that_it_is_ready():
+    job = training(spares=1)
+    stale = job.machines[1]
+    finding = Finding("peer-unreachable", "certain", "node1 fell silent.")
+    stale.record(0, events.Exclude((1,), finding, lost=True))
+    stale.emit(events.Ready())
+    (finish,) = stale.coordinator.decisions(job.now)
+    assert (finish.status, finish.report.cause) == (REQUEUE, "peer-unreachable")
+
+
+@pytest.mark.parametrize("fault", ["powered", "killed"])
+def test_a_node_whose_ranks_have_finished_is_not_missed(fault):
+    job = training(nodes=2, kill_after=600.0)
+    job.node_0.last_save, job.machines[1].exit_barrier = 60.0, 300.0
+    job.run(until=lambda: job.node_0.state.nodes[1].state is NodeState.FINISHED)
+    setattr(job.machines[1], fault, fault == "killed")
+    assert (attempts(job.run()), job.node_0.finish.status) == ([("healthy", ALL[:2])], 0)
+
+
+def checks(job):
+    return [each.replaceable for each in job.node_0.actions if isinstance(each, events.Prepare)]
+
+
+@pytest.mark.parametrize("settings", [RECOVER, {"max_restarts": 1}])
+def test_a_node_that_would_slow_all_down_is_replaced_before_the_first_attempt(settings):
+    job = Job(Random(1), 3, spares=1, **settings)
+    job.machines[1].needs_repair, job.machines[3].check_time = True, 60.0
+    assert attempts(job.run()) == [("healthy", ("node0", "node3", "node2"))]
+    assert checks(job) == [(1, 2), ()]
+
+
+@pytest.mark.parametrize(("recover", "nodes"), [(True, ("node0", "node2")), (False, ALL)])
+def test_the_job_shrinks_rather_than_slow_down_only_under_recover(recover, nodes):
+    job = Job(Random(1), 3, min_nodes=2, max_restarts=1, recover=recover)
+    job.machines[1].needs_repair = True
+    assert attempts(job.run()) == [("healthy", nodes)]
+
+
+def test_all_are_slowed_down_after_all_if_the_spare_is_unfit():
+    job = Job(Random(1), 3, spares=1, **RECOVER)
+    spare = job.machines[3]
+    job.machines[1].needs_repair, spare.sound, spare.check_time = True, False, 60.0
+    assert attempts(job.run()) == [("healthy", ALL)]
+    assert checks(job) == [(1, 2), ()]
+
+
+def fail_transfers(job, pairs):
+    """In one attempt after another, the first node of a pair gets no answer from the second."""
+    for number, (reporter, peer) in enumerate(pairs, 1):
+        machine = job.machines[reporter]
+        job.run(
+            until=lambda at=number, each=machine: each.rank and each.rank.attempt == at and job.checkpoint
+        )
+        machine.fail(STATUS_12.format(address(peer)))
+    return [nodes for _, nodes in attempts(job.run())]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "members"),
+    [
+        ([(1, 2)] * 3, ALL),
+        ([(1, 2), (2, 1)], ALL),
+        ([(1, 2), (0, 2)], ("node0", "node1", "node3")),
+        # Its peer is no node of the job, as far as rankup knows.
+        ([(1, 77)] * 2, ALL),
+    ],
+)
+def test_after_status_12_only_the_end_that_several_pairs_share_is_excluded(pairs, members):
+    job = training(spares=1)
+    assert fail_transfers(job, pairs)[-1] == members
+    first = job.node_0.finish.report.attempts[0]
+    assert (first.cause, len(first.hosts)) == ("ib-link-error", 2)

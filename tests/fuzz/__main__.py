@@ -37,7 +37,7 @@ def control_frames():
     job = Job(Random(1), spares=1, **RECOVER)
     job.at(15, job.machines[2].fail)
     job.at(35, job.machines[1].stick)
-    kinds = {type(each.what): each.what for each in job.run().master.entries}.values()
+    kinds = {type(each.what): each.what for each in job.run().node_0.entries}.values()
     frames = [(EVENTS if isinstance(each, NodeEvent) else ACTIONS).pack(each) for each in kinds]
     frames += [
         messages.GREETING.pack(messages.Greeting(2, "ab", "cd", "0.2.0")),

@@ -33,7 +33,7 @@ def test_memory_and_the_run_directory_stop_growing(tmp_path, monkeypatch):
     monkeypatch.setattr(directory, "PART_LIMIT", LIMIT)
     monkeypatch.setattr(event_log, "LIMIT", LIMIT)
     job = Job(random.Random(0), nodes=2, steps=10**9, max_restarts=10**6)
-    state, worker, told = job.master.state, job.machines[1], {}
+    state, worker, told = job.node_0.state, job.machines[1], {}
     run_directory = directory.RunDirectory(tmp_path)
     log = event_log.EventLog(run_directory.path, state)
     notifier = Notifier(lambda each: told.update({each.event: told.get(each.event, 0) + 1}))
@@ -47,7 +47,7 @@ def test_memory_and_the_run_directory_stop_growing(tmp_path, monkeypatch):
             logs.close()
             run_directory.keep(logs, entry.what.report)
 
-    job.master.coordinator.observers += [log, notifier, keep_attempt]
+    job.node_0.coordinator.observers += [log, notifier, keep_attempt]
 
     def run_until(condition):
         job.run(until=condition, limit=job.now + 200)

@@ -52,7 +52,7 @@ def test_an_elastic_job_finishes_on_one_node(hosts, runs, training):
     assert "rank 0 of 1 trains from step 10" in nodes[0].stdout
 
 
-def test_a_lost_master_asks_for_a_requeue(hosts, runs, training):
+def test_a_lost_node_0_asks_for_a_requeue(hosts, runs, training):
     training.pause_at(12)
     nodes = runs.on_hosts(hosts[:2], *RECOVER, *training.words)
     training.paused(nodes[1], 12)

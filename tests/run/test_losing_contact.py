@@ -74,7 +74,7 @@ def test_training_outlasts_a_stopped_rankup(make_hosts, runs, tmp_path):
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_a_fault_in_the_masters_coordinator_ends_no_node(start, runs, tmp_path, first):
+def test_a_fault_in_the_coordinator_of_node_0_ends_no_node(start, runs, tmp_path, first):
     (tmp_path / "broken.py").write_text(BROKEN_POLICY)
     place = ("--nnodes=2", f"--master-port={free_port()}")
     nodes = [

@@ -59,7 +59,9 @@ def _copy(state: JobState) -> JobState:
 
 def _of_failures(job: JobState) -> FailuresDiagnosed:
     attempt = job.attempt
-    finding, status = failures.root_cause(attempt.failures, job, attempt.hang_before_failure, attempt.round.nccl_logs)
+    finding, status = failures.root_cause(
+        attempt.failures, job, attempt.hang_before_failure, attempt.round.nccl_logs
+    )
     found = RootCause(finding, status)
     if first := failures.first_failure(attempt.failures):
         found = replace(found, first=attempt.failures.index(first), fingerprint=failures.fingerprint(first))

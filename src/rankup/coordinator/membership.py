@@ -21,8 +21,8 @@ _LAST_CALL = 2.0
 _NEWCOMERS_CHECK = 30.0
 # Rather than slow all nodes down, it waits this long for one.
 _REPLACEMENTS_CHECK = 180.0
-# After a failed preflight, the other nodes get this long to finish theirs, which their reports hold.
-_LAST_OUTCOMES = 10.0
+# Once node 0 is through the preflight, the others get this long: if it has failed, and if not.
+_LAST_OUTCOMES, _OUTCOME_TIME = 10.0, 180.0
 # Beyond its grace, a node gets this long to end its ranks.
 _STOP_TIME = 60.0
 # A job that cannot replace a node waits this long for one that is silent before the start.
@@ -64,16 +64,20 @@ def start(state: JobState, now: float) -> Action | None:
     """Once every member has come through the preflight."""
     if action := _drop_missing(state, now):
         return action
+    owing = [node for node in state.members if node not in state.prepared]
     outcomes = [state.prepared[node] for node in state.members if node in state.prepared]
     if NODE_0 in state.prepared and (
         failure := next(filter(None, (each.failure for each in outcomes)), None)
     ):
-        owing = set(state.members).difference(state.prepared, contact.troubled(state))
-        if owing and now - state.prepared_at < _LAST_OUTCOMES:
+        if set(owing).difference(contact.troubled(state)) and now - state.prepared_at < _LAST_OUTCOMES:
             return None
         return _after_failed_check(state, now, failure)
-    if len(outcomes) < len(state.members):
-        return None
+    if owing:
+        # Node 0 directs the preflight, which has deadlines of its own.
+        if NODE_0 in owing or now - state.prepared_at < _OUTCOME_TIME:
+            return None
+        finding = contact.blame(state, CauseId.RANK_STALLED, owing, "does not come out of the preflight.")
+        return _drop(state, now, owing, finding)
     plan, settings = state.prepared[NODE_0], state.settings
     behind_firewall = settings.restarts and not all(state.nodes[node].direct for node in state.members)
     return Start(

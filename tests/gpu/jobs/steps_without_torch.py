@@ -21,7 +21,8 @@ class UniqueId(ctypes.Structure):
 def connect(meeting):
     cuda.cudaSetDevice(gpu)
     if rank == 0:
-        assert not nccl.ncclGetUniqueId(ctypes.byref(unique_id := UniqueId()))
+        unique_id = UniqueId()
+        assert not nccl.ncclGetUniqueId(ctypes.byref(unique_id))
         meeting.with_suffix(".draft").write_bytes(unique_id)
         meeting.with_suffix(".draft").rename(meeting)
     while not meeting.exists():

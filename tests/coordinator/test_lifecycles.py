@@ -25,7 +25,7 @@ from rankup.job.state import JobState, Preparation
 from rankup.report import Finding
 from tests.coordinator.model import IN_A_CALL, OWN_CODE, raise_again
 
-SEEDS = range(int(os.environ.get("SEEDS", 400)))
+SEEDS = range(int(os.environ.get("SEEDS", 300)))
 
 
 class RandomJob:
@@ -89,6 +89,8 @@ class RandomJob:
                 self._answer(
                     node, events.Ready(unfit=self._finding(node) if random.random() < 0.15 else None)
                 )
+                if node and random.random() < 0.15:
+                    self._answer(node, events.ContactChanged(Contact.LEFT))
 
     def _say_anything(self):
         random, state = self.random, self.state

@@ -32,7 +32,7 @@ class InternalErrors:
 class Tasks:
     """Holds on to tasks, which asyncio does not, and hands their errors to `on_error`."""
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, on_error: Callable[[Exception], object]) -> None:
         self._on_error = on_error
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -46,6 +46,10 @@ class Tasks:
         # A task that is cancelled before its first step never gets to `work`.
         task.add_done_callback(lambda _: work.close())
         return task
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:

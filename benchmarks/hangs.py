@@ -9,7 +9,7 @@ import argparse
 import statistics
 import time
 
-from rankup.agent.ranks import finished_kept
+from rankup.agent.rank_details import finished_kept
 from rankup.diagnose.hangs import find_hang
 from rankup.job.collectives import Collective, Group
 from rankup.job.stacks import Frame

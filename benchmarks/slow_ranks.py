@@ -105,7 +105,7 @@ def start_forked(plan: Plan, directory: Path) -> Process:
 
 
 def wait_for(job: Process, text: str) -> float:
-    """When `text` showed, or the job ended. It looks seldom, to leave the cores to the jobs."""
+    """When `text` showed, or the job ended. It checks seldom, to leave the cores to the jobs."""
     while job.popen.poll() is None and text not in job.output:
         time.sleep(0.25)
     return time.monotonic()
@@ -182,12 +182,12 @@ def cost(root: Path, _: argparse.Namespace) -> None:
         job.wait()
     _, entries = event_log.read(next(root.glob(f"cost/runs/**/{event_log.NAME}")))
     offset = next(each.what.clock - each.at for each in entries if isinstance(each.what, Heartbeat))
-    looks = [each.at + offset for each in entries if getattr(each.what, "then_closely", False)]
-    spent = {"in close rounds": [], "between them": []}
+    starts = [each.at + offset for each in entries if getattr(each.what, "then_closely", False)]
+    spent = {"in fast rounds": [], "between them": []}
     for before, after in itertools.pairwise(readings):
-        close = any(0 < after[0] - at < CLOSE_ROUND + 0.5 for at in looks)
-        if before[0] > looks[0]:
-            spent["in close rounds" if close else "between them"].append(
+        is_fast = any(0 < after[0] - at < CLOSE_ROUND + 0.5 for at in starts)
+        if before[0] > starts[0]:
+            spent["in fast rounds" if is_fast else "between them"].append(
                 list(map(operator.sub, after, before))
             )
     shares = []
@@ -195,10 +195,8 @@ def cost(root: Path, _: argparse.Namespace) -> None:
         seconds, agent, ranks = map(sum, zip(*rows, strict=True))
         print(f"{title}, {seconds:.0f} s: agent {agent / seconds:.2%}, all ranks {ranks / seconds:.2%}")
         shares.append((agent + ranks) / seconds)
-    close, routine = shares
-    print(
-        f"with every look that a job may get: {routine + (close - routine) * CLOSE_ROUND / ROUND_PRICE:.2%}"
-    )
+    fast, routine = shares
+    print(f"with all fast sampling allowed: {routine + (fast - routine) * CLOSE_ROUND / ROUND_PRICE:.2%}")
 
 
 def processor_time(job: Process) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from rankup.host import gpus, pci, ports, rdma
+from rankup.host import gpus, libnccl, limits, pci, ports, rdma, survey
 from rankup.host.gpus import Gpu
 from tests.preflight.simulated.machine import Machine
 from tests.support.processes import free_port
@@ -99,8 +99,43 @@ def test_rdma_ports_and_the_routable_gid(machine):
     machine.add_rdma("mlx5_0")
     machine.add_rdma("mlx5_1", "InfiniBand", active=False)
     roce, infiniband = rdma.read(machine.root)
-    assert (str(roce), roce.active, len(roce.gids), roce.routable_gid) == ("mlx5_0:1", True, 4, 3)
+    assert (str(roce), roce.active, len(roce.gids), roce.routable_gids) == ("mlx5_0:1", True, 4, [3])
     assert (infiniband.active, infiniband.link, infiniband.gids) == (False, "InfiniBand", ())
+
+
+def test_rdma_ports_are_read_beside_any_makers_gpus(machine, monkeypatch):
+    machine.add_rdma("bnxt_re0")
+    monkeypatch.setattr(gpus, "read", lambda _: None)
+    for seen, count in (((), 0), (("an AMD GPU",), 1)):
+        monkeypatch.setattr(gpus, "seen_by_job", lambda *_, seen=seen: seen)
+        assert len(survey.take(root=machine.root).rdma_ports) == count
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "users", "exempt"),
+    [
+        ("a80465fb", "0 0 4294967295", True),
+        ("a80425fb", "0 0 4294967295", False),
+        ("1ffffffffff", "0 1000 1", False),
+    ],
+)
+def test_ipc_lock_lifts_the_memlock_limit_outside_a_user_namespace(machine, capabilities, users, exempt):
+    machine.write("proc/self/status", f"CapPrm:\t1ffffffffff\nCapEff:\t{capabilities:0>16}\n")
+    machine.write("proc/self/uid_map", f"{users}\n")
+    assert limits.may_lock_any_memory(machine.root) == exempt
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"LD_LIBRARY_PATH": "/own"}),
+        ({"LD_LIBRARY_PATH": "/opt", "LD_PRELOAD": "libnccl-net.so"}, {"LD_LIBRARY_PATH": "/own:/opt"}),
+        ({"LD_PRELOAD": "/opt/libnccl.so.2.18 a.so"}, {"LD_LIBRARY_PATH": "/own", "LD_PRELOAD": "a.so"}),
+        ({"LD_PRELOAD": "libnccl.so"}, {"LD_LIBRARY_PATH": "/own", "LD_PRELOAD": None}),
+    ],
+)
+def test_preferring_a_libnccl_leaves_other_libraries_alone(before, after):
+    assert libnccl.preferring("/own/libnccl.so.2", before) == after
 
 
 def test_a_port_s_owner_is_named_without_its_arguments(start, tmp_path):

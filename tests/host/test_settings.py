@@ -53,6 +53,8 @@ def test_a_misspelt_name(read, name, meant):
         ("TORCH_NCCL_BLOCKING_WAIT", "on", "True"),
         ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", "long", "600"),
         ("TORCH_DIST_USE_NCCL2", "false", "0"),
+        ("NCCL_CTA_POLICY", "NONE", "zero|EFFICIENCY"),
+        ("NCCL_CTA_POLICY", "ZERO,EFFICIENCY", "2"),
         ("NCCL_BUFFSIZE", "4M", "0x400000"),
         ("NCCL_P2P_LEVEL", "NVLINK", "NVL"),
         ("NCCL_SOCKET_IFNAME", "eth0, eth1", "^=lo,docker0"),

@@ -18,7 +18,7 @@ from rankup.probe.messages import Runtime
 MIB = 1 << 20
 GPUS = tuple(Gpu(f"GPU-{n}", distances=tuple("" if n == m else "PIX" for m in range(4))) for n in range(4))
 NVML = Gpus("535.104", 12020, GPUS)
-ROCE = Port("mlx5_0", 1, True, "Ethernet", (Gid(0, False, False), Gid(3, True, True)))
+ROCE = Port("mlx5_0", 1, True, "Ethernet", (Gid(0, False, False, link_local=True), Gid(3, True, True)))
 IB = Port("mlx5_1", 1, True, "InfiniBand")
 SURVEY = Survey(
     nvml=NVML,
@@ -103,11 +103,17 @@ def test_what_cannot_be_read_is_not_checked(name, unknown):
 
 
 def test_every_candidate_is_one_that_the_nodes_accept():
-    ready = replace(NVML, devices=tuple(replace(gpu, fabric_ready=True) for gpu in GPUS))
-    job = two_hosts(with_nccl("2.27.3"), {"NCCL_ALGO": "Tree"}, nvml=ready, rdma_ports=(ROCE, IB))
+    ready = replace(NVML, devices=tuple(replace(gpu, nvlink_domain="rack") for gpu in GPUS))
+    job = two_hosts(
+        with_nccl("2.27.3"),
+        {"NCCL_ALGO": "Tree", "NCCL_IB_GID_INDEX": "0"},
+        nvml=ready,
+        rdma_ports=(ROCE, IB),
+    )
     changed = {}
     for repair in candidates.for_backend(job, "nccl", pinned=True):
-        repair.changes[0].validate([])
+        for form in (repair, *repair.milder):
+            form.changes[0].validate([])
         changed |= repair.changes[0].env
     assert (changed["NCCL_IB_HCA"], changed["NCCL_IB_GID_INDEX"], changed["NCCL_ALGO"]) == (
         "=mlx5_1:1",

@@ -13,7 +13,6 @@ from rankup.control.rendezvous import assemble
 from rankup.job.spec import JobSpec
 from rankup.preflight import check, echo, host_checks, preflight
 from rankup.preflight.changes import Changes, RefusedChangeError
-from rankup.preflight.leader import PreflightLeader
 from rankup.preflight.messages import (
     DialRequest,
     DialResult,
@@ -22,6 +21,7 @@ from rankup.preflight.messages import (
     PreflightRequest,
     Trial,
 )
+from rankup.preflight.plan import PreflightPlan
 from rankup.report import Report
 from tests.support.processes import PATIENCE, eventually, free_port
 
@@ -166,7 +166,7 @@ def test_a_bug_in_one_check_costs_only_that_check(monkeypatch):
 
 
 def test_a_bug_in_the_leader_lets_every_node_start(monkeypatch):
-    monkeypatch.setattr(PreflightLeader, "run", lambda _: 1 / 0)
+    monkeypatch.setattr(PreflightPlan, "run", lambda _: 1 / 0)
     for node in two_nodes(*[lambda cluster: preflight(cluster, **DEFAULTS)] * 2):
         assert (node.result().report.status, outcomes(node.result().report)) == (
             "ok",

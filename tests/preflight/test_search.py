@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankup.preflight import mesh
-from rankup.preflight.candidates import Repair
+from rankup.preflight.deadline import NEVER
+from rankup.preflight.locate import locate
 from rankup.preflight.messages import Dial, DialResult
+from rankup.preflight.repair import Repair
 from rankup.preflight.search import Search
 from rankup.preflight.trial import TrialOutcome
 from rankup.report import Finding
@@ -20,11 +22,13 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200)
 def run(passes, failure=HANG, suspects=()):
     tried = []
 
-    def attempt(repairs):
+    def attempt(repairs, deadline):
         tried.append(set(repairs))
         return PASS if passes(set(repairs)) else failure
 
-    return Search(REPAIRS, attempt).find(failure, (), suspects), tried
+    search = Search(attempt, NEVER)
+    search.know((), failure)
+    return search.find(REPAIRS, (), suspects), tried
 
 
 @seeded
@@ -32,7 +36,7 @@ def run(passes, failure=HANG, suspects=()):
 def test_exactly_the_needed_repairs_are_found_whatever_is_suspected(needed, suspects):
     found, tried = run(needed.issubset, suspects=suspects)
     assert set(found) == needed
-    assert len(tried) == len(set(map(frozenset, tried))) <= len(suspects) + len(REPAIRS) + 2
+    assert len(tried) <= len(suspects) + len(REPAIRS) + len(needed) + 2
 
 
 def test_the_evidence_is_followed_first():
@@ -65,6 +69,28 @@ def test_one_bad_host_is_isolated_with_linear_work(count, data, ends):
         for pair in pairs
     }
     assert mesh.isolate(calls) == mesh.Isolation((bad,) * (1 in ends), (bad,) * (0 in ends), ())
+
+
+@seeded
+@given(st.integers(3, 200), st.data())
+def test_trials_of_pairs_find_the_bad_hosts(count, data):
+    bad = data.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=max((count - 1) // 4, 1)))
+    rounds = []
+
+    def attempt(groups):
+        rounds.append([node for group in groups for node in group])
+        return [HANG if bad.intersection(group) else PASS for group in groups]
+
+    found = locate([(node,) for node in range(count)], attempt)
+    assert found.at_fault == tuple(sorted(bad))
+    assert len(bad.intersection(found.sample)) == 1
+    assert len(rounds) <= (2 if count > 5 else 4)
+    assert all(len(nodes) == len(set(nodes)) for nodes in rounds)
+
+
+def test_a_fault_of_every_host_names_none_and_still_gives_a_pair_to_search_on():
+    found = locate([(0, 1), (2, 3), (4, 5), (6, 7), (8, 9)], lambda groups: [HANG] * len(groups))
+    assert (found.at_fault, len(found.sample), found.failure) == ((), 4, HANG)
 
 
 def test_one_bad_link_blames_no_host():

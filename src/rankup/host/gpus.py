@@ -20,7 +20,10 @@ _NVML_TIMEOUT = 30.0
 
 @dataclass(frozen=True)
 class Gpu:
-    """`distances` has one of DISTANCES for every GPU of the machine; empty for itself or if unknown."""
+    """`distances` has one of DISTANCES for every GPU of the machine; empty for itself or if unknown.
+
+    `nvlink_domain` is the same for GPUs that multi-node NVLink joins, and empty without it.
+    """
 
     uuid: str = ""
     name: str = ""
@@ -28,6 +31,7 @@ class Gpu:
     distances: tuple[str, ...] = ()
     mig: bool = False
     fabric_ready: bool | None = None
+    nvlink_domain: str = ""
     display_processes: int = 0
     fault: str = ""
 

@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,6 +53,17 @@ def identify(path: str) -> Library:
         if banner := _BANNER.search(data, 0, _BANNER_WITHIN):
             return Library(path, banner[1].decode(), banner[2].decode())
     return Library(path)
+
+
+def preferring(path: str, environment: Mapping[str, str]) -> dict[str, str | None]:
+    """The changes to `environment` with which the dynamic linker takes the libnccl at `path`."""
+    search = [os.path.dirname(path), environment.get("LD_LIBRARY_PATH", "")]
+    changes: dict[str, str | None] = {"LD_LIBRARY_PATH": ":".join(filter(None, search))}
+    preloaded = environment.get("LD_PRELOAD", "").replace(":", " ").split()
+    others = [each for each in preloaded if not os.path.basename(each).startswith("libnccl.so")]
+    if others != preloaded:
+        changes["LD_PRELOAD"] = ":".join(others) or None
+    return changes
 
 
 def init_alone(timeout: float = _INIT_TIMEOUT) -> SoloInit:

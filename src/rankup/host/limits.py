@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import resource
 from dataclasses import dataclass
 from pathlib import Path
 
 UNLIMITED = 2**63 - 1
 RESOURCES = {"nofile": resource.RLIMIT_NOFILE, "memlock": resource.RLIMIT_MEMLOCK}
+_CAP_IPC_LOCK = 14
+# The map of user ids outside any user namespace.
+_EVERY_USER = ["0", "0", "4294967295"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,15 @@ def read(name: str) -> Limit:
     """The limit `name`, a key of RESOURCES."""
     soft, hard = resource.getrlimit(RESOURCES[name])
     return Limit(*(UNLIMITED if value == resource.RLIM_INFINITY else value for value in (soft, hard)))
+
+
+def may_lock_any_memory(root: Path = Path("/")) -> bool:
+    """Linux skips the memlock limit for CAP_IPC_LOCK, unless that is held only in a user namespace."""
+    with contextlib.suppress(OSError):
+        held = re.search(r"^CapEff:\s*(\w+)", (root / "proc/self/status").read_text(), re.MULTILINE)
+        if held and int(held[1], 16) >> _CAP_IPC_LOCK & 1:
+            return (root / "proc/self/uid_map").read_text().split() == _EVERY_USER
+    return False
 
 
 def for_setrlimit(value: int) -> int:

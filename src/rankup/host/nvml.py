@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,7 @@ def _gpu(handle: Any, handles: list[Any]) -> Gpu:
     if isinstance(handle, Exception):
         return Gpu(uuid=f"lost-{handles.index(handle)}", fault=str(handle))
     bus_id = _text(_optional(lambda: pynvml.nvmlDeviceGetPciInfo(handle).busId, ""))
+    fabric = _optional(lambda: _fabric(handle), None)
     return Gpu(
         uuid=_text(_optional(lambda: pynvml.nvmlDeviceGetUUID(handle), bus_id)),
         name=_text(_optional(lambda: pynvml.nvmlDeviceGetName(handle), "")),
@@ -47,7 +49,8 @@ def _gpu(handle: Any, handles: list[Any]) -> Gpu:
         bus_id=bus_id.lower().removeprefix("0000") if bus_id.find(":") == 8 else bus_id.lower(),
         distances=tuple(_distance(handle, other) for other in handles),
         mig=_optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0] == 1, False),
-        fabric_ready=_optional(lambda: _fabric_ready(handle), None),
+        fabric_ready=fabric.state == _FABRIC_COMPLETED and not fabric.status if fabric else None,
+        nvlink_domain=bytes(fabric.clusterUuid).strip(b"\0").hex() if fabric else "",
         display_processes=_optional(lambda: len(pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)), 0),
     )
 
@@ -62,12 +65,10 @@ def _distance(one: Any, other: Any) -> str:
     )
 
 
-def _fabric_ready(handle: Any) -> bool | None:
-    import ctypes
-
+def _fabric(handle: Any) -> Any:
     info = pynvml.c_nvmlGpuFabricInfo_t()
     pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info))
-    return None if info.state == _FABRIC_UNSUPPORTED else info.state == _FABRIC_COMPLETED and not info.status
+    return None if info.state == _FABRIC_UNSUPPORTED else info
 
 
 def _optional(query: Callable[[], Any], default: Any) -> Any:

@@ -13,6 +13,7 @@ class Gid:
     index: int
     roce_v2: bool
     ipv4: bool
+    link_local: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ class Port:
         return f"{self.device}:{self.number}"
 
     @property
-    def routable_gid(self) -> int | None:
-        """The first RoCE v2 entry for an IPv4 address: what NCCL picks by itself from 2.21.5."""
-        return next((gid.index for gid in self.gids if gid.roce_v2 and gid.ipv4), None)
+    def routable_gids(self) -> list[int]:
+        """The RoCE v2 entries that can be routed. From 2.21.5, NCCL by itself picks one for IPv4."""
+        routable = [gid for gid in self.gids if gid.roce_v2 and not gid.link_local]
+        return [gid.index for gid in sorted(routable, key=lambda gid: not gid.ipv4)]
 
 
 def read(root: Path = Path("/")) -> tuple[Port, ...]:
@@ -59,7 +61,8 @@ def _gids(port: Path) -> tuple[Gid, ...]:
             # Unused entries are all zeros, or fe80:: on older drivers.
             if int(address) & (2**64 - 1):
                 version = _text(port / "gid_attrs/types" / entry.name)
-                gids.append(Gid(int(entry.name), "v2" in version, address.ipv4_mapped is not None))
+                ipv4 = address.ipv4_mapped is not None
+                gids.append(Gid(int(entry.name), "v2" in version, ipv4, not ipv4 and address.is_link_local))
     return tuple(sorted(gids, key=lambda gid: gid.index))
 
 

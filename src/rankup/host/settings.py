@@ -43,6 +43,10 @@ _TORCH_FORMS = {
 }
 _FORMS = {
     **_TORCH_FORMS,
+    "NCCL_CTA_POLICY": (
+        rf"(?i){_NUMBER}|((DEFAULT|EFFICIENCY|ZERO)(\||$))+",
+        "a number, or DEFAULT, EFFICIENCY or ZERO",
+    ),
     "NCCL_DEBUG": ("(?i)VERSION|WARN|ATTN|INFO|ABORT|TRACE", "one of VERSION, WARN, INFO and TRACE"),
     "NCCL_DEBUG_SUBSYS": (
         rf"(?i)\^?(({_SUBSYSTEMS})(,|$))+",

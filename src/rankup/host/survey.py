@@ -45,8 +45,10 @@ class Survey:
         return self.nvml.devices if self.nvml else ()
 
 
-def take(*, with_gpus: bool = True, root: Path = Path("/")) -> Survey:
-    """Survey this machine. `root` is where /sys, /proc, /dev and /etc are looked for."""
+def take(
+    *, with_gpus: bool = True, environment: Mapping[str, str] = os.environ, root: Path = Path("/")
+) -> Survey:
+    """Survey this machine for a job with that `environment`. `root` holds /sys, /proc, /dev and /etc."""
     unread = {}
 
     def attempt(name: str, read: Callable[[], T], default: T) -> T:
@@ -64,6 +66,9 @@ def take(*, with_gpus: bool = True, root: Path = Path("/")) -> Survey:
     held = zlib.crc32(" ".join(each.address for each in addresses if not each.ip.is_link_local).encode())
     nvml = attempt("nvml", lambda: gpus.read(root), None) if with_gpus else None
     devices = nvml.devices if nvml else ()
+    visible: tuple[str, ...] = (
+        attempt("visible_gpus", lambda: gpus.seen_by_job(nvml, root), ()) if with_gpus else ()
+    )
     return Survey(
         hostname=hostname,
         boot_id=boot_id,
@@ -71,14 +76,14 @@ def take(*, with_gpus: bool = True, root: Path = Path("/")) -> Survey:
         platform=_platform(root),
         resolved=attempt("resolved", lambda: interfaces.resolve(hostname), None),
         addresses=addresses,
-        config=attempt("config", lambda: settings.read(root=root), settings.CommSettings({})),
+        config=attempt("config", lambda: settings.read(environment, root), settings.CommSettings({})),
         nvml=nvml,
-        visible_gpus=attempt("visible_gpus", lambda: gpus.seen_by_job(nvml, root), ()) if with_gpus else (),
+        visible_gpus=visible,
         bus=attempt("bus", lambda: pci.read([gpu.bus_id for gpu in devices], root), pci.Pci()),
-        rdma_ports=attempt("rdma_ports", lambda: rdma.read(root), ()) if devices else (),
+        rdma_ports=attempt("rdma_ports", lambda: rdma.read(root), ()) if devices or visible else (),
         shm=attempt("shm", lambda: limits.shared_memory(root), None),
         nofile=limits.read("nofile"),
-        memlock=limits.read("memlock"),
+        memlock=limits.Limit() if limits.may_lock_any_memory(root) else limits.read("memlock"),
         unread=unread,
     )
 

@@ -15,7 +15,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,6 +36,7 @@ class PassedTrial:
     checks: tuple[Check, ...]
     warnings: tuple[Finding, ...]
     measurement: Measurement | None
+    over_rdma: bool
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,12 @@ class Pass:
 
 @dataclass(frozen=True)
 class LastRepair:
-    """`repairs` are digests of their changes. With `swap`, no setting helped and our backend did."""
+    """`repairs` maps the digest of each one's changes to the nodes that it was limited to, if it was.
 
-    repairs: tuple[str, ...] = ()
+    With `swap`, no setting helped and our backend did.
+    """
+
+    repairs: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     swap: bool = False
 
 

@@ -17,7 +17,6 @@ TUNING = (
     "NCCL_BUFFSIZE",
     "NCCL_MAX_NCHANNELS",
     "NCCL_MIN_NCHANNELS",
-    "NCCL_NET",
     "NCCL_NTHREADS",
     "NCCL_PROTO",
 )
@@ -28,7 +27,7 @@ _VALUES = {
     "NCCL_CUMEM_HOST_ENABLE": "0",
     "NCCL_HOSTID": "rankup-[0-9a-f]{16}",
     "NCCL_IB_DISABLE": "1",
-    "NCCL_IB_GID_INDEX": r"\d{1,3}",
+    "NCCL_IB_GID_INDEX": r"-1|\d{1,3}",
     "NCCL_IB_HCA": f"={_RDMA_PORT}(,{_RDMA_PORT}){{0,31}}",
     "NCCL_MNNVL_ENABLE": "0",
     "NCCL_NET_GDR_LEVEL": "LOC",
@@ -48,16 +47,21 @@ class RefusedChangeError(ValueError):
 
 @dataclass(frozen=True)
 class Changes:
-    """What one node changes for its ranks. None unsets a variable; `limits` are soft limits to raise."""
+    """What one node changes for its ranks. None unsets a variable; `limits` are soft limits to raise.
+
+    With `bundled_nccl` the job loads the libnccl that came with torch. The node finds that by itself.
+    """
 
     env: Mapping[str, str | None] = field(default_factory=dict)
     limits: tuple[LimitName, ...] = ()
+    bundled_nccl: bool = False
 
     def __or__(self, other: Changes) -> Changes:
-        return Changes({**self.env, **other.env}, tuple(dict.fromkeys(self.limits + other.limits)))
+        raised = tuple(dict.fromkeys(self.limits + other.limits))
+        return Changes({**self.env, **other.env}, raised, self.bundled_nccl or other.bundled_nccl)
 
     def __bool__(self) -> bool:
-        return bool(self.env or self.limits)
+        return bool(self.env or self.limits or self.bundled_nccl)
 
     def validate(self, own_interfaces: Collection[str]) -> None:
         for name, value in self.env.items():

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rankup.cause_id import CauseId
 from rankup.phrases import bandwidth
 from rankup.preflight import candidates, host_report, remedies
-from rankup.preflight.backend_check import BackendResult
-from rankup.preflight.candidates import Repair
+from rankup.preflight.backend_result import BackendResult
 from rankup.preflight.handler import PreflightOptions
-from rankup.preflight.inventory import Inventory
+from rankup.preflight.inventory import Inventory, names
 from rankup.preflight.messages import Backend, PreflightDecision
 from rankup.preflight.network import TITLES
+from rankup.preflight.repair import Repair, combine
 from rankup.preflight.static_checks import StaticChecks
 from rankup.report import Check, Finding, Remedy, Report
 
@@ -56,11 +57,21 @@ class DecisionBuilder:
         )
         return PreflightDecision(
             self._report(self._repaired),
-            tuple(candidates.combine(self._inventory, self._applied)),
+            tuple(combine(self._inventory, self._applied)),
             tuple(self._replaces),
             one_port=bool(self._replaces or relays) and len(self._inventory.members) > 1,
             announcements=() if self._options.check_only else self._announcements(),
+            provisional=self._is_provisional(),
+            conclusive=bool(self._results[0].passed or self._results[0].forbidden),
         )
+
+    def _is_provisional(self) -> bool:
+        """A script's settings can neither open a firewall nor unload a library."""
+        main = self._results[0]
+        changes = combine(self._inventory, main.repairs if self._will_work(main) else ())
+        if main.backend != "nccl" or any(each.bundled_nccl for each in changes):
+            return False
+        return any(each.env for each in changes) or ("nccl" in self._replaces and not main.network.findings)
 
     def _weigh(self, result: BackendResult) -> None:
         works, shortfall = self._will_work(result), self._shortfall(result)
@@ -74,21 +85,36 @@ class DecisionBuilder:
             if result.swap:
                 self._replaces.append(result.backend)
             if shortfall:
-                self._warnings.append(self._inventory.finding("slow-transport", "certain", shortfall))
-        elif shortfall:
+                self._warnings.append(self._inventory.finding(CauseId.SLOW_TRANSPORT, "certain", shortfall))
+        elif self._is_better_replaced(result):
+            hosts = names(self._inventory.members[node] for node in result.at_fault)
+            why = (
+                f" A repair would slow the whole job, which can do without {hosts}." if result.curable else ""
+            )
+            self._stopping[:0] = [replace(each, summary=each.summary + why) for each in findings]
+        elif shortfall and not self._options.started:
             refusal = f"A repair works, but is refused. {shortfall}"
             self._stopping += [replace(each, summary=f"{each.summary} {refusal}") for each in findings]
         else:
             (self._stopping if self._stops_the_job(result) else self._warnings).extend(findings)
 
     def _will_work(self, result: BackendResult) -> bool:
-        return not result.problems or (self._options.fix and result.curable and not self._shortfall(result))
+        if not result.problems:
+            return True
+        refused = self._shortfall(result) or self._is_better_replaced(result)
+        return self._options.fix and result.curable and not refused
+
+    def _is_better_replaced(self, result: BackendResult) -> bool:
+        matters = result is self._results[0] and result.problems and not result.is_cured_for_free
+        return bool(matters and result.at_fault) and self._options.replaceable.issuperset(result.at_fault)
 
     def _stops_the_job(self, result: BackendResult) -> bool:
         """A job gets its chance as long as any backend that it may use could work."""
         if self._options.check_only:
             return result is self._results[0]
-        if self._options.nccl_worked and result.backend == "nccl" and result.failed:
+        if self._options.started:
+            return False
+        if self._options.nccl_worked and result.backend == "nccl" and result.fails_any_job:
             return True
         if self._options.backend is None and any(
             each.runtime.other_accelerator for each in self._inventory.members
@@ -114,9 +140,7 @@ class DecisionBuilder:
                 )
             ]
         elif repair:
-            proven = remedies.for_repair(
-                self._inventory, repair, result.measurement, verified=True, applied=applied
-            )
+            proven = remedies.for_repair(self._inventory, repair, result, applied=applied)
         return remedies.lead_with(finding, proven)
 
     def _add_suspicions(self) -> None:
@@ -132,7 +156,7 @@ class DecisionBuilder:
                 continue
             for repair in raises:
                 if finding.cause in repair.causes:
-                    applied = remedies.for_repair(self._inventory, repair, None, verified=False, applied=True)
+                    applied = remedies.for_repair(self._inventory, repair, None, applied=True)
                     finding = remedies.lead_with(finding, applied)
             self._warnings.append(finding)
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import resource
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rankup import records
 from rankup.backend import native
+from rankup.control import port
 from rankup.control.cluster import Cluster
 from rankup.host import interfaces, libnccl, limits, survey
 from rankup.preflight import cache, changes, echo, prober
@@ -19,11 +22,12 @@ from rankup.preflight.messages import (
     Listener,
     PreflightReply,
     PreflightRequest,
+    ScriptSettings,
     SurveyReply,
     Trial,
 )
 from rankup.probe.messages import ProbeTask
-from rankup.probe.runner import ProbeError, ProbeRunner
+from rankup.probe.runner import ProbeError, ProbeRunner, listen_locally
 
 _POLL_SECONDS = 0.2
 _DIALS_AT_ONCE = 32
@@ -43,6 +47,12 @@ class PreflightOptions:
     check_only: bool = False
     # Whether NCCL has passed before, and the job has then run on it. No other backend will do now.
     nccl_worked: bool = False
+    # The nodes that the job could do without now. A fault of theirs is not worth a costly repair.
+    replaceable: frozenset[int] = frozenset()
+    # For each rank of this node, what the script sets for itself.
+    script: Sequence[ScriptSettings] = ()
+    # Whether the job's ranks are waiting for the result. Its store then has the master port.
+    started: bool = False
     # Whether the script can be given our backend. It may take as long as an import of torch.
     can_swap: Callable[[], bool] = lambda: True
 
@@ -51,7 +61,10 @@ class RequestHandler:
     def __init__(self, cluster: Cluster, options: PreflightOptions, say: Callable[[str], None]) -> None:
         self._cluster, self._options, self._say = cluster, options, say
         self._said: set[str] = set()
-        self._runner: ProbeRunner | None = None
+        # By whether they load the libnccl that came with torch. They take turns on one store socket.
+        self._runners: dict[bool, ProbeRunner] = {}
+        self._store: socket.socket | None = None
+        self._always_bundled = self._bundled = False
         self._server: echo.EchoServer | None = None
         self._interfaces: tuple[interfaces.Interface, ...] = ()
         self._job_limits = {name: limits.read(name) for name in limits.RESOURCES}
@@ -71,7 +84,7 @@ class RequestHandler:
     def accept(self, wanted: changes.Changes) -> tuple[dict[str, str | None], dict[int, int]]:
         """The variables and the soft limits for `wanted`, if all of it is allowed."""
         wanted.validate({interface.name for interface in self._interfaces})
-        return dict(wanted.env), {
+        return {**wanted.env, **(self._bundled_env() if wanted.bundled_nccl else {})}, {
             limits.RESOURCES[name]: limits.for_setrlimit(changes.raised(name, self._job_limits[name]))
             for name in wanted.limits
         }
@@ -84,9 +97,11 @@ class RequestHandler:
 
     def close(self) -> None:
         self._stop_listening()
-        if self._runner:
-            self._runner.close()
-            self._cluster.route_store(0)
+        for runner in self._runners.values():
+            runner.close()
+        if self._store:
+            self._store.close()
+            self._route_store(0)
         self._set_nofile(self._job_limits["nofile"].soft)
 
     def _steps(self) -> dict[str, Callable[[Any], object]]:
@@ -94,6 +109,8 @@ class RequestHandler:
             "survey": lambda _: self._survey(),
             "import": lambda _: bool(self._probe()),
             "runtime": lambda _: self._probe().runtime(prober.IMPORT_TIMEOUT),
+            "bundled_nccl": lambda _: libnccl.identify(self._runners[False].bundled_nccl),
+            "use_bundled_nccl": lambda _: self._use_bundled_nccl(),
             "init_alone": lambda _: libnccl.init_alone(),
             "can_swap": lambda _: self._options.can_swap(),
             "listen": lambda part: self._listen(records.decode(str, part)),
@@ -106,11 +123,14 @@ class RequestHandler:
 
     def _survey(self) -> SurveyReply:
         options = self._options
-        if options.probe_torch and (not options.use_cache or (self._cluster.leads and cache.is_empty())):
+        if options.probe_torch and (not options.use_cache or (self._cluster.is_node_0 and cache.is_empty())):
             # No trial can be spared, so let torch import while NVML wakes up. A failure shows again later.
             with contextlib.suppress(OSError):
                 self._probe()
-        found = replace(survey.take(with_gpus=options.backend != "gloo"), nofile=self._job_limits["nofile"])
+        changed = {**os.environ, **(options.script[0].env if options.script else {})}
+        environment = {name: value for name, value in changed.items() if value is not None}
+        found = survey.take(with_gpus=options.backend != "gloo", environment=environment)
+        found = replace(found, nofile=self._job_limits["nofile"])
         self._interfaces = found.addresses
         return SurveyReply(
             found,
@@ -119,19 +139,42 @@ class RequestHandler:
             fix=options.fix,
             backend_path=native.describe(),
             probe_torch=options.probe_torch,
+            store_port=self._store_socket().getsockname()[1] if options.started else 0,
         )
 
     def _uplink(self) -> str:
         cluster = self._cluster
-        peers = [node.address for node in cluster.nodes[1:]] if cluster.leads else [cluster.address[0]]
+        peers = [node.address for node in cluster.nodes[1:]] if cluster.is_node_0 else [cluster.address[0]]
         sources = (interfaces.source_toward(peer.removeprefix("::ffff:")) for peer in peers)
         return next((source for source in sources if source != "::1" and not source.startswith("127.")), "")
 
     def _probe(self) -> ProbeRunner:
-        if self._runner is None:
-            self._runner = ProbeRunner(self._options.python)
-            self._cluster.route_store(self._runner.store_port)
-        return self._runner
+        if self._bundled not in self._runners:
+            env = self._bundled_env() if self._bundled else {}
+            self._runners[self._bundled] = ProbeRunner(self._options.python, env, self._store_socket())
+        return self._runners[self._bundled]
+
+    def _store_socket(self) -> socket.socket:
+        if self._store is None:
+            self._store = port.listen(0) if self._has_open_store else listen_locally()
+            self._route_store(self._store.getsockname()[1])
+        return self._store
+
+    @property
+    def _has_open_store(self) -> bool:
+        return self._options.started and self._cluster.is_node_0 and self._cluster.size > 1
+
+    def _route_store(self, number: int) -> None:
+        if not self._options.started:
+            self._cluster.route_store(number)
+
+    def _use_bundled_nccl(self) -> None:
+        self._always_bundled = self._bundled = True
+
+    def _bundled_env(self) -> Mapping[str, str | None]:
+        if not (False in self._runners and (path := self._runners[False].bundled_nccl)):
+            raise changes.RefusedChangeError("refused to load torch's own libnccl, since it has none")
+        return libnccl.preferring(path, os.environ)
 
     def _listen(self, address: str) -> Listener | None:
         self._stop_listening()
@@ -158,7 +201,11 @@ class RequestHandler:
 
     def _start(self, trial: Trial) -> None:
         env, raised = self.accept(trial.changes)
+        self._bundled = self._always_bundled or trial.changes.bundled_nccl
         cluster, runner = self._cluster, self._probe()
+        ranks = tuple(cluster.nodes[cluster.index].ranks)
+        script = dict(zip(ranks, self._options.script, strict=False))
+        remote_store = cluster.address[0], trial.store_port or cluster.address[1]
         env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,NET,P2P,SHM"}
         if trial.relay:
             env |= cluster.relay_env()
@@ -170,11 +217,15 @@ class RequestHandler:
             program=prober.PROGRAM,
             argument={"set_up_only": trial.diagnose},
             backend=trial.backend,
-            ranks=tuple(cluster.nodes[cluster.index].ranks),
+            ranks=() if trial.world == () else ranks,
             world_size=sum(node.nproc for node in cluster.nodes),
-            store=("127.0.0.1", runner.store_port) if cluster.leads else cluster.address,
+            store=("127.0.0.1", runner.store_port) if cluster.is_node_0 else remote_store,
+            separate_store=cluster.is_node_0 and trial.world is not None,
             first_gpu=trial.first_gpu,
+            gpus={rank: own.gpu for rank, own in script.items() if own.gpu is not None},
             alone=trial.alone,
+            world=trial.world or (),
+            rank_env={rank: own.env for rank, own in script.items() if own.env},
             env=env,
             limits=tuple((inherited | raised).items()),
             capture_nccl_log=True,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rankup.cause_id import CauseId
 from rankup.host.choice import nccl_list_admits
 from rankup.host.limits import UNLIMITED, Limit
 from rankup.host.rdma import Port
@@ -57,7 +58,7 @@ def _descriptors(member: SurveyedNode, inventory: Inventory) -> Observation:
     detail = (
         f"a process may open only {limit.soft} files, and this job may need {descriptors_needed(inventory)}"
     )
-    return _low_limit("fd-limit", detail, limit)
+    return _low_limit(CauseId.FD_LIMIT, detail, limit)
 
 
 def _low_limit(cause: str, detail: str, limit: Limit) -> Observation:
@@ -73,7 +74,7 @@ def _shared_memory(member: SurveyedNode, inventory: Inventory) -> Observation:
         return not_checked(member.survey.unread.get("shm", ""))
     if shm.free < _LOADER_SHM:
         return warning(
-            "shm-exhausted",
+            CauseId.SHM_EXHAUSTED,
             f"/dev/shm has only {byte_size(shm.free)} free of {byte_size(shm.size)}: DataLoader workers, "
             "which pass every batch through it, would die of a bus error",
             variant="loader",
@@ -90,7 +91,7 @@ def _settings(member: SurveyedNode, inventory: Inventory) -> Observation:
         mistakes.append("TORCH_DIST_USE_NCCL2=0 has no effect: from 2.16 torch ships only nccl2")
     if mistakes:
         remedy = Remedy("Correct or remove the setting: the library does not complain about it.", kind="fix")
-        return Observation("warning", "; ".join(mistakes), "settings-mismatch", remedy=remedy)
+        return Observation("warning", "; ".join(mistakes), CauseId.SETTINGS_MISMATCH, remedy=remedy)
     return ok(f"{len(config.known)} set" if config.known else "none set")
 
 
@@ -101,13 +102,13 @@ def _driver(member: SurveyedNode, inventory: Inventory) -> Observation:
     if nvml is None and member.survey.visible_gpus and not member.runtime.cuda:
         return not_checked("the GPUs are not NVIDIA's")
     if nvml is None:
-        return warning("invalid-device", "there is no NVIDIA driver")
+        return warning(CauseId.INVALID_DEVICE, "there is no NVIDIA driver")
     if "mismatch" in nvml.error.lower():
         return warning("driver-mismatch", f"NVML fails: {nvml.error}", variant="reload")
     if nvml.error:
         return warning("gpu-visibility", f"NVML fails: {nvml.error}", variant="nvml")
     if lost := [f"GPU {index}: {gpu.fault}" for index, gpu in enumerate(nvml.devices) if gpu.fault]:
-        return warning("gpu-fault", f"NVML cannot open {listing(lost)}")
+        return warning(CauseId.GPU_FAULT, f"NVML cannot open {listing(lost)}")
     return ok(f"{nvml.driver}, for CUDA up to {_cuda_text(nvml.cuda)}")
 
 
@@ -117,7 +118,7 @@ def _gpu_count(member: SurveyedNode, inventory: Inventory) -> Observation | None
         return None
     ranks, gpus = member.first_gpu + len(member.ranks), len(survey.visible_gpus)
     if not member.has_enough_gpus:
-        return warning("invalid-device", f"{ranks} ranks need a GPU each, and the job can see {gpus}")
+        return warning(CauseId.INVALID_DEVICE, f"{ranks} ranks need a GPU each, and the job can see {gpus}")
     return ok(f"{len(member.ranks)} of {gpus} visible")
 
 
@@ -133,11 +134,13 @@ def _libraries(member: SurveyedNode, inventory: Inventory) -> Observation:
     for what, cuda in ((loaded, nccl.cuda), (f"torch {runtime.torch}", runtime.cuda)):
         if cuda and int(cuda.partition(".")[0]) > nvml.cuda // 1000:
             return warning(
-                "driver-mismatch",
+                CauseId.DRIVER_MISMATCH,
                 f"{what} needs CUDA {cuda}, and driver {nvml.driver} goes up to {_cuda_text(nvml.cuda)}",
             )
     if runtime.built_for_nccl not in ("", nccl.version):
-        return hint("library-mismatch", f"{loaded} loads, but torch was built with {runtime.built_for_nccl}")
+        return hint(
+            CauseId.LIBRARY_MISMATCH, f"{loaded} loads, but torch was built with {runtime.built_for_nccl}"
+        )
     return ok(loaded)
 
 
@@ -161,7 +164,7 @@ def _acs_and_iommu(member: SurveyedNode, inventory: Inventory) -> Observation | 
     if bus.translated:
         problems.append("the IOMMU translates the GPUs' addresses")
     if problems:
-        return hint("p2p-hang", ", and ".join(problems))
+        return hint(CauseId.P2P_HANG, ", and ".join(problems))
     if bus.missing or "bus" in member.survey.unread:
         return not_checked("/sys does not show the GPUs")
     return ok("both are off") if bus.acs_readable else not_checked("the IOMMU is off; only root can read ACS")
@@ -176,7 +179,7 @@ def _peer_limit(member: SurveyedNode, inventory: Inventory) -> Observation | Non
     detail = f"the job takes {len(gpus)} GPUs, and CUDA allows each {_MOST_PEERS} peers over PCIe"
     if any(gpu.display_processes for gpu in member.survey.devices):
         detail += ", of which a display server may hold some"
-    return hint("p2p-limit", detail)
+    return hint(CauseId.P2P_LIMIT, detail)
 
 
 def _fabric_manager(member: SurveyedNode, inventory: Inventory) -> Observation | None:
@@ -197,7 +200,7 @@ def _nccl_shared_memory(member: SurveyedNode, inventory: Inventory) -> Observati
     if shm.free >= need:
         return ok(f"{byte_size(need)} or more needed")
     detail = f"/dev/shm has {byte_size(shm.free)} free, and NCCL needs {byte_size(need)} by estimate"
-    return replace(warning("shm-exhausted", detail, size=need, backend="nccl"), disproved_by="nccl")
+    return replace(warning(CauseId.SHM_EXHAUSTED, detail, size=need, backend="nccl"), disproved_by="nccl")
 
 
 def _nccl_shm_needed(member: SurveyedNode, inventory: Inventory) -> int:
@@ -217,7 +220,7 @@ def _locked_memory(member: SurveyedNode, inventory: Inventory) -> Observation | 
     soft = member.survey.memlock.soft
     if short_of_memlock(member, inventory):
         detail = f"a process may lock only {byte_size(soft)}, and RDMA pins its buffers"
-        return _low_limit("memlock-limit", detail, member.survey.memlock)
+        return replace(_low_limit(CauseId.MEMLOCK_LIMIT, detail, member.survey.memlock), disproved_by="rdma")
     return ok("unlimited" if soft == UNLIMITED else byte_size(soft))
 
 
@@ -228,21 +231,23 @@ def _rdma(member: SurveyedNode, inventory: Inventory) -> Observation | None:
     if not (every and inventory.spans_hosts) or settings.get("NCCL_IB_DISABLE", "0") != "0":
         return None
     if not any(port.active for port in every):
-        return warning("slow-transport", f"no RDMA port is active ({listing(map(str, every))})")
+        return warning(CauseId.SLOW_TRANSPORT, f"no RDMA port is active ({listing(map(str, every))})")
     if not ports:
-        return warning("ib-config", f"NCCL_IB_HCA={settings['NCCL_IB_HCA']} matches no active port")
+        return warning(CauseId.IB_CONFIG, f"NCCL_IB_HCA={settings['NCCL_IB_HCA']} matches no active port")
     if len({port.link for port in ports}) > 1:
-        return hint("ib-config", f"NCCL would mix InfiniBand and RoCE ports ({listing(map(str, ports))})")
+        return hint(
+            CauseId.IB_CONFIG, f"NCCL would mix InfiniBand and RoCE ports ({listing(map(str, ports))})"
+        )
     # Before 2.21.5 NCCL takes entry 0, which is RoCE v1 and cannot be routed.
     default = "0" if () < member.nccl_release < (2, 21, 5) else "-1"
     index = settings.get("NCCL_IB_GID_INDEX", default).strip()
     for port in ports if index.isdecimal() else ():
         gid = next((gid for gid in port.gids if gid.index == int(index)), None)
         if port.link == "Ethernet" and gid is None:
-            return warning("ib-config", f"GID {index} of {port} is empty", device=port.device)
-        if gid and port.routable_gid is not None and not (gid.roce_v2 and gid.ipv4):
-            detail = f"GID {index} of {port} is not RoCE v2 over IPv4, as GID {port.routable_gid} is"
-            return hint("ib-config", detail, device=port.device)
+            return warning(CauseId.IB_CONFIG, f"GID {index} of {port} is empty", device=port.device)
+        if gid and port.routable_gids and gid.index not in port.routable_gids:
+            detail = f"GID {index} of {port} is not RoCE v2 and routable, as GID {port.routable_gids[0]} is"
+            return hint(CauseId.IB_CONFIG, detail, device=port.device)
     return ok(f"{listing(map(str, ports))} ({ports[0].link})")
 
 

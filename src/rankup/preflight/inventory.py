@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from rankup.causes import Facts, advise
 from rankup.host.gpus import Gpu
+from rankup.host.libnccl import Library
 from rankup.host.survey import Survey
 from rankup.job.hosts import HostFacts
 from rankup.job.spec import Node
@@ -34,6 +35,8 @@ class SurveyedNode:
     first_gpu: int = 0
     backend_path: str = ""
     runtime: Runtime = field(default_factory=Runtime)
+    # The libnccl that was installed with torch, whether or not it is the one that loads.
+    bundled_nccl: Library = field(default_factory=Library)
 
     @property
     def settings(self) -> dict[str, str]:
@@ -65,11 +68,12 @@ class Inventory:
     members: tuple[SurveyedNode, ...]
     # Whether this is the preflight of `rankup run`, which its advice then need not suggest.
     under_rankup: bool = False
+    store_port: int = 0
 
     @classmethod
     def of(cls, nodes: Sequence[Node], surveys: Sequence[SurveyReply], *, under_rankup: bool) -> Inventory:
         namesakes = Counter(node.hostname for node in nodes)
-        # A node on the master's own host reaches it over loopback, which says nothing about the others.
+        # A node on node 0's own host reaches it over loopback, which says nothing about the others.
         uplinks = {each.survey.network_id: each.uplink for each in surveys if each.uplink}
         taken: Counter[object] = Counter()
         members = []
@@ -83,11 +87,15 @@ class Inventory:
             members.append(
                 SurveyedNode(index, name, node.ranks, each.survey, uplink, first_gpu, each.backend_path)
             )
-        return cls(tuple(members), under_rankup)
+        return cls(tuple(members), under_rankup, surveys[0].store_port)
 
     def with_runtimes(self, runtimes: Sequence[Runtime]) -> Inventory:
         pairs = zip(self.members, runtimes, strict=True)
         return replace(self, members=tuple(replace(member, runtime=runtime) for member, runtime in pairs))
+
+    def with_bundled_nccl(self, libraries: Sequence[Library]) -> Inventory:
+        pairs = zip(self.members, libraries, strict=True)
+        return replace(self, members=tuple(replace(member, bundled_nccl=each) for member, each in pairs))
 
     @property
     def world_size(self) -> int:
@@ -96,6 +104,21 @@ class Inventory:
     @cached_property
     def spans_hosts(self) -> bool:
         return len({member.survey.network_id for member in self.members}) > 1
+
+    @cached_property
+    def hosts(self) -> list[tuple[int, ...]]:
+        """The indexes of each host's nodes. A scheduler may start a node for each rank."""
+        return sorted(tuple(member.index for member in members) for members in self._by_place.values())
+
+    @cached_property
+    def nvlink_spans_hosts(self) -> bool:
+        domains = Counter(
+            domain
+            for host in self.hosts
+            for domain in {gpu.nvlink_domain for gpu in self.members[host[0]].survey.devices}
+            if domain
+        )
+        return any(hosts > 1 for hosts in domains.values())
 
     @cached_property
     def host_facts(self) -> list[HostFacts]:

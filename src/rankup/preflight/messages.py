@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rankup.host.survey import Survey
@@ -15,6 +15,8 @@ Step = Literal[
     "survey",
     "import",
     "runtime",
+    "bundled_nccl",
+    "use_bundled_nccl",
     "init_alone",
     "can_swap",
     "listen",
@@ -27,6 +29,17 @@ Step = Literal[
 ]
 # "other" is one that cannot be probed, such as MPI.
 Backend = Literal["nccl", "gloo", "rankup", "other"]
+
+
+@dataclass(frozen=True)
+class ScriptSettings:
+    """What a script has set for one rank by the time it calls init_process_group. None unsets a variable."""
+
+    env: dict[str, str | None] = field(default_factory=dict)
+    gpu: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.env) or self.gpu is not None
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,8 @@ class SurveyReply:
     fix: bool = False
     probe_torch: bool = False
     backend_path: str = ""
+    # Where other nodes reach this one's probe store, if not through the master port.
+    store_port: int = 0
 
 
 @dataclass(frozen=True)
@@ -101,7 +116,10 @@ class Dial:
 
 @dataclass(frozen=True)
 class Trial:
-    """`first_gpu` is None on the CPU. With `alone` each rank is a world of its own."""
+    """`first_gpu` is None on the CPU. With `alone` each rank is a world of its own.
+
+    `world` has the ranks that this node's ranks run with, where those are not all. If empty, it sits out.
+    """
 
     number: int
     backend: Backend
@@ -109,16 +127,22 @@ class Trial:
     first_gpu: int | None = None
     relay: bool = False
     alone: bool = False
+    world: tuple[int, ...] | None = None
+    store_port: int = 0
     diagnose: bool = False
 
 
 @dataclass(frozen=True)
 class RankResult:
-    """`log` is filled for a few ranks of a trial that did not pass. `size` bytes took `seconds` to reduce."""
+    """`log` is filled for a few ranks of a trial that did not pass. `size` bytes took `seconds` to reduce.
+
+    `operation` is the last that the rank began.
+    """
 
     rank: int
     stage: Stage
     error: str = ""
+    operation: str = "all-reduce"
     wrong: int = 0
     size: int = 0
     seconds: float = 0.0
@@ -128,10 +152,16 @@ class RankResult:
 
 @dataclass(frozen=True)
 class PreflightDecision:
-    """`changes` has an entry for each node. `replaces` are the backends that give way to ours."""
+    """`changes` has an entry for each node. `replaces` are the backends that ours replaces.
+
+    `provisional` means that a script's own settings could make the repairs needless, or undo them.
+    `conclusive` means that the trials have shown what the job needs, or that the user has forbidden it.
+    """
 
     report: Report
     changes: tuple[Changes, ...] = ()
     replaces: tuple[Backend, ...] = ()
     one_port: bool = False
     announcements: tuple[str, ...] = ()
+    provisional: bool = False
+    conclusive: bool = False

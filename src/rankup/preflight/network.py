@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from rankup.cause_id import CauseId
 from rankup.host import choice
 from rankup.host.choice import Choice
 from rankup.host.interfaces import Interface
@@ -123,7 +124,7 @@ def _with_detour(
 def _blame_interface(
     inventory: Inventory, backend: Backend, finding: Finding, detour: tuple[str, ...]
 ) -> Finding:
-    if finding.cause != "peer-unreachable":
+    if finding.cause != CauseId.PEER_UNREACHABLE:
         return finding
     members = [member for member in inventory.members if member.name in finding.hosts]
     good = detour[members[0].index]
@@ -131,7 +132,13 @@ def _blame_interface(
         f"{finding.summary} The nodes do reach each other on {good}, which {TITLES[backend]} passes over."
     )
     return inventory.finding(
-        "wrong-interface", "certain", summary, members, finding.evidence, backend=backend, good_interface=good
+        CauseId.WRONG_INTERFACE,
+        "certain",
+        summary,
+        members,
+        finding.evidence,
+        backend=backend,
+        good_interface=good,
     )
 
 
@@ -198,14 +205,14 @@ def _unusable_choices(inventory: Inventory, backend: Backend, choices: Sequence[
     for member in inventory.members:
         for held in member.survey.addresses:
             holders.setdefault(held.address, set()).add(member.survey.network_id)
-    problems: dict[tuple[str, str], list[SurveyedNode]] = {}
+    problems: dict[tuple[CauseId, str], list[SurveyedNode]] = {}
     for member, each in zip(inventory.members, choices, strict=True):
-        interface, cause = each.interface, "wrong-interface"
+        interface, cause = each.interface, CauseId.WRONG_INTERFACE
         if interface is None:
             problem = "finds no interface to listen on"
         elif inventory.spans_hosts and interface.ip.is_loopback:
             problem = "would listen on loopback, which no other host can reach"
-            cause = "hostname-unresolved" if each.because.startswith("the hostname") else cause
+            cause = CauseId.HOSTNAME_UNRESOLVED if each.because.startswith("the hostname") else cause
         elif len(holders.get(interface.address, ())) > 1:
             problem = f"would listen on {interface}, an address that other hosts have too"
         else:
@@ -230,7 +237,7 @@ def _broken_calls(
 ) -> Iterator[Finding]:
     blocked = {pair: call for pair, call in calls.items() if call.blocked}
     stalled = {pair: call for pair, call in calls.items() if call.stalled}
-    for cause, broken in (("peer-unreachable", blocked), ("mtu-blackhole", stalled)):
+    for cause, broken in ((CauseId.PEER_UNREACHABLE, blocked), (CauseId.MTU_BLACKHOLE, stalled)):
         if not broken:
             continue
         where = mesh.isolate({pair: broken.get(pair, Dial(DialResult.OK)) for pair in calls})
@@ -238,7 +245,7 @@ def _broken_calls(
             {*where.no_inbound, *where.no_outbound} or {node for link in where.links for node in link}
         )
         carries = min(call.carries for call in broken.values())
-        if cause == "mtu-blackhole":
+        if cause == CauseId.MTU_BLACKHOLE:
             summary = _describe_stalls(inventory, where, picked[nodes[0]], carries)
         else:
             ((result, _),) = Counter(call.result for call in broken.values()).most_common(1)
@@ -256,7 +263,7 @@ def _broken_calls(
         ]
         yield inventory.finding(
             cause,
-            "likely" if cause == "mtu-blackhole" and not carries else "certain",
+            "likely" if cause == CauseId.MTU_BLACKHOLE and not carries else "certain",
             summary,
             [inventory.members[node] for node in nodes],
             evidence,

@@ -11,7 +11,7 @@ from rankup.probe.messages import STAGES, ProbeStatus
 from rankup.probe.runner import ProbeRunner
 from rankup.report import Link
 
-PROGRAM = str(Path(__file__).with_name("all_reduce.py"))
+PROGRAM = str(Path(__file__).with_name("collectives.py"))
 # A first import from a network file system can take minutes.
 IMPORT_TIMEOUT = 240.0
 _LOGGED_RANKS, _LOG_LINES, _LINE_LENGTH = 2, 60, 400
@@ -33,7 +33,7 @@ def _result(runner: ProbeRunner, status: ProbeStatus, *, with_log: bool) -> Rank
     nccl = _lines(runner.nccl_log(status.rank))
     edges = filter(None, map(_EDGE.search, nccl))
     links = tuple(dict.fromkeys(Link(int(edge[1]), int(edge[2]), edge[3]) for edge in edges))
-    latest = status.results[-1] if status.results else {}
+    latest = {name: value for each in status.results for name, value in each.items()}
     result = RankResult(status.rank, status.stage, status.error, links=links, **latest)
     if not with_log:
         return result

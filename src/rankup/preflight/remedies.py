@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from dataclasses import replace
 
+from rankup.cause_id import CauseId
 from rankup.host.limits import UNLIMITED
 from rankup.phrases import bandwidth, listing
-from rankup.preflight import changes
-from rankup.preflight.candidates import Repair
+from rankup.preflight import changes, transports
+from rankup.preflight.backend_result import BackendResult
 from rankup.preflight.inventory import Inventory, SurveyedNode, names
+from rankup.preflight.repair import Repair
 from rankup.report import Finding, Measurement, Remedy
 
 
 def for_repair(
-    inventory: Inventory, repair: Repair, measured: Measurement | None, *, verified: bool, applied: bool
+    inventory: Inventory, repair: Repair, result: BackendResult | None, *, applied: bool
 ) -> list[Remedy]:
-    """One remedy for each group of nodes that change alike."""
-    groups = inventory.group(lambda member: _lines(member, repair.changes[member.index]))
+    """One remedy for each group of nodes that change alike. `result` has the trials with it and without."""
+    cost = _true_cost(repair, result) if result else repair.cost
+    groups = inventory.group(lambda member: _lines(member, repair.on(member.index)))
     remedies = []
     for (env, command), members in groups.items():
         if env or command:
             where = "" if len(groups) == 1 else f" This is for {names(members)}."
             summary = repair.summary + where + _overrides(members, repair)
-            cost = _with_speed(repair.cost, measured)
-            remedies.append(Remedy(summary, dict(env), verified, applied, command=command, cost=cost))
+            remedies.append(Remedy(summary, dict(env), bool(result), applied, command=command, cost=cost))
     return remedies
 
 
@@ -64,6 +68,10 @@ def announce(remedy: Remedy) -> str:
 
 def _lines(member: SurveyedNode, own: changes.Changes) -> tuple[tuple[tuple[str, str], ...], str]:
     commands = [f"unset {name}" for name, value in own.env.items() if value is None]
+    if own.bundled_nccl:
+        directory = shlex.quote(os.path.dirname(member.bundled_nccl.path))
+        commands.append(f"export LD_LIBRARY_PATH={directory}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}")
+        commands.append("# and take any libnccl out of LD_PRELOAD")
     for name in own.limits:
         soft = changes.raised(name, getattr(member.survey, name))
         flag, number = ("-n", soft) if name == "nofile" else ("-l", soft // 1024)
@@ -76,9 +84,22 @@ def _overrides(members: list[SurveyedNode], repair: Repair) -> str:
         f"{name}={setting.value} from {setting.source}"
         for member in members
         for name, setting in member.survey.config.known.items()
-        if name in repair.changes[member.index].env
+        if name in repair.on(member.index).env
     )
     return f" It overrides your {listing(theirs)}." if theirs else ""
+
+
+def _true_cost(repair: Repair, result: BackendResult) -> str:
+    if not (result.passed and (measured := result.passed.measurement)):
+        return repair.cost
+    facts = [f"{bandwidth(measured.busbw)} bus bandwidth"]
+    if repair.is_costly and result.healthy:
+        facts.append(f"two hosts that need no repair reach {bandwidth(result.healthy.busbw)}")
+    if change := transports.compare(result.failed.links if result.failed else (), result.passed.links):
+        facts.append(change)
+    falls_to_tcp = any(each.cause == CauseId.SLOW_TRANSPORT for each in result.warnings)
+    cost = "NCCL uses TCP between the hosts" if falls_to_tcp and not repair.is_costly else repair.cost
+    return f"{cost} (measured: {'; '.join(facts)})"
 
 
 def _with_speed(cost: str, measured: Measurement | None) -> str:

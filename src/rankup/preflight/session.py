@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rankup import records
+from rankup.cause_id import CauseId
 from rankup.control import rendezvous
 from rankup.control.cluster import Cluster, ClusterError
 from rankup.errors import UsageError
@@ -17,7 +18,7 @@ from rankup.launchers.flags import STATIC_PORT
 from rankup.phrases import print_note
 from rankup.preflight.changes import Changes, RefusedChangeError
 from rankup.preflight.handler import PreflightOptions, RequestHandler
-from rankup.preflight.messages import PreflightDecision, PreflightRequest
+from rankup.preflight.messages import PreflightDecision, PreflightRequest, ScriptSettings
 from rankup.preflight.rpc import REQUEST_TIMEOUT, NotCheckedError, PreflightRpc
 from rankup.progress import OnProgress
 from rankup.report import Check, Report
@@ -29,6 +30,7 @@ class Preflight:
 
     None in `env` unsets a variable. `limits` maps `resource.RLIMIT_*` to a soft limit. `backend` takes the
     place of those in `replaces`. With `one_port`, the store and the relay stay behind the master port.
+    The last two are those of `PreflightDecision`.
     """
 
     report: Report
@@ -37,6 +39,8 @@ class Preflight:
     backend: str | None = None
     replaces: tuple[str, ...] = ()
     one_port: bool = False
+    provisional: bool = False
+    conclusive: bool = False
 
 
 def preflight(
@@ -52,12 +56,15 @@ def preflight(
     python: str = sys.executable,
     can_swap: Callable[[], bool] = lambda: True,
     nccl_worked: bool = False,
+    replaceable: frozenset[int] = frozenset(),
+    script: Sequence[ScriptSettings] = (),
+    started: bool = False,
 ) -> Preflight:
     """Call this on every node of `cluster` at once, before a job. Raises ClusterError if a node is lost.
 
     `backend` is None if unknown. The report is `failed` only if the job is proven unable to run. A finding
     names only the hosts that the evidence is against, which may be none or all. Nothing but the cache lasts
-    from one call to the next, so it can be called again with other members.
+    from one call to the next, so it can be called again with other members. `PreflightOptions` has the rest.
     """
     options = PreflightOptions(
         backend=backend,
@@ -68,6 +75,9 @@ def preflight(
         python=python,
         can_swap=can_swap,
         nccl_worked=nccl_worked,
+        replaceable=replaceable,
+        script=script,
+        started=started,
     )
     return _participate(cluster, options, say, progress)
 
@@ -137,21 +147,32 @@ def _participate(
 ) -> Preflight:
     handler = RequestHandler(cluster, options, say)
     try:
-        decision = _lead(cluster, handler, options, progress) if cluster.leads else _follow(cluster, handler)
+        decision = (
+            _lead(cluster, handler, options, progress) if cluster.is_node_0 else _follow(cluster, handler)
+        )
         own = decision.changes[cluster.index] if cluster.index < len(decision.changes) else Changes()
         if not options.fix and (own or decision.replaces):
             raise RefusedChangeError("refused a repair, since this node was told to make none")
         env, limits = handler.accept(own)
     except (RefusedChangeError, records.RecordError) as error:
         raise cluster.abort(
-            cluster.blame("launch-config", [0], f"made a request that was not followed: {error}.")
+            cluster.blame(CauseId.LAUNCH_CONFIG, [0], f"made a request that was not followed: {error}.")
         ) from None
     finally:
         handler.close()
     for line in decision.announcements:
         handler.say(line)
     backend = "rankup" if decision.replaces else None
-    return Preflight(decision.report, env, limits, backend, decision.replaces, decision.one_port)
+    return Preflight(
+        decision.report,
+        env,
+        limits,
+        backend,
+        decision.replaces,
+        decision.one_port,
+        decision.provisional,
+        decision.conclusive,
+    )
 
 
 def _lead(
@@ -159,10 +180,10 @@ def _lead(
 ) -> PreflightDecision:
     # Only node 0 needs these, and a job is waiting.
     from rankup.preflight import remedies
-    from rankup.preflight.leader import PreflightLeader
+    from rankup.preflight.plan import PreflightPlan
 
     try:
-        decision = PreflightLeader(cluster, PreflightRpc(cluster, handler, progress), options).run()
+        decision = PreflightPlan(cluster, PreflightRpc(cluster, handler, progress), options).run()
     except ClusterError:
         raise
     except Exception as error:  # a fault of ours must not cost the job

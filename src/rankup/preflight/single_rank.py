@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rankup.cause_id import CauseId
 from rankup.host.libnccl import SoloInit
 from rankup.preflight import trial
 from rankup.preflight.inventory import Inventory, SurveyedNode, names
@@ -42,4 +43,6 @@ def _explain(inventory: Inventory, members: list[SurveyedNode], init: SoloInit) 
         return inventory.finding(
             found.cause, found.confidence, f"{summary} {found.summary}", members, found.evidence
         )
-    return inventory.finding("insufficient-evidence", "possible", summary, members, trial.last_words(logs))
+    return inventory.finding(
+        CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, members, trial.last_words(logs)
+    )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from rankup.preflight.inventory import Inventory, SurveyedNode, names
-from rankup.preflight.messages import Backend
 from rankup.report import Check, Finding, Outcome, Remedy
+
+Proof = Literal["nccl", "rdma"]
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Observation:
 
     The advice is the catalogue's, fitted to `facts`, unless it has a `remedy` of its own.
     A `hint` is common on machines that work, so it becomes a finding only to explain a failed trial.
-    An estimate is `disproved_by` a trial that passes on that backend.
+    An estimate is `disproved_by` a trial that passes on NCCL, or by one that does so over RDMA.
     """
 
     outcome: Outcome
@@ -28,7 +29,7 @@ class Observation:
     remedy: Remedy | None = None
     no_workaround: bool = False
     about: Sequence[SurveyedNode] = ()
-    disproved_by: Backend | None = None
+    disproved_by: Proof | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Suspicion:
     finding: Finding
     hint: bool
     row: Check
-    disproved_by: Backend | None
+    disproved_by: Proof | None
 
 
 HostCheck = Callable[[SurveyedNode, Inventory], Observation | None]
@@ -66,9 +67,9 @@ class StaticChecks:
     def about(self, cause: str) -> list[Finding]:
         return [each.finding for each in self.suspicions if each.finding.cause == cause]
 
-    def note_pass(self, backend: Backend) -> None:
+    def note_pass(self, proof: Proof) -> None:
         """A trial has passed, so what was only an estimate of its needs is no longer a warning."""
-        for suspicion in [each for each in self.suspicions if each.disproved_by == backend]:
+        for suspicion in [each for each in self.suspicions if each.disproved_by == proof]:
             self.suspicions.remove(suspicion)
             row = suspicion.row
             passed = replace(row, outcome="ok", detail=f"{row.detail}, but the all-reduce passes")

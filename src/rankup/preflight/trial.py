@@ -1,4 +1,4 @@
-"""One all-reduce across the whole job, as node 0 conducts it, and what its outcome shows."""
+"""A trial: real collectives on the job's nodes, as node 0 conducts them, and what their outcome shows."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rankup import causes
+from rankup.cause_id import CauseId
+from rankup.diagnose.p2p import p2p_hang
 from rankup.preflight.changes import Changes
+from rankup.preflight.deadline import NEVER, Deadline, OutOfTimeError
 from rankup.preflight.inventory import Inventory
 from rankup.preflight.messages import Backend, RankResult, Trial
 from rankup.preflight.rpc import PreflightRpc
@@ -27,9 +30,11 @@ _RANKS_PER_PATIENCE = 128
 # Once one trial has passed, the others get a multiple of its time.
 _LEAST_PATIENCE = 10.0
 _LONGEST_SILENCE, _LONGEST_TRIAL = 300.0, 600.0
+ALL_REDUCE = "all-reduce"
 _DIAG_P2P = re.compile(r"NCCL DIAG .*p2p: only \d+/\d+")
 _MILESTONE = re.compile(r"NCCL WARN .{0,30}| via \w+/[A-Za-z]+|Init (START|COMPLETE)")
 _MOST_LOGS, _MOST_EVIDENCE = 8, 6
+_OPERATIONS = (ALL_REDUCE, "all-gather", "reduce-scatter", "send and receive")
 _numbers = itertools.count()
 
 
@@ -39,6 +44,7 @@ class TrialOutcome:
 
     stage: Stage
     hung: bool = False
+    operation: str = ALL_REDUCE
     error: str = ""
     ranks: tuple[int, ...] = ()
     found: Finding | None = None
@@ -53,12 +59,25 @@ class TrialOutcome:
 
     @property
     def symptom(self) -> tuple[object, ...]:
-        return self.stage, self.hung, self.found.cause if self.found else ""
+        return self.stage, self.operation, self.hung, self.found.cause if self.found else ""
 
     def __str__(self) -> str:
         place = {"store": "at the store", "device": "on opening the GPU", "init": "in set-up"}
-        where = place.get(self.stage, "in the first all-reduce")
+        where = place.get(self.stage, f"in the first {self.operation}")
         return "passes" if self.passed else f"hangs {where}" if self.hung else f"fails {where}"
+
+
+# The indexes of some of the job's nodes.
+Nodes = tuple[int, ...]
+
+
+@dataclass
+class _Progress:
+    """Of the nodes that run together. `passed` is None until they have passed, failed or hung."""
+
+    changed_at: float
+    nodes: list[ProbeProgress]
+    passed: bool | None = None
 
 
 class Trials:
@@ -68,20 +87,29 @@ class Trials:
         """`warm`: the hosts have used their GPUs already, so the kernels need not come from a disk."""
         self._limits = PATIENCE | {"device": min(PATIENCE["device"], _WARM_PATIENCE)} if warm else PATIENCE
         self._rpc, self._inventory, self._on_gpus = rpc, inventory, on_gpus
-        self._patience = _LONGEST_TRIAL
+        # By the number of ranks: how long the last trial took that passed.
+        self._usual: dict[int, float] = {}
 
     def run(
         self,
         backend: Backend,
         changes: Sequence[Changes],
+        deadline: Deadline = NEVER,
         *,
+        groups: Sequence[Nodes] = (),
         patience: float = _LONGEST_TRIAL,
         relay: bool = False,
         alone: bool = False,
         diagnose: bool = False,
-    ) -> TrialOutcome:
-        """`patience` shortens the wait for a hang, where one is expected."""
-        number, rpc, started = next(_numbers), self._rpc, time.monotonic()
+    ) -> list[TrialOutcome]:
+        """An outcome for each of the `groups`, which run side by side. By default all nodes are one group.
+
+        `patience` shortens the wait for a hang, where one is expected. Raises OutOfTimeError at `deadline`.
+        """
+        deadline.check()
+        members, number = self._inventory.members, next(_numbers)
+        worlds = {group: tuple(rank for node in group for rank in members[node].ranks) for group in groups}
+        world_of = {node: world for group, world in worlds.items() for node in group}
         parts = [
             Trial(
                 number,
@@ -90,49 +118,70 @@ class Trials:
                 member.first_gpu if self._on_gpus else None,
                 relay=relay,
                 alone=alone,
+                world=world_of.get(member.index, ()) if groups else None,
+                store_port=self._inventory.store_port,
                 diagnose=diagnose,
             )
-            for member, own in zip(self._inventory.members, changes, strict=True)
+            for member, own in zip(members, changes, strict=True)
         ]
-        rpc.tell("start", parts)
-        patience = min(patience, self._patience, _LONGEST_TRIAL if backend == "nccl" else _CPU_PATIENCE)
-        passed = self._wait(patience)
-        replies = rpc.ask("stop", list[RankResult], [diagnose or not passed])
-        ranks = [rank for reply in replies for rank in reply]
-        links = tuple(dict.fromkeys(link for rank in ranks for link in rank.links))
-        if not passed:
-            return replace(self._failure(ranks, links), links=links)
-        if not (alone or diagnose or backend == "rankup"):
-            self._patience = max(_LEAST_PATIENCE, 3 * (time.monotonic() - started))
-        passing = TrialOutcome("done", links=links, measurement=self._measure(backend, ranks))
-        return _with_diagnostics(passing, ranks) if diagnose else passing
+        groups = groups or [tuple(range(len(members)))]
+        self._rpc.tell("start", parts)
+        patience = min(patience, _LONGEST_TRIAL if backend == "nccl" else _CPU_PATIENCE)
+        verdicts = self._wait(
+            groups, patience, deadline, typical=not (alone or diagnose or backend == "rankup")
+        )
+        replies = self._rpc.ask("stop", list[RankResult], [diagnose or not all(verdicts)])
+        if None in verdicts:
+            raise OutOfTimeError
+        outcomes = []
+        for group, passed in zip(groups, verdicts, strict=True):
+            ranks = [rank for node in group for rank in replies[node]]
+            links = tuple(dict.fromkeys(link for rank in ranks for link in rank.links))
+            if passed:
+                outcome = TrialOutcome("done", measurement=_measure(backend, ranks))
+                outcome = _with_diagnostics(outcome, ranks) if diagnose else outcome
+            else:
+                outcome = self._failure(ranks, links)
+            outcomes.append(replace(outcome, links=links))
+        return outcomes
 
-    def _wait(self, patience: float) -> bool:
-        started = changed = time.monotonic()
-        last: list[ProbeProgress] = []
-        while True:
-            nodes, now = self._rpc.ask("poll", ProbeProgress), time.monotonic()
-            stage = min((node.stage for node in nodes), key=STAGES.index)
-            if any(node.failed for node in nodes):
-                return False
-            if stage == "done":
-                return True
-            if nodes != last:
-                last, changed = nodes, now
-            limit = (
-                self._limits[stage] if stage in ("store", "device") else min(self._limits[stage], patience)
-            )
-            limit *= 1 + self._inventory.world_size / _RANKS_PER_PATIENCE
-            if now - changed > min(limit, _LONGEST_SILENCE) or now - started > _LONGEST_TRIAL:
-                return False
+    def _wait(
+        self, groups: Sequence[Nodes], patience: float, deadline: Deadline, *, typical: bool
+    ) -> list[bool | None]:
+        """A `typical` trial that passes shows how long the next may take."""
+        started = time.monotonic()
+        progress = {group: _Progress(started, []) for group in groups}
+        while (
+            running := [group for group in groups if progress[group].passed is None]
+        ) and deadline.left > 0:
+            polled, now = self._rpc.ask("poll", ProbeProgress), time.monotonic()
+            for group in running:
+                own, nodes = progress[group], [polled[node] for node in group]
+                size = sum(len(self._inventory.members[node].ranks) for node in group)
+                stage = min((node.stage for node in nodes), key=STAGES.index)
+                if nodes != own.nodes:
+                    own.nodes, own.changed_at = nodes, now
+                if any(node.failed for node in nodes):
+                    own.passed = False
+                elif stage == "done":
+                    own.passed = True
+                    if typical:
+                        self._usual[size] = now - started
+                elif (
+                    now - own.changed_at > self._longest_silence(stage, size, patience)
+                    or now - started > _LONGEST_TRIAL
+                ):
+                    own.passed = False
+        return [progress[group].passed for group in groups]
 
-    def _measure(self, backend: Backend, ranks: Sequence[RankResult]) -> Measurement | None:
-        world, size, seconds = self._inventory.world_size, ranks[0].size, max(rank.seconds for rank in ranks)
-        if world < 2 or seconds <= 0:
-            return None
-        algbw = size / seconds / 1e9
-        busbw = algbw * 2 * (world - 1) / world
-        return Measurement(backend, "all_reduce", size, seconds * 1e6, algbw, busbw, size // 4, wrong=0)
+    def _longest_silence(self, stage: Stage, size: int, patience: float) -> float:
+        scale = 1 + size / _RANKS_PER_PATIENCE
+        limit = self._limits[stage] * scale
+        if stage not in ("store", "device"):
+            limit = min(limit, patience * scale)
+            if size in self._usual:
+                limit = min(limit, max(_LEAST_PATIENCE * scale, 3 * self._usual[size]))
+        return min(limit, _LONGEST_SILENCE)
 
     def _failure(self, ranks: Sequence[RankResult], links: Sequence[Link]) -> TrialOutcome:
         failed = [rank for rank in ranks if rank.error]
@@ -143,24 +192,37 @@ class Trials:
         outcome = TrialOutcome(
             stage,
             hung=not failed,
+            operation=min((rank.operation for rank in culprits), key=_OPERATIONS.index),
             error=failed[0].error if failed else "",
             ranks=tuple(rank.rank for rank in culprits) if len(culprits) < len(ranks) or failed else (),
             evidence=last_words(logs) if failed else _how_far(logs) or last_words(logs),
         )
         if any(rank.wrong for rank in failed):
-            corrupt = self._inventory.finding("data-corruption", "certain", "It returns wrong values.")
+            corrupt = self._inventory.finding(CauseId.DATA_CORRUPTION, "certain", "It returns wrong values.")
             return replace(outcome, found=corrupt)
-        leads = []
-        if any(link.transport.startswith("P2P") for link in links) and not failed and stage == "collective":
-            leads.append("p2p-hang")
-        if any(link.transport == "NET/IB" for link in links) and not failed:
-            leads.append("ib-config")
+        leads: list[str] = []
+        if any(link.transport == "P2P/MNNVL" for link in links) and not failed:
+            leads.append(CauseId.FABRIC_MANAGER)
+        used, one_host = {link.transport for link in links}, not self._inventory.spans_hosts
+        if not failed and p2p_hang(used, in_first_collective=stage == "collective", one_host=one_host):
+            leads.append(CauseId.P2P_HANG)
+        if any(link.transport.startswith("NET/IB") for link in links) and not failed:
+            leads.append(CauseId.IB_CONFIG)
         found = read_logs(logs)
         if found and (found.confidence == "possible" or not (failed or _has_warning(logs))):
             # With no error to go by, this is an inference. The search can do better, and test it.
             leads.append(found.cause)
             found = None
         return _with_diagnostics(replace(outcome, found=found, leads=tuple(leads)), ranks)
+
+
+def _measure(backend: Backend, ranks: Sequence[RankResult]) -> Measurement | None:
+    world, size, seconds = len(ranks), ranks[0].size, max(rank.seconds for rank in ranks)
+    if world < 2 or seconds <= 0:
+        return None
+    algbw = size / seconds / 1e9
+    busbw = algbw * 2 * (world - 1) / world
+    return Measurement(backend, "all_reduce", size, seconds * 1e6, algbw, busbw, size // 4, wrong=0)
 
 
 def read_logs(logs: dict[str, list[str]]) -> Finding | None:
@@ -172,7 +234,7 @@ def read_logs(logs: dict[str, list[str]]) -> Finding | None:
         return None
     for finding in report.findings:
         # The probe has no code of the user's, so an exception that meets no rule says nothing either.
-        if not causes.is_vague(finding.cause) and finding.cause != "user-exception":
+        if not causes.of(finding.cause).is_vague and finding.cause != CauseId.USER_EXCEPTION:
             # The lines are an excerpt of a file that is gone, so their numbers would mislead.
             return replace(finding, evidence=tuple(replace(line, line=0) for line in finding.evidence))
     return None
@@ -186,7 +248,7 @@ def _with_diagnostics(outcome: TrialOutcome, ranks: Sequence[RankResult]) -> Tri
         for line in rank.log
         if re.search(r"NCCL DIAG \[(?!OK)", line)
     ]
-    leads = ("p2p-hang",) if any(_DIAG_P2P.search(line.text) for line in lines) else ()
+    leads = (CauseId.P2P_HANG,) if any(_DIAG_P2P.search(line.text) for line in lines) else ()
     return replace(outcome, evidence=(*lines[:3], *outcome.evidence), leads=leads + outcome.leads)
 
 

@@ -5,28 +5,34 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rankup import causes
-from rankup.preflight.candidates import Repair
-from rankup.preflight.inventory import Inventory
+from rankup.cause_id import CauseId
+from rankup.preflight.inventory import Inventory, SurveyedNode, names
 from rankup.preflight.messages import Backend
 from rankup.preflight.network import TITLES
+from rankup.preflight.repair import Repair
 from rankup.preflight.static_checks import StaticChecks
-from rankup.preflight.trial import TrialOutcome
+from rankup.preflight.trial import Nodes, TrialOutcome
 from rankup.probe.messages import Stage
 from rankup.report import Confidence, Finding
 
-UNKNOWN = "insufficient-evidence"
-
+_OF_RDMA = (CauseId.IB_CONFIG, CauseId.IB_LINK_ERROR, CauseId.NET_PLUGIN)
 # A warning of the host checks stands in for a diagnosis only if it fits the stage that failed.
 _FITTING: dict[Stage, tuple[str, ...]] = {
-    "store": ("fd-limit",),
-    "device": ("invalid-device", "driver-mismatch", "gpu-fault", "fabric-manager"),
-    "init": ("library-mismatch", "driver-mismatch", "fabric-manager"),
+    "store": (CauseId.FD_LIMIT,),
+    "device": (CauseId.INVALID_DEVICE, CauseId.DRIVER_MISMATCH, CauseId.GPU_FAULT, CauseId.FABRIC_MANAGER),
+    "init": (CauseId.LIBRARY_MISMATCH, CauseId.DRIVER_MISMATCH, CauseId.FABRIC_MANAGER),
 }
 
 
 def explain(
-    inventory: Inventory, static: StaticChecks, backend: Backend, failure: TrialOutcome, cure: Repair | None
+    inventory: Inventory,
+    static: StaticChecks,
+    backend: Backend,
+    failure: TrialOutcome,
+    cure: Repair | None,
+    at_fault: Nodes = (),
 ) -> Finding:
+    """`at_fault` are the nodes that trials have singled out, which counts for more than any log."""
     cause, confidence = _name(static, failure, cure)
     sentences, evidence = [f"{TITLES[backend]} {failure}."], failure.evidence
     if failure.found and failure.found.cause == cause:
@@ -36,6 +42,13 @@ def explain(
     sentences += [each.summary for each in suspicions]
 
     ranks = _at_fault(inventory, cause, suspicions, failure)
+    members = [inventory.members[node] for node in at_fault]
+    if not members and cause in _OF_RDMA and (members := _without_rdma(inventory)):
+        sentences.append(f"No RDMA port of {names(members)} is active.")
+    elif members:
+        sentences.append(f"The fault is on {names(members)}.")
+    if members and not (ranks and set(inventory.members_of(ranks)) <= set(members)):
+        ranks = tuple(rank for member in members for rank in member.ranks)
     variant = cure.variant if cure else ""
     finding = inventory.finding(
         cause,
@@ -50,6 +63,27 @@ def explain(
     return replace(finding, ranks=ranks, remedies=fitted)
 
 
+def with_single_ranks(inventory: Inventory, finding: Finding, alone: TrialOutcome) -> Finding:
+    """Add what a trial has shown in which each rank was a world of its own."""
+    if alone.passed:
+        summary = f"{finding.summary} Each rank works alone, so the fault lies between them."
+        return replace(finding, summary=summary)
+    members = inventory.members_of(alone.ranks) or inventory.members
+    return replace(
+        finding,
+        summary=f"{finding.summary} On {names(members)} it fails even with one rank, "
+        "which rules out the network and P2P.",
+        ranks=alone.ranks or tuple(range(inventory.world_size)),
+        hosts=tuple(member.name for member in members),
+    )
+
+
+def _without_rdma(inventory: Inventory) -> list[SurveyedNode]:
+    """Unless that is all of them."""
+    down = [each for each in inventory.members if not any(port.active for port in each.survey.rdma_ports)]
+    return down if len(down) < len(inventory.members) else []
+
+
 def _at_fault(
     inventory: Inventory, cause: str, suspicions: list[Finding], failure: TrialOutcome
 ) -> tuple[int, ...]:
@@ -61,7 +95,7 @@ def _at_fault(
         shown = {rank for member in inventory.members_of(named) for rank in member.ranks}
         return tuple(sorted(shown.intersection(suspects) or set(suspects)))
     # In a hang, `failure.ranks` are those that stayed behind. Before `init`, a rank needs no other.
-    on_their_own = failure.hung or failure.stage in ("store", "device") or causes.blames_reporter(cause)
+    on_their_own = failure.hung or failure.stage in ("store", "device") or causes.of(cause).reporter_at_fault
     return named or (failure.ranks if on_their_own else ())
 
 
@@ -78,4 +112,4 @@ def _name(static: StaticChecks, failure: TrialOutcome, cure: Repair | None) -> t
     for cause in _FITTING.get(failure.stage, ()):
         if cause in warned:
             return cause, "likely"
-    return UNKNOWN, "possible"
+    return CauseId.INSUFFICIENT_EVIDENCE, "possible"

@@ -37,11 +37,18 @@ class ProbeTask:
     world_size: int
     # Rank 0 serves the store on its runner's `store_port`. This is where the ranks of this node reach it.
     store: tuple[str, int]
+    # Serves the store from a process of its own, so that it outlives rank 0 or does without it.
+    separate_store: bool = False
     # None on the CPU.
     first_gpu: int | None = None
+    # The ranks whose GPUs do not follow from `first_gpu`.
+    gpus: dict[int, int] = field(default_factory=dict)
     # Makes each rank a world of its own.
     alone: bool = False
-    # None unsets a variable.
+    # Makes these ranks a world of their own. Others can run beside it, on the same store.
+    world: tuple[int, ...] = ()
+    # None unsets a variable. `env` is for all ranks, and wins.
+    rank_env: dict[int, dict[str, str | None]] = field(default_factory=dict)
     env: dict[str, str | None] = field(default_factory=dict)
     # Pairs of a `resource.RLIMIT_*` and a soft limit.
     limits: tuple[tuple[int, int], ...] = ()

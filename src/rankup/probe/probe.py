@@ -58,14 +58,15 @@ class ProbeRank:
         task, limit = self.task, datetime.timedelta(seconds=timeout)
         # Rank 0's store must outlast its process group, for the sake of the slowest peer.
         self._store = self._open_store(limit)
+        world = [self.rank] if task["alone"] else task["world"] or range(task["world_size"])
         self.report(stage="device")
         device = self._open_device()
         self.report(stage="init")
         dist.init_process_group(
             task["backend"],
-            store=PrefixStore(f"task {task['number']}", self._store),
-            rank=0 if task["alone"] else self.rank,
-            world_size=1 if task["alone"] else task["world_size"],
+            store=PrefixStore(f"task {task['number']} from {world[0]}", self._store),
+            rank=world.index(self.rank),
+            world_size=len(world),
             timeout=limit,
             # This makes NCCL set itself up now, so that a hang there is not taken for one in a collective.
             device_id=device if task["backend"] == "nccl" and device.type == "cuda" else None,
@@ -77,22 +78,10 @@ class ProbeRank:
 
         if self.task["alone"]:
             return HashStore()
+        if self.rank == 0 and not self.task["separate_store"]:
+            return _serve_store(self.task, self._store_socket, timeout)
         host, port = self.task["store"]
-        if self.rank != 0:
-            return TCPStore(host, port, timeout=timeout)
-        serve = functools.partial(
-            TCPStore,
-            host,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            master_listen_fd=self._store_socket,
-        )
-        try:
-            return serve()
-        except NotImplementedError:  # in older releases, only the legacy server takes over a socket
-            return serve(use_libuv=False)
+        return TCPStore(host, port, timeout=timeout)
 
     def _open_device(self) -> torch.device:
         import torch
@@ -100,12 +89,32 @@ class ProbeRank:
         if self.task["first_gpu"] is None:
             return torch.device("cpu")
         index = self.task["first_gpu"] + self.task["ranks"].index(self.rank)
-        if self.task["backend"] != "nccl":  # only NCCL needs a GPU for each rank
+        # Only NCCL needs a GPU for each rank, and a script may show each rank its own alone.
+        if self.task["backend"] != "nccl" or self.task["rank_env"]:
             index %= max(torch.cuda.device_count(), 1)
-        device = torch.device("cuda", index)
+        device = torch.device("cuda", self.task["gpus"].get(str(self.rank), index))
         torch.cuda.set_device(device)
         torch.ones(1, device=device).sum().item()
         return device
+
+
+def _serve_store(task: dict[str, Any], store_socket: int, timeout: datetime.timedelta) -> Any:
+    from torch._C._distributed_c10d import TCPStore
+
+    host, port = task["store"]
+    serve = functools.partial(
+        TCPStore,
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=store_socket,
+    )
+    try:
+        return serve()
+    except NotImplementedError:  # in older releases, only the legacy server takes over a socket
+        return serve(use_libuv=False)
 
 
 def main() -> None:
@@ -118,6 +127,7 @@ def main() -> None:
         os.write(events, json.dumps(event).encode() + b"\n")  # short enough to be atomic
 
     try:
+        emit(bundled_nccl=_bundled_nccl())
         gc.disable()  # it would take a third of the import's time, and later copy each rank's pages
         emit(runtime=_describe_runtime())
         gc.freeze()
@@ -126,7 +136,8 @@ def main() -> None:
         emit(broken=_in_brief(error))
         return
 
-    ranks: dict[int, tuple[int, int]] = {}
+    # The task and rank of each child. A store belongs to no task: if it dies, the ranks will say so.
+    ranks: dict[int, tuple[int | None, int]] = {}
 
     def reap(*_: object) -> None:
         for pid in list(ranks):
@@ -152,6 +163,10 @@ def main() -> None:
                 os.waitpid(ranks.popitem()[0], 0)
             emit(stopped=True)
         else:
+            if task["separate_store"]:
+                if (pid := os.fork()) == 0:
+                    _be_store(task, store_socket)
+                ranks[pid] = None, 0
             for rank in task["ranks"]:
                 if (pid := os.fork()) == 0:
                     log = f"{directory}/{task['number']}.{rank}"
@@ -179,6 +194,14 @@ def _describe_runtime() -> dict[str, Any]:
     return runtime
 
 
+def _bundled_nccl() -> str:
+    """The libnccl that was installed with torch. It is known even if another keeps torch from loading."""
+    torch = importlib.util.find_spec("torch")
+    packages = os.path.dirname(os.path.dirname(torch.origin)) if torch and torch.origin else "/"
+    path = os.path.join(packages, "nvidia/nccl/lib/libnccl.so.2")
+    return os.path.realpath(path) if os.path.exists(path) else ""
+
+
 def loaded_nccl() -> str:
     """The file that NCCL calls go to, or empty if it is linked statically.
 
@@ -194,10 +217,20 @@ def loaded_nccl() -> str:
     return ""
 
 
+def _be_store(task: dict[str, Any], store_socket: int) -> None:
+    try:
+        _die_with_parent()
+        _store = _serve_store(task, store_socket, datetime.timedelta(seconds=_NEVER))
+        while True:
+            signal.pause()
+    finally:
+        os._exit(1)
+
+
 def _be_rank(rank: ProbeRank, log: str) -> None:
     try:
         try:
-            _prepare_process(rank.task, log)
+            _prepare_process(rank.task, rank.rank, log)
             _run_program(rank)
             rank.report(stage="done")
         except Exception as error:
@@ -210,7 +243,7 @@ def _be_rank(rank: ProbeRank, log: str) -> None:
         os._exit(1)
 
 
-def _prepare_process(task: dict[str, Any], log: str) -> None:
+def _prepare_process(task: dict[str, Any], rank: int, log: str) -> None:
     _die_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -218,7 +251,7 @@ def _prepare_process(task: dict[str, Any], log: str) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
-    for name, value in task["env"].items():
+    for name, value in (task["rank_env"].get(str(rank), {}) | task["env"]).items():
         if value is None:
             os.environ.pop(name, None)
         else:

@@ -12,17 +12,19 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rankup import records
 from rankup.host import libnccl, processes, shm
-from rankup.probe.messages import STAGES, ProbeProgress, ProbeStatus, ProbeTask, Runtime
+from rankup.probe.messages import STAGES, ProbeProgress, ProbeStatus, ProbeTask, Runtime, Stage
 
 _STOP_TIMEOUT = 30.0
 _LOG_BYTES = 1 << 20
+# A pool of threads would not survive the fork.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 class ProbeError(Exception):
@@ -34,7 +36,11 @@ class ProbeRunner:
 
     program = Path(__file__).with_name("probe.py")
 
-    def __init__(self, python: str) -> None:
+    def __init__(
+        self, python: str, env: Mapping[str, str | None] | None = None, store: socket.socket | None = None
+    ) -> None:
+        """`env` changes what the probe starts with. Its store listens on `store`, or else on loopback."""
+        self.bundled_nccl = ""
         self._runtime: Runtime | None = None
         self._broken = ""
         self._unread = b""
@@ -43,26 +49,20 @@ class ProbeRunner:
         with contextlib.ExitStack() as cleanup:
             self._directory = Path(tempfile.mkdtemp(prefix="rankup-probe-"))
             cleanup.callback(shutil.rmtree, self._directory, ignore_errors=True)
-            # It listens before any rank starts, so none is refused and backs off.
-            with (
-                socket.create_server(("127.0.0.1", 0), backlog=4096) as store,
-                self._own_log.open("wb") as log,
-            ):
-                self.store_port: int = store.getsockname()[1]
+            with store.dup() if store else listen_locally() as listener, self._own_log.open("wb") as log:
+                self.store_port: int = listener.getsockname()[1]
                 self._process = subprocess.Popen(
-                    [python, str(self.program), str(store.fileno()), str(self._directory)],
+                    [python, str(self.program), str(listener.fileno()), str(self._directory)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
                     bufsize=0,
-                    pass_fds=[store.fileno()],
+                    pass_fds=[listener.fileno()],
                     start_new_session=True,
-                    # A pool of threads would not survive the fork.
                     env={
-                        **os.environ,
-                        "OMP_NUM_THREADS": "1",
-                        "OPENBLAS_NUM_THREADS": "1",
-                        "MKL_NUM_THREADS": "1",
+                        name: value
+                        for name, value in {**os.environ, **(env or {}), **_ONE_THREAD}.items()
+                        if value is not None
                     },
                 )
             cleanup.pop_all()
@@ -127,9 +127,8 @@ class ProbeRunner:
 
     def _progress(self) -> ProbeProgress:
         ranks = self._ranks.values()
-        return ProbeProgress(
-            min((rank.stage for rank in ranks), key=STAGES.index), 0, any(rank.error for rank in ranks)
-        )
+        stage: Stage = min((rank.stage for rank in ranks), key=STAGES.index, default="done")
+        return ProbeProgress(stage, 0, any(rank.error for rank in ranks))
 
     def _send(self, request: object) -> None:
         assert self._process.stdin
@@ -161,6 +160,8 @@ class ProbeRunner:
     def _take(self, event: dict[str, Any]) -> None:
         if "runtime" in event:
             self._runtime = _with_real_library(records.decode(Runtime, event["runtime"]))
+        elif "bundled_nccl" in event:
+            self.bundled_nccl = event["bundled_nccl"]
         elif "broken" in event:
             self._broken = f"torch cannot be imported ({event['broken']})"
         elif "stopped" in event:
@@ -170,6 +171,11 @@ class ProbeRunner:
                 event["results"] = (*status.results, event.pop("result"))
             self._ranks[status.rank] = replace(status, **event)
             self._events += 1
+
+
+def listen_locally() -> socket.socket:
+    """A store listens before any rank starts, so that none is refused and backs off."""
+    return socket.create_server(("127.0.0.1", 0), backlog=4096)
 
 
 def _with_real_library(runtime: Runtime) -> Runtime:

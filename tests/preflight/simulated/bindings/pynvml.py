@@ -77,7 +77,7 @@ def c_nvmlGpuFabricInfo_t():
     import ctypes
 
     class Info(ctypes.Structure):
-        _fields_ = (("status", ctypes.c_uint), ("state", ctypes.c_uint))
+        _fields_ = (("status", ctypes.c_uint), ("state", ctypes.c_uint), ("clusterUuid", ctypes.c_uint8 * 16))
 
     return Info(0, _machine["fabric_state"])
 

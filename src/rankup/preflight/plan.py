@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rankup.cause_id import CauseId
 from rankup.control.cluster import Cluster
-from rankup.preflight import cache, cross_checks, host_checks, network, single_rank, trial
-from rankup.preflight.backend_check import BackendCheck, BackendResult
+from rankup.host.libnccl import Library
+from rankup.preflight import cache, candidates, cross_checks, host_checks, network, single_rank, trial
+from rankup.preflight.backend_check import BackendCheck
+from rankup.preflight.backend_result import BackendResult
+from rankup.preflight.deadline import NEVER
 from rankup.preflight.decision import DecisionBuilder
 from rankup.preflight.handler import PreflightOptions
 from rankup.preflight.inventory import Inventory
 from rankup.preflight.messages import Backend, PreflightDecision, SurveyReply
 from rankup.preflight.network import TITLES, Network
+from rankup.preflight.repair import Repair
 from rankup.preflight.rpc import NotCheckedError, PreflightRpc
 from rankup.preflight.static_checks import StaticChecks
 from rankup.probe.messages import Runtime
@@ -21,7 +26,7 @@ from rankup.report import Check, Finding
 _MOST_RANKS_BESIDE = 256
 
 
-class PreflightLeader:
+class PreflightPlan:
     def __init__(self, cluster: Cluster, rpc: PreflightRpc, options: PreflightOptions) -> None:
         self._cluster, self._rpc = cluster, rpc
         rpc.show("surveying the hosts")
@@ -38,6 +43,9 @@ class PreflightLeader:
         self._networks: dict[Backend, Network] = {}
         self._static = StaticChecks()
         self._library_failures: list[Finding] = []
+        # Why torch loads only with its own libnccl, if that is so.
+        self._import_repair: tuple[Finding, Repair] | None = None
+        self._deadline = NEVER
         # Why there can be no trial, if there cannot.
         self._no_trial = "" if self._options.probe_torch else "torch is left out"
 
@@ -47,8 +55,13 @@ class PreflightLeader:
         self._check_hosts()
         results = [self._check_backend(backend) for backend in backends]
         for result in results:
-            if result.passed and not result.swap:
-                self._static.note_pass(result.backend)
+            if self._import_repair:
+                result.problems.insert(0, self._import_repair)
+                result.repairs, result.proven = (self._import_repair[1], *result.repairs), True
+            if result.backend == "nccl" and result.passed and not result.swap:
+                self._static.note_pass("nccl")
+                if result.over_rdma and not result.repairs:
+                    self._static.note_pass("rdma")
         if self._fingerprint and not self._remembered and _is_clean(results[0]):
             trials = {str(each.backend): _as_passed(each) for each in results if _is_clean(each)}
             cache.remember(
@@ -81,24 +94,40 @@ class PreflightLeader:
                 if "gloo" in self._backends():
                     self._network("gloo")  # while torch imports; NCCL's choice depends on its release
                 self._rpc.show("importing torch")
-                self._inventory = self._inventory.with_runtimes(self._rpc.ask("runtime", Runtime))
+                self._import_torch()
             except NotCheckedError as why:
                 self._no_trial = str(why)
-                self._note_broken_import(why)
+                self._repair_import(why)
         if self._no_trial and self._may_use_nccl():
             self._inventory, checks, failures = single_rank.check(self._rpc, self._inventory)
             self._static.checks += checks
             self._library_failures += failures
 
-    def _note_broken_import(self, why: NotCheckedError) -> None:
+    def _import_torch(self) -> None:
+        self._inventory = self._inventory.with_runtimes(self._rpc.ask("runtime", Runtime))
+        self._find_bundled_nccl()
+
+    def _find_bundled_nccl(self) -> None:
+        self._inventory = self._inventory.with_bundled_nccl(self._rpc.ask("bundled_nccl", Library))
+
+    def _repair_import(self, why: NotCheckedError) -> None:
         """torch may merely be absent. If the wrong libnccl keeps it from loading, that is a finding."""
         found = trial.read_logs({"probe": [str(why)]})
-        if found and found.cause in ("library-mismatch", "driver-mismatch"):
+        if found and found.cause in (CauseId.LIBRARY_MISMATCH, CauseId.DRIVER_MISMATCH):
             at_fault = [self._inventory.members[why.node]] if why.node is not None else []
             summary = f"torch cannot be imported. {found.summary}"
-            self._library_failures.append(
-                self._inventory.finding(found.cause, found.confidence, summary, at_fault, found.evidence)
+            finding = self._inventory.finding(
+                found.cause, found.confidence, summary, at_fault, found.evidence
             )
+            try:
+                self._find_bundled_nccl()
+                repair = candidates.bundled_nccl(self._inventory)
+                self._rpc.tell("use_bundled_nccl")
+                self._import_torch()
+            except NotCheckedError:
+                self._library_failures.append(finding)
+            else:
+                self._no_trial, self._import_repair = "", (finding, repair)
 
     def _may_use_nccl(self) -> bool:
         if self._options.backend is not None:
@@ -148,8 +177,13 @@ class PreflightLeader:
     def _check_backend(self, backend: Backend) -> BackendResult:
         found = self._network(backend)
         check = BackendCheck(
-            self._rpc, self._inventory, backend, found, self._static, warm=self._options.nccl_worked
+            self._rpc, self._inventory, backend, found, self._static, self._options, self._deadline
         )
+        result = self._conclude(check, backend, found)
+        self._deadline = check.deadline
+        return result
+
+    def _conclude(self, check: BackendCheck, backend: Backend, found: Network) -> BackendResult:
         if self._no_trial:
             result = check.without_trial(self._no_trial)
             if backend == self._backends()[0]:
@@ -168,14 +202,20 @@ class PreflightLeader:
             checks = [replace(each, detail=f"{each.detail} (from an earlier run)") for each in earlier.checks]
             passed = trial.TrialOutcome("done", measurement=earlier.measurement)
             return BackendResult(
-                backend, found, warnings=list(earlier.warnings), checks=checks, passed=passed
+                backend,
+                found,
+                warnings=list(earlier.warnings),
+                checks=checks,
+                passed=passed,
+                over_rdma=earlier.over_rdma,
             )
         if self._remembered:
             try:
-                self._rpc.ask("runtime", Runtime)  # a slow import must not count as a hang
+                self._import_torch()  # a slow import must not count as a hang
             except NotCheckedError as why:
                 return check.without_trial(str(why))
-        if not self._fingerprint or found.findings:
+        # A remembered repair does not say whose fault it makes up for.
+        if not self._fingerprint or found.findings or self._options.replaceable:
             return check.with_trial(cache.LastRepair())
         key = cache.digest([self._fingerprint, backend])
         last = cache.recall(cache.LastRepair, key) or cache.LastRepair()
@@ -191,4 +231,6 @@ def _is_clean(result: BackendResult) -> bool:
 
 
 def _as_passed(result: BackendResult) -> cache.PassedTrial:
-    return cache.PassedTrial(tuple(result.checks), tuple(result.warnings), result.measurement)
+    return cache.PassedTrial(
+        tuple(result.checks), tuple(result.warnings), result.measurement, result.over_rdma
+    )

@@ -45,7 +45,7 @@ def test_acs_alone_is_no_fault(make_nodes, check):
     report = check(*make_nodes(Machine(4, per_switch=2, acs=True)))
     assert (report.status, report.warnings) == ("ok", ())
     assert {row.name: row.outcome for row in report.checks}["ACS and IOMMU"] == "warning"
-    assert {link.transport for link in report.links} == {"P2P/IPC"}
+    assert {link.transport for link in report.links} == {"P2P/CUMEM"}
 
 
 def test_nvlink_is_kept_when_only_pcie_hangs(make_nodes, check):
@@ -74,6 +74,27 @@ def test_a_tenth_gpu_on_a_switch_of_its_own_costs_only_the_links_between_switche
 def test_wrong_values_are_a_failure(make_nodes, check):
     report = check(*make_nodes(Machine(2, corrupting=[(0, 1)])))
     assert (report.cause, proven(report)) == ("data-corruption", {"NCCL_P2P_DISABLE": "1"})
+
+
+@pytest.mark.parametrize(
+    ("machine", "variable"),
+    [
+        (Machine(2, cumem_fails=["sharing"]), "NCCL_CUMEM_ENABLE"),
+        (Machine(2, cumem_fails=["host-sharing"], corrupting=[(0, 1)]), "NCCL_CUMEM_HOST_ENABLE"),
+    ],
+    ids=["gpu", "host"],
+)
+def test_cumem_is_turned_off_where_its_handles_cannot_be_shared(make_nodes, check, machine, variable):
+    assert proven(check(*make_nodes(machine)))[variable] == "0"
+
+
+def test_torchs_own_libnccl_takes_the_place_of_one_that_does_not_fit(make_nodes, runs, jobs):
+    (node,) = make_nodes(Machine(2), nccl="2.21.5")
+    process = runs.node("--nproc-per-node=2", jobs / "own_settings.py", host=node)
+    report = runs.report(process)
+    assert (process.wait(), report["status"], report["cause"]) == (0, "repaired", "library-mismatch")
+    assert "Load the libnccl that came with torch" in process.stderr
+    assert "summed on nccl" in process.stdout
 
 
 def test_a_fault_that_hides_another_needs_both_repairs(make_nodes, check):

@@ -341,10 +341,12 @@ class BackendCheck:
     def _explain_uncured(self, failure: TrialOutcome) -> Finding:
         """Where nothing names the cause, at least find out whether a rank works on its own."""
         finding, inventory = self._explain(failure, None), self._inventory
-        # The catalogue must not advise what the search has just tried in vain.
-        untried = (each for each in finding.remedies if self._useless.isdisjoint(each.env))
+        # The catalogue must not advise what the search has just tried in vain, or the user has forbidden.
+        forbidding = candidates.no_fallback(inventory) if self._backend == "nccl" else {}
+        useless = self._useless.union(*forbidding.values())
+        untried = (each for each in finding.remedies if useless.isdisjoint(each.env))
         finding = replace(finding, remedies=tuple(untried))
-        if self._backend == "nccl" and (forbidding := candidates.no_fallback(inventory)):
+        if forbidding:
             self._result.forbidden = True
             note = f"You have set {listing(forbidding)}, so rankup does not fall back to a slower way."
             finding = replace(finding, summary=f"{finding.summary} {note}")

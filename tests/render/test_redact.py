@@ -147,6 +147,12 @@ def test_the_raw_snapshots_of_attach_are_left_out():
     assert redact(Report("attach", "ok", snapshots=(snapshot,))).snapshots == ()
 
 
+def test_the_other_end_of_a_failed_transfer_is_hidden_too():
+    finding = Finding("ib-link-error", "likely", "hera lost zeus", hosts=("zeus",), pairs=(("hera", "zeus"),))
+    (hidden,) = redact(Report("explain", "failed", (finding,))).findings
+    assert (hidden.summary, hidden.pairs) == ("host-2 lost host-1", (("host-2", "host-1"),))
+
+
 def test_a_host_cannot_rename_a_cause():
     report = redact(
         Report("run", "failed", (Finding("peer-unreachable", "certain", "", hosts=("peer", "failed")),))

@@ -84,11 +84,13 @@ class Names:
     def __init__(self, report: Report) -> None:
         self._alias = Aliases()
         self._known: dict[str, str] = {}
+        findings = (*report.findings, *report.warnings)
         for host in (
             *(host.name for host in report.hosts),
             *(rank.host for rank in report.ranks),
             *(name for route in report.routes for name in (route.source, route.target)),
-            *(name for finding in (*report.findings, *report.warnings) for name in finding.hosts),
+            *(name for finding in findings for name in finding.hosts),
+            *(name for finding in findings for pair in finding.pairs for name in pair),
             *(name for check in report.checks for name in check.hosts),
             *(name for attempt in report.attempts for name in (*attempt.nodes, *attempt.hosts)),
             socket.gethostname(),

@@ -147,8 +147,11 @@ class Health:
         silent = self._within_reach(set(range(len(self._endpoints))) - statuses.keys(), statuses)
         del statuses[self._rank]
         behind = [peer for peer, (entered, _) in statuses.items() if entered < number]
-        parts = [f"{self.names(behind)} did not call it"] * bool(behind)
-        parts += [f"{self.names(silent)} did not answer"] * bool(silent)
+        parts = []
+        if behind:
+            parts.append(f"{self.names(behind)} did not call it")
+        if silent:
+            parts.append(f"{self.names(silent)} did not answer")
         reason = "; ".join(parts) or f"{self.names(awaited or statuses)} called it, but no data moves"
         return PeerTimeoutError(
             f"rankup: timed out after {seconds:g} s in {self.collective(number, call)}: {reason}"

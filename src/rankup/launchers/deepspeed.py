@@ -41,12 +41,14 @@ class DeepSpeed(Launcher):
         port = number("master_port", STATIC_PORT)
         spec = replace(spec, nproc=nproc, master_port=port if len(hosts) <= 1 else 0)
         if len(hosts) > 1 and "no_ssh" in given:
-            master = given.get("master_addr") or hosts[0][0]
-            spec = replace(spec, nnodes=len(hosts), node_rank=node_rank, master_addr=master, master_port=port)
+            host = given.get("master_addr") or hosts[0][0]
+            spec = replace(spec, nnodes=len(hosts), node_rank=node_rank, master_addr=host, master_port=port)
         super().__init__(argv, spec)
 
     def command(self, placement: Placement) -> Command:
-        moved = [f"--master_port={placement.store_port}"] * (placement.store_port != self.spec.master_port)
+        moved = []
+        if placement.store_port != self.spec.master_port:
+            moved.append(f"--master_port={placement.store_port}")
         return Command([*self.argv[: self._script_at], *moved, *self.argv[self._script_at :]])
 
 

@@ -107,7 +107,7 @@ def first_host(hostlist: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", match[0] if match else "")
 
 
-def master_of(task: Task, address: str) -> str:
+def master_address(task: Task, address: str) -> str:
     """`address` is what the user gave, if anything."""
     if not (address or task.first_host or task.count == 1):
         raise UsageError(f"{task.scheduler} does not say where rank 0 is: set MASTER_ADDR to its host")

@@ -10,7 +10,7 @@ from rankup.errors import UsageError
 from rankup.host import gpus
 from rankup.job.spec import JobSpec
 from rankup.launchers import flags
-from rankup.launchers.schedulers import Task, find_task, master_of
+from rankup.launchers.schedulers import Task, find_task, master_address
 
 
 def scheduled_task(args: argparse.Namespace) -> Task | None:
@@ -43,7 +43,7 @@ def find_spec(args: argparse.Namespace, script: str = "") -> JobSpec:
         spare=task.index >= size,
         nproc=flags.count_ranks(flags.setting(args, "nproc_per_node", fitting)),
         first_local_rank=_first_gpu(task, visible),
-        master_addr=master_of(task, flags.setting(args, "master_addr", env.get("MASTER_ADDR", ""))),
+        master_addr=master_address(task, flags.setting(args, "master_addr", env.get("MASTER_ADDR", ""))),
         master_port=flags.whole_number("MASTER_PORT", port),
         job_id=spec.job_id or task.job_id,
     )

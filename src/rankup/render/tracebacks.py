@@ -12,7 +12,7 @@ _MESSAGE_LINES = 4
 _LONGEST_LINE = 400
 _FRAME = re.compile(r'\s*File ".*", line \d')
 _LIBRARY = re.compile(
-    r"(?:site|dist)-packages|[/\\]lib[/\\]python[\d.]+[/\\]|^<|torchinductor_|[/\\]rankup[/\\]run[/\\]"
+    r"(?:site|dist)-packages|[/\\]lib[/\\]python[\d.]+[/\\]|^<|torchinductor_|[/\\]rankup[/\\]inprocess[/\\]"
 )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rankup.phrases import clip, count, inert, inert_lines, name_numbers, name_some
 from rankup.report import Attempt, Evidence, Finding, Remedy, Report, Stack
 
-# Scripts and older reports know the fact by this name.
+# Users' scripts and stored reports know the fact by this name.
 RUN_DIRECTORY = "run folder"
 
 _LONGEST_LINE = 2000

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 
@@ -19,7 +20,10 @@ class Statuses:
     def until(self, host, condition, *words):
         def answer():
             process = self.run(host, "--json", *words)
-            return process.wait() == 0 and condition(status := json.loads(process.stdout)) and status
+            if process.wait() == 0 and condition(status := json.loads(process.stdout)):
+                return status
+            time.sleep(0.3)  # Asking without a pause would take a whole core from the job.
+            return None
 
         return eventually(answer, "that status", timeout=120)
 

@@ -120,12 +120,8 @@ def as_one_rank(args: argparse.Namespace, script: list[str]) -> list[str]:
     """The command that torchrun would start each rank with."""
     if flags.is_on(args, "no_python"):
         return script
-    return [
-        os.environ.get("PYTHON_EXEC", sys.executable),
-        "-u",
-        *["-m"] * flags.is_on(args, "module"),
-        *script,
-    ]
+    python = [os.environ.get("PYTHON_EXEC", sys.executable), "-u"]
+    return [*python, "-m", *script] if flags.is_on(args, "module") else [*python, *script]
 
 
 def require_script(args: argparse.Namespace, script: str) -> None:

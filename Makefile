@@ -6,14 +6,18 @@ PIP := $(BIN)/python -m pip install --quiet
 # Each of the tests' processes would otherwise compile rankup again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test incidents lint integration
+.PHONY: demo test test-slow incidents lint integration
 
 demo: $(VENV)/.demo
 	$(BIN)/rankup demo
 
 # Many tests mostly wait, so 2 cores keep 3 workers going.
 test: $(VENV)/.dev $(VENV)/.quick
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m 'not slow and not integration' $(ARGS)
+
+# The rest: other projects' launchers and trainers, and what takes a minute on simulated GPUs.
+test-slow: $(VENV)/.dev $(VENV)/.quick integration simulator
+	$(BIN)/pytest -n 3 --dist loadfile -m 'slow or integration' $(ARGS)
 
 # Needs root, and Open MPI. See docs/tested.md.
 incidents: simulator $(VENV)/.mpi

@@ -8,7 +8,7 @@ from rankup.report import Report
 from tests.gpu.simulator import Card, Machine
 from tests.support.processes import rankup_on
 
-pytestmark = [pytest.mark.simulated, pytest.mark.one_torch]
+pytestmark = [pytest.mark.simulated, pytest.mark.one_torch, pytest.mark.slow]
 
 SOUND = Machine(1, cards=[Card()])
 DEAD = Machine(1, cards=[Card(silent=True)])

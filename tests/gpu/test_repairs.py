@@ -7,7 +7,7 @@ import pytest
 from rankup.report import Report
 from tests.gpu.simulator import Machine, every_link
 
-pytestmark = [pytest.mark.simulated, pytest.mark.one_torch]
+pytestmark = [pytest.mark.simulated, pytest.mark.one_torch, pytest.mark.slow]
 
 # A hang is given the least time that a search ever gives it. `make incidents` waits the full time.
 IMPATIENT_RANKUP = """

@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpu.simulator import Card, Machine
 
-pytestmark = [pytest.mark.simulated, pytest.mark.one_torch]
+pytestmark = [pytest.mark.simulated, pytest.mark.one_torch, pytest.mark.slow]
 
 JOB = Path(__file__).with_name("jobs") / "own_settings.py"
 

@@ -1,7 +1,5 @@
 """The whole preflight, with ranks that act out what the real NCCL of tests/gpu cannot meet."""
 
-import resource
-
 NCCL = ("--backend", "nccl")
 
 
@@ -55,11 +53,6 @@ def test_our_backend_is_the_last_repair_and_replaces_only_what_is_broken(machine
     assert trials(box).index("rankup") > 3
 
 
-def test_a_cure_is_found_without_any_evidence(machine, simulate):
-    (node,) = simulate("run", machine(2, faults=["cumem"]), flags=NCCL)
-    assert (node.report.cause, node.env) == ("p2p-unsupported", {"NCCL_CUMEM_ENABLE": "0"})
-
-
 def test_nvls_is_turned_off_for_a_fabric_that_is_not_ready(machine, simulate):
     box = machine(2, near="NVL", faults=["nvls"])
     box.nvml["fabric_state"] = 2
@@ -74,30 +67,8 @@ def test_a_rank_that_crashes_is_named(machine, simulate):
     assert "SIGSEGV" in finding.evidence[-1].text
 
 
-def test_a_wrong_gid_is_overridden_aloud_and_rdma_is_kept(machine, simulate, make_hosts):
-    boxes = [machine(1, first=first, faults=["gid"]) for first in (0, 1)]
-    for box in boxes:
-        box.add_rdma("mlx5_0")
-    nodes = simulate("run", *boxes, hosts=make_hosts(2), flags=NCCL, env={"NCCL_IB_GID_INDEX": "4"})
-    assert nodes[0].report.cause == "ib-config"
-    assert "GID 4 of mlx5_0:1 is empty" in nodes[0].report.findings[0].summary
-    for node in nodes:
-        assert node.env == {"NCCL_IB_GID_INDEX": "3"}
-        assert "overrides your NCCL_IB_GID_INDEX=4 from the environment" in node.said
-
-
-def test_a_low_memlock_limit_is_raised_before_rdma_is_given_up(machine, simulate, make_hosts):
-    boxes = [machine(1, first=first, faults=["memlock"]) for first in (0, 1)]
-    for box in boxes:
-        box.add_rdma("mlx5_0", "InfiniBand")
-    limit = ("prlimit", f"--memlock=65536:{2 << 20}")
-    node, _ = simulate("run", *boxes, hosts=make_hosts(2), flags=NCCL, prefix=limit)
-    assert (node.report.cause, node.env) == ("memlock-limit", {})
-    assert node.limits == {str(resource.RLIMIT_MEMLOCK): 2 << 20}
-
-
 def test_a_repair_below_min_busbw_is_refused(machine, simulate):
-    (node,) = simulate("run", machine(2, faults=["cumem"]), flags=("--min-busbw", "10"))
+    (node,) = simulate("run", machine(2, near="NVL", faults=["nvls"]), flags=("--min-busbw", "10"))
     finding = node.report.findings[0]
     assert (node.report.status, node.env) == ("failed", {})
     assert "5 GB/s, below --min-busbw 10" in finding.summary
@@ -112,13 +83,13 @@ def test_min_busbw_does_not_stop_a_job_that_needs_no_repair(machine, simulate):
 
 
 def test_without_fix_nothing_changes_and_only_a_known_backend_stops_the_job(machine, simulate):
-    box = machine(2, faults=["cumem"])
+    box = machine(2, near="NVL", faults=["nvls"])
     (known,) = simulate("no-fix", box, flags=NCCL)
-    assert (known.report.status, known.report.cause, known.env) == ("failed", "p2p-unsupported", {})
+    assert (known.report.status, known.report.cause, known.env) == ("failed", "fabric-manager", {})
     (unknown,) = simulate("no-fix", box)
     assert (unknown.report.status, unknown.report.warnings[0].cause, unknown.env) == (
         "ok",
-        "p2p-unsupported",
+        "fabric-manager",
         {},
     )
 
@@ -128,13 +99,6 @@ def test_more_ranks_than_gpus_may_be_a_job_for_the_cpu(machine, simulate):
     (node,) = simulate("run", box, nproc=4)
     assert (node.report.status, node.report.warnings[0].cause) == ("ok", "invalid-device")
     assert trials(box) == ["gloo"]
-
-
-def test_nccl_is_asked_for_its_own_diagnostics_where_it_has_them(machine, simulate):
-    (node,) = simulate("check", machine(2, nccl="2.32.7", faults=["p2p hangs"]), flags=NCCL)
-    finding = node.report.findings[0]
-    assert finding.cause == "p2p-hang"
-    assert "only 0/2 GPU-to-GPU peer accesses" in finding.evidence[0].text
 
 
 def test_nodes_that_differ_are_named(machine, simulate):
@@ -153,12 +117,6 @@ def test_a_job_that_may_use_gloo_starts_even_if_nccl_is_beyond_repair(machine, s
     box.runtime["faults"].append("no gloo")
     (node,) = simulate("run", box)
     assert (node.report.status, node.backend) == ("failed", None)
-
-
-def test_a_failure_that_does_not_repeat_gets_no_repair(machine, simulate):
-    (node,) = simulate("run", machine(2, faults=["once"]), flags=NCCL)
-    assert (node.report.status, node.env) == ("ok", {})
-    assert "an earlier trial fails in set-up" in row(node.report, "all-reduce on NCCL").detail
 
 
 def test_one_process_for_each_rank_shares_out_the_gpus(machine, simulate):

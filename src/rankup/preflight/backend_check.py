@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -179,33 +180,28 @@ class BackendCheck:
 
     def _search(self, search: Search, first: TrialOutcome) -> Repairs | None:
         result, inventory = self._result, self._inventory
-        where = Location()
         if not result.network.findings:
             self._rpc.say(f"{self._title} {first}; looking for a repair")
             if result.network.sampled and not first.found:
                 # One bad link can hide from the sample. Now every pair is worth a call.
                 result.network = network.inspect(self._rpc, inventory, self._backend, exhaustive=True)
+        where = Location()
         if not result.network.findings:
             where = locate(inventory.hosts, self._attempt_in_groups)
             result.at_fault, result.healthy = where.at_fault, where.healthy
             first = result.failed = self._with_diagnostics(first, where.sample)
             search.know_more((), first)
-        given = self._detour()
-        if result.network.findings and not given:
+        elif not result.network.detour:
             return None  # no setting opens a firewall
         options = self._candidates()
         suspects = {each.finding.cause for each in self._static.suspicions}
-        repairs: Repairs | None = given
+        given: Repairs | None = self._detour()
         if where.failure:
-            repairs = self._search_sample(where, options, suspects)
-        if repairs and where.at_fault:
-            narrow = tuple(each.limited_to(where.at_fault) for each in repairs)
-            repairs = narrow if search.outcome(narrow).passed else repairs
-        # Pairs that pass are a sign that the fault has gone, which is then worth a look first.
-        if repairs == () and where.healthy and not search.keeps_failing(()):
-            return ()
-        if repairs is not None:
-            repairs = search.find(options, repairs, suspects)
+            on_sample = functools.partial(self._attempt, nodes=where.sample)
+            sample = Search(on_sample, self.deadline.share(_SAMPLE_SHARE))
+            sample.know((), replace(where.failure, leads=first.leads))
+            given = sample.find(options, (), suspects)
+        repairs = None if given is None else where.search_whole_job(search, options, given, suspects)
         if repairs is None:
             if options:
                 result.checks.append(
@@ -215,19 +211,6 @@ class BackendCheck:
             return None
         return search.narrow(repairs, inventory.hosts if len(inventory.hosts) == 2 else [where.at_fault])
 
-    def _search_sample(
-        self, where: Location, options: Sequence[Repair], suspects: set[str]
-    ) -> Repairs | None:
-        assert where.failure
-        assert self._result.failed
-        search = Search(
-            lambda repairs, deadline: self._attempt(repairs, deadline, where.sample),
-            self.deadline.share(_SAMPLE_SHARE),
-        )
-        search.know((), replace(where.failure, leads=self._result.failed.leads))
-        repairs = search.find(options, (), suspects)
-        return repairs and tuple(replace(each, milder=()) for each in repairs)
-
     def _attempt_in_groups(self, groups: Sequence[Nodes]) -> list[TrialOutcome]:
         self._rpc.show("trying the hosts in pairs")
         unchanged = combine(self._inventory, ())
@@ -236,7 +219,7 @@ class BackendCheck:
     def _with_diagnostics(self, failure: TrialOutcome, nodes: Nodes) -> TrialOutcome:
         inventory = self._inventory
         has_diagnostics = self._backend == "nccl" and inventory.members[0].nccl_release >= _HAS_DIAGNOSTICS
-        if not (has_diagnostics and failure.stage == "collective"):
+        if not (has_diagnostics and failure.stage == "collective") or failure.found:
             return failure
         groups = [nodes] if nodes else []
         (own,) = self._trials.run("nccl", combine(inventory, ()), self.deadline, groups=groups, diagnose=True)

@@ -6,9 +6,11 @@ costs half a minute and not five.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
+from rankup.preflight.repair import Repair, Repairs
+from rankup.preflight.search import Search
 from rankup.preflight.trial import Nodes, TrialOutcome
 from rankup.report import Measurement
 
@@ -26,6 +28,19 @@ class Location:
     sample: Nodes = ()
     failure: TrialOutcome | None = None
     healthy: Measurement | None = None
+
+    def search_whole_job(
+        self, search: Search, candidates: Sequence[Repair], given: Repairs, suspects: Collection[str]
+    ) -> Repairs | None:
+        """`given` is what cured the sample, and has been made as mild as it can be."""
+        given = tuple(replace(each, milder=()) for each in given)
+        narrow = tuple(each.limited_to(self.at_fault) for each in given)
+        if narrow != given and search.outcome(narrow).passed:
+            given = narrow
+        # Pairs that pass are a sign that the fault has gone, and one trial tells.
+        if not given and self.healthy and not search.keeps_failing(()):
+            return ()
+        return search.find(candidates, given, suspects)
 
 
 def locate(hosts: Sequence[Nodes], attempt: Callable[[Sequence[Nodes]], Sequence[TrialOutcome]]) -> Location:

@@ -21,7 +21,11 @@ _TELLING = re.compile(r"NCCL (WARN|DIAG|ATTN)|NCCL version|Using|Init (START|COM
 
 def stop(runner: ProbeRunner, *, with_logs: bool) -> list[RankResult]:
     """End the trial. The ranks that failed come first, then those that stayed behind."""
-    ranks = sorted(runner.ranks(), key=lambda rank: (not rank.error, STAGES.index(rank.stage)))
+    ranks = [
+        rank if rank.stage == "done" else replace(rank, error=rank.error or runner.failed_transfer(rank.rank))
+        for rank in runner.ranks()
+    ]
+    ranks.sort(key=lambda rank: (not rank.error, STAGES.index(rank.stage)))
     runner.stop()
     return [
         _result(runner, rank, with_log=with_logs and place < _LOGGED_RANKS)

@@ -29,6 +29,8 @@ _CPU_PATIENCE = 30.0
 _RANKS_PER_PATIENCE = 128
 # Once one trial has passed, the others get a multiple of its time.
 _LEAST_PATIENCE = 10.0
+# After a transfer has failed. NCCL can be set to go on over another port.
+_FAILOVER_PATIENCE = 2.0
 _LONGEST_SILENCE, _LONGEST_TRIAL = 300.0, 600.0
 ALL_REDUCE = "all-reduce"
 _DIAG_P2P = re.compile(r"NCCL DIAG .*p2p: only \d+/\d+")
@@ -167,11 +169,11 @@ class Trials:
                     own.passed = True
                     if typical:
                         self._usual[size] = now - started
-                elif (
-                    now - own.changed_at > self._longest_silence(stage, size, patience)
-                    or now - started > _LONGEST_TRIAL
-                ):
-                    own.passed = False
+                else:
+                    is_failing = any(node.transfer_failed for node in nodes)
+                    limit = self._longest_silence(stage, size, _FAILOVER_PATIENCE if is_failing else patience)
+                    if now - own.changed_at > limit or now - started > _LONGEST_TRIAL:
+                        own.passed = False
         return [progress[group].passed for group in groups]
 
     def _longest_silence(self, stage: Stage, size: int, patience: float) -> float:

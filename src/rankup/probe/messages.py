@@ -63,6 +63,8 @@ class ProbeProgress:
     stage: Stage
     activity: int = 0
     failed: bool = False
+    # NCCL has logged that an RDMA transfer failed. Some releases then hang, and torch waits up to a minute.
+    transfer_failed: bool = False
 
 
 @dataclass(frozen=True)

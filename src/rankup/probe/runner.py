@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -22,7 +23,8 @@ from rankup.host import libnccl, processes, shm
 from rankup.probe.messages import STAGES, ProbeProgress, ProbeStatus, ProbeTask, Runtime, Stage
 
 _STOP_TIMEOUT = 30.0
-_LOG_BYTES = 1 << 20
+_LOG_BYTES, _LATELY = 1 << 20, 1 << 14
+_FAILED_TRANSFER = re.compile(r"^.*NCCL WARN NET/IB ?: Got completion from peer.*", re.MULTILINE)
 # A pool of threads would not survive the fork.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -86,7 +88,13 @@ class ProbeRunner:
         self._follow(lambda: self._progress().failed or self._progress().stage == "done", timeout)
         # NCCL writes its log all through a long set-up, which shows that it has not hung.
         written = sum(path.stat().st_size for path in self._directory.glob(f"{self._task}.*.nccl"))
-        return replace(self._progress(), activity=self._events + written)
+        transfer_failed = any(map(self.failed_transfer, self._ranks))
+        return replace(self._progress(), activity=self._events + written, transfer_failed=transfer_failed)
+
+    def failed_transfer(self, rank: int) -> str:
+        """The line with which NCCL has lately reported one, if it has."""
+        found = _FAILED_TRANSFER.search(_read_end(self._directory / f"{self._task}.{rank}.nccl", _LATELY))
+        return found[0] if found else ""
 
     def ranks(self) -> list[ProbeStatus]:
         """As of the last `poll`. Ask before any node stops, since ranks fail when their peers are killed."""
@@ -185,8 +193,8 @@ def _with_real_library(runtime: Runtime) -> Runtime:
     return runtime
 
 
-def _read_end(path: Path) -> str:
+def _read_end(path: Path, size: int = _LOG_BYTES) -> str:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _LOG_BYTES, 0))
-        return file.read(_LOG_BYTES).decode(errors="replace")
+        file.seek(max(path.stat().st_size - size, 0))
+        return file.read(size).decode(errors="replace")
     return ""

@@ -1,12 +1,11 @@
 """The real probe, but for what its ranks do: here they act out NCCL on a machine with the given faults.
 
-It serves only where the real NCCL of tests/gpu cannot: features newer than its release, RDMA, and faults of
-the probe itself. Unlike that simulator, it knows each fault's cure.
+It serves only for what the real NCCL of tests/gpu cannot be made to do: NVLink SHARP, an error with no
+warning, a crash, and faults of the probe itself. Unlike that simulator, it knows each fault's cure.
 """
 
 import json
 import os
-import resource
 import signal
 import socket
 from pathlib import Path
@@ -30,20 +29,11 @@ def fail(place, warning, error="unhandled system error"):
     raise RuntimeError(f"NCCL error in: NCCLUtils.cpp:77, {error}, NCCL version {RUNTIME['nccl']}")
 
 
-def in_set_up(rank, world, faults):
-    if "mystery" in faults or ("once" in faults and env["NCCL_DEBUG_FILE"].endswith(f"/0.{rank}.nccl")):
+def in_set_up(world, faults):
+    if "mystery" in faults:
         fail("", "")
-    if "cumem" in faults and env.get("NCCL_CUMEM_ENABLE") != "0":
-        fail("", "", "unhandled cuda error")
-    if world == 1:
-        return
-    if "nvls" in faults and env.get("NCCL_NVLS_ENABLE") != "0":
+    if world > 1 and "nvls" in faults and env.get("NCCL_NVLS_ENABLE") != "0":
         fail("transport/nvls.cc:158", "Cuda failure 1 'invalid argument'", "unhandled cuda error")
-    if env.get("NCCL_IB_DISABLE") != "1":
-        if "gid" in faults and env.get("NCCL_IB_GID_INDEX") != "3":
-            fail("misc/ibvwrap.cc:190", "Call to ibv_modify_qp failed with error Invalid argument")
-        if "memlock" in faults and resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] < 1 << 20:
-            fail("misc/ibvwrap.cc:94", "Call to ibv_reg_mr failed with error Cannot allocate memory")
 
 
 def act(test_rank):
@@ -58,21 +48,15 @@ def act(test_rank):
     if task["backend"] == "nccl":
         log(f"NCCL INFO NCCL version {RUNTIME['nccl']}+cuda12.4")
         log("NCCL INFO Bootstrap : Using eth0:198.18.0.1<0>")
-        in_set_up(rank, world, faults)
-    if env.get("NCCL_RUN_DIAGNOSTICS") and "p2p hangs" in faults and rank == 0:
-        print(
-            "node0:77 NCCL DIAG [INFO] p2p: only 0/2 GPU-to-GPU peer accesses passed verification", flush=True
-        )
+        in_set_up(world, faults)
     if not test_rank.argument["set_up_only"]:
         report(stage="collective")
         if "wedged" in faults:
             os.kill(PROBE_PID, signal.SIGKILL)
             signal.pause()
-        if "p2p hangs" in faults and env.get("NCCL_P2P_DISABLE") != "1":
-            signal.pause()
         if "segfault" in faults and rank == 1:
             os.kill(os.getpid(), signal.SIGSEGV)
-        gigabytes_per_second = 5 if env.get("NCCL_CUMEM_ENABLE") == "0" else 20
+        gigabytes_per_second = 5 if env.get("NCCL_NVLS_ENABLE") == "0" else 20
         report(result={"size": 10**8, "seconds": 0.1 / gigabytes_per_second})
 
 

@@ -14,14 +14,12 @@ from rankup import records
 from rankup.control.rendezvous import assemble
 from rankup.host import survey
 from rankup.launchers import flags
-from rankup.preflight import preflight, trial
+from rankup.preflight import preflight
 from rankup.preflight.session import check_spec
 from rankup.probe.runner import ProbeRunner
 
 survey.take = functools.partial(survey.take, root=Path(os.environ["SIMULATED_MACHINE"]))
 ProbeRunner.program = Path(__file__).with_name("gpu_probe.py")
-# A simulated all-reduce takes no time, so a hang need not take long either.
-trial.PATIENCE["collective"] = 2.0
 
 parser = argparse.ArgumentParser()
 parser.add_argument("mode")

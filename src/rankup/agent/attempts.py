@@ -181,7 +181,14 @@ class AttemptRunner:
 
     def _new_group(self, attempt: int | None) -> WorkerGroup:
         logs, on_error = self._directory.logs(attempt), self._directory.keep_traceback
-        return WorkerGroup(self._config.launcher, logs, self._emit, self.signals, on_error=on_error)
+        return WorkerGroup(
+            self._config.launcher,
+            logs,
+            self._emit,
+            self.signals,
+            reconsider=self._checks.reconsider,
+            on_error=on_error,
+        )
 
     async def _stand_by(self, attempt: int) -> WorkerGroup:
         group = self._new_group(attempt)

@@ -68,7 +68,8 @@ class Preparer:
     async def _prepare(self, order: Prepare, cluster: Cluster, used_nccl: bool) -> None:
         failure = None
         if order.check:
-            failure = await self._checks.together(cluster, first=order.number == 1, used_nccl=used_nccl)
+            replaceable = frozenset(map(order.members.index, order.replaceable))
+            failure = await self._checks.together(cluster, order.number == 1, used_nccl, replaceable)
         outcome = self._plan() if self._plane.is_node_0 and not failure else Preparation(failure)
         self._emit(Prepared(order.number, outcome))
 

@@ -1,6 +1,7 @@
 """What a job sees under `rankup run` is what it sees under torchrun."""
 
 import json
+import sys
 import textwrap
 
 import pytest
@@ -54,7 +55,7 @@ def test_the_users_sitecustomize_still_runs(runs, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("MINE = True")
     (tmp_path / "job.py").write_text("import sys; print(sys.modules['sitecustomize'].MINE)")
-    node = runs.node("--no-check", "job.py", env={"PYTHONPATH": str(tmp_path / "site")})
+    node = runs.node("--no-check", "--", sys.executable, "job.py", env={"PYTHONPATH": str(tmp_path / "site")})
     assert (node.wait(), node.stdout) == (0, "True\n")
 
 
@@ -93,22 +94,6 @@ def test_an_elastic_job_grows_and_shrinks(make_hosts, runs, tmp_path):
     assert second.wait() == 143
     first.wait_for("node1 has left the job")
     assert first.popen.poll() is None
-
-
-def test_the_backend_is_swapped_in_subgroups_too(runs, tmp_path):
-    (tmp_path / "job.py").write_text(
-        textwrap.dedent("""
-        import torch, torch.distributed as dist
-        dist.init_process_group("nccl")
-        group, value = dist.new_group([0, 1], backend="nccl"), torch.ones(1)
-        dist.all_reduce(value, group=group)
-        print(f"{dist.get_backend()} {dist.get_backend(group)} {value.item()}\\n", end="")
-        dist.destroy_process_group()
-        """)
-    )
-    node = runs.node("--no-check", "--backend=rankup", "--nproc-per-node=2", "job.py")
-    assert node.wait() == 0, node.output
-    assert node.stdout.count("rankup rankup 2.0") == 2
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("barrier", "collective-mismatch"), ("sleep", "rank-stalled")])

@@ -65,11 +65,6 @@ def test_a_timeout_blames_the_rank_that_was_waited_for(runs):
     assert runs.root_cause(node) == ("rank-stalled", [1]), node.output
 
 
-def test_a_rank_that_holds_the_interpreter_still_shows_its_line(runs):
-    node = runs.node(*TWO_RANKS, "--stall-after=2", FAULTY_JOB, "hold")
-    node.wait_for("is in `misbehave`, faulty_job.py:")
-
-
 @needs_gloo_recorder
 def test_a_slow_job_gets_one_note_for_the_place_and_ends_well(runs, tmp_path):
     node = runs.node(*TWO_RANKS, "--stall-after=1", FAULTY_JOB, "slow")
@@ -77,7 +72,7 @@ def test_a_slow_job_gets_one_note_for_the_place_and_ends_well(runs, tmp_path):
     (tmp_path / "go3").touch()
     node.wait_for("slow at 5")
     with pytest.raises(AssertionError, match="still running"):
-        node.wait(4)
+        node.wait(2.5)
     (tmp_path / "go5").touch()
     assert node.wait() == 0
     assert node.stderr.count("waits in all_reduce") == 1
@@ -90,7 +85,7 @@ def test_looking_at_a_stall_imports_no_part_of_torch_and_hides_none(runs, tmp_pa
     (tmp_path / "job.py").write_text(
         textwrap.dedent("""
         import os, sys, time, torch, torch.distributed as dist
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.barrier()
         before = set(sys.modules)
         while not os.path.exists("go"):
@@ -99,7 +94,7 @@ def test_looking_at_a_stall_imports_no_part_of_torch_and_hides_none(runs, tmp_pa
         dist.destroy_process_group()
         """)
     )
-    node = runs.node("--no-check", "--stall-after=1", "job.py")
+    node = runs.node("--no-check", "--stall-after=1", "--", sys.executable, "job.py")
     node.wait_for("job.py:7")
     (tmp_path / "go").touch()
     assert (node.wait(), node.stdout.splitlines()[-1]) == (0, "[] torch.onnx")

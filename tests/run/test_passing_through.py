@@ -15,6 +15,8 @@ import pytest
 from tests.support.processes import RANKUP, eventually, free_port
 from tests.support.runs import BROKEN_POLICY
 
+# Under a shell that waits for it, as a launcher does.
+AS_A_RANK = ("sh", "-c", 'RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 "$@"; exit', "-")
 CHECKPOINTS = """
 import os, signal, sys, time
 
@@ -164,7 +166,7 @@ def test_even_a_detached_process_ends_when_rankup_is_killed(runs):
 
 def test_ranks_end_when_rankup_and_its_subreaper_are_both_killed(runs, tmp_path):
     (tmp_path / "job.py").write_text(CHECKPOINTS)
-    node = runs.node("--no-check", "job.py")
+    node = runs.node("--no-check", "--", *AS_A_RANK, sys.executable, "-u", "job.py")
     node.wait_for("ready")
     family = node.descendants()
     node.popen.send_signal(signal.SIGSTOP)
@@ -208,7 +210,7 @@ def test_standard_output_can_still_be_synced(runs, tmp_path):
             print("other pipes still refuse")
         """)
     )
-    node = runs.node("--no-check", "job.py")
+    node = runs.node("--no-check", "--", sys.executable, "job.py")
     assert (node.wait(), node.output) == (0, "other pipes still refuse\n")
 
 

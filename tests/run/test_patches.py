@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rankup.agent import patching
-from rankup.inprocess import swap
+from rankup.inprocess import libraries, patches, swap
 from tests.preflight import faults
 from tests.support.processes import free_port
 
@@ -65,7 +65,8 @@ dist.destroy_process_group()
 
 
 def test_the_swap_reaches_every_way_to_make_a_group(runs, tmp_path):
-    (tmp_path / "job.py").write_text(GROUPS)
+    asks_for_nccl = GROUPS.replace("_group()", "_group(backend='nccl')")
+    (tmp_path / "job.py").write_text(asks_for_nccl)
     node = runs.node("--no-check", "--backend=rankup", "--nproc-per-node=2", "job.py")
     assert node.wait() == 0, node.output
 
@@ -109,6 +110,17 @@ def test_a_patch_that_does_not_fit_is_said_once_and_its_repair_is_withdrawn(runs
     assert (node.wait(), node.stderr.count("cannot move the store")) == (0, 1)
     assert (report["status"], report["warnings"][0]["cause"]) == ("ok", "port-in-use")
     assert not any(remedy["applied"] for remedy in report["warnings"][0]["remedies"])
+
+
+def test_every_function_that_patches_a_library_is_a_row_of_the_table():
+    helpers = {"report_error"}
+    written = {
+        node.name
+        for path in Path(libraries.__file__).parent.glob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
+    }
+    assert sorted(patch.key for patch in patches.PATCHES) == sorted(written - helpers)
 
 
 def test_sitecustomize_needs_no_newer_syntax_than_python_2_has():

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -65,7 +66,7 @@ dist.destroy_process_group()
 
 
 def test_the_swap_reaches_every_way_to_make_a_group(runs, tmp_path):
-    asks_for_nccl = GROUPS.replace("_group()", "_group(backend='nccl')")
+    asks_for_nccl = re.sub(r"(init_process|new)_group\(\)", r"\1_group(backend='nccl')", GROUPS)
     (tmp_path / "job.py").write_text(asks_for_nccl)
     node = runs.node("--no-check", "--backend=rankup", "--nproc-per-node=2", "job.py")
     assert node.wait() == 0, node.output

@@ -149,14 +149,17 @@ class RunDirectory:
         """Of a fault in rankup itself; each different one once. Returns where it goes, without waiting."""
         if not self.path:
             return None
-        path, text = self.path / INTERNAL_ERRORS, "".join(traceback.format_exception(error))
+        path = self.path / INTERNAL_ERRORS
+        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        key = repr((error.args, places))
 
         def write() -> None:
+            text = "".join(traceback.format_exception(error))  # it reads the source files
             with contextlib.suppress(OSError), path.open("a", errors="replace") as file:
                 file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}\n{secrets.scrub(text)}\n")
 
-        if text not in self._tracebacks and len(self._tracebacks) < _MOST_TRACEBACKS:
-            self._tracebacks.add(text)
+        if key not in self._tracebacks and len(self._tracebacks) < _MOST_TRACEBACKS:
+            self._tracebacks.add(key)
             writer = threading.Thread(target=write, name="rankup-errors", daemon=True)
             writer.start()
             atexit.register(writer.join, 1.0)

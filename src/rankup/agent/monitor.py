@@ -9,7 +9,6 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
-from rankup.agent.background import OnError, Tasks
 from rankup.agent.directory import Logs
 from rankup.agent.node_heartbeats import NodeHeartbeats
 from rankup.agent.output import Output
@@ -18,6 +17,7 @@ from rankup.agent.rank_failures import FailureReporter, ends_the_command
 from rankup.agent.rank_server import Caller, RankServer
 from rankup.agent.rank_state import RankEvent, RankPhase
 from rankup.agent.ranks import MonitoredRank, Standing
+from rankup.agent.tasks import Tasks
 from rankup.inprocess import protocol
 from rankup.job.events import BlindSpot, CollectProfiles, CommandEnded, Failed, LauncherRestarted, NodeEvent
 from rankup.job.failures import Excerpt, ProcessFailure
@@ -54,7 +54,7 @@ class RankMonitor:
         output: Output,
         emit: Callable[[NodeEvent], None],
         reconsider: Reconsider | None,
-        on_error: OnError,
+        on_error: Callable[[Exception], object],
     ) -> None:
         self._logs, self._output, self._emit = logs, output, emit
         self._reconsider, self._on_error = reconsider, on_error

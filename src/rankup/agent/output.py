@@ -97,7 +97,7 @@ class _Outlet:
                 return None
             source, sink = _open_terminal() if os.isatty(self._destination) else os.pipe()
             stream = Stream(source, log)
-            # The newest first: a rank's last words come before its launcher's.
+            # The newest first: a rank's last lines come before its launcher's.
             self._streams.insert(0, stream)
             os.write(self._wake, b"\0")
         self.resize()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, cast, get_args, get_type_hints
 
 from rankup import records
-from rankup.agent.background import OnError, Tasks
+from rankup.agent.tasks import Tasks
 from rankup.inprocess import channel, protocol
 
 # A snapshot can have thousands of operations. A message this long is decoded off the loop.
@@ -57,7 +57,9 @@ class RankServer:
     """Each connection has a task of its own, so no process can hold up another or the agent."""
 
     def __init__(
-        self, on_call: Callable[[Caller, protocol.Call], Awaitable[None]], on_error: OnError
+        self,
+        on_call: Callable[[Caller, protocol.Call], Awaitable[None]],
+        on_error: Callable[[Exception], object],
     ) -> None:
         """A caller to which `on_call` does not reply goes on as it would without rankup."""
         self.address = f"rankup-{secrets.token_hex(12)}"

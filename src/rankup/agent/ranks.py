@@ -12,8 +12,8 @@ from enum import Enum, auto
 from typing import BinaryIO
 
 from rankup.agent import rank_state, stacks
-from rankup.agent.background import read_proc
 from rankup.agent.heartbeats import Heartbeats
+from rankup.agent.proc import read_proc
 from rankup.agent.rank_details import read_details
 from rankup.agent.rank_state import RankEvent, RankPhase
 from rankup.diagnose import activity

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from rankup.agent import subreaper
-from rankup.agent.background import read_proc
+from rankup.agent.proc import read_proc
 from rankup.host.processes import descendants, read_stat
 
 # A scheduler that signals every process of a job gets through all of them in this time.

@@ -9,11 +9,11 @@ import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from rankup.agent import environment
-from rankup.agent.background import OnError, Tasks
 from rankup.agent.directory import Logs
 from rankup.agent.monitor import Launch, RankMonitor, Reconsider
 from rankup.agent.output import Output
 from rankup.agent.stopping import EXIT_HANDLERS, Stopper, StopReason
+from rankup.agent.tasks import Tasks
 from rankup.agent.tree import ProcessTree
 from rankup.job.events import CollectProfiles, NodeEvent
 from rankup.job.failures import STOP_LINE, Excerpt, exit_status
@@ -35,7 +35,7 @@ class WorkerGroup:
         emit: Callable[[NodeEvent], None],
         signals: Sequence[tuple[int, float]],
         reconsider: Reconsider | None = None,
-        on_error: OnError = lambda _: None,
+        on_error: Callable[[Exception], object] = lambda _: None,
     ) -> None:
         """`signals` gains each signal that tells rankup to end, with its time."""
         self.logs = logs

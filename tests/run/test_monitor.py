@@ -75,6 +75,42 @@ async def test_a_rank_without_process_groups_that_stands_at_one_line_is_told_of(
         await job.until(lambda: any(each.waits.still >= 2 for each in job.told(Heartbeat)))
 
 
+async def test_a_loop_around_one_long_call_moves_only_when_its_step_does(tmp_path):
+    os.mkfifo(tmp_path / "steps")
+    steps = os.open(tmp_path / "steps", os.O_RDWR)
+    script = """
+        steps = os.open("steps", os.O_RDONLY)
+        for batch in range(100):
+            os.read(steps, 1)
+        """
+    async with running(tmp_path, script) as job:
+        await job.until(lambda: any(each.waits.still for each in job.told(Heartbeat)))
+        job.events.clear()
+        os.write(steps, b".")
+        await asyncio.sleep(0.1)  # so that no heartbeat finds it between two calls
+        await job.until(lambda: any(each.code and not each.waits.still for each in job.told(Heartbeat)))
+    os.close(steps)
+
+
+async def test_watching_a_rank_that_stands_still_keeps_none_of_its_objects_alive(tmp_path):
+    script = """
+        import weakref
+        def main():
+            step, tensor = 0, set()
+            alive = weakref.ref(tensor)
+            os.open("pipe", os.O_RDONLY)
+            del tensor
+            mark("kept" if alive() is not None else "freed")
+        main()
+        """
+    os.mkfifo(tmp_path / "pipe")
+    async with running(tmp_path, script) as job:
+        await job.until(lambda: any(each.waits.still for each in job.told(Heartbeat)))
+        (tmp_path / "pipe").write_text("")
+        await job.until(lambda: job.states() == ["finished"])
+    assert job.has("freed")
+
+
 async def test_a_blind_spot_is_told_once(tmp_path):
     async with running(tmp_path, CHANNEL + "channel.report_blind_spot('lamp', 'It is out.')", ranks=2) as job:
         await job.until(lambda: job.states() == ["finished"] * 2)

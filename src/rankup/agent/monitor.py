@@ -296,10 +296,12 @@ class RankMonitor:
 
     async def _on_raised(self, rank: MonitoredRank, call: protocol.Raised) -> bool:
         """Returns whether rankup's report takes the place of its traceback."""
-        if rank.standing is Standing.UNCONFIRMED or self._given_up.is_set():
+        if rank.standing is Standing.UNCONFIRMED:
             return False
         await self._take_last_details(rank, call["details"])
         rank.observe(RankEvent.RAISED)
+        if self._given_up.is_set():
+            return False
         await self._failures.raised(rank, call)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._ending.wait(), _HOLD if ends_the_command(rank) else _ANSWER_TIME / 2)

@@ -32,6 +32,8 @@ class Progress:
         self.sampler = Sampler(thread)
         self._transfers: tuple[bool, set[int]] | None = None
         self._transfers_read_at = -math.inf
+        self._place, self._steps_seen = "", 0
+        self._steps: list[tuple[str, int]] | None = None
 
     def heartbeat(self, sample: bool = False) -> protocol.Heartbeat:
         numbers = recorders.sequence_numbers()
@@ -56,7 +58,7 @@ class Progress:
             begun=sum(counters.values()),
             # They also move with what no recorder shows, such as Gloo's sends.
             numbers=str(hash(repr(numbers))),
-            position=stacks.position(self._thread),
+            position=self._position(),
             outline=stacks.outline(self._thread),
             in_distributed=stacks.in_torch_distributed(self._thread),
             unreadable=unreadable,
@@ -93,6 +95,16 @@ class Progress:
 
     def tick(self) -> None:
         self.sampler.on_tick(self._thread)
+
+    def _position(self) -> str:
+        """With no recorded collective to show progress, a loop around one long call would seem to hang."""
+        before, self._place = self._place, stacks.position(self._thread)
+        if self._place == before and not any(done > 0 for _, done in self._statuses.values()):
+            earlier, self._steps = self._steps, stacks.steps(self._thread)
+            self._steps_seen += earlier is not None and earlier != self._steps
+        else:
+            self._steps = None
+        return f"{self._place}/{self._steps_seen}"
 
     def _read_transfers(self) -> None:
         if recorders.being_changed():

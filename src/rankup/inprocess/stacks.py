@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
 
-from . import protocol, recorders
+from . import counters, protocol, recorders
 from .threads import current_frames
 
 _MOST_FRAMES = 40
@@ -50,6 +50,10 @@ def outline(thread: int) -> list[tuple[str, int, str]]:
 def position(thread: int) -> str:
     frame = current_frames().get(thread)
     return f"{id(frame.f_code)}/{frame.f_lasti}" if frame else ""
+
+
+def steps(thread: int) -> list[tuple[str, int]]:
+    return counters.of_running(each for each in _walk(thread) if not is_library(each.f_code.co_filename))
 
 
 def in_torch_distributed(thread: int) -> bool:

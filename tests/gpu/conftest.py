@@ -77,5 +77,21 @@ def node(request, torch_release):
 
 
 @pytest.fixture
+def start_without_torch(start, jobs, tmp_path_factory):
+    """`start_without_torch(nodes, **settings)` gives a rank of jobs/without_torch.py for every GPU."""
+
+    def start_ranks(nodes, **settings):
+        places = [(node, gpu) for node in nodes for gpu in range(node.gpus)]
+        command = ("python", jobs / "without_torch.py", tmp_path_factory.mktemp("meeting") / "id")
+        env = {"NCCL_DEBUG": "INFO", **settings}
+        return [
+            start(*command, rank, len(places), gpu, host=node, env=env)
+            for rank, (node, gpu) in enumerate(places)
+        ]
+
+    return start_ranks
+
+
+@pytest.fixture
 def jobs():
     return Path(__file__).with_name("jobs")

@@ -91,6 +91,6 @@ def test_a_hung_trial_shows_its_transport_and_that_set_up_ended(make_nodes, star
     script += "; print(*(line.text for line in found.evidence))"
     check = start(node.python, "-c", script, host=node)
     assert check.wait() == 0, check.output
-    assert "via P2P/IPC" in check.stdout
-    assert "Init COMPLETE" in check.stdout
+    assert "via P2P/CUMEM" in check.stdout
+    assert "Connected all rings" in check.stdout
     assert segments(node) == set()

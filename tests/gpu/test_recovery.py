@@ -8,7 +8,7 @@ from tests.gpu.simulator import Machine
 @pytest.mark.simulated
 @pytest.mark.one_torch
 @pytest.mark.timeout(600)
-def test_a_node_whose_gpu_stops_fails_a_fresh_check_and_gives_way_to_a_spare(runs, make_nodes, training):
+def test_a_node_whose_gpu_stops_fails_a_fresh_check_and_is_replaced_by_a_spare(runs, make_nodes, training):
     hosts = make_nodes(Machine(1), Machine(1), Machine(1))
     flags = ("--recover", "--stall-after=3", "--kill-after=20", *training.words)
     training.pause_at(12)

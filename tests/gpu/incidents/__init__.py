@@ -1,1 +1,1 @@
-"""The five incidents that rankup exists for, each played without rankup and with it. See `make incidents`."""
+"""The incidents that rankup exists for, each played without rankup and with it. See `make incidents`."""

@@ -3,13 +3,14 @@ import shutil
 import sys
 import textwrap
 
-from tests.gpu.incidents.scenes import INCIDENTS
+from tests.gpu.incidents import rdma, reported
 from tests.gpu.incidents.stage import Stage
 from tests.gpu.simulator import software
 from tests.support.hosts import why_no_namespaces
 
 OUTPUT = software.CHECKOUT / "build/incidents"
-WIDTHS = (1, 33, 31, 34, 7)
+INCIDENTS = (*reported.INCIDENTS, *rdma.INCIDENTS)
+WIDTHS = (2, 33, 31, 33, 7)
 
 
 def print_row(*cells):

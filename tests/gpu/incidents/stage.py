@@ -17,6 +17,7 @@ SCRIPTS = Path(__file__).with_name("scripts")
 # A healthy job here prints within a second or two of what comes before a hang.
 SILENCE = 10
 PATIENCE = 300
+LOGGED = {"NCCL_DEBUG": "INFO"}
 
 
 class Stage(contextlib.ExitStack):
@@ -25,16 +26,16 @@ class Stage(contextlib.ExitStack):
     def __init__(self, directory, torch_release):
         super().__init__()
         self.directory, self._torch_release, self._numbers = directory, torch_release, itertools.count()
-        self.seconds = 0.0
+        self.seconds = self._rankup_started = 0.0
 
     def hosts(self, count):
         network = Network(count, self.directory)
         self.callback(network.close)
         return network.hosts
 
-    def install(self, host, machine, *, torch=True):
+    def install(self, host, machine, *, torch=True, nccl=None):
         directory = self.directory / f"machine-{next(self._numbers)}"
-        return SimulatedNode(host, machine, directory, self._torch_release if torch else None)
+        return SimulatedNode(host, machine, directory, self._torch_release if torch else None, nccl)
 
     def start(self, node, *command, env=None):
         stem = self.directory / f"output-{next(self._numbers)}"
@@ -43,18 +44,25 @@ class Stage(contextlib.ExitStack):
         self.callback(process.close)
         return process
 
+    def start_rankup(self, node, *words, env=None):
+        """Starts `rankup run`. The process has the path of its `report`."""
+        report = self.directory / f"report-{next(self._numbers)}.json"
+        process = self.start(node, *rankup_on(node), "run", f"--report={report}", *words, env=env)
+        process.report, self._rankup_started = report, time.monotonic()
+        return process
+
+    def reports(self, processes):
+        """Waits for them to end."""
+        for process in processes:
+            process.wait(PATIENCE)
+            assert process.report.exists(), f"rankup wrote no report:\n{process.output}"
+        self.seconds = time.monotonic() - self._rankup_started
+        return [json.loads(process.report.read_text()) for process in processes]
+
     def with_rankup(self, *launches, env=None):
         """Runs each (node, command) with `rankup run --` in front, and gives their processes and reports."""
-        started, processes, paths = time.monotonic(), [], []
-        for node, command in launches:
-            paths.append(self.directory / f"report-{next(self._numbers)}.json")
-            words = (*rankup_on(node), "run", f"--report={paths[-1]}", "--", *command)
-            processes.append(self.start(node, *words, env=env))
-        for process, path in zip(processes, paths, strict=True):
-            process.wait(PATIENCE)
-            assert path.exists(), f"rankup wrote no report:\n{process.output}"
-        self.seconds = time.monotonic() - started
-        return processes, [json.loads(path.read_text()) for path in paths]
+        processes = [self.start_rankup(node, "--", *command, env=env) for node, command in launches]
+        return processes, self.reports(processes)
 
 
 def assert_fails(process, *patterns):
@@ -82,17 +90,32 @@ def assert_explained(causes, *processes):
     assert found == causes, f"explain finds {found} in the symptom, and not {causes}"
 
 
-def assert_repaired(processes, reports, causes, ranks):
-    """Gives the repairs that were applied, in brief."""
+def assert_trained(processes, ranks, *, over=None):
+    """`over` is the one network that NCCL's log must show, such as IB."""
     output = "".join(process.output for process in processes)
     assert not any(process.wait() for process in processes), f"the job failed:\n{output}"
-    assert {report["status"] for report in reports} == {"repaired"}, f"nothing was repaired:\n{output}"
-    findings = reports[0]["findings"]
-    assert {finding["cause"] for finding in findings} == causes, f"the causes are not {causes}:\n{output}"
     right = sorted(map(int, re.findall(r"rank (\d+) has the right sums", output)))
     assert right == list(range(ranks)), f"only ranks {right} have the right sums:\n{output}"
+    networks = set(re.findall(r"NCCL INFO Channel .* via NET/(\w+)", output))
+    assert not over or networks == {over}, f"it ran over {networks}, and not {over}:\n{output}"
+
+
+def assert_repaired(processes, reports, causes, repair):
+    """`repair` is a pattern for all that was applied, in brief, which this gives."""
+    output = "".join(process.stderr for process in processes)
+    assert {report["status"] for report in reports} == {"repaired"}, f"nothing was repaired:\n{output}"
+    assert {each["cause"] for each in reports[0]["findings"]} == causes, (
+        f"the causes are not {causes}:\n{output}"
+    )
+    applied = repairs_in(reports)
+    assert re.fullmatch(repair, applied), f"the repair is {applied!r}, and not {repair!r}:\n{output}"
+    return applied
+
+
+def repairs_in(reports):
+    findings = [finding for report in reports for finding in report["findings"] + report["warnings"]]
     applied = [remedy for finding in findings for remedy in finding["remedies"] if remedy["applied"]]
-    return "; ".join(dict.fromkeys(map(_in_brief, applied)))
+    return "; ".join(sorted(set(map(_in_brief, applied))))
 
 
 def _in_brief(remedy):

@@ -9,6 +9,8 @@ from device import take_gpu
 
 # With one channel there is one such segment.
 os.environ.update(NCCL_DEBUG="INFO", NCCL_P2P_DISABLE="1", NCCL_MAX_NCHANNELS="1", NCCL_MAX_P2P_NCHANNELS="1")
+# As where cuMem cannot allocate on the host, such as in Docker by default.
+os.environ["NCCL_CUMEM_HOST_ENABLE"] = "0"
 device = take_gpu()
 dist.init_process_group("nccl", device_id=device)
 value = torch.ones(4, device=device)

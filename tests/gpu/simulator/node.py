@@ -17,6 +17,7 @@ class SimulatedNode:
 
     def __init__(self, host, machine, directory, torch_release=None, nccl=None):
         self._host, self._directory, self._memlock = host, directory, machine.memlock
+        self._torch_release = torch_release
         self.gpus = machine.gpus - len(machine.hidden)
         directory.mkdir(exist_ok=True)
         (directory / "hardware").write_text(machine.describe(host.name))
@@ -61,6 +62,11 @@ class SimulatedNode:
             limits += ["setpriv", "--bounding-set=-ipc_lock,-sys_resource"]
         settings = [f"{name}={value}" for name, value in self._env.items()]
         return self._host.command(*limits, "env", *settings, *argv, cwd=cwd)
+
+    def downgrade_nccl(self):
+        """Puts NCCL 2.21.5, which torch 2.5 and 2.6 brought, in the place of torch's own."""
+        self.sh(f"mount --bind {software.libnccl('2.21.5')} {software.libnccl_of(self._torch_release)}")
+        self._env["LD_PRELOAD"] += f":{software.LIBRARIES}/libabsent_calls.so"
 
     def stop_gpu(self, gpu, *, after_sending=False):
         """It finishes nothing more, silently: from now, or once its peers have its next collective."""

@@ -20,7 +20,7 @@ objects = $(patsubst $(NATIVE)/%.cpp,$(GPU)/objects/%.o,$(filter-out %/torch_ker
 
 .PHONY: simulator test-newest test-releases
 simulator: $(GPU)/lib/libibverbs.so $(TORCH_RELEASES:%=$(GPU)/torch-%/packages/simulated_kernels.so)
-simulator: $(TORCH_RELEASES:%=$(GPU)/lib/.torch-%) $(NCCL_RELEASES:%=$(GPU)/lib/.nccl-%)
+simulator: $(GPU)/lib/libabsent_calls.so $(TORCH_RELEASES:%=$(GPU)/lib/.torch-%) $(NCCL_RELEASES:%=$(GPU)/lib/.nccl-%)
 simulator: $(TORCH_RELEASES:%=$(GPU)/torch-%/.quick)
 $(TORCH_RELEASES:%=$(GPU)/torch-%/.quick): %/.quick: | %/.installed
 
@@ -73,6 +73,14 @@ $(GPU)/lib/libcuda.so.1: $(call objects,$(NATIVE))
 $(GPU)/lib/libibverbs.so: $(call objects,$(NATIVE)/verbs) $(GPU)/lib/libcuda.so.1
 	$(CXX) -shared $^ -Wl,--version-script=$(NATIVE)/verbs/versions.map -o $@
 	ln -sf libibverbs.so $(@D)/libmlx5.so
+
+# torch does not load unless each call of NCCL's that it names exists. Those that 2.21.5 lacks end the process.
+calls = nm -D --defined-only -j $1/nvidia/nccl/lib/libnccl.so.2
+$(GPU)/lib/libabsent_calls.so: | $(HEADERS) $(GPU)/nccl-2.21.5/.installed $(GPU)/lib/libcuda.so.1
+	$(call calls,$(GPU)/nccl-2.21.5) > $(GPU)/objects/old-calls
+	$(call calls,$(NEWEST)/packages) | grep '^nccl' | grep -vxFf $(GPU)/objects/old-calls | \
+		sed 's/.*/extern "C" void &() { sim::lacks("& in NCCL 2.21.5"); }/' | \
+		$(COMPILE) -shared -include $(NATIVE)/runtime.h -x c++ - -o $@
 
 # torch loads it through the entry point that it offers to makers of hardware.
 $(GPU)/torch-%/packages/simulated_kernels.so: $(NATIVE)/torch_kernels.cpp $(SIMULATOR)/torch_plugin.py \

@@ -36,6 +36,10 @@ def libnccl(release):
     return _libnccls()[release]
 
 
+def libnccl_of(torch_release):
+    return HOME / f"torch-{torch_release}/packages" / _LIBNCCL
+
+
 def why_not_set_up():
     ready = torch_releases() and (LIBRARIES / "libibverbs.so").exists()
     return "" if ready else "the simulated GPUs need `make simulator`"

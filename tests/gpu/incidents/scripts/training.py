@@ -20,10 +20,18 @@ def fit(model, batches):
     return torch.nn.utils.parameters_to_vector(model.parameters()).cpu()
 
 
+def make_samples(steps):
+    return torch.randn(steps, dist.get_world_size(), 8, 64, generator=torch.Generator().manual_seed(1))
+
+
 def train(model, device):
+    samples = make_samples(STEPS)
+    finish(fit(model, samples[:, dist.get_rank()].to(device)), samples)
+
+
+def finish(weights, samples):
     """Each rank has its own samples, and must end with the weights of one process that had them all."""
     rank = dist.get_rank()
-    samples = torch.randn(STEPS, dist.get_world_size(), 8, 64, generator=torch.Generator().manual_seed(1))
-    torch.testing.assert_close(fit(model, samples[:, rank].to(device)), fit(make_model(), samples))
+    torch.testing.assert_close(weights, fit(make_model(), samples))
     print(f"rank {rank} has the right sums on {dist.get_backend()}\n", end="", flush=True)
     dist.destroy_process_group()

@@ -43,6 +43,7 @@ def all_reduce(number, communicator):
 
 world = MPI.COMM_WORLD
 communicator = init_nccl(world)
+print(f"rank {world.rank} is summing\n", end="", flush=True)
 assert all_reduce(world.rank + 1, communicator) == world.size * (world.size + 1) // 2
 print(f"rank {world.rank} has the right sums on nccl\n", end="", flush=True)
 check(nccl.ncclCommDestroy(communicator))

@@ -1,10 +1,15 @@
-"""Each incident takes a stage, and gives the user's symptom and what rankup did about it."""
+"""Incidents from public reports. Each takes a stage, and gives the symptom and what rankup did about it."""
 
-from tests.gpu.incidents.stage import assert_explained, assert_fails, assert_hangs, assert_repaired
+from tests.gpu.incidents.stage import (
+    LOGGED,
+    assert_explained,
+    assert_fails,
+    assert_hangs,
+    assert_repaired,
+    assert_trained,
+)
 from tests.gpu.simulator import Machine, every_link
 from tests.support.mpi import MPI_SETTINGS, reaching
-
-LOGGED = {"NCCL_DEBUG": "INFO"}
 
 
 def accelerate_hangs(stage):
@@ -26,7 +31,10 @@ def accelerate_hangs(stage):
 
     processes, reports = stage.with_rankup((node, command))
     assert f"pid {first.pid}" in processes[0].stderr, f"the port's owner is not named:\n{processes[0].stderr}"
-    repair = assert_repaired(processes, reports, {"p2p-hang", "port-in-use"}, ranks=4)
+    assert_trained(processes, ranks=4)
+    repair = assert_repaired(
+        processes, reports, {"p2p-hang", "port-in-use"}, r"NCCL_P2P_DISABLE=1; [^;]* port \d+[^;]*"
+    )
     return "prepare(model) hangs after Init COMPLETE; the retry dies on port 29500", repair
 
 
@@ -40,8 +48,9 @@ def ten_gpus(stage):
     symptom = assert_fails(failing, "unhandled cuda error")
     assert_explained({"p2p-limit"}, failing)
 
-    repair = assert_repaired(*stage.with_rankup((node, command)), {"p2p-limit"}, ranks=10)
-    return symptom, repair
+    processes, reports = stage.with_rankup((node, command))
+    assert_trained(processes, ranks=10)
+    return symptom, assert_repaired(processes, reports, {"p2p-limit"}, "NCCL_P2P_DISABLE=1")
 
 
 def cloud_firewall(stage):
@@ -55,24 +64,31 @@ def cloud_firewall(stage):
         place = ("--dist-url=tcp://node0:8894", "--world-size=2", f"--rank={rank}")
         launches.append((stage.install(host, Machine(1)), ("python", "with_spawn.py", *place)))
 
-    master, worker = (stage.start(node, *command) for node, command in launches)
+    # Current NCCL would try 35 times.
+    first, second = (
+        stage.start(node, *command, env={"NCCL_SOCKET_RETRY_CNT": "2"}) for node, command in launches
+    )
     # The user's NCCL 2.10 called this an unhandled system error. From 2.13 it is a remote error.
     symptom = assert_fails(
-        worker, "remote process exited or there was a network error", "Connection timed out"
+        second, "remote process exited or there was a network error", "Connection timed out"
     )
-    assert_explained({"peer-unreachable"}, worker)
-    master.close()
+    assert_explained({"peer-unreachable"}, second)
+    first.close()
 
     processes, reports = stage.with_rankup(*launches)
-    return symptom, assert_repaired(processes, reports, {"peer-unreachable"}, ranks=2)
+    assert_trained(processes, ranks=2)
+    return symptom, assert_repaired(
+        processes, reports, {"peer-unreachable"}, "[^;=]*rankup[^;=]* backend[^;=]*"
+    )
 
 
 def two_pods(stage):
-    """torchrun in two host-network containers, each with 2 of the host's 4 GPUs"""
+    """torchrun on NCCL 2.21.5 in two host-network containers, each with 2 of the host's 4 GPUs"""
     (host,) = stage.hosts(1)
     launches = []
     for rank, hidden in enumerate([(2, 3), (0, 1)]):
-        pod = stage.install(host.container(), Machine(4, hidden=hidden, fatal_nvml_lookup=True))
+        pod = stage.install(host.container(), Machine(4, hidden=hidden))
+        pod.downgrade_nccl()  # only 2.18.3 to 2.21.5 have this fault
         place = ("--nnodes=2", f"--node-rank={rank}", "--master-addr=node0", "--nproc-per-node=2")
         launches.append((pod, ("torchrun", *place, "with_torchrun.py")))
 
@@ -81,8 +97,11 @@ def two_pods(stage):
     assert_fails(second)
     assert_explained({"gpu-visibility"}, first, second)
 
-    repair = assert_repaired(*stage.with_rankup(*launches), {"gpu-visibility"}, ranks=4)
-    return symptom, repair
+    processes, reports = stage.with_rankup(*launches)
+    assert_trained(processes, ranks=4)
+    return symptom, assert_repaired(
+        processes, reports, {"gpu-visibility"}, r"NCCL_HOSTID=\S+(; NCCL_HOSTID=\S+)?"
+    )
 
 
 def mpi_without_torch(stage):

@@ -310,6 +310,7 @@ def past_two_gibibytes():
     return summed, tensor[-2].item()
 
 
+@pytest.mark.slow
 def test_tensors_over_two_gibibytes(make_ranks, transport):
     need(psutil.virtual_memory().available > 6 * 2**30, "it takes 5 GiB of memory")
     assert make_ranks(2, transport).join().run(past_two_gibibytes) == [((2, 2, 21), 50)] * 2

@@ -17,12 +17,12 @@ with atheris.instrument_imports(include=["rankup"]):
     import rankup.diagnose.dumps
     import rankup.diagnose.logs.report
     import rankup.ingest.files  # noqa: F401
-    from rankup import causes
     from rankup.agent.agent import ACTIONS, EVENTS
     from rankup.control import messages
     from rankup.control.framing import HEADER
     from rankup.job.events import NodeEvent
     from rankup.job.spec import JobSpec, Node
+    from tests.causes.fixture import FIXTURES
     from tests.coordinator.model import RECOVER, Job
     from tests.explain import samples
     from tests.fuzz.targets import TARGETS
@@ -69,7 +69,7 @@ def seeds(name):
         return [pickle.dumps(dump, protocol)[2:] for protocol in (2, 4)]
     if name == "control":
         return control_frames()
-    texts = [rule.example for cause in causes.every() for rule in cause.rules]
+    texts = [text for fixture in FIXTURES.values() for text in fixture.matches]
     texts += [samples.start_up(2), samples.torchrun_summary(1), samples.timed_out(1, 9), samples.STEPS]
     texts += [
         '{"log": "a &gt; b\\n"}',

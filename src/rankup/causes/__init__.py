@@ -1,8 +1,8 @@
 """The catalogue: every cause that rankup can name, whether from a log, a probe or a live job.
 
-Each cause is one module of `catalogue/`, which holds what it is, the log lines that show it (its rules,
-each with an example and a near miss) and its advice. The modules are found by listing the directory, so
-a new cause is one file and its `CauseId`. `rankup causes` and docs/causes.md are generated from them.
+Each cause is one module of `catalogue/`, which holds what it is, the log lines that show it (its rules)
+and its advice. The modules are found by listing the directory, so a new cause is one file, its `CauseId`
+and its fixture in tests/causes/fixtures/. `rankup causes` and docs/causes.md are generated from them.
 """
 
 from __future__ import annotations

@@ -9,9 +9,6 @@ ORDERLY_EXIT = Rule(
     "The script ended without destroying its process group.",
     phrases=("destroy_process_group() was not called", "process group has NOT been destroyed"),
     weight=Weight.HARMLESS,
-    example="[rank0]:[W301 10:00:00.1 ProcessGroupNCCL.cpp:1524] Warning: WARNING: destroy_process_group() "
-    "was not called before program exit, which can leak resources.",
-    near_miss="calling destroy_process_group()",
 )
 
 HARMLESS = (
@@ -28,19 +25,12 @@ HARMLESS = (
         ),
         pattern="socket",
         weight=Weight.HARMLESS,
-        example="[W socket.cpp:464] [c10d] The server socket cannot be initialized on [::]:29500 (errno: "
-        "97 - Address family not supported by protocol).",
-        near_miss="[W socket.cpp:426] [c10d] The server socket has failed to bind to [::]:29500 (errno: "
-        "98 - Address already in use).",
     ),
     Rule(
         "no-reverse-dns",
         "Only a reverse DNS look-up failed; the connection works.",
         phrases=("hostname of the client socket cannot be retrieved",),
         weight=Weight.HARMLESS,
-        example="[W socket.cpp:200] [c10d] The hostname of the client socket cannot be retrieved. err=-3",
-        near_miss="[W socket.cpp:697] [c10d] The IPv4 network addresses of (gpu1, 29500) cannot be "
-        "retrieved (gai error: -2).",
     ),
     Rule(
         "no-plugin",
@@ -59,9 +49,6 @@ HARMLESS = (
         pattern="plugin",
         unless="Loaded|Success",
         weight=Weight.HARMLESS,
-        example="gpu1:20:20 [0] NCCL INFO NET/Plugin : No plugin found (libnccl-net.so), using internal "
-        "implementation",
-        near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: Loaded net plugin from libnccl-net.so",
     ),
     Rule(
         "no-rdma",
@@ -72,12 +59,9 @@ HARMLESS = (
             "Failed to open libmlx5",
             "libibverbs: Warning: couldn't",
             "libibverbs: Warning: no userspace",
-            "ibv_get_device_list failed",
             "dlvsym failed on",
         ),
         weight=Weight.HARMLESS,
-        example="gpu1:20:20 [0] misc/ibvwrap.cc:63 NCCL WARN Failed to open libibverbs.so[.1]",
-        near_miss="gpu1:20:20 [0] misc/nvmlwrap.cc:47 NCCL WARN Failed to open libnvidia-ml.so.1",
     ),
     Rule(
         "optional-part",
@@ -100,8 +84,6 @@ HARMLESS = (
         ),
         pattern="NCCL WARN",
         weight=Weight.HARMLESS,
-        example="gpu1:20:20 [0] gin_init:52 NCCL WARN NET/OFI GIN only supports RDMA transport protocol.",
-        near_miss="RuntimeError: Failed to initialize GDRCopy",
     ),
     Rule(
         "nccl-fallback",
@@ -116,7 +98,6 @@ HARMLESS = (
             ", ignoring",
             "disabling CollNet",
             "Cannot initialize CollNet",
-            "peer access is already enabled",
             'Missing "iommu=pt"',
             "NUMA auto balancing enabled",
             "HSA_FORCE_FINE_GRAIN_PCIE",
@@ -131,9 +112,6 @@ HARMLESS = (
         ),
         pattern="NCCL (?:WARN|INFO|ATTN)",
         weight=Weight.HARMLESS,
-        example="gpu1:20:44 [0] NCCL INFO Could not get speed from /sys/class/net/eth0/speed. Defaulting "
-        "to 10 Gbps.",
-        near_miss="Could not get speed from the config file",
     ),
     Rule(
         "adapter-notice",
@@ -153,9 +131,6 @@ HARMLESS = (
         ),
         pattern="NET/IB",
         weight=Weight.HARMLESS,
-        example="gpu1:20:49 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : client "
-        "reregistration",
-        near_miss="gpu1:20:49 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : port error",
     ),
     Rule(
         "shutdown",
@@ -169,8 +144,6 @@ HARMLESS = (
             "was not finalized before destruction",
         ),
         weight=Weight.HARMLESS,
-        example="gpu1:20:20 [0] NCCL INFO comm 0x55d1 rank 0 nranks 2 cudaDev 0 busId 1000 - Abort COMPLETE",
-        near_miss="gpu1:20:20 [0] NCCL INFO comm 0x55d1 rank 0 nranks 2 cudaDev 0 busId 1000 - Init COMPLETE",
     ),
     Rule(
         "optional-port",
@@ -178,8 +151,6 @@ HARMLESS = (
         phrases=("ignoring the error", "Call to bind failed"),
         pattern=r"ignoring|\bRAS\b|ras/|28028",
         weight=Weight.HARMLESS,
-        example="[W] Failed to bind to port 29400: address already in use, ignoring the error",
-        near_miss="gpu1:20:20 [0] misc/socket.cc:399 NCCL WARN Call to bind failed : Address already in use",
     ),
     Rule(
         "barrier-device",
@@ -188,14 +159,9 @@ HARMLESS = (
             "to perform barrier as devices used",
             "as device used by this process is currently unknown",
             "Guessing device ID based on global rank",
-            "using best-guess GPU",
             "User did not provide device ID; using device",
         ),
         weight=Weight.HARMLESS,
-        example="[W ProcessGroupNCCL.cpp:4115] [PG ID 0 Rank 0] using GPU 0 to perform barrier as devices "
-        "used by this process are currently unknown.",
-        near_miss="gpu1:20:31 [0] init.cc:720 NCCL WARN Duplicate GPU detected : rank 1 and rank 0 both "
-        "on CUDA device 3b000",
     ),
     Rule(
         "handled-oom",
@@ -204,8 +170,6 @@ HARMLESS = (
         pattern="memory.{0,200}(?:skipping|retry|attempting to recover|reducing batch)|"
         "attempting to recover from OOM",
         weight=Weight.HARMLESS,
-        example="WARNING: ran out of memory, skipping batch",
-        near_miss="torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB.",
     ),
     Rule(
         "mpi-transport",
@@ -218,17 +182,12 @@ HARMLESS = (
             "No OpenFabrics connection schemes",
         ),
         weight=Weight.HARMLESS,
-        example="[gpu1:311] pml_ucx.c:226 Error: UCP worker does not support MPI_THREAD_MULTIPLE",
-        near_miss="WARNING: Open MPI failed to TCP connect to a peer MPI process.",
     ),
     Rule(
         "leaked-semaphores",
         "Python tidies up after workers that were ended. It is not the cause.",
         phrases=("leaked semaphore", "leaked shared_memory"),
         weight=Weight.HARMLESS,
-        example="UserWarning: resource_tracker: There appear to be 6 leaked semaphore objects to clean up "
-        "at shutdown",
-        near_miss="OSError: [Errno 28] No space left on device: semaphore",
     ),
     Rule(
         "xid-without-action",
@@ -236,15 +195,11 @@ HARMLESS = (
         phrases=("Xid",),
         pattern=xids.NO_ACTION,
         weight=Weight.HARMLESS,
-        example="NVRM: Xid (PCI:0000:3b:00): 92, pid=911, High single-bit ECC error rate",
-        near_miss="NVRM: Xid (PCI:0000:3b:00): 79, pid=911, GPU has fallen off the bus.",
     ),
     Rule(
         "nccl-notice",
         "NCCL goes on after a notice at this level.",
         phrases=("NCCL ATTN",),
         weight=Weight.HARMLESS,
-        example="gpu1:20:20 [0] plugin/net.cc:190 NCCL ATTN Failed to initialize NET plugin IB",
-        near_miss="gpu1:20:20 [0] plugin/net.cc:390 NCCL WARN Failed to initialize any NET plugin",
     ),
 )

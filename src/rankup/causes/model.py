@@ -58,8 +58,6 @@ class Rule:
     name: str
     says: str  # the finding's summary; may use {peer}, {store}, {port}, {name} and {variable}
     phrases: tuple[str, ...]
-    example: str
-    near_miss: str
     pattern: str = ""
     unless: str = ""
     during: str = ""
@@ -114,6 +112,7 @@ class Cause:
     about: str
     advise: Callable[[Facts], Iterable[Remedy]]
     rules: tuple[Rule, ...] = ()
+    examples: tuple[str, ...] = ()  # lines that show it, for the reference
     explains: tuple[CauseId, ...] = ()
     cure: Cure = Cure.RESTART
     is_symptom: bool = False  # the rank that reports it suffered from another rank's fault

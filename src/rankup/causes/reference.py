@@ -11,7 +11,6 @@ from rankup.causes.model import Cause, Cure
 from rankup.causes.releases import KNOWN_FAULTS
 from rankup.report import Remedy
 
-_MOST_EXAMPLES = 3
 _INTRODUCTION = """\
 <!-- Generated from src/rankup/causes: rankup causes --markdown > docs/causes.md -->
 # Causes
@@ -35,7 +34,7 @@ From NCCL's release notes. Where the log's release and evidence fit one, the adv
 
 def examples(cause: Cause) -> list[str]:
     """A few lines that show the cause."""
-    return [rule.example.splitlines()[-1] for rule in cause.rules[:_MOST_EXAMPLES]]
+    return list(cause.examples)
 
 
 def told(remedy: Remedy) -> str:

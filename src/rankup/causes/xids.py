@@ -2,8 +2,7 @@
 
 
 def _xid(*numbers: int) -> str:
-    """As the kernel logs it, and as monitoring tools repeat it."""
-    return rf"\bXid (?:\(\S{{1,30}}\): |error |errors? code )?(?:{'|'.join(map(str, numbers))})\b"
+    return rf"\bXid \(\S{{1,30}}\): (?:{'|'.join(map(str, numbers))})\b"
 
 
 # Xid 154 only announces which action the GPU needs from now on.

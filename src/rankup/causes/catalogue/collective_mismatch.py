@@ -14,13 +14,7 @@ _RULES = (
             "Mismatched collective detected",
             "collective mismatch error",
             "is running collective:",
-            "running inconsistent collective",
-            "Collective mismatch detected",
         ),
-        example="RuntimeError: Detected mismatch between collectives on ranks. Rank 0 is running "
-        "collective: CollectiveFingerPrint(OpType=ALLREDUCE)",
-        near_miss="This is most likely caused by incorrect usages of collectives, e.g., wrong sizes used "
-        "across ranks",
     ),
     Rule(
         "wrong-size",
@@ -29,12 +23,8 @@ _RULES = (
             "op.preamble.length <= op.nbytes",
             "message truncated : receiving",
             "MPI_ERR_TRUNCATE",
-            "op.nread == op.preamble.nbytes",
             "Message truncated, error stack",
         ),
-        example="gloo::EnforceNotMet: [enforce fail at gloo/transport/tcp/pair.cc:446] op.preamble.length "
-        "<= op.nbytes. 4096 vs 8",
-        near_miss="Output truncated: receiving 4096 lines a second",
     ),
     Rule(
         "horovod",
@@ -44,30 +34,19 @@ _RULES = (
             "Mismatched BROADCAST",
             "Mismatched data types: One rank",
             "Mismatched MPI operations",
-            "Mismatched collective operations",
             "submitted to be reduced, gathered or broadcasted by subset",
         ),
         pattern="One rank|by subset",
         survived_by=Milestone.PROGRESS,
-        example="HorovodInternalError: Mismatched ALLREDUCE tensor shapes: One rank sent a tensor of "
-        "shape [8], but another rank sent a tensor of shape [6].",
-        near_miss="Mismatched all-caps labels were dropped",
     ),
     Rule(
         "sharded-order",
         "The ranks of a sharded model ran its parts in different orders.",
-        phrases=(
-            "Forward order differs across ranks",
-            "disagreement between rank0 and rank",
-            "Detected a disagreement on list",
-        ),
-        example="RuntimeError: Forward order differs across ranks: rank 0 is all-gathering 2 parameters "
-        "while rank 1 is all-gathering 3",
-        near_miss="UserWarning: Forward order differs from that of the first iteration on rank 0.",
+        phrases=("Forward order differs across ranks", "Detected a disagreement on list"),
     ),
     Rule(
         "garbled-object",
-        "An object collective received bytes meant for another call, so the ranks are out of step.",
+        "An object collective received bytes meant for another call, so the ranks are not in the same call.",
         phrases=(
             "more than 1EB memory",
             "UnpicklingError",
@@ -77,23 +56,12 @@ _RULES = (
         ),
         during=r"_object\b|_object_list|_tensor_to_object",
         confidence="likely",
-        example="Traceback (most recent call last):\n"
-        '  File "distributed_c10d.py", line 2448, in all_gather_object\n'
-        "    input_tensor.resize_(max_object_size)\n"
-        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.",
-        near_miss="Traceback (most recent call last):\n"
-        '  File "serialization.py", line 1246, in _legacy_load\n'
-        "    magic = pickle_module.load(f)\n"
-        "EOFError: Ran out of input",
     ),
     Rule(
         "backend-mismatch",
         "The ranks called different collectives, or passed different shapes.",
         phrases=("rankup: ranks disagree on",),
         blames=r"; ranks? ([\d,\s-]+) called",
-        example="rankup.backend.errors.MismatchError: rankup: ranks disagree on collective 7 of group 0: "
-        "ranks 0, 2 called all_reduce(4 x float32, sum); rank 1 called barrier()",
-        near_miss="The two ranks disagree on the learning rate",
     ),
 )
 
@@ -119,11 +87,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.shows("ALL_?GATHER_BASE|REDUCE_SCATTER_BASE|Forward order|disagreement|/zero/|/fsdp/"):
         yield fix(
             "Under ZeRO-3 or FSDP every module that runs is a collective, so all ranks must run the same "
-            "ones. "
-            "Give a branch that some batches skip (an image encoder, an expert) a dummy input."
+            "ones. Give a branch that some batches skip (an image encoder, an expert) a dummy input."
         )
         yield workaround("Keep the parameters whole: ZeRO-2, or DDP.", cost="more GPU memory")
-        yield confirm("See which call each rank stands in.", command="rankup run -- <the job's command>")
+        yield confirm("See which call each rank is waiting in.", command="rankup run -- <the job's command>")
         return
     yield fix(
         "Make every rank call the same collectives in the same order, with the same shapes. Look for one "
@@ -132,7 +99,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     yield workaround(
         "For uneven data, use drop_last=True or DDP's join() context.", cost="a few samples of each epoch"
     )
-    yield confirm("See which call each rank stands in.", command="rankup run -- <the job's command>")
+    yield confirm("See which call each rank is waiting in.", command="rankup run -- <the job's command>")
 
 
 CAUSE = Cause(
@@ -142,6 +109,14 @@ CAUSE = Cause(
     "shape, the job hangs, fails, or silently adds up unrelated tensors.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "RuntimeError: Detected mismatch between collectives on ranks. Rank 0 is running collective: "
+        "CollectiveFingerPrint(SequenceNumber=7, OpType=ALLREDUCE)",
+        "gloo::EnforceNotMet: [enforce fail at gloo/transport/tcp/pair.cc:446] op.preamble.length <= "
+        "op.nbytes. 4096 vs 8",
+        "HorovodInternalError: Mismatched ALLREDUCE tensor shapes: One rank sent a tensor of shape [8], but "
+        "another rank sent a tensor of shape [6].",
+    ),
     explains=(CauseId.COLLECTIVE_TIMEOUT, CauseId.PROCESS_CRASHED, CauseId.GPU_OOM, CauseId.HOST_OOM),
     blames_reporter=False,
     in_script=True,

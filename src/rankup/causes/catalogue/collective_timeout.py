@@ -8,13 +8,11 @@ from rankup.report import Remedy
 _RULES = (
     Rule(
         "watchdog",
-        "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
+        "A collective timed out. The ranks that report it waited for one that was slow, stuck or gone.",
         phrases=(
-            "Watchdog caught collective operation timeout",
             "milliseconds before timing out",
             "Timeout at NCCL work",
             "Caught collective operation timeout",
-            "Work timed out after",
             "Found key in store: NCCLABORTEDCOMM",
             "NCCL operation timed out",
             "NCCL timeout in",
@@ -22,15 +20,10 @@ _RULES = (
             "timed out in blocking wait",
         ),
         weight=Weight.SYMPTOM,
-        example="[rank2]:[E ProcessGroupNCCL.cpp:616] [Rank 2] Watchdog caught collective operation "
-        "timeout: WorkNCCL(SeqNum=812, OpType=ALLREDUCE, NumelIn=64, NumelOut=64, Timeout(ms)=600000) "
-        "ran for 600031 milliseconds before timing out.",
-        near_miss="[rank2]:[I ProcessGroupNCCL.cpp:905] ProcessGroupNCCL initialization options: "
-        "TIMEOUT(ms): 600000",
     ),
     Rule(
         "nccl2-watchdog",
-        "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
+        "A collective timed out. The ranks that report it waited for one that was slow, stuck or gone.",
         phrases=(
             "] Operation timed out after",
             "timeout watchdog detected operation timeout",
@@ -40,13 +33,10 @@ _RULES = (
         pattern=r"\[TC\]|due to timeout|during finalize",
         weight=Weight.SYMPTOM,
         variant="nccl2",
-        example="[rank2]:[E301 10:00:00.244730460 WorkNCCL.cpp:379] [TC][rank=2][name=0] Operation timed "
-        "out after 600012 ms",
-        near_miss="[upload] Operation timed out after 30001 milliseconds with 0 bytes received",
     ),
     Rule(
         "gloo-timeout",
-        "A collective timed out. The ranks that say so waited for one that was slow, stuck or gone.",
+        "A collective timed out. The ranks that report it waited for one that was slow, stuck or gone.",
         phrases=(
             "operation to complete",
             "Read timeout [",
@@ -59,9 +49,6 @@ _RULES = (
         pattern="time|monitoredBarrier",
         blames=r"Ranks? ([\d,\s]+) failed to pass",
         weight=Weight.SYMPTOM,
-        example="RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for "
-        "send operation to complete",
-        near_miss="Waiting for the save operation to complete",
     ),
     Rule(
         "exit-barrier",
@@ -70,9 +57,6 @@ _RULES = (
         during="exit.barrier|terminal_state",
         weight=Weight.ECHO,
         confidence="likely",
-        example="ERROR:torch.distributed.elastic.agent.server.api:Error waiting on exit barrier. Elapsed: "
-        "300.1 seconds",
-        near_miss="torch.distributed.DistStoreError: wait timeout after 900000ms, keys: /none/role_info/1",
     ),
     Rule(
         "serving-watchdog",
@@ -89,9 +73,6 @@ _RULES = (
         weight=Weight.SYMPTOM,
         confidence="likely",
         variant="serving",
-        example="[2025-03-01 10:00:00 TP1] Scheduler watchdog timeout (self.watchdog_timeout=300, "
-        "self.soft=False)",
-        near_miss="server_args=ServerArgs(tp_size=8, watchdog_timeout=300)",
     ),
     Rule(
         "serving-wait",
@@ -101,21 +82,16 @@ _RULES = (
         confidence="possible",
         variant="serving",
         survived_by=Milestone.PROGRESS,
-        example="INFO 03-01 10:00:00 [shm_broadcast.py:466] No available shared memory broadcast block found "
-        "in 60 seconds.",
-        near_miss="INFO 03-01 10:00:00 [shm_broadcast.py:289] vLLM message queue communication handle",
     ),
     Rule(
         "deepep",
-        "DeepEP's exchange of tokens timed out. The ranks that say so waited for another.",
+        "DeepEP's exchange of tokens timed out. The ranks that report it waited for another.",
         phrases=("DeepEP",),
         pattern=r"DeepEP [\w\s():-]{0,50}\btimeout(?:,| \(| for | check)|DeepEP error: CPU recv timeout",
         unless="Warning: DeepEP",  # it has masked that rank, and goes on
         weight=Weight.SYMPTOM,
         variant="deepep",
         explains=(CauseId.CUDA_ERROR,),  # its kernels end themselves with a trap
-        example="DeepEP timeout for dispatch receivers, rank 3, responsible_channel = 1, tokens remained: 40",
-        near_miss="Using DeepEP with a timeout of 100 s",
     ),
     Rule(
         "xla",
@@ -125,9 +101,6 @@ _RULES = (
         weight=Weight.SYMPTOM,
         confidence="likely",
         variant="xla",
-        example="F rendezvous.cc:127] Termination timeout for `all gather` of 40 seconds exceeded. Expected "
-        "8 threads to join the rendezvous, but only 7 of them arrived on time.",
-        near_miss="Shutdown barrier in coordination service has passed.",
     ),
     Rule(
         "xla-wait",
@@ -138,19 +111,15 @@ _RULES = (
         confidence="likely",
         variant="xla",
         survived_by=Milestone.PROGRESS,
-        example="E rendezvous.cc:92] This thread has been waiting for `acquire clique` for 10 seconds and "
-        "may be stuck.",
-        near_miss="E rendezvous.cc:98] This thread is unstuck waiting for `acquire clique` after 12s.",
     ),
     Rule(
         "hccl",
-        "A collective of HCCL timed out. The ranks that say so waited for one that was slow, stuck or gone.",
-        phrases=("EI0002", "Communication_Error_Timeout", "Notify register times out", "dispatch timeout"),
-        pattern=r"\bEI0002|Error_Timeout|Notify|seq_num \d+ dispatch",
+        "A collective of HCCL timed out. The ranks that report it waited for one that was slow, stuck or "
+        "gone.",
+        phrases=("EI0002", "Notify register times out", "dispatch timeout"),
+        pattern=r"\bEI0002|Notify|seq_num \d+ dispatch",
         weight=Weight.SYMPTOM,
         variant="hccl",
-        example="EI0002: [PID: 81] The wait execution of the Notify register times out.",
-        near_miss="set dispatchTimeout_ 600 s.",
     ),
     Rule(
         "watchdog-aftermath",
@@ -163,15 +132,10 @@ _RULES = (
             "Observed flight recorder dump signal",
             "First PG on this rank that detected no heartbeat",
             "Received a global",
-            "Received a timeout signal",
         ),
         pattern="watchdog|heartbeat|timeout|dump",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="[rank0]:[F ProcessGroupNCCL.cpp:1224] [PG 0 Rank 0] ProcessGroupNCCL's watchdog got "
-        "stuck for 600 seconds without making progress",
-        near_miss="[rank0]:[I ProcessGroupNCCL.cpp:1100] [PG 0 Rank 0] Process group watchdog thread "
-        "started!",
     ),
     Rule(
         "backend-timeout",
@@ -180,10 +144,6 @@ _RULES = (
         unless="did not (?:call|join)",
         blames=r"ranks? ([\d,\s-]+) did not answer",
         weight=Weight.SYMPTOM,
-        example="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
-        "collective 7 of group 0: rank 2 did not answer",
-        near_miss="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
-        "collective 7 of group 0: rank 2 did not call it",
     ),
     Rule(
         "watchdog-teardown",
@@ -195,8 +155,6 @@ _RULES = (
         ),
         weight=Weight.VAGUE,
         confidence="possible",
-        example="[E ProcessGroupNCCL.cpp:414] Some NCCL operations have failed or timed out.",
-        near_miss="All NCCL operations have completed.",
     ),
 )
 
@@ -232,7 +190,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "nodes, check NVSHMEM's set-up: IBGDA, NVSHMEM_HCA_LIST and NVSHMEM_IB_GID_INDEX."
         )
     rerun = confirm(
-        "Those who report a timeout are the ones that waited. Rerun under rankup to see who did not come.",
+        "The ranks that report a timeout only waited. Rerun under rankup to see which rank they waited for.",
         command="rankup run -- <the job's command>",
     )
     if not is_first and not facts.variant:
@@ -269,5 +227,14 @@ CAUSE = Cause(
     "slow, stuck or dead, took another path through the code, or the network dropped the traffic.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "[rank2]:[E ProcessGroupNCCL.cpp:616] [Rank 2] Watchdog caught collective operation timeout: "
+        "WorkNCCL(SeqNum=812, OpType=ALLREDUCE, NumelIn=64, NumelOut=64, Timeout(ms)=600000) ran for 600031 "
+        "milliseconds before timing out.",
+        "[rank2]:[E301 10:00:00.244730460 WorkNCCL.cpp:379] [TC][rank=2][name=0] Operation timed out after "
+        "600012 ms",
+        "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for send "
+        "operation to complete",
+    ),
     is_symptom=True,
 )

@@ -26,12 +26,10 @@ _RULES = (
             "CUDA_ERROR_ASSERT",
         ),
         unless=r"thread: \[(?!.{0,30}Assertion)",
-        example="RuntimeError: CUDA error: an illegal memory access was encountered",
-        near_miss="Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.",
     ),
     Rule(
         "launch-failed",
-        "A CUDA kernel failed. That is usually the job's own doing; if it always strikes one GPU, "
+        "A CUDA kernel failed. That is usually the job's own doing; if it always happens on one GPU, "
         "suspect that GPU.",
         phrases=(
             "unspecified launch failure",
@@ -41,15 +39,12 @@ _RULES = (
             "invalid configuration argument",
             "too many resources requested for launch",
             "STATUS_EXECUTION_FAILED",
-            "function failed to launch on the GPU",
             "CUBLAS_STATUS_INTERNAL_ERROR",
             "CUDNN_STATUS_INTERNAL_ERROR",
             "CUDNN_STATUS_MAPPING_ERROR",
         ),
         weight=Weight.EXCEPTION,
         confidence="likely",
-        example="RuntimeError: CUDA error: unspecified launch failure",
-        near_miss="For debugging consider passing CUDA_LAUNCH_BLOCKING=1",
     ),
     Rule(
         "application-xid",
@@ -60,25 +55,23 @@ _RULES = (
         weight=Weight.SYMPTOM,
         confidence="possible",
         survived_by=Milestone.PROGRESS,
-        example="NVRM: Xid (PCI:0000:3b:00): 13, pid=911, Graphics SM Warp Exception: Out Of Range Address",
-        near_miss="NVRM: Xid (PCI:0000:3b:00): 79, pid=911, GPU has fallen off the bus.",
     ),
 )
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     yield confirm(
-        "CUDA reports errors late, often inside NCCL. Run kernels one by one to get the true line.",
+        "CUDA reports errors late, often inside NCCL. Run kernels one by one to find the line that fails.",
         CUDA_LAUNCH_BLOCKING="1",
     )
     yield fix(
-        "Fix the kernel's input: most often an index, label or token id beyond a table's size. If it "
-        "always strikes the same GPU, test that GPU."
+        "Fix the kernel's input: most often an index, label or token id beyond a table's size. If it always "
+        "happens on the same GPU, test that GPU."
     )
     yield from without_custom_kernels(facts)
     if facts.at_start and facts.shows("NCCL") and not facts.shows("assert"):
         yield workaround(
-            "If it strikes in the first collective, upgrade NCCL for this GPU, or try without P2P.",
+            "If it happens in the first collective, upgrade NCCL for this GPU, or try without P2P.",
             NCCL_P2P_DISABLE="1",
             cost="traffic goes through host memory",
         )
@@ -91,7 +84,12 @@ CAUSE = Cause(
     id=CauseId.CUDA_ERROR,
     title="One of the job's CUDA kernels failed",
     about="A kernel read or wrote out of bounds, or hit an assertion. Every later CUDA call in the process "
-    "fails too, so the error often surfaces in NCCL or its watchdog, which are innocent.",
+    "fails too, so the error often surfaces in NCCL or its watchdog, which did not cause it.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "RuntimeError: CUDA error: an illegal memory access was encountered",
+        "RuntimeError: CUDA error: unspecified launch failure",
+        "NVRM: Xid (PCI:0000:3b:00): 13, pid=911, name=python",
+    ),
 )

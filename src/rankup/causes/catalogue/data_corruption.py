@@ -11,8 +11,6 @@ _RULES = (
         "A collective completed, but returned wrong values.",
         phrases=("Out of bounds values",),
         pattern="values : [1-9]",
-        example="# Out of bounds values : 12 FAILED",
-        near_miss="# Out of bounds values : 0 OK",
     ),
 )
 
@@ -22,8 +20,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if has_plugin or facts.several_hosts:
         yield workaround(
             "Test again over plain sockets. If the values are then right, update the network plugin, "
-            "libfabric "
-            "or the adapters' firmware, or turn GPUDirect RDMA off (NCCL_NET_GDR_LEVEL=0).",
+            "libfabric or the adapters' firmware, or turn GPUDirect RDMA off (NCCL_NET_GDR_LEVEL=0).",
             NCCL_NET="Socket",
             cost="far less bandwidth between nodes",
         )
@@ -46,6 +43,7 @@ CAUSE = Cause(
     "hardware can do this, and training then diverges without an error.",
     advise=_advise,
     rules=_RULES,
+    examples=("# Out of bounds values : 12 FAILED",),
     cure=Cure.NODE,
     blames_reporter=False,
 )

@@ -17,8 +17,6 @@ _RULES = (
         ),
         unless="/dev/shm|shared memory|/torch_|NCCL|inotify|fallocate|NET/OFI",
         survived_by=Milestone.PROGRESS,
-        example="OSError: [Errno 28] No space left on device: '/data/run/step-300.pt'",
-        near_miss="OSError: [Errno 28] No space left on device: '/dev/shm/cache-3'",
     ),
     Rule(
         "short-write",
@@ -26,8 +24,6 @@ _RULES = (
         phrases=("unexpected pos",),
         pattern=r"inline_container.{0,40}unexpected pos \d+ vs \d",
         confidence="likely",
-        example="RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 8192 vs 8080",
-        near_miss="TypeError: save() got an unexpected positional argument",
     ),
 )
 
@@ -47,4 +43,8 @@ CAUSE = Cause(
     about="A write failed for lack of space or quota, most often while saving a checkpoint.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "OSError: [Errno 28] No space left on device: '/data/run/step-300.pt'",
+        "RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 8192 vs 8080",
+    ),
 )

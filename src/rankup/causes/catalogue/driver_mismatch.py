@@ -14,22 +14,16 @@ _RULES = (
             "driver version is insufficient",
             "driver on your system is too old",
             "InsufficientDriver",
-            "INSUFFICIENT_DRIVER",
             "compiled with an unsupported toolchain",
             "UNSUPPORTED_PTX_VERSION",
             "unsatisfied condition: cuda",
-            "requires a newer driver",
             "not supported in the installed CUDA driver",
-            "CUDA Driver version found is",
             "undefined symbol: nvml",
             "Can't find nvmlDevice",
             "driver is older than the minimum",
         ),
         unless=NOT_FATAL,
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:20 [0] misc/strongstream.cc:60 NCCL WARN Cuda failure 'CUDA driver version is "
-        "insufficient for CUDA runtime version'",
-        near_miss="gpu1:20:20 [0] NCCL INFO cudaDriverVersion 12040",
     ),
     Rule(
         "driver-parts-differ",
@@ -42,16 +36,12 @@ _RULES = (
             "NVRM: API mismatch",
             "RM has detected an NVML/RM version mismatch",
             "CUDA driver is a stub library",
-            "couldn't communicate with the NVIDIA driver",
             "Driver Not Loaded",
             "COMPAT_NOT_SUPPORTED",
             "does not match DSO version",
         ),
         variant="reload",
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:20 [0] misc/nvmlwrap.cc:98 NCCL WARN nvmlInit_v2() failed: Driver/library "
-        "version mismatch",
-        near_miss="NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.54.15",
     ),
     Rule(
         "no-kernel-image",
@@ -70,8 +60,6 @@ _RULES = (
         variant="architecture",
         survived_by=Milestone.PROGRESS,
         foretells=True,
-        example="RuntimeError: CUDA error: no kernel image is available for execution on the device",
-        near_miss="UserWarning: No kernel was found for this shape; using the default",
     ),
     Rule(
         "kernel-too-large",
@@ -81,8 +69,6 @@ _RULES = (
         variant="nccl-build",
         survived_by=Milestone.PROGRESS,
         foretells=True,
-        example="gpu1:20:44 [0] NCCL INFO ncclMaxSharedMem 90000 exceeds device/fn maxSharedMem 80000",
-        near_miss="gpu1:20:44 [0] NCCL INFO 2 coll channels, 2 p2p channels",
     ),
 )
 
@@ -90,13 +76,17 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "architecture":
         yield fix("Install PyTorch, NCCL and any extensions in builds that include this GPU's architecture.")
-        yield workaround("Build them here.", TORCH_CUDA_ARCH_LIST="<capability>", cost="a long build")
+        yield workaround(
+            "Compile them on this machine, for this GPU's compute capability.",
+            TORCH_CUDA_ARCH_LIST="<capability>",
+            cost="a long build",
+        )
     elif facts.variant == "nccl-build":
         yield fix("Upgrade NCCL to a release that knows this GPU.")
         yield workaround("Run the job on one GPU, or on GPUs of another model.", cost="these GPUs")
     elif facts.variant == "reload":
         yield fix("Reboot: the driver's libraries were updated under the running kernel module.")
-        yield workaround("Take stub and compat directories out of LD_LIBRARY_PATH.", cost="none")
+        yield workaround("Take CUDA's stubs/ and compat/ directories out of LD_LIBRARY_PATH.", cost="none")
     else:
         yield fix("Update the NVIDIA driver. In a container, the same message can mean that it has no GPU.")
         yield workaround(
@@ -116,6 +106,12 @@ CAUSE = Cause(
     "the build has no code for this GPU.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] misc/strongstream.cc:100 NCCL WARN Cuda failure 'CUDA driver version is insufficient"
+        " for CUDA runtime version'",
+        "gpu1:20:44 [0] misc/nvmlwrap.cc:100 NCCL WARN nvmlInit_v2() failed: Driver/library version mismatch",
+        "RuntimeError: CUDA error: no kernel image is available for execution on the device",
+    ),
     explains=(CauseId.INVALID_DEVICE, CauseId.GPU_VISIBILITY, CauseId.CUDA_ERROR),
     cure=Cure.NODE,
 )

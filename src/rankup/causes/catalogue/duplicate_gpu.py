@@ -16,10 +16,6 @@ _RULES = (
             "both on CUDA device",
         ),
         blames=r"rank (\d+) and rank (\d+)",
-        example="gpu1:20:31 [0] init.cc:720 NCCL WARN Duplicate GPU detected : rank 1 and rank 0 both on "
-        "CUDA device 3b000",
-        near_miss="[W ProcessGroupNCCL.cpp:4115] using GPU 0 to perform barrier as devices used by this "
-        "process are currently unknown.",
     ),
 )
 
@@ -42,6 +38,10 @@ CAUSE = Cause(
     "slices of one card. PyTorch reports it as 'invalid usage'.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] init.cc:100 NCCL WARN Duplicate GPU detected : rank 1 and rank 0 both on CUDA device"
+        " 3b000",
+    ),
     explains=(CauseId.GPU_OOM,),
     cure=Cure.NONE,
 )

@@ -12,21 +12,6 @@ _RULES = (
         "CUDA cannot start because the NVSwitch fabric manager is not running, or not ready.",
         phrases=("system not yet initialized", "SYSTEM_NOT_READY", "cudaErrorSystemNotReady", "Error 802:"),
         variant="not-running",
-        example="RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet "
-        "initialized",
-        near_miss="Logging system initialized",
-    ),
-    Rule(
-        "service-failed",
-        "The fabric manager service failed.",
-        phrases=("fabric manager", "fabricmanager", "NVSwitch driver"),
-        pattern="fail|don't match|doesn't match|not running|inactive|NV_WARN_NOTHING_TO_DO",
-        unless="usually caused",
-        confidence="likely",
-        variant="not-running",
-        example="nv-fabricmanager[812]: fabric manager NVIDIA GPU driver interface version 535.54.03 "
-        "don't match with driver version 535.86.10",
-        near_miss="Started NVIDIA fabric manager service.",
     ),
     Rule(
         "nvls-bind",
@@ -37,9 +22,6 @@ _RULES = (
         # The memory that a bind can run out of is the switch's.
         explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:44 [0] transport/nvls.cc:376 NCCL WARN Failed to bind NVLink SHARP (NVLS) Multicast "
-        "memory of size 2097152 : CUDA error 1 'invalid argument'.",
-        near_miss="gpu1:20:44 [0] NCCL INFO Failed to bind NVLink SHARP (NVLS) Multicast memory",
     ),
     Rule(
         "nvls-setup",
@@ -50,8 +32,6 @@ _RULES = (
         confidence="likely",
         explains=(CauseId.CUDA_ERROR,),
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:44 [0] transport/nvls.cc:158 NCCL WARN Cuda failure 1 'invalid argument'",
-        near_miss="gpu1:20:44 [0] transport/nvls.cc:357 NCCL WARN Cuda failure 2 'out of memory'",
     ),
     Rule(
         "imex",
@@ -64,10 +44,6 @@ _RULES = (
         ),
         pattern="MNNVL|IMEX",
         variant="imex",
-        example="gpu1:20:44 [0] mnnvl.cc:79 NCCL WARN MNNVL (cliqueSize 8) is available but not working "
-        "on this system. Check the IMEX configuration.",
-        near_miss="gpu1:20:44 [0] NCCL INFO MNNVL busId 0x1000 fabric UUID 0.0 cliqueId 0x0 state 3 "
-        "healthMask 0x0",
     ),
     Rule(
         "nvls-trace",
@@ -77,15 +53,13 @@ _RULES = (
         weight=Weight.HINT,
         confidence="possible",
         survived_by=Milestone.READY,
-        example="gpu1:20:44 [0] NCCL INFO transport/nvls.cc:394 -> 1",
-        near_miss="gpu1:20:44 [0] NCCL INFO transport/nvls.cc:110 Cuda Alloc Size 4096",
     ),
 )
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "imex":
-        yield workaround("Do without multi-node NVLink.", NCCL_MNNVL_ENABLE="0", cost="nodes use the network")
+        yield workaround("Turn multi-node NVLink off.", NCCL_MNNVL_ENABLE="0", cost="nodes use the network")
         yield fix("Run nvidia-imex on every node, and give the job an IMEX channel.")
         yield confirm(
             "Every node should be connected, and the job should see a channel.",
@@ -96,7 +70,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround("Run on another node: CUDA cannot start on this one.", cost="this node's GPUs")
     else:
         yield workaround(
-            "Do without NVLink SHARP.", NCCL_NVLS_ENABLE="0", cost="somewhat slower all-reduce; NVLink stays"
+            "Turn NVLink SHARP (NVLS) off.",
+            NCCL_NVLS_ENABLE="0",
+            cost="somewhat slower all-reduce; NVLink stays",
         )
     yield fix(
         "Run the fabric manager of exactly the driver's version. After restarting it, reset the GPUs.",
@@ -112,9 +88,15 @@ CAUSE = Cause(
     id=CauseId.FABRIC_MANAGER,
     title="The NVSwitch fabric is not ready",
     about="Machines with NVSwitch need the fabric manager service. Without it CUDA does not start (error "
-    "802); when it is out of step with the GPUs, NCCL cannot set up NVLS multicast memory.",
+    "802); when it was restarted without a reset of the GPUs, NCCL cannot set up NVLS multicast memory.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized",
+        "gpu1:20:44 [0] transport/nvls.cc:100 NCCL WARN Failed to bind NVLink SHARP (NVLS) Multicast memory "
+        "of size 2097152 : CUDA error 1 'invalid argument'.",
+        "gpu1:20:44 [0] transport/nvls.cc:100 NCCL WARN Cuda failure 1 'invalid argument'",
+    ),
     explains=(CauseId.INVALID_DEVICE, CauseId.P2P_UNSUPPORTED),
     cure=Cure.NODE,
 )

@@ -9,11 +9,8 @@ _RULES = (
     Rule(
         "too-many-files",
         "A process reached its limit of open files.",
-        phrases=("Too many open files", "EMFILE", "errno: 24 -", "[Errno 24]"),
+        phrases=("Too many open files", "EMFILE"),
         pattern=r"open files|\bEMFILE\b|errno:? 24",
-        example="gpu1:20:44 [0] misc/socket.cc:423 NCCL WARN Net : Socket creation failed : Too many open "
-        "files",
-        near_miss="open files (-n) 1048576",
     ),
     Rule(
         "descriptor-not-passed",
@@ -22,9 +19,6 @@ _RULES = (
         pattern="ancdata|read-write mode$",
         confidence="likely",
         variant="loader",
-        example="RuntimeError: received 0 items of ancdata",
-        near_miss="RuntimeError: unable to open shared memory object </torch_81_2> in read-write mode: "
-        "Permission denied (13)",
     ),
 )
 
@@ -42,7 +36,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         "slurm": "LimitNOFILE for slurmd",
     }.get(facts.platform, "nofile in /etc/security/limits.conf")
     yield fix(
-        f"Raise it for good ({where}). If the count grows while training, something leaks: often tensors "
+        f"Raise it permanently ({where}). If the count grows while training, something leaks: often tensors "
         "that are kept from DataLoader workers."
     )
     yield confirm(
@@ -57,6 +51,10 @@ CAUSE = Cause(
     "one for each rank, and Gloo one for each peer in each group.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] misc/socket.cc:100 NCCL WARN Net : Socket creation failed : Too many open files",
+        "RuntimeError: received 0 items of ancdata",
+    ),
     explains=(
         CauseId.SHM_EXHAUSTED,
         CauseId.IB_CONFIG,

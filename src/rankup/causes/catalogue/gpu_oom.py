@@ -9,6 +9,7 @@ from rankup.report import Remedy
 
 # Before 2.12, the top of alloc.h served a peer's requests. Later failures there carry CUDA's error number.
 _FOR_A_PEER = r"alloc\.h:[345]\d NCCL WARN Cuda failure '|Rem Allocator"
+_HANDLED = r"\bexcept\b|skipping|retry|attempting to recover|reducing batch|NCCL (?:WARN|INFO|ATTN)"
 
 _RULES = (
     Rule(
@@ -16,40 +17,34 @@ _RULES = (
         "A GPU ran out of memory.",
         phrases=(
             "CUDA out of memory",
-            "HIP out of memory",
-            "CUDA error: out of memory",
-            "HIP error: out of memory",
             "OutOfMemoryError",
             "CUDA_ERROR_OUT_OF_MEMORY",
             "cudaErrorMemoryAllocation",
             "hipErrorOutOfMemory",
             "OOM when allocating tensor",
-            "Out of memory error on GPU",
             "RESOURCE_EXHAUSTED: Out of memory",
-            "(2) : out of memory",
-            "Cuda failure: out of memory",
-            "CUDA failure 2: out of memory",
-            "Error 2: out of memory",
             "cudaMalloc failed",
             "No available memory for the cache blocks",
             "less than desired GPU memory utilization",
-            "[CUDA]: out of memory",
             "tokens that can be stored in KV cache",
             "KV cache is needed, which is larger than",
             "try to increase --mem-fraction-static",
             "Error: The memory capacity is unbalanced",
             "RESOURCE_EXHAUSTED: Failed to allocate request",
-            "cudaMalloc: out of memory",
-            "runtime error: out of memory",
-            "XPU out of memory",
             "NPU out of memory",
+            "out of memory. Tried to allocate",
+            "Out of memory error on GPU",
         ),
-        unless=r"ray\.exceptions|low on memory|java\.lang|\bexcept |skipping|retry|attempting to recover|"
-        "reducing batch|NCCL (?:WARN|INFO|ATTN)",
+        unless=rf"{_HANDLED}|ray\.exceptions|RayOutOf|low on memory|java\.lang",
         survived_by=Milestone.PROGRESS,
-        example="torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB. GPU 3 has a "
-        "total capacity of 39.39 GiB",
-        near_miss="WARNING: CUDA out of memory in the forward pass, skipping batch",
+    ),
+    Rule(
+        "runtime-oom",
+        "A GPU ran out of memory.",
+        phrases=(": out of memory",),
+        pattern=r"(?:cuda|\bhip).{0,200}: out of memory",
+        unless=_HANDLED,
+        survived_by=Milestone.PROGRESS,
     ),
     Rule(
         "nccl-oom",
@@ -64,9 +59,6 @@ _RULES = (
         pattern="failure|Failed|error",
         unless=rf"{NOT_FATAL}|{_FOR_A_PEER}|failed transiently",
         variant="nccl",
-        example="gpu1:20:44 [0] include/alloc.h:124 NCCL WARN Cuda failure 2 'out of memory'",
-        near_miss="gpu1:20:44 [0] NCCL INFO include/alloc.h:124 Cuda Alloc Size 2097152 pointer "
-        "0x7f1e00000000",
     ),
     Rule(
         "oom-report-failed",
@@ -74,8 +66,6 @@ _RULES = (
         phrases=("NVML_SUCCESS ==",),
         pattern="CUDACachingAllocator",
         confidence="likely",
-        example='RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830',
-        near_miss='RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "PeerToPeerAccess.cpp":83',
     ),
     Rule(
         "library-alloc",
@@ -89,20 +79,15 @@ _RULES = (
         ),
         weight=Weight.SYMPTOM,
         confidence="possible",
-        example="RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-        near_miss="cublasCreate returned CUBLAS_STATUS_SUCCESS",
     ),
     Rule(
         "remote-allocator",
-        "NCCL could not allocate GPU memory for a peer. (In 2.8 to 2.11, a stray connection to its port "
-        "asks for that too.)",
+        "NCCL could not allocate GPU memory for a peer. In NCCL 2.8 to 2.11, a port scan can also cause this "
+        "line.",
         phrases=("'out of memory'",),
         pattern=_FOR_A_PEER,
         variant="nccl",
         survived_by=Milestone.PROGRESS,
-        unless=NOT_FATAL,
-        example="gpu1:20:44 [0] include/alloc.h:48 NCCL WARN Cuda failure 'out of memory'",
-        near_miss="gpu1:20:44 [0] include/alloc.h:124 NCCL WARN Cuda failure 'out of memory'",
     ),
 )
 
@@ -146,8 +131,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     ):
         yield fix(
             "Change the engine's share of the GPU (--gpu-memory-utilization, --mem-fraction-static): lower "
-            "if "
-            "an allocation failed, higher if the KV cache does not fit. Or shorten --max-model-len."
+            "if an allocation failed, higher if the KV cache does not fit. Or shorten --max-model-len."
         )
     if facts.variant == "nccl":
         yield fix(
@@ -155,9 +139,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "run one collective before the model loads."
         )
     yield fix(
-        "Need less: a smaller batch with gradient accumulation, shorter sequences, activation checkpointing, "
-        "or sharding (FSDP, ZeRO-3, offload). Check that each rank uses its own GPU, and loads checkpoints "
-        "with map_location='cpu'."
+        "Use less GPU memory: a smaller batch with gradient accumulation, shorter sequences, activation "
+        "checkpointing, or sharding (FSDP, ZeRO-3, offload). Check that each rank uses its own GPU, and "
+        "loads checkpoints with map_location='cpu'."
     )
     if facts.variant == "nccl":
         yield confirm("Look for other processes on the GPU.", command="nvidia-smi")
@@ -180,6 +164,12 @@ CAUSE = Cause(
     "closed connections or a timeout.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB. GPU 3 has a total capacity "
+        "of 39.39 GiB",
+        "RuntimeError: CUDA error: out of memory",
+        "gpu1:20:44 [0] include/alloc.h:100 NCCL WARN Cuda failure 2 'out of memory'",
+    ),
     explains=(CauseId.HOST_OOM,),
     in_script=True,
     beyond_repair=True,

@@ -19,9 +19,6 @@ _RULES = (
         unless=f"{NOT_FATAL}|GPU is lost",
         variant="hidden-peer",
         survived_by=Milestone.READY,
-        example="pod0:33:61 [0] misc/nvmlwrap.cc:187 NCCL WARN nvmlDeviceGetHandleByPciBusId() failed: "
-        "Not Found",
-        near_miss="pod0:33:61 [0] NCCL INFO Loaded symbol nvmlDeviceGetHandleByPciBusId",
     ),
     Rule(
         "nvml-call",
@@ -34,7 +31,6 @@ _RULES = (
             "NVML failure",
             "NVMLError_",
             "NVML Shared Library Not Found",
-            "rsmi_init",
             "nvmlDeviceSet",
         ),
         pattern="fail|NVMLError|not found",
@@ -43,8 +39,6 @@ _RULES = (
         confidence="likely",
         variant="nvml",
         survived_by=Milestone.READY,
-        example="pod0:33:61 [0] misc/nvmlwrap.cc:98 NCCL WARN nvmlInit_v2() failed: Unknown Error",
-        near_miss="Failed to initialize NVML: Driver/library version mismatch",
     ),
     Rule(
         "nvml-in-torch",
@@ -53,9 +47,6 @@ _RULES = (
         pattern="PeerToPeerAccess",
         confidence="likely",
         variant="nvml",
-        example="RuntimeError: NVML_SUCCESS == DriverAPI::get()->nvmlInit_v2_() INTERNAL ASSERT FAILED at "
-        '"c10/cuda/PeerToPeerAccess.cpp":83',
-        near_miss='RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830',
     ),
     Rule(
         "sysfs-path",
@@ -64,9 +55,6 @@ _RULES = (
         unless=f"{NOT_FATAL}|/sys/class/(?:net|infiniband)",
         variant="sysfs",
         survived_by=Milestone.READY,
-        example="pc:90:97 [0] graph/xml.cc:332 NCCL WARN Could not find real path of "
-        "/sys/class/pci_bus/0000:2d/../../0000:2d:00.0",
-        near_miss="pc:90:97 [0] NCCL INFO Could not find real path of /sys/class/net/eth0/device",
     ),
     Rule(
         "topology",
@@ -76,7 +64,6 @@ _RULES = (
             "could not find CPU close to GPU",
             "Could not find local GPU with rank",
             "Could not find any local path from gpu",
-            "Could not find a path for pattern",
             "could not find DEV for GPU",
             "Add NVLink error",
             "XML Import Channel",
@@ -89,13 +76,10 @@ _RULES = (
             "Could not find intermediate GPU",
             "XML Parse",
         ),
-        unless=f"{NOT_FATAL}|falling back",
+        unless=NOT_FATAL,
         confidence="likely",
         variant="sysfs",
         survived_by=Milestone.READY,
-        example="vm:90:97 [0] graph/xml.h:77 NCCL WARN Attribute busid of node nic not found",
-        near_miss="vm:90:97 [0] graph/search.cc:765 NCCL WARN Could not find a path for pattern 4, "
-        "falling back to simple order",
     ),
     Rule(
         "topology-trace",
@@ -106,8 +90,6 @@ _RULES = (
         confidence="possible",
         variant="sysfs",
         survived_by=Milestone.READY,
-        example="gpu1:20:44 [0] NCCL INFO graph/xml.cc:469 -> 2",
-        near_miss="gpu1:20:44 [0] NCCL INFO graph/xml.cc:220 Loading topology file",
     ),
 )
 
@@ -150,6 +132,12 @@ CAUSE = Cause(
     "their GPUs, device cgroups, WSL and virtual machines hide some of them.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] misc/nvmlwrap.cc:100 NCCL WARN nvmlDeviceGetHandleByPciBusId() failed: Not Found",
+        "gpu1:20:44 [0] misc/nvmlwrap.cc:100 NCCL WARN nvmlInit_v2() failed: Unknown Error",
+        "RuntimeError: NVML_SUCCESS == DriverAPI::get()->nvmlInit_v2_() INTERNAL ASSERT FAILED at "
+        '"c10/cuda/PeerToPeerAccess.cpp":83',
+    ),
     explains=(CauseId.INVALID_DEVICE,),
     cure=Cure.NODE,
 )

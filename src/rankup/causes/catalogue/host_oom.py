@@ -18,7 +18,6 @@ _RULES = (
             "OOMKilled",
             "out-of-memory handler",
             "Exceeded job memory limit",
-            "Exceeded step memory limit",
             "exceeded memory limit",
             "node running low on memory",
             "killed due to memory pressure",
@@ -30,9 +29,6 @@ _RULES = (
         pattern=r"oom.?kill|memory: Kill|handler|memory limit|on memory|pressure|\bOUT_OF_MEMORY\b|"
         r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut",
         unless=r"OOMKilled\W+false|oom.kill(?:.disable)?(?:\s0|\W*$)",
-        example="slurmstepd: error: Detected 1 oom_kill event in StepId=8812.0. Some of the step tasks "
-        "have been OOM Killed.",
-        near_miss="RuntimeError: CUDA error: out of memory",
     ),
     Rule(
         "allocation-failed",
@@ -49,10 +45,6 @@ _RULES = (
         "Failed to malloc|paging file",
         unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap",
         confidence="likely",
-        example="RuntimeError: [enforce fail at alloc_cpu.cpp:117] DefaultCPUAllocator: can't allocate "
-        "memory: you tried to allocate 68719476736 bytes.",
-        near_miss="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error "
-        "Cannot allocate memory",
     ),
     Rule(
         "sigkill",
@@ -60,8 +52,6 @@ _RULES = (
         "out of memory.",
         phrases=(
             "SIGKILL",
-            "exitcode: -9",
-            "exitcode : -9",
             "return code = -9",
             "exit code -9",
             "exit code 137",
@@ -69,6 +59,8 @@ _RULES = (
             "exit status 137",
             "signal 9",
             "Killed",
+            "exitcode: -9",
+            "exitcode  : -9",
         ),
         pattern=r"(?:signal|with|by|received) ?\W?(?:Signals\.)?SIGKILL|\(SIGKILL\)|(?:code|"
         r"status)\W{0,4}(?:-9|137)\b|signal 9\b|signal: Killed|" + ended_by("Killed"),
@@ -76,9 +68,6 @@ _RULES = (
         unless="closing signal|forcefully|Sending|OOM killer due to|potential root",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -9) local_rank: 2 (pid: 81) of "
-        "binary: python",
-        near_miss="[INFO] [launch.py:316:sigkill_handler] Killing subprocess 81",
     ),
 )
 
@@ -102,7 +91,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         "kubernetes": "kubectl describe pod <pod> | grep -i oom",
     }
     command = commands.get(facts.platform, "sudo dmesg -T | grep -iE 'out of memory|oom-kill'")
-    yield confirm("Look for the kill's record.", command=command)
+    yield confirm("Check that it was killed for memory.", command=command)
 
 
 CAUSE = Cause(
@@ -112,6 +101,14 @@ CAUSE = Cause(
     "often the only trace is SIGKILL (exit code -9 or 137).",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "slurmstepd: error: Detected 1 oom_kill event in StepId=8812.0. Some of the step tasks have been OOM"
+        " Killed.",
+        "RuntimeError: [enforce fail at alloc_cpu.cpp:117] DefaultCPUAllocator: can't allocate memory: you "
+        "tried to allocate 68719476736 bytes.",
+        "E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -9) local_rank: 1 (pid: 81) of binary: "
+        "python",
+    ),
     explains=(CauseId.JOB_KILLED, CauseId.PROCESS_CRASHED),
     ends_one_process=True,
 )

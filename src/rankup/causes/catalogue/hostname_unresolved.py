@@ -15,9 +15,6 @@ _RULES = (
         weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.NETWORK,
-        example="[W socket.cpp:697] [c10d] The IPv6 network addresses of (trainer-0, 29500) cannot be "
-        "retrieved (gai error: -2 - Name or service not known).",
-        near_miss="[W socket.cpp:200] [c10d] The hostname of the client socket cannot be retrieved. err=-3",
     ),
     Rule(
         "lookup-failed",
@@ -41,9 +38,6 @@ _RULES = (
         "urlopen|sudo:",
         during=r"^(?![\s\S]*(?:urllib|requests/|http))",
         survived_by=Milestone.NETWORK,
-        example="ValueError: host not found: Name or service not known",
-        near_miss="NewConnectionError('<urllib3.connection.HTTPSConnection>: [Errno -2] Name or service "
-        "not known')",
     ),
     Rule(
         "gloo-loopback-fallback",
@@ -54,10 +48,6 @@ _RULES = (
         confidence="likely",
         variant="own-name",
         survived_by=Milestone.READY,
-        example="[W ProcessGroupGloo.cpp:751] Warning: Unable to resolve hostname to a (local) address. "
-        "Using the loopback address as fallback.",
-        near_miss="[Gloo] Rank 0 is connected to 1 peer ranks. Expected number of connected peer ranks is "
-        ": 1",
     ),
     Rule(
         "peer-on-loopback",
@@ -68,32 +58,24 @@ _RULES = (
         confidence="likely",
         variant="own-name",
         relayed=True,
-        example="RuntimeError: [gloo/transport/tcp/pair.cc:799] connect [127.0.1.1]:20411: Connection "
-        "refused",
-        near_miss="RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer "
-        "[127.0.1.1]:20411",
     ),
     Rule(
         "gloo-own-name",
         "Gloo found no address for this machine's name.",
         phrases=("Unable to find address for",),
         pattern=r"address for:? (?:[\w-]+\.[a-z][\w.-]+|localhost)|rp != nullptr",
-        example="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:127] rp != nullptr. Unable "
-        "to find address for: gpu7.cluster",
-        near_miss="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:83] ifa != nullptr. Unable "
-        "to find address for: ens5",
     ),
 )
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    is_the_masters = bool(facts.address) and facts.variant != "own-name" and not facts.on_loopback
-    name = facts.address if is_the_masters else "each node's name"
-    if is_the_masters and re.search(r"[][/]|^[^:]+:\d+$", name):
-        yield fix(f"Give the master's address bare: {name} must lose any brackets, scheme or port.")
-        is_the_masters, name = False, "each node's name"
+    is_of_node_0 = bool(facts.address) and facts.variant != "own-name" and not facts.on_loopback
+    name = facts.address if is_of_node_0 else "each node's name"
+    if is_of_node_0 and re.search(r"[][/]|^[^:]+:\d+$", name):
+        yield fix(f"Write the master address, {name}, without brackets, scheme or port.")
+        is_of_node_0, name = False, "each node's name"
     yield workaround(
-        "Give the master as an IP address (--master-addr, and --local-addr for a c10d rendezvous), and "
+        "Give node 0 by its IP address (--master-addr, and --local-addr for a c10d rendezvous), and "
         "name the interface so that no host name is looked up.",
         cost="none",
         **facts.interface_settings(),
@@ -105,7 +87,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             f"Make {name} resolve to its real address on every node, in DNS or /etc/hosts. "
             "Remove any line there that puts it on 127.0.1.1."
         )
-    word = facts.word("address", "name") if is_the_masters else '"$(hostname)"'
+    word = facts.word("address", "name") if is_of_node_0 else '"$(hostname)"'
     yield confirm("On every node, this should print a routable address.", command=f"getent hosts {word}")
 
 
@@ -116,5 +98,12 @@ CAUSE = Cause(
     "to. If it does not resolve, or resolves to loopback as on Debian and Ubuntu, peers cannot connect.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "[W socket.cpp:697] [c10d] The IPv6 network addresses of (trainer-0, 29500) cannot be retrieved (gai"
+        " error: -2 - Name or service not known).",
+        "ValueError: host not found: Name or service not known",
+        "[W ProcessGroupGloo.cpp:751] Warning: Unable to resolve hostname to a (local) address. Using the "
+        "loopback address as fallback.",
+    ),
     explains=(CauseId.MASTER_UNREACHABLE, CauseId.PEER_UNREACHABLE, CauseId.RANK_MISSING),
 )

@@ -21,10 +21,6 @@ _RULES = (
         pattern="fail",
         unless=f"{NOT_FATAL}|dlv?sym|ibv_create_qp(?!.{{0,30}}(?:Invalid argument|not supported))",
         confidence="likely",
-        example="gpu1:20:44 [0] misc/ibvwrap.cc:302 NCCL WARN Call to ibv_modify_qp failed with 101 "
-        "Network is unreachable, on dev mlx5_2:1",
-        near_miss="gpu1:20:44 [0] NCCL INFO Call to ibv_modify_qp failed with 110 Connection timed out, "
-        "retrying 1/34",
     ),
     Rule(
         "mixed-adapters",
@@ -35,12 +31,8 @@ _RULES = (
             "different link_layer",
             "Detected mixed local Net device counts",
         ),
-        pattern="NET/IB|Net device",
         unless=NOT_FATAL,
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:44 [0] transport/net_ib.cc:1291 NCCL WARN NET/IB : Attempted to connect "
-        "incompatible devices: [0]mlx5_0:1/IB and [1]mlx5_4:1/RoCE.",
-        near_miss="gpu1:20:44 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB [1]mlx5_1:1/IB",
     ),
     Rule(
         "unlike-adapters",
@@ -51,20 +43,13 @@ _RULES = (
         confidence="likely",
         survived_by=Milestone.PROGRESS,
         foretells=True,
-        example="gpu1:20:44 [0] transport/net_ib.cc:560 NCCL WARN NET/IB : Attempted to merge incompatible "
-        "devices: [0]mlx5_0:1/IB and [1]mlx5_4:1/RoCE.",
-        near_miss="g:20:44 [0] NCCL INFO NET/IB : Local mergedDev mlx5_0 has a different number of devices",
     ),
     Rule(
         "gid-table",
         "NCCL could not read an adapter's GID table.",
-        phrases=("ncclIbRoceGetVersionNum", "Invalid GID", "could not find a valid GID"),
-        pattern="fail|invalid|could not",
+        phrases=("failed in ncclIbRoceGetVersionNum", "GID info query failed"),
         confidence="likely",
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:44 [0] transport/net_ib.cc:224 NCCL WARN NET/IB: read failed in "
-        "ncclIbRoceGetVersionNum: Invalid argument",
-        near_miss="gpu1:20:44 [0] NCCL INFO NCCL_IB_GID_INDEX set by environment to 3.",
     ),
     Rule(
         "nvshmem-transport",
@@ -72,8 +57,6 @@ _RULES = (
         phrases=("building transport map failed", "Unable to create ah."),
         confidence="likely",
         variant="nvshmem",
-        example="init.cu:1035: non-zero status: 3 building transport map failed",
-        near_miss="transport.cpp:275: init failed for transport: IBGDA",
     ),
     Rule(
         "adapter-closed",
@@ -88,8 +71,6 @@ _RULES = (
         weight=Weight.HINT,
         confidence="possible",
         survived_by=Milestone.NETWORK,
-        example="gpu1:20:44 [0] transport/net_ib.cc:117 NCCL WARN NET/IB : Unable to open device mlx5_3",
-        near_miss="gpu1:20:44 [0] NCCL INFO NET/IB : No device found.",
     ),
 )
 
@@ -128,6 +109,14 @@ CAUSE = Cause(
     "on different fabrics, or InfiniBand and RoCE ports are mixed.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] misc/ibvwrap.cc:100 NCCL WARN Call to ibv_modify_qp failed with 101 Network is "
+        "unreachable, on dev mlx5_2:1, curr state INIT, next state RTR",
+        "gpu1:20:44 [0] transport/net_ib/connect.cc:100 NCCL WARN NET/IB : Attempted to connect incompatible"
+        " devices: [0]mlx5_0:1/IB and [1]mlx5_4:1/RoCE.",
+        "gpu1:20:44 [0] transport/net_ib/init.cc:100 NCCL WARN NET/IB : Attempted to merge incompatible "
+        "devices: [0]mlx5_0:1/IB and [1]mlx5_4:1/RoCE.",
+    ),
     explains=(CauseId.IB_LINK_ERROR,),
     cure=Cure.NODE,
 )

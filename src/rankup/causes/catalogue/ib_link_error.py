@@ -17,15 +17,12 @@ _RULES = (
             "RETRY EXCEEDED ERROR",
             "IBV_WC_RETRY_EXC_ERR",
             "transport retry counter exceeded",
+            "Transport retry count exceeded",
         ),
         unless=f"{NOT_FATAL}|{_FLUSHED}|NET/OFI|stale CQE",
         weight=Weight.SYMPTOM,
         relayed=True,
         two_ends=True,
-        example="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
-        "10.4.0.2<39104> with error 12, opcode 0, len 0, vendor err 129",
-        near_miss="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
-        "10.4.0.2<39104> with error 5, opcode 0, len 0, vendor err 249",
     ),
     Rule(
         "flushed",
@@ -37,9 +34,6 @@ _RULES = (
         relayed=True,
         unless=NOT_FATAL,
         two_ends=True,
-        example="gpu1:20:51 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer "
-        "10.4.0.2<39104> with error 5, opcode 0, len 0, vendor err 249",
-        near_miss="gpu1:20:51 [0] NCCL INFO Got completion for request 3",
     ),
     Rule(
         "completion-without-status",
@@ -48,8 +42,6 @@ _RULES = (
         weight=Weight.HINT,
         confidence="likely",
         relayed=True,
-        example="gpu1:20:51 [0] transport/net_ib/p2p.cc:801 NCCL WARN NET/IB: Got CQE with error",
-        near_miss="gpu1:20:51 [0] NCCL INFO NET/IB: Drained 2 CQEs from recovery CQ",
     ),
     Rule(
         "adapter-event",
@@ -66,11 +58,6 @@ _RULES = (
         ),
         pattern=r"NET/IB|\(detected in",
         weight=Weight.SYMPTOM,
-        unless=NOT_FATAL,
-        example="gpu1:20:49 [0] transport/net_ib.cc:203 NCCL WARN NET/IB : mlx5_1:1 async fatal event on "
-        "QP (0x7f10): local access violation work queue error",
-        near_miss="gpu1:20:49 [0] transport/net_ib.cc:203 NCCL WARN NET/IB : mlx5_1:1 Got non-fatal async "
-        "event: port active(9)",
     ),
     Rule(
         "port-down",
@@ -83,20 +70,19 @@ _RULES = (
         variant="port-down",
         subject=r"\w+:\d+(?= Got)",
         cleared_by="port active",
-        example="gpu1:20:49 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : port error",
-        near_miss="gpu1:20:49 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : GID table "
-        "change",
     ),
 )
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     hardware = fix(
-        f"If the job had been running, check the cable and switch port of {facts.device or 'the adapter'}, "
+        f"If RDMA had been working, check the cable and switch port of {facts.device or 'the adapter'}, "
         "and that the peer was alive. Under load, check RoCE's flow control (PFC, NCCL_IB_TC) and the MTU."
     )
     patience = workaround(
-        "Ride out short outages.", NCCL_IB_TIMEOUT="22", cost="a dead link is noticed later"
+        "Let RDMA retry for longer, to survive short outages.",
+        NCCL_IB_TIMEOUT="22",
+        cost="a dead link is noticed later",
     )
     if facts.shows(r"(?:error|status)[= ]?(?:4|10|11)\b|(?:PROT|ACCESS|REM_OP)_ERR"):
         yield workaround(
@@ -112,8 +98,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         chosen = facts.settings.get("NCCL_IB_GID_INDEX")
         gid = f"not {chosen}" if chosen else "often 3"
         yield fix(
-            "If traffic never passes, list only adapters that reach each other. For RoCE, choose the GID of "
-            "RoCE v2 that show_gids gives; NCCL does so itself from 2.21.5.",
+            "If RDMA has never worked between these nodes, list only adapters that reach each other. For "
+            "RoCE, choose the GID of RoCE v2 that show_gids gives; NCCL does so itself from 2.21.5.",
             NCCL_IB_HCA="<adapters>",
             NCCL_IB_GID_INDEX=f"<index, {gid}>",
         )
@@ -135,5 +121,13 @@ CAUSE = Cause(
     "errors (status 5) on other queues follow from the first.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] transport/net_ib.cc:100 NCCL WARN NET/IB : Got completion from peer 10.4.0.2<39104> "
+        "with error 12, opcode 0, len 0, vendor err 129",
+        "gpu1:20:44 [0] transport/net_ib.cc:100 NCCL WARN NET/IB: Got completion from peer 10.4.0.2<39104> "
+        "with status=5 opcode=0 len=0 vendor err 249 (Recv) hca mlx5_0",
+        "gpu1:20:44 [0] transport/net_ib/p2p.cc:100 NCCL WARN NET/IB: Got CQE with error (devIndex=0, "
+        "req=0x7f10, comm=0x7f20 (recv), wr_id=1, qp_num=18)",
+    ),
     cure=Cure.NODE,
 )

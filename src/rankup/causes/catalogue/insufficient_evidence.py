@@ -21,18 +21,14 @@ _RULES = (
             "unhandled system error",
             "unhandled cuda error",
             "ncclSystemError",
-            "ncclUnhandledCudaError",
             "ncclInternalError",
             "ncclInvalidUsage",
             "ncclInvalidArgument",
-            "NCCL error",
             "NCCL_ERROR_",
             "NCCL failure",
-            "NcclError",
             "NCCL communicator was aborted",
             "ncclCommInitRank failed",
             "ncclAllReduce failed",
-            "RCCL error",
             "HCCL error",
             "HCCL function error",
             "NCCL operation nccl",
@@ -44,21 +40,18 @@ _RULES = (
             "NCCL Async Error",
             "NCCL operation failed",
             "timeout watchdog detected operation error",
+            "ncclUnhandledCudaError",
+            "NCCL error",
+            "NcclError",
         ),
         unless=f"{NOT_FATAL}|ERROR_HANDLING",
         weight=Weight.VAGUE,
-        example="RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:825, unhandled system error, NCCL "
-        "version 2.7.8",
-        near_miss="TORCH_NCCL_ASYNC_ERROR_HANDLING=1",
     ),
     Rule(
         "nccl2-giving-up",
         "PyTorch gave up on a collective after a timeout or an error; the line with the reason is missing.",
         phrases=("dumping trace on collective failure", "flight recorder dump before aborting"),
         weight=Weight.ABORT,
-        example="[rank0]:[E301 10:00:00.245319660 FlightRecorderHook.cpp:606] FlightRecorderHook: dumping "
-        "trace on collective failure",
-        near_miss="[I301 10:00:00.197272542 FlightRecorder.cpp:168] Dumping Flight Recorder trace to /tmp/0",
     ),
     Rule(
         "unknown-warning",
@@ -66,9 +59,6 @@ _RULES = (
         phrases=("NCCL WARN",),
         weight=Weight.ABORT,
         survived_by=Milestone.NETWORK,
-        example="gpu1:20:44 [0] enqueue.cc:1210 NCCL WARN Error : mixing different streams within a group "
-        "call is not supported.",
-        near_miss="gpu1:20:44 [0] NCCL INFO NCCL_DEBUG set by environment to WARN",
     ),
     Rule(
         "nccl-trace",
@@ -76,8 +66,6 @@ _RULES = (
         phrases=("[Async thread]", "INFO init.c", "INFO group.cc", "INFO enqueue.cc"),
         pattern=r"INFO \S+:\d+ (?:\(\w+\) )?-> (?:[124568]\b|3 \[Async)",
         weight=Weight.ABORT,
-        example="gpu1:20:44 [0] NCCL INFO group.cc:64 -> 2 [Async thread]",
-        near_miss="gpu1:20:44 [0] NCCL INFO misc/socket.cc:47 -> 3",
     ),
     Rule(
         "other-library-error",
@@ -87,10 +75,8 @@ _RULES = (
             "cuda runtime error",
             "Cuda failure",
             "HIP error",
-            "HIP failure",
             "ACL stream synchronize failed",
             "NPU function error",
-            "store->get() got error",
             "DistBackendError",
             "DistStoreError",
             "DistNetworkError",
@@ -103,8 +89,6 @@ _RULES = (
         unless=f"{NOT_FATAL}|might be asynchronously|^File |frame #|willRetry=1",
         weight=Weight.VAGUE,
         survived_by=Milestone.PROGRESS,
-        example="RuntimeError: CUDA error: unknown error",
-        near_miss="CUDA kernel errors might be asynchronously reported at some other API call",
     ),
     Rule(
         "interrupted",
@@ -116,19 +100,15 @@ _RULES = (
             "Received 2 death signal",
             "closing signal SIGINT",
         ),
-        unless=r"except |signal: 2\d",
+        unless=r"\bexcept\b|signal: 2\d",
         weight=Weight.EXIT,
         variant="interrupted",
-        example="KeyboardInterrupt",
-        near_miss="    except KeyboardInterrupt:",
     ),
     Rule(
         "launcher-summary",
         "A launcher reports that a process failed, but that process's own error is not in this log.",
         phrases=(
             "ChildFailedError",
-            "failed (exitcode:",
-            "exitcode :",
             "exits with return code",
             "returned non-zero exit status",
             "exited with non-zero status",
@@ -162,14 +142,13 @@ _RULES = (
             "ABORT!!! Out of all",
             "is killed by signal",
             "Root Cause (first observed",
+            "failed (exitcode:",
+            "exitcode  :",
         ),
         unless=r"(?:code|status)\W{0,4}0\b|(?:^|\s)(?:ninja|git|which|nvcc|gcc)\b|'(?:ninja|git|which|"
         "nvcc|gcc)'",
         weight=Weight.EXIT,
         variant="launcher",
-        example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: 1) local_rank: 0 (pid: 79) of "
-        "binary: python",
-        near_miss="[INFO] [launch.py:348:main] Process 79 exits successfully.",
     ),
     Rule(
         "inside-torch-distributed",
@@ -179,14 +158,6 @@ _RULES = (
         during="torch.distributed.(?:distributed_c10d|rendezvous|"
         r"elastic.rendezvous)[^\n]*(?:\n(?!File)[^\n]*){1,3}$",
         weight=Weight.VAGUE,
-        example="Traceback (most recent call last):\n"
-        '  File "torch/distributed/rendezvous.py", line 177, in _create_c10d_store\n'
-        "    return TCPStore(\n"
-        "RuntimeError: Interrupted system call",
-        near_miss="Traceback (most recent call last):\n"
-        '  File "train.py", line 17, in step\n'
-        "    loss.backward()\n"
-        "RuntimeError: grad can be implicitly created only for scalar outputs",
     ),
     Rule(
         "launcher-clean-up",
@@ -200,9 +171,6 @@ _RULES = (
         ),
         weight=Weight.AFTERMATH,
         variant="launcher",
-        example="W0301 10:00:00.000000 77 api.py:897] Sending process 80 closing signal SIGTERM",
-        near_miss="W0301 10:00:00.000000 77 api.py:704] Received Signals.SIGTERM death signal, shutting "
-        "down workers",
     ),
     Rule(
         "cut-traceback",
@@ -211,8 +179,6 @@ _RULES = (
         weight=Weight.AFTERMATH,
         variant="launcher",
         survived_by=Milestone.READY,
-        example='Traceback (most recent call last):\n  File "train.py", line 80, in <module>',
-        near_miss="To enable traceback see: https://pytorch.org/docs/stable/elastic/errors.html",
     ),
 )
 
@@ -231,7 +197,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     elif facts.variant in ("hang", "interrupted"):
         yield confirm(
-            "If the job hangs, see where each rank stands, and what NCCL did last.",
+            "If the job hangs, see where each rank is waiting, and what NCCL did last.",
             command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
         if facts.at_start:
@@ -290,9 +256,16 @@ def _for_nccl_error(facts: Facts, has_nccl_log: bool) -> Iterator[Remedy]:
 CAUSE = Cause(
     id=CauseId.INSUFFICIENT_EVIDENCE,
     title="The log does not show the cause",
-    about="Something failed, but the line that says why is missing. NCCL's 'unhandled system error' and its "
-    "kin are only error classes; the reason is printed when NCCL_DEBUG is set.",
+    about="Something failed, but the line that says why is missing. NCCL's errors, such as 'unhandled system "
+    "error', name only a class; the reason is printed when NCCL_DEBUG is set.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:825, unhandled system error, NCCL version 2.7.8",
+        "[rank0]:[E301 10:00:00.245319660 FlightRecorderHook.cpp:606] FlightRecorderHook: dumping trace on "
+        "collective failure",
+        "gpu1:20:44 [0] enqueue.cc:100 NCCL WARN Error : mixing different streams within a group call is not"
+        " supported.",
+    ),
     blames_reporter=False,
 )

@@ -16,21 +16,12 @@ _RULES = (
             "DUE TO NODE FAILURE",
             "DUE TO JOB REQUEUE",
             "job killed: walltime",
-            "TERM_RUNLIMIT",
-            "TERM_PREEMPT",
-            "TERM_OWNER",
             "Job not requeued because: timed-out",
-            "Reason: Evicted",
             "The node was low on resource",
             "Job was active longer than specified deadline",
-            "Spot instance interruption",
-            "instance was preempted",
         ),
         weight=Weight.SYMPTOM,
         variant="scheduler",
-        example="slurmstepd: error: *** JOB 8812 ON gpu1 CANCELLED AT 2025-03-01T10:00:00 DUE TO TIME "
-        "LIMIT ***",
-        near_miss="srun: job 8812 has a time limit of 4:00:00",
     ),
     Rule(
         "hangup",
@@ -41,8 +32,6 @@ _RULES = (
         unless="handlers? for",
         weight=Weight.SYMPTOM,
         variant="hangup",
-        example="torch.distributed.elastic.multiprocessing.api.SignalException: Process 77 got signal: 1",
-        near_miss="torch.distributed.elastic.multiprocessing.api.SignalException: Process 77 got signal: 15",
     ),
     Rule(
         "terminated",
@@ -58,28 +47,15 @@ _RULES = (
         unless=r"SIGINT|SIGHUP|signal: [12]\b|Received [12] death|DUE TO (?:TIME|PREE|NODE|JOB)",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="W0301 10:00:00.000000 77 api.py:704] Received Signals.SIGTERM death signal, shutting "
-        "down workers",
-        near_miss="W0301 10:00:00.000000 77 api.py:897] Sending process 80 closing signal SIGTERM",
     ),
     Rule(
         "rank-terminated",
         "A rank was ended by SIGTERM, and nothing in this log sent it.",
-        phrases=(
-            "exitcode: -15",
-            "terminated with signal SIGTERM",
-            "return code = -15",
-            "exit code 143",
-            "signal 15 (Terminated)",
-            "Terminated",
-        ),
+        phrases=("exitcode: -15", "return code = -15", "exit code 143", "Terminated"),
         pattern="-15|SIGTERM|143|signal 15|^Terminated$",
         unless="VllmWorkerProcess",  # the engine ends its own workers so
         weight=Weight.ABORT,
         confidence="possible",
-        example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -15) local_rank: 0 (pid: 79) of "
-        "binary: python",
-        near_miss="Failures:\nexitcode  : -15 (pid: 80)  (SIGTERM)",
     ),
     Rule(
         "command-terminated",
@@ -90,8 +66,6 @@ _RULES = (
         weight=Weight.ABORT,
         confidence="possible",
         survived_by=Milestone.PROGRESS,
-        example="run.sh: line 9: 8112 Terminated              torchrun train.py",
-        near_miss="run.sh: line 9: 8110 Terminated              nvidia-smi dmon",
     ),
     Rule(
         "user-signal",
@@ -101,8 +75,6 @@ _RULES = (
         weight=Weight.SYMPTOM,
         confidence="likely",
         variant="user-signal",
-        example="srun: error: gpu1: tasks 0-3: User defined signal 1",
-        near_miss="Handling User defined signal 1: saving a checkpoint",
     ),
     Rule(
         "ulimit",
@@ -111,8 +83,6 @@ _RULES = (
         pattern=r"exitcode: -2[45]\)|" + ended_by("(?:CPU time|File size) limit exceeded"),
         weight=Weight.SYMPTOM,
         variant="ulimit",
-        example="run.sh: line 9: 8112 CPU time limit exceeded (core dumped) python train.py",
-        near_miss="test 4 of the sample failed with CPU time limit exceeded",
     ),
 )
 
@@ -151,6 +121,11 @@ CAUSE = Cause(
     "after that moment are only its ranks going down.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "slurmstepd: error: *** JOB 8812 ON gpu1 CANCELLED AT 2025-03-01T10:00:00 DUE TO TIME LIMIT ***",
+        "torch.distributed.elastic.multiprocessing.api.SignalException: Process 77 got signal: 1",
+        "W0301 10:00:00.000000 77 api.py:704] Received Signals.SIGTERM death signal, shutting down workers",
+    ),
     blames_reporter=False,
     ends_one_process=True,
 )

@@ -22,9 +22,6 @@ _RULES = (
             "Error initializing torch.distributed using",
             "Unable to determine rank and size from environment",
         ),
-        example="ValueError: Error initializing torch.distributed using env:// rendezvous: environment "
-        "variable WORLD_SIZE expected, but not set",
-        near_miss="KeyError: 'ranking_loss'",
     ),
     Rule(
         "local-rank-flag",
@@ -33,9 +30,6 @@ _RULES = (
         pattern="(?:unrecognized|not used by|no such option|unknown|unexpected|required:|"
         "Could not (?:consume|parse)|LexerNoViable).{0,300}--local.rank",
         variant="local-rank",
-        example="train.py: error: unrecognized arguments: --local-rank=1",
-        near_miss="If your script expects `--local-rank` argument to be set, please change it to read "
-        "from os.environ",
     ),
     Rule(
         "no-process-group",
@@ -49,17 +43,12 @@ _RULES = (
             "data parallel group is not initialized",
         ),
         variant="no-group",
-        example="ValueError: Default process group has not been initialized, please make sure to call "
-        "init_process_group.",
-        near_miss="Default process group initialized with backend nccl",
     ),
     Rule(
         "initialised-twice",
         "The process group was initialised twice.",
         phrases=("default process group twice",),
         variant="no-group",
-        example="ValueError: trying to initialize the default process group twice!",
-        near_miss="Initializing the default process group on rank 3",
     ),
     Rule(
         "backend-absent",
@@ -70,13 +59,10 @@ _RULES = (
             "Unknown c10d backend",
             "has no attribute 'init_process_group'",
             "No rendezvous handler for",
-            "Distributed package is not available",
             "torch.distributed is not available",
         ),
         unless="warning",
         variant="no-backend",
-        example="RuntimeError: Distributed package doesn't have MPI built in.",
-        near_miss="Distributed backend: nccl",
     ),
     Rule(
         "tensor-on-other-device",
@@ -84,16 +70,12 @@ _RULES = (
         phrases=("No backend type associated with",),
         unless="warning",
         variant="other-device",
-        example="RuntimeError: No backend type associated with device type cpu",
-        near_miss="Backend type associated with device type cuda: nccl",
     ),
     Rule(
         "mpi-refuses",
         "Open MPI refuses to start the job in this way.",
         phrases=("appears to have been direct launched", "detected an attempt to run as root"),
         variant="mpi",
-        example='The application appears to have been direct launched using "srun",',
-        near_miss="WARNING: Running pip as the 'root' user can result in broken permissions",
     ),
     Rule(
         "slurm-refuses",
@@ -101,16 +83,12 @@ _RULES = (
         phrases=("Unable to create step for job", "Unable to allocate resources", "job submission failed"),
         pattern="Invalid|Requested|More processors|Memory spec|required by task|violates|not available",
         variant="slurm",
-        example="srun: error: Unable to create step for job 81: More processors requested than permitted",
-        near_miss="srun: error: Unable to create step for job 81: Job/step already completing or completed",
     ),
     Rule(
         "no-libuv",
         "This build of PyTorch lacks libuv, which the store uses by default.",
         phrases=("use_libuv was requested",),
         variant="no-libuv",
-        example="RuntimeError: use_libuv was requested but PyTorch was build without libuv support",
-        near_miss="[I TCPStore.cpp:312] [c10d] The server has started on port = 29500, use_libuv=1",
     ),
     Rule(
         "invalid-launch-settings",
@@ -121,15 +99,10 @@ _RULES = (
             "world_size must be",
             "port number",
             "Unsupported nproc_per_node",
-            "Invalid value for nnodes",
             "MIN:MAX",
             "Port could not be cast",
             "Port out of range",
             "rank < size",
-            "should be less than",
-            "does not match the number of tasks",
-            "does not match the number of nodes",
-            "in your SLURM",
             "configured in SLURM",
             "not enough slots available",
             "is not divisible by",
@@ -143,8 +116,6 @@ _RULES = (
         "rendezvous endpoint",
         unless="warning|heads|batch|LoRA",
         confidence="likely",
-        example="ValueError: Invalid rank 4, rank should be in the interval [0, 3]",
-        near_miss="ValueError: LoRA rank must be positive",
     ),
     Rule(
         "empty-variable",
@@ -153,26 +124,16 @@ _RULES = (
         during="(?:RANK|WORLD_SIZE|MASTER_PORT|master_port|nnodes|nproc_per_node|"
         r"SLURM_\w+)\b[^\n]*\n[^\n]*$",
         confidence="likely",
-        example="Traceback (most recent call last):\n"
-        '  File "t.py", line 3, in <module>\n'
-        '    rank = int(os.environ["RANK"])\n'
-        "ValueError: invalid literal for int() with base 10: ''",
-        near_miss="Traceback (most recent call last):\n"
-        '  File "t.py", line 3, in <module>\n'
-        "    age = int(row[2])\n"
-        "ValueError: invalid literal for int() with base 10: ''",
     ),
     Rule(
         "script-needs-launcher",
         "The script asks for a launcher's settings, and did not get them.",
-        phrases=("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK"),
+        phrases=("WORLD_SIZE", "MASTER_ADDR", "LOCAL_RANK"),
         pattern=r"^\S{0,80}(?:Error|Exception): .{0,200}(?:not set|be set|not defined|not found in|"
         "missing|environ)",
         unless="positional|NameError|KeyError|expected, but",
         weight=Weight.EXCEPTION,
         confidence="likely",
-        example="AssertionError: LOCAL_RANK is not set; start this script with torchrun",
-        near_miss="TypeError: main() missing 1 required positional argument: 'local_rank'",
     ),
 )
 
@@ -184,7 +145,7 @@ def _for_the_launcher(facts: Facts) -> Iterator[Remedy]:
         yield fix("Run it as another user. In a container, give mpirun --allow-run-as-root.")
     elif facts.shows("slots avail"):
         yield fix("Give each host its number of slots, as in -H node0:8,node1:8, or pass --oversubscribe.")
-    elif facts.shows("in your SLURM|configured in SLURM|number of (?:tasks|nodes)"):
+    elif facts.shows("configured in SLURM"):
         yield fix(
             "Make --ntasks-per-node equal Lightning's devices, and --nodes its num_nodes; start with srun."
         )
@@ -207,7 +168,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield confirm("See what each partition's nodes have.", command="sinfo -o '%P %G %c %m'")
         return
     elif facts.variant == "no-libuv":
-        yield workaround("Use the older store server.", USE_LIBUV="0", cost="slower start on large jobs")
+        yield workaround(
+            "Use PyTorch's older rendezvous store, which needs no libuv.",
+            USE_LIBUV="0",
+            cost="slower start on large jobs",
+        )
         yield fix("Install a PyTorch build that has libuv.")
     elif facts.variant == "no-group":
         yield fix("Call init_process_group once in every process, before the first distributed call.")
@@ -247,6 +212,13 @@ CAUSE = Cause(
     "script rejects --local-rank, no process group was made, or this PyTorch lacks the backend.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "ValueError: Error initializing torch.distributed using env:// rendezvous: environment variable "
+        "WORLD_SIZE expected, but not set",
+        "train.py: error: unrecognized arguments: --local-rank=1",
+        "ValueError: Default process group has not been initialized, please make sure to call "
+        "init_process_group.",
+    ),
     explains=(CauseId.MASTER_UNREACHABLE, CauseId.RANK_MISSING),
     cure=Cure.NONE,
 )

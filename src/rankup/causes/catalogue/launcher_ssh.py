@@ -10,7 +10,7 @@ _NOT_A_NODE = r"git@|github|gitlab|hf\.co"
 _RULES = (
     Rule(
         "login-refused",
-        "The launcher cannot log in to a node over ssh without being asked anything.",
+        "The launcher cannot log in to a node over ssh without a password or a prompt.",
         phrases=(
             "Permission denied (publickey",
             "Permission denied (gssapi",
@@ -25,8 +25,6 @@ _RULES = (
         ),
         unless=_NOT_A_NODE,
         survived_by=Milestone.NETWORK,
-        example="gpu2: me@gpu2: Permission denied (publickey,password).",
-        near_miss="git@github.com: Permission denied (publickey).",
     ),
     Rule(
         "no-server",
@@ -35,8 +33,6 @@ _RULES = (
         unless=_NOT_A_NODE,
         variant="no-server",
         survived_by=Milestone.NETWORK,
-        example="ssh: connect to host gpu2 port 22: Connection refused",
-        near_miss="ssh: connect to host github.com port 22: Connection timed out",
     ),
     Rule(
         "ssh-failed",
@@ -45,14 +41,11 @@ _RULES = (
             "ssh exited with exit code 255",
             "non-zero exit status 255",
             "was not reachable via ssh",
-            "SSH was not successful for host",
             "could not connect to some hosts via ssh",
         ),
         pattern=r"\bssh\b",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="pdsh@gpu1: gpu2: ssh exited with exit code 255",
-        near_miss="pdsh@gpu1: gpu2: ssh exited with exit code 1",
     ),
     Rule(
         "no-client",
@@ -61,7 +54,6 @@ _RULES = (
             "launcher 'pdsh' not installed",
             "rcmd: socket: Permission denied",
             "plm_rsh_agent",
-            "plm_ssh_agent",
             "No such rcmd module",
             "ssh: not found",
             "ssh: command not found",
@@ -69,8 +61,6 @@ _RULES = (
         unless="-mca|OMPI_MCA",
         variant="no-client",
         survived_by=Milestone.NETWORK,
-        example="pdsh@gpu1: gpu2: rcmd: socket: Permission denied",
-        near_miss="Running with --mca plm_rsh_agent /opt/kube/agent.sh",
     ),
     Rule(
         "daemon-not-started",
@@ -83,8 +73,6 @@ _RULES = (
         weight=Weight.SYMPTOM,
         confidence="possible",
         variant="daemon",
-        example="ORTE was unable to reliably start one or more daemons.",
-        near_miss="[gpu1:311] plm:base:orted_report_launch from daemon [[1,0],1]",
     ),
 )
 
@@ -97,8 +85,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.variant == "no-server":
         yield fix(
             "Run sshd on every node of the host file, this one too, and inside the container if there is "
-            "one. "
-            "For another port, use ~/.ssh/config, deepspeed --ssh_port or mpirun --mca plm_rsh_args '-p "
+            "one. For another port, use ~/.ssh/config, deepspeed --ssh_port or mpirun --mca plm_rsh_args '-p "
             "PORT'."
         )
     elif facts.variant == "daemon":
@@ -109,7 +96,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         command="ssh-copy-id <node>",
     )
     yield workaround(
-        "Do without ssh: start the job on each node yourself, with torchrun or deepspeed --no_ssh.",
+        "Avoid ssh: start the job on each node yourself, with torchrun or deepspeed --no_ssh.",
         command="torchrun --nnodes <nodes> --node-rank <this one's> --master-addr <node 0> ...",
         cost="one command for each node",
     )
@@ -125,6 +112,11 @@ CAUSE = Cause(
     "password or accept a host key. No rank has started yet.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu2: me@gpu2: Permission denied (publickey,password).",
+        "ssh: connect to host gpu2 port 22: Connection refused",
+        "pdsh@gpu1: gpu2: ssh exited with exit code 255",
+    ),
     explains=(CauseId.PEER_UNREACHABLE, CauseId.MASTER_UNREACHABLE, CauseId.RANK_MISSING),
     blames_reporter=False,
     at_launch=True,

@@ -12,35 +12,21 @@ _RULES = (
         "The ranks loaded different versions of NCCL.",
         phrases=("Mismatched NCCL version", "NCCL version mismatch"),
         blames=r"rank (\d+) version \d+ rank",
-        example="gpu1:20:44 [0] init.cc:735 NCCL WARN Mismatched NCCL version detected : rank 8 version "
-        "22304 rank 0 version 22602",
-        near_miss="NCCL version 2.26.2+cuda12.2",
     ),
     Rule(
         "bootstrap-size",
         "A start-up message had the wrong size, as happens between different versions of NCCL.",
         phrases=("Message truncated : received",),
         confidence="likely",
-        example="gpu1:20:44 [0] bootstrap.cc:77 NCCL WARN Message truncated : received 1024 bytes instead "
-        "of 512",
-        near_miss="gpu1:20:44 [0] transport/net_socket.cc:483 NCCL WARN NET/Socket : message truncated : "
-        "receiving 1024 bytes instead of 512",
     ),
     Rule(
         "symbol-missing",
         "The library that loaded is not the one that this build was made for: a symbol is missing.",
-        phrases=(
-            "undefined symbol",
-            "undefined reference to",
-            "not defined in file libcu",
-            "symbol lookup error",
-        ),
+        phrases=("undefined symbol", "undefined reference to", "symbol lookup error"),
         pattern=r"(?:symbol:? |to .)_?p?nccl|lib[nr]ccl\.so|ImportError|OSError|NotFoundError|"
         "symbol lookup error",
         unless=f"{NOT_FATAL}|Plugin|nvml|warn",
         survived_by=Milestone.READY,
-        example="ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister",
-        near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: undefined symbol: ncclNetPlugin_v8",
     ),
     Rule(
         "library-missing",
@@ -52,16 +38,11 @@ _RULES = (
             "NCCL is not",
             "nccl.h: No such",
             "cannot find -lnccl",
-            "install nccl",
-            "NCCL not found",
         ),
         pattern="cannot open|not found|No such file|Failed to (?:find|load)|(?:not|n't) (?:be )?(?:find|"
         "load|install|enabled|available|configured)|cannot find|need to install",
         unless=f"{NOT_FATAL}|libnccl-|invalid usage",
         survived_by=Milestone.NETWORK,
-        example="ImportError: libnccl.so.2: cannot open shared object file: No such file or directory",
-        near_miss="gpu1:20:20 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file: "
-        "No such file or directory",
     ),
     Rule(
         "cuda-library-missing",
@@ -72,9 +53,6 @@ _RULES = (
         survived_by=Milestone.READY,
         weight=Weight.EXCEPTION,
         confidence="likely",
-        example="ImportError: libcudart.so.12: cannot open shared object file: No such file or directory",
-        near_miss="W dso_loader.cc:64] Could not load dynamic library 'libnvinfer.so.7'; dlerror: "
-        "libnvinfer.so.7: cannot open shared object file",
     ),
     Rule(
         "built-for-other-cuda",
@@ -88,18 +66,12 @@ _RULES = (
         pattern="Error|Exception",
         weight=Weight.EXCEPTION,
         confidence="likely",
-        example="RuntimeError: Detected that PyTorch and torchvision were compiled with different CUDA "
-        "major versions.",
-        near_miss="Extensions compiled with different CUDA minor versions are compatible",
     ),
     Rule(
         "nccl-too-old",
         "The job uses a feature that the NCCL which loaded is too old for.",
         phrases=("requires NCCL 2.", "require NCCL 2."),
         pattern="Error: ",
-        example="RuntimeError: Per-collective NCCL configuration requires NCCL 2.31 or later at runtime, got "
-        "23007",
-        near_miss="UserWarning: symmetric memory requires NCCL 2.27, and is off",
     ),
 )
 
@@ -117,7 +89,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     yield fix(
         "Use one environment on every node, with the NCCL that PyTorch was built for. Reinstalling torch "
-        "brings it back."
+        "installs that NCCL again."
     )
     yield workaround(
         "Take other copies of NCCL and CUDA out of LD_LIBRARY_PATH and LD_PRELOAD, or preload the right one.",
@@ -137,5 +109,11 @@ CAUSE = Cause(
     "is not the one that the framework was built against.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] init.cc:100 NCCL WARN Mismatched NCCL version detected : rank 8 version 22304 rank 0"
+        " version 22602",
+        "gpu1:20:44 [0] bootstrap.cc:100 NCCL WARN Message truncated : received 1024 bytes instead of 512",
+        "ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister",
+    ),
     cure=Cure.NONE,
 )

@@ -14,14 +14,8 @@ _RULES = (
             "failed to connect to any network address",
             "connect() timed out",
             "TCP client failed to connect",
-            "Timed out connecting to store",
-            "DistStoreError: Connection timed out",
         ),
         weight=Weight.SYMPTOM,
-        example="torch.distributed.DistNetworkError: The client socket has timed out after 60000ms while "
-        "trying to connect to (10.4.0.1, 29500).",
-        near_miss="[I socket.cpp:946] [c10d] The client socket has connected to [gpu1]:29500 on "
-        "[gpu2]:41822.",
     ),
     Rule(
         "store-connect-failed",
@@ -33,14 +27,10 @@ _RULES = (
             "Failed to connect to GCS",
             "Unable to connect to GCS",
         ),
-        unless=r"10049|errno: (?:97|99|22)\b|has started|has accepted",
+        unless=r"10049|errno: (?:97|99|22)\b|has started|has accepted|failed to bind",
         weight=Weight.SYMPTOM,
         confidence="likely",
         survived_by=Milestone.NETWORK,
-        example="[W socket.cpp:663] [c10d] The client socket has failed to connect to [gpu1]:29500 "
-        "(errno: 113 - No route to host).",
-        near_miss="[W socket.cpp:663] [c10d] The client socket has failed to connect to [localhost]:29500 "
-        "(errno: 99 - Cannot assign requested address).",
     ),
     Rule(
         "jax-coordinator",
@@ -50,8 +40,6 @@ _RULES = (
         unless="waited too long|Barrier",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="Failed to connect to distributed JAX controller: DEADLINE_EXCEEDED: Deadline Exceeded",
-        near_miss="Failed to connect to distributed JAX controller: waited too long for some tasks",
     ),
     Rule(
         "store-socket-error",
@@ -70,14 +58,6 @@ _RULES = (
         "DistNetworkError",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="Traceback (most recent call last):\n"
-        '  File "rendezvous.py", line 172, in _env_rendezvous_handler\n'
-        "    store = TCPStore(master_addr, master_port)\n"
-        "RuntimeError: Connection refused",
-        near_miss="Traceback (most recent call last):\n"
-        '  File "data.py", line 9, in fetch\n'
-        "    db.connect()\n"
-        "RuntimeError: Connection refused",
     ),
     Rule(
         "store-silent",
@@ -86,14 +66,6 @@ _RULES = (
         during="c10d_rendezvous_backend",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="Traceback (most recent call last):\n"
-        '  File "c10d_rendezvous_backend.py", line 113, in _call_store\n'
-        "    return getattr(self._store, store_op)(*args)\n"
-        "RuntimeError: Socket Timeout",
-        near_miss="Traceback (most recent call last):\n"
-        '  File "elastic/utils/store.py", line 34, in get_all\n'
-        "    data = store.get(key)\n"
-        "RuntimeError: Socket Timeout",
     ),
     Rule(
         "rendezvous-failed",
@@ -105,22 +77,14 @@ _RULES = (
         ),
         weight=Weight.VAGUE,
         confidence="likely",
-        example="torch.distributed.elastic.rendezvous.api.RendezvousConnectionError: The connection to "
-        "the C10d store has failed.",
-        near_miss="INFO: The C10d store is used for the rendezvous",
     ),
     Rule(
-        "not-the-masters-address",
-        "The master's address is not one of this machine's, so the rendezvous store could not start on it.",
+        "master-address-not-local",
+        "The master address is not one of this machine's, so the rendezvous store could not start on it.",
         phrases=("server socket has failed to listen",),
         pattern="errno: 99|EADDRNOTAVAIL|10049",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="RuntimeError: The server socket has failed to listen on any local network address. The "
-        "server socket has failed to bind to 10.4.0.9:29500 (errno: 99 - Cannot assign requested "
-        "address).",
-        near_miss="RuntimeError: The server socket has failed to listen on any local network address. "
-        "port: 29500, name: EADDRINUSE",
     ),
 )
 
@@ -129,8 +93,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     port = facts.port or "<port>"
     if facts.on_loopback:
         yield fix(
-            f"{facts.address} is this machine, so no network is in the way: nothing listened there. On one "
-            "node, see whether rank 0 started at all. On several, give every node the real address of node 0."
+            f"{facts.address} is this machine, so the network is not at fault: nothing listened there. On "
+            "one node, see whether rank 0 started at all. On several, give every node the real address of "
+            "node 0."
         )
     else:
         yield fix(
@@ -146,7 +111,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     if not facts.several_hosts:
         yield workaround(
-            "On a single machine, meet on loopback: --standalone, or --master-addr 127.0.0.1.",
+            "On a single machine, use loopback: --standalone, or --master-addr 127.0.0.1.",
             command="torchrun --standalone ...",
             cost="one node only",
         )
@@ -164,6 +129,13 @@ CAUSE = Cause(
     "out or had no route: node 0 is not running, the address is wrong, or a firewall is in the way.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "torch.distributed.DistNetworkError: The client socket has timed out after 60000ms while trying to "
+        "connect to (10.4.0.1, 29500).",
+        "[W socket.cpp:663] [c10d] The client socket has failed to connect to [gpu1]:29500 (errno: 113 - No "
+        "route to host).",
+        "Failed to connect to distributed JAX controller: DEADLINE_EXCEEDED: Deadline Exceeded",
+    ),
     explains=(CauseId.RANK_MISSING,),
     blames_reporter=False,
 )

@@ -10,20 +10,10 @@ _RULES = (
     Rule(
         "pin-failed",
         "RDMA could not pin memory. The limit on locked memory is the usual reason.",
-        phrases=(
-            "ibv_reg_mr",
-            "ibv_create_cq",
-            "ibv_create_qp",
-            "reg_dmabuf_mr",
-            "ibv_create_srq",
-            "mlx5dv_devx_umem_reg",
-        ),
+        phrases=("ibv_reg_mr", "ibv_create_cq", "ibv_create_qp", "reg_dmabuf_mr", "ibv_create_srq"),
         pattern="fail",
         unless=f"{NOT_FATAL}|Bad address|Invalid argument|not supported|dlv?sym",
         confidence="likely",
-        example="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error Cannot "
-        "allocate memory",
-        near_miss="gpu1:20:44 [0] NCCL INFO dlvsym failed on ibv_reg_mr_iova2 - undefined symbol",
     ),
     Rule(
         "register-refused",
@@ -34,26 +24,20 @@ _RULES = (
         confidence="possible",
         variant="gpudirect",
         unless=NOT_FATAL,
-        example="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr_iova2 failed with error "
-        "Bad address",
-        near_miss="gpu1:20:44 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error "
-        "Cannot allocate memory",
     ),
     Rule(
         "limit-warning",
         "The limit on locked memory is too low for RDMA.",
         phrases=(
             "RLIMIT_MEMLOCK is",
-            "max locked memory limit",
             "memlock limit",
             "allocate some locked memory",
+            "set max locked memory",
         ),
         unless="unlimited(?!')",
         weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.READY,
-        example="libibverbs: Warning: RLIMIT_MEMLOCK is 65536 bytes.",
-        near_miss="memlock limit: unlimited",
     ),
 )
 
@@ -90,6 +74,12 @@ CAUSE = Cause(
     "64 KB or 8 MB in containers and batch jobs.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] misc/ibvwrap.cc:100 NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate "
+        "memory",
+        "gpu1:20:44 [0] misc/ibvwrap.cc:100 NCCL WARN Call to ibv_reg_mr_iova2 failed with error Bad address",
+        "libibverbs: Warning: RLIMIT_MEMLOCK is 65536 bytes.",
+    ),
     explains=(CauseId.IB_CONFIG, CauseId.HOST_OOM, CauseId.PROCESS_CRASHED),
     cure=Cure.NODE,
 )

@@ -18,9 +18,6 @@ _RULES = (
         weight=Weight.SYMPTOM,
         variant="differs",
         relayed=True,
-        example="RuntimeError: DDP expects same model across all ranks, but Rank 1 has 62 params, while "
-        "rank 0 has inconsistent 64 params.",
-        near_miss="The checksum appears not to match the manifest",
     ),
     Rule(
         "unused-parameters",
@@ -33,18 +30,12 @@ _RULES = (
             "parameters that were not used in producing",
         ),
         variant="unused",
-        example="RuntimeError: Expected to have finished reduction in the prior iteration before starting "
-        "a new one.",
-        near_miss="[W reducer.cpp:1346] Warning: find_unused_parameters=True was specified in DDP "
-        "constructor, but did not find any unused parameters",
     ),
     Rule(
         "ready-twice",
         "A parameter got a gradient twice in one step, which DDP does not allow.",
         phrases=("mark a variable ready only once", "marked as ready twice", "has already been reduced"),
         variant="twice",
-        example="RuntimeError: Expected to mark a variable ready only once.",
-        near_miss="Reducer buckets have been rebuilt in this iteration.",
     ),
 )
 
@@ -91,5 +82,11 @@ CAUSE = Cause(
     "each of them in each step.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "RuntimeError: DDP expects same model across all ranks, but Rank 1 has 62 params, while rank 0 has "
+        "inconsistent 64 params.",
+        "RuntimeError: Expected to have finished reduction in the prior iteration before starting a new one.",
+        "RuntimeError: Expected to mark a variable ready only once.",
+    ),
     cure=Cure.NONE,
 )

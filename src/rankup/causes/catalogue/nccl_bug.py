@@ -17,14 +17,6 @@ _RULES = (
         confidence="likely",
         variant="stray-connection",
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:44 [0] misc/socket.cc:71 NCCL WARN socketProgress: Connection closed by remote "
-        "peer\n"
-        + "gpu1:20:44 [0] NCCL INFO misc/socket.cc:80 -> 6\n" * 4
-        + "gpu1:20:44 [0] NCCL INFO bootstrap.cc:701 -> 6",
-        near_miss="gpu1:20:44 [0] misc/socket.cc:71 NCCL WARN socketProgress: Connection closed by remote "
-        "peer\n"
-        + "gpu1:20:44 [0] NCCL INFO misc/socket.cc:80 -> 6\n" * 2
-        + "gpu1:20:44 [0] NCCL INFO bootstrap.cc:701 -> 6",
     ),
 )
 
@@ -49,10 +41,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 CAUSE = Cause(
     id=CauseId.NCCL_BUG,
     title="A known fault of this NCCL release",
-    about="The log shows the mark of a fault that a later release of NCCL cures. The known ones are listed "
-    "at "
-    "the end of the reference; where one only may be involved, it appears in another cause's advice.",
+    about="The log shows a fault that a later release of NCCL fixes. The known ones are listed at the end of "
+    "the reference; one that is only a suspect appears in another cause's advice.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] misc/socket.cc:100 NCCL WARN socketProgress: Connection closed by remote peer",
+        "gpu1:20:44 [0] NCCL INFO bootstrap.cc:701 -> 6",
+    ),
     blames_reporter=False,
 )

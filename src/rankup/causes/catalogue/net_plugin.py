@@ -30,8 +30,6 @@ _RULES = (
         confidence="likely",
         variant="efa",
         survived_by=Milestone.NETWORK,
-        example="gpu1:20:20 [0] nccl_net_ofi_init:54 NCCL WARN NET/OFI aws-ofi-nccl initialization failed",
-        near_miss="gpu1:20:20 [0] NCCL INFO NET/OFI Selected Provider is efa",
     ),
     Rule(
         "ofi-failed",
@@ -41,9 +39,6 @@ _RULES = (
         unless=f"{NOT_FATAL}|{_NO_PROVIDER}|INFO: ",
         variant="efa",
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:51 [0] ofi_process_cq:1039 NCCL WARN NET/OFI Request 0x7f20 completed with "
-        "error. RC: 21. Error: Unreachable remote",
-        near_miss="gpu1:20:20 [0] NCCL INFO NET/OFI Could not find a topology file; using the default",
     ),
     Rule(
         "ofi-warning",
@@ -55,16 +50,12 @@ _RULES = (
         confidence="possible",
         variant="efa",
         survived_by=Milestone.READY,
-        example="gpu1:20:51 [0] reg_mr:465 NCCL WARN NET/OFI MR key allocation failed",
-        near_miss="gpu1:20:20 [0] NCCL INFO NET/OFI Selected Provider is efa",
     ),
     Rule(
         "efa-fork",
         "The job called fork(), as a DataLoader does, and EFA's provider ended it for that.",
         phrases=("Libfabric EFA provider is operating in",),
         variant="efa-fork",
-        example="As a result, the Libfabric EFA provider is operating in",
-        near_miss="libfabric:20:efa:core:efa_fork_support_request_initialize():56<info> fork is safe",
     ),
     Rule(
         "crash-in-plugin",
@@ -74,38 +65,28 @@ _RULES = (
         pattern=r"(?:^[0-3] 0x[0-9a-f]{8}|\[ [0-3]\] /).{0,300}(?:ccl-net|(?:p2p|ib|ucx|sharp)_plugin\.c)",
         confidence="likely",
         explains=(CauseId.PROCESS_CRASHED,),
-        example=" 1 0x0000000000009e3a nccl_p2p_ib_init()  /src/nccl-rdma-sharp-plugins/src/p2p_plugin.c:320",
-        near_miss="gpu1:20:20 [0] NCCL INFO Plugin Path : /opt/hpcx/lib/libnccl-net.so",
     ),
     Rule(
         "network-not-found",
         "The network that NCCL was told to use is not available on this node.",
         phrases=("Error: network", "Failed to initialize any NET plugin", "Network returned 0 device"),
         pattern="network .{1,40} not found|any NET plugin|returned 0 device",
-        unless=NOT_FATAL,
-        example="gpu1:20:44 [0] net.cc:579 NCCL WARN Error: network gIB not found.",
-        near_miss="OSError: Error: network is down",
     ),
     Rule(
         "networks-differ",
         "One rank's connection was of another kind than its peer expected: the ranks use different networks.",
-        phrases=("wrong type", "is neither AF_INET"),
-        pattern=r"socketFinalizeAccept|wrong type \d != \d|family [1-9]",
+        phrases=("wrong type", "is neither AF_INET", "Wrong socket type from"),
+        pattern=r"wrong type \d != \d|Wrong socket type|family [1-9]",
         confidence="likely",
-        example="gpu1:20:44 [0] misc/socket.cc:441 NCCL WARN socketFinalizeAccept: wrong type 3 != 4",
-        near_miss="gpu1:20:44 [0] misc/socket.cc:429 NCCL WARN socketFinalizeAccept: wrong magic 0 != "
-        "564ab9f2fc4b9d6c",
     ),
     Rule(
         "vendor-plugin",
         "NCCL's plugin for UCX or SHARP failed.",
-        phrases=("NET/UCX", "ucx_plugin.c", "ucx_rma_plugin.c", "sharp_plugin.c", "SHARP"),
+        phrases=("NET/UCX", "ucx_plugin.c", "ucx_rma_plugin.c", "SHARP"),
         pattern="WARN.{0,200}(?:fail|error|unable|cannot)",
         unless=f"{NOT_FATAL}|{_SHARP_SET_UP}|NVLink SHARP|Got completion|ibv_|async",
         confidence="likely",
         survived_by=Milestone.PROGRESS,
-        example="gpu1:20:44 [0] sharp_plugin.c:520 NCCL WARN SHARP allreduce failed",
-        near_miss="gpu1:20:44 [0] NCCL INFO NET/Plugin: Loaded coll plugin SHARP (v6)",
     ),
     Rule(
         "sharp-unavailable",
@@ -114,9 +95,6 @@ _RULES = (
         weight=Weight.HINT,
         confidence="possible",
         survived_by=Milestone.READY,
-        example="gpu1:20:44 [0] sharp_plugin.c:320 NCCL WARN NET/IB : SHARP coll init error: Cannot "
-        "create SHARP job(-11)",
-        near_miss="gpu1:20:44 [0] NCCL INFO NET/Plugin: Loaded coll plugin SHARP (v6)",
     ),
 )
 
@@ -128,7 +106,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "ssh passes on only what it is told to: mpirun -x NAME, or DeepSpeed's .deepspeed_env."
         )
     if facts.variant == "efa-fork" or facts.shows(r"fork\(\)|FORK_SAFE"):
-        yield fix("Let libfabric survive the DataLoader's fork.", FI_EFA_FORK_SAFE="1")
+        yield fix("Make libfabric safe for the DataLoader's fork().", FI_EFA_FORK_SAFE="1")
     elif facts.shows("register memory|Cannot allocate memory"):
         yield fix(
             "Lift the limit on locked memory (--ulimit memlock=-1), and keep EFA off huge pages.",
@@ -162,4 +140,10 @@ CAUSE = Cause(
     "only, so that one rank speaks RDMA to another that expects sockets.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] nccl_net_ofi:100 NCCL WARN NET/OFI aws-ofi-nccl initialization failed",
+        "gpu1:20:44 [0] nccl_net_ofi:100 NCCL WARN NET/OFI Request 0x7f20 completed with error. RC: 21. "
+        "Error: Unreachable remote",
+        "gpu1:20:44 [0] nccl_net_ofi:100 NCCL WARN NET/OFI MR key allocation failed",
+    ),
 )

@@ -9,14 +9,10 @@ _RULES = (
     Rule(
         "iommu-fault",
         "The IOMMU blocked a GPU's access to its peer.",
-        phrases=("IO_PAGE_FAULT", "DMAR: [DMA"),
+        phrases=("IO_PAGE_FAULT",),
         pattern="nvidia|amdgpu",
         weight=Weight.HINT,
         confidence="likely",
-        example="nvidia 0000:41:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000f "
-        "address=0xc0139070 flags=0x0020]",
-        near_miss="xhci_hcd 0000:05:00.3: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x0002 "
-        "address=0xfffe0000 flags=0x0000]",
     ),
 )
 
@@ -39,6 +35,10 @@ CAUSE = Cause(
     "for ever, with the GPUs at 100%.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "nvidia 0000:41:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000f address=0xc0139070 "
+        "flags=0x0020]",
+    ),
     explains=(CauseId.COLLECTIVE_TIMEOUT,),
     cure=Cure.NODE,
 )

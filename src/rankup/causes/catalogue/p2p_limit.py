@@ -10,9 +10,6 @@ _RULES = (
         "too-many-peers",
         "A GPU has no peer mappings left: CUDA allows eight for each, over all processes.",
         phrases=("peer mapping resources exhausted", "cudaErrorTooManyPeers", "CUDA_ERROR_TOO_MANY_PEERS"),
-        example="gpu1:12:40 [8] transport/p2p.cc:136 NCCL WARN failed to peer with device 0(=1a000): 711 "
-        "peer mapping resources exhausted",
-        near_miss="gpu1:12:40 [8] NCCL INFO Channel 00 : 8[b1000] -> 9[b2000] via P2P/IPC",
     ),
 )
 
@@ -37,5 +34,9 @@ CAUSE = Cause(
     "Jobs on nine or more GPUs can exceed that.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] transport/p2p.cc:100 NCCL WARN failed to peer with device 0(=1a000): 711 peer "
+        "mapping resources exhausted",
+    ),
     explains=(CauseId.P2P_UNSUPPORTED,),
 )

@@ -18,10 +18,6 @@ _RULES = (
             "peer access has not been enabled",
         ),
         unless=f"{NOT_FATAL}|already enabled|out of memory",
-        example="gpu1:12:40 [1] transport/p2p.cc:287 NCCL WARN Cuda failure 217 'peer access is not "
-        "supported between these two devices'",
-        near_miss="Custom allreduce is disabled because your platform lacks GPU P2P capability or P2P "
-        "test failed.",
     ),
     Rule(
         "ipc-refused",
@@ -37,9 +33,6 @@ _RULES = (
         ),
         pattern="fail|error|not permitted",
         unless=f"{NOT_FATAL}|out of memory",
-        example="gpu1:12:40 [1] transport/p2p.cc:515 NCCL WARN failed to open CUDA IPC handle : 1 invalid "
-        "argument",
-        near_miss="gpu1:12:40 [1] NCCL INFO cudaIpcOpenMemHandle mapped 0x7f2c00000000",
     ),
     Rule(
         "p2p-call-failed",
@@ -50,8 +43,6 @@ _RULES = (
         confidence="likely",
         variant="cumem",
         explains=(CauseId.CUDA_ERROR,),
-        example="gpu1:12:40 [1] transport/p2p.cc:275 NCCL WARN Cuda failure 101 'invalid device ordinal'",
-        near_miss="gpu1:12:40 [1] include/alloc.h:229 NCCL WARN Cuda failure 2 'out of memory'",
     ),
     Rule(
         "cumem-refused",
@@ -62,8 +53,6 @@ _RULES = (
         weight=Weight.SYMPTOM,
         confidence="possible",
         variant="cumem",
-        example="gpu1:12:40 [0] include/alloc.h:97 NCCL WARN Cuda failure 801 'operation not supported'",
-        near_miss="gpu1:12:40 [0] transport/nvls.cc:254 NCCL WARN Cuda failure 801 'operation not supported'",
     ),
     Rule(
         "cumem-unknown-error",
@@ -73,8 +62,6 @@ _RULES = (
         weight=Weight.SYMPTOM,
         confidence="possible",
         variant="cumem",
-        example="pc:12:40 [0] include/alloc.h:232 NCCL WARN Cuda failure 999 'unknown error'",
-        near_miss="pc:12:40 [0] enqueue.cc:115 NCCL WARN Cuda failure 999 'unknown error'",
     ),
     Rule(
         "custom-all-reduce",
@@ -83,19 +70,21 @@ _RULES = (
         pattern="Cuda error.{0,200}'(?:invalid argument|peer access|operation not|invalid resource)",
         confidence="likely",
         variant="serving",
-        example="Failed: Cuda error csrc/custom_all_reduce.cuh:364 'invalid argument'",
-        near_miss="Failed: Cuda error csrc/custom_all_reduce.cuh:336 'out of memory'",
     ),
     Rule(
         "geforce",
         "These GeForce cards have no P2P, and the job refuses to start until it is turned off.",
-        phrases=("doesn't support faster communication", "P2P is disabled between NVLINK connected"),
-        unless=f"{NOT_FATAL}|warning|Ensuring",
+        phrases=("doesn't support faster communication",),
+        unless="warning|Ensuring",
         variant="geforce",
         survived_by=Milestone.READY,
-        example="NotImplementedError: Using RTX 4000 series doesn't support faster communication "
-        "broadband via P2P or IB.",
-        near_miss="gpu1:12:40 [0] NCCL INFO P2P is disabled between NVLINK connected GPUs 1 and 0.",
+    ),
+    Rule(
+        "nvlink-without-p2p",
+        "Two GPUs are joined by NVLink, yet the driver has P2P off between them. NCCL suspects the hardware.",
+        phrases=("P2P is disabled between NVLINK connected",),
+        unless=NOT_FATAL,
+        survived_by=Milestone.READY,
     ),
 )
 
@@ -129,5 +118,11 @@ CAUSE = Cause(
     "process's buffer. NCCL does not fall back to another transport.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] transport/p2p.cc:100 NCCL WARN Cuda failure 217 'peer access is not supported "
+        "between these two devices'",
+        "gpu1:20:44 [0] transport/p2p.cc:100 NCCL WARN failed to open CUDA IPC handle : 1 invalid argument",
+        "gpu1:20:44 [0] transport/p2p.cc:100 NCCL WARN Cuda failure 101 'invalid device ordinal'",
+    ),
     cure=Cure.NODE,
 )

@@ -9,7 +9,7 @@ from rankup.report import Remedy
 _RULES = (
     Rule(
         "closed-by-peer",
-        "Another rank went away first, and its own error is not in this log.",
+        "Another rank ended first, and its own error is not in this log.",
         phrases=(
             "Connection closed by peer",
             "Connection closed by remote peer",
@@ -20,7 +20,6 @@ _RULES = (
             "failed to recv, got 0 bytes",
             "Broken pipe",
             "forcibly closed by the remote host",
-            "Connection closed by localRank",
             "Connection reset by remote peer",
         ),
         unless=f"{NOT_FATAL}|http|urllib|wandb|ConnectionResetError|BrokenPipeError|"
@@ -28,12 +27,10 @@ _RULES = (
         weight=Weight.ECHO,
         confidence="likely",
         survived_by=Milestone.PROGRESS,
-        example="RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.4.0.2]:18200",
-        near_miss="gpu1:20:48 [0] NCCL INFO [Service thread] Connection closed by localRank 0",
     ),
     Rule(
         "remote-error",
-        "Another rank went away first, or the network failed; this log shows only the echo.",
+        "Another rank ended first, or the network failed; this log shows only the error that followed.",
         phrases=(
             "remote process exited or there was a network error",
             "ncclRemoteError",
@@ -50,9 +47,6 @@ _RULES = (
         weight=Weight.ECHO,
         confidence="likely",
         survived_by=Milestone.PROGRESS,
-        example="torch.distributed.DistBackendError: NCCL error: remote process exited or there was a "
-        "network error, NCCL version 2.21.5",
-        near_miss="The remote process started on gpu2",
     ),
     Rule(
         "jax-task-lost",
@@ -66,9 +60,6 @@ _RULES = (
         blames=r"task:(\d+) (?:heartbeat timeout|unexpectedly)",
         weight=Weight.ECHO,
         confidence="likely",
-        example="UNAVAILABLE: Task /job:jax_worker/replica:0/task:3 heartbeat timeout. This indicates that "
-        "the remote task has failed, got preempted, or crashed unexpectedly.",
-        near_miss="Starting JAX distributed service on [::]:1234 with a heartbeat timeout of 100 s",
     ),
     Rule(
         "pipe-closed",
@@ -78,25 +69,14 @@ _RULES = (
         during="multiprocessing.(?:connection|reductions|resource_sharer|managers)",
         weight=Weight.VAGUE,
         confidence="possible",
-        example="Traceback (most recent call last):\n"
-        '  File "multiprocessing/connection.py", line 379, in _recv\n'
-        "    chunk = read(handle, remaining)\n"
-        "ConnectionResetError: [Errno 104] Connection reset by peer",
-        near_miss="Traceback (most recent call last):\n"
-        '  File "show.py", line 3, in <module>\n'
-        "    print(row)\n"
-        "BrokenPipeError: [Errno 32] Broken pipe",
     ),
     Rule(
         "backend-peer-lost",
-        "Another rank went away first, and its own error is not in this log.",
-        phrases=("died before the end of", "left before the end of", "rankup: rank"),
+        "Another rank ended first, and its own error is not in this log.",
+        phrases=("rankup: rank",),
         pattern="rankup: .{0,200}(?:before the end of|abandoned)",
         blames=r"rankup: ranks? ([\d,\s-]+)",
         weight=Weight.ECHO,
-        example="rankup.backend.errors.PeerLostError: rankup: rank 1 (gpu1, pid 80) died before the end "
-        "of all_reduce(4 x float32, sum), collective 7 of group 0",
-        near_miss="rankup: rank 1 has finished",
     ),
 )
 
@@ -128,10 +108,17 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 CAUSE = Cause(
     id=CauseId.PEER_EXITED,
-    title="Another rank went away first",
-    about="A connection was closed or reset from the other end. This is the echo of a failure elsewhere: the "
-    "rank that reports it is innocent, and the first failure is not in this log.",
+    title="Another rank ended first",
+    about="A connection was closed or reset from the other end. It follows from a failure elsewhere: the "
+    "rank that reports it is not at fault, and the first failure is not in this log.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.4.0.2]:18200",
+        "torch.distributed.DistBackendError: NCCL error: remote process exited or there was a network error,"
+        " NCCL version 2.21.5",
+        "UNAVAILABLE: Task /job:jax_worker/replica:0/task:3 heartbeat timeout. This indicates that the "
+        "remote task has failed, got preempted, or crashed unexpectedly.",
+    ),
     is_symptom=True,
 )

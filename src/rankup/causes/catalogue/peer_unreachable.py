@@ -17,16 +17,12 @@ _RULES = (
             "Network is unreachable",
             "Software caused connection abort",
             "exceeded timeouts",
-            "Host is unreachable",
         ),
         pattern=r"Call to (?:recv|send)|Net : Connect|socket(?:Start|Poll)Connect|OsSocket\w{0,8}Connect|"
         r"Connect to \S+<\d+>|Call to connect|connect returned",
         unless="retrying",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="gpu2:71:88 [0] misc/socket.cc:456 NCCL WARN socketStartConnect: Connect to "
-        "10.4.0.1<40113> failed : No route to host",
-        near_miss="gpu2:71:88 [0] NCCL INFO Call to connect returned Connection timed out, retrying",
     ),
     Rule(
         "nccl-connect-refused",
@@ -37,7 +33,6 @@ _RULES = (
             "exceeded retries",
             "exceeded error retry count",
             "socketPollConnect",
-            "Call to connect timeout",
             "socketStartConnect",
             "Net : Connect to",
         ),
@@ -47,9 +42,6 @@ _RULES = (
         r"exceeded timeouts|-> \d",
         weight=Weight.SYMPTOM,
         confidence="possible",
-        example="gpu2:71:88 [0] include/socket.h:403 NCCL WARN Connect to 10.4.0.1<40113> failed : "
-        "Connection refused",
-        near_miss="gpu2:71:88 [0] NCCL INFO Call to connect returned Connection refused, retrying",
     ),
     Rule(
         "nccl-retrying",
@@ -59,8 +51,6 @@ _RULES = (
         weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.READY,
-        example="gpu2:71:88 [0] NCCL INFO Call to connect returned Connection timed out, retrying",
-        near_miss="Download failed, retrying in 5 s",
     ),
     Rule(
         "gloo-connect",
@@ -71,17 +61,12 @@ _RULES = (
             "connectFullMesh failed",
             "failed to connect, willRetry=0",
             "] connect [",
-            "]: Connection timed out",
-            "]: No route to host",
         ),
         pattern=r"gloo|pair\.(?:cc|h)|willRetry",
         unless="closed by|reset by|Broken pipe|wait timeout|Socket Timeout|Failed to recv|ss_family|"
         "Unable to find|Too many open",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="RuntimeError: Gloo connectFullMesh failed with [gloo/transport/tcp/pair.cc:144] no error",
-        near_miss="RuntimeError: Gloo connectFullMesh failed with [gloo/transport/tcp/pair.cc:534] "
-        "Connection closed by peer [10.4.0.1]:3319",
     ),
     Rule(
         "mpi-connect",
@@ -96,17 +81,12 @@ _RULES = (
         ),
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="WARNING: Open MPI failed to TCP connect to a peer MPI process.",
-        near_miss="[gpu1:311] btl: tcp: attempting to connect() to address 10.4.0.2 on port 1024",
     ),
     Rule(
         "backend-connect",
         "Two ranks cannot connect to each other in either direction.",
         phrases=("cannot connect to each other in either direction",),
         weight=Weight.SYMPTOM,
-        example="rankup.backend.errors.UnreachableError: rankup: rank 0 (gpu1) and rank 1 (gpu2) cannot "
-        "connect to each other in either direction; rank 0 tried 10.4.0.2:40123 (no answer)",
-        near_miss="rankup INFO rank 0 and rank 1 connect to each other by TCP",
     ),
     Rule(
         "connect-trace",
@@ -116,8 +96,6 @@ _RULES = (
         weight=Weight.HINT,
         confidence="possible",
         survived_by=Milestone.READY,
-        example="gpu1:20:44 [0] NCCL INFO misc/socket.cc:504 -> 2 (Operation now in progress)",
-        near_miss="gpu1:20:44 [0] NCCL INFO misc/socket.cc:47 -> 3",
     ),
 )
 
@@ -142,7 +120,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     if facts.shows(r"Open MPI|btl_tcp"):
         yield workaround(
-            "Name it for MPI too.",
+            "Give MPI the same interface.",
             command="mpirun --mca btl_tcp_if_include <interface> --mca oob_tcp_if_include <interface> ...",
             cost="none",
         )
@@ -168,7 +146,9 @@ def _on_one_host(facts: Facts) -> Iterator[Remedy]:
         cost="one node only",
         **dict.fromkeys(facts.interface_settings(), "lo"),
     )
-    yield confirm("Look for leftovers, and for rules on this host.", command="ss -ltnp; sudo iptables -S")
+    yield confirm(
+        "Look for processes of an earlier run, and for firewall rules.", command="ss -ltnp; sudo iptables -S"
+    )
 
 
 CAUSE = Cause(
@@ -179,5 +159,12 @@ CAUSE = Cause(
     "opens only the master port drops.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] misc/socket.cc:100 NCCL WARN socketStartConnect: Connect to 10.4.0.1<40113> failed :"
+        " No route to host",
+        "gpu1:20:44 [0] misc/socket.cc:100 NCCL WARN Net : Connect to 10.4.0.1<40113> failed : Connection "
+        "refused",
+        "gpu1:20:44 [0] NCCL INFO Call to connect returned Connection timed out, retrying",
+    ),
     blames_reporter=False,
 )

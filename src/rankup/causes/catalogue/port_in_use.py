@@ -19,16 +19,11 @@ _RULES = (
             "WinError 10048",
             "errno: 98",
             "[Errno 98]",
-            "errno: 48 -",
             "Ray is trying to start at",
         ),
         unless=rf"{NOT_FATAL}|ignoring|\bRAS\b|ras/|28028|trying port|prometheus|tensorboard|"
         r"^\[W.{0,40}socket\.cpp",
         survived_by=Milestone.READY,
-        example="RuntimeError: The server socket has failed to bind to [::]:29511 (errno: 98 - Address "
-        "already in use).",
-        near_miss="gpu7:41:41 [0] NCCL INFO RAS client listening socket: Call to bind failed: Address "
-        "already in use",
     ),
     Rule(
         "store-listen",
@@ -38,27 +33,14 @@ _RULES = (
         weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.READY,
-        example="[E socket.cpp:462] [c10d] The server socket has failed to listen on any local network "
-        "address.",
-        near_miss="[W socket.cpp:426] [c10d] The server socket has failed to bind to [::]:29500 (errno: "
-        "97 - Address family not supported by protocol).",
     ),
     Rule(
         "launcher-port",
         "The launcher found {port} taken.",
-        phrases=(
-            "another process is utilizing it",
-            "is already in use",
-            "port is in use",
-            "port already in use",
-        ),
+        phrases=("another process is utilizing it", "is already in use", "port already in use"),
         pattern=r"\bport\b",
         unless="trying|will attempt|instead|using (?:the )?(?:next|port)",
         survived_by=Milestone.READY,
-        example="ConnectionError: Tried to launch distributed communication on port `29500`, but another "
-        "process is utilizing it. To automatically use the next open port (on a single node), you can set "
-        "this to `0`.",
-        near_miss="INFO Port 8000 is already in use, trying port 8001",
     ),
 )
 
@@ -91,10 +73,17 @@ CAUSE = Cause(
     id=CauseId.PORT_IN_USE,
     title="The rendezvous port is taken",
     about="The first rank opens a store on the master port, and another process already listens there: "
-    "a second job, or the remains of one that hung. It also happens when two nodes both think they are "
+    "a second job, or a process left from one that hung. It also happens when two nodes both think they are "
     "node 0, or a script starts its own workers under a launcher.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "RuntimeError: The server socket has failed to bind to [::]:29511 (errno: 98 - Address already in "
+        "use).",
+        "[E socket.cpp:462] [c10d] The server socket has failed to listen on any local network address.",
+        "ConnectionError: Tried to launch distributed communication on port `29500`, but another process is "
+        "utilizing it.",
+    ),
     explains=(CauseId.MASTER_UNREACHABLE, CauseId.RANK_MISSING, CauseId.PEER_EXITED),
     at_launch=True,
 )

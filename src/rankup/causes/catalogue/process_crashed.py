@@ -13,8 +13,6 @@ _RULES = (
         phrases=(
             "Segmentation fault",
             "SIGSEGV",
-            "exitcode: -11",
-            "exitcode : -11",
             "return code = -11",
             "exit code -11",
             "exit code 139",
@@ -23,12 +21,11 @@ _RULES = (
             "Segfault encountered",
             "fatal exception: access violation",
             "3221225477",
+            "exitcode: -11",
+            "exitcode  : -11",
         ),
         unless="handlers? for|potential root|unexpectedly due to SIGSEGV",
         weight=Weight.SYMPTOM,
-        example="E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -11) local_rank: 1 (pid: 80) of "
-        "binary: python",
-        near_miss="Installed a handler for SIGSEGV",
     ),
     Rule(
         "illegal-instruction",
@@ -47,8 +44,6 @@ _RULES = (
         unless="was encountered|handlers? for|Xid|Warp",
         weight=Weight.SYMPTOM,
         variant="illegal-instruction",
-        example="Fatal Python error: Illegal instruction",
-        near_miss="RuntimeError: CUDA error: an illegal instruction was encountered",
     ),
     Rule(
         "heap-corrupt",
@@ -66,8 +61,6 @@ _RULES = (
             "realloc(): invalid",
         ),
         weight=Weight.SYMPTOM,
-        example="free(): invalid pointer",
-        near_miss="Freed 3 invalid cache entries",
     ),
     Rule(
         "abort",
@@ -75,12 +68,10 @@ _RULES = (
         phrases=(
             "SIGABRT",
             "Fatal Python error",
-            "Aborted (core dumped)",
             "exitcode: -6",
             "return code = -6",
             "exit code 134",
             "signal 6",
-            "signal: Aborted",
             ": Aborted",
             "terminate called",
             "core dumped",
@@ -88,9 +79,6 @@ _RULES = (
         unless="handlers? for|Segmentation|Bus error|Illegal|Floating",
         weight=Weight.ABORT,
         confidence="likely",
-        example="Fatal Python error: Aborted",
-        near_miss="gpu1:20:20 [0] NCCL INFO comm 0x55d1 rank 0 nranks 2 cudaDev 0 busId 1000 - Abort "
-        "COMPLETE",
     ),
     Rule(
         "abort-by-shell",
@@ -100,14 +88,12 @@ _RULES = (
         unless=r"core dumped|: Aborted",
         weight=Weight.ABORT,
         confidence="likely",
-        example="run.sh: line 9: 8112 Aborted                 python train.py",
-        near_miss="12 aborted downloads were tried again",
     ),
 )
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    yield confirm("Have Python print where each thread stands when it crashes.", PYTHONFAULTHANDLER="1")
+    yield confirm("Have Python print each thread's stack when it crashes.", PYTHONFAULTHANDLER="1")
     if facts.variant == "illegal-instruction":
         yield fix(
             "Install builds that suit this CPU: one library uses instructions, such as AVX, that it lacks."
@@ -134,5 +120,11 @@ CAUSE = Cause(
     "more specific. The fault is in native code, often a library built for another version.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "E0301 10:00:02.000000 77 api.py:869] failed (exitcode: -11) local_rank: 1 (pid: 81) of binary: "
+        "python",
+        "Fatal Python error: Illegal instruction",
+        "free(): invalid pointer",
+    ),
     ends_one_process=True,
 )

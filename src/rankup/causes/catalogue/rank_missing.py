@@ -14,15 +14,9 @@ _RULES = (
             "clients joined",
             "Timed out initializing process group",
             "RendezvousTimeoutError",
-            "Timed out waiting for other ranks",
-            "workers to join",
-            "Timed out waiting for all",
         ),
         unless="exit barrier|keep-alive|to shutdown",
         weight=Weight.SYMPTOM,
-        example="torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 3/4 "
-        "clients joined.",
-        near_miss="[I] Rendezvous complete for workers. Result: restart_count=0",
     ),
     Rule(
         "store-barrier",
@@ -31,28 +25,15 @@ _RULES = (
         weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.NETWORK,
-        example="Waiting in store based barrier to initialize process group for rank: 1, key: "
-        "store_based_barrier_key:1 (world_size=4, worker_count=2, timeout=0:30:00)",
-        near_miss="Rank 1: Completed store-based barrier for key:store_based_barrier_key:1 with 4 nodes.",
     ),
     Rule(
         "store-wait",
-        "The store was reached, but what another rank should have put there never came.",
-        phrases=(
-            "Socket Timeout",
-            "wait timeout after",
-            "Wait timeout",
-            "waitForInput: poll for socket",
-            "waitForInput: socket",
-        ),
+        "The store was reached, but another rank never wrote the key that this one waited for.",
+        phrases=("Socket Timeout", "Wait timeout", "waitForInput: poll for socket", "waitForInput: socket"),
         unless="ncclUniqueId|exit barrier|terminal_state",
         during=r"^(?![\s\S]*(?:_exit_barrier|c10d_rendezvous_backend))",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="torch.distributed.DistStoreError: wait timeout after 900000ms, keys: "
-        "/none/torchelastic/role_info/1",
-        near_miss="torch.distributed.DistStoreError: wait timeout after 300000ms, keys: "
-        "/torchelastic/agent/terminal_state/last_member",
     ),
     Rule(
         "nccl-id-wait",
@@ -60,13 +41,8 @@ _RULES = (
         "long.",
         phrases=("ncclUniqueId from",),
         pattern="timeout|timed out",
-        unless="reset by|closed|broken pipe",
         weight=Weight.SYMPTOM,
         confidence="possible",
-        example="RuntimeError: [3] is setting up NCCL communicator and retrieving ncclUniqueId from [0] "
-        "via c10d key-value store by key '0', but store->get('0') got error: Socket Timeout",
-        near_miss="RuntimeError: [3] is setting up NCCL communicator and retrieving ncclUniqueId from [0] "
-        "via c10d key-value store by key '0', but store->get('0') got error: Broken pipe",
     ),
     Rule(
         "nccl2-init-timeout",
@@ -74,9 +50,6 @@ _RULES = (
         phrases=("NCCL communicator timed out after", "NCCL split failed timed out after"),
         weight=Weight.SYMPTOM,
         confidence="possible",
-        example="torch.distributed.DistBackendError: Failed to initialize NCCL communicator timed out after "
-        "600000 ms",
-        near_miss="RuntimeError: Failed to initialize NCCL communicator: unhandled system error",
     ),
     Rule(
         "framework-join",
@@ -92,22 +65,15 @@ _RULES = (
             "Timed out waiting for engine core processes",
             "worker group startup timed out",
             "Message Queue timed out waiting for all ranks",
-            "EI0006",
-            "Getting socket times out",
         ),
         pattern="time(?:d)? out|times out|DEADLINE|failed",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="DEADLINE_EXCEEDED: Barrier timed out. Id: [Init]Wait_for_all_tasks_to_register::0.",
-        near_miss="Barrier([Init]Wait_for_all_tasks_to_register::0) has passed with status: OK",
     ),
     Rule(
         "ranks-disagree",
         "The ranks disagree about the size of the job, or two have the same number.",
         phrases=("mismatch in rank count", "has already checked in", "mismatch in info from procs"),
-        example="gpu1:90:95 [0] bootstrap.cc:130 NCCL WARN Bootstrap Root : rank 1 of 4 ranks has already "
-        "checked in",
-        near_miss="gpu1:90:95 [0] NCCL INFO Bootstrap timings total 0.02 (create 0.00, send 0.00, recv 0.01)",
     ),
     Rule(
         "backend-join",
@@ -116,10 +82,6 @@ _RULES = (
         pattern="did not join",
         blames=r"ranks? ([\d,\s-]+) did not join",
         weight=Weight.SYMPTOM,
-        example="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in the start of "
-        "group 0: ranks 2, 3 did not join",
-        near_miss="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
-        "collective 7 of group 0: rank 2 did not answer",
     ),
 )
 
@@ -144,15 +106,24 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         command="torchrun --rdzv-conf timeout=3600,join_timeout=3600 ...",
         cost="a node that never comes is noticed later",
     )
-    yield confirm("On every node, with the job's flags: it names who is missing.", command="rankup check ...")
+    yield confirm(
+        "Run this on every node, with the job's flags, to see who is missing.", command="rankup check ..."
+    )
 
 
 CAUSE = Cause(
     id=CauseId.RANK_MISSING,
     title="Not all ranks joined",
-    about="The store was reached, but fewer ranks arrived than the world size promises. A node was never "
+    about="The store was reached, but fewer ranks joined than the world size. A node was never "
     "started, died early, was given a node rank twice, or the nodes disagree about the size of the job.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 3/4 clients "
+        "joined.",
+        "Waiting in store based barrier to initialize process group for rank: 1, key: "
+        "store_based_barrier_key:1 (world_size=4, worker_count=2, timeout=0:30:00)",
+        "torch.distributed.DistStoreError: wait timeout after 900000ms, keys: /none/torchelastic/role_info/1",
+    ),
     is_symptom=True,
 )

@@ -13,10 +13,6 @@ _RULES = (
         pattern="did not call",
         blames=r"ranks? ([\d,\s-]+) did not call",
         weight=Weight.SYMPTOM,
-        example="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
-        "collective 7 of group 0: rank 1 did not call it",
-        near_miss="rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), "
-        "collective 7 of group 0: rank 1 did not answer",
     ),
     Rule(
         "desync-report",
@@ -26,8 +22,6 @@ _RULES = (
         blames=r"\[([\d,\s]+)\] (?:finished collective|are the lagging)",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="[1, 5] finished collective #2, but didn't join collective #3 (count from 1)",
-        near_miss="[0, 2] joined but didn't finish collective #3 (count from 1)",
     ),
 )
 
@@ -64,16 +58,21 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     yield workaround(
         "If it is only slow, raise init_process_group's timeout.", cost="a real hang is noticed later"
     )
-    yield confirm("See where it stands.", command="rankup run -- <the job's command>")
+    yield confirm("See where that rank is stuck.", command="rankup run -- <the job's command>")
 
 
 CAUSE = Cause(
     id=CauseId.RANK_STALLED,
     title="A rank never reached the collective that the others wait in",
     about="The rank is alive, but busy, blocked or stopped outside communication, or its GPU has stopped. "
-    "The ranks that time out are the innocent ones.",
+    "The ranks that time out only waited for it.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "rankup.backend.errors.PeerTimeoutError: rankup: timed out after 30 s in barrier(), collective 7 of "
+        "group 0: rank 1 did not call it",
+        "[1, 5] finished collective #2, but didn't join collective #3 (count from 1)",
+    ),
     explains=(CauseId.COLLECTIVE_TIMEOUT,),
     blames_reporter=False,
 )

@@ -6,6 +6,10 @@ from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
+_NOT_REGISTERED = (
+    r"(?:shmutils\.cc|shm\.h):.{0,60}WARN Cuda failure.{0,8}'(?:invalid argument|OS call failed)"
+)
+
 _RULES = (
     Rule(
         "nccl-segment",
@@ -13,16 +17,12 @@ _RULES = (
         phrases=(
             "failed to extend",
             "Error while creating shared memory segment",
-            "Call to posix_fallocate failed",
             "Unable to allocate shared memory (",
             "failed to create shared memory file",
             "posix_fallocate failed",
         ),
         pattern="shm|shared memory|posix_fallocate",
         unless="Too many open|torch_",
-        example="gpu1:63:70 [1] misc/shmutils.cc:72 NCCL WARN Error: failed to extend "
-        "/dev/shm/nccl-k3Zq1b to 9637892 bytes",
-        near_miss="gpu1:63:70 [1] NCCL INFO Allocated 9637892 bytes of shared memory in /dev/shm/nccl-k3Zq1b",
     ),
     Rule(
         "nccl-attach",
@@ -39,18 +39,13 @@ _RULES = (
         unless=f"{NOT_FATAL}|Too many open|unlink shared memory",
         confidence="likely",
         variant="not-shared",
-        example="gpu1:63:70 [1] misc/shmutils.cc:103 NCCL WARN Error while attaching to shared memory "
-        "segment /dev/shm/nccl-k3Zq1b (size 9637888)",
-        near_miss="gpu1:63:70 [1] NCCL INFO Mapped shared memory /dev/shm/nccl-k3Zq1b",
     ),
     Rule(
         "nccl-register",
         "CUDA refused to register NCCL's shared memory, as it does when /dev/shm has no room for it.",
-        phrases=("shmutils.cc", "shm.h:", "transport/shm.cc"),
-        pattern="WARN Cuda failure.{0,8}'(?:invalid argument|OS call failed)",
+        phrases=("shmutils.cc", "shm.h:"),
+        pattern=_NOT_REGISTERED,
         confidence="likely",
-        example="gpu1:63:70 [1] misc/shmutils.cc:97 NCCL WARN Cuda failure 'invalid argument'",
-        near_miss="gpu1:63:70 [1] transport/nvls.cc:97 NCCL WARN Cuda failure 'invalid argument'",
     ),
     Rule(
         "nccl-host-memory",
@@ -58,15 +53,11 @@ _RULES = (
         "the job's kernels are not involved.",
         phrases=("shmutils.cc", "shm.h:", "transport/shm.cc", "(ncclCuMemHostAlloc"),
         pattern=r"WARN (?:Cuda|HIP) failure|INFO \S+ (?:\(\w+\) )?-> 1",
-        unless="WARN Cuda failure.{0,8}'(?:invalid argument|OS call failed)",
+        unless=_NOT_REGISTERED,
         during=r"WARN (?:Cuda|HIP) failure(?!.{0,40}(?:ECC|assert|launch fail|peer access))",
         confidence="likely",
         variant="cumem-host",
         explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
-        example="gpu1:63:70 [1] include/alloc.h:56 NCCL WARN Cuda failure 2 'out of memory'\n"
-        "gpu1:63:70 [1] NCCL INFO transport/shm.cc:538 -> 1",
-        near_miss="gpu1:63:70 [1] include/alloc.h:229 NCCL WARN Cuda failure 2 'out of memory'\n"
-        "gpu1:64:71 [2] NCCL INFO transport/shm.cc:538 -> 1",
     ),
     Rule(
         "loader-shm",
@@ -80,20 +71,14 @@ _RULES = (
             "unable to mmap",
             "unable to open shared memory object",
         ),
-        unless=r"Too many open|\(24\)|read-write mode$|from file <(?!/torch|filename not)",
+        unless=r"Too many open|\(24\)|read-write mode$|from file <(?!/torch|filename not)|GEMM",
         variant="loader",
-        example="ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient "
-        "shared memory (shm).",
-        near_miss="RuntimeError: unable to open shared memory object </torch_81_2> in read-write mode: "
-        "Too many open files (24)",
     ),
     Rule(
         "shm-no-space",
         "/dev/shm is full.",
-        phrases=("No space left on device", "not enough space", "insufficient space"),
+        phrases=("No space left on device", "not enough space"),
         during="/dev/shm|shared.memory|SemLock|_share_f|shm_open|vader_segment",
-        example="OSError: [Errno 28] No space left on device: '/dev/shm/cache-3'",
-        near_miss="OSError: [Errno 28] No space left on device: '/data/run/step-3.pt'",
     ),
     Rule(
         "bus-error",
@@ -102,8 +87,6 @@ _RULES = (
         unless="PCIe|handlers? for",
         weight=Weight.SYMPTOM,
         confidence="likely",
-        example="torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGBUS",
-        near_miss="pcieport 0000:40:01.1: PCIe Bus Error: severity=Corrected, type=Physical Layer",
     ),
     Rule(
         "shm-trace",
@@ -113,8 +96,6 @@ _RULES = (
         weight=Weight.HINT,
         confidence="possible",
         survived_by=Milestone.READY,
-        example="gpu1:20:44 [0] NCCL INFO transport/shm.cc:100 -> 2",
-        near_miss="gpu1:20:44 [0] NCCL INFO misc/shmutils.cc:58 Cuda Host Alloc Size 4096",
     ),
 )
 
@@ -164,5 +145,12 @@ CAUSE = Cause(
     "every batch through it. Containers get 64 MB by default. A full /dev/shm may show only as a bus error.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] os/linux.cc:100 NCCL WARN Error: failed to extend /dev/shm/nccl-k3Zq1b to 9637892 "
+        "bytes, error: No space left on device (28)",
+        "gpu1:20:44 [0] os/linux.cc:100 NCCL WARN Error while attaching to shared memory segment "
+        "/dev/shm/nccl-k3Zq1b (size 9637888)",
+        "gpu1:20:44 [0] misc/shmutils.cc:100 NCCL WARN Cuda failure 'invalid argument'",
+    ),
     explains=(CauseId.PROCESS_CRASHED, CauseId.P2P_UNSUPPORTED, CauseId.DISK_FULL, CauseId.HOST_OOM),
 )

@@ -13,8 +13,6 @@ _RULES = (
         pattern=r"Caught \w+ in",
         weight=Weight.VAGUE,
         confidence="likely",
-        example="KeyError: Caught KeyError in DataLoader worker process 2.",
-        near_miss="Seeding numpy in DataLoader worker process 2",
     ),
     Rule(
         "wrapper",
@@ -30,27 +28,21 @@ _RULES = (
             "DatasetGenerationError",
             "RetryError",
             "Worker failed with error",
-            "_RemoteTraceback",
             "RemoteTraceback",
         ),
         pattern=r"^[\w.]+(?:\([\w.]+\))?(?::|$)",
         weight=Weight.ABORT,
         confidence="possible",
         relayed=True,
-        example="torch.distributed.checkpoint.api.CheckpointException: CheckpointException "
-        "ranks:dict_keys([2])",
-        near_miss="Retrying on RayTaskError up to 3 times",
     ),
     Rule(
         "control-flow",
-        "A wait in the job's own code came to nothing. What it waited for is not in this log.",
+        "A wait in the job's own code timed out or was cancelled. What it waited for is not in this log.",
         phrases=("queue.Empty", "CancelledError", "TimeoutError", "zmq.error.Again"),
         pattern=r"^(?:\w+\.)*(?:Empty|CancelledError|TimeoutError|Again(?::.*)?)$",
         weight=Weight.ABORT,
         confidence="possible",
         relayed=True,
-        example="asyncio.exceptions.CancelledError",
-        near_miss="TimeoutError: the download took too long",
     ),
     Rule(
         "bad-arguments",
@@ -65,8 +57,6 @@ _RULES = (
         pattern=r"error: (?:unrec|the following|argument)|python[\d.]*(?:\.exe)?: (?:can't|No module)",
         unless="local.rank",
         weight=Weight.EXCEPTION,
-        example="train.py: error: the following arguments are required: --data",
-        near_miss="train.py: error: unrecognized arguments: --local-rank=0",
     ),
 )
 
@@ -151,7 +141,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     yield fix("Fix the exception. The connection errors and timeouts on other ranks follow from it.")
     yield confirm("See whether it fails in one process too.", command="torchrun --nproc-per-node 1 <script>")
     yield workaround(
-        "If it is a passing fault, such as a failed download, restart on failure.",
+        "If the fault is temporary, such as a failed download, restart on failure.",
         command="torchrun --max-restarts 3 ...",
         cost="the work since the last checkpoint",
     )
@@ -164,5 +154,10 @@ CAUSE = Cause(
     "at fault.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "KeyError: Caught KeyError in DataLoader worker process 2.",
+        "torch.distributed.checkpoint.api.CheckpointException: CheckpointException ranks:dict_keys([2])",
+        "asyncio.exceptions.CancelledError",
+    ),
     in_script=True,
 )

@@ -18,28 +18,18 @@ _RULES = (
             "no device found matching",
             "no device found after excluding",
         ),
-        unless="ignoring",
-        example="gpu1:52:52 [0] bootstrap.cc:45 NCCL WARN Bootstrap : no socket interface found",
-        near_miss="gpu1:52:52 [0] NCCL INFO NET/IB : No device found.",
     ),
     Rule(
         "gloo-no-interface",
         "GLOO_SOCKET_IFNAME names an interface that this machine does not have, or that has no address.",
         phrases=("Unable to find address for", "Unable to find interface for", "makeDeviceForInterface()"),
         unless=r"address for:? (?:[\w-]+\.[a-z][\w.-]+|localhost)|rp != nullptr",
-        example="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:83] ifa != nullptr. Unable "
-        "to find address for: ens5",
-        near_miss="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:127] rp != nullptr. Unable "
-        "to find address for: gpu7.cluster",
     ),
     Rule(
         "mixed-families",
         "Some ranks chose an IPv4 address and others an IPv6 one.",
         phrases=("ss_family ==", "address family mismatch"),
         confidence="likely",
-        example="RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:276] ss1.ss_family == "
-        "ss2.ss_family. 2 vs 10",
-        near_miss="[W socket.cpp:464] (errno: 97 - Address family not supported by protocol).",
     ),
     Rule(
         "launcher-no-interface",
@@ -54,9 +44,6 @@ _RULES = (
         pattern="task-to-task|horovod|process identifier|btl_tcp_if|interface matching",
         confidence="likely",
         survived_by=Milestone.READY,
-        example="Exception: Unable to find a set of common task-to-task communication interfaces: [(0, "
-        "{'lo': []})]",
-        near_miss="The client was unable to connect to the metrics server",
     ),
 )
 
@@ -71,7 +58,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     )
     if facts.launcher == "mpirun":
         yield workaround(
-            "Name it for MPI too.", command="mpirun --mca btl_tcp_if_include <interface> ...", cost="none"
+            "Give MPI the same interface.",
+            command="mpirun --mca btl_tcp_if_include <interface> ...",
+            cost="none",
         )
     yield fix("Keep the setting in the job's environment, or NCCL's in /etc/nccl.conf on each node.")
     yield confirm(
@@ -87,5 +76,12 @@ CAUSE = Cause(
     "link-local address or another subnet leads nowhere, and a name that does not exist matches nothing.",
     advise=_advise,
     rules=_RULES,
+    examples=(
+        "gpu1:20:44 [0] bootstrap.cc:100 NCCL WARN Bootstrap : no socket interface found",
+        "RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:83] ifa != nullptr. Unable to find "
+        "address for: ens5",
+        "RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:276] ss1.ss_family == ss2.ss_family. 2 "
+        "vs 10",
+    ),
     explains=(CauseId.PEER_UNREACHABLE, CauseId.MASTER_UNREACHABLE, CauseId.NET_PLUGIN),
 )

@@ -26,8 +26,6 @@ def _rule(name: str, weight: Weight, confidence: Confidence = "certain", variant
         name,
         says="",
         phrases=(),
-        example="",
-        near_miss="",
         weight=weight,
         confidence=confidence,
         variant=variant,

@@ -34,7 +34,7 @@ _PEER = re.compile(r"from peer ?([\w.:%-]{2,80})<")
 Process = tuple[str, int]  # a host and a pid
 
 # An exception that meets no rule is the job's own.
-OWN_EXCEPTION = Rule("own-exception", "", (), "", "", weight=Weight.EXCEPTION)
+OWN_EXCEPTION = Rule("own-exception", "", (), weight=Weight.EXCEPTION)
 
 
 @dataclass

@@ -17,9 +17,9 @@ def test_the_demo_trains(start):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        pytest.param("hang", "rank-stalled", marks=needs_gloo_recorder),
+        pytest.param("hang", "rank-stalled", marks=[needs_gloo_recorder, pytest.mark.slow]),
         ("crash", "user-exception"),
-        pytest.param("mismatch", "collective-mismatch", marks=needs_gloo_recorder),
+        pytest.param("mismatch", "collective-mismatch", marks=[needs_gloo_recorder, pytest.mark.slow]),
     ],
 )
 def test_each_fault_gets_a_short_root_cause(start, tmp_path, fault, cause):

@@ -60,6 +60,7 @@ def test_a_rank_that_sends_another_size_is_among_those_blamed(runs):
 
 
 @needs_gloo_recorder
+@pytest.mark.slow
 def test_a_timeout_blames_the_rank_that_was_waited_for(runs):
     node = runs.node(*TWO_RANKS, "--stall-after=600", FAULTY_JOB, "sleep", env={"JOB_TIMEOUT": "10"})
     assert runs.root_cause(node) == ("rank-stalled", [1]), node.output

@@ -80,6 +80,7 @@ def test_a_script_that_names_no_backend_is_repaired_too(make_hosts, runs, tmp_pa
         assert (node.wait(), runs.report(node)["status"]) == (0, "repaired"), node.output
 
 
+@pytest.mark.slow
 def test_our_backend_has_its_relay_without_a_preflight(make_hosts, runs, tmp_path):
     (tmp_path / "job.py").write_text(GROUPS)
     hosts = make_hosts(2)
@@ -89,6 +90,7 @@ def test_our_backend_has_its_relay_without_a_preflight(make_hosts, runs, tmp_pat
         assert node.wait() == 0, node.output
 
 
+@pytest.mark.slow
 def test_a_swap_that_cannot_reach_the_script_is_not_announced(make_hosts, runs):
     hosts = make_hosts(2)
     faults.only_the_master_port_open(hosts)

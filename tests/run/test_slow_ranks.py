@@ -28,6 +28,7 @@ def monitored(number, connection=None):
     return rank
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_named_alone_on_every_host_and_the_job_goes_on(runs, make_hosts, tmp_path):
     plan = Plan(shape="blocking", ranks=3, step=0.2, slow_rank=2, slowness=1, where="loader")
     flags = ("--no-check", "--max-restarts=1", "--run-dir=runs")

@@ -82,7 +82,7 @@ def test_a_slow_job_gets_one_note_for_the_place_and_ends_well(runs, tmp_path):
     assert [rank["phase"] for rank in report["ranks"]] == ["finished, collective 11"] * 2
 
 
-def test_looking_at_a_stall_imports_no_part_of_torch_and_hides_none(runs, tmp_path):
+def test_a_snapshot_imports_no_part_of_torch_and_hides_none(runs, tmp_path):
     (tmp_path / "job.py").write_text(
         textwrap.dedent("""
         import os, sys, time, torch, torch.distributed as dist
@@ -92,6 +92,7 @@ def test_looking_at_a_stall_imports_no_part_of_torch_and_hides_none(runs, tmp_pa
         while not os.path.exists("go"):
             time.sleep(0.05)
         print([name for name in set(sys.modules) - before if name.startswith("torch")], torch.onnx.__name__)
+        torch.overrides.get_overridable_functions()
         dist.destroy_process_group()
         """)
     )
@@ -99,6 +100,7 @@ def test_looking_at_a_stall_imports_no_part_of_torch_and_hides_none(runs, tmp_pa
     node.wait_for("job.py:7")
     (tmp_path / "go").touch()
     assert (node.wait(), node.stdout.splitlines()[-1]) == (0, "[] torch.onnx")
+    assert "deprecated" not in node.stderr
 
 
 def test_the_run_directory_is_private_and_has_the_logs_and_no_secret(runs, start):

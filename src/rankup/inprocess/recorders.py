@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import protocol
@@ -23,7 +23,8 @@ _CREATING_A_GROUP = (
     "_maybe_attach_flight_recorder",
 )
 _CAPTURE_MODE_THREAD_LOCAL = 1
-_dumping: set[int] = set()  # threads
+# Set by a patch of torch.
+around_dumps: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 def c10d() -> Any:
@@ -147,16 +148,8 @@ def _dump(backend: str, with_entries: bool, with_frames: bool) -> Any:
     import pickle
 
     # Only this form has the calling line. The pickle is torch's own, made in this process.
-    _dumping.add(_thread.get_ident())
-    try:
+    with around_dumps():
         return pickle.loads(getattr(native, name)(True, with_frames, **arguments))
-    finally:
-        _dumping.discard(_thread.get_ident())
-
-
-def is_dumping() -> bool:
-    """Whether the calling thread is inside one of our dumps."""
-    return _thread.get_ident() in _dumping
 
 
 def _setting(*names: str) -> str:

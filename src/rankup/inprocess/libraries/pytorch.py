@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from .. import provisional, recorders, swap, workers
@@ -20,17 +23,31 @@ def turn_recorder_on(version: Any) -> None:
 
 
 def import_nothing_for_dumps(torch: Any) -> None:
-    """To name frames, torch asks for `torch._inductor`: 800 modules, imported behind the job's back."""
+    """To name frames, torch asks for `torch._inductor`: 800 modules, imported behind the job's back.
+
+    The change lasts only as long as a dump: behind a wrapper, warnings that torch filters would show.
+    """
     if not (original := vars(torch).get("__getattr__")):
         return
+    dumping: set[int] = set()
 
-    @functools.wraps(original)
     def unless_dumping(name: str) -> object:
-        if recorders.is_dumping():
+        if _thread.get_ident() in dumping:
             raise AttributeError(name)
         return original(name)
 
-    torch.__getattr__ = unless_dumping
+    @contextlib.contextmanager
+    def without_lazy_imports() -> Iterator[None]:
+        dumping.add(_thread.get_ident())
+        torch.__getattr__ = unless_dumping
+        try:
+            yield
+        finally:
+            dumping.discard(_thread.get_ident())
+            if not dumping:
+                torch.__getattr__ = original
+
+    recorders.around_dumps = without_lazy_imports
 
 
 def watch_process_groups(c10d: Any) -> None:

@@ -72,7 +72,9 @@ def hold_port(start):
 
 @pytest.fixture
 def runs(start, tmp_path):
-    return Runs(start, tmp_path)
+    runs = Runs(start, tmp_path)
+    yield runs
+    runs.assert_explain_agrees()
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ JOBS = {
 
 
 def sample(thread, rank):
-    """In a rank: what rankup's own thread does during a close look."""
+    """In a rank: what rankup's own thread does while it samples at the high rate."""
     from rankup.inprocess.progress import Progress
 
     progress, rounds = Progress(thread), []

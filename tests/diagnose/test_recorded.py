@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rankup.agent.ranks import read_details
+from rankup.agent.rank_details import read_details
 from rankup.diagnose.hangs import find_hang
 from rankup.job.state import JobState, RankSnapshot
 from rankup.postmortem import explain

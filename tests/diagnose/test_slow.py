@@ -1,4 +1,4 @@
-"""Close looks at real jobs, as the ranks sampled them. record_slow.py makes the recording."""
+"""Real jobs, as their ranks sampled them at the high rate. record_slow.py makes the recording."""
 
 import functools
 import gzip

@@ -86,17 +86,17 @@ def diagnose_round(
         extra = ExtraWork(1.0, 0.0) if suspect.throttled else extra_work(suspect, with_gpu=is_flat)
         lags = _telling_lags(suspect, extra)
         costs[rank], extras[rank] = _cost(lags, extra), extra
-        # With a sample a second, frequent chores look like steady work.
-        may_be_chores = rank == 0 and not closely and extra.looks_like_chores
-        if (informed or suspect.throttled) and not may_be_chores and _is_proven(lags, extra, tries):
+        # With a sample a second, frequent extra work of rank 0 looks like steady work.
+        excused = rank == 0 and not closely and extra.is_code_of_its_own
+        if (informed or suspect.throttled) and not excused and _is_proven(lags, extra, tries):
             slow[rank] = _explain(suspect, extra, costs[rank], usable[rank].on_gpu, closely)
         elif _is_open(lags, extra):
             kept[rank] = suspect
         elif costs[rank] < LATE:
             cleared.add(rank)
-    # A slow stage makes its whole pipeline late, and rank 0's chores would pass for the reason.
+    # A slow stage makes its whole pipeline late, and the extra work of rank 0 would pass for the reason.
     another_is_late = any(cost >= LATE for rank, cost in costs.items() if rank)
-    if 0 in slow and extras[0].looks_like_chores and usable[0].transfers and another_is_late:
+    if 0 in slow and extras[0].is_code_of_its_own and usable[0].transfers and another_is_late:
         del slow[0]
     costly = {late.group for rank, cost in costs.items() if cost >= FLOOR for late in _late_in(groups, rank)}
     return RoundOutcome(
@@ -139,7 +139,7 @@ def _with_round(
 
 
 def _telling_lags(suspect: Suspect, extra: ExtraWork) -> Rounds:
-    """A pause of rank 0's in the collector or the loader is no chore."""
+    """A pause of rank 0's in the collector or the loader is not part of its extra work."""
     return suspect.gross_lags if extra.activity in (Activity.GC, Activity.LOADER) else suspect.lags
 
 

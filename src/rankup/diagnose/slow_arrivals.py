@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from rankup.job.profiles import Arrivals, RankProfile
 
 _PARTS, _PEERS = 4, 4
-# A delay of rank 0's is a chore if it is this much longer than those that recur within the round.
-_CHORE = 3.0
+# A delay of rank 0's is its extra work if it is this much longer than those that recur within the round.
+_EXTRA_WORK = 3.0
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Lateness:
     """
 
     group: str
-    # Without rank 0's chores, and with them.
+    # Without the extra work of rank 0, and with it.
     lags: tuple[float, ...]
     gross_lags: tuple[float, ...]
     # Some of the members that were on time.
@@ -88,7 +88,7 @@ def _compare(
         for rank, each in members.items()
     }
     bursts = _bursts([max(column) for column in zip(*gross.values(), strict=True)])
-    times = {**gross, 0: _without_chores(gross, bursts)} if 0 in gross else gross
+    times = {**gross, 0: _without_extra_work(gross, bursts)} if 0 in gross else gross
     half = (len(times) + 1) // 2
     early = heapq.nsmallest(half + 1, times, key=lambda rank: sum(times[rank]))[-_PEERS - 1 :]
     columns = [sorted(column) for column in zip(*times.values(), strict=True)]
@@ -114,13 +114,13 @@ def _bursts(times: Sequence[float]) -> list[int]:
     return [0, *(at for at in range(1, len(times)) if times[at] - times[at - 1] > gap), len(times)]
 
 
-def _without_chores(times: Mapping[int, list[float]], bursts: Sequence[int]) -> list[float]:
-    """Rank 0's arrivals. It has chores of its own now and then, whatever their functions are called."""
+def _without_extra_work(times: Mapping[int, list[float]], bursts: Sequence[int]) -> list[float]:
+    """Rank 0's arrivals. It saves or evaluates now and then, whatever those functions are called."""
     others = list(map(statistics.median, zip(*(each for rank, each in times.items() if rank), strict=True)))
     delays = [own - theirs for own, theirs in zip(times[0], others, strict=True)]
     longest = sorted([0.0, *(max(map(abs, delays[a:b])) for a, b in itertools.pairwise(bursts))])
     recurring = longest[-3 if len(longest) > 5 else -2]
-    return [at + delay * (delay <= _CHORE * recurring) for at, delay in zip(others, delays, strict=True)]
+    return [at + delay * (delay <= _EXTRA_WORK * recurring) for at, delay in zip(others, delays, strict=True)]
 
 
 def _lags(

@@ -29,7 +29,7 @@ class ExtraWork:
     at_most: float = 1.0
 
     @property
-    def looks_like_chores(self) -> bool:
+    def is_code_of_its_own(self) -> bool:
         return self.activity is Activity.CODE and self.is_its_own
 
 

@@ -167,6 +167,6 @@ def _summary(match: Observation, facts: Facts) -> str:
         port=f"port {facts.port}" if facts.port else "its port",
         peer=f"a peer{at}",
         store="the rendezvous store" + at + (f", port {facts.port}," if at and facts.port else ""),
-        name=facts.address or "of the master",
+        name=facts.address or "in MASTER_ADDR",
         variable=facts.variable or "A launcher's variable",
     ).replace(",.", ".")

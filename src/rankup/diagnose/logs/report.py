@@ -18,6 +18,8 @@ from rankup.job.state import JobState
 from rankup.phrases import name_numbers
 from rankup.report import Finding, Host, Link, Noise, Rank, Report
 
+LOGS_LACK = "The logs lack where each rank stood; the run's report.json has that."
+
 _MOST_FINDINGS = 6
 _MOST_NOISE = 20
 _MOST_EDGES = 32
@@ -76,7 +78,7 @@ def _conclusions(
     if conclusions:
         conclusions[0] = root = _refined(conclusions[0], failed, log, job)
         if any(each.is_exit for each in failed) and not root.ranks:
-            root.summary += " The logs lack where each rank stood; the run's report.json has that."
+            root.summary += f" {LOGS_LACK}"
     elif not log.recognised and not has_noise:
         summary = (
             "This does not look like the log of a distributed job, so it shows neither failure nor health."

@@ -10,6 +10,9 @@ There is one analysis of hangs, `hangs.find_hang`, for a live job, for Flight Re
     wording   the sentences
     progress  each rank's phase and stack, for the report
 
-There is also one rule for the `minority`, and one comparison of `hosts`, for the preflight and for logs.
+There is one ranking of failures, in `logs`. `live` gives it a running job's, and adds what snapshots show.
+
+The preflight, logs and live jobs share one rule each for the `minority`, for `hosts` that differ, for a `p2p`
+hang, and for the end that `pairs` of hosts have in common.
 `logs` and `dumps` make the reports of `explain`, and `merge` joins them.
 """

@@ -57,7 +57,10 @@ def root_cause(
 ) -> tuple[Finding, ProcessFailure]:
     """The root cause, and the failure that shows it. `stall` is why the job stood still before, if it did."""
     first = first_failure(failures)
-    says_why = first is not None and not causes.of(_alone(_Kind.of(first)).cause).is_vague
+    seen = _alone(_Kind.of(first)) if first else None
+    says_why = seen is not None and not causes.of(seen.cause).is_vague
+    if seen and says_why and (seen.is_exit or causes.of(seen.cause).in_script):
+        nccl_logs = ()  # the other ranks' warnings are echoes, and there may be thousands
     nodes = [job.nodes[member].node for member in job.members]
     finding, _ = _read([first] if first and says_why else _one_of_each_kind(failures), nodes, nccl_logs)
     blamed = [] if finding.pairs else [each for each in failures if each.rank in finding.ranks]
@@ -120,13 +123,19 @@ def _one_of_each_kind(failures: Iterable[ProcessFailure]) -> list[ProcessFailure
 
 def _log(failures: Sequence[ProcessFailure], nodes: Iterable[Node], nccl_logs: Iterable[Excerpt]) -> JobLog:
     log = JobLog()
-    own = [replace(excerpt, host=each.host, rank=each.rank) for each in failures for excerpt in each.logs]
+    log.read_excerpt(Excerpt(_EXITS, 1, "".join(each.log_line for each in failures)))
+    # A launcher such as mpirun also passes on the lines of other hosts.
+    own = [
+        replace(excerpt, host="" if each.rank is None else each.host, rank=each.rank)
+        for each in failures
+        for excerpt in each.logs
+    ]
     # A rank's NCCL log may come both with its failure and with a snapshot.
-    for excerpt in {(each.host, each.source, each.rank): each for each in (*nccl_logs, *own)}.values():
+    sources = {(each.host, each.source) for each in own}
+    for excerpt in (*own, *(each for each in nccl_logs if (each.host, each.source) not in sources)):
         # Output that cannot be read, such as one endless line, leaves the process's exit to go by.
         with contextlib.suppress(UsageError):
             log.read_excerpt(excerpt)
-    log.read_excerpt(Excerpt(_EXITS, 1, "".join(each.log_line for each in failures)))
     for node in nodes:
         log.add_host(node.hostname, node.ranks, filter(None, (node.address, *node.addresses)))
     return log

@@ -38,8 +38,9 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     ]
     if _only_the_script_raised(alarming):
         alarming = [each for each in alarming if not each.is_nccl_warning]
-    if exits:
-        alarming = _before_the_stop(alarming, exits)
+    if any(each.rule is STOPPED for each in exits):
+        nothing_had_failed = all(each.rule is STOPPED for each in exits)
+        alarming = [each for each in alarming if not _follows_from_the_stop(each, nothing_had_failed)]
     if all(each.survived_by for each in alarming):
         orderly = [each for each in matches if each.rule is ORDERLY_EXIT and 0 in each.ranks]
         alarming = [each for each in alarming if not (_went_on(each, log) or _outlived(each, orderly, log))]
@@ -66,20 +67,13 @@ def _only_the_script_raised(alarming: list[Observation]) -> bool:
     )
 
 
-def _before_the_stop(alarming: list[Observation], exits: list[Observation]) -> list[Observation]:
-    """Without the launcher's account of signals, which rankup saw or sent, or the echoes of its own stop."""
-    nothing_had_failed = all(each.rule is STOPPED for each in exits)
-    return [
-        each
-        for each in alarming
-        if not (each.cause == CauseId.JOB_KILLED and each.rule.variant != "scheduler")
-        and not (nothing_had_failed and (each.cause == CauseId.PEER_EXITED or _only_a_status(each)))
-    ]
-
-
-def _only_a_status(match: Observation) -> bool:
-    """A SIGKILL alone is usually the kernel's, but rankup's own stop ends with one too."""
-    return match.cause == CauseId.HOST_OOM and match.weight <= Weight.SYMPTOM
+def _follows_from_the_stop(match: Observation, nothing_had_failed: bool) -> bool:
+    """The launcher tells of the SIGTERM and SIGKILL that rankup sent, and the last ranks miss the first."""
+    if match.cause == CauseId.JOB_KILLED:
+        return not match.rule.variant
+    if match.cause == CauseId.HOST_OOM:
+        return match.weight <= Weight.SYMPTOM
+    return match.cause == CauseId.PEER_EXITED and nothing_had_failed
 
 
 def _went_on(match: Observation, log: JobLog) -> bool:

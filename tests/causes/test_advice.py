@@ -45,6 +45,12 @@ def test_every_cause_has_a_way_to_confirm_a_workaround_and_a_fix(cause):
         ),
         ("ib-config", {"nccl_version": "2.18.1"}, "'NCCL_IB_GID_INDEX'", "unset"),
         ("ib-config", {"nccl_version": "2.21.5"}, "unset", "'NCCL_IB_GID_INDEX'"),
+        ("ib-config", {"variant": "nvshmem"}, "NVSHMEM_HCA_LIST", "NCCL_IB_DISABLE"),
+        ("port-in-use", {"variant": "own-port"}, "LOCAL_RANK", "29500"),
+        ("collective-timeout", {"variant": "serving"}, "worker's log", "if rank == 0"),
+        ("invalid-device", {"variant": "ray"}, "VLLM_HOST_IP", "torchrun"),
+        ("p2p-unsupported", {"said": "hipIpcGetMemHandle failed"}, "rocm-smi", "nvidia-smi"),
+        ("insufficient-evidence", {"said": "NCCL WARN something new"}, "newer NCCL", "'NCCL_DEBUG'"),
         ("p2p-limit", {"nccl_version": "2.4.8"}, "'NCCL_P2P_LEVEL': '1'", "PIX"),
         ("p2p-unsupported", {"nccl_version": "2.14.3"}, "NCCL_P2P_DISABLE", "CUMEM"),
     ],
@@ -52,6 +58,10 @@ def test_every_cause_has_a_way_to_confirm_a_workaround_and_a_fix(cause):
 def test_advice_fits_the_facts(cause, facts, has, lacks):
     assert has in told(cause, **facts)
     assert lacks not in told(cause, **facts)
+
+
+def test_a_port_that_is_down_is_met_with_the_cable_before_the_settings():
+    assert "cable" in advise("ib-link-error", Facts(variant="port-down"))[0].summary
 
 
 def test_a_job_that_ran_under_rankup_is_not_told_to():

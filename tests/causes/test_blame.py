@@ -108,3 +108,11 @@ def test_xid_154_goes_by_the_new_action():
     none, reset = "0x0 (None)", "0x1 (GPU Reset Required)"
     assert cause_of(xid(154, changed.format(none, reset))) == "gpu-fault"
     assert cause_of(xid(154, changed.format(reset, none)), "step 1 loss 2.30\n") == "healthy"
+
+
+def test_a_connection_of_the_wrong_kind_explains_the_closed_one_that_follows():
+    notice = (
+        "gpu1:20:44 [0] misc/crypt.cc:90 NCCL ATTN Wrong socket type from 10.4.0.2<40113> (peer 3 != 4)\n"
+    )
+    closed = warning("socketProgress: Connection closed by remote peer gpu2<40113>")
+    assert cause_of(notice, closed, SYSTEM_ERROR) == "net-plugin"

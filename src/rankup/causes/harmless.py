@@ -191,14 +191,14 @@ HARMLESS = (
     ),
     Rule(
         "xid-without-action",
-        "NVIDIA's catalogue asks for no action after this Xid.",
+        "This Xid is one after which NVIDIA's catalogue asks for no action, like 63, 92 and 121.",
         phrases=("Xid",),
         pattern=xids.NO_ACTION,
         weight=Weight.HARMLESS,
     ),
     Rule(
         "nccl-notice",
-        "NCCL goes on after a notice at this level.",
+        "This is a notice, not an error: NCCL goes on after it.",
         phrases=("NCCL ATTN",),
         weight=Weight.HARMLESS,
     ),

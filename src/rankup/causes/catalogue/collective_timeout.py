@@ -195,11 +195,14 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     )
     if not is_first and not facts.variant:
         yield rerun
-    yield fix(
-        "Have every rank make the same calls: saving, evaluating and logging often hold collectives, so they "
-        "cannot be under 'if rank == 0', and all ranks need as many batches. Do long work on one rank, such "
-        "as preparing data, before the job."
-    )
+    if facts.variant == "serving":
+        yield fix("Look in every worker's log for one that failed, ran out of memory or was still compiling.")
+    else:
+        yield fix(
+            "Have every rank make the same calls: saving, evaluating and logging often hold collectives, so "
+            "they cannot be under 'if rank == 0', and all ranks need as many batches. Do long work on one "
+            "rank, such as preparing data, before the job."
+        )
     names = (name for key, name in _TIMEOUTS.items() if key == facts.variant or key in facts.frameworks)
     setting = next(names, "init_process_group's timeout")
     now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""

@@ -10,7 +10,7 @@ _RULES = (
         "too-many-files",
         "A process reached its limit of open files.",
         phrases=("Too many open files", "EMFILE"),
-        pattern=r"open files|\bEMFILE\b|errno:? 24",
+        pattern=r"open files|\bEMFILE\b",
     ),
     Rule(
         "descriptor-not-passed",

@@ -213,7 +213,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 def _for_nccl_error(facts: Facts, has_nccl_log: bool) -> Iterator[Remedy]:
-    if not has_nccl_log:
+    if facts.shows("NCCL WARN"):
+        yield workaround(
+            "rankup does not know this warning. Search NCCL's issues for it, and try a newer NCCL.",
+            cost="none",
+        )
+    elif not has_nccl_log:
         start = "mpirun -n 1 -x NCCL_DEBUG=INFO <program>" if facts.launcher == "mpirun" else ""
         yield confirm(
             "Rerun with NCCL's own log, first with one rank, which rules out the network and P2P. "
@@ -221,7 +226,7 @@ def _for_nccl_error(facts: Facts, has_nccl_log: bool) -> Iterator[Remedy]:
             NCCL_DEBUG="INFO",
             command=(start or "<the job's command>") + " 2>&1 | tee job.log; rankup explain job.log",
         )
-    elif not facts.shows("NCCL WARN"):
+    else:
         yield confirm(
             "NCCL's log is on, but its first 'NCCL WARN' line is not here. Read all nodes' logs, whole.",
             command="rankup explain <every node's log>",

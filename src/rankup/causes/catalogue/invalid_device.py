@@ -36,6 +36,7 @@ _RULES = (
         weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.NETWORK,
+        variant="ray",
     ),
     Rule(
         "no-gpu",
@@ -95,6 +96,14 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "ray":
+        yield fix(
+            "Add GPUs to the Ray cluster, or free them. If the request names a node ('node:ADDRESS'), Ray "
+            "must know the node by that address: for vLLM, set VLLM_HOST_IP to it on each node."
+        )
+        yield workaround("Ask for no more GPUs than the cluster has free.", cost="fewer GPUs")
+        yield confirm("See the cluster's nodes and free GPUs.", command="ray status; ray list nodes")
+        return
     if facts.variant == "busy":
         yield fix(
             "End the process that holds the GPU, or leave exclusive mode.",

@@ -78,6 +78,7 @@ _RULES = (
         phrases=("wrong type", "is neither AF_INET", "Wrong socket type from"),
         pattern=r"wrong type \d != \d|Wrong socket type|family [1-9]",
         confidence="likely",
+        explains=(CauseId.PEER_EXITED,),
     ),
     Rule(
         "vendor-plugin",

@@ -104,11 +104,16 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     )
     if facts.platform == "wsl" or facts.in_force({"NCCL_P2P_DISABLE": "1"}):
         yield workaround("Keep NCCL out of shared memory too.", NCCL_SHM_DISABLE="1", cost="slower sockets")
-    yield fix(
+    together = (
         "Update the driver, and keep a host's ranks in one container (or share its PID and IPC namespaces) "
-        "with all its GPUs visible. GeForce cards since the RTX 40 series have no P2P: leave it off there."
+        "with all its GPUs visible."
     )
-    yield confirm("See which pairs the driver allows.", command="nvidia-smi topo -p2p r")
+    if facts.shows(r"\bhip|rccl"):
+        yield fix(together)
+        yield confirm("See which pairs the driver allows.", command="rocm-smi --showtopoaccess")
+    else:
+        yield fix(f"{together} GeForce cards since the RTX 40 series have no P2P: leave it off there.")
+        yield confirm("See which pairs the driver allows.", command="nvidia-smi topo -p2p r")
 
 
 CAUSE = Cause(

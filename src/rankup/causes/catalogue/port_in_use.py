@@ -7,6 +7,10 @@ from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
+# torch's store is written in C++, so an error of Python's socket module is about another port.
+_PYTHON_SOCKET = r"\[(?:Errno \d+|WinError 10048)\]"
+_GOES_ON = "ignoring|trying port|prometheus|tensorboard"
+
 _RULES = (
     Rule(
         "store-bind",
@@ -16,13 +20,19 @@ _RULES = (
             "EADDRINUSE",
             "Only one usage of each socket address",
             "system error: 10048",
-            "WinError 10048",
             "errno: 98",
-            "[Errno 98]",
             "Ray is trying to start at",
         ),
-        unless=rf"{NOT_FATAL}|ignoring|\bRAS\b|ras/|28028|trying port|prometheus|tensorboard|"
-        r"^\[W.{0,40}socket\.cpp",
+        unless=rf"{NOT_FATAL}|{_PYTHON_SOCKET}|{_GOES_ON}|\bRAS\b|ras/|28028|^\[W.{{0,40}}socket\.cpp",
+        survived_by=Milestone.READY,
+    ),
+    Rule(
+        "own-port",
+        "A port that the script itself listens on is taken. It is not the port of the rendezvous.",
+        phrases=("Address already in use", "WinError 10048"),
+        pattern=_PYTHON_SOCKET,
+        unless=_GOES_ON,
+        variant="own-port",
         survived_by=Milestone.READY,
     ),
     Rule(
@@ -46,6 +56,11 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "own-port":
+        yield fix("If every rank opens that port, open it on one rank of each host, or add LOCAL_RANK to it.")
+        yield workaround("Give that server another port. The traceback shows which it is.", cost="none")
+        yield confirm("See which processes listen on which ports.", command="ss -ltnp")
+        return
     port = facts.port or 29500
     candidates = itertools.chain(range(port + 1, 65536), itertools.count(29500))
     free = next(each for each in candidates if each not in facts.ports_tried)

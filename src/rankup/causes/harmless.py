@@ -165,7 +165,7 @@ HARMLESS = (
     ),
     Rule(
         "handled-oom",
-        "The job caught an out-of-memory error and went on.",
+        "The line also says that the job skips or retries, so it caught this error and went on.",
         phrases=("out of memory", "from OOM"),
         pattern="memory.{0,200}(?:skipping|retry|attempting to recover|reducing batch)|"
         "attempting to recover from OOM",

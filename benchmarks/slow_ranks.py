@@ -28,7 +28,7 @@ from pathlib import Path
 import psutil
 
 from rankup.coordinator import event_log
-from rankup.coordinator.slow_ranks import CLOSE_ROUND
+from rankup.coordinator.slow_ranks import FAST_ROUND
 from rankup.job.events import Heartbeat
 from rankup.job.fold_profiles import ROUND_PRICE
 from tests.gpu.simulator import Machine, SimulatedNode, torch_releases
@@ -182,10 +182,10 @@ def cost(root: Path, _: argparse.Namespace) -> None:
         job.wait()
     _, entries = event_log.read(next(root.glob(f"cost/runs/**/{event_log.NAME}")))
     offset = next(each.what.clock - each.at for each in entries if isinstance(each.what, Heartbeat))
-    starts = [each.at + offset for each in entries if getattr(each.what, "then_closely", False)]
+    starts = [each.at + offset for each in entries if getattr(each.what, "then_fast", False)]
     spent = {"in fast rounds": [], "between them": []}
     for before, after in itertools.pairwise(readings):
-        is_fast = any(0 < after[0] - at < CLOSE_ROUND + 0.5 for at in starts)
+        is_fast = any(0 < after[0] - at < FAST_ROUND + 0.5 for at in starts)
         if before[0] > starts[0]:
             spent["in fast rounds" if is_fast else "between them"].append(
                 list(map(operator.sub, after, before))
@@ -196,7 +196,7 @@ def cost(root: Path, _: argparse.Namespace) -> None:
         print(f"{title}, {seconds:.0f} s: agent {agent / seconds:.2%}, all ranks {ranks / seconds:.2%}")
         shares.append((agent + ranks) / seconds)
     fast, routine = shares
-    print(f"with all fast sampling allowed: {routine + (fast - routine) * CLOSE_ROUND / ROUND_PRICE:.2%}")
+    print(f"with all fast sampling allowed: {routine + (fast - routine) * FAST_ROUND / ROUND_PRICE:.2%}")
 
 
 def processor_time(job: Process) -> tuple[float, float]:

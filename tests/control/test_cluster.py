@@ -30,35 +30,35 @@ def test_all_gather_gives_every_node_every_value(nodes):
 
 
 def test_a_late_node_is_named_to_the_others(nodes):
-    leader, prompt, _ = nodes.cluster(3)
+    node_0, prompt, _ = nodes.cluster(3)
     waiting = nodes.pool.submit(prompt.all_gather, 1, PATIENCE)
     with pytest.raises(ClusterError) as raised:
-        leader.all_gather(0, 2)
+        node_0.all_gather(0, 2)
     assert raised.value.finding.ranks == (2,)
     assert nodes.failure(waiting) == raised.value.finding
 
 
 def test_the_control_plane_outlives_its_port(nodes):
-    leader, member = nodes.cluster()
-    release_port(leader)
+    node_0, member = nodes.cluster()
+    release_port(node_0)
     with listen(nodes.port):
         send(member, [1])
-        assert nodes.hear(leader, NEWS).get(timeout=PATIENCE) == (1, [1])
+        assert nodes.hear(node_0, NEWS).get(timeout=PATIENCE) == (1, [1])
 
 
 def test_a_message_of_the_wrong_shape_is_dropped_and_the_next_arrives(nodes):
-    leader, member = nodes.cluster()
+    node_0, member = nodes.cluster()
     for news in (["one"], {"a": 1}, None, [2]):
         send(member, news)
-    assert nodes.hear(leader, NEWS).get(timeout=PATIENCE) == (1, [2])
+    assert nodes.hear(node_0, NEWS).get(timeout=PATIENCE) == (1, [2])
 
 
 def test_torchs_store_works_through_the_one_port(nodes):
     from torch.distributed import TCPStore
 
-    leader, member = nodes.cluster()
+    node_0, member = nodes.cluster()
     private, timeout = free_port(), timedelta(seconds=PATIENCE)
-    leader.route_store(private)
+    node_0.route_store(private)
     early_client = nodes.pool.submit(TCPStore, *member.address, timeout=timeout)
     server = TCPStore("127.0.0.1", private, is_master=True, timeout=timeout)
     client = early_client.result(PATIENCE)
@@ -122,12 +122,12 @@ def test_a_gather_outlasts_a_broken_connection(nodes):
 
 
 def test_a_caller_without_the_jobs_key_cannot_take_a_nodes_place(nodes):
-    leader, member = nodes.cluster()
+    node_0, member = nodes.cluster()
     request = Reconnect("guess", member.index, 0)
     with pytest.raises(EOFError):
         member._loop.run(reconnect._dial(member.plane.links[0], *member.address, request))
     send(member, [])
-    assert nodes.hear(leader, NEWS).get(timeout=PATIENCE) == (1, [])
+    assert nodes.hear(node_0, NEWS).get(timeout=PATIENCE) == (1, [])
 
 
 def test_a_burst_of_ranks_is_served_before_silent_callers(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 import rankup
 from rankup.control import framing
-from rankup.control.follower import spare_ports
+from rankup.control.client import spare_ports
 from tests.support.processes import PATIENCE, eventually
 
 
@@ -20,7 +20,7 @@ def dial(port):
     return eventually(attempt)
 
 
-def test_nodes_are_seated_by_node_rank_whatever_the_order_of_arrival(nodes):
+def test_nodes_are_ordered_by_node_rank_whatever_the_order_of_arrival(nodes):
     started = {rank: nodes.start(rank, 3, nproc=nproc) for rank, nproc in [(2, 1), (1, 4), (0, 2)]}
     for rank, node in started.items():
         cluster = node.result(PATIENCE)
@@ -28,7 +28,7 @@ def test_nodes_are_seated_by_node_rank_whatever_the_order_of_arrival(nodes):
         assert [list(each.ranks) for each in cluster.nodes] == [[0, 1], [2, 3, 4, 5], [6]]
 
 
-def test_without_node_ranks_one_of_the_nodes_on_the_master_host_leads(nodes):
+def test_without_node_ranks_one_of_the_nodes_at_the_master_address_is_node_0(nodes):
     started = [nodes.start(None, 4) for _ in range(4)]
     assert sorted(node.result(PATIENCE).index for node in started) == [0, 1, 2, 3]
 
@@ -56,9 +56,9 @@ def test_nodes_that_disagree_on_the_size_fail(nodes):
 
 
 def test_one_node_too_many_is_turned_away_and_the_others_go_on(nodes):
-    leader, member = nodes.cluster()
+    node_0, member = nodes.cluster()
     assert "both have --node-rank 1" in nodes.failure(nodes.start(1)).summary
-    leader.broadcast("still here", PATIENCE)
+    node_0.broadcast("still here", PATIENCE)
     assert member.broadcast(None, PATIENCE) == "still here"
 
 
@@ -68,13 +68,13 @@ def test_an_elastic_job_starts_at_its_minimum(nodes):
 
 
 def test_two_jobs_on_one_port_stay_apart(nodes):
-    first_leader = nodes.start(0, job_id="first")
+    first_job = nodes.start(0, job_id="first")
     dial(nodes.port).close()
     second = nodes.cluster(job_id="second")
     assert second[1].address[1] in spare_ports(nodes.port)
     assert second[1].findings[0].cause == "port-in-use"
     assert nodes.start(1, job_id="first").result(PATIENCE).address[1] == nodes.port
-    assert not first_leader.result(PATIENCE).findings
+    assert not first_job.result(PATIENCE).findings
 
 
 def test_nodes_may_run_different_scripts(nodes):
@@ -98,13 +98,13 @@ def test_without_fix_a_taken_port_fails_every_node(nodes):
             assert nodes.failure(node).cause == "port-in-use"
 
 
-def test_a_master_that_never_listens_is_named(nodes):
+def test_a_node_0_that_never_listens_is_named(nodes):
     finding = nodes.failure(nodes.start(1, join_timeout=0.2))
     assert (finding.cause, finding.ranks) == ("master-unreachable", (0,))
     assert f"127.0.0.1:{nodes.port} is not listening" in finding.summary
 
 
-def test_a_master_started_with_torchrun_is_named_and_its_store_is_unharmed(nodes, capfd):
+def test_a_node_0_started_with_torchrun_is_named_and_its_store_is_unharmed(nodes, capfd):
     from torch.distributed import TCPStore
 
     store = TCPStore("127.0.0.1", nodes.port, is_master=True, timeout=timedelta(seconds=PATIENCE))
@@ -115,7 +115,7 @@ def test_a_master_started_with_torchrun_is_named_and_its_store_is_unharmed(nodes
 
 
 def test_garbage_scans_and_silent_callers_do_not_disturb_the_rendezvous(nodes):
-    leader = nodes.start(0)
+    node_0 = nodes.start(0)
     dial(nodes.port).close()
     silent = [dial(nodes.port) for _ in range(20)]
     frames = [b"\xff" * 64, framing.pack({"kind": "greeting", "body": [1]}), b"\0\0\x0f\0" + b"[" * 3840]
@@ -125,7 +125,7 @@ def test_garbage_scans_and_silent_callers_do_not_disturb_the_rendezvous(nodes):
             stranger.sendall(garbage)
             while stranger.recv(4096):
                 pass
-    assert nodes.start(1).result(PATIENCE).size == leader.result(PATIENCE).size == 2
+    assert nodes.start(1).result(PATIENCE).size == node_0.result(PATIENCE).size == 2
     for caller in silent:
         caller.close()
 
@@ -135,9 +135,9 @@ def test_many_nodes(nodes):
 
 
 def test_a_release_that_speaks_another_protocol_is_named(nodes):
-    leader = nodes.start(0, join_timeout=5)
+    node_0 = nodes.start(0, join_timeout=5)
     with dial(nodes.port) as caller:
         greeting = {"protocol": 99, "release": "7.1.0"}
         caller.sendall(framing.CONTROL_OPENING + framing.pack({"kind": "greeting", "body": greeting}))
         nodes.wait_until_said(f"7.1.0 with protocol 99, where this node has {rankup.__version__}")
-    assert nodes.failure(leader).cause == "rank-missing"
+    assert nodes.failure(node_0).cause == "rank-missing"

@@ -1,4 +1,4 @@
-"""When rankup looks for slow ranks and what it says, in simulated time."""
+"""When rankup searches for slow ranks and what it says, in simulated time."""
 
 import itertools
 import random
@@ -69,24 +69,21 @@ def test_ranks_whose_steps_vary_widely_are_not_accused_by_chance(step, jitter, n
 @pytest.mark.parametrize("slow", [(), (0,), (1,)])
 def test_evaluation_on_rank_0_is_no_alarm_and_hides_no_slow_rank(slow):
     steps = itertools.count(1)
-    job = SampledJob(paced(slow=slow), nodes=2, chore=lambda now: 0.8 * (next(steps) % 20 == 0)).run(900)
+    job = SampledJob(paced(slow=slow), nodes=2, extra_work=lambda now: 0.8 * (next(steps) % 20 == 0)).run(900)
     assert named(job) == ([slow] if slow else [])
 
 
-def test_a_job_that_stands_still_is_not_looked_at():
-    job = SampledJob(paced(slow=[1]), chore=lambda now: 1000 * (now > 10)).run(600)
-    assert job.close_rounds <= 3
+def test_a_job_that_stands_still_is_not_sampled_fast():
+    job = SampledJob(paced(slow=[1]), extra_work=lambda now: 1000 * (now > 10)).run(600)
+    assert job.fast_rounds <= 3
 
 
-def test_a_fault_in_the_analysis_is_said_once_and_ends_only_the_search(monkeypatch):
-    monkeypatch.setattr("rankup.diagnose.slow.diagnose_round", lambda *_, **__: 1 / 0)
-    job, notes = SampledJob(paced(slow=[1])), []
-    job.observers.append(
-        lambda entry, _: isinstance(entry.what, events.Note) and notes.append(entry.what.note)
-    )
-    job.run(60)
-    assert len(notes) == 1
-    assert "ZeroDivisionError" in notes[0]
+def test_a_diagnosis_that_raises_costs_only_its_round():
+    job = SampledJob(paced(slow=[1]))
+    job.diagnose = lambda task: task.on_error
+    assert not job.run(60).said
+    del job.diagnose
+    assert job.run(300).said
 
 
 def test_it_is_said_once_and_again_when_it_changes():
@@ -102,10 +99,10 @@ def test_it_is_said_once_and_again_when_it_changes():
     assert len(job.state.warnings) == 1
 
 
-def test_a_steady_job_is_seldom_looked_at_and_a_restless_one_within_its_budget():
-    assert SampledJob(paced()).run(3600).close_rounds <= 16
+def test_a_steady_job_is_seldom_sampled_fast_and_a_restless_one_within_its_budget():
+    assert SampledJob(paced()).run(3600).fast_rounds <= 16
     restless = SampledJob(lambda rank, now: 0.2 if (now // 12) % 4 == rank else 0.1).run(3600)
-    assert 20 < restless.close_rounds <= 3600 / 120 + 24 + 20
+    assert 20 < restless.fast_rounds <= 3600 / 120 + 24 + 20
 
 
 @pytest.mark.parametrize(
@@ -130,7 +127,7 @@ def test_a_month_of_waiting_times_and_warnings_is_bounded():
     minutes = 30 * 24 * 60
     for minute in range(0, minutes, 10):
         shares = (0.1, 0.9 if minute >= minutes / 2 else 0.3, None)
-        job.record(0, events.ProfilesDiagnosed({}, {}, Waiting(minute * 60, 600, shares)))
+        job.record(0, events.ProfilesDiagnosed(1, {}, {}, None, Waiting(minute * 60, 600, shares)))
         job.record(0, events.WarnSlow({}, Finding("slow-rank", "likely", "", (minute,)), ""))
     waiting = job.state.waiting
     assert len(waiting) == 120

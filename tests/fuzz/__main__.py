@@ -40,7 +40,7 @@ def control_frames():
     kinds = {type(each.what): each.what for each in job.run().node_0.entries}.values()
     frames = [(EVENTS if isinstance(each, NodeEvent) else ACTIONS).pack(each) for each in kinds]
     frames += [
-        messages.GREETING.pack(messages.Greeting(2, "ab", "cd", "0.2.0")),
+        messages.GREETING.pack(messages.Greeting(3, "0.3.0", "ab", "cd")),
         messages.OPENING.pack(
             messages.Hello("node1", JobSpec(2, master_port=29500), "ab", addresses=("::1",))
         ),

@@ -51,5 +51,6 @@ def test_a_spare_with_another_script_token_or_torch_is_refused_by_name(runs, tmp
     for reason, node in refused.items():
         assert (node.wait(), runs.report(node)["cause"]) == (1, "launch-config"), node.output
         assert reason in node.stderr
+    assert "Set the same RANKUP_TOKEN" in refused["another RANKUP_TOKEN"].stderr
     (tmp_path / "go").touch()
     assert [node.wait() for node in nodes] == [0, 0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import gc
 import signal
 import socket
 import sys
@@ -55,6 +56,8 @@ def run(config: RunConfig, publish: Publish) -> int:
             signal.signal(number, on_signal)
     allow_many_descriptors()
     sys.setswitchinterval(_SWITCH_INTERVAL)
+    # A full collection stops the loop, and need not go through all that has been imported.
+    gc.freeze()
     try:
         return main_thread.serve(loop.start(node.run()))
     finally:

@@ -33,7 +33,7 @@ class Profiler:
             rank.rank: profile for rank, each in answers.items() if each.done() and (profile := each.result())
         }
         profiles = await asyncio.to_thread(_summarize, sampled, self._take_clocks())
-        if order.then_closely and not self._clocks and any(each.on_gpu for each in profiles):
+        if order.then_fast and not self._clocks and any(each.on_gpu for each in profiles):
             self._clocks = asyncio.ensure_future(asyncio.to_thread(gpu_clocks.read))
         return profiles
 
@@ -44,7 +44,7 @@ class Profiler:
     def _ask(self, rank: MonitoredRank, order: CollectProfiles) -> asyncio.Future[protocol.Profile | None]:
         answer = self._asked[rank] = asyncio.get_running_loop().create_future()
         question = protocol.AskProfile(
-            kind="profile", fast=order.then_closely, read_recorders=order.read_recorders
+            kind="profile", fast=order.then_fast, read_recorders=order.read_recorders
         )
         if not rank.send(question):
             self.on_answer(rank, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rankup import records
 from rankup.control import framing
@@ -35,16 +35,15 @@ class Channel:
         elif not self.writer.is_closing():
             self.writer.write(data)
 
-    async def receive(self, limit: int = framing.MEMBER_LIMIT) -> tuple[str, Any]:
+    async def read_frame(self, limit: int = framing.MEMBER_LIMIT) -> bytes:
         size = framing.payload_size(await self.reader.readexactly(framing.HEADER.size), limit)
-        message = framing.unpack(await self.reader.readexactly(size))
-        return message["kind"], message.get("body")
+        return await self.reader.readexactly(size)
 
     async def expect(self, topic: Topic[T], limit: int = framing.MEMBER_LIMIT) -> T:
-        name, body = await self.receive(limit)
-        if name != topic.name:
+        message = framing.unpack(await self.read_frame(limit))
+        if message["kind"] != topic.name:
             raise framing.WireError(f"a message is no {topic.name}")
-        return topic.read(body)
+        return topic.read(message.get("body"))
 
     def close(self) -> None:
         self.writer.close()

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rankup import records
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.control.loop import Loop
 from rankup.control.messages import CLUSTER, Abort, Share
@@ -30,7 +31,7 @@ class ClusterError(Exception):
 
 
 class Cluster:
-    """Node 0 leads. Every node must call `gather`, `broadcast` and `all_gather` in the same order.
+    """Every node must call `gather`, `broadcast` and `all_gather` in the same order.
 
     Values are JSON data or dataclasses, and arrive as JSON data from another machine:
     read them with `records.decode`. Only threads other than the loop's may call its methods.
@@ -55,8 +56,6 @@ class Cluster:
     def is_node_0(self) -> bool:
         return self.index == 0
 
-    leads = is_node_0
-
     def hear(self, node: int, message: Share | Abort) -> None:
         """On the loop's thread, for each message of the topic `CLUSTER`."""
         if message.epoch == self.epoch:
@@ -68,16 +67,16 @@ class Cluster:
                 self._changed.notify_all()
 
     def gather(self, value: Any, timeout: float) -> list[Any] | None:
-        """Every node's value, on the leader; None elsewhere."""
+        """Every node's value, on node 0; None elsewhere."""
         if not self.is_node_0:
             self.send(value, to=[0])
             return None
         return [records.encode(value), *self._take(range(1, self.size), timeout)]
 
     def broadcast(self, value: Any, timeout: float) -> Any:
-        """The leader's value, on every node."""
+        """Node 0's value, on every node."""
         if not self.is_node_0:
-            # The leader may spend the same timeout on a gather first, and knows better who is late.
+            # Node 0 may spend the same timeout on a gather first, and knows better who is late.
             return self._take([0], timeout + 5)[0]
         self.send(value, to=range(1, self.size))
         return records.encode(value)
@@ -86,7 +85,7 @@ class Cluster:
         return records.decode(list[Any], self.broadcast(self.gather(value, timeout), timeout))
 
     def send(self, value: Any, to: Iterable[int]) -> None:
-        """From the leader, the nodes `to` receive this as they do a broadcast."""
+        """From node 0, the nodes `to` receive this as they do a broadcast."""
         self._send(Share(self.epoch, value), [self._ids[index] for index in to])
 
     def abort(self, finding: Finding) -> ClusterError:
@@ -141,7 +140,9 @@ class Cluster:
             else:
                 return [self._values[self._ids[sender]].popleft() for sender in senders]
         if gone:
-            raise self.abort(self._failure or self.blame("peer-exited", gone, "left before the job started."))
+            raise self.abort(
+                self._failure or self.blame(CauseId.PEER_EXITED, gone, "left before the job started.")
+            )
         raise self.abort(
-            self._failure or self.blame("peer-unreachable", late, f"gave no answer in {timeout:.0f} s.")
+            self._failure or self.blame(CauseId.PEER_UNREACHABLE, late, f"gave no answer in {timeout:.0f} s.")
         )

@@ -76,7 +76,7 @@ class _RelayedStream:
 
 
 class Gateway:
-    """Listens on the abstract Unix socket `name`, and dials the leader when a rank first needs it."""
+    """Listens on the abstract Unix socket `name`, and dials node 0 when a rank first needs it."""
 
     def __init__(self, key: str, address: tuple[str, int]) -> None:
         self.name = f"rankup-relay-{secrets.token_hex(8)}"

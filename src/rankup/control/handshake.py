@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hmac
 import os
-import re
 import secrets
 
 from rankup.control import framing
@@ -13,57 +12,58 @@ from rankup.control.messages import GREETING, Greeting
 from rankup.version import __version__
 
 # Raised when a change to any message would confuse a node of an earlier release.
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class HandshakeError(Exception):
     """The other side is a rankup node that this one cannot work with. The text follows its name."""
 
+    def __init__(self, what: str, remedy: str) -> None:
+        super().__init__(what)
+        self.remedy = remedy
+
 
 def _greet(channel: Channel, nonce: str = "", proof: str = "") -> None:
-    channel.send(GREETING, Greeting(PROTOCOL, nonce, proof, __version__))
+    channel.send(GREETING, Greeting(PROTOCOL, __version__, nonce, proof))
 
 
-async def greet_leader(channel: Channel) -> None:
+async def greet_node_0(channel: Channel) -> None:
     """The dialling side. It proves the token first, so that a scanner gets nothing to guess at."""
     challenge = await _greeting(channel)
     nonce = secrets.token_hex(16)
-    _greet(channel, nonce, _proof("member", challenge.nonce, nonce))
-    _verify(await _greeting(channel), _proof("leader", challenge.nonce, nonce))
+    _greet(channel, nonce, _proof("client", challenge.nonce, nonce))
+    _verify(await _greeting(channel), _proof("server", challenge.nonce, nonce))
 
 
-async def greet_member(channel: Channel) -> None:
+async def greet_caller(channel: Channel) -> None:
     """The listening side."""
     nonce = secrets.token_hex(16)
-    channel.writer.write(framing.LEADER_ANSWER)
+    channel.writer.write(framing.NODE_0_ANSWER)
     _greet(channel, nonce)
     answer = await _greeting(channel)
     try:
-        _verify(answer, _proof("member", nonce, answer.nonce))
+        _verify(answer, _proof("client", nonce, answer.nonce))
     except HandshakeError:
         _greet(channel)
         raise
-    _greet(channel, proof=_proof("leader", nonce, answer.nonce))
+    _greet(channel, proof=_proof("server", nonce, answer.nonce))
 
 
 async def _greeting(channel: Channel) -> Greeting:
-    greeting = await channel.expect(GREETING, framing.STRANGER_LIMIT)
-    if not (greeting.nonce + greeting.proof).isascii():
-        raise framing.WireError("a greeting is not ASCII")
-    return greeting
+    return await channel.expect(GREETING, framing.STRANGER_LIMIT)
 
 
 def _verify(greeting: Greeting, proof: str) -> None:
     if greeting.protocol != PROTOCOL:
-        theirs = greeting.release if re.fullmatch(r"[\w.+]{1,40}", greeting.release, re.ASCII) else "0.1.0"
         raise HandshakeError(
-            f"runs another release of rankup: {theirs} with protocol {greeting.protocol}, "
-            f"where this node has {__version__} with protocol {PROTOCOL}"
+            f"runs another release of rankup: {greeting.release} with protocol {greeting.protocol}, "
+            f"where this node has {__version__} with protocol {PROTOCOL}",
+            "Install the same release of rankup on every node.",
         )
     if not hmac.compare_digest(greeting.proof, proof):
-        raise HandshakeError("has another RANKUP_TOKEN")
+        raise HandshakeError("has another RANKUP_TOKEN", "Set the same RANKUP_TOKEN on every node.")
 
 
-def _proof(role: str, leader_nonce: str, member_nonce: str) -> str:
+def _proof(role: str, server_nonce: str, client_nonce: str) -> str:
     token = os.fsencode(os.environ.get("RANKUP_TOKEN", ""))
-    return hmac.new(token, f"{role}/{leader_nonce}/{member_nonce}".encode(), "sha256").hexdigest()
+    return hmac.new(token, f"{role}/{server_nonce}/{client_nonce}".encode(), "sha256").hexdigest()

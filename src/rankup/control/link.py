@@ -18,23 +18,44 @@ from rankup.job.nodes import Contact
 # pass where it does not. Beats and not seconds: a process that was stopped has not been listening.
 _SILENT_AFTER, _MOST_UNANSWERED = 4, 30
 # Beyond this much, the oldest messages for a node that stays away are dropped.
+_SLICE = 0.005
 _OUTBOX_LIMIT = 2 * framing.MEMBER_LIMIT
 
 
 def beat_interval(nodes: int) -> float:
-    """In seconds. It grows with a large job, so that the leader's work does not."""
+    """In seconds. It grows with a large job, so that node 0's work does not."""
     return 0.5 * max(nodes / 128, 1.0)
+
+
+class Pace:
+    """Links that share one take their messages in slices of time, so that no burst holds the timers up."""
+
+    def __init__(self) -> None:
+        # When this turn of the loop took its first message.
+        self._began: float | None = None
+
+    async def wait(self) -> None:
+        while self._began is not None and time.monotonic() - self._began > _SLICE:
+            await asyncio.sleep(0)
+        if self._began is None:
+            self._began = time.monotonic()
+            asyncio.get_running_loop().call_soon(self._next_turn)
+
+    def _next_turn(self) -> None:
+        self._began = None
 
 
 class NodeLink:
     """Only the event loop's thread may call it. Any thread may read its attributes."""
 
-    def __init__(self, deliver: Callable[[str, Any], None], on_contact: Callable[[], None]) -> None:
+    def __init__(
+        self, deliver: Callable[[str, Any], None], on_contact: Callable[[], None], pace: Pace
+    ) -> None:
         self.channel: Channel | None = None
         self.contact = Contact.CONNECTED
         self.received = 0
         self.is_down = asyncio.Event()
-        self._deliver, self._on_contact = deliver, on_contact
+        self._deliver, self._on_contact, self._pace = deliver, on_contact, pace
         self._heard_at = time.monotonic()
         self._outbox: deque[bytes] = deque()
         self._outbox_size = self._first_in_outbox = self._unanswered = 0
@@ -94,7 +115,10 @@ class NodeLink:
     async def _read(self, channel: Channel) -> None:
         with contextlib.suppress(*BROKEN):
             while self.contact is not Contact.LEFT:
-                self._take(*await channel.receive())
+                frame = await channel.read_frame()
+                await self._pace.wait()
+                message = framing.unpack(frame)
+                self._take(message["kind"], message.get("body"))
         self.channel = self._reader = None
         channel.close()
         self.is_down.set()

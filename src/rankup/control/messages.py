@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -48,10 +49,15 @@ class Greeting:
     """Every release sends this first and in this form, so that two can refuse each other by name."""
 
     protocol: int
+    release: str
     nonce: str = ""
     proof: str = ""
-    # The first release did not say.
-    release: str = ""
+
+    def __post_init__(self) -> None:
+        if not (
+            (self.nonce + self.proof).isascii() and re.fullmatch(r"[\w.+]{1,40}", self.release, re.ASCII)
+        ):
+            raise ValueError("a greeting makes no sense")
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Hello(_Message, frozen=True):
     spec: JobSpec
     # Tells a node that dials its own public address from a second node.
     instance: str
-    # Set once the node has looked in vain for a leader that runs the same script.
+    # Set once the node has looked in vain for a node 0 that runs the same script.
     any_script: bool = False
     # The only ones at which the other nodes will test the network to this one.
     addresses: tuple[str, ...] = ()
@@ -75,7 +81,7 @@ class Hello(_Message, frozen=True):
 
 
 class Reconnect(_Message, frozen=True):
-    """`key` is the job's own. `received` counts the leader's messages that the node has."""
+    """`key` is the job's own. `received` counts node 0's messages that the node has."""
 
     key: str
     node: int
@@ -102,7 +108,7 @@ class StillWaiting(_Message, frozen=True):
     note: str
 
 
-class Seat(_Message, frozen=True):
+class NodeId(_Message, frozen=True):
     """Apart from the `Welcome`, which is long and the same for all."""
 
     node: int
@@ -152,7 +158,7 @@ class Abort(_Message, frozen=True):
     finding: Finding
 
 
-Reply = Admitted | Yourself | OtherJob | Rejected | StillWaiting | Seat | Welcome | Reconnected
+Reply = Admitted | Yourself | OtherJob | Rejected | StillWaiting | NodeId | Welcome | Reconnected
 GREETING = Topic[Greeting]("greeting", Greeting)
 OPENING = Topic[Hello | Reconnect]("opening", Hello | Reconnect)
 REPLY = Topic[Reply]("reply", Reply)

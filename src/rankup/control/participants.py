@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.control.channel import Channel
 from rankup.control.messages import Hello, Software
@@ -15,7 +16,7 @@ from rankup.report import Evidence, Finding
 @dataclass(frozen=True, eq=False)
 class Arrival:
     hello: Hello
-    # None for the leader itself.
+    # None for node 0 itself.
     channel: Channel | None = None
 
     @property
@@ -39,9 +40,9 @@ class Arrival:
 
 
 class Participants:
-    def __init__(self, leader: Hello) -> None:
-        self.spec = leader.spec
-        self.arrivals = [Arrival(leader)]
+    def __init__(self, node_0: Hello) -> None:
+        self.spec = node_0.spec
+        self.arrivals = [Arrival(node_0)]
         # Those that have no place in the first attempt.
         self.spares: list[Arrival] = []
         # The addresses of torch store clients: nodes started with plain torchrun.
@@ -64,28 +65,28 @@ class Participants:
     def conflict(self, newcomer: Arrival) -> Finding | None:
         """Why the job cannot start with `newcomer`, who is no participant yet."""
         ours, theirs = self.spec, newcomer.hello.spec
-        leader = self.arrivals[0]
+        node_0 = self.arrivals[0]
         if _size(ours) != _size(theirs):
             summary = (
-                f"The nodes disagree on the job's size: {leader.name} has --nnodes {_size(ours)}, "
+                f"The nodes disagree on the job's size: {node_0.name} has --nnodes {_size(ours)}, "
                 f"{newcomer.name} has --nnodes {_size(theirs)}."
             )
-            return self._finding("rank-missing", summary, [theirs.node_rank], [newcomer])
+            return self._finding(CauseId.RANK_MISSING, summary, [theirs.node_rank], [newcomer])
         if not theirs.spare and (ours.node_rank is None) != (theirs.node_rank is None):
-            summary = f"{leader.name} and {newcomer.name} were given different --rdzv-backend values."
-            return self._finding("launch-config", summary, [], [newcomer])
+            summary = f"{node_0.name} and {newcomer.name} were given different --rdzv-backend values."
+            return self._finding(CauseId.LAUNCH_CONFIG, summary, [], [newcomer])
         if rivals := self._rivals(newcomer.hello):
             summary = (
                 f"{rivals[0].name} and {newcomer.name} both have --node-rank {theirs.node_rank}. "
                 f"Each node needs its own, from 0 to {ours.max_nodes - 1}."
             )
-            return self._finding("rank-missing", summary, [theirs.node_rank], [*rivals, newcomer])
+            return self._finding(CauseId.RANK_MISSING, summary, [theirs.node_rank], [*rivals, newcomer])
         return None
 
-    def unfit(self, newcomer: Arrival, leaders_now: Software) -> Finding | None:
+    def unfit(self, newcomer: Arrival, ours_now: Software) -> Finding | None:
         """Why `newcomer` cannot take another node's place. A script may have been edited meanwhile."""
         theirs, model = newcomer.hello, (self._rivals(newcomer.hello) or self.arrivals)[0].hello
-        digests = {"", model.software.script_digest, leaders_now.script_digest}
+        digests = {"", model.software.script_digest, ours_now.script_digest}
         releases = [hello.software.torch for hello in (theirs, model)]
         if _size(theirs.spec) != _size(self.spec):
             what = f"has --nnodes {_size(theirs.spec)}, where the job has --nnodes {_size(self.spec)}"
@@ -99,14 +100,14 @@ class Participants:
             what = f"has torch {releases[0]}, where {model.hostname} has torch {releases[1]}"
         else:
             return None
-        return self._finding("launch-config", f"{newcomer.name} {what}.", [], [newcomer])
+        return self._finding(CauseId.LAUNCH_CONFIG, f"{newcomer.name} {what}.", [], [newcomer])
 
     def surplus(self, newcomer: Arrival) -> Finding:
         if newcomer.hello.spec.spare:
             summary = f"The job at {self.spec.endpoint} takes no spare: it lacks --recover or --max-restarts."
-            return self._finding("launch-config", summary, [], [newcomer])
+            return self._finding(CauseId.LAUNCH_CONFIG, summary, [], [newcomer])
         summary = f"The job at {self.spec.endpoint} has all its nodes; {newcomer.name} is one too many."
-        return self.conflict(newcomer) or self._finding("launch-config", summary, [], [newcomer])
+        return self.conflict(newcomer) or self._finding(CauseId.LAUNCH_CONFIG, summary, [], [newcomer])
 
     def waiting_for(self) -> str:
         here = listing(arrival.hello.hostname for arrival in self.arrivals)
@@ -117,24 +118,24 @@ class Participants:
     def timed_out(self, waited: float) -> Finding:
         summary = f"Gave up after {waited:.0f} s on {self.waiting_for()}: no answer to the rendezvous."
         notes = [*self.refusals, *(f"{caller} called as torchrun does" for caller in self.torchrun_callers)]
-        return self._finding("rank-missing", summary, self._absent(), [], notes)
+        return self._finding(CauseId.RANK_MISSING, summary, self._absent(), [], notes)
 
     def mixed_launchers(self) -> Finding:
         summary = (
             f"{', '.join(list(self.torchrun_callers)[:4])} was started with plain torchrun: it asks for "
             f"torch's store at {self.spec.endpoint}. Start every node with rankup run."
         )
-        return self._finding("launch-config", summary, self._absent(), [])
+        return self._finding(CauseId.LAUNCH_CONFIG, summary, self._absent(), [])
 
-    def seat(self) -> list[tuple[Arrival, Node]]:
-        """Everyone in order of node rank, the leader first and the spares last."""
-        leader, *members = self.arrivals
+    def in_order(self) -> list[tuple[Arrival, Node]]:
+        """Everyone in order of node rank, node 0 first and the spares last."""
+        node_0, *members = self.arrivals
         members.sort(key=lambda arrival: (arrival.hello.spec.node_rank or 0, arrival.hello.hostname))
-        seats, first_rank = [], 0
-        for arrival in (leader, *members):
-            seats.append((arrival, arrival.as_node(first_rank)))
+        ordered, first_rank = [], 0
+        for arrival in (node_0, *members):
+            ordered.append((arrival, arrival.as_node(first_rank)))
             first_rank += arrival.hello.spec.nproc
-        return seats + [(arrival, arrival.as_node(late=True)) for arrival in self.spares]
+        return ordered + [(arrival, arrival.as_node(late=True)) for arrival in self.spares]
 
     def _rivals(self, hello: Hello) -> list[Arrival]:
         wanted = hello.spec.node_rank
@@ -154,7 +155,7 @@ class Participants:
         at_fault: list[Arrival],
         notes: list[str] | None = None,
     ) -> Finding:
-        # An absent node never said how many ranks it has, so it is taken to match the leader.
+        # An absent node never said how many ranks it has, so it is taken to match node 0.
         nproc = self.spec.nproc
         return Finding(
             cause,

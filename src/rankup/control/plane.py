@@ -1,4 +1,4 @@
-"""The nodes of a job after the rendezvous: a star of links with the leader at its centre."""
+"""The nodes of a job after the rendezvous: a star of links with node 0 at its centre."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from rankup import records
 from rankup.control import reconnect, relay
 from rankup.control.channel import Channel
 from rankup.control.framing import WireError
-from rankup.control.link import NodeLink, beat_interval
+from rankup.control.link import NodeLink, Pace, beat_interval
 from rankup.control.messages import Reconnect, Topic
 from rankup.control.port import OnePort
 from rankup.job.nodes import NODE_0
@@ -33,7 +33,7 @@ _CONNECT_TIME = 1.0
 
 
 class ControlPlane:
-    """Only the event loop's thread may call it. `nodes` is by id, and grows on the leader as nodes join."""
+    """Only the event loop's thread may call it. `nodes` is by id, and grows on node 0 as nodes join."""
 
     def __init__(
         self,
@@ -46,11 +46,11 @@ class ControlPlane:
         control_port: OnePort | None = None,
     ) -> None:
         self.here, self.nodes = here, list(nodes)
-        # The leader's port, as this node reaches it.
+        # Node 0's port, as this node reaches it.
         self.address = address
         # What the rendezvous repaired on its way.
         self.findings = tuple(findings)
-        # To all other nodes on the leader, else to the leader alone.
+        # To all other nodes on node 0, else to node 0 alone.
         self.links: dict[int, NodeLink] = {}
         # The same on all nodes, and no secret.
         self.run_id = hashlib.sha256(relay_key.encode() or os.urandom(16)).hexdigest()[:12]
@@ -60,6 +60,7 @@ class ControlPlane:
         self.on_contact: Callable[[int], None] = lambda _: None
         self._port, self._control_port, self._relay_key = port, control_port, relay_key
         self._holds_port, self._control_port_number = True, 0
+        self._pace = Pace()
         self._tasks: list[asyncio.Task[None]] = []
         self._listeners: dict[str, Callable[[int, Any], None]] = {}
         self._held: defaultdict[str, deque[tuple[int, Any]]] = defaultdict(partial(deque, (), _MOST_HELD))
@@ -67,8 +68,6 @@ class ControlPlane:
     @property
     def is_node_0(self) -> bool:
         return self.here == NODE_0
-
-    leads = is_node_0
 
     def listen(self, topic: Topic[T], handler: Callable[[int, T], None]) -> None:
         """`handler` gets each sender and message, from the first. One of the wrong shape is dropped."""
@@ -92,7 +91,7 @@ class ControlPlane:
                 link.send(data)
 
     async def reaches_other_ports(self) -> bool:
-        """Whether this node can call the leader at a port that is not the master port."""
+        """Whether this node can call node 0 at a port that is not the master port."""
         if self.is_node_0:
             return True
         with contextlib.suppress(OSError, asyncio.TimeoutError):
@@ -111,17 +110,17 @@ class ControlPlane:
         )
 
     def route_store(self, port: int) -> None:
-        """On the leader: pass torch store connections to the master port on to this local port."""
+        """On node 0: pass torch store connections to the master port on to this local port."""
         if self._port:
             self._port.store_port = port
 
     def bar_from_store(self, addresses: Iterable[str]) -> None:
-        """On the leader: the ranks of a node that was given up must not reach a later attempt's store."""
+        """On node 0: the ranks of a node that was given up must not reach a later attempt's store."""
         if self._port:
             self._port.barred = set(addresses)
 
     def release_port(self) -> None:
-        """Leave the master port to torch's store: the leader stops listening, and the others dialling."""
+        """Leave the master port to torch's store: node 0 stops listening, and the others dialling."""
         self._holds_port = False
         if self._port:
             self._port.release()
@@ -150,12 +149,14 @@ class ControlPlane:
         """Start talking to `node`. For the rendezvous, as are the next two."""
         if not self._tasks:
             self._tasks.append(asyncio.create_task(self._beat()))
-        link = self.links[node] = NodeLink(partial(self._deliver, node), lambda: self.on_contact(node))
+        link = self.links[node] = NodeLink(
+            partial(self._deliver, node), lambda: self.on_contact(node), self._pace
+        )
         link.attach(channel)
         self._own_addresses.add(channel.own_address)
 
     def keep_connected(self, control_port: int) -> None:
-        """On a follower: reconnect to the leader's `control_port`, or its master port while it has that."""
+        """On any other node: reconnect to node 0's `control_port`, or its master port while it has that."""
         host, master_port = self.address
         self._control_port_number = control_port
 
@@ -166,7 +167,7 @@ class ControlPlane:
         self._tasks.append(asyncio.create_task(work))
 
     def readmit(self, channel: Channel, request: Reconnect) -> None:
-        """On the leader: take back a node whose connection broke."""
+        """On node 0: take back a node whose connection broke."""
         link = self.links.get(request.node)
         if not (link and request.key.isascii() and hmac.compare_digest(request.key, self._relay_key)):
             raise WireError("a caller is no node of this job")
@@ -175,7 +176,7 @@ class ControlPlane:
     async def _beat(self) -> None:
         interval = beat_interval(len(self.nodes))
         while True:
-            # Nodes whose clocks agree beat together, which wakes the leader once and not for each of them.
+            # Nodes whose clocks agree beat together, which wakes node 0 once and not for each of them.
             await asyncio.sleep(1.5 * interval - (time.time() + interval / 2) % interval)
             for link in list(self.links.values()):
                 link.beat()

@@ -1,4 +1,4 @@
-"""The leader's one port. The first bytes of a connection say whether it is a node, a relay or the store."""
+"""Node 0's one port. The first bytes of a connection say whether it is a node, a relay or the store."""
 
 from __future__ import annotations
 
@@ -104,7 +104,8 @@ class OnePort:
         self._silent[channel] = None
 
     async def _relay(self, channel: Channel) -> None:
-        _, body = await asyncio.wait_for(channel.receive(framing.STRANGER_LIMIT), OPENING_TIMEOUT)
+        frame = await asyncio.wait_for(channel.read_frame(framing.STRANGER_LIMIT), OPENING_TIMEOUT)
+        body = framing.unpack(frame).get("body")
         key = records.decode(str, body)
         if not (key.isascii() and hmac.compare_digest(key, self.relay_key)):
             raise framing.WireError("wrong relay key")

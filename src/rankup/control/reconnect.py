@@ -1,4 +1,4 @@
-"""How a node gets back to its leader after their connection has broken."""
+"""How a node gets back to node 0 after their connection has broken."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from rankup.control import framing
 from rankup.control.channel import BROKEN, Channel
-from rankup.control.handshake import HandshakeError, greet_leader
+from rankup.control.handshake import HandshakeError, greet_node_0
 from rankup.control.link import NodeLink
 from rankup.control.messages import OPENING, REPLY, Reconnect, Reconnected
 from rankup.job.nodes import Contact
@@ -20,7 +20,7 @@ _LONGEST_PAUSE = 30.0
 async def keep_connected(
     link: NodeLink, host: str, ports: Callable[[], Sequence[int]], key: str, node: int
 ) -> None:
-    """Dial the leader whenever `link` is down, until it has left."""
+    """Dial node 0 whenever `link` is down, until it has left."""
     while await link.is_down.wait() and link.contact is not Contact.LEFT:
         for port in ports():
             with contextlib.suppress(HandshakeError, *BROKEN):
@@ -30,7 +30,7 @@ async def keep_connected(
 
 
 def answer(link: NodeLink, channel: Channel, request: Reconnect) -> None:
-    """On the leader, once it knows the caller for one of its nodes."""
+    """On node 0, once it knows the caller for one of its nodes."""
     channel.send(REPLY, Reconnected(link.received))
     link.attach(channel, request.received)
 
@@ -39,9 +39,9 @@ async def _dial(link: NodeLink, host: str, port: int, request: Reconnect) -> Non
     channel = Channel(*await asyncio.open_connection(host, port))
     try:
         channel.writer.write(framing.CONTROL_OPENING)
-        if await channel.reader.readexactly(len(framing.LEADER_ANSWER)) != framing.LEADER_ANSWER:
-            raise framing.WireError("not a leader")
-        await greet_leader(channel)
+        if await channel.reader.readexactly(len(framing.NODE_0_ANSWER)) != framing.NODE_0_ANSWER:
+            raise framing.WireError("not node 0 of a job")
+        await greet_node_0(channel)
         channel.send(OPENING, request)
         if not isinstance(reply := await channel.expect(REPLY, framing.STRANGER_LIMIT), Reconnected):
             raise framing.WireError("not taken back")

@@ -1,7 +1,7 @@
-"""For ranks that cannot reach each other: their streams pass through the leader's one port.
+"""For ranks that cannot reach each other: their streams pass through node 0's one port.
 
 A rank calls its node's `Gateway`, which carries all of that node's streams over one connection, the trunk.
-At the other end the leader's `Switch` joins the two streams that were opened under one name.
+At the other end node 0's `Switch` joins the two streams that were opened under one name.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ os.register_at_fork(after_in_child=_gateway.cache_clear)
 
 
 def environment(key: str, address: tuple[str, int]) -> dict[str, str]:
-    """What ranks need to relay through the leader at `address`. This process becomes their gateway."""
+    """What ranks need to relay through node 0 at `address`. This process becomes their gateway."""
     name = ""
     with contextlib.suppress(OSError):  # Most jobs never relay, and must not fail for this.
         name = _gateway(key, address).name

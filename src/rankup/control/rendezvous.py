@@ -1,4 +1,4 @@
-"""Decides whether this node leads, and returns once the whole cluster is there."""
+"""Decides whether this is node 0, and returns once the whole cluster is there."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.control.channel import Channel
+from rankup.control.client import YOURSELF, RendezvousClient, knock, spare_ports
 from rankup.control.cluster import Cluster, ClusterError
-from rankup.control.follower import YOURSELF, Follower, knock, spare_ports
-from rankup.control.leader import Leader
 from rankup.control.loop import Loop
 from rankup.control.messages import CLUSTER, Hello, Software
 from rankup.control.plane import ControlPlane
 from rankup.control.port import free_port, listen
+from rankup.control.server import RendezvousServer
 from rankup.host import interfaces, ports
 from rankup.job.nodes import NODE_0
 from rankup.job.spec import JobSpec, Node
@@ -47,7 +48,7 @@ def assemble(spec: JobSpec, say: Callable[[str], None], fix: bool = True) -> Clu
 async def meet(
     spec: JobSpec, say: Callable[[str], None], fix: bool, software: Callable[[], Software] | None = None
 ) -> ControlPlane:
-    """Meet the other nodes, or raise ClusterError. With `fix`, a taken master port gives way to another.
+    """Meet the other nodes, or raise ClusterError. With `fix`, a taken master port is replaced by another.
 
     With `software`, which says what this node runs, the job takes spares and nodes that come late.
     """
@@ -56,12 +57,12 @@ async def meet(
         return _alone(Hello(hostname, spec, instance), fix)
     own = await asyncio.to_thread(software) if software else Software()
     hello = Hello(hostname, spec, instance, addresses=_own_addresses(), software=own)
-    follower = Follower(hello, say)
+    client = RendezvousClient(hello, say)
     if spec.spare or spec.node_rank not in (0, None):
-        return await follower.join()
-    is_master = await asyncio.to_thread(_is_own_address, spec.master_addr)
-    if spec.node_rank is None and not (is_master if spec.is_host is None else spec.is_host):
-        return await follower.join()
+        return await client.join()
+    is_at_address = await asyncio.to_thread(_is_own_address, spec.master_addr)
+    if spec.node_rank is None and not (is_at_address if spec.is_host is None else spec.is_host):
+        return await client.join()
 
     refusal: OSError | None = None
     for port in (spec.master_port, *spare_ports(spec.master_port)):
@@ -69,13 +70,13 @@ async def meet(
             listener = listen(port)
         except OSError as error:
             refusal = refusal or error
-            # Several nodes may share the master's host, and the first of them leads.
+            # Several nodes may have the master address, and the first of them is node 0.
             if isinstance(answer := await knock("127.0.0.1", port, hello), Channel):
-                return await follower.wait_for_others(answer, port)
+                return await client.wait_for_others(answer, port)
             continue
         moved = _port_taken(hello, refusal, port if fix else None) if refusal else None
-        leading = Leader(hello, say, moved, fix, software).lead(listener)
-        return await (leading if is_master else _unless_rival(asyncio.create_task(leading), follower))
+        serving = RendezvousServer(hello, say, moved, fix, software).serve(listener)
+        return await (serving if is_at_address else _unless_rival(asyncio.create_task(serving), client))
     assert refusal
     raise ClusterError(_port_taken(hello, refusal, None))
 
@@ -95,12 +96,12 @@ def _alone(hello: Hello, fix: bool) -> ControlPlane:
     return ControlPlane(NODE_0, [node], ("127.0.0.1", port), findings=findings)
 
 
-async def _unless_rival(leading: asyncio.Task[ControlPlane], follower: Follower) -> ControlPlane:
+async def _unless_rival(serving: asyncio.Task[ControlPlane], client: RendezvousClient) -> ControlPlane:
     """Node 0 is not at the master address: it is behind NAT, or `--node-rank` was left out here."""
 
     async def find_rival() -> tuple[int, Channel] | None:
         while True:
-            port, answer = await follower.find_leader()
+            port, answer = await client.find_node_0()
             if isinstance(answer, Channel):
                 return port, answer
             if answer == YOURSELF:
@@ -108,12 +109,12 @@ async def _unless_rival(leading: asyncio.Task[ControlPlane], follower: Follower)
             await asyncio.sleep(0.25)
 
     search = asyncio.create_task(find_rival())
-    await asyncio.wait([leading, search], return_when=asyncio.FIRST_COMPLETED)
-    if not leading.done() and (rival := search.result()):
-        leading.cancel()
-        return await follower.wait_for_others(rival[1], rival[0])
+    await asyncio.wait([serving, search], return_when=asyncio.FIRST_COMPLETED)
+    if not serving.done() and (rival := search.result()):
+        serving.cancel()
+        return await client.wait_for_others(rival[1], rival[0])
     search.cancel()
-    return await leading
+    return await serving
 
 
 def _own_addresses() -> tuple[str, ...]:
@@ -152,8 +153,8 @@ def _port_taken(hello: Hello, error: OSError, new_port: int | None) -> Finding:
         summary = f"Port {port} on {hello.hostname} is reserved for root."
     else:
         summary = f"Port {port} on {hello.hostname} is taken by {owner or 'a process of another user'}."
-    remedies = advise("port-in-use", Facts(port=port, owner=owner))
-    finding = Finding("port-in-use", "certain", summary, (0,), (hello.hostname,), remedies=remedies)
+    remedies = advise(CauseId.PORT_IN_USE, Facts(port=port, owner=owner))
+    finding = Finding(CauseId.PORT_IN_USE, "certain", summary, (0,), (hello.hostname,), remedies=remedies)
     if new_port is None:
         return finding
     move = Remedy(f"Use port {new_port}.", {"MASTER_PORT": str(new_port)}, verified=True, applied=True)

@@ -1,4 +1,4 @@
-"""The frames between a node's relay gateway and the leader, and the leader's side of them."""
+"""The frames between a node's relay gateway and node 0, and node 0's side of them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class TrunkFrame(enum.IntEnum):
     JOINED = 2
     DATA = 3
     CREDIT = 4  # With the number of bytes that a rank has taken.
-    CLOSE = 5  # The leader sends it to both ends, after all that came before.
+    CLOSE = 5  # Node 0 sends it to both ends, after all that came before.
 
 
 class Trunk:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rankup.coordinator import contact, failures
+from rankup.coordinator import contact, failures, slow_ranks
 from rankup.diagnose.waits import WaitGraph
 from rankup.diagnose.wording import who_waits
 from rankup.job.attempts import RootCause
@@ -19,9 +19,11 @@ from rankup.job.events import (
     Action,
     CloseRound,
     DiagnoseFailures,
+    DiagnoseProfiles,
     Diagnosis,
     FailuresDiagnosed,
     HangDiagnosed,
+    ProfilesDiagnosed,
 )
 from rankup.job.hang import Hang, HangKind
 from rankup.job.state import JobState
@@ -43,6 +45,10 @@ def task(action: Action, state: JobState, now: float) -> Task | None:
         )
     if isinstance(action, DiagnoseFailures):
         return Task(partial(_of_failures, _copy(state)), FailuresDiagnosed(action.number))
+    if isinstance(action, DiagnoseProfiles):
+        search = state.attempt.slow
+        unchanged = ProfilesDiagnosed(search.round.number, {}, search.named, search.warning)
+        return Task(partial(slow_ranks.diagnose, _copy(state), now), unchanged)
     return None
 
 
@@ -50,10 +56,11 @@ def _copy(state: JobState) -> JobState:
     """Of all that a diagnosis reads and the fold changes in place."""
     attempt = state.attempt
     asked = replace(attempt.round, nccl_logs=list(attempt.round.nccl_logs))
+    slow = replace(attempt.slow, offsets=dict(attempt.slow.offsets), round=copy.copy(attempt.slow.round))
     return replace(
         state,
         nodes={number: copy.copy(each) for number, each in state.nodes.items()},
-        attempt=replace(attempt, failures=list(attempt.failures), round=asked),
+        attempt=replace(attempt, failures=list(attempt.failures), round=asked, slow=slow),
     )
 
 

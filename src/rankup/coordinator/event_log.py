@@ -71,8 +71,10 @@ class EventLog:
                 self._close_file()
                 self._path.replace(self._path.with_name(PREVIOUS_NAME))
             self._file = open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "w")  # noqa: SIM115
+            # In pieces, since one call would hold the interpreter, and with it the agent's loop.
+            size = sum(map(self._file.write, _ENCODER.iterencode(opening))) + self._file.write("\n")
             # The state of a large job must not fill a file by itself.
-            self._room = max(LIMIT, 2 * self._file.write(_line(opening)))
+            self._room = max(LIMIT, 2 * size)
         except OSError:
             self._broken = True
 

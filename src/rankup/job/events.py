@@ -146,6 +146,16 @@ class FailuresDiagnosed(Tagged, frozen=True):
     root_cause: RootCause | None = None
 
 
+class ProfilesDiagnosed(Tagged, frozen=True):
+    """`named` has all the ranks that are slow now, and `warning` is about them."""
+
+    round: int
+    suspects: dict[int, Suspect]
+    named: dict[int, SlowRank]
+    warning: Finding | None = None
+    waiting: Waiting | None = None
+
+
 # What the policy decides. A `note` is printed on every node that carries the action out.
 
 
@@ -213,16 +223,12 @@ class CollectProfiles(Tagged, frozen=True):
     """Ends a round of samples, and starts the next."""
 
     round: int
-    then_closely: bool = False
+    then_fast: bool = False
     read_recorders: bool = False
 
 
-class ProfilesDiagnosed(Tagged, frozen=True):
-    """Closes a round of profiles. `named` has all the ranks that are slow now."""
-
-    suspects: dict[int, Suspect]
-    named: dict[int, SlowRank]
-    waiting: Waiting | None
+class DiagnoseProfiles(Tagged, frozen=True):
+    """Closes a round of profiles."""
 
 
 class WarnSlow(Tagged, frozen=True):
@@ -326,7 +332,7 @@ NodeEvent = (
     | BlindSpot
     | Signalled
 )
-Diagnosis = HangDiagnosed | FailuresDiagnosed
+Diagnosis = HangDiagnosed | FailuresDiagnosed | ProfilesDiagnosed
 Event = NodeEvent | Joined | ContactChanged | Diagnosis
 # Node 0 sends these to the other nodes. The rest of its actions stay with it.
 SharedAction = (
@@ -346,7 +352,7 @@ SharedAction = (
     | Finish
     | Withdraw
 )
-Action = SharedAction | CloseRound | DiagnoseFailures | ProfilesDiagnosed | NoteContact | FailAttempt
+Action = SharedAction | CloseRound | DiagnoseFailures | DiagnoseProfiles | NoteContact | FailAttempt
 
 
 class Entry(msgspec.Struct, frozen=True):

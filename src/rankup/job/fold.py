@@ -10,6 +10,7 @@ from rankup.job.events import Entry
 from rankup.job.failures import USER_SIGNALS, ProcessFailure
 from rankup.job.hang import HangKind
 from rankup.job.nodes import NODE, NODE_0, Contact, NodeRecord, NodeState, Role
+from rankup.job.profiles import ProfileRound, SlowRankSearch
 from rankup.job.state import EndingSignal, JobState
 from rankup.report import Finding, Period
 
@@ -29,6 +30,8 @@ def apply(state: JobState, entry: Entry) -> None:
     node, at, what = entry.node, entry.at, entry.what
     if isinstance(what, events.Action):
         _apply_action(state, what, at, own=node == state.here)
+    elif isinstance(what, events.ProfilesDiagnosed):
+        fold_profiles.on_diagnosis(state, what)
     elif isinstance(what, events.Diagnosis):
         fold_evidence.on_diagnosis(state, what)
     elif isinstance(what, events.Joined):
@@ -214,6 +217,7 @@ def _start(state: JobState, start: events.Start, at: float, own: bool) -> None:
         progress_at=at,
         movement_at=at,
         round=SnapshotRound(last.round.number),
+        slow=SlowRankSearch(round=ProfileRound(last.slow.round.number + 1)),
         diagnosis=FailureDiagnosis(last.diagnosis.number),
     )
     state.ranks, state.newcomers, state.restarts, state.recheck = {}, (), start.restarts, False

@@ -54,7 +54,7 @@ def close_round(state: JobState, action: events.CloseRound, at: float) -> None:
         asked.diagnosing_since = at
 
 
-def on_diagnosis(state: JobState, found: events.Diagnosis) -> None:
+def on_diagnosis(state: JobState, found: events.HangDiagnosed | events.FailuresDiagnosed) -> None:
     attempt = state.attempt
     if isinstance(found, events.FailuresDiagnosed):
         if (asked := attempt.diagnosis).under_way and found.number == asked.number:

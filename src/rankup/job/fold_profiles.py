@@ -9,7 +9,7 @@ from rankup.job.profiles import ProfileRound, SlowRankSearch
 from rankup.job.state import JobState
 from rankup.report import Finding, Waiting
 
-# A close round is paid off in this many seconds, which bounds what they all cost.
+# A fast round is paid off in this many seconds, which bounds what they all cost.
 ROUND_PRICE = 120.0
 # In seconds, and in heartbeats.
 _PACE_WINDOW, _PACE_MEMORY = 10.5, 60
@@ -18,7 +18,7 @@ _SLOWER = 0.93
 _DRIFT = 1e-4
 _MOST_SHARES, _MOST_STRETCHES, _FEWEST_STRETCHES, _MOST_WARNINGS = 100_000, 120, 8, 4
 
-SlowAction = events.CollectProfiles | events.ProfilesDiagnosed | events.WarnSlow | events.ClearSlow
+SlowAction = events.CollectProfiles | events.DiagnoseProfiles | events.WarnSlow | events.ClearSlow
 
 
 def on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: float) -> None:
@@ -42,7 +42,7 @@ def on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: fl
 
 
 def on_profiles(search: SlowRankSearch, node: int, event: events.Profiles) -> None:
-    if search.round.answers is not None and event.round == search.round.number:
+    if search.round.answers is not None and event.round == search.round.number and not search.round.is_closed:
         search.round.answers[node] = event.ranks
 
 
@@ -51,11 +51,11 @@ def apply_action(state: JobState, action: SlowAction, at: float) -> None:
     if isinstance(action, events.CollectProfiles):
         last = search.round
         since = max(last.asked_at, state.attempt.started_at)
-        search.round = ProfileRound(action.round, since, at, last.then_closely, action.then_closely, {})
-        if action.then_closely:
+        search.round = ProfileRound(action.round, since, at, last.then_fast, action.then_fast, {})
+        if action.then_fast:
             _pay_for_round(search, at, price=ROUND_PRICE * thrift(state))
-    elif isinstance(action, events.ProfilesDiagnosed):
-        _on_diagnosis(state, action)
+    elif isinstance(action, events.DiagnoseProfiles):
+        search.round.is_closed = True
     elif isinstance(action, events.WarnSlow):
         search.announced = dict(action.slow)
         _warn(state, action.finding)
@@ -70,24 +70,26 @@ def thrift(state: JobState) -> float:
 
 def _pay_for_round(search: SlowRankSearch, at: float, price: float) -> None:
     search.paid_until = max(search.paid_until, at) + price
-    if search.is_looking:
-        search.look_rounds += 1
+    if search.in_burst:
+        search.burst_rounds += 1
     else:
-        search.look_rounds, search.looked_at = 1, at
+        search.burst_rounds, search.burst_began = 1, at
 
 
-def _on_diagnosis(state: JobState, action: events.ProfilesDiagnosed) -> None:
+def on_diagnosis(state: JobState, found: events.ProfilesDiagnosed) -> None:
     search = state.attempt.slow
-    if search.round.was_close:
-        search.suspects = action.suspects
-        if search.look_rounds > 1:
+    if found.round != search.round.number:
+        return
+    if search.round.was_fast:
+        search.suspects = found.suspects
+        if search.burst_rounds > 1:
             search.usual_pace, search.slower_beats = search.pace() or search.usual_pace, 0
     else:
-        search.routine_suspects = action.suspects
-    search.named, search.round.answers = action.named, None
-    if action.waiting:
-        state.waiting.append(action.waiting)
-        most = min(max(_MOST_SHARES // len(action.waiting.shares), _FEWEST_STRETCHES), _MOST_STRETCHES)
+        search.routine_suspects = found.suspects
+    search.named, search.warning, search.round.answers = found.named, found.warning, None
+    if found.waiting:
+        state.waiting.append(found.waiting)
+        most = min(max(_MOST_SHARES // len(found.waiting.shares), _FEWEST_STRETCHES), _MOST_STRETCHES)
         while len(state.waiting) > most:
             _merge_shortest(state.waiting)
 

@@ -24,7 +24,7 @@ class HangKind(enum.Enum):
 class Hang:
     kind: HangKind
     finding: Finding
-    # Whether the job can never go on, provided that it still stands so at a second look.
+    # Whether the job can never go on, provided that it still stands so in a second round of snapshots.
     fatal: bool = False
     # The same each time the job stalls at the same lines, whatever the step.
     place: str = ""

@@ -9,6 +9,8 @@ from typing import Annotated
 
 import msgspec
 
+from rankup.report import Finding
+
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 _SHORTEST_SPAN = 3.5
 
@@ -110,8 +112,8 @@ class SlowRank(msgspec.Struct, frozen=True):
     reason: Reason
     detail: str = ""
     on_gpu: bool = False
-    # Whether a close look found it. Only rounds of the same kind can take that back.
-    closely: bool = True
+    # Whether a burst of fast rounds found it. Only rounds of the same kind can take that back.
+    fast: bool = True
     host: str = ""
 
 
@@ -122,11 +124,12 @@ class ProfileRound:
     number: int = 0
     since: float = 0.0
     asked_at: float = 0.0
-    # Whether those samples were taken closely, and whether the next will be.
-    was_close: bool = False
-    then_closely: bool = False
-    # By node, while it is open.
+    # Whether those samples were taken fast, and whether the next will be.
+    was_fast: bool = False
+    then_fast: bool = False
+    # By node, until it has been diagnosed.
     answers: dict[int, tuple[RankProfile, ...]] | None = None
+    is_closed: bool = False
 
 
 @dataclass
@@ -137,27 +140,28 @@ class SlowRankSearch:
     offsets: dict[int, float] = field(default_factory=dict)
     # The last seconds of one rank's count of operations, with its node's clock.
     counts: list[tuple[float, int]] = field(default_factory=list)
-    # In operations a second, over the last minute or since the last close round.
+    # In operations a second, over the last minute or since the last fast round.
     usual_pace: float = 0.0
     # For how many heartbeats the job has been slower than that.
     slower_beats: int = 0
 
     round: ProfileRound = field(default_factory=ProfileRound)
-    # The rounds and the start of the latest close look, and when all so far will have been paid off.
-    look_rounds: int = 0
-    looked_at: float = 0.0
+    # The rounds and the start of the latest burst, and when all so far will have been paid off.
+    burst_rounds: int = 0
+    burst_began: float = 0.0
     paid_until: float = 0.0
-    # By rank: from close rounds, and from the others.
+    # By rank: from fast rounds, and from the others.
     suspects: dict[int, Suspect] = field(default_factory=dict)
     routine_suspects: dict[int, Suspect] = field(default_factory=dict)
     # Those that are slow now, and what the user has been told, which every node knows.
     named: dict[int, SlowRank] = field(default_factory=dict)
     announced: dict[int, SlowRank] = field(default_factory=dict)
+    warning: Finding | None = None
 
     @property
-    def is_looking(self) -> bool:
-        """A look takes two rounds at least, since one can fall on a checkpoint."""
-        return bool(self.suspects) or self.look_rounds == 1
+    def in_burst(self) -> bool:
+        """A burst takes two rounds at least, since one can fall on a checkpoint."""
+        return bool(self.suspects) or self.burst_rounds == 1
 
     def pace(self) -> float | None:
         """Operations a second in the best few seconds of late, which pauses and noise leave alone."""

@@ -63,7 +63,7 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class Node:
-    """One member of a cluster. `address` is where the leader saw it come from, and empty for the leader."""
+    """One member of a cluster. `address` is where node 0 saw it come from, and empty for node 0."""
 
     hostname: str
     address: str = ""

@@ -1,4 +1,4 @@
-"""The leader's side of the rendezvous."""
+"""Node 0's side of the rendezvous."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from collections.abc import Callable
 
 from rankup.control.channel import BROKEN, Channel
 from rankup.control.cluster import ClusterError
-from rankup.control.handshake import HandshakeError, greet_member
+from rankup.control.handshake import HandshakeError, greet_caller
 from rankup.control.messages import (
     OPENING,
     REPLY,
     Admitted,
     Hello,
+    NodeId,
     OtherJob,
     Reconnect,
     Rejected,
-    Seat,
     Software,
     StillWaiting,
     Welcome,
@@ -32,7 +32,7 @@ from rankup.job.nodes import NODE_0
 from rankup.job.spec import MOST_NODES
 from rankup.report import Finding
 
-# After a failure the leader stays a while, so that nodes still on their way hear the cause too.
+# After a failure node 0 stays a while, so that nodes still on their way hear the cause too.
 _LINGER = 10.0
 # An elastic job that has its minimum waits this long for nodes started at the same moment.
 _LAST_CALL = 2.0
@@ -43,7 +43,7 @@ _MOST_NOTES = 16
 _HELLO_LIMIT = 16 << 10
 
 
-class Leader:
+class RendezvousServer:
     def __init__(
         self,
         hello: Hello,
@@ -68,7 +68,7 @@ class Leader:
         self._changed_at = self._started = time.monotonic()
         self._deadline = self._started + hello.spec.join_timeout
 
-    async def lead(self, listener: socket.socket) -> ControlPlane:
+    async def serve(self, listener: socket.socket) -> ControlPlane:
         number = listener.getsockname()[1]
         await self._port.serve(listener)
         try:
@@ -109,10 +109,10 @@ class Leader:
     async def _form_plane(self, port_number: int) -> ControlPlane:
         control_port, listener = OnePort(self._on_node, lambda _: False), listen(0)
         self._control_port = listener.getsockname()[1]
-        seats, waiters = self._participants.seat(), list(self._waiters.values())
+        ordered, waiters = self._participants.in_order(), list(self._waiters.values())
         plane = ControlPlane(
             NODE_0,
-            [node for _, node in seats],
+            [node for _, node in ordered],
             ("127.0.0.1", port_number),
             self._port.relay_key,
             self._repairs,
@@ -123,9 +123,9 @@ class Leader:
         for waiter in waiters:
             waiter.cancel()
         await asyncio.gather(*waiters, return_exceptions=True)
-        for number, (arrival, _) in enumerate(seats):
+        for number, (arrival, _) in enumerate(ordered):
             if arrival.channel:
-                _seat(plane, number, arrival.channel, welcome)
+                _attach(plane, number, arrival.channel, welcome)
         await control_port.serve(listener)
         return plane
 
@@ -200,7 +200,7 @@ class Leader:
         number = len(plane.nodes)
         plane.nodes.append(arrival.as_node(late=True))
         channel.send(REPLY, Admitted())
-        _seat(plane, number, channel, self._welcome(plane))
+        _attach(plane, number, channel, self._welcome(plane))
         plane.on_join(number)
 
     async def _notice_departure(self, arrival: Arrival, channel: Channel) -> None:
@@ -248,12 +248,12 @@ class Leader:
         self._changed.clear()
 
 
-def _seat(plane: ControlPlane, number: int, channel: Channel, welcome: bytes) -> None:
-    channel.send(REPLY, Seat(number))
+def _attach(plane: ControlPlane, number: int, channel: Channel, welcome: bytes) -> None:
+    channel.send(REPLY, NodeId(number))
     channel.send_frame(welcome)
     plane.attach(number, channel)
 
 
 async def _read_opening(channel: Channel) -> Hello | Reconnect:
-    await greet_member(channel)
+    await greet_caller(channel)
     return await channel.expect(OPENING, _HELLO_LIMIT)

@@ -12,70 +12,73 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.control import framing
 from rankup.control.channel import BROKEN, Channel
 from rankup.control.cluster import ClusterError
-from rankup.control.handshake import HandshakeError, greet_leader
+from rankup.control.handshake import HandshakeError, greet_node_0
 from rankup.control.messages import (
     OPENING,
     REPLY,
     Admitted,
     Hello,
+    NodeId,
     Rejected,
-    Seat,
     StillWaiting,
     Welcome,
     Yourself,
 )
 from rankup.control.plane import ControlPlane
 from rankup.job.nodes import NODE_0
-from rankup.report import Finding
+from rankup.report import Finding, Remedy
 
 _CONNECT_TIMEOUT = 3.0
 _ANSWER_TIMEOUT = 2.0
 _SAME_SCRIPT_PATIENCE = 3.0
 _FIRST_REMINDER = 3.0
-# The leader gives up at the same moment as its member, and knows who is missing.
-_LEADER_GRACE = 5.0
+# Node 0 gives up at the same moment as its member, and knows who is missing.
+_NODE_0_GRACE = 5.0
 
 
 @dataclass(frozen=True)
 class Miss:
-    """Why a port did not lead to this job's leader. `what` follows the port's name in a sentence."""
+    """Why a port did not lead to node 0. `what` follows the port's name in a sentence."""
 
     cause: str
     what: str
+    # In place of the cause's usual advice.
+    remedy: str = ""
 
 
-YOURSELF = Miss("launch-config", "is this node's own")
+YOURSELF = Miss(CauseId.LAUNCH_CONFIG, "is this node's own")
 
 
 def spare_ports(port: int) -> list[int]:
-    """Where a leader goes when `port` is taken: below the kernel's range, in which NCCL's listeners are."""
+    """Where node 0 goes when `port` is taken: below the kernel's range, in which NCCL's listeners are."""
     return [20000 + (port * 7 + attempt * 997) % 9000 for attempt in range(1, 4)]
 
 
 async def knock(host: str, port: int, hello: Hello) -> Channel | Miss:
-    """Try once to be admitted by the leader at `host` and `port`."""
+    """Try once to be admitted by node 0 at `host` and `port`."""
     try:
         opening = asyncio.open_connection(host, port, happy_eyeballs_delay=0.25)
         channel = Channel(*await asyncio.wait_for(opening, _CONNECT_TIMEOUT))
     except (socket.gaierror, UnicodeError):
-        return Miss("hostname-unresolved", "has a name that does not resolve")
+        return Miss(CauseId.HOSTNAME_UNRESOLVED, "has a name that does not resolve")
     except asyncio.TimeoutError:
         return Miss(
-            "master-unreachable", "does not answer: a firewall drops the packets, or the host is down"
+            CauseId.MASTER_UNREACHABLE, "does not answer: a firewall drops the packets, or the host is down"
         )
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else "Connection refused"
-        return Miss("master-unreachable", f"is not listening ({reason})")
+        return Miss(CauseId.MASTER_UNREACHABLE, f"is not listening ({reason})")
     try:
         miss = await _introduce(channel, hello)
     except HandshakeError as refusal:
-        miss = Miss("launch-config", f"belongs to a node that {refusal}")
+        miss = Miss(CauseId.LAUNCH_CONFIG, f"belongs to a node that {refusal}", refusal.remedy)
     except BROKEN:
-        miss = Miss("port-in-use", "belongs to a program that is not rankup")
+        miss = Miss(CauseId.PORT_IN_USE, "belongs to a program that is not rankup")
     if miss:
         channel.close()
     return miss or channel
@@ -84,18 +87,18 @@ async def knock(host: str, port: int, hello: Hello) -> Channel | Miss:
 async def _introduce(channel: Channel, hello: Hello) -> Miss | None:
     # A dial to a local port that nobody has can be given that very port as its own.
     if channel.writer.get_extra_info("sockname") == channel.writer.get_extra_info("peername"):
-        return Miss("master-unreachable", "is not listening")
+        return Miss(CauseId.MASTER_UNREACHABLE, "is not listening")
     channel.writer.write(framing.CONTROL_OPENING)
-    answer = await asyncio.wait_for(channel.reader.readexactly(len(framing.LEADER_ANSWER)), _ANSWER_TIMEOUT)
+    answer = await asyncio.wait_for(channel.reader.readexactly(len(framing.NODE_0_ANSWER)), _ANSWER_TIMEOUT)
     if answer == framing.CONTROL_NONCE:
         return Miss(
-            "port-in-use",
-            "is a running torch store: the master was started with plain torchrun, another job has the "
+            CauseId.PORT_IN_USE,
+            "is a running torch store: node 0 was started with plain torchrun, another job has the "
             "port, or this job started with another node in this one's place",
         )
-    if answer != framing.LEADER_ANSWER:
-        raise framing.WireError("not a leader")
-    await asyncio.wait_for(greet_leader(channel), 10)
+    if answer != framing.NODE_0_ANSWER:
+        raise framing.WireError("not node 0 of a job")
+    await asyncio.wait_for(greet_node_0(channel), 10)
     channel.send(OPENING, hello)
     reply = await asyncio.wait_for(channel.expect(REPLY), 10)
     if isinstance(reply, Rejected):
@@ -103,35 +106,37 @@ async def _introduce(channel: Channel, hello: Hello) -> Miss | None:
         raise ClusterError(reply.finding)
     if isinstance(reply, Admitted):
         return None
-    return YOURSELF if isinstance(reply, Yourself) else Miss("port-in-use", "belongs to another rankup job")
+    return (
+        YOURSELF
+        if isinstance(reply, Yourself)
+        else Miss(CauseId.PORT_IN_USE, "belongs to another rankup job")
+    )
 
 
-class Follower:
+class RendezvousClient:
     def __init__(self, hello: Hello, say: Callable[[str], None]) -> None:
         self._hello, self._say = hello, say
         self._started = time.monotonic()
 
     async def join(self) -> ControlPlane:
-        """Dial until the leader answers, then wait for the other nodes."""
+        """Dial until node 0 answers, then wait for the other nodes."""
         spec, reminder, said = self._hello.spec, _FIRST_REMINDER, None
         while True:
-            port, answer = await self.find_leader()
+            port, answer = await self.find_node_0()
             if isinstance(answer, Channel):
                 return await self.wait_for_others(answer, port)
             waited = time.monotonic() - self._started
-            if spec.spare and answer.cause == "launch-config" and waited > _SAME_SCRIPT_PATIENCE:
-                raise ClusterError(self._blame_master(answer.cause, "The", answer.what))
+            if spec.spare and answer.cause == CauseId.LAUNCH_CONFIG and waited > _SAME_SCRIPT_PATIENCE:
+                raise ClusterError(self._blame_node_0("The", answer))
             if waited > spec.join_timeout:
-                raise ClusterError(
-                    self._blame_master(answer.cause, f"After {waited:.0f} s, the", answer.what)
-                )
+                raise ClusterError(self._blame_node_0(f"After {waited:.0f} s, the", answer))
             if waited > reminder or said not in (None, answer):
                 reminder, said = min(reminder * 3, reminder + 120), answer
-                self._say(f"waiting for node 0: the master at {spec.endpoint} {answer.what}")
+                self._say(f"waiting for node 0: {spec.endpoint} {answer.what}")
             await asyncio.sleep(min(0.05 + waited / 20, 1.0))
 
-    async def find_leader(self) -> tuple[int, Channel | Miss]:
-        """Knock at the master port and, if a stranger has it, where the leader would have moved."""
+    async def find_node_0(self) -> tuple[int, Channel | Miss]:
+        """Knock at the master port and, if a stranger has it, where node 0 would have moved."""
         spec, waited = self._hello.spec, time.monotonic() - self._started
         hello = msgspec.structs.replace(
             self._hello,
@@ -139,7 +144,11 @@ class Follower:
             any_script=waited > min(_SAME_SCRIPT_PATIENCE, spec.join_timeout / 2),
         )
         first = await knock(spec.master_addr, spec.master_port, hello)
-        if isinstance(first, Miss) and first.cause in ("port-in-use", "launch-config") and first != YOURSELF:
+        if (
+            isinstance(first, Miss)
+            and first.cause in (CauseId.PORT_IN_USE, CauseId.LAUNCH_CONFIG)
+            and first != YOURSELF
+        ):
             for port in spare_ports(spec.master_port):
                 answer = await knock(spec.master_addr, port, hello)
                 if isinstance(answer, Channel):
@@ -147,14 +156,14 @@ class Follower:
         return spec.master_port, first
 
     async def wait_for_others(self, channel: Channel, port: int) -> ControlPlane:
-        deadline = self._started + self._hello.spec.join_timeout + _LEADER_GRACE
+        deadline = self._started + self._hello.spec.join_timeout + _NODE_0_GRACE
         here = 0
         with contextlib.suppress(*BROKEN):
             while True:
                 reply = await asyncio.wait_for(channel.expect(REPLY), max(deadline - time.monotonic(), 5))
                 if isinstance(reply, StillWaiting):
                     self._say(reply.note)
-                elif isinstance(reply, Seat):
+                elif isinstance(reply, NodeId):
                     here = reply.node
                 elif isinstance(reply, Rejected):
                     channel.close()
@@ -166,15 +175,18 @@ class Follower:
                     plane.keep_connected(reply.control_port)
                     return plane
         channel.close()
-        raise ClusterError(self._blame_master("master-unreachable", "The", "left during the rendezvous"))
+        raise ClusterError(
+            self._blame_node_0("The", Miss(CauseId.MASTER_UNREACHABLE, "fell silent during the rendezvous"))
+        )
 
-    def _blame_master(self, cause: str, opening: str, what: str) -> Finding:
+    def _blame_node_0(self, opening: str, miss: Miss) -> Finding:
         spec = self._hello.spec
+        usual = advise(miss.cause, Facts(port=spec.master_port))
         return Finding(
-            cause,
+            miss.cause,
             "certain",
-            f"{opening} master at {spec.endpoint} {what}.",
+            f"{opening} master address {spec.endpoint} {miss.what}.",
             ranks=tuple(range(spec.nproc)) if spec.node_rank else (),
             hosts=(spec.master_addr,),
-            remedies=advise(cause, Facts(port=spec.master_port)),
+            remedies=(Remedy(miss.remedy, kind="fix"),) if miss.remedy else usual,
         )

@@ -30,6 +30,7 @@ hold()
         (StopReason.RESTART, True, False),
         (StopReason.LAUNCHER_RESTARTS, False, True),
         (StopReason.UNUSED, False, False),
+        (StopReason.REPLACED, False, False),
     ],
 )
 async def test_what_each_reason_allows(tmp_path, reason, saves, launcher_stays):
@@ -44,7 +45,7 @@ async def test_what_each_reason_allows(tmp_path, reason, saves, launcher_stays):
         if launcher_stays:
             await job.until(job.failures)
     assert bool(job.failures()) == launcher_stays
-    assert (STOP_LINE in job.logs.log("rankup").excerpt().text) == saves
+    assert (STOP_LINE in job.logs.log("rankup").excerpt().text) == (saves or reason is StopReason.REPLACED)
 
 
 @pytest.mark.parametrize("reason", [StopReason.JOB_ENDS, StopReason.RESTART])
@@ -74,3 +75,58 @@ async def test_the_exit_handlers_of_the_rank_that_raised_finish_before_any_signa
         await job.until(job.failures)
         await job.group.stop(StopReason.RESTART, culprits=[0])
         assert job.has("cleaned")
+
+
+WITH_A_CHILD = """
+for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCONT):
+    signal.signal(number, lambda *_: mark("handled"))
+if os.fork():
+    hold("child")
+    mark("ready")
+else:
+    os.setpgid(0, 0)
+    mark("child")
+hold()
+mark(f"wrote{os.getpid()}")
+hold("never")
+"""
+
+
+async def held(job):
+    await job.until(lambda: job.has("ready"))
+    rank = psutil.Process(*job.group.pids())
+    processes = [rank, *rank.children()]
+    await job.group.hold()
+    await job.until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes))
+    job.touch("go")
+    return processes
+
+
+async def test_ranks_that_were_held_go_on_with_their_children(tmp_path):
+    async with running(tmp_path, WITH_A_CHILD) as job:
+        processes = await held(job)
+        await job.beat(5)
+        assert not list(tmp_path.glob("wrote*"))
+        await job.group.release()
+        await job.until(lambda: job.has(*(f"wrote{each.pid}" for each in processes)))
+        assert not job.failures()
+
+
+@pytest.mark.parametrize("reason", [StopReason.REPLACED, StopReason.JOB_ENDS, StopReason.RESTART])
+async def test_ranks_that_are_held_never_run_again_when_stopped(tmp_path, reason):
+    async with running(tmp_path, WITH_A_CHILD) as job:
+        await held(job)
+        assert await job.group.stop(reason) == 0
+        assert not job.has("handled")
+        assert not list(tmp_path.glob("wrote*"))
+
+
+async def test_a_hold_cuts_a_stop_short(tmp_path):
+    async with running(tmp_path, SAVES, grace=3600) as job:
+        await job.until(lambda: job.has("ready0"))
+        stopping = asyncio.create_task(job.group.stop(StopReason.RESTART))
+        await job.until(lambda: job.has("signalled0"))
+        await job.group.hold()
+        job.touch("saved")
+        await job.until(stopping.done)
+        assert not job.has("checkpoint0")

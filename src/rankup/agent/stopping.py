@@ -32,6 +32,8 @@ class StopReason(enum.Enum):
     LAUNCHER_RESTARTS = enum.auto()
     # A launcher that stood by, and never got its orders.
     UNUSED = enum.auto()
+    # The node's place may be another's by now. Whatever its ranks still wrote would race with that one's.
+    REPLACED = enum.auto()
 
 
 class Ranks(Protocol):
@@ -41,7 +43,7 @@ class Ranks(Protocol):
 
 
 class Stopper:
-    """Every wait has a deadline, and ends at a second Ctrl-C."""
+    """Every wait has a deadline, and ends at a second Ctrl-C or a `hold`."""
 
     def __init__(
         self, launcher: Launcher, tree: ProcessTree, ranks: Ranks, signals: Sequence[tuple[int, float]]
@@ -49,21 +51,32 @@ class Stopper:
         """`signals` gains each signal that tells rankup to end, with its time."""
         self._launcher, self._tree, self._ranks, self._signals = launcher, tree, ranks, signals
         self._is_parent = launcher.ranks_are == "its children"
+        self.is_held = False
 
     async def stop(self, reason: StopReason, number: int, culprits: Collection[int]) -> int:
         """Let them finish, ask them to end, and kill what is left. Returns how many survive that."""
         try:
-            if reason in (StopReason.JOB_ENDS, StopReason.RESTART):
+            if reason is StopReason.REPLACED:
+                await self.hold()
+            elif reason in (StopReason.JOB_ENDS, StopReason.RESTART):
                 await self._let_finish(culprits)
                 await self._ask_to_end(number, in_a_hurry=reason is StopReason.RESTART)
         finally:
             survivors = await self._kill(spare_launcher=reason is StopReason.LAUNCHER_RESTARTS)
         return survivors
 
+    async def hold(self) -> None:
+        self.is_held = True
+        await self._tree.freeze()
+
+    async def release(self) -> None:
+        self.is_held = False
+        await self._tree.thaw()
+
     async def pass_on(self, number: int, at: float) -> None:
         """For a signal that does not end the job."""
         if not await self._tree.all_got(number, at):
-            send_signal(await self._recipients(number), number)
+            self._signal(await self._recipients(number), number)
 
     async def _let_finish(self, culprits: Collection[int]) -> None:
         """What a signal would cut short: the exit handlers of a rank whose exception ends the attempt."""
@@ -76,8 +89,8 @@ class Stopper:
         first = await self._recipients(number)
         # A second signal may cut short the checkpoint that the first began.
         if not any([await tree.all_got(number, at) for caught, at in self._signals if caught == number]):
-            send_signal(first, number)
-        send_signal(self._pids(), signal.SIGCONT)
+            self._signal(first, number)
+        self._signal(self._pids(), signal.SIGCONT)
         if in_a_hurry and self._ranks.ranks():
             await self._wait_while_ranks_can_act(deadline)
             if self._is_parent:
@@ -85,17 +98,25 @@ class Stopper:
             await self._kill(spare_launcher=True)
         await self._wait(lambda: not self._pids(), deadline)
         if tree.status is None and tree.pid not in first:
-            send_signal([tree.pid], number)
+            self._signal([tree.pid], number)
         if self._is_parent and await self._wait_for_tree(
             lambda pids: tree.status is not None or pids == [tree.pid], deadline
         ):
             # Its ranks are gone, and torchrun heeds no signal while it waits for the other nodes.
             deadline = min(deadline, time.monotonic() + (0 if in_a_hurry else _IDLE_LAUNCHER))
         if await self._wait(lambda: tree.status is not None, deadline):
-            send_signal(await tree.processes(), signal.SIGTERM)
+            self._signal(await tree.processes(), signal.SIGTERM)
             await self._wait_for_tree(lambda pids: not pids, time.monotonic() + _STRAGGLERS)
 
+    def _signal(self, pids: Sequence[int], number: int) -> None:
+        if not self.is_held:
+            send_signal(pids, number)
+
     async def _kill(self, spare_launcher: bool) -> int:
+        if self.is_held:
+            await self._tree.freeze()
+            # Children first: the kernel continues a stopped process group whose parent has died.
+            send_signal(reversed(await self._tree.processes()), signal.SIGKILL)
         send_signal(self._pids(), signal.SIGKILL)
         return 0 if spare_launcher else await self._tree.kill_all()
 
@@ -135,4 +156,5 @@ class Stopper:
         return True
 
     def _is_over(self, deadline: float) -> bool:
-        return time.monotonic() > deadline or sum(number == signal.SIGINT for number, _ in self._signals) > 1
+        interrupts = sum(number == signal.SIGINT for number, _ in self._signals)
+        return time.monotonic() > deadline or interrupts > 1 or self.is_held

@@ -16,7 +16,7 @@ from typing import ClassVar
 
 from rankup.agent import subreaper
 from rankup.agent.proc import read_proc
-from rankup.host.processes import descendants, read_stat
+from rankup.host.processes import descendants, read_stat, send_signal
 
 # A scheduler that signals every process of a job gets through all of them in this time.
 _BROADCAST_TIME = 0.25
@@ -65,6 +65,9 @@ class ProcessTree:
         self._exited = asyncio.Event()
         self._signalled_at: dict[int, float] = {}
         self._survivors = 0
+        # Those that `freeze` has stopped, parents first.
+        self._frozen: list[int] = []
+        self._freezing = asyncio.Lock()
 
     async def started(self) -> None:
         """After this, `pid` is the command's."""
@@ -98,6 +101,27 @@ class ProcessTree:
         """Whether the signal that came `at` that time went to every process. It is known after a moment."""
         await asyncio.sleep(at + _BROADCAST_TIME - time.monotonic())
         return self._signalled_at.get(number, float("-inf")) > at - _NOTICED_WITHIN
+
+    async def freeze(self) -> None:
+        """SIGSTOP, until no process is new: one may fork meanwhile."""
+
+        def freeze() -> None:
+            seen = set(self._frozen)
+            while new := [pid for pid in self._processes() if pid not in seen]:
+                seen.update(new)
+                # One that somebody else has stopped is theirs to continue.
+                running = [pid for pid in new if read_stat(pid)[:1] != [b"T"]]
+                send_signal(running, signal.SIGSTOP)
+                self._frozen += running
+
+        async with self._freezing:
+            await read_proc(freeze)
+
+    async def thaw(self) -> None:
+        async with self._freezing:
+            # Children first, so that no parent finds its child stopped.
+            send_signal(reversed(self._frozen), signal.SIGCONT)
+            self._frozen = []
 
     async def kill_all(self) -> int:
         """Returns how many processes outlived that, as one does that is stuck in a driver."""

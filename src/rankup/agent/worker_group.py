@@ -62,6 +62,10 @@ class WorkerGroup:
     def has_trained(self) -> bool:
         return any(rank.heartbeats.completed for rank in self._monitor.ranks())
 
+    @property
+    def is_held(self) -> bool:
+        return self._stopper.is_held
+
     async def stand_by(self, limits: Mapping[int, int]) -> None:
         """Start the launcher early, so that it has imported torch by the time that a restart needs it."""
         theirs, self._orders = os.pipe()
@@ -89,7 +93,7 @@ class WorkerGroup:
 
     def beat(self, patience: float) -> None:
         """Ask for heartbeats. `patience` is how long the job may stand still before anything is done."""
-        if not self._monitor.is_ending:
+        if not (self._monitor.is_ending or self.is_held):
             self._monitor.beat(patience)
 
     def ranks(self) -> tuple[RankSnapshot, ...]:
@@ -111,6 +115,13 @@ class WorkerGroup:
 
     async def pass_on(self, number: int, at: float) -> None:
         await self._stopper.pass_on(number, at)
+
+    async def hold(self) -> None:
+        """Keep every process still. Until `release`, any `stop` is SIGKILL at once, even one under way."""
+        await self._stopper.hold()
+
+    async def release(self) -> None:
+        await self._stopper.release()
 
     def resize(self) -> None:
         self._output.resize()

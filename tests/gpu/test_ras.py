@@ -1,4 +1,4 @@
-"""Jobs that call NCCL without torch's process groups, and nodes whose RDMA card dies."""
+"""Jobs that call NCCL without torch's process groups."""
 
 import json
 
@@ -14,11 +14,11 @@ ONE_RANK = ("sh", "-c", 'RANK=$NODE_RANK WORLD_SIZE=$0 LOCAL_RANK=0 exec "$@"')
 
 
 @pytest.fixture
-def train(runs, jobs):
-    def start_on(hosts, *flags):
-        command = (*ONE_RANK, len(hosts), hosts[0].python, jobs / "steps_without_torch.py")
+def train(runs, jobs, tmp_path):
+    def start_on(hosts, *flags, words=()):
+        command = (*ONE_RANK, len(hosts), hosts[0].python, jobs / "steps_without_torch.py", *words)
         nodes = runs.on_hosts(hosts, "--no-check", "--stall-after=4", *flags, "--", *command)
-        nodes[-1].wait_for("training")
+        eventually((tmp_path / "step-3").exists, "the first steps")
         return nodes
 
     return start_on
@@ -53,9 +53,17 @@ def test_the_lagging_rank_is_named_on_another_host(make_nodes, train, status, ru
 
 def test_counts_that_grow_keep_a_job_with_still_stacks_alive(make_nodes, train, status, runs, tmp_path):
     hosts = make_nodes(Machine(1), Machine(1), torch=False)
-    nodes = train(hosts, "--kill-after=4")
+    nodes = train(hosts, "--kill-after=4", words=["uncounted"])
     # That is three times --kill-after.
     eventually(lambda: status(nodes[0], hosts[0])["ranks"][1]["collectives"] > 60, "60 steps")
+    (tmp_path / "end").touch()
+    assert [(node.wait(), node.stderr) for node in nodes] == [(0, "")] * 2
+
+
+def test_a_loops_counter_keeps_a_job_alive_whose_ras_gives_no_counts(make_nodes, train, tmp_path):
+    hosts = make_nodes(Machine(1), Machine(1), torch=False, nccl="2.27.7")
+    nodes = train(hosts, "--kill-after=4")
+    eventually((tmp_path / "step-60").exists, "60 steps")
     (tmp_path / "end").touch()
     assert [(node.wait(), node.stderr) for node in nodes] == [(0, "")] * 2
 

@@ -62,6 +62,7 @@ class Agent:
             partial(self._on_event, plane.here), partial(on_error, "a diagnosis has failed")
         )
         self.ras = RasClient()
+        self._heartbeat_interval = heartbeat_interval(len(plane.nodes), config.policy.patience)
         self._began = self._decided_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._finish: asyncio.Future[Finish] = asyncio.get_running_loop().create_future()
@@ -148,7 +149,7 @@ class Agent:
         if self._finish.done():
             return
         if time.monotonic() - self._decided_at > _PAUSE and not self.runner.signals:
-            self._decided_at = time.monotonic() + _PAUSE
+            self._decided_at = time.monotonic() + _PAUSE + self._heartbeat_interval
         if self._decided_at <= time.monotonic():
             with self._tasks.guarded():
                 for action in () if self.broken else self.coordinator.decisions(self.now()):
@@ -216,9 +217,8 @@ class Agent:
         return events.Snapshots(order.round, ranks, logs, counts)
 
     async def _beat(self) -> None:
-        interval = heartbeat_interval(len(self.plane.nodes), self.state.settings.patience)
         while True:
-            await asyncio.sleep(interval)
+            await asyncio.sleep(self._heartbeat_interval)
             with self._tasks.guarded():
                 self.runner.beat()
 

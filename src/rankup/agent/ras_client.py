@@ -18,7 +18,7 @@ class RasClient:
     def __init__(self) -> None:
         self._query: asyncio.Task[ras.JobCounts | None] | None = None
         self._answered_at = 0.0
-        # The highest that each count has been.
+        # The highest that each count has been, since a rank may miss an answer.
         self._highest: dict[tuple[str, int], int] = {}
 
     async def counts(self, pids: Mapping[int, int], world_size: int, patience: float) -> ras.JobCounts | None:
@@ -33,6 +33,9 @@ class RasClient:
         if not (found := await self.counts(pids, world_size, patience)):
             return None
         grown = {key: count for key, count in found.launched.items() if count > self._highest.get(key, 0)}
+        communicators = {name for name, _ in found.launched}
+        if communicators:
+            self._highest = {key: count for key, count in self._highest.items() if key[0] in communicators}
         self._highest.update(grown)
         return RasCounts(found.ranks, bool(grown), found.problems[:_MOST_LINES])
 

@@ -203,7 +203,8 @@ def _read_counts(section: str) -> RasCommunicator | None:
                 members.setdefault(int(number), RasRank(int(number), "", 0))
                 members[int(number)].host, members[int(number)].pid = host, int(pid)
         unlisted, size = sizes.keys() - listed.values(), sum(sizes.values())
-        if len(unlisted) > 1 or size > MOST_RANKS or (not unlisted and listed.keys() != set(range(size))):
+        strays = size > MOST_RANKS or max(listed, default=0) >= size
+        if len(unlisted) > 1 or strays or (not unlisted and len(listed) < size):
             return None
         for rank in range(size):
             member = members.setdefault(rank, RasRank(rank, "", 0))

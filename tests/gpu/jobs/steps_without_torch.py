@@ -1,11 +1,13 @@
 """Calls NCCL through ctypes in a loop, and blocks for each result. A launcher gives it RANK and WORLD_SIZE.
 
 Files in its directory steer it: `hold-RANK` keeps that rank out of its next step, and `end` ends the job.
+With the argument `uncounted`, no variable shows that its loop goes on.
 """
 
 import ctypes
 import itertools
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -47,12 +49,12 @@ def load_batch():
 
 communicator = connect(Path("unique-id"))
 cuda.cudaMalloc(ctypes.byref(on_gpu := ctypes.c_void_p()), SIZE)
-for step in itertools.count():
+for step in itertools.repeat(3) if "uncounted" in sys.argv else itertools.count():
     load_batch()
     if all_reduce(Path("end").exists()):
         break
-    if step == 3:
-        print("training", flush=True)
+    if step in (3, 60):
+        Path(f"step-{step}").touch()
     # As in a real job, nearly every sample of the stack shows one line.
     time.sleep(0.2)
 assert not nccl.ncclCommDestroy(communicator)

@@ -74,6 +74,8 @@ def test_a_tenth_gpu_on_a_switch_of_its_own_costs_only_the_links_between_switche
 def test_wrong_values_are_a_failure(make_nodes, check):
     report = check(*make_nodes(Machine(2, corrupting=[(0, 1)])))
     assert (report.cause, proven(report)) == ("data-corruption", {"NCCL_P2P_DISABLE": "1"})
+    # Every job without RDMA logs a harmless warning about GDRCopy.
+    assert not any("NCCL WARN" in each.text for each in report.findings[0].evidence)
 
 
 @pytest.mark.parametrize(
@@ -98,18 +100,10 @@ def test_torchs_own_libnccl_takes_the_place_of_one_that_does_not_fit(make_nodes,
 
 
 def test_a_fault_that_hides_another_needs_both_repairs(make_nodes, check):
-    (node,) = make_nodes(Machine(2, corrupting=[(0, 1)]))
+    (node,) = make_nodes(Machine(2, corrupting=[(0, 1)], cumem_fails=["host-allocation"]))
     node.sh("mount -t tmpfs -o size=24m shm /dev/shm")
     report = check(node)
     assert proven(report) == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
     assert [finding.cause for finding in report.findings] == ["data-corruption", "shm-exhausted"]
     # The ranks of one trial died of SIGBUS, which must not cost the next trial its room.
     assert node.sh("ls /dev/shm") == ""
-
-
-def test_advice_that_the_search_has_disproved_is_left_out(make_nodes, check):
-    (node,) = make_nodes(Machine(2))
-    node.sh("mount -t tmpfs -o size=4k shm /dev/shm")
-    report = check(node)
-    assert report.cause == "shm-exhausted"
-    assert [remedy.env for remedy in report.findings[0].remedies if remedy.env] == []

@@ -83,6 +83,13 @@ def test_a_hang_behind_a_firewall_is_swapped_once_it_has_come_back():
     assert not job.decision.provisional
 
 
+def test_advice_that_the_search_has_disproved_is_left_out():
+    advised = inventory().finding("shm-exhausted", "certain", "", backend="nccl").remedies
+    finding = check(lambda _: Failure("error", "shm-exhausted", "init")).report.findings[0]
+    assert any(remedy.env for remedy in advised)
+    assert (finding.cause, [remedy for remedy in finding.remedies if remedy.env]) == ("shm-exhausted", [])
+
+
 def test_a_rank_that_only_suffered_is_not_blamed():
     """Recovery would exclude its node."""
     job = check(always(Failure("ECC error", "gpu-fault", "init", ranks=(0, 2))))

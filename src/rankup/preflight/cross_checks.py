@@ -56,7 +56,7 @@ def _host_identities(inventory: Inventory) -> Observation | None:
     detail = f"NCCL takes {names(confused)} for one host, but they see different GPUs"
     # Slurm's --gpus-per-task makes this routine, and newer releases look up only their own GPU.
     fatal = (2, 18, 3) <= confused[0].nccl_release < (2, 22, 3)
-    return (warning if fatal else hint)("gpu-visibility", detail, about=confused, variant="hidden-peer")
+    return (warning if fatal else hint)(CauseId.GPU_VISIBILITY, detail, about=confused, variant="hidden-peer")
 
 
 def _host_names(inventory: Inventory) -> Observation | None:

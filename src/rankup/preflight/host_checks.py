@@ -104,9 +104,9 @@ def _driver(member: SurveyedNode, inventory: Inventory) -> Observation:
     if nvml is None:
         return warning(CauseId.INVALID_DEVICE, "there is no NVIDIA driver")
     if "mismatch" in nvml.error.lower():
-        return warning("driver-mismatch", f"NVML fails: {nvml.error}", variant="reload")
+        return warning(CauseId.DRIVER_MISMATCH, f"NVML fails: {nvml.error}", variant="reload")
     if nvml.error:
-        return warning("gpu-visibility", f"NVML fails: {nvml.error}", variant="nvml")
+        return warning(CauseId.GPU_VISIBILITY, f"NVML fails: {nvml.error}", variant="nvml")
     if lost := [f"GPU {index}: {gpu.fault}" for index, gpu in enumerate(nvml.devices) if gpu.fault]:
         return warning(CauseId.GPU_FAULT, f"NVML cannot open {listing(lost)}")
     return ok(f"{nvml.driver}, for CUDA up to {_cuda_text(nvml.cuda)}")
@@ -150,7 +150,9 @@ def _sysfs(member: SurveyedNode, inventory: Inventory) -> Observation | None:
     if "bus" in member.survey.unread:
         return not_checked(member.survey.unread["bus"])
     if missing := member.survey.bus.missing:
-        return hint("gpu-visibility", f"/sys does not show the GPU at {listing(missing)}", variant="sysfs")
+        return hint(
+            CauseId.GPU_VISIBILITY, f"/sys does not show the GPU at {listing(missing)}", variant="sysfs"
+        )
     return ok("shows every GPU")
 
 
@@ -186,7 +188,7 @@ def _fabric_manager(member: SurveyedNode, inventory: Inventory) -> Observation |
     states = {gpu.fabric_ready for gpu in inventory.gpus_in_use(member).values()}
     if False in states:
         return warning(
-            "fabric-manager", "the fabric manager has not registered the GPUs", variant="not-running"
+            CauseId.FABRIC_MANAGER, "the fabric manager has not registered the GPUs", variant="not-running"
         )
     if True in states:
         return ok("the GPUs are registered")

@@ -190,7 +190,11 @@ class Trials:
         stage = min((rank.stage for rank in failed or ranks), key=STAGES.index)
         culprits = failed or [rank for rank in ranks if rank.stage == stage]
         logged = sorted((rank for rank in ranks if rank.log or rank.error), key=lambda rank: not rank.error)
-        logs = {_source(rank): list(filter(None, (*rank.log, rank.error))) for rank in logged[:_MOST_LOGS]}
+        logs = {
+            _source(rank): [line for line in (*rank.log, rank.error) if line and not _is_harmless(line)]
+            for rank in logged[:_MOST_LOGS]
+        }
+        logs = {source: lines for source, lines in logs.items() if lines}
         outcome = TrialOutcome(
             stage,
             hung=not failed,
@@ -271,6 +275,13 @@ def _how_far(logs: dict[str, list[str]]) -> tuple[Evidence, ...]:
                 telling.setdefault(milestone[0], line)
         return tuple(Evidence(source, 0, line) for line in telling.values())[:_MOST_EVIDENCE]
     return ()
+
+
+def _is_harmless(line: str) -> bool:
+    """Healthy jobs log warnings too, and those must not pass for evidence."""
+    from rankup.postmortem import explain_text
+
+    return "NCCL WARN" in line and bool(explain_text({"probe": line + "\n"}).noise)
 
 
 def _has_warning(logs: dict[str, list[str]]) -> bool:

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 os.environ.update(each.split("=", 1) for each in sys.argv[1:])
-torch.cuda.set_device(int(os.environ.get("FIRST_GPU", 0)) + int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("nccl")
-values = torch.ones(1 << 16, device="cuda")
+gpu = torch.device("cuda", int(os.environ.get("FIRST_GPU", 0)) + int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl", device_id=gpu)
+values = torch.ones(1 << 16, device=gpu)
 dist.all_reduce(values)
 assert values.eq(dist.get_world_size()).all()
 names = sorted(name for name in os.environ if name.startswith("NCCL_") and "DEBUG" not in name)

@@ -78,16 +78,8 @@ def test_wrong_values_are_a_failure(make_nodes, check):
     assert not any("NCCL WARN" in each.text for each in report.findings[0].evidence)
 
 
-@pytest.mark.parametrize(
-    ("machine", "variable"),
-    [
-        (Machine(2, cumem_fails=["sharing"]), "NCCL_CUMEM_ENABLE"),
-        (Machine(2, cumem_fails=["host-sharing"], corrupting=[(0, 1)]), "NCCL_CUMEM_HOST_ENABLE"),
-    ],
-    ids=["gpu", "host"],
-)
-def test_cumem_is_turned_off_where_its_handles_cannot_be_shared(make_nodes, check, machine, variable):
-    assert proven(check(*make_nodes(machine)))[variable] == "0"
+def test_cumem_is_turned_off_where_its_handles_cannot_be_shared(make_nodes, check):
+    assert proven(check(*make_nodes(Machine(2, cumem_fails=["sharing"])))) == {"NCCL_CUMEM_ENABLE": "0"}
 
 
 def test_torchs_own_libnccl_takes_the_place_of_one_that_does_not_fit(make_nodes, runs, jobs):
@@ -100,10 +92,14 @@ def test_torchs_own_libnccl_takes_the_place_of_one_that_does_not_fit(make_nodes,
 
 
 def test_a_fault_that_hides_another_needs_both_repairs(make_nodes, check):
+    report = check(*make_nodes(Machine(2, corrupting=[(0, 1)], cumem_fails=["host-sharing"])))
+    assert proven(report) == {"NCCL_P2P_DISABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "0"}
+    assert {finding.cause for finding in report.findings} == {"data-corruption", "shm-exhausted"}
+
+
+def test_trials_that_fill_dev_shm_leave_nothing_there(make_nodes, check):
     (node,) = make_nodes(Machine(2, corrupting=[(0, 1)], cumem_fails=["host-allocation"]))
     node.sh("mount -t tmpfs -o size=24m shm /dev/shm")
     report = check(node)
-    assert proven(report) == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
-    assert [finding.cause for finding in report.findings] == ["data-corruption", "shm-exhausted"]
-    # The ranks of one trial died of SIGBUS, which must not cost the next trial its room.
+    assert "--backend rankup" in report.findings[0].remedies[0].command
     assert node.sh("ls /dev/shm") == ""

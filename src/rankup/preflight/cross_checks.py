@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rankup.cause_id import CauseId
 from rankup.diagnose.hosts import Software, compare_settings, compare_versions
 from rankup.preflight.inventory import Inventory, SurveyedNode, names
 from rankup.preflight.static_checks import JobCheck, Observation, hint, not_checked, ok, warning

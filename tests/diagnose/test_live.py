@@ -100,6 +100,19 @@ FAULTS = {
     "one pair": ([lost(0, 1)], "ib-link-error", (0, 1)),
     "one pair, from both ends": ([lost(0, 1), lost(1, 0)], "ib-link-error", (0, 1)),
     "an end that two pairs share": ([lost(0, 2), lost(1, 2)], "ib-link-error", (2,)),
+    "a crash as the failed link is torn down": (
+        [
+            replace(
+                exited(0, -11),
+                logs=(
+                    Excerpt("rank-0.log", 1, "Fatal Python error: Segmentation fault\n"),
+                    lost(0, 1).logs[1],
+                ),
+            )
+        ],
+        "ib-link-error",
+        (0, 1),
+    ),
     "a peer that had crashed": ([lost(0, 1), exited(1, -11)], "process-crashed", (1,)),
 }
 

@@ -15,6 +15,7 @@ from tests.explain.samples import (
     raised,
     start_up,
     timed_out,
+    torchrun_summary,
     warning,
 )
 
@@ -63,7 +64,7 @@ def test_another_communicator_does_not_undo_a_failed_transfer():
     assert explained(bootstrap(0), READY, no_answer(0, "10.4.0.2"), READY).cause == "ib-link-error"
 
 
-@pytest.mark.parametrize("output", [STEPS, "rank 0: sum ok\n", "rank 0 ends at 20\n"])
+@pytest.mark.parametrize("output", [STEPS, "rank 0: sum ok\n", "rank 0 ends at 20\n", "Model saved\n"])
 def test_at_level_warn_the_jobs_own_output_shows_that_it_went_on(output):
     for report in (
         explained(BANNER, UNKNOWN, output),
@@ -74,8 +75,8 @@ def test_at_level_warn_the_jobs_own_output_shows_that_it_went_on(output):
 
 
 def test_an_unknown_warning_that_nothing_follows_is_the_lead():
-    for before in (BANNER, BANNER + STEPS):
-        (finding,) = explained(before, UNKNOWN).findings
+    for before, after in ((BANNER, ""), (BANNER + STEPS, ""), (BANNER, "call 3 failed, giving up\n```\n")):
+        (finding,) = explained(before, UNKNOWN, after).findings
         assert (finding.cause, finding.evidence[0].text) == ("insufficient-evidence", UNKNOWN.strip())
     assert explained(READY, UNKNOWN, comm(0, 1, "Destroy COMPLETE")).status == "ok"
 
@@ -119,3 +120,9 @@ def test_lazy_connections_show_how_far_a_silent_job_got():
     assert "ends while NCCL connects" in explained(lazily(ring)).findings[0].summary
     assert explained(lazily(ring, done)).cause == "p2p-hang"
     assert explained(lazily(ring, done, send)).cause == explained(lazily(ring, done, ring)).cause == "healthy"
+
+
+@pytest.mark.parametrize(("host", "cause"), [("gpu1", "ib-link-error"), ("gpu2", "process-crashed")])
+def test_a_crash_is_clean_up_only_on_the_host_whose_transfer_had_failed(host, cause):
+    logs = {"job.err": torchrun_summary(-11), "job.out": BANNER + no_answer(1, "10.4.0.9", host)}
+    assert explain_text(logs).cause == cause

@@ -61,7 +61,7 @@ def _compare(job: JobState) -> Finding | None:
         summary = f"The dump of {name_numbers('rank', unread)} has a shape that rankup does not know."
     else:
         return finding
-    remedies = advise("insufficient-evidence", Facts(variant="hang"))
+    remedies = advise(CauseId.INSUFFICIENT_EVIDENCE, Facts(variant="hang"))
     return Finding(CauseId.INSUFFICIENT_EVIDENCE, "certain", summary, remedies=remedies)
 
 

@@ -126,7 +126,7 @@ def _absent(graph: WaitGraph, late: list[RankSnapshot], confidence: Confidence) 
         variant = "debugger"
     elif all(activity.waits_for_loader(each.frames) for each in late):
         variant = "loader"
-    return Hang(HangKind.ABSENT, _blame(graph, "rank-stalled", confidence, late, variant))
+    return Hang(HangKind.ABSENT, _blame(graph, CauseId.RANK_STALLED, confidence, late, variant))
 
 
 def _stuck_gpus(graph: WaitGraph) -> Hang | None:
@@ -207,7 +207,9 @@ def _deadlock(graph: WaitGraph, ranks: set[int]) -> Hang:
     story = "; ".join(filter(None, (wording.who_waits(graph, ranks), wording.who_waits(graph, partners))))
     summary = wording.sentence(f"the ranks wait for each other in different calls: {story}")
     summary = f"{summary} {wording.behind(graph.pending.keys() - ranks - partners)}".strip()
-    return Hang(HangKind.DEADLOCK, _finding(job, "collective-mismatch", "likely", summary, ranks, variant))
+    return Hang(
+        HangKind.DEADLOCK, _finding(job, CauseId.COLLECTIVE_MISMATCH, "likely", summary, ranks, variant)
+    )
 
 
 def _transport(graph: WaitGraph, ranks: Collection[int]) -> Hang:
@@ -253,7 +255,9 @@ def _standstill(job: JobState) -> Hang:
 
 def _disagreement(job: JobState, mismatch: Mismatch) -> Finding:
     summary = wording.disagreement(job, mismatch)
-    return _finding(job, "collective-mismatch", "certain", summary, mismatch.at_fault, _variant(mismatch))
+    return _finding(
+        job, CauseId.COLLECTIVE_MISMATCH, "certain", summary, mismatch.at_fault, _variant(mismatch)
+    )
 
 
 def _variant(mismatch: Mismatch) -> str:

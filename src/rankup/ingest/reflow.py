@@ -113,7 +113,9 @@ def _ends_a_class_name(previous: str, text: str) -> bool:
 def _breaks_a_message(previous: str, text: str, phrases: Phrases) -> bool:
     if previous.startswith(" ") or previous.endswith((".", "!", "'", '"', ")", "]")):
         return False
-    is_its_tail = text[0].islower() and not re.search(r"\d", text) and phrases.in_line(previous)
+    # The job's next line can look the same, and nobody wraps between words at a greater width.
+    is_narrow = len(previous) <= max(_COMMON_WIDTHS)
+    is_its_tail = is_narrow and text[0].islower() and not re.search(r"\d", text) and phrases.in_line(previous)
     # NCCL ends the line of a communicator with a dash and what became of it.
     goes_on = text[0].islower() or ("NCCL INFO" in previous and "- " in f"{previous[-2:]} {text}")
     return bool(previous.endswith((":", ",")) or is_its_tail or (goes_on and phrases.in_line(text)))

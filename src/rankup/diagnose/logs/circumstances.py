@@ -65,7 +65,7 @@ def _hosts(log: JobLog) -> int | None:
 
 def reconsider(root: Conclusion, log: JobLog) -> Conclusion:
     """`root`, unless the platform or NCCL's release gives its lines another meaning."""
-    if root.cause == "gpu-oom" and root.facts.variant == "nccl" and log.launch.platform == "wsl":
+    if root.cause == CauseId.GPU_OOM and root.facts.variant == "nccl" and log.launch.platform == "wsl":
         if not log.progressed:
             summary = (
                 "CUDA refused NCCL's shareable memory at the start. Under WSL it says 'out of memory' for "

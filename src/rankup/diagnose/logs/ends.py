@@ -27,7 +27,8 @@ def name_ends(root: Conclusion, failed: list[Observation], log: JobLog) -> Concl
     reported = {(host, address) for host, address in reported if host}
     if not reported:
         return root
-    pairs = sorted({(host, log.address_hosts.get(address) or address) for host, address in reported})
+    linked = ((host, log.address_hosts.get(address) or address) for host, address in reported)
+    pairs = sorted({(min(pair), max(pair)) for pair in linked})
     unplaced = {address for _, address in reported if not log.address_hosts.get(address)}
     ends = {end for pair in pairs for end in pair}
     faults = [
@@ -59,6 +60,6 @@ def _is_the_hosts_own(match: Observation) -> bool:
 
 
 def _between(pairs: list[tuple[str, str]]) -> str:
-    links = sorted({" and ".join(sorted(pair)) for pair in pairs})
+    links = [" and ".join(pair) for pair in pairs]
     more = f", and between {len(links) - _MOST_PAIRS_NAMED} more pairs" if links[_MOST_PAIRS_NAMED:] else ""
     return f"It failed between {', between '.join(links[:_MOST_PAIRS_NAMED])}{more}."

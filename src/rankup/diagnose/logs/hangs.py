@@ -134,7 +134,7 @@ def silent_hang(log: JobLog, job: JobState) -> Conclusion | None:
 
 
 def _unexplained(summary: str, last: Quote) -> Conclusion:
-    return Conclusion("insufficient-evidence", "possible", summary, [last], facts=Facts(variant="hang"))
+    return Conclusion(CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, [last], facts=Facts(variant="hang"))
 
 
 def _left_behind(job: JobState, last: Quote) -> Conclusion | None:

@@ -114,7 +114,9 @@ def _with_silent_hang(errors: list[Conclusion], log: JobLog, job: JobState) -> l
             else [dataclasses.replace(hang, confidence="possible"), *errors]
         )
     set_nccl_up = any(each.stage > NcclStage.MEETING_PEERS for each in log.nccl.processes.values())
-    return [*errors, hang] if set_nccl_up and causes.of(errors[0].cause).at_launch else errors
+    # A script may start a server of its own at any time.
+    at_launch = causes.of(errors[0].cause).at_launch and errors[0].facts.variant != "own-port"
+    return [*errors, hang] if set_nccl_up and at_launch else errors
 
 
 def _divergence(log: JobLog) -> Conclusion | None:

@@ -54,7 +54,34 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     for each in alarming:
         by_source.setdefault(each.first.line.source, []).append(each)
     kept = [each for in_source in by_source.values() for each in _without_aftermath(in_source)]
-    return [*kept, *exits]
+    return _without_crashes_in_clean_up([*kept, *exits], log)
+
+
+def _without_crashes_in_clean_up(failed: list[Observation], log: JobLog) -> list[Observation]:
+    """torch can crash as it tears down a communicator that has failed. That rank is not at fault for it."""
+    crashes = [
+        each for each in failed if each.cause == CauseId.PROCESS_CRASHED and each.weight > Weight.ABORT
+    ]
+    crashed = {rank for each in crashes for rank in log.ranks_of(each)}
+    if crashes and not crashed:
+        crashed = {rank for rank, _ in log.launch.first_failed.values()}
+    gave_up = {
+        rank for each in failed if is_echo(each) and not each.survived_by for rank in log.ranks_of(each)
+    }
+    # Without NCCL_DEBUG=INFO, NCCL's lines give only the host.
+    cut_off = {
+        host for each in failed if each.rule.two_ends and not log.ranks_of(each) for host in each.hosts
+    }
+    hosts = {
+        **dict(log.launch.first_failed.values()),
+        **{rank: host for rank, host in log.rank_hosts.items() if host},
+    }
+    gave_up |= {rank for rank in crashed if hosts.get(rank, "").partition(".")[0] in cut_off}
+    if not crashed & gave_up:
+        return failed
+    # A launcher's line about the signal names no rank, and stands if any rank's crash does.
+    dropped = {id(each) for each in crashes if (log.ranks_of(each) or crashed) <= gave_up}
+    return [each for each in failed if id(each) not in dropped]
 
 
 def _only_the_script_raised(alarming: list[Observation]) -> bool:
@@ -118,7 +145,7 @@ def _is_fatal(match: Observation) -> bool:
 
 
 def _is_stop(match: Observation) -> bool:
-    return match.cause == "job-killed" or match.rule.variant == "interrupted"
+    return match.cause == CauseId.JOB_KILLED or match.rule.variant == "interrupted"
 
 
 def _without_aftermath(in_source: list[Observation]) -> list[Observation]:

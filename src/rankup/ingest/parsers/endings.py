@@ -53,7 +53,8 @@ _DESCRIBES_A_MACHINE = re.compile(
     r"^(?:[-*] |(?:system info|platform|os|environment|hardware)\b)|\bversion\W{1,4}\d"
 )
 _STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?/ ?\d")
-_NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[^\d]*$|^[#+]|\|$|before|\bhang|stuck")
+_NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[#+]|\|$|before|\bhang|stuck")
+_OF_A_FAILURE = re.compile(r"error|fail|fatal|abort|kill|terminat|exit|:$")
 _MOST_KINDS = 10
 
 
@@ -147,7 +148,10 @@ class Ending:
             # A word such as "done" may as well be about the clean-up after a failure.
             return Milestone.PROGRESS if re.search(rf"{_RATE}|step", text) else None
         elif not (self.relaunched or _NOT_THE_JOBS.search(text) or _SETTING_UP.search(text)):
-            self.spoke_at = quoter.position
-            if len(self.since) < _MOST_KINDS:
-                self.since.add(re.sub(r"\d+", "", text))
+            words = re.sub(r"\d+", "", text)
+            if re.search(r"[a-z]\W+\w", text) and not _OF_A_FAILURE.search(text):
+                self.spoke_at = quoter.position
+            # A line with no number may as well be a heading in a paste.
+            if words != text and len(self.since) < _MOST_KINDS:
+                self.since.add(words)
         return None

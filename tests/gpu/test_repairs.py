@@ -97,9 +97,10 @@ def test_a_fault_that_hides_another_needs_both_repairs(make_nodes, check):
     assert {finding.cause for finding in report.findings} == {"data-corruption", "shm-exhausted"}
 
 
-def test_trials_that_fill_dev_shm_leave_nothing_there(make_nodes, check):
+def test_trials_that_fill_dev_shm_leave_it_free(make_nodes, check):
     (node,) = make_nodes(Machine(2, corrupting=[(0, 1)], cumem_fails=["host-allocation"]))
     node.sh("mount -t tmpfs -o size=24m shm /dev/shm")
     report = check(node)
     assert "--backend rankup" in report.findings[0].remedies[0].command
-    assert node.sh("ls /dev/shm") == ""
+    # An empty file is spared, since another job may be just making it.
+    assert node.sh("find /dev/shm -type f ! -empty") == ""

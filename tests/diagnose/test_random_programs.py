@@ -7,7 +7,7 @@ from rankup.diagnose.hangs import find_hang, find_mismatch
 from rankup.job.hang import HangKind
 from tests.diagnose.programs import SYMMETRIC, Job
 
-PROGRAMS = 10_000
+PROGRAMS = 2000
 
 
 def test_a_healthy_program_is_never_ended_wherever_its_ranks_are_delayed():

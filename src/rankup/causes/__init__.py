@@ -25,12 +25,8 @@ __all__ = [
     "Cure",
     "Facts",
     "advise",
-    "blames_reporter",
-    "cure",
     "every",
     "get",
-    "is_symptom",
-    "is_vague",
     "of",
 ]
 
@@ -64,26 +60,6 @@ def get(cause: str) -> Cause:
 def of(cause: str) -> Cause:
     """The cause of a finding, for its properties. Of an id from a later release, nothing is known."""
     return _by_id().get(cause, _by_id()[CauseId.INSUFFICIENT_EVIDENCE])
-
-
-def cure(cause: str) -> Cure:
-    """What the cause means for recovery. An id from another release may be cured by a restart."""
-    return _by_id()[cause].cure if cause in _by_id() else Cure.RESTART
-
-
-def is_symptom(cause: str) -> bool:
-    """Whether a rank that reports this cause suffered from another rank's fault."""
-    return cause in _by_id() and _by_id()[cause].is_symptom
-
-
-def is_vague(cause: str) -> bool:
-    """Whether it says that something went wrong, and not what."""
-    return cause == CauseId.INSUFFICIENT_EVIDENCE or is_symptom(cause)
-
-
-def blames_reporter(cause: str) -> bool:
-    """Whether the rank that reports this cause is the one at fault."""
-    return cause in _by_id() and _by_id()[cause].blames_reporter and not is_symptom(cause)
 
 
 def advise(cause: str, facts: Facts = _NO_FACTS) -> tuple[Remedy, ...]:

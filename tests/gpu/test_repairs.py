@@ -82,8 +82,10 @@ def test_cumem_is_turned_off_where_its_handles_cannot_be_shared(make_nodes, chec
     assert proven(check(*make_nodes(Machine(2, cumem_fails=["sharing"])))) == {"NCCL_CUMEM_ENABLE": "0"}
 
 
-def test_torchs_own_libnccl_takes_the_place_of_one_that_does_not_fit(make_nodes, runs, jobs):
-    (node,) = make_nodes(Machine(2), nccl="2.21.5")
+# With the first, torch cannot even be imported.
+@pytest.mark.parametrize("nccl", ["2.27.7", "2.21.5"])
+def test_torchs_own_libnccl_takes_the_place_of_one_that_does_not_fit(make_nodes, runs, jobs, nccl):
+    (node,) = make_nodes(Machine(2), nccl=nccl)
     process = runs.node("--nproc-per-node=2", jobs / "own_settings.py", host=node)
     report = runs.report(process)
     assert (process.wait(), report["status"], report["cause"]) == (0, "repaired", "library-mismatch")

@@ -48,6 +48,8 @@ class ProbeRunner:
         self._unread = b""
         self._task, self._events, self._stopped = -1, 0, True
         self._ranks: dict[int, ProbeStatus] = {}
+        # The end of each rank's NCCL log.
+        self._tails: dict[int, str] = {}
         with contextlib.ExitStack() as cleanup:
             self._directory = Path(tempfile.mkdtemp(prefix="rankup-probe-"))
             cleanup.callback(shutil.rmtree, self._directory, ignore_errors=True)
@@ -86,14 +88,18 @@ class ProbeRunner:
     def poll(self, timeout: float) -> ProbeProgress:
         """Wait for the task to end here, but no longer than `timeout`."""
         self._follow(lambda: self._progress().failed or self._progress().stage == "done", timeout)
-        # NCCL writes its log all through a long set-up, which shows that it has not hung.
-        written = sum(path.stat().st_size for path in self._directory.glob(f"{self._task}.*.nccl"))
+        tails = {rank: _read_end(self._nccl_log(rank), _LATELY) for rank in self._ranks}
+        # NCCL writes its log all through a long set-up, which shows that it has not hung. A retry does not.
+        for rank, tail in tails.items():
+            if tail != self._tails.get(rank, "") and "retrying" not in tail.rstrip().rpartition("\n")[2]:
+                self._events += 1
+        self._tails = tails
         transfer_failed = any(map(self.failed_transfer, self._ranks))
-        return replace(self._progress(), activity=self._events + written, transfer_failed=transfer_failed)
+        return replace(self._progress(), activity=self._events, transfer_failed=transfer_failed)
 
     def failed_transfer(self, rank: int) -> str:
-        """The line with which NCCL has lately reported one, if it has."""
-        found = _FAILED_TRANSFER.search(_read_end(self._directory / f"{self._task}.{rank}.nccl", _LATELY))
+        """The line with which NCCL had lately reported one, at the last `poll`."""
+        found = _FAILED_TRANSFER.search(self._tails.get(rank, ""))
         return found[0] if found else ""
 
     def ranks(self) -> list[ProbeStatus]:
@@ -106,8 +112,7 @@ class ProbeRunner:
 
     def nccl_log(self, rank: int) -> str:
         """The start of NCCL's log, if the task captures it."""
-        path = self._directory / f"{self._task}.{rank}.nccl"
-        with contextlib.suppress(OSError), path.open(errors="replace") as file:
+        with contextlib.suppress(OSError), self._nccl_log(rank).open(errors="replace") as file:
             return file.read(_LOG_BYTES)
         return ""
 
@@ -132,6 +137,9 @@ class ProbeRunner:
     @property
     def _own_log(self) -> Path:
         return self._directory / "probe.log"
+
+    def _nccl_log(self, rank: int) -> Path:
+        return self._directory / f"{self._task}.{rank}.nccl"
 
     def _progress(self) -> ProbeProgress:
         ranks = self._ranks.values()

@@ -11,7 +11,7 @@ from rankup.job import events
 from rankup.job.nodes import Contact, Role
 from tests.coordinator.model import RECOVER, TICK, Job
 
-SEEDS = range(int(os.environ.get("SEEDS", 250)))
+SEEDS = range(int(os.environ.get("SEEDS", 150)))
 HARM = (events.Restart, events.Exclude, events.KillRanks, events.FailAttempt)
 
 

@@ -27,6 +27,7 @@ def test_a_spare_passes_the_preflight_and_takes_its_place(hosts, runs, training)
     ]
 
 
+@pytest.mark.slow
 def test_a_replacement_comes_later_and_the_lost_node_too(hosts, runs, training):
     training.pause_at(12, 22)
     nodes = runs.on_hosts(hosts[:2], *RECOVER, *training.words)
@@ -42,6 +43,7 @@ def test_a_replacement_comes_later_and_the_lost_node_too(hosts, runs, training):
     training.assert_recovers([nodes[0], replacement], hosts, ["peer-unreachable"])
 
 
+@pytest.mark.slow
 def test_an_elastic_job_finishes_on_one_node(hosts, runs, training):
     training.pause_at(12)
     flags = (*RECOVER, "--nnodes=1:2", "--rdzv-backend=c10d", "--rdzv-endpoint=node0")
@@ -52,6 +54,7 @@ def test_an_elastic_job_finishes_on_one_node(hosts, runs, training):
     assert "rank 0 of 1 trains from step 10" in nodes[0].stdout
 
 
+@pytest.mark.slow
 def test_a_lost_node_0_asks_for_a_requeue(hosts, runs, training):
     training.pause_at(12)
     nodes = runs.on_hosts(hosts[:2], *RECOVER, *training.words)

@@ -37,6 +37,7 @@ def test_a_crash_under_c10d_rendezvous(make_hosts, runs, training):
         assert all(entry.what == again for entry, again in event_log.replay(*event_log.read(path)))
 
 
+@pytest.mark.slow
 def test_a_crash_of_any_command(make_hosts, runs, training):
     hosts = make_hosts(2)
     training.pause_at(12)
@@ -47,6 +48,7 @@ def test_a_crash_of_any_command(make_hosts, runs, training):
 
 
 @needs_gloo_recorder
+@pytest.mark.slow
 def test_a_crash_and_then_a_hang(make_hosts, runs, training):
     hosts = make_hosts(2)
     training.pause_at(12, 22)
@@ -56,6 +58,7 @@ def test_a_crash_and_then_a_hang(make_hosts, runs, training):
     training.assert_recovers(nodes, hosts, ["job-killed", "rank-stalled"])
 
 
+@pytest.mark.slow
 def test_a_repair_holds_in_every_attempt(make_hosts, runs, training):
     hosts = make_hosts(2)
     for host in hosts:
@@ -68,6 +71,7 @@ def test_a_repair_holds_in_every_attempt(make_hosts, runs, training):
         assert (node.wait(), report["status"], len(report["attempts"])) == (0, "repaired", 2), node.output
 
 
+@pytest.mark.slow
 def test_an_exception_that_always_recurs_stops_the_third_attempt(make_hosts, runs, training, tmp_path):
     (tmp_path / "raise-12").touch()
     for node in runs.on_hosts(make_hosts(2), *RECOVER, *training.words):

@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 
-from rankup.coordinator import diagnosis, endings, event_log, stalls
+from rankup.coordinator import diagnosis, endings, event_log, membership, stalls
 from rankup.coordinator.coordinator import Coordinator
 from rankup.job import events
 from rankup.job.attempts import ATTEMPT, Phase, Waits
@@ -161,7 +161,9 @@ def overdue(state, now):
     return [name for name, has_passed in passed.items() if has_passed]
 
 
-def test_no_transition_is_illegal_and_every_deadline_fires():
+def test_no_transition_is_illegal_and_every_deadline_fires(monkeypatch):
+    # So that a node which never stops is given up within the time that a job is played for.
+    monkeypatch.setattr(membership, "SAVE_LIMIT", 0.0)
     seen = set()
     for seed in SEEDS:
         job = RandomJob(seed)

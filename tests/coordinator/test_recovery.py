@@ -8,6 +8,7 @@ import pytest
 from rankup.coordinator.recovery import REQUEUE
 from rankup.job import events
 from rankup.job.nodes import NodeState
+from rankup.job.saving import SAVE_LIMIT
 from rankup.report import Finding
 from tests.coordinator.model import RECOVER, Job, address
 
@@ -209,6 +210,16 @@ def test_a_node_whose_ranks_have_finished_is_not_missed(fault):
     job.run(until=lambda: job.node_0.state.nodes[1].state is NodeState.FINISHED)
     setattr(job.machines[1], fault, fault == "killed")
     assert (attempts(job.run()), job.node_0.finish.status) == ([("healthy", ALL[:2])], 0)
+
+
+def test_a_node_that_does_not_stop_gets_the_time_for_a_save_and_is_then_replaced():
+    job = training(spares=1)
+    job.machines[2]._become_ready = lambda: None
+    job.machines[1].fail()
+    failed_at = job.now
+    job.run(until=lambda: job.node_0.state.attempt.number == 2)
+    assert SAVE_LIMIT < job.now - failed_at < SAVE_LIMIT + 120
+    assert job.node_0.state.members == (0, 1, 3)
 
 
 def checks(job):

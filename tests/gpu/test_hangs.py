@@ -58,7 +58,9 @@ def test_unequal_shards_are_a_mismatch_that_needs_no_stall_after(runs, node, job
 @pytest.mark.gpu
 @pytest.mark.one_torch
 def test_a_recorder_that_is_off_is_said_once_and_lowers_the_confidence(runs, node, jobs, tmp_path):
-    job = start_job(runs, node, jobs, "--stall-after=2", ["after_a_batch"], env={"TORCH_FR_BUFFER_SIZE": "0"})
+    # RAS would stand in for the recorder.
+    env = {"TORCH_FR_BUFFER_SIZE": "0", "NCCL_RAS_ENABLE": "0"}
+    job = start_job(runs, node, jobs, "--stall-after=2", ["after_a_batch"], env=env)
     job.wait_for("is in `load_batch`")
     (tmp_path / "after_a_batch").touch()
     report = runs.report(job)

@@ -10,6 +10,7 @@ from rankup.causes import Cure
 from rankup.coordinator import contact, recovery, reports
 from rankup.job.events import Action, Exclude, Finish, Note, Prepare, Restart, Start
 from rankup.job.nodes import NODE_0, Contact, NodeState, Role
+from rankup.job.saving import SAVE_LIMIT
 from rankup.job.spec import Node
 from rankup.job.state import JobState
 from rankup.phrases import count
@@ -23,7 +24,7 @@ _NEWCOMERS_CHECK = 30.0
 _REPLACEMENTS_CHECK = 180.0
 # Once node 0 is through the preflight, the others get this long: if it has failed, and if not.
 _LAST_OUTCOMES, _OUTCOME_TIME = 10.0, 180.0
-# Beyond its grace, a node gets this long to end its ranks.
+# Beyond its grace and a save, a node gets this long to end its ranks.
 _STOP_TIME = 60.0
 # A job that cannot replace a node waits this long for one that is silent before the start.
 _SILENT_AT_THE_START = 120.0
@@ -37,7 +38,8 @@ def assemble(state: JobState, now: float) -> Action | None:
     if unready := [node for node in state.active if state.nodes[node].state is not NodeState.READY]:
         if stuck := next(filter(None, (state.nodes[node].reason for node in unready)), None):
             return _drop(state, now, [node for node in unready if state.nodes[node].reason == stuck], stuck)
-        if waited < settings.grace + _STOP_TIME:
+        may_save = any(state.nodes[node].state is NodeState.STOPPING for node in unready)
+        if waited < settings.grace + _STOP_TIME + (SAVE_LIMIT if may_save else 0.0):
             return None
         return _drop(
             state, now, unready, contact.blame(state, CauseId.RANK_STALLED, unready, "cannot end its ranks.")

@@ -21,7 +21,7 @@ class Activity(enum.Enum):
     # Blocked on its own GPU, which may be waiting for other ranks.
     GPU = "gpu"
     # Saving, evaluating, compiling or importing.
-    CHORE = "chore"
+    EXTRA_WORK = "extra work"
     LOADER = "loader"
     GC = "gc"
     CODE = "code"
@@ -83,7 +83,7 @@ class Suspect(msgspec.Struct, frozen=True):
 
     # Round by round, how far it was behind its peers in each part, or what its throttled GPU loses.
     lags: tuple[tuple[float, ...], ...] = ()
-    # The same with its chores, which only rank 0 has.
+    # The same with its extra work, which only rank 0 has.
     gross_lags: tuple[tuple[float, ...], ...] = ()
     samples: int = 0
     spent: tuple[Spent, ...] = ()

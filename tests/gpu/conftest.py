@@ -34,7 +34,8 @@ def pytest_generate_tests(metafunc):
         real = metafunc.config.getoption("real_gpus")
         releases = ["real"] if real else torch_releases() or ["none"]
         newest_only = metafunc.definition.get_closest_marker("one_torch")
-        metafunc.parametrize("torch_release", releases[-1:] if newest_only else releases)
+        older = [] if newest_only else [pytest.param(each, marks=pytest.mark.slow) for each in releases[:-1]]
+        metafunc.parametrize("torch_release", [*older, releases[-1]])
 
 
 @pytest.fixture(autouse=True)

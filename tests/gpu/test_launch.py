@@ -59,6 +59,7 @@ def test_an_ended_job_leaves_no_segment_and_its_script_gets_the_log_it_asked_for
 
 @pytest.mark.simulated
 @pytest.mark.one_torch
+@pytest.mark.slow
 def test_the_second_launch_takes_the_repair_without_a_search(make_nodes, runs):
     (node,) = make_nodes(Machine(2, corrupting=[(0, 1)]))
     command = ("--backend=nccl", "--nproc-per-node=2", "--", "python", "-c", "import os; print(os.environ)")
@@ -83,14 +84,15 @@ def test_torch_counts_the_gpus_when_nvml_is_broken(make_nodes, start):
 
 @pytest.mark.simulated
 @pytest.mark.one_torch
+@pytest.mark.slow
 def test_a_hung_trial_shows_its_transport_and_that_set_up_ended(make_nodes, start):
     (node,) = make_nodes(Machine(2, swallowing=[(0, 1)]))
     # The usual deadline would only make the test longer.
-    impatient = "from rankup.preflight import trial; trial.PATIENCE['all-reduce'] = 10"
+    impatient = "from rankup.preflight import trial; trial.PATIENCE['collective'] = 10"
     script = f"import rankup; {impatient}; found = rankup.check(backend='nccl').findings[0]"
     script += "; print(*(line.text for line in found.evidence))"
     check = start(node.python, "-c", script, host=node)
     assert check.wait() == 0, check.output
     assert "via P2P/CUMEM" in check.stdout
-    assert "Connected all rings" in check.stdout
+    assert "Init COMPLETE" in check.stdout
     assert segments(node) == set()

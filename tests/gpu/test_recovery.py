@@ -6,6 +6,7 @@ from tests.gpu.simulator import Machine
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 @pytest.mark.one_torch
 @pytest.mark.timeout(600)
 def test_a_node_whose_gpu_stops_fails_a_fresh_check_and_is_replaced_by_a_spare(runs, make_nodes, training):

@@ -2,6 +2,9 @@ import argparse
 import shutil
 import sys
 import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tests.gpu.incidents import rdma, reported
 from tests.gpu.incidents.stage import Stage
@@ -22,7 +25,7 @@ def print_row(*cells):
 
 
 def play(number, torch_release):
-    """Whether the incident held."""
+    """The incident's row, and why it did not hold, if so."""
     incident, directory = INCIDENTS[number - 1], OUTPUT / str(number)
     shutil.rmtree(directory, ignore_errors=True)
     directory.mkdir(parents=True)
@@ -30,11 +33,8 @@ def play(number, torch_release):
         try:
             symptom, repair = incident(stage)
         except AssertionError as error:
-            print_row(number, incident.__doc__, "FAILED", "", "")
-            print(error, file=sys.stderr)
-            return False
-    print_row(number, incident.__doc__, symptom, repair, f"{stage.seconds:.0f}")
-    return True
+            return (number, incident.__doc__, "FAILED", "", ""), error
+    return (number, incident.__doc__, symptom, repair, f"{stage.seconds:.0f}"), None
 
 
 def main():
@@ -47,9 +47,17 @@ def main():
     args = parser.parse_args()
     print(f"Simulated GPUs, real NCCL, torch {args.torch}. All output is kept in {OUTPUT}.\n")
     print_row("", "Incident", "Symptom without rankup", "With rankup", "Seconds")
-    held = [play(number, args.torch) for number in args.only]
-    print(f"{sum(held)} of {len(held)} incidents hold.")
-    sys.exit(0 if all(held) else 1)
+    held, started = 0, time.monotonic()
+    # An incident mostly waits, for a hang to show or for a timeout.
+    with ThreadPoolExecutor(2) as players:
+        for row, error in players.map(partial(play, torch_release=args.torch), args.only):
+            print_row(*row)
+            if error:
+                print(error, file=sys.stderr)
+            else:
+                held += 1
+    print(f"{held} of {len(args.only)} incidents hold, after {time.monotonic() - started:.0f} s.")
+    sys.exit(0 if held == len(args.only) else 1)
 
 
 main()

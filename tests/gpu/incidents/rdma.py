@@ -130,8 +130,10 @@ def silent_hang(stage):
         nodes[0], "--stall-after=5", "--kill-after=15", "--", *command, env=MPI_SETTINGS
     )
     finding = stage.reports([process])[0]["findings"][0]
-    named = finding["cause"], finding["hosts"], [sorted(pair) for pair in finding["pairs"]]
-    assert named == ("ib-link-error", ["node0", "node1"], [["node0", "node1"]]), f"{named}:\n{process.output}"
+    named = finding["cause"], finding["hosts"], set(map(frozenset, finding["pairs"]))
+    assert named == ("ib-link-error", ["node0", "node1"], {frozenset(["node0", "node1"])}), (
+        f"{named}:\n{process.output}"
+    )
     return "hangs without a word", "names ib-link-error between node0 and node1"
 
 

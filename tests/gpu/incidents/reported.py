@@ -11,6 +11,8 @@ from tests.gpu.incidents.stage import (
 from tests.gpu.simulator import Machine, every_link
 from tests.support.mpi import MPI_SETTINGS, reaching
 
+SYN_RETRIES = "/proc/sys/net/ipv4/tcp_syn_retries"
+
 
 def accelerate_hangs(stage):
     """Accelerate on 4 GPUs whose PCIe links lose P2P writes"""
@@ -33,7 +35,7 @@ def accelerate_hangs(stage):
     assert f"pid {first.pid}" in processes[0].stderr, f"the port's owner is not named:\n{processes[0].stderr}"
     assert_trained(processes, ranks=4)
     repair = assert_repaired(
-        processes, reports, {"p2p-hang", "port-in-use"}, r"NCCL_P2P_DISABLE=1; [^;]* port \d+[^;]*"
+        processes, reports, {"p2p-hang", "port-in-use"}, r"MASTER_PORT=\d+; NCCL_P2P_DISABLE=1"
     )
     return "prepare(model) hangs after Init COMPLETE; the retry dies on port 29500", repair
 
@@ -59,12 +61,12 @@ def cloud_firewall(stage):
     launches = []
     for rank, host in enumerate(hosts):
         host.allow_inbound_only(8894)
-        # The user waited 410 s for three connections to time out. Here each takes 3 s.
-        host.sh("echo 1 > /proc/sys/net/ipv4/tcp_syn_retries")
         place = ("--dist-url=tcp://node0:8894", "--world-size=2", f"--rank={rank}")
         launches.append((stage.install(host, Machine(1)), ("python", "with_spawn.py", *place)))
 
-    # Current NCCL would try 35 times.
+    # The user waited 410 s for three connections to time out, and current NCCL would try 35. Here it tries
+    # three, of 3 s each.
+    hosts[1].sh(f"echo 1 > {SYN_RETRIES}")
     first, second = (
         stage.start(node, *command, env={"NCCL_SOCKET_RETRY_CNT": "2"}) for node, command in launches
     )
@@ -74,12 +76,12 @@ def cloud_firewall(stage):
     )
     assert_explained({"peer-unreachable"}, second)
     first.close()
+    hosts[1].sh(f"echo 6 > {SYN_RETRIES}")  # Linux's default
 
     processes, reports = stage.with_rankup(*launches)
     assert_trained(processes, ranks=2)
-    return symptom, assert_repaired(
-        processes, reports, {"peer-unreachable"}, "[^;=]*rankup[^;=]* backend[^;=]*"
-    )
+    swaps = "; ".join(f"Use rankup's own backend in place of {each}" for each in ("Gloo", "NCCL"))
+    return symptom, assert_repaired(processes, reports, {"peer-unreachable"}, swaps)
 
 
 def two_pods(stage):

@@ -27,6 +27,8 @@ from rankup.job.spec import Node
 
 # Gives the changes to a rank's environment, once it has shown its own settings. None unsets a variable.
 Reconsider = Callable[[protocol.Reconsider], Awaitable[Mapping[str, str | None]]]
+# Whether ranks may get this signal now. It answers within so many seconds.
+AllowsSignal = Callable[[int, float], Awaitable[bool]]
 # A rank that has raised is kept alive this long at most. Its peers then wait instead of failing too,
 # and can be asked where they are.
 _HOLD = 5.0
@@ -54,10 +56,11 @@ class RankMonitor:
         output: Output,
         emit: Callable[[NodeEvent], None],
         reconsider: Reconsider | None,
+        allows_signal: AllowsSignal,
         on_error: Callable[[Exception], object],
     ) -> None:
         self._logs, self._output, self._emit = logs, output, emit
-        self._reconsider, self._on_error = reconsider, on_error
+        self._reconsider, self._allows_signal, self._on_error = reconsider, allows_signal, on_error
         # By pid, and of those the job's present ranks by number.
         self._processes: dict[int, MonitoredRank] = {}
         self._ranks: dict[int, MonitoredRank] = {}
@@ -196,6 +199,8 @@ class RankMonitor:
             rank.observe(RankEvent.RETURNED)
         elif call["kind"] == "signal taken" and rank:
             rank.note_signal_taken()
+        elif call["kind"] == "signalling" and self._ends_a_rank(caller.pid, call["target"]):
+            caller.reply(protocol.Reply(wait=not await self._allows_signal(call["number"], _ANSWER_TIME)))
         elif call["kind"] == "reaped":
             await self._on_reaped(call)
         elif call["kind"] == "launcher raised":
@@ -319,6 +324,15 @@ class RankMonitor:
             await rank.take_details(details)
         except Exception as error:  # how it ended matters more
             self._on_error(error)
+
+    def _ends_a_rank(self, sender: int, target: int) -> bool:
+        """Whether a signal is a launcher's. Under Lightning, rank 0 is the launcher."""
+        pids = [rank.pid for rank in self.living()]
+        if sender in pids and not any(rank.state == "dead" for rank in self.ranks()):
+            return False
+        with contextlib.suppress(OSError):
+            return target in pids or target in map(os.getpgid, pids)
+        return True
 
     async def _on_reaped(self, call: protocol.Reaped) -> None:
         rank = self._processes.get(call["pid"])

@@ -60,6 +60,7 @@ class _Details:
     # The training thread, and the age of its oldest unfinished collective in seconds.
     thread: int = 0
     pending_for: float = 0.0
+    taken_at: float = 0.0
 
 
 class MonitoredRank:
@@ -95,6 +96,12 @@ class MonitoredRank:
     @property
     def is_overdue(self) -> bool:
         return self._unanswered_for() >= _UNRESPONSIVE
+
+    @property
+    def last_stack(self) -> tuple[Frame, ...]:
+        """That of its last snapshot, or only the innermost frames if it has moved since."""
+        has_moved = self.heartbeats.at_one_line_for(self._details.taken_at) < 0 or not self._details.taken_at
+        return self.heartbeats.frames if has_moved else self._details.frames
 
     def observe(self, event: RankEvent) -> None:
         """The one place where its phase changes."""
@@ -163,7 +170,8 @@ class MonitoredRank:
         frames, record = await asyncio.to_thread(read_details, details, self.hello["world_size"])
         since = record.pending_since
         pending_for = (details.get("time_ns", since) - since) / 1e9 if since else 0.0
-        self._details = _Details(frames, record, details.get("thread", self._details.thread), pending_for)
+        thread = details.get("thread", self._details.thread)
+        self._details = _Details(frames, record, thread, pending_for, time.monotonic())
         if not since:
             self.heartbeats.forget_waits()
         self._details_arrived.set()

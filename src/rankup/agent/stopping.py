@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import math
 import signal
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -11,9 +12,12 @@ from typing import Protocol
 
 from rankup.agent.rank_state import RankPhase
 from rankup.agent.ranks import MonitoredRank
+from rankup.agent.save_wait import SaveWait
+from rankup.agent.tasks import Tasks
 from rankup.agent.tree import ProcessTree
 from rankup.diagnose import activity
 from rankup.host.processes import send_signal
+from rankup.job.saving import SAVE_LIMIT
 from rankup.job.snapshots import RankSnapshot
 from rankup.launchers.launcher import Launcher
 
@@ -22,6 +26,10 @@ EXIT_HANDLERS, _STRAGGLERS = 10.0, 5.0
 _IDLE_LAUNCHER = 3.0
 # Ranks that stand in a collective this long after a signal cannot act on it.
 _BLOCKED_FOR = 1.0
+# A launcher signals all its ranks within this time, and is not held up between them.
+_VOLLEY = 5.0
+# How long ranks get to show their stacks, before their launcher may signal them.
+_STACK_TIME = 0.1
 
 
 class StopReason(enum.Enum):
@@ -46,24 +54,59 @@ class Stopper:
     """Every wait has a deadline, and ends at a second Ctrl-C or a `hold`."""
 
     def __init__(
-        self, launcher: Launcher, tree: ProcessTree, ranks: Ranks, signals: Sequence[tuple[int, float]]
+        self,
+        launcher: Launcher,
+        tree: ProcessTree,
+        ranks: Ranks,
+        signals: Sequence[tuple[int, float]],
+        tasks: Tasks,
     ) -> None:
         """`signals` gains each signal that tells rankup to end, with its time."""
         self._launcher, self._tree, self._ranks, self._signals = launcher, tree, ranks, signals
         self._is_parent = launcher.ranks_are == "its children"
-        self.is_held = False
+        self._tasks, self.is_held = tasks, False
+        self.saves = SaveWait(tree, ranks.ranks)
+        self._one_wait = asyncio.Lock()
+        # Those at fault in the stop that is under way, and how much longer it may wait for saves.
+        self._culprits: Collection[int] | None = None
+        self._save_time = SAVE_LIMIT
+        # For SIGKILL (True) and for other signals: until when a launcher may send it, and the wait for that.
+        self._allowed_until = {True: 0.0, False: 0.0}
+        self._launchers_waits: dict[bool, asyncio.Task[None]] = {}
 
     async def stop(self, reason: StopReason, number: int, culprits: Collection[int]) -> int:
         """Let them finish, ask them to end, and kill what is left. Returns how many survive that."""
+        self._culprits = culprits
         try:
             if reason is StopReason.REPLACED:
                 await self.hold()
             elif reason in (StopReason.JOB_ENDS, StopReason.RESTART):
                 await self._let_finish(culprits)
                 await self._ask_to_end(number, in_a_hurry=reason is StopReason.RESTART)
+                await self._let_saves_finish(by_stacks=False)
+            elif reason is StopReason.LAUNCHER_RESTARTS:
+                await self._let_saves_finish()
         finally:
             survivors = await self._kill(spare_launcher=reason is StopReason.LAUNCHER_RESTARTS)
+            self._culprits, self._save_time = None, SAVE_LIMIT
         return survivors
+
+    async def allows(self, number: int, within: float) -> bool:
+        """Whether a launcher may send its ranks this signal. It may once their saves have finished."""
+        kills = number == signal.SIGKILL
+
+        async def wait() -> None:
+            self.saves.ask_for_stacks()
+            await asyncio.sleep(_STACK_TIME)
+            await self._let_saves_finish(by_stacks=not kills)
+            self._allowed_until[kills] = max(self._allowed_until[kills], time.monotonic() + _VOLLEY)
+
+        if time.monotonic() < self._allowed_until[kills]:
+            return True
+        if kills not in self._launchers_waits or self._launchers_waits[kills].done():
+            self._launchers_waits[kills] = self._tasks.spawn(wait())
+        done, _ = await asyncio.wait([self._launchers_waits[kills]], timeout=within)
+        return bool(done)
 
     async def hold(self) -> None:
         self.is_held = True
@@ -79,10 +122,27 @@ class Stopper:
             self._signal(await self._recipients(number), number)
 
     async def _let_finish(self, culprits: Collection[int]) -> None:
-        """What a signal would cut short: the exit handlers of a rank whose exception ends the attempt."""
+        """What a signal would cut short: the exit handlers of the rank that raised, and any save."""
         leaving = [rank for rank in self._ranks.living() if rank.rank in culprits]
         deadline = time.monotonic() + EXIT_HANDLERS
         await self._wait(lambda: all(rank.phase is not RankPhase.RAISED for rank in leaving), deadline)
+        await self._let_saves_finish()
+        self._allowed_until[False] = math.inf
+
+    async def _let_saves_finish(self, by_stacks: bool = True) -> None:
+        async with self._one_wait:
+            began, failed = (
+                time.monotonic(),
+                [rank.rank for rank in self._ranks.ranks() if rank.state == "dead"],
+            )
+            deadline = began + self._save_time
+            with self._tasks.guarded():
+                if not self._is_over(deadline):
+                    await self.saves.finish(
+                        self._culprits or failed, lambda: self._is_over(deadline), by_stacks
+                    )
+            if self._culprits is not None:
+                self._save_time -= time.monotonic() - began
 
     async def _ask_to_end(self, number: int, in_a_hurry: bool) -> None:
         deadline, tree = time.monotonic() + self._launcher.grace, self._tree
@@ -95,6 +155,7 @@ class Stopper:
             await self._wait_while_ranks_can_act(deadline)
             if self._is_parent:
                 return  # It has nothing left to do, and the job is waiting.
+            await self._let_saves_finish(by_stacks=False)
             await self._kill(spare_launcher=True)
         await self._wait(lambda: not self._pids(), deadline)
         if tree.status is None and tree.pid not in first:
@@ -105,6 +166,7 @@ class Stopper:
             # Its ranks are gone, and torchrun heeds no signal while it waits for the other nodes.
             deadline = min(deadline, time.monotonic() + (0 if in_a_hurry else _IDLE_LAUNCHER))
         if await self._wait(lambda: tree.status is not None, deadline):
+            await self._let_saves_finish(by_stacks=False)
             self._signal(await tree.processes(), signal.SIGTERM)
             await self._wait_for_tree(lambda pids: not pids, time.monotonic() + _STRAGGLERS)
 

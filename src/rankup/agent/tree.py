@@ -81,14 +81,17 @@ class ProcessTree:
         return self.status or 0
 
     async def processes(self) -> list[int]:
-        return await read_proc(self._processes)
+        return await read_proc(self.list_processes)
 
     async def children(self) -> list[int]:
         """Of the command."""
         parent = [b"%d" % self.pid]
-        return await read_proc(lambda: [pid for pid in self._processes() if read_stat(pid)[1:2] == parent])
+        return await read_proc(
+            lambda: [pid for pid in self.list_processes() if read_stat(pid)[1:2] == parent]
+        )
 
-    def _processes(self) -> list[int]:
+    def list_processes(self) -> list[int]:
+        """Parents first. This blocks."""
         if self._subreaper.poll() is None:
             return descendants(self._subreaper.pid)
         if not self._subreaper.returncode:
@@ -107,7 +110,7 @@ class ProcessTree:
 
         def freeze() -> None:
             seen = set(self._frozen)
-            while new := [pid for pid in self._processes() if pid not in seen]:
+            while new := [pid for pid in self.list_processes() if pid not in seen]:
                 seen.update(new)
                 # One that somebody else has stopped is theirs to continue.
                 running = [pid for pid in new if read_stat(pid)[:1] != [b"T"]]
@@ -129,7 +132,7 @@ class ProcessTree:
             self._writer.write_eof()
         await self._listener
         if await asyncio.to_thread(self._subreaper.wait):
-            self._survivors = await asyncio.to_thread(subreaper.kill, self._processes)
+            self._survivors = await asyncio.to_thread(subreaper.kill, self.list_processes)
         self._subreapers.discard(self._subreaper.pid)
         self._writer.close()
         return self._survivors

@@ -45,7 +45,7 @@ class WorkerGroup:
         # Such a launcher's own account of a failure, and its exit status, add nothing to the report.
         self._is_parent = launcher.ranks_are == "its children"
         self._output, self._tasks = Output(), Tasks(on_error)
-        self._monitor = RankMonitor(logs, self._output, emit, reconsider, on_error)
+        self._monitor = RankMonitor(logs, self._output, emit, reconsider, self._allows_signal, on_error)
         # The pipe to a launcher that stands by.
         self._orders: int | None = None
 
@@ -90,6 +90,7 @@ class WorkerGroup:
         self._monitor.start(Launch(node, self._tree.pid, self._launcher.ranks_are))
         self._tasks.spawn(self._report_exit())
         self._tasks.spawn(self._trim_nccl_logs())
+        self._tasks.spawn(self._stopper.saves.survey())
 
     def beat(self, patience: float) -> None:
         """Ask for heartbeats. `patience` is how long the job may stand still before anything is done."""
@@ -177,8 +178,11 @@ class WorkerGroup:
                     os.close(fd)
 
         self._tree, self._limits = await asyncio.to_thread(spawn), limits
-        self._stopper = Stopper(self._launcher, self._tree, self._monitor, self._signals)
+        self._stopper = Stopper(self._launcher, self._tree, self._monitor, self._signals, self._tasks)
         await self._tree.started()
+
+    async def _allows_signal(self, number: int, within: float) -> bool:
+        return await self._stopper.allows(number, within)
 
     async def _report_exit(self) -> None:
         status = await self._tree.wait()

@@ -52,6 +52,9 @@ PATCHES = (
         python.notice_signal_handlers,
         "rankup cannot tell at once when the script takes over the signal that asks for a rank's stack.",
     ),
+    Patch(
+        "os", python.let_saves_finish, "rankup cannot keep the launcher from ending a rank that is saving."
+    ),
     Patch("os", python.allow_fsync, "rankup has made the job's output a pipe, on which fsync fails."),
     Patch(
         "os",

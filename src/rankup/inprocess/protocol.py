@@ -195,6 +195,14 @@ class SignalTaken(TypedDict):
     kind: Literal["signal taken"]
 
 
+class Signalling(TypedDict):
+    """It is about to send a signal that ends `target`, a process or a process group."""
+
+    kind: Literal["signalling"]
+    target: int
+    number: int
+
+
 class Reaped(TypedDict):
     """From a launcher: one of its ranks has failed. `status` is negative for a signal."""
 
@@ -224,6 +232,8 @@ class Reply(TypedDict, total=False):
     shown: bool
     # To `Reconsider`: changes to the caller's environment. None unsets a variable.
     env: dict[str, str | None]
+    # To `Signalling`: a save is in progress, so the caller is to ask again.
+    wait: bool
 
 
 # The agent's questions, and a rank's answers.
@@ -293,6 +303,7 @@ Call = Union[  # noqa: UP007
     FunctionReturned,
     Goodbye,
     SignalTaken,
+    Signalling,
     Reaped,
     LauncherRaised,
     BlindSpot,

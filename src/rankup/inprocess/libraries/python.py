@@ -14,6 +14,9 @@ from .. import channel, exceptions, protocol, stack_signal
 from ..rank import this_process
 from . import torchrun
 
+# An agent that takes longer to answer holds no signal up.
+_SIGNAL_TIME = 3.0
+
 
 def install_excepthook(_: object) -> None:
     previous = sys.excepthook
@@ -75,6 +78,28 @@ def notice_signal_handlers(module: Any) -> None:
         return set_handler(number, handler)
 
     module.signal = tell_and_set
+
+
+def let_saves_finish(_: object) -> None:
+    """Once a rank has failed, a launcher ends the others. Those in Python all do so through these two."""
+    for name in ("kill", "killpg"):
+        setattr(os, name, _after_saves(getattr(os, name)))
+
+
+def _after_saves(send: Any) -> Any:
+    ending = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+    @functools.wraps(send)
+    def send_after_saves(target: Any, number: Any) -> None:
+        if number in ending and isinstance(target, int):
+            message = protocol.Signalling(kind="signalling", target=abs(target), number=int(number))
+            while channel.call(message, _SIGNAL_TIME).get("wait"):
+                pass
+        send(target, number)
+
+    # pickle looks it up there.
+    send_after_saves.__module__ = "os"
+    return send_after_saves
 
 
 def allow_fsync(_: object) -> None:

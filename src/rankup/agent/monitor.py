@@ -124,6 +124,11 @@ class RankMonitor:
         taken = await asyncio.gather(
             *(rank.snapshot(self._host, deadline, self.address) for rank in self.ranks())
         )
+        if not self.is_ending:
+            unwinding = [(rank, rank.handling) for rank in self.ranks() if rank.is_unwinding]
+            await asyncio.gather(
+                *(self._failures.unwinding(rank, error) for rank, error in unwinding if error)
+            )
         # The coordinator must hear of any progress first, or it would take a moving job for a deadlocked one.
         self._heartbeats.send()
         return tuple(taken)

@@ -29,20 +29,17 @@ class FailureReporter:
         self._oom_kills_at_start = asyncio.ensure_future(asyncio.to_thread(_oom_kills))
 
     async def raised(self, rank: MonitoredRank, message: protocol.Raised) -> None:
-        text = message["traceback"]
-
-        def gather() -> ProcessFailure:
-            self._output.drain(_DRAIN_TIME)
-            log = self._logs.log(f"rank-{rank.rank}")
-            log.write(text.encode(errors="replace"))
-            logs = (log.excerpt(text), *self._nccl_log(rank))
-            return ProcessFailure(
-                "raised", self._host, rank.rank, 1, text, logs, counters=tuple(message["counters"])
-            )
-
         async with self._turn(rank):
             self._reported[rank] = "raised"
-            self._tell_of(rank, await asyncio.to_thread(gather))
+            self._tell_of(rank, await asyncio.to_thread(self._exception, rank, message))
+
+    async def unwinding(self, rank: MonitoredRank, message: protocol.Handling) -> None:
+        """Its peers fail long before a slow `finally` ends. The script may yet catch the exception."""
+        async with self._turn(rank):
+            if rank not in self._reported:
+                self._reported[rank] = "unwinding"
+                failure = await asyncio.to_thread(self._exception, rank, message)
+                self._tell(replace(failure, restartable=rank.hello["restartable"]))
 
     async def ended(self, rank: MonitoredRank) -> None:
         """Returns once its failure has been told, if it is a rank and has failed."""
@@ -79,6 +76,15 @@ class FailureReporter:
     async def command_exited(self, rank: int | None, status: int) -> None:
         logs = await asyncio.to_thread(self._last_output, "command")
         self._tell(ProcessFailure("exited", self._host, rank, status, logs=logs, fatal=True))
+
+    def _exception(self, rank: MonitoredRank, message: protocol.Raised | protocol.Handling) -> ProcessFailure:
+        self._output.drain(_DRAIN_TIME)
+        log, text = self._logs.log(f"rank-{rank.rank}"), message["traceback"]
+        log.write(text.encode(errors="replace"))
+        logs = (log.excerpt(text), *self._nccl_log(rank))
+        return ProcessFailure(
+            "raised", self._host, rank.rank, 1, text, logs, counters=tuple(message["counters"])
+        )
 
     def _turn(self, rank: MonitoredRank) -> asyncio.Lock:
         return self._under_way.setdefault(rank, asyncio.Lock())

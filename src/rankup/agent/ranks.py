@@ -72,6 +72,8 @@ class MonitoredRank:
         self.status: int | None = None
         self.heartbeats = Heartbeats()
         self.unanswered_since: float | None = None
+        # As of its last snapshot.
+        self.handling: protocol.Handling | None = None
         self._last_answer: protocol.Answer | None = None
         self._details = _Details((), Record())
         self._details_arrived = asyncio.Event()
@@ -102,6 +104,12 @@ class MonitoredRank:
         """That of its last snapshot, or only the innermost frames if it has moved since."""
         has_moved = self.heartbeats.at_one_line_for(self._details.taken_at) < 0 or not self._details.taken_at
         return self.heartbeats.frames if has_moved else self._details.frames
+
+    @property
+    def is_unwinding(self) -> bool:
+        """Whether an exception has made it leave its group, and has not reached the top of its stack yet."""
+        left = bool(self.handling and self.handling["left_its_group"])
+        return left and self.hello["joined"] and self.phase.answers
 
     def observe(self, event: RankEvent) -> None:
         """The one place where its phase changes."""
@@ -172,6 +180,7 @@ class MonitoredRank:
         pending_for = (details.get("time_ns", since) - since) / 1e9 if since else 0.0
         thread = details.get("thread", self._details.thread)
         self._details = _Details(frames, record, thread, pending_for, time.monotonic())
+        self.handling = details.get("handling")
         if not since:
             self.heartbeats.forget_waits()
         self._details_arrived.set()

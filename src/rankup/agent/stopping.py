@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
+from rankup.agent import notes, secrets
 from rankup.agent.rank_state import RankPhase
 from rankup.agent.ranks import MonitoredRank
 from rankup.agent.save_wait import SaveWait
@@ -122,10 +123,17 @@ class Stopper:
             self._signal(await self._recipients(number), number)
 
     async def _let_finish(self, culprits: Collection[int]) -> None:
-        """What a signal would cut short: the exit handlers of the rank that raised, and any save."""
+        """What a signal would cut short: the clean-up of the rank that raised, and any save."""
         leaving = [rank for rank in self._ranks.living() if rank.rank in culprits]
         deadline = time.monotonic() + EXIT_HANDLERS
-        await self._wait(lambda: all(rank.phase is not RankPhase.RAISED for rank in leaving), deadline)
+        await self._wait(
+            lambda: not any(rank.phase is RankPhase.RAISED or rank.is_unwinding for rank in leaving), deadline
+        )
+        for rank in leaving:
+            # As when a `finally` waits in a barrier. No report has this exception, and it is never printed.
+            if rank.handling and rank.phase.answers and not rank.is_unwinding:
+                text = secrets.scrub(rank.handling["traceback"].rstrip())
+                notes.say(f"rank {rank.rank} was handling this exception:\n{text}")
         await self._let_saves_finish()
         self._allowed_until[False] = math.inf
 

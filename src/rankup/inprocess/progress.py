@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from . import protocol, recorders, stacks, transfers
+from . import protocol, recorders, stacks, tracebacks, transfers
 from .sampler import Sampler
 
 _MOST_ENTRIES, _ENTRIES_AT_EXIT = 4000, 256
@@ -79,6 +79,8 @@ class Progress:
         details = self._record.copy()
         with contextlib.suppress(Exception):
             details["transfer"] = stacks.transfer(self._thread)
+        with contextlib.suppress(Exception):
+            details["handling"] = tracebacks.being_handled(self._thread)
         details["frames"] = stacks.frames(self._thread)
         details["thread"], details["time_ns"] = self._thread, time.time_ns()
         return details

@@ -81,6 +81,15 @@ class Transfer(TypedDict):
     peer: int
 
 
+class Handling(TypedDict):
+    """An exception that the training thread is cleaning up after, or has caught."""
+
+    traceback: str
+    # Whether it has destroyed its process group, or is doing so.
+    left_its_group: bool
+    counters: list[tuple[str, int]]
+
+
 class Details(TypedDict, total=False):
     """A rank's recorded operations and its stack. What could not be read is left out."""
 
@@ -95,6 +104,7 @@ class Details(TypedDict, total=False):
     thread: int
     frames: list[Frame]
     transfer: Transfer | None
+    handling: Handling | None
     time_ns: int
 
 

@@ -32,7 +32,7 @@ def frames(thread: int | None) -> list[protocol.Frame]:
         protocol.Frame(
             file=each.f_code.co_filename, line=each.f_lineno or 0, function=each.f_code.co_name, source=""
         )
-        for each in _walk(thread)
+        for each in walk(thread)
     ]
     if found:
         found[0]["source"] = linecache.getline(found[0]["file"], found[0]["line"]).strip()[:200]
@@ -43,7 +43,7 @@ def frames(thread: int | None) -> list[protocol.Frame]:
 
 def outline(thread: int) -> list[tuple[str, int, str]]:
     """The innermost frames, the innermost first. It reads no file, so every heartbeat can carry it."""
-    inner = itertools.islice(_walk(thread), _MOST_FRAMES)
+    inner = itertools.islice(walk(thread), _MOST_FRAMES)
     return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in inner]
 
 
@@ -53,7 +53,7 @@ def position(thread: int) -> str:
 
 
 def steps(thread: int) -> list[tuple[str, int]]:
-    return counters.of_running(each for each in _walk(thread) if not is_library(each.f_code.co_filename))
+    return counters.of_running(each for each in walk(thread) if not is_library(each.f_code.co_filename))
 
 
 def in_torch_distributed(thread: int) -> bool:
@@ -99,7 +99,7 @@ def training_thread(joined_by: int, issued: Counter[str]) -> int:
 
 def transfer(thread: int | None) -> protocol.Transfer | None:
     """The send or receive that a thread is blocked in. Gloo records none, nor NCCL while it connects."""
-    frame, c10d = next(_walk(thread), None), recorders.c10d()
+    frame, c10d = next(walk(thread), None), recorders.c10d()
     if not (frame and c10d) or frame.f_globals is not vars(c10d):
         return None
     operation = frame.f_code.co_name.lstrip("i")
@@ -130,11 +130,11 @@ def _non_daemons() -> set[int]:
 def _waits_for_threads(thread: int) -> bool:
     return any(
         frame.f_code.co_name in _WAITS_FOR_THREADS and frame.f_code.co_filename.endswith("/threading.py")
-        for frame in _walk(thread)
+        for frame in walk(thread)
     )
 
 
-def _walk(thread: int | None) -> Iterator[FrameType]:
+def walk(thread: int | None) -> Iterator[FrameType]:
     frame = current_frames().get(thread) if thread else None
     while frame:
         yield frame

@@ -7,7 +7,7 @@ import os
 import signal
 from typing import Any
 
-from .. import channel, exceptions, protocol
+from .. import channel, protocol, tracebacks
 from ..protocol import RESTARTS_VARIABLE
 
 # How launchers say that a rank has failed.
@@ -75,7 +75,7 @@ def report_error(error: BaseException) -> bool:
     if type(error).__name__ == "ProcessExitedException":
         ended: Any = error
         _report_exit(ended.pid, ended.exit_code, ended.error_index)
-    message = protocol.LauncherRaised(kind="launcher raised", traceback=exceptions.traceback_of(error))
+    message = protocol.LauncherRaised(kind="launcher raised", traceback=tracebacks.of(error))
     return channel.call(message).get("shown", False)
 
 

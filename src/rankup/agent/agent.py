@@ -7,7 +7,6 @@ import signal
 import time
 from functools import partial
 
-from rankup import records
 from rankup.agent import notes, secrets, unwatched
 from rankup.agent.attempts import AttemptRunner
 from rankup.agent.checks import Checks
@@ -243,6 +242,6 @@ def heartbeat_interval(nodes: int, patience: float) -> float:
 
 
 def _scrubbed(event: NodeEvent) -> NodeEvent:
-    if isinstance(event, _QUOTES_THE_JOB) and secrets.are_set():
-        return records.decode(type(event), secrets.scrub(records.encode(event)))
+    if isinstance(event, _QUOTES_THE_JOB):
+        return secrets.scrubbed(event)
     return event

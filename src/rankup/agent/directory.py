@@ -140,7 +140,7 @@ class RunDirectory:
         if not logs.path:
             return
         with contextlib.suppress(OSError):
-            (logs.path / "report.json").write_text(json.dumps(report.to_dict(), indent=2))
+            (logs.path / "report.json").write_text(json.dumps(secrets.scrubbed(report).to_dict(), indent=2))
         self._kept.append(logs.path)
         if len(self._kept) > KEPT_ATTEMPTS:
             shutil.rmtree(self._kept.pop(1), ignore_errors=True)

@@ -9,9 +9,11 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
+from rankup.agent import secrets
 from rankup.agent.directory import Logs
 from rankup.agent.node_heartbeats import NodeHeartbeats
 from rankup.agent.output import Output
+from rankup.agent.proc import read_proc
 from rankup.agent.profiles import Profiler
 from rankup.agent.rank_failures import FailureReporter, ends_the_command
 from rankup.agent.rank_server import Caller, RankServer
@@ -188,6 +190,9 @@ class RankMonitor:
         if call["kind"] == "blind spot":
             self._on_blind_spot(call["key"], call["text"])
             return
+        if call["kind"] == "secret set":
+            secrets.learn([(call["name"], call["value"])])
+            return
         await self._started.wait()
         rank = self._processes.get(caller.pid)
         if call["kind"] == "connect":
@@ -214,6 +219,8 @@ class RankMonitor:
     async def _follow(self, caller: Caller) -> None:
         rank = MonitoredRank(caller.pid, caller.connection, os.fdopen(caller.fds.pop(0), "rb"))
         self._processes[rank.pid] = rank
+        # A wrapper script may have given it more than rankup has.
+        secrets.learn(*await read_proc(lambda: secrets.of_process(rank.pid)))
         caller.reply(protocol.Reply())
         while True:
             try:

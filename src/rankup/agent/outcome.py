@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from rankup import records
 from rankup.agent import patching, secrets
 from rankup.launchers.launcher import Launcher
 from rankup.report import Evidence, Finding, Report
@@ -44,4 +43,4 @@ def join(
         checks=checked.checks,
         measurements=checked.measurements,
     )
-    return records.decode(Report, secrets.scrub(records.encode(report)))
+    return secrets.scrubbed(report)

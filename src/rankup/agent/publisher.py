@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rankup import records
 from rankup.agent import notes, outcome, secrets
 from rankup.agent.agent import Agent
 from rankup.agent.checks import Checks
@@ -73,7 +72,7 @@ class Publisher:
         if self._server:
             self._server.close()
         with self._guarded("telling of the job's end"):
-            report = records.decode(Report, secrets.scrub(records.encode(report)))
+            report = secrets.scrubbed(report)
             termination.write(report)
             if not self._speaks_for_the_job(report):
                 return
@@ -139,7 +138,7 @@ class Publisher:
 
     def _notify(self, notification: notifications.Notification) -> None:
         if self._hook:
-            self._hook.send(notification.event, hook.encode(notification, self._run))
+            self._hook.send(notification.event, hook.encode(secrets.scrubbed(notification), self._run))
 
     def _write_metrics_on_change(self, _: Entry, state: JobState) -> None:
         if overview.run_state(state) != self._state_written and state.phase is not Phase.FINISHED:

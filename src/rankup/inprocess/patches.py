@@ -55,6 +55,7 @@ PATCHES = (
     Patch(
         "os", python.let_saves_finish, "rankup cannot keep the launcher from ending a rank that is saving."
     ),
+    Patch("os", python.notice_secrets, "rankup cannot mask the secrets that the script sets itself."),
     Patch("os", python.allow_fsync, "rankup has made the job's output a pipe, on which fsync fails."),
     Patch(
         "os",

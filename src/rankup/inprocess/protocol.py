@@ -213,6 +213,14 @@ class Signalling(TypedDict):
     number: int
 
 
+class SecretSet(TypedDict):
+    """The job has set a variable that may hold a secret, which the agent is to keep out of what it tells."""
+
+    kind: Literal["secret set"]
+    name: str
+    value: str
+
+
 class Reaped(TypedDict):
     """From a launcher: one of its ranks has failed. `status` is negative for a signal."""
 
@@ -314,6 +322,7 @@ Call = Union[  # noqa: UP007
     Goodbye,
     SignalTaken,
     Signalling,
+    SecretSet,
     Reaped,
     LauncherRaised,
     BlindSpot,

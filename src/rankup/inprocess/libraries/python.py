@@ -10,12 +10,12 @@ import sys
 from types import TracebackType
 from typing import Any
 
-from .. import channel, exceptions, protocol, stack_signal
+from .. import channel, exceptions, protocol, secret_names, stack_signal
 from ..rank import this_process
 from . import torchrun
 
-# An agent that takes longer to answer holds no signal up.
-_SIGNAL_TIME = 3.0
+# An agent that takes longer to answer does not hold the job up.
+_BRIEFLY = 3.0
 
 
 def install_excepthook(_: object) -> None:
@@ -93,13 +93,29 @@ def _after_saves(send: Any) -> Any:
     def send_after_saves(target: Any, number: Any) -> None:
         if number in ending and isinstance(target, int):
             message = protocol.Signalling(kind="signalling", target=abs(target), number=int(number))
-            while channel.call(message, _SIGNAL_TIME).get("wait"):
+            while channel.call(message, _BRIEFLY).get("wait"):
                 pass
         send(target, number)
 
     # pickle looks it up there.
     send_after_saves.__module__ = "os"
     return send_after_saves
+
+
+def notice_secrets(_: object) -> None:
+    """As from a .env file. It is told at once, since the process may die without a last word."""
+    putenv = os.putenv
+    told: dict[str, str] = {}
+
+    @functools.wraps(putenv)
+    def putenv_and_tell(name: Any, value: Any) -> None:
+        putenv(name, value)
+        name, value = os.fsdecode(name), os.fsdecode(value)
+        if told.get(name) != value and secret_names.may_hold_one(name, value):
+            told[name] = value
+            channel.call(protocol.SecretSet(kind="secret set", name=name, value=value), _BRIEFLY)
+
+    os.putenv = putenv_and_tell
 
 
 def allow_fsync(_: object) -> None:

@@ -10,6 +10,7 @@ def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
     run = RunDirectory(tmp_path).logs(None)
     for number in range(10_000):
         run.log("rank-0").write(b"line %d\n" % number)
+    run.close()
     assert sum(path.stat().st_size for path in run.path.iterdir()) <= 3000
     assert (run.path / "rank-0.start.log").read_text().startswith("line 0\n")
     excerpt = run.log("rank-0").excerpt("line 9999\n")

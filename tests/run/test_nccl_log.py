@@ -1,8 +1,10 @@
 """NCCL logs to the run directory, until the user or the script asks for a log of their own."""
 
+import re
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
@@ -47,9 +49,10 @@ def run_in_a_job(directory, command):
     ],
     ids=["python", "another program", "a child with a copy of the environment"],
 )
-def test_nccl_logs_to_the_run_directory(tmp_path, monkeypatch, command, level):
+def test_nccl_logs_to_a_file_that_is_not_in_the_run_directory(tmp_path, monkeypatch, command, level):
     monkeypatch.setattr(nccl_logs, "level", lambda: level)
-    assert run_in_a_job(tmp_path, command) == f"{level} {tmp_path}/nccl.%h.%p.log"
+    pattern = rf"{level} {tempfile.gettempdir()}/rankup-nccl-\w+/nccl\.%h\.%p\.log"
+    assert re.fullmatch(pattern, run_in_a_job(tmp_path, command))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +89,8 @@ def test_rccl_logs_only_warnings(tmp_path, devices, level):
 
 def test_the_log_is_bounded_while_it_is_being_written(tmp_path, monkeypatch):
     monkeypatch.setattr(nccl_logs, "_PART_LIMIT", 8192)
-    logs, path = NcclLogs(tmp_path), tmp_path / "nccl.host.7.log"
+    copies = []
+    logs, path = NcclLogs(tmp_path, lambda *copy: copies.append(copy)), tmp_path / "nccl.host.7.log"
     with path.open("wb", buffering=0) as log:
         for number in range(2000):
             log.write(b"NCCL INFO %d %s\n" % (number, b"." * 100))
@@ -94,11 +98,10 @@ def test_the_log_is_bounded_while_it_is_being_written(tmp_path, monkeypatch):
             assert path.stat().st_blocks * 512 <= 4 * 8192
         log.write(b"NCCL WARN the end\n")
     assert logs.excerpts_of(7, time.monotonic())[0].text.endswith("NCCL WARN the end\n")
-    logs.close_holes()
-    text = path.read_text()
-    assert text.startswith("NCCL INFO 0 ")
-    assert text.endswith("the end\n")
-    assert "\0" not in text
+    logs.close()
+    *lines, last = b"".join(data for _, data in copies).splitlines()
+    assert [int(line.split()[2]) for line in lines] == list(range(2000))
+    assert (last, copies[0][0], tmp_path.exists()) == (b"NCCL WARN the end", "nccl.host.7", False)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_warnings_that_a_rank_has_got_past_are_left_out(tmp_path, story, kept):
 async def test_every_process_s_warnings_can_be_read_while_the_job_runs(tmp_path):
     script = """
         import subprocess
-        warns = 'echo "NCCL WARN of $1" > logs/nccl.host.$2.log; touch $1; exec sleep 600'
+        warns = 'echo "NCCL WARN of $1" >${NCCL_DEBUG_FILE%/*}/nccl.host.$2.log; touch $1; exec sleep 600'
         subprocess.Popen(["sh", "-c", warns, "-", "rank", str(os.getpid())])
         subprocess.Popen(["sh", "-c", warns.replace("$2", "$$"), "-", "program"])
         hold()
@@ -145,3 +148,6 @@ async def test_every_process_s_warnings_can_be_read_while_the_job_runs(tmp_path)
         await job.until(lambda: job.has("rank", "program"))
         excerpts = {(each.host, each.rank, each.text) for each in await job.group.nccl_excerpts()}
     assert excerpts == {("here", 0, "NCCL WARN of rank\n"), ("here", None, "NCCL WARN of program\n")}
+    assert sorted(path.read_text() for path in job.logs.path.glob("nccl.*")) == sorted(
+        t for *_, t in excerpts
+    )

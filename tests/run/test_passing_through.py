@@ -228,6 +228,7 @@ def test_a_full_disk_costs_the_logs_and_not_the_job(make_hosts, runs, tmp_path):
     node = runs.node("--no-check", "--run-dir=full", "--", "seq", "100000", host=host)
     assert node.wait() == 0
     assert node.stdout.split() == [str(number) for number in range(1, 100001)]
+    assert "are being dropped: No space left on device" in node.stderr
 
 
 def test_a_run_directory_that_cannot_be_made_costs_only_the_logs(runs):

@@ -14,11 +14,13 @@ import tempfile
 import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from functools import partial
 from pathlib import Path
 
-from rankup.agent import secrets
+from rankup.agent import notes, secrets
 from rankup.agent.nccl_logs import NcclLogs
+from rankup.host.background import Writer, patiently
 from rankup.job.failures import EXITS_LOG, Excerpt
 from rankup.live.places import default_run_dir
 from rankup.report import Report
@@ -33,26 +35,35 @@ _MOST_TRACEBACKS = 20
 
 
 class Log:
-    """A log that keeps its start and its end: NAME.start.log, NAME.previous.log and NAME.log."""
+    """A log that keeps its start and its end: NAME.start.log, NAME.previous.log and NAME.log.
 
-    def __init__(self, directory: Path | None, name: str) -> None:
-        self._name = name
+    No method waits for the disk. The tail is in memory too, for the report.
+    """
+
+    def __init__(self, directory: Path | None, name: str, writer: Writer) -> None:
+        self._name, self._writer = name, writer
         self._path = directory / f"{name}.log" if directory else None
-        self._fd: int | None = None
-        self._size = self._lines = 0
+        self._size = self._lines = self._dropped = 0
         self._tail = b""
         self._lock = threading.Lock()
+        # Only the writer's thread uses it.
+        self._fd: int | None = None
 
     def write(self, data: bytes) -> None:
         with self._lock:
             self._tail = (self._tail + data[-_TAIL_LIMIT:])[-_TAIL_LIMIT:]
-            try:
-                self._append(data)
-            except OSError:
-                # The disk is full. The tail is still in memory, for the report.
-                self._path = None
-            self._size += len(data)
-            self._lines += data.count(b"\n")
+            whole = b"\n[%d bytes are lost here]\n%s" % (self._dropped, data) if self._dropped else data
+            is_full = self._size > 0 and self._size + len(whole) > PART_LIMIT
+            if self._path and not self._writer.submit(
+                partial(self._append, self._path, whole, is_full), len(whole)
+            ):
+                self._dropped += len(data)
+                return
+            if is_full:
+                self._size = self._lines = 0
+            self._size += len(whole)
+            self._lines += whole.count(b"\n")
+            self._dropped = 0
 
     def excerpt(self, last: str | None = None) -> Excerpt:
         """The end of the log, or only `last`, which was just written."""
@@ -62,50 +73,50 @@ class Log:
 
     def close(self) -> None:
         with self._lock:
-            if self._fd is not None:
-                os.close(self._fd)
-            self._fd = self._path = None
+            self._path = None
+            self._writer.submit(self._close_file)
 
-    def _append(self, data: bytes) -> None:
-        if not self._path:
-            return
-        if self._fd is not None and self._size + len(data) > PART_LIMIT:
-            os.close(self._fd)
-            self._fd, self._size, self._lines = None, 0, 0
-            start = self._path.with_suffix(".start.log")
-            self._path.rename(self._path.with_suffix(".previous.log") if start.exists() else start)
+    def _append(self, path: Path, data: bytes, is_full: bool) -> None:
+        if is_full and self._fd is not None:
+            self._close_file()
+            start = path.with_suffix(".start.log")
+            path.rename(path.with_suffix(".previous.log") if start.exists() else start)
         if self._fd is None:
-            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        os.write(self._fd, data)
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        while data:
+            data = data[os.write(self._fd, data) :]
+
+    def _close_file(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            os.close(fd)
 
 
 class Logs:
     """Those of one attempt. `path` is None if they cannot be kept."""
 
-    def __init__(self, path: Path | None) -> None:
-        self.path, self.nccl = path, NcclLogs(path)
+    def __init__(self, path: Path | None, writer: Writer | None = None) -> None:
+        self.path, self._writer = path, writer or _writer_for(path)
         self._logs: dict[str, Log] = {}
-        self._writer = ThreadPoolExecutor(1, "rankup-exits")
+        self.nccl = NcclLogs(_local_directory(self), lambda name, data: self.log(name).write(data))
 
     def open(self) -> None:
-        try:
-            if self.path:
-                self.path.mkdir(mode=0o700, exist_ok=True)
-        except OSError:
-            self.path, self.nccl = None, NcclLogs(None)
+        if self.path:
+            self._writer.submit(partial(self.path.mkdir, mode=0o700, exist_ok=True))
 
     def close(self) -> None:
-        self._writer.shutdown()
+        """This waits for the disk, but not for one that hangs."""
+        self.nccl.close()
         for log in list(self._logs.values()):
             log.close()
-        self.nccl.close_holes()
+        self._writer.wait()
 
     def log(self, name: str) -> Log:
-        return self._logs.setdefault(name, Log(self.path, name))
+        return self._logs.setdefault(name, Log(self.path, name, self._writer))
 
     def note_exit(self, line: str) -> None:
-        """How a process ended, for `explain`. The lines keep their order, and this does not wait."""
-        self._writer.submit(self.log(EXITS_LOG).write, line.encode(errors="replace"))
+        """How a process ended, for `explain`."""
+        self.log(EXITS_LOG).write(line.encode(errors="replace"))
 
 
 class RunDirectory:
@@ -118,32 +129,29 @@ class RunDirectory:
         parent = (parent or default_run_dir()).absolute()
         self._host = socket.gethostname()
         try:
-            parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.path = Path(
-                tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._host}-", dir=parent)
-            )
-            lock = os.open(self.path / _LOCK_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+            self.path, lock = patiently(partial(self._make, parent))
         except OSError as error:
-            self.path, self.problem = None, f"{parent}: {error.strerror}"
-            return
-        # Some network file systems have no locks. Old runs then stay, since none is known to be over.
-        with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            self._remove_old_runs(parent)
+            self.problem = f"{parent}: {error.strerror}"
+        else:
+            # Some network file systems have no locks. Old runs then stay, since none is known to be over.
+            with contextlib.suppress(OSError):
+                patiently(partial(self._lock_and_remove_old_runs, lock, parent))
+        # One for all attempts, so that a disk which hangs costs one backlog.
+        self.writer = _writer_for(self.path)
 
     def logs(self, attempt: int | None) -> Logs:
         """With no number, for a job that has only one attempt."""
-        return Logs(self.path / f"attempt-{attempt}" if self.path and attempt else self.path)
+        return Logs(self.path / f"attempt-{attempt}" if self.path and attempt else self.path, self.writer)
 
     def keep(self, logs: Logs, report: Report) -> None:
         """An attempt is over. The first and the latest keep their evidence."""
         if not logs.path:
             return
-        with contextlib.suppress(OSError):
-            (logs.path / "report.json").write_text(json.dumps(secrets.scrubbed(report).to_dict(), indent=2))
+        text = json.dumps(secrets.scrubbed(report).to_dict(), indent=2)
+        self.writer.submit(partial((logs.path / "report.json").write_text, text), len(text))
         self._kept.append(logs.path)
         if len(self._kept) > KEPT_ATTEMPTS:
-            shutil.rmtree(self._kept.pop(1), ignore_errors=True)
+            self.writer.submit(partial(shutil.rmtree, self._kept.pop(1), ignore_errors=True))
 
     def keep_traceback(self, error: BaseException) -> Path | None:
         """Of a fault in rankup itself; each different one once. Returns where it goes, without waiting."""
@@ -169,7 +177,14 @@ class RunDirectory:
         # Scripts read it under this name.
         return {"run folder": str(self.path)} if self.path else {}
 
-    def _remove_old_runs(self, parent: Path) -> None:
+    def _make(self, parent: Path) -> tuple[Path, int]:
+        """The directory, and its lock file."""
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._host}-", dir=parent))
+        return path, os.open(path / _LOCK_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+
+    def _lock_and_remove_old_runs(self, own_lock: int, parent: Path) -> None:
+        fcntl.flock(own_lock, fcntl.LOCK_EX)
         # Hosts may share a home directory, and each clears up after itself alone.
         ours = [
             run for run in parent.iterdir() if _RUN_NAME.match(run.name) and run.name[16:-9] == self._host
@@ -178,3 +193,17 @@ class RunDirectory:
             with contextlib.suppress(OSError), (run / _LOCK_NAME).open("r+b") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(run)
+
+
+def _writer_for(path: Path | None) -> Writer:
+    return Writer(lambda why: notes.say(f"logs in {path} are being dropped: {why}. The job is not affected."))
+
+
+def _local_directory(owner: object) -> Path | None:
+    """It goes with its owner, at the latest."""
+    try:
+        path = tempfile.mkdtemp(prefix="rankup-nccl-")
+    except OSError:
+        return None
+    weakref.finalize(owner, shutil.rmtree, path, ignore_errors=True)
+    return Path(path)

@@ -134,8 +134,9 @@ class _NodeRun:
             agent.on_signal(self._early_signal, time.monotonic())
         async with contextlib.AsyncExitStack() as services:
             if path := self._directory.path:
-                log = EventLog(path, agent.state)
+                log = EventLog(path, agent.state, notes.say)
                 agent.coordinator.observers.append(log)
+                services.push_async_callback(asyncio.to_thread, self._directory.writer.wait)
                 services.push_async_callback(asyncio.to_thread, log.close)
                 services.callback(agent.coordinator.observers.clear)
             finish = await agent.run()

@@ -1,12 +1,18 @@
-"""The logs that NCCL writes into the run directory, one for each process. All but `env` may block."""
+"""The logs that NCCL writes, one for each process.
+
+NCCL writes from the job's own threads, so it gets a local directory, and the run directory gets copies.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
+import shutil
+import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from rankup.inprocess.protocol import NCCL_LOG_VARIABLE
@@ -28,8 +34,11 @@ def level(root: Path = Path("/")) -> str:
 class NcclLogs:
     """A line's age is told from the sizes that its file has had, since only some releases write times."""
 
-    def __init__(self, directory: Path | None) -> None:
-        self._directory = directory
+    def __init__(self, directory: Path | None, copy: Callable[[str, bytes], None] = lambda *_: None) -> None:
+        """`copy` gets what is new in a log, with that log's name."""
+        self._directory, self._copy = directory, copy
+        self._copied: dict[str, int] = {}
+        self._lock = threading.Lock()
         # For each file, the sizes that it has had, each with a time by which it had been reached.
         self._sizes: dict[str, deque[tuple[float, int]]] = {}
 
@@ -58,24 +67,32 @@ class NcclLogs:
     def measure_and_trim(self) -> None:
         """Call it every few seconds. NCCL writes on at its old offset, so a cut leaves a hole."""
         for _, path in self._files():
-            with contextlib.suppress(OSError):
+            with self._lock, contextlib.suppress(OSError):
                 stat, sizes = path.stat(), self._sizes.setdefault(path.name, deque(maxlen=_MOST_SIZES))
                 if not sizes or stat.st_size > sizes[-1][1]:
                     sizes.append((time.monotonic(), stat.st_size))
+                self._copy_news(path, stat.st_size)
                 if stat.st_blocks * 512 > 3 * _PART_LIMIT:
                     os.truncate(path, _PART_LIMIT)
 
-    def close_holes(self) -> None:
-        """Once NCCL has finished. A long log keeps its start and its end."""
-        for _, path in self._files():
-            with contextlib.suppress(OSError):
-                if path.stat().st_size > 2 * _PART_LIMIT:
-                    with path.open("r+b") as log:
-                        log.seek(-_PART_LIMIT, os.SEEK_END)
-                        end = log.read().lstrip(b"\0")
-                        log.seek(_PART_LIMIT)
-                        log.write(b"\n" + end)
-                        log.truncate()
+    def close(self) -> None:
+        """Once NCCL has finished."""
+        self.measure_and_trim()
+        if self._directory:
+            shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _copy_news(self, path: Path, size: int) -> None:
+        copied = self._copied.get(path.name, 0)
+        # NCCL empties the file if a process loads it anew.
+        if size < min(copied, _PART_LIMIT):
+            copied = 0
+        if size > copied:
+            with path.open("rb") as log:
+                # Of a flood, only the end.
+                start = log.seek(max(copied, size - _PART_LIMIT))
+                data = log.read(size - start)
+            self._copied[path.name] = start + len(data)
+            self._copy(path.stem, data.replace(b"\0", b""))
 
     def _files(self) -> list[tuple[int, Path]]:
         try:

@@ -10,9 +10,9 @@ from rankup.agent import notes, saves
 from rankup.agent.proc import read_proc
 from rankup.agent.ranks import MonitoredRank
 from rankup.agent.saves import Save, SaveFinder
-from rankup.agent.threads import detached
 from rankup.agent.tree import ProcessTree
 from rankup.diagnose import activity
+from rankup.host import background
 from rankup.inprocess import protocol
 from rankup.job.saving import SAVE_LIMIT
 
@@ -105,7 +105,7 @@ class SaveWait:
             found = self._finder.find(self._tree.list_processes(), [rank.pid for rank in ranks])
             return found + [saves.of_rank(*each) for each in in_functions]
 
-        self._finding = self._finding or detached(find)
+        self._finding = self._finding or asyncio.wrap_future(background.start(find))
         if (await asyncio.wait([self._finding], timeout=_SAY_AFTER))[0]:
             finding, self._finding = self._finding, None
             found = finding.result()

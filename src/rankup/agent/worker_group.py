@@ -81,7 +81,7 @@ class WorkerGroup:
         self, node: Node, command: Command, changes: environment.Changes, limits: Mapping[int, int]
     ) -> None:
         changes = {**command.env, **changes}
-        await asyncio.to_thread(self.logs.open)
+        self.logs.open()
         if self._orders is None:
             await self._spawn(command.argv, changes, limits)
         else:

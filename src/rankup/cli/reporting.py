@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
 from rankup.errors import UsageError
+from rankup.host.background import patiently
 from rankup.phrases import inert
 from rankup.render.files import check_target, format_json, write_report
 from rankup.render.sheet import write
@@ -36,7 +38,9 @@ def add_report_options(parser: argparse.ArgumentParser, *, json: bool = True) ->
 
 def _target(text: str) -> Path:
     try:
-        check_target(Path(text))
+        # One that hangs now may be back by the end.
+        with contextlib.suppress(TimeoutError):
+            patiently(lambda: check_target(Path(text)))
     except UsageError as error:
         raise argparse.ArgumentTypeError(inert(str(error))) from None
     return Path(text)

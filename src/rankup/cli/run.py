@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NoReturn
 
 from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
+from rankup.host.background import HANGS, patiently
 from rankup.job.spec import backend_name
 from rankup.launchers import choose, flags, mpirun, restarts
 from rankup.phrases import inert
@@ -94,13 +94,16 @@ def main(argv: list[str]) -> int:
 
     policy = restarts.settle(args, launcher)
 
+    from rankup.agent import notes
     from rankup.agent.config import RunConfig
     from rankup.agent.main import run
 
     def publish(report: Report, directory: Path | None, show: bool) -> None:
         if directory:
-            with contextlib.suppress(OSError):
+            try:
                 write_report(report, directory / "report.json")
+            except OSError as error:
+                notes.say(f"the report is not kept in {directory}: {error.strerror}")
         deliver(report, args, stream=sys.stderr, show=show and report.status != "ok")
 
     config = RunConfig(
@@ -116,11 +119,14 @@ def main(argv: list[str]) -> int:
     return run(config, publish)
 
 
-def _metrics_file(text: str) -> Path:
+def _metrics_file(text: str) -> Path | None:
     from rankup.live.metrics import check_target
 
     try:
-        return check_target(Path(text))
+        return patiently(lambda: check_target(Path(text)))
+    except TimeoutError:
+        print(inert(f"rankup: no metrics are kept in {text}: {HANGS}"), file=sys.stderr)
+        return None
     except UsageError as error:
         raise argparse.ArgumentTypeError(inert(str(error))) from None
 

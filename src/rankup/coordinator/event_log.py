@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from rankup import records
 from rankup.coordinator import policy
+from rankup.host.background import Writer
 from rankup.job import fold
 from rankup.job.events import Action, Entry, Heartbeat
 from rankup.job.state import JobState
@@ -21,27 +22,26 @@ from rankup.version import __version__
 
 NAME, PREVIOUS_NAME = "events.jsonl", "events.previous.jsonl"
 LIMIT = 4 << 20
-# A disk that hangs must not fill the memory.
-_MOST_WAITING = 50_000
+# What an entry counts for in the backlog of a disk that hangs, in bytes.
+_ENTRY_SIZE = 320
 # Heartbeats go to the thread so many at a time, since waking it costs more than writing one.
 _BATCH = 64
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class EventLog:
-    """An observer. It writes from a thread, since a file system can hang, and gives up on a full disk."""
+    """An observer. It writes from a thread, since a file system can hang, and gives up at the first loss."""
 
-    def __init__(self, directory: Path, state: JobState) -> None:
-        self._path = directory / NAME
-        self._writer = ThreadPoolExecutor(1, "rankup-events")
+    def __init__(self, directory: Path, state: JobState, say: Callable[[str], None] = lambda _: None) -> None:
+        self._path, self._say = directory / NAME, say
+        self._writer = Writer(self._give_up)
         self._file: IO[str] | None = None
         self._batch: list[Entry] = []
-        self._room = self._sent = self._written = 0
+        self._room = 0
         self._full = self._broken = False
         self._begin(state)
 
     def __call__(self, entry: Entry, state: JobState) -> None:
-        self._broken |= self._sent - self._written > _MOST_WAITING
         if self._broken:
             return
         self._batch.append(entry)
@@ -54,41 +54,38 @@ class EventLog:
     def close(self) -> None:
         self._hand_over()
         self._writer.submit(self._close_file)
-        self._writer.shutdown()
+        self._writer.wait()
 
     def _hand_over(self) -> None:
-        self._sent += len(self._batch)
-        self._writer.submit(self._append, self._batch)
+        self._writer.submit(partial(self._append, self._batch), len(self._batch) * _ENTRY_SIZE)
         self._batch = []
 
     def _begin(self, state: JobState) -> None:
         self._full = False
-        self._writer.submit(self._open, {"rankup": __version__, "state": records.encode(state)})
+        self._writer.submit(partial(self._open, {"rankup": __version__, "state": records.encode(state)}))
+
+    def _give_up(self, why: str) -> None:
+        """With a gap, the file would not replay."""
+        self._broken = True
+        self._say(f"{self._path} ends here: {why}. The job is not affected.")
 
     def _open(self, opening: dict[str, Any]) -> None:
-        try:
-            if self._file:
-                self._close_file()
-                self._path.replace(self._path.with_name(PREVIOUS_NAME))
-            self._file = open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "w")  # noqa: SIM115
-            # In pieces, since one call would hold the interpreter, and with it the agent's loop.
-            size = sum(map(self._file.write, _ENCODER.iterencode(opening))) + self._file.write("\n")
-            # The state of a large job must not fill a file by itself.
-            self._room = max(LIMIT, 2 * size)
-        except OSError:
-            self._broken = True
+        if self._file:
+            self._close_file()
+            self._path.replace(self._path.with_name(PREVIOUS_NAME))
+        self._file = open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "w")  # noqa: SIM115
+        # In pieces, since one call would hold the interpreter, and with it the agent's loop.
+        size = sum(map(self._file.write, _ENCODER.iterencode(opening))) + self._file.write("\n")
+        # The state of a large job must not fill a file by itself.
+        self._room = max(LIMIT, 2 * size)
 
     def _append(self, entries: list[Entry]) -> None:
-        self._written += len(entries)
         if self._broken or not self._file:
             return
-        try:
-            had_room = self._room > 0
-            self._room -= self._file.write("".join(map(_line, records.encode(entries))))
-            self._full |= had_room and self._room <= 0
-            self._file.flush()
-        except OSError:
-            self._broken = True
+        had_room = self._room > 0
+        self._room -= self._file.write("".join(map(_line, records.encode(entries))))
+        self._full |= had_room and self._room <= 0
+        self._file.flush()
 
     def _close_file(self) -> None:
         if self._file:

@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, write_to_textfile
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from rankup.errors import UsageError
+from rankup.host.background import HANGS
 from rankup.job.nodes import Contact, Role
 from rankup.job.state import JobState
 from rankup.live.overview import run_state, waiting_shares
@@ -132,6 +133,8 @@ class MetricsFile:
             self._closed = True
             self._changed.notify()
         self._thread.join(_LAST_WRITE_TIME)
+        if self._thread.is_alive():
+            self._say(f"{self._path} lacks the last metrics: {HANGS}.")
 
     def _work(self) -> None:
         while True:

@@ -6,9 +6,11 @@ import contextlib
 import json
 import os
 import stat
+from functools import partial
 from pathlib import Path
 
 from rankup.errors import UsageError
+from rankup.host.background import patiently
 from rankup.report import Report
 
 SUFFIXES = (".json", ".md", ".html")
@@ -42,7 +44,15 @@ def check_target(path: Path) -> None:
 
 def write_report(report: Report, path: Path) -> None:
     """Write `report` in the format that the suffix names. On failure, an earlier file stays as it was."""
-    data = _format(report, path.suffix.lower()).encode()
+    write = partial(_write, _format(report, path.suffix.lower()).encode(), path)
+    # A job's exit status must get out, even if the file system hangs.
+    if report.command == "run":
+        patiently(write)
+    else:
+        write()
+
+
+def _write(data: bytes, path: Path) -> None:
     if _is_stream(path):
         path.write_bytes(data)
         return

@@ -119,6 +119,7 @@ class RankMonitor:
         for rank in self.living():
             if rank.unanswered_since or rank.state == "stopped":
                 self._tasks.spawn(rank.read_kernel_state())
+        self._failures.oom_kills.read()
         self._heartbeats.ask(0.0 if self._has_failure else patience)
 
     async def snapshots(self) -> tuple[RankSnapshot, ...]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import signal
 from collections.abc import Callable
 from dataclasses import replace
 
 from rankup.agent.directory import Logs
+from rankup.agent.oom_kills import OomKills
 from rankup.agent.output import Output
 from rankup.agent.rank_state import RankPhase
 from rankup.agent.ranks import MonitoredRank, Standing
@@ -26,7 +26,7 @@ class FailureReporter:
         self._logs, self._output, self._host, self._tell = logs, output, host, tell
         self._reported: dict[MonitoredRank, str] = {}
         self._under_way: dict[MonitoredRank, asyncio.Lock] = {}
-        self._oom_kills_at_start = asyncio.ensure_future(asyncio.to_thread(_oom_kills))
+        self.oom_kills = OomKills()
 
     async def raised(self, rank: MonitoredRank, message: protocol.Raised) -> None:
         async with self._turn(rank):
@@ -44,7 +44,7 @@ class FailureReporter:
     async def ended(self, rank: MonitoredRank) -> None:
         """Returns once its failure has been told, if it is a rank and has failed."""
 
-        def gather(status: int | None, oom_kills_at_start: int) -> ProcessFailure:
+        def gather(status: int | None, oom_kill: bool) -> ProcessFailure:
             return ProcessFailure(
                 "vanished" if status is None else "exited",
                 self._host,
@@ -52,7 +52,8 @@ class FailureReporter:
                 status or 1,
                 rank.crash_stack(),
                 (*self._last_output(f"rank-{rank.rank}"), *self._nccl_log(rank)),
-                out_of_memory=_oom_kills() > oom_kills_at_start,
+                out_of_memory=oom_kill and self.oom_kills.are_the_jobs,
+                maybe_out_of_memory=oom_kill and not self.oom_kills.are_the_jobs,
             )
 
         if rank.phase not in (RankPhase.FAILED, RankPhase.VANISHED) or rank.standing is Standing.UNCONFIRMED:
@@ -62,7 +63,7 @@ class FailureReporter:
             how = "vanished" if rank.status is None else "exited"
             if self._reported.get(rank) not in ("raised", "exited", how):
                 self._reported[rank], status = how, rank.status
-                self._tell_of(rank, await asyncio.to_thread(gather, status, await self._oom_kills_at_start))
+                self._tell_of(rank, await asyncio.to_thread(gather, status, self.oom_kills.have_just_risen()))
 
     async def unwatched_rank_exited(self, rank: int, pid: int, status: int) -> None:
         """It was no Python process, or never said which rank it is."""
@@ -106,10 +107,3 @@ class FailureReporter:
 def ends_the_command(rank: MonitoredRank) -> bool:
     """Whether its failure would."""
     return rank.standing is Standing.LAUNCHERS_OWN and not rank.hello["restartable"]
-
-
-def _oom_kills() -> int:
-    """How many processes the kernel has killed for memory since the host started."""
-    with contextlib.suppress(OSError), open("/proc/vmstat") as counters:
-        return sum(int(row.split()[1]) for row in counters if row.startswith("oom_kill "))
-    return 0

@@ -38,7 +38,8 @@ class _Kind:
 
     @classmethod
     def of(cls, failure: ProcessFailure) -> _Kind:
-        how = (failure.how, failure.status, failure.out_of_memory, failure.rank is None)
+        memory = (failure.out_of_memory, failure.maybe_out_of_memory)
+        how = (failure.how, failure.status, *memory, failure.rank is None)
         # An excerpt from the middle of a log begins in the middle of a line.
         logs = (
             _lines(each.text)[each.first_line > 1 and each.text != failure.traceback :]

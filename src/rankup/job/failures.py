@@ -41,7 +41,9 @@ class ProcessFailure:
     # Whether the attempt is certain to end with it, or the launcher certain to restart the ranks itself.
     fatal: bool = False
     restartable: bool = False
+    # Whether the kernel has just killed for memory: in the job's cgroup, or somewhere on the host.
     out_of_memory: bool = False
+    maybe_out_of_memory: bool = False
     # The step counters and loop variables of the user's frames, when it raised.
     counters: tuple[tuple[str, int], ...] = ()
 
@@ -68,6 +70,8 @@ class ProcessFailure:
         who = "The launcher" if self.rank is None else f"Rank {self.rank}"
         if self.status == -signal.SIGKILL and self.out_of_memory:
             what = "was killed by the kernel, which ran out of memory."
+        elif self.status == -signal.SIGKILL and self.maybe_out_of_memory:
+            what = "was killed, perhaps by the kernel: the host had just run out of memory."
         elif -self.status in (signal.SIGKILL, *ENDING_SIGNALS):
             what = f"was killed by {_signal_name(-self.status)} from outside the job."
         elif self.how == "raised":

@@ -34,6 +34,7 @@ def _rule(name: str, weight: Weight, confidence: Confidence = "certain", variant
 
 # Any line of the process that gives a reason weighs more than its status. For a kill, none can.
 _OUT_OF_MEMORY = _rule("exit-out-of-memory", Weight.EXCEPTION, "likely")
+_MAYBE_OUT_OF_MEMORY = _rule("exit-maybe-out-of-memory", Weight.EXCEPTION, "possible")
 _KILLED = _rule("exit-killed", Weight.EXCEPTION)
 _HUNG_UP = _rule("exit-hung-up", Weight.EXCEPTION, variant="hangup")
 _CRASHED = _rule("exit-crashed", Weight.SYMPTOM)
@@ -47,6 +48,7 @@ STOPPED = _rule("exit-stopped", Weight.ABORT, variant="hang")
 # By how `ProcessFailure.summary` goes on after the process's name. The first that fits counts.
 _KINDS = {
     "was killed by the kernel": (CauseId.HOST_OOM, _OUT_OF_MEMORY),
+    "was killed, perhaps by the kernel": (CauseId.HOST_OOM, _MAYBE_OUT_OF_MEMORY),
     "was killed by SIGTERM": (CauseId.JOB_KILLED, TERMINATED),
     "was killed by SIGHUP": (CauseId.JOB_KILLED, _HUNG_UP),
     "was killed by": (CauseId.JOB_KILLED, _KILLED),

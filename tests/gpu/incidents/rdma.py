@@ -53,9 +53,10 @@ def wrong_gid(stage):
     )
 
     processes, reports = stage.with_rankup(*launches, env=env)
-    assert_trained(processes, ranks=2, over="IB")
+    assert_trained(processes, ranks=2)
+    stage.assert_on_rdma(processes)
     return symptom, assert_repaired(
-        processes, reports, {"ib-config"}, "[^;]*NCCL_IB_GID_INDEX[^;]*"
+        processes, reports, {"ib-config"}, "NCCL_IB_GID_INDEX=5"
     ) + "; on RDMA"
 
 
@@ -66,8 +67,9 @@ def dead_card(stage):
     symptom = assert_fails_on_node_1(start_alone(stage, launches), STATUS_12, "ib-link-error")
 
     processes, reports = stage.with_rankup(*launches, env=LOGGED)
-    assert_trained(processes, ranks=2, over="IB")
-    return symptom, assert_repaired(processes, reports, {"ib-link-error"}, r"NCCL_IB_HCA=\S+") + "; on RDMA"
+    assert_trained(processes, ranks=2)
+    stage.assert_on_rdma(processes)
+    return symptom, assert_repaired(processes, reports, {"ib-link-error"}, "NCCL_IB_HCA==mlx5_1:1") + "; on RDMA"
 
 
 def passing_error(stage):
@@ -79,7 +81,8 @@ def passing_error(stage):
     nodes[1].fail_once(0)
     processes, reports = stage.with_rankup(*launches, env=LOGGED)
     # So the error struck the preflight: the job would have died of it.
-    assert_trained(processes, ranks=2, over="IB")
+    assert_trained(processes, ranks=2)
+    stage.assert_on_rdma(processes)
     outcome = {report["status"] for report in reports}, repairs_in(reports)
     assert outcome == ({"ok"}, ""), f"{outcome}:\n{processes[0].stderr}"
     return symptom, "changes nothing; on RDMA"
@@ -98,13 +101,14 @@ def card_dies(stage):
     nodes[1].revive_card(0)
     script = ("with_checkpoints.py", stage.directory / "recovered.pt")
     first, broken, spare = (
-        stage.start_rankup(node, "--recover", *flags, *script, env=LOGGED)
+        stage.start_rankup(node, "--recover", *flags, *script)
         for node, flags in zip(nodes, [place(0), place(1), (*place(0)[:-1], "--spare")], strict=True)
     )
     first.wait_for("saved step 5")
     nodes[1].kill_card(0)
     reports = stage.reports([first, spare])
-    assert_trained([first, spare], ranks=2, over="IB")
+    assert_trained([first, spare], ranks=2)
+    stage.assert_on_rdma([first, spare])
     assert "rank 1 goes on from step" in spare.stdout, spare.output
     attempts = [(each["cause"], each["hosts"], each["nodes"]) for each in reports[0]["attempts"]]
     expected = [("ib-link-error", ["node1"], ["node0", "node1"]), ("healthy", [], ["node0", "node2"])]

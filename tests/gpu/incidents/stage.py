@@ -59,6 +59,13 @@ class Stage(contextlib.ExitStack):
         self.seconds = time.monotonic() - self._rankup_started
         return [json.loads(process.report.read_text()) for process in processes]
 
+    def assert_on_rdma(self, processes):
+        """NCCL's log is in their output if the user has asked for it, and else in the run directories."""
+        kept = self.directory.glob("home/rankup/runs/*/**/nccl.*.log")
+        log = "".join([*(process.output for process in processes), *(path.read_text() for path in kept)])
+        networks = set(re.findall(r"NCCL INFO Channel .* via NET/(\w+)", log))
+        assert networks == {"IB"}, f"the job ran over {networks}:\n{processes[0].stderr}"
+
     def with_rankup(self, *launches, env=None):
         """Runs each (node, command) with `rankup run --` in front, and gives their processes and reports."""
         processes = [self.start_rankup(node, "--", *command, env=env) for node, command in launches]
@@ -90,14 +97,11 @@ def assert_explained(causes, *processes):
     assert found == causes, f"explain finds {found} in the symptom, and not {causes}"
 
 
-def assert_trained(processes, ranks, *, over=None):
-    """`over` is the one network that NCCL's log must show, such as IB."""
+def assert_trained(processes, ranks):
     output = "".join(process.output for process in processes)
     assert not any(process.wait() for process in processes), f"the job failed:\n{output}"
     right = sorted(map(int, re.findall(r"rank (\d+) has the right sums", output)))
     assert right == list(range(ranks)), f"only ranks {right} have the right sums:\n{output}"
-    networks = set(re.findall(r"NCCL INFO Channel .* via NET/(\w+)", output))
-    assert not over or networks == {over}, f"it ran over {networks}, and not {over}:\n{output}"
 
 
 def assert_repaired(processes, reports, causes, repair):

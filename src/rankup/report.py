@@ -201,6 +201,9 @@ class Report:
     waiting: tuple[Waiting, ...] = ()
     # What `attach` saw of each rank, for `explain` to join with other hosts' reports. Its form is private.
     snapshots: tuple[Mapping[str, Any], ...] = ()
+    # Of `run` alone. A scheduler may hide the status, so a batch script reads it here.
+    exit_status: int | None = None
+    requeue: bool = False
 
     @property
     def cause(self) -> str:

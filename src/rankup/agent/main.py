@@ -11,6 +11,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,9 @@ class _NodeRun:
             self._speaks |= 0 in finding.ranks and spec.node_rank == 1
             # A node that never came, or a node 0 that does not answer, may be the allocation's fault.
             never_came = finding.cause == CauseId.RANK_MISSING and not finding.hosts
-            if config.policy.recover and (never_came or finding.cause == CauseId.MASTER_UNREACHABLE):
+            # A pod's name resolves only once the pod has been placed.
+            no_node_0 = finding.cause in (CauseId.MASTER_UNREACHABLE, CauseId.HOSTNAME_UNRESOLVED)
+            if config.policy.recover and (never_came or no_node_0):
                 status = recovery.REQUEUE
         except asyncio.CancelledError:
             finding = reports.stopped_by_signal(socket.gethostname(), self._early_signal)
@@ -160,6 +163,7 @@ class _NodeRun:
             whole = outcome.join(
                 report, self._checks.result.report, repairs, blind_spots, self._config.launcher, facts
             )
+            whole = replace(whole, exit_status=status, requeue=status == recovery.REQUEUE)
             notes.flush()
             self._publish(whole, self._directory.path, self._speaks)
 

@@ -55,9 +55,7 @@ def wrong_gid(stage):
     processes, reports = stage.with_rankup(*launches, env=env)
     assert_trained(processes, ranks=2)
     stage.assert_on_rdma(processes)
-    return symptom, assert_repaired(
-        processes, reports, {"ib-config"}, "NCCL_IB_GID_INDEX=5"
-    ) + "; on RDMA"
+    return symptom, assert_repaired(processes, reports, {"ib-config"}, "NCCL_IB_GID_INDEX=5") + "; on RDMA"
 
 
 def dead_card(stage):
@@ -69,7 +67,9 @@ def dead_card(stage):
     processes, reports = stage.with_rankup(*launches, env=LOGGED)
     assert_trained(processes, ranks=2)
     stage.assert_on_rdma(processes)
-    return symptom, assert_repaired(processes, reports, {"ib-link-error"}, "NCCL_IB_HCA==mlx5_1:1") + "; on RDMA"
+    return symptom, assert_repaired(
+        processes, reports, {"ib-link-error"}, "NCCL_IB_HCA==mlx5_1:1"
+    ) + "; on RDMA"
 
 
 def passing_error(stage):

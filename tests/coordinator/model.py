@@ -16,7 +16,7 @@ from rankup.job import events, fold
 from rankup.job.attempts import Phase, Waits
 from rankup.job.collectives import Collective, Group
 from rankup.job.failures import Excerpt, ProcessFailure
-from rankup.job.nodes import NODE_0, Contact, Role
+from rankup.job.nodes import NODE_0, Contact, NodeState, Role
 from rankup.job.settings import PolicySettings
 from rankup.job.spec import Node
 from rankup.job.stacks import Frame
@@ -25,6 +25,7 @@ from rankup.report import Finding
 
 TICK, SILENT_AFTER, CHECKPOINT_EVERY = 0.5, 2.0, 10
 RECOVER = {"recover": True, "max_restarts": 10, "kill_after": 20.0}
+WAITS = {"replace_within": 60.0, "outage_limit": 90.0}
 OWN_CODE = (Frame("/job/train.py", 7, "load_batch", "rows = read(shard)"),)
 IN_A_CALL = (*OWN_CODE, Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 1, "all_reduce"))
 ECHO = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [198.18.0.2]:4242"
@@ -52,7 +53,7 @@ class Rank:
     def __init__(self, attempt, members, node, step, now):
         self.attempt, self.members, self.number = attempt, members, members.index(node)
         self.step, self.first_step, self.moved_at = step, step, now
-        self.state, self.stuck = "running", False
+        self.state, self.stuck, self.held = "running", False, False
 
 
 class Machine:
@@ -66,6 +67,8 @@ class Machine:
         self.powered, self.killed, self.sound = True, False, True
         # Whether the control connection is cut, and whether the ranks' connections are too.
         self.cut = self.cut_off = False
+        # What its snapshots show of the timeout of the group that its rank waits in.
+        self.timeout = None
         # Whether the job could run here only with a repair that slows all nodes down.
         self.needs_repair = False
         # The longest that a snapshot and a diagnosis take. With None the diagnosis raises.
@@ -93,11 +96,14 @@ class Machine:
     def emit(self, event):
         if self.alive and self.number != NODE_0:
             self.to_node_0.append(event)
+        elif self.alive and isinstance(event, events.SharedEvent):
+            for node in self.state.members[1:]:
+                self.job.machines[node].from_node_0.append(event)
         self.record(self.number, event)
 
     def fail(self, error="ValueError: bad sample", status=1):
         """Its rank raises `error`, or with none dies of the signal in `status`."""
-        if (rank := self.rank) and rank.state == "running":
+        if (rank := self.rank) and rank.state == "running" and not rank.held:
             rank.state = "dead"
             text = (
                 f'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    f()\n{error}\n'
@@ -127,6 +133,12 @@ class Machine:
             if self.rank:
                 self.rank.state = "stopping"
             job.later(self._become_ready)
+        elif isinstance(action, (events.Hold, events.Release)) and self.rank:
+            self.rank.held = isinstance(action, events.Hold)
+        elif isinstance(action, events.Exclude) and self.number in action.nodes:
+            self.rank = None
+        elif isinstance(action, events.Readmit) and action.node == self.number:
+            job.later(lambda: self.emit(events.Ready(unfit=self._check())))
         elif isinstance(action, events.TakeSnapshots):
             answer = events.Snapshots(action.round, (self._snapshot(),) if self.rank else ())
             job.later(lambda: self._answer(answer, decider), at_most=self.snapshot_time)
@@ -143,7 +155,7 @@ class Machine:
 
     def train(self, peers_are_there):
         rank, now = self.rank, self.job.now
-        if not (self.alive and rank and rank.state == "running"):
+        if not (self.alive and rank and rank.state == "running") or rank.held:
             return
         if not peers_are_there:
             waits = Waits() if rank.stuck else Waits(now - rank.moved_at, all_pending=True)
@@ -158,7 +170,7 @@ class Machine:
     def _save(self, rank, until):
         if self.rank is not rank or rank.state != "saving":
             return
-        if self.job.now < until:
+        if self.job.now < until or rank.held:
             self.job.at(self.job.now + TICK, lambda: self._save(rank, until))
             return
         rank.state = "finished"
@@ -176,8 +188,11 @@ class Machine:
         return lost if not self.sound or (self.needs_repair and self.number in replaceable) else None
 
     def _become_ready(self):
-        self.rank = None
-        self.emit(events.Ready())
+        if self.rank and self.rank.held:
+            self.job.later(self._become_ready)
+        elif self.state.nodes[self.number].state is NodeState.STOPPING:
+            self.rank = None
+            self.emit(events.Ready())
 
     def _answer(self, answer, asker):
         if asker == self.number:
@@ -199,6 +214,7 @@ class Machine:
             collectives=(last,) if number else (),
             groups={"0": Group.of(range(size))},
             waited=self.job.now - rank.moved_at if waits else None,
+            timeout_in=rank.moved_at + self.timeout - self.job.now if waits and self.timeout else None,
         )
 
 
@@ -209,7 +225,7 @@ class Job:
         self.random, self.steps, self.echoes = random, steps, echoes
         self.now, self.checkpoint = 0.0, 0
         self.settings = PolicySettings(
-            **{"stall_after": 5.0, "min_nodes": nodes, "max_nodes": nodes, "replace_within": 60.0, **settings}
+            **{"stall_after": 5.0, "min_nodes": nodes, "max_nodes": nodes, **WAITS, **settings}
         )
         self._due, self._order = [], itertools.count()
         self._nodes = [
@@ -268,7 +284,8 @@ class Job:
             rank = machine.rank
             peers = [self.machines[node] for node in rank.members]
             moves[machine] = all(
-                works(each, rank.attempt) and not each.rank.stuck and not (each.cut_off and len(peers) > 1)
+                works(each, rank.attempt)
+                and not (each.rank.stuck or each.rank.held or (each.cut_off and len(peers) > 1))
                 for each in peers
             )
             gone = [

@@ -7,13 +7,14 @@ import pytest
 from rankup.coordinator import diagnosis, endings, stalls
 from rankup.coordinator.coordinator import Coordinator
 from rankup.job import events
-from rankup.job.attempts import RasCounts, Waits
+from rankup.job.attempts import Phase, RasCounts, Waits
+from rankup.job.collectives import Collective, Group
 from rankup.job.settings import PolicySettings
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import Node
 from rankup.job.stacks import Frame
 from rankup.job.state import JobState
-from tests.coordinator.model import OWN_CODE, Job, raise_again, start_at_once
+from tests.coordinator.model import IN_A_CALL, OWN_CODE, Job, raise_again, start_at_once
 
 NEVER = 1e9
 FAULTS = [
@@ -113,3 +114,73 @@ def test_a_command_without_ranks_is_never_stalled():
     late = job.state.settings.kill_after + stalls.DIAGNOSIS_TIME
     actions = [each for now in (late, 2 * late) for each in job.coordinator.decisions(now)]
     assert {type(each) for each in actions} == {events.TakeSnapshots, events.CloseRound}
+
+
+def stuck(timeout, **settings):
+    job = Job(Random(1), 2, **settings)
+    job.node_0.timeout = timeout
+    job.run(until=lambda: job.checkpoint).machines[1].stick()
+    return job, job.now
+
+
+def seen(job, kind):
+    return [each.at for each in job.node_0.entries if isinstance(each.what, kind)]
+
+
+@pytest.mark.parametrize("diagnosis_time", [0.0, NEVER, None])
+@pytest.mark.parametrize("stall_after", [5.0, 3600.0, None])
+@pytest.mark.parametrize("timeout", [60.0, 1000.0])
+def test_under_recover_a_stall_ends_at_the_timeout_of_its_group(timeout, stall_after, diagnosis_time):
+    job, stuck_at = stuck(timeout, recover=True, max_restarts=1, obeys_timeouts=True, stall_after=stall_after)
+    job.node_0.diagnosis_time = diagnosis_time
+    (restarted_at,) = seen(job.run(), events.Restart)
+    assert timeout + 4 < restarted_at - stuck_at < timeout + 20
+    assert bool(seen(job, events.Stalled)) == (stall_after == 5.0)
+    assert job.node_0.finish.report.attempts[0].ranks == ((1,) if diagnosis_time == 0 else ())
+
+
+@pytest.mark.parametrize(("timeout", "obeys_timeouts"), [(None, True), (10_000.0, True), (60.0, False)])
+def test_a_stall_is_waited_out_where_no_timeout_counts(timeout, obeys_timeouts):
+    job, stuck_at = stuck(timeout, recover=True, max_restarts=1, obeys_timeouts=obeys_timeouts)
+    job.at(stuck_at + 1200, lambda: job.machines[1].stick(False))
+    assert (job.run().node_0.finish.status, seen(job, events.Restart)) == (0, [])
+
+
+@pytest.mark.parametrize(("kill_after", "ends_at"), [(None, 205), (20.0, 205), (400.0, 400)])
+def test_a_stalled_group_counts_while_another_gets_on(kill_after, ends_at):
+    settings = PolicySettings(kill_after=kill_after, obeys_timeouts=True)
+    state = JobState.after_rendezvous([Node("node0", nproc=3)], 0, settings)
+    start_at_once(state)
+    coordinator, groups = Coordinator(state, raise_again), {"1": Group.of([0, 1])}
+    done, waits = (
+        Collective("1", 7, "all_reduce", "nccl", "completed"),
+        Collective("1", 8, "all_reduce", "nccl"),
+    )
+    for now in range(1, 1000):
+        coordinator.record(now, 0, events.Heartbeat(True, True, Waits(now), {2: now}))
+        ranks = (
+            RankSnapshot(
+                0,
+                "node0",
+                "running",
+                3,
+                True,
+                IN_A_CALL,
+                (),
+                (done, waits),
+                groups,
+                waited=now,
+                timeout_in=200 - now,
+            ),
+            RankSnapshot(1, "node0", "running", 3, True, OWN_CODE, (), (done,), groups),
+            RankSnapshot(2, "node0", "running", 3, True, OWN_CODE),
+        )
+        for action in coordinator.decisions(now):
+            if isinstance(action, events.TakeSnapshots):
+                coordinator.record(now, 0, events.Snapshots(action.round, ranks))
+            elif task := diagnosis.task(action, state, now):
+                coordinator.record(now, 0, task.run())
+        if state.phase is Phase.FINISHED:
+            break
+    assert ends_at <= now <= ends_at + 2
+    assert action.report.findings[0].ranks == (1,)

@@ -42,6 +42,7 @@ class RandomJob:
             min_nodes=random.randint(1, size),
             max_nodes=size,
             replace_within=60.0,
+            outage_limit=60.0,
         )
         nodes = [Node(f"node{at}", first_rank=at) for at in range(size)]
         nodes += [Node(f"node{size}", late=True)] * (settings.restarts and random.random() < 0.5)

@@ -103,7 +103,11 @@ class Rules:
             self.given_up.update(action.nodes)
             for node in action.nodes if action.lost else ():
                 assert machines[node].link is not Contact.CONNECTED, seed
+        if isinstance(action, events.Readmit):
+            self.given_up.remove(action.node)
         if isinstance(action, events.Start):
+            stale = [each.rank for each in machines if each.alive and each.rank]
+            assert all(rank.held or rank.state == "finished" for rank in stale), seed
             members = state.members
             assert state.settings.min_nodes <= len(members) <= state.settings.max_nodes, seed
             assert members[0] == 0, seed

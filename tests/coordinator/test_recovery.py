@@ -158,21 +158,6 @@ def test_an_elastic_job_shrinks_and_grows_again():
     assert job.node_0.state.restarts == 1
 
 
-def test_a_lost_node_0_gives_75_within_a_minute():
-    job = training(spares=1)
-    job.node_0.powered, lost_at = False, job.now
-    assert statuses(job.run()) == [None, REQUEUE, REQUEUE, REQUEUE]
-    assert job.now - lost_at < 60
-
-
-def test_a_node_that_was_given_up_and_comes_back_only_leaves():
-    job = training(spares=1)
-    job.machines[1].cut_off = True
-    job.run(until=lambda: job.node_0.state.attempt.number == 2).machines[1].cut_off = False
-    assert attempts(job.run())[1:] == [("healthy", ("node0", "node3", "node2"))]
-    assert statuses(job) == [0, REQUEUE, 0, 0]
-
-
 def test_a_silent_node_is_not_lost_while_the_collectives_go_on():
     job = training(spares=1, steps=400)
     job.machines[1].cut = True
@@ -191,16 +176,6 @@ def test_a_script_that_exits_on_the_schedulers_warning_is_not_restarted():
     job.signal(job.node_0, signal.SIGUSR1)
     job.at(job.now + 5, lambda: job.node_0.fail("", 99))
     assert (len(attempts(job.run())), statuses(job)) == (1, [99, 99, 99])
-
-
-def test_a_node_that_was_given_up_leaves_though_it_has_said_that_it_is_ready():
-    job = training(spares=1)
-    stale = job.machines[1]
-    finding = Finding("peer-unreachable", "certain", "node1 fell silent.")
-    stale.record(0, events.Exclude((1,), finding, lost=True))
-    stale.emit(events.Ready())
-    (finish,) = stale.coordinator.decisions(job.now)
-    assert (finish.status, finish.report.cause) == (REQUEUE, "peer-unreachable")
 
 
 @pytest.mark.parametrize("fault", ["powered", "killed"])

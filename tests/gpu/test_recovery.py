@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gpu.simulator import Machine
+from tests.support.runs import EVALUATING_JOB
 
 
 @pytest.mark.simulated
@@ -22,3 +23,17 @@ def test_a_node_whose_gpu_stops_fails_a_fresh_check_and_is_replaced_by_a_spare(r
     training.assert_recovers([nodes[0], spare], hosts, ["rank-stalled"])
     first, second = runs.report(nodes[0])["attempts"]
     assert (first["hosts"], second["nodes"]) == (["node1"], ["node0", "node2"])
+
+
+@pytest.mark.slow
+def test_a_stall_ends_at_its_groups_timeout_though_torchs_watchdog_does_not_act(runs, node):
+    flags = ("--recover", "--no-check", "--stall-after=3", "--nproc-per-node=2")
+    job = runs.node(*flags, EVALUATING_JOB, 20, host=node, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
+    first, second = runs.report(job)["attempts"]
+    assert (job.wait(), first["cause"], first["ranks"], second["cause"]) == (
+        0,
+        "rank-stalled",
+        [1],
+        "healthy",
+    )
+    assert first["lost_seconds"] > 19

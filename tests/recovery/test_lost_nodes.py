@@ -5,6 +5,7 @@ import pytest
 from tests.support.processes import eventually
 
 RECOVER = ("--recover", "--no-check")
+CUT = "table inet cut { chain in { type filter hook input priority 0; iif eth0 drop; }; }"
 PLACE = ("--nnodes=2", "--master-addr=node0")
 
 
@@ -32,9 +33,9 @@ def test_a_replacement_comes_later_and_the_lost_node_too(hosts, runs, training):
     training.pause_at(12, 22)
     nodes = runs.on_hosts(hosts[:2], *RECOVER, *training.words)
     training.paused(nodes[1], 12)
-    hosts[1].nft("table inet cut { chain in { type filter hook input priority 0; iif eth0 drop; }; }")
+    hosts[1].nft(CUT)
     training.go_on(12)
-    nodes[0].wait_for("waiting up to 900 s for 1 more node")
+    nodes[0].wait_for("waiting up to 900 s for node1 to come back")
     replacement = runs.node(*PLACE, "--node-rank=1", *RECOVER, *training.words, host=hosts[2])
     training.paused(replacement, 22)
     hosts[1].nft("delete table inet cut")
@@ -57,7 +58,7 @@ def test_an_elastic_job_finishes_on_one_node(hosts, runs, training):
 @pytest.mark.slow
 def test_a_lost_node_0_asks_for_a_requeue(hosts, runs, training):
     training.pause_at(12)
-    nodes = runs.on_hosts(hosts[:2], *RECOVER, *training.words)
+    nodes = runs.on_hosts(hosts[:2], *RECOVER, "--join-timeout=15", *training.words)
     training.paused(nodes[1], 12)
     training.cut_power(nodes[0], hosts[0], 12)
     assert (nodes[1].wait(), runs.report(nodes[1])["findings"][0]["hosts"]) == (75, ["node0"])

@@ -116,17 +116,26 @@ async def test_ranks_that_were_held_go_on_with_their_children(tmp_path):
 async def test_ranks_that_are_held_never_run_again_when_stopped(tmp_path, reason):
     async with running(tmp_path, WITH_A_CHILD) as job:
         await held(job)
+        if reason is not StopReason.REPLACED:
+            job.group.abandon()
         assert await job.group.stop(reason) == 0
         assert not job.has("handled")
         assert not list(tmp_path.glob("wrote*"))
 
 
-async def test_a_hold_cuts_a_stop_short(tmp_path):
+@pytest.mark.parametrize("place_is_kept", [True, False])
+async def test_a_hold_pauses_a_stop_and_its_clock(tmp_path, place_is_kept):
     async with running(tmp_path, SAVES, grace=3600) as job:
         await job.until(lambda: job.has("ready0"))
         stopping = asyncio.create_task(job.group.stop(StopReason.RESTART))
         await job.until(lambda: job.has("signalled0"))
         await job.group.hold()
         job.touch("saved")
+        await job.beat(5)
+        assert (stopping.done(), job.has("checkpoint0")) == (False, False)
+        if place_is_kept:
+            await job.group.release()
+        else:
+            job.group.abandon()
         await job.until(stopping.done)
-        assert not job.has("checkpoint0")
+        assert job.has("checkpoint0") == place_is_kept

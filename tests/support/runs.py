@@ -11,6 +11,7 @@ from tests.support.processes import rankup_on
 
 FAULTY_JOB = Path(__file__).with_name("faulty_job.py")
 RESUMING_JOB = Path(__file__).with_name("resuming_job.py")
+EVALUATING_JOB = Path(__file__).with_name("evaluating_job.py")
 # rankup with a fault of its own, which strikes once the job runs.
 BROKEN_POLICY = """
 import sys

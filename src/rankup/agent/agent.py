@@ -24,13 +24,14 @@ from rankup.coordinator import diagnosis
 from rankup.coordinator.coordinator import Coordinator, audience
 from rankup.job import events
 from rankup.job.attempts import Phase
-from rankup.job.events import Action, Event, Finish, NodeEvent, SharedAction
+from rankup.job.events import Action, Event, Finish, NodeEvent, SharedAction, SharedEvent
 from rankup.job.failures import USER_SIGNALS
 from rankup.job.nodes import NODE_0, Contact, NodeState, Role
 from rankup.job.state import JobState
+from rankup.report import Finding
 
 EVENTS = Topic[NodeEvent]("events", NodeEvent)
-ACTIONS = Topic[SharedAction | events.Placed]("actions", SharedAction | events.Placed)
+ACTIONS = Topic[SharedAction | SharedEvent]("actions", SharedAction | SharedEvent)
 # Seconds between two calls of the policy: while a decision is near, and at most while none is.
 _BUSY_TICK, _LONGEST_TICK = 0.05, 1.0
 # After a pause this long, as by SIGSTOP, the state is stale until the nodes have been heard again.
@@ -84,7 +85,7 @@ class Agent:
         for node, link in plane.links.items():
             if link.contact is not Contact.CONNECTED:
                 self._on_contact(node)
-        self._preparer.join()
+        self._preparer.join(plane.nodes[plane.here].late)
         self._tasks.spawn(self._beat())
         self._decide_in(0)
         return await self._finish
@@ -95,7 +96,7 @@ class Agent:
             event = _scrubbed(event)
             if not self.plane.is_node_0:
                 self.plane.send(EVENTS, event, [NODE_0])
-            elif isinstance(event, events.Placed):
+            elif isinstance(event, SharedEvent):
                 self.plane.send(ACTIONS, event, self.state.members)
         self._on_event(self.plane.here, event)
 
@@ -129,10 +130,10 @@ class Agent:
         link_down = link.contact is not Contact.CONNECTED and self.plane.own_link_is_down()
         self._on_event(node, events.ContactChanged(link.contact, round(link.unheard_for, 3), link_down))
 
-    def _on_action(self, node: int, action: SharedAction | events.Placed) -> None:
+    def _on_action(self, node: int, action: SharedAction | SharedEvent) -> None:
         with self._tasks.guarded():
             self.coordinator.record(self.now(), node, action)
-            if not isinstance(action, events.Placed):
+            if not isinstance(action, SharedEvent):
                 self._carry_out(action, node)
         self._decide_in(0)
 
@@ -147,15 +148,15 @@ class Agent:
         self._timer, state = None, self.state
         if self._finish.done():
             return
-        if time.monotonic() - self._decided_at > _PAUSE and not self.runner.signals:
-            self._decided_at = time.monotonic() + _PAUSE + self._heartbeat_interval
-        if self._decided_at <= time.monotonic():
-            with self._tasks.guarded():
-                for action in () if self.broken else self.coordinator.decisions(self.now()):
-                    if self.plane.is_node_0 and isinstance(action, SharedAction):
-                        self.plane.send(ACTIONS, action, audience(state, action))
-                    self._carry_out(action, state.here)
-            self._decided_at = time.monotonic()
+        with self._tasks.guarded():
+            if (pause := time.monotonic() - self._decided_at) > _PAUSE:
+                woke = events.Woke(round(pause, 3), _PAUSE + self._heartbeat_interval)
+                self.coordinator.record(self.now(), state.here, woke)
+            for action in () if self.broken else self.coordinator.decisions(self.now()):
+                if self.plane.is_node_0 and isinstance(action, SharedAction):
+                    self.plane.send(ACTIONS, action, audience(state, action))
+                self._carry_out(action, state.here)
+        self._decided_at = time.monotonic()
         if self.broken and (finish := unwatched.finish(self.runner, self.plane, self._exited)):
             self._end(finish)
         # The policy goes through all nodes, and those of a large job seldom have news.
@@ -177,16 +178,36 @@ class Agent:
             # A preflight is void once one of its nodes is excluded.
             if me.state not in (NodeState.JOINING, NodeState.CHECKING) and state.phase is not Phase.PREPARING:
                 self._preparer.cancel()
+            if state.here in action.nodes:
+                runner.abandon()
+        elif isinstance(action, events.Readmit) and action.node == state.here:
+            runner.when_idle(partial(self._preparer.join, late=True))
+        elif isinstance(action, events.ExpectRestart):
+            runner.stand_by(action.attempt)
+            self._preparer.warm_up()
         elif me.role is not Role.ACTIVE:
             pass
+        elif isinstance(action, events.Hold):
+            runner.hold()
+        elif isinstance(action, events.Release):
+            runner.release()
         elif isinstance(action, events.Prepare):
             self._preparer.prepare(action, state)
         elif isinstance(action, events.Start):
             runner.start(action, me.node, state.members.index(state.here), len(state.members))
         elif isinstance(action, events.Restart):
-            runner.restart(action, self._preparer.say_ready)
+            if state.here in action.cut_off:
+                runner.abandon()
+            elif action.recheck:
+                self._preparer.warm_up()
+            runner.restart(action, self._on_stopped)
         elif isinstance(action, events.KillRanks):
             runner.kill_ranks()
+
+    def _on_stopped(self, stuck: Finding | None) -> None:
+        # If it has been given up meanwhile, only its own preflight can make it ready again.
+        if self.state.nodes[self.state.here].state is NodeState.STOPPING:
+            self._preparer.say_ready(stuck)
 
     async def _answer(self, order: events.TakeSnapshots | events.CollectProfiles, asker: int) -> None:
         """An answer that is missing costs one diagnosis, and no more."""

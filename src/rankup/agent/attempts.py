@@ -84,6 +84,32 @@ class AttemptRunner:
             self.group.expect_end()
         self._in_turn(self._restart(order, then))
 
+    def hold(self) -> None:
+        if self.group:
+            self._spawn(self.group.hold())
+
+    def release(self) -> None:
+        if self.group:
+            self._spawn(self.group.release())
+
+    def abandon(self) -> None:
+        """This node's place may be another's by now, so its processes must not run again, even to save."""
+        self.hold()
+        if self.group:
+            self.group.abandon()
+        self._in_turn(self._end(StopReason.REPLACED))
+
+    def when_idle(self, then: Callable[[], None]) -> None:
+        async def call() -> None:
+            then()
+
+        self._in_turn(call())
+
+    def stand_by(self, attempt: int) -> None:
+        """Have this attempt's launcher import torch now."""
+        if self._config.launcher.can_stand_by and not self._standby and self._takes_orders:
+            self._standby = attempt, asyncio.create_task(self._stand_by(attempt))
+
     def kill_ranks(self) -> None:
         """So that their launcher starts them again."""
 
@@ -107,18 +133,15 @@ class AttemptRunner:
             running.ranks_are = ranks_are
             self._emit(RanksChanged(ranks_are))
         # Not before the job trains, whose start it would slow down.
-        wanted = launcher.can_stand_by and (
-            running.start.restarts < settings.max_restarts or settings.elastic
-        )
-        if wanted and not self._standby and group.has_trained:
-            number = running.start.attempt + 1
-            self._standby = number, asyncio.create_task(self._stand_by(number))
+        if (running.start.restarts < settings.max_restarts or settings.elastic) and group.has_trained:
+            self.stand_by(running.start.attempt + 1)
 
     def give_up(self) -> None:
         """No report will show a failure, so every process must print its own."""
         self._watches = False
         if self.group:
             self.group.give_up()
+        self.release()
 
     def expect_end(self) -> None:
         self._takes_orders = False
@@ -127,6 +150,8 @@ class AttemptRunner:
 
     async def finish(self, finish: Finish) -> int:
         """End what still runs. Returns the exit status of a command that failed by itself, else 0."""
+        if self.group and self.group.is_held:
+            self.group.abandon()
         if self._last_order:
             await asyncio.wait([self._last_order])
         await self._take_standby(None)
@@ -136,7 +161,7 @@ class AttemptRunner:
         await group.flush(complete=not finish.status)
         return group.own_status
 
-    def _in_turn(self, order: Coroutine[Any, Any, None]) -> None:
+    def _in_turn(self, order: Coroutine[Any, Any, object]) -> None:
         async def after(earlier: asyncio.Task[None] | None) -> None:
             if earlier:
                 await asyncio.wait([earlier])
@@ -169,15 +194,19 @@ class AttemptRunner:
             group.give_up()
 
     async def _restart(self, restart: Restart, then: Callable[[Finding | None], None]) -> None:
-        stuck = None
-        if running := self._running:
-            group = running.group
-            if survivors := await group.stop(StopReason.RESTART, culprits=_culprits(restart.report)):
-                stuck = _unkillable(running, survivors)
-            await group.flush(complete=False)
-            self._earlier_blind_spots, self._running = self.blind_spots, None
-            asyncio.get_running_loop().run_in_executor(None, self._directory.keep, group.logs, restart.report)
-        then(stuck)
+        then(await self._end(StopReason.RESTART, restart.report))
+
+    async def _end(self, reason: StopReason, report: Report | None = None) -> Finding | None:
+        """Returns what could not be ended."""
+        if not (running := self._running):
+            return None
+        group = running.group
+        survivors = await group.stop(reason, culprits=_culprits(report) if report else ())
+        await group.flush(complete=False)
+        self._earlier_blind_spots, self._running = self.blind_spots, None
+        if report:
+            asyncio.get_running_loop().run_in_executor(None, self._directory.keep, group.logs, report)
+        return _unkillable(running, survivors) if survivors else None
 
     def _new_group(self, attempt: int | None) -> WorkerGroup:
         logs, on_error = self._directory.logs(attempt), self._directory.keep_traceback

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -23,8 +24,12 @@ from rankup.inprocess.protocol import PROVISIONAL_REPAIR_VARIABLE, Reconsider
 from rankup.job.spec import JobSpec, Node
 from rankup.phrases import listing
 from rankup.preflight import Preflight, preflight
+from rankup.preflight.handler import WarmProbe
 from rankup.preflight.messages import ScriptSettings
 from rankup.report import Finding, Report
+
+# A probe that no preflight has used after this long only takes memory.
+_KEPT_WARM = 120.0
 
 
 class Checks:
@@ -37,6 +42,8 @@ class Checks:
         # What the script sets for each of this node's ranks, once a check has run with that.
         self._script: tuple[ScriptSettings, ...] = ()
         self._gathering: script_check.Gathering | None = None
+        # Only the main thread touches it.
+        self._warm_probe: WarmProbe | None = None
         # A quick node's first words can come before this one has begun.
         self._early: list[tuple[int, Share | Abort]] = []
 
@@ -56,6 +63,24 @@ class Checks:
         for node, message in early:
             self._hear(node, message)
         return cluster
+
+    async def warm_up(self) -> None:
+        """Have the next preflight's probe import torch now."""
+
+        def start() -> None:
+            with contextlib.suppress(OSError), self._as_the_job(launcher.gpus):
+                self._warm_probe = self._warm_probe or WarmProbe(launcher.python)
+
+        launcher = self._config.launcher
+        if self._config.policy.check and launcher.uses_torch and not self._script:
+            await self._main_thread.run(start)
+            await asyncio.sleep(_KEPT_WARM)
+            await self._main_thread.run(self.close)
+
+    def close(self) -> None:
+        """On the main thread."""
+        if warm := self._take_warm_probe():
+            warm.close()
 
     async def together(
         self, cluster: Cluster, first: bool, used_nccl: bool, replaceable: frozenset[int] = frozenset()
@@ -152,6 +177,17 @@ class Checks:
         with self._cluster_of_one(len(script)) as alone:
             return self._run(alone, script, started=True)
 
+    def _take_warm_probe(self) -> WarmProbe | None:
+        warm, self._warm_probe = self._warm_probe, None
+        return warm
+
+    @contextlib.contextmanager
+    def _as_the_job(self, gpus: str) -> Iterator[None]:
+        # The preflight must see the job's `ulimit -n`, unless the control plane itself needs more.
+        lowers = not self._plane.is_node_0 or len(self._plane.nodes) * 4 < self._descriptors
+        with _visible_gpus(gpus), _open_files_limit(self._descriptors if lowers else None):
+            yield
+
     def _cluster_of_one(self, ranks: int) -> Cluster:
         first = self._config.launcher.spec.first_local_rank
         return assemble(JobSpec(nproc=ranks, first_local_rank=first), notes.say)
@@ -176,9 +212,7 @@ class Checks:
         gpus = (chosen.pop() if len(chosen) == 1 else "") or launcher.gpus
         # Ranks that have started can keep our backend, but cannot be given it.
         can_swap = (lambda: bool(self.result.backend)) if started else lambda: patching.can_swap(launcher)
-        # The preflight must see the job's `ulimit -n`, unless the control plane itself needs more.
-        lowers = not self._plane.is_node_0 or len(self._plane.nodes) * 4 < self._descriptors
-        with _visible_gpus(gpus), _open_files_limit(self._descriptors if lowers else None):
+        with self._as_the_job(gpus):
             result = preflight(
                 cluster,
                 backend=config.backend and patching.backend_to_probe(config.backend),
@@ -193,6 +227,7 @@ class Checks:
                 replaceable=replaceable,
                 script=script,
                 started=started,
+                warm_probe=None if started else self._take_warm_probe(),
             )
         wait = {PROVISIONAL_REPAIR_VARIABLE: str(script_check.RANKS_PATIENCE)} if result.provisional else {}
         return replace(result, env={**result.env, **wait})

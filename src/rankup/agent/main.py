@@ -46,7 +46,8 @@ _SWITCH_INTERVAL = 0.0002
 def run(config: RunConfig, publish: Publish) -> int:
     """Returns the exit status. Call it on the main thread."""
     loop, main_thread = Loop(), MainThread()
-    node = _NodeRun(config, publish, Checks(config, loop, main_thread))
+    checks = Checks(config, loop, main_thread)
+    node = _NodeRun(config, publish, checks)
 
     def on_signal(number: int, _: object) -> None:
         loop.call_soon(functools.partial(node.on_signal, number, time.monotonic()))
@@ -62,6 +63,7 @@ def run(config: RunConfig, publish: Publish) -> int:
     try:
         return main_thread.serve(loop.start(node.run()))
     finally:
+        checks.close()
         loop.close()
         notes.flush()
 

@@ -35,8 +35,12 @@ class Preparer:
         self._check: asyncio.Task[None] | None = None
         self._direct = True
 
-    def join(self) -> None:
-        self._begin(self._join())
+    def join(self, late: bool) -> None:
+        """A node that is `late` must pass the preflight alone."""
+        self._begin(self._join(late))
+
+    def warm_up(self) -> None:
+        self._spawn(self._checks.warm_up())
 
     def say_ready(self, unfit: Finding | None) -> None:
         self._emit(Ready(self._direct, unfit))
@@ -56,10 +60,9 @@ class Preparer:
         self.cancel()
         self._check = self._spawn(check)
 
-    async def _join(self) -> None:
+    async def _join(self, late: bool) -> None:
         if self._config.policy.restarts:
             self._direct = await self._plane.reaches_other_ports()
-        late = self._plane.nodes[self._plane.here].late
         unfit = await self._checks.alone() if late else None
         if late and not unfit:
             notes.say("waiting for a place in the job")

@@ -60,6 +60,7 @@ class _Details:
     # The training thread, and the age of its oldest unfinished collective in seconds.
     thread: int = 0
     pending_for: float = 0.0
+    timeout_in: float | None = None
     taken_at: float = 0.0
 
 
@@ -179,7 +180,9 @@ class MonitoredRank:
         since = record.pending_since
         pending_for = (details.get("time_ns", since) - since) / 1e9 if since else 0.0
         thread = details.get("thread", self._details.thread)
-        self._details = _Details(frames, record, thread, pending_for, time.monotonic())
+        due = record.times_out_at
+        timeout_in = (due - details["time_ns"]) / 1e9 if due and "time_ns" in details else None
+        self._details = _Details(frames, record, thread, pending_for, timeout_in, time.monotonic())
         self.handling = details.get("handling")
         if not since:
             self.heartbeats.forget_waits()
@@ -234,6 +237,7 @@ class MonitoredRank:
             unrecorded=record.unrecorded,
             answered=answered,
             waited=max(self._details.pending_for, self.heartbeats.still_for),
+            timeout_in=self._details.timeout_in if answered and state == "running" else None,
             restartable=self.hello["restartable"],
         )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from rankup.agent import notes, saves
 from rankup.agent.proc import read_proc
@@ -30,7 +30,10 @@ _FILE_SYSTEM = Save("a file system that does not answer", ())
 
 
 class SaveWait:
-    def __init__(self, tree: ProcessTree, ranks: Callable[[], Sequence[MonitoredRank]]) -> None:
+    def __init__(
+        self, tree: ProcessTree, ranks: Callable[[], Sequence[MonitoredRank]], clock: Callable[[], float]
+    ) -> None:
+        self._now = clock
         self._tree, self._ranks, self._finder = tree, ranks, SaveFinder()
         # For each save, its mark and when that last changed. One that is stuck is not waited for twice.
         self._progress: dict[str, tuple[tuple[int, ...], float]] = {}
@@ -50,17 +53,19 @@ class SaveWait:
             collectives = self._collectives()
             pause = max(_SURVEY_EVERY, await read_proc(survey) / _SURVEY_SHARE)
 
-    async def finish(self, culprits: Collection[int], is_over: Callable[[], bool], by_stacks: bool) -> None:
+    async def finish(
+        self, culprits: Collection[int], is_over: Callable[[], Awaitable[bool]], by_stacks: bool
+    ) -> None:
         """With `culprits`, no collective will finish. Without `by_stacks`, a stack starts no wait."""
         running = await self._running(culprits, by_stacks)
-        began = last_seen = time.monotonic()
+        began = last_seen = self._now()
         asked = float("-inf")
         # How many collectives the ranks had finished at their first stacks, and the saves that are over.
         collectives: int | None = None
         done: set[str] = set()
         gap, said = _NEXT_FILE if running else 0.0, False
-        while (now := time.monotonic()) - last_seen < gap or running:
-            if is_over():
+        while (now := self._now()) - last_seen < gap or running:
+            if await is_over():
                 if running:
                     notes.say(f"cutting a save short: {_listed(running)}.")
                 return
@@ -79,7 +84,7 @@ class SaveWait:
             if trains_on or not done.isdisjoint(running) or not self._living():
                 gap = _MOMENT
             done.update(set(before) - set(running))
-            last_seen = time.monotonic() if running else last_seen
+            last_seen = self._now() if running else last_seen
         if said and self._progress:
             notes.say(f"giving up on {_listed(list(self._progress))}: no progress for {_STUCK:.0f} s.")
 
@@ -111,7 +116,7 @@ class SaveWait:
             found = finding.result()
         else:
             found = [_FILE_SYSTEM]
-        now = time.monotonic()
+        now = self._now()
         for save in found:
             mark, moved_at = self._progress.get(save.what, (save.mark, now - save.idle))
             self._progress[save.what] = save.mark, moved_at if mark == save.mark else now

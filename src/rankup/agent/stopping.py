@@ -7,8 +7,8 @@ import enum
 import math
 import signal
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from typing import Any, Protocol
 
 from rankup.agent import notes, secrets
 from rankup.agent.rank_state import RankPhase
@@ -52,7 +52,7 @@ class Ranks(Protocol):
 
 
 class Stopper:
-    """Every wait has a deadline, and ends at a second Ctrl-C or a `hold`."""
+    """Every wait ends at a deadline or a second Ctrl-C. The clock stands while the processes are held."""
 
     def __init__(
         self,
@@ -65,8 +65,10 @@ class Stopper:
         """`signals` gains each signal that tells rankup to end, with its time."""
         self._launcher, self._tree, self._ranks, self._signals = launcher, tree, ranks, signals
         self._is_parent = launcher.ranks_are == "its children"
-        self._tasks, self.is_held = tasks, False
-        self.saves = SaveWait(tree, ranks.ranks)
+        self._tasks, self.is_abandoned = tasks, False
+        self._held_since: float | None = None
+        self._held_for = 0.0
+        self.saves = SaveWait(tree, ranks.ranks, self._now)
         self._one_wait = asyncio.Lock()
         # Those at fault in the stop that is under way, and how much longer it may wait for saves.
         self._culprits: Collection[int] | None = None
@@ -75,12 +77,17 @@ class Stopper:
         self._allowed_until = {True: 0.0, False: 0.0}
         self._launchers_waits: dict[bool, asyncio.Task[None]] = {}
 
+    @property
+    def is_held(self) -> bool:
+        return self._held_since is not None
+
     async def stop(self, reason: StopReason, number: int, culprits: Collection[int]) -> int:
         """Let them finish, ask them to end, and kill what is left. Returns how many survive that."""
         self._culprits = culprits
         try:
-            if reason is StopReason.REPLACED:
-                await self.hold()
+            self.is_abandoned |= reason is StopReason.REPLACED
+            if self.is_abandoned:
+                pass
             elif reason in (StopReason.JOB_ENDS, StopReason.RESTART):
                 await self._let_finish(culprits)
                 await self._ask_to_end(number, in_a_hurry=reason is StopReason.RESTART)
@@ -100,32 +107,34 @@ class Stopper:
             self.saves.ask_for_stacks()
             await asyncio.sleep(_STACK_TIME)
             await self._let_saves_finish(by_stacks=not kills)
-            self._allowed_until[kills] = max(self._allowed_until[kills], time.monotonic() + _VOLLEY)
+            self._allowed_until[kills] = max(self._allowed_until[kills], self._now() + _VOLLEY)
 
-        if time.monotonic() < self._allowed_until[kills]:
+        if self._now() < self._allowed_until[kills]:
             return True
         if kills not in self._launchers_waits or self._launchers_waits[kills].done():
             self._launchers_waits[kills] = self._tasks.spawn(wait())
         done, _ = await asyncio.wait([self._launchers_waits[kills]], timeout=within)
         return bool(done)
 
-    async def hold(self) -> None:
-        self.is_held = True
-        await self._tree.freeze()
+    def hold(self) -> Coroutine[Any, Any, None]:
+        """It counts from the call, so that no signal slips out before the result has been awaited."""
+        self._held_since = self._held_since or time.monotonic()
+        return self._tree.freeze()
 
     async def release(self) -> None:
-        self.is_held = False
-        await self._tree.thaw()
+        if self._held_since is not None and not self.is_abandoned:
+            self._held_for, self._held_since = self._held_for + time.monotonic() - self._held_since, None
+            await self._tree.thaw()
 
     async def pass_on(self, number: int, at: float) -> None:
         """For a signal that does not end the job."""
         if not await self._tree.all_got(number, at):
-            self._signal(await self._recipients(number), number)
+            await self._signal(await self._recipients(number), number)
 
     async def _let_finish(self, culprits: Collection[int]) -> None:
         """What a signal would cut short: the clean-up of the rank that raised, and any save."""
         leaving = [rank for rank in self._ranks.living() if rank.rank in culprits]
-        deadline = time.monotonic() + EXIT_HANDLERS
+        deadline = self._now() + EXIT_HANDLERS
         await self._wait(
             lambda: not any(rank.phase is RankPhase.RAISED or rank.is_unwinding for rank in leaving), deadline
         )
@@ -140,25 +149,25 @@ class Stopper:
     async def _let_saves_finish(self, by_stacks: bool = True) -> None:
         async with self._one_wait:
             began, failed = (
-                time.monotonic(),
+                self._now(),
                 [rank.rank for rank in self._ranks.ranks() if rank.state == "dead"],
             )
             deadline = began + self._save_time
             with self._tasks.guarded():
-                if not self._is_over(deadline):
+                if not await self._is_over(deadline):
                     await self.saves.finish(
                         self._culprits or failed, lambda: self._is_over(deadline), by_stacks
                     )
             if self._culprits is not None:
-                self._save_time -= time.monotonic() - began
+                self._save_time -= self._now() - began
 
     async def _ask_to_end(self, number: int, in_a_hurry: bool) -> None:
-        deadline, tree = time.monotonic() + self._launcher.grace, self._tree
+        deadline, tree = self._now() + self._launcher.grace, self._tree
         first = await self._recipients(number)
         # A second signal may cut short the checkpoint that the first began.
         if not any([await tree.all_got(number, at) for caught, at in self._signals if caught == number]):
-            self._signal(first, number)
-        self._signal(self._pids(), signal.SIGCONT)
+            await self._signal(first, number)
+        await self._signal(self._pids(), signal.SIGCONT)
         if in_a_hurry and self._ranks.ranks():
             await self._wait_while_ranks_can_act(deadline)
             if self._is_parent:
@@ -167,23 +176,23 @@ class Stopper:
             await self._kill(spare_launcher=True)
         await self._wait(lambda: not self._pids(), deadline)
         if tree.status is None and tree.pid not in first:
-            self._signal([tree.pid], number)
+            await self._signal([tree.pid], number)
         if self._is_parent and await self._wait_for_tree(
             lambda pids: tree.status is not None or pids == [tree.pid], deadline
         ):
             # Its ranks are gone, and torchrun heeds no signal while it waits for the other nodes.
-            deadline = min(deadline, time.monotonic() + (0 if in_a_hurry else _IDLE_LAUNCHER))
+            deadline = min(deadline, self._now() + (0 if in_a_hurry else _IDLE_LAUNCHER))
         if await self._wait(lambda: tree.status is not None, deadline):
             await self._let_saves_finish(by_stacks=False)
-            self._signal(await tree.processes(), signal.SIGTERM)
-            await self._wait_for_tree(lambda pids: not pids, time.monotonic() + _STRAGGLERS)
+            await self._signal(await tree.processes(), signal.SIGTERM)
+            await self._wait_for_tree(lambda pids: not pids, self._now() + _STRAGGLERS)
 
-    def _signal(self, pids: Sequence[int], number: int) -> None:
-        if not self.is_held:
+    async def _signal(self, pids: Sequence[int], number: int) -> None:
+        if await self._may_run():
             send_signal(pids, number)
 
     async def _kill(self, spare_launcher: bool) -> int:
-        if self.is_held:
+        if not await self._may_run():
             await self._tree.freeze()
             # Children first: the kernel continues a stopped process group whose parent has died.
             send_signal(reversed(await self._tree.processes()), signal.SIGKILL)
@@ -192,14 +201,19 @@ class Stopper:
 
     async def _wait_while_ranks_can_act(self, deadline: float) -> None:
         """A rank's handler cannot run while it waits in a collective, so that would waste the whole grace."""
-        before = None
-        while not await self._wait(lambda: not self._pids(), time.monotonic() + _BLOCKED_FOR):
+        # Those that have long been waiting need not show it twice.
+        before = {
+            rank.rank: rank.last_stack
+            for rank in self._ranks.living()
+            if rank.heartbeats.longest_wait > _BLOCKED_FOR
+        }
+        pause = _STACK_TIME if before else _BLOCKED_FOR
+        while not await self._wait(lambda: not self._pids(), self._now() + pause):
             stacks = {each.rank: each.frames for each in await self._ranks.snapshots() if not each.exited}
-            if (stacks == before and all(map(activity.is_blocked, stacks.values()))) or self._is_over(
-                deadline
-            ):
+            are_blocked = stacks == before and all(map(activity.is_blocked, stacks.values()))
+            if are_blocked or await self._is_over(deadline):
                 return
-            before = stacks
+            before, pause = stacks, _BLOCKED_FOR
 
     async def _recipients(self, number: int) -> list[int]:
         """Whom to signal so that the ranks get it once. Most launchers would die of it, or kill them."""
@@ -213,18 +227,29 @@ class Stopper:
 
     async def _wait(self, done: Callable[[], bool], deadline: float) -> bool:
         while not done():
-            if self._is_over(deadline):
+            if await self._is_over(deadline):
                 return False
             await asyncio.sleep(0.01)
         return True
 
     async def _wait_for_tree(self, done: Callable[[list[int]], bool], deadline: float) -> bool:
         while not done(await self._tree.processes()):
-            if self._is_over(deadline):
+            if await self._is_over(deadline):
                 return False
             await asyncio.sleep(0.01)
         return True
 
-    def _is_over(self, deadline: float) -> bool:
-        interrupts = sum(number == signal.SIGINT for number, _ in self._signals)
-        return time.monotonic() > deadline or interrupts > 1 or self.is_held
+    async def _is_over(self, deadline: float) -> bool:
+        return not await self._may_run() or self._is_interrupted() or self._now() > deadline
+
+    async def _may_run(self) -> bool:
+        """Whether the processes may run again. While they are held that is not known, so this waits."""
+        while self.is_held and not (self.is_abandoned or self._is_interrupted()):
+            await asyncio.sleep(0.01)
+        return not (self.is_held or self.is_abandoned)
+
+    def _is_interrupted(self) -> bool:
+        return sum(number == signal.SIGINT for number, _ in self._signals) > 1
+
+    def _now(self) -> float:
+        return (self._held_since or time.monotonic()) - self._held_for

@@ -6,7 +6,8 @@ import asyncio
 import json
 import os
 import signal
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from typing import Any
 
 from rankup.agent import environment
 from rankup.agent.directory import Logs
@@ -117,12 +118,17 @@ class WorkerGroup:
     async def pass_on(self, number: int, at: float) -> None:
         await self._stopper.pass_on(number, at)
 
-    async def hold(self) -> None:
-        """Keep every process still. Until `release`, any `stop` is SIGKILL at once, even one under way."""
-        await self._stopper.hold()
+    def hold(self) -> Coroutine[Any, Any, None]:
+        """Keep every process still. A `stop` does not get on until `release` or `abandon`."""
+        return self._stopper.hold()
 
     async def release(self) -> None:
         await self._stopper.release()
+
+    def abandon(self) -> None:
+        """From now on any `stop` is SIGKILL at once, even one under way."""
+        self.expect_end()
+        self._stopper.is_abandoned = True
 
     def resize(self) -> None:
         self._output.resize()

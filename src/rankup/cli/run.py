@@ -11,6 +11,7 @@ from typing import NoReturn
 from rankup.cli.reporting import add_report_options, deliver
 from rankup.errors import UsageError
 from rankup.host.background import HANGS, patiently
+from rankup.job.settings import STALL_AFTER
 from rankup.job.spec import backend_name
 from rankup.launchers import choose, flags, mpirun, restarts
 from rankup.phrases import inert
@@ -39,21 +40,21 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add(
         "--stall-after",
-        type=flags.seconds,
-        default=30.0,
+        type=restarts.seconds_or_never,
+        default=STALL_AFTER,
         metavar="S",
-        help="say who waits for whom after S seconds without progress (30)",
+        help="say who waits for whom after S seconds without progress, or never (30)",
     )
     add(
         "--kill-after",
-        type=flags.seconds,
+        type=restarts.seconds_or_never,
         metavar="S",
-        help="end a job stalled that long (default: only a proven deadlock or dead peer)",
+        help="end a job stalled that long, or never (never; with --recover, the group's own timeout)",
     )
     add(
         "--recover",
         action="store_true",
-        help="by a failure's cause, restart, replace a node or stop (--max-restarts 10 --kill-after 600)",
+        help="by a failure's cause, restart, replace a node or stop (--max-restarts 10)",
     )
     add("--spare", action="store_true", help="in place of --node-rank: wait, and take a lost node's place")
     add("--no-fix", action="store_true", help="report problems, but change nothing")

@@ -9,6 +9,8 @@ tested in milliseconds, and a job's `event_log` replays to the same decisions.
     endings     when an attempt is over
     recovery    after a failure: restart, exclude a node, or stop
     contact     what it means that a node is out of reach
+    outages     whether a running attempt waits for such a node, or gives it up
+    fencing     when a node that is cut off holds its ranks still
     slow_ranks  when to sample the ranks, and whom to call slow
     reports     the report, from the state
 

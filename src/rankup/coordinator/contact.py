@@ -6,17 +6,21 @@ from collections.abc import Sequence
 
 from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
+from rankup.job.attempts import Phase
 from rankup.job.events import NoteContact
-from rankup.job.nodes import NODE_0, Contact
+from rankup.job.nodes import NODE_0, Contact, Role
 from rankup.job.state import JobState
 from rankup.phrases import listing
 from rankup.report import Finding
 
 # Seconds without a word: before a node is not waited for, and before a closed connection is taken to stay so.
 _UNHEARD, _RECONNECT_TIME = 2.0, 3.0
-# Before a silent node can be given up. The others wait longer for node 0, so that a node whose link comes
-# back in time learns what became of the job.
-LOST_AFTER, _NODE_0_LOST_AFTER = 12.0, 40.0
+# Before a silent node can be given up.
+LOST_AFTER = 12.0
+# The others wait this much longer for node 0 than it waits for them, so that they learn how the job ended.
+_LAST_WORD = 40.0
+# What was sent during an outage has arrived this long after it.
+_BACKLOG_TIME = 1.0
 
 
 def peers(state: JobState) -> list[int]:
@@ -43,8 +47,14 @@ def is_gone(state: JobState, node: int, now: float) -> bool:
     """Whether its rankup seems to have ended."""
     known = state.nodes[node]
     return has_left(state, node) or (
-        known.contact is Contact.HUNG_UP and known.unheard_for(now) > _RECONNECT_TIME
+        known.contact is Contact.HUNG_UP and now - known.contact_since > _RECONNECT_TIME
     )
+
+
+def is_back(state: JobState, node: int, now: float) -> bool:
+    """Whether it is in reach, and all that it said meanwhile has been heard."""
+    known = state.nodes[node]
+    return known.contact is Contact.CONNECTED and now - known.contact_since >= _BACKLOG_TIME
 
 
 def is_out_of_reach(state: JobState, node: int, now: float) -> bool:
@@ -52,7 +62,16 @@ def is_out_of_reach(state: JobState, node: int, now: float) -> bool:
 
 
 def node_0_is_silent_for_good(state: JobState, now: float) -> bool:
-    return has_left(state, NODE_0) or state.nodes[NODE_0].unheard_for(now) >= _NODE_0_LOST_AFTER
+    settings, waited = state.settings, state.nodes[NODE_0].unheard_for(now)
+    if not settings.restarts:
+        limit = 0.0
+    elif state.nodes[state.here].role is not Role.ACTIVE:
+        limit = settings.outage_limit
+    elif state.phase is Phase.RUNNING:
+        limit, waited = settings.outage_limit, min(waited, now - state.attempt.progress_at)
+    else:
+        limit, waited = settings.replace_within, min(waited, now - state.phase_since)
+    return has_left(state, NODE_0) or waited >= limit + _LAST_WORD
 
 
 def node_0_is_lost(state: JobState, now: float) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.coordinator import contact, recovery, reports, stalls
-from rankup.job.events import Action, DiagnoseFailures, FailAttempt, Finish, KillRanks, ShowFailure
+from rankup.job.events import Action, DiagnoseFailures, Finish, KillRanks, ShowFailure
 from rankup.job.failures import exit_status
 from rankup.job.hang import Hang
-from rankup.job.nodes import NODE_0, Contact, NodeState
+from rankup.job.nodes import Contact, NodeState
 from rankup.job.state import EndingSignal, JobState
 from rankup.report import Finding
 
@@ -21,8 +21,6 @@ FAILING_TIME = 15.0
 _SIGNAL_TIME = 2.0
 # A failure that the launcher neither ends the job for nor restarts it for is shown after this long.
 _UNANSWERED_FAILURE = 10.0
-# Once a node has left, this much standing still shows that the job needed it.
-_STILL_AFTER_A_DEPARTURE = 2.0
 
 
 def while_failing(state: JobState, now: float) -> Action | None:
@@ -69,33 +67,17 @@ def after_hang(state: JobState, now: float, hang: Hang) -> Action | None:
     return _fail(state, now, hang.finding, 1)
 
 
-def lost_nodes(state: JobState, now: float) -> FailAttempt | None:
-    """A node is lost only when it is out of reach and the job's collectives have stopped."""
-    settings = state.settings
-    missing = [node for node in contact.troubled(state) if not state.nodes[node].is_done]
-    left = [node for node in missing if contact.has_left(state, node)]
-    # It has ended its ranks, which only an elastic job may outlive.
-    needed = not settings.elastic or left == [NODE_0]
-    if left and (needed or _has_stopped(state, now, _STILL_AFTER_A_DEPARTURE)):
-        return FailAttempt(contact.why_lost(state, left))
-    if state.is_node_0:
-        lost = [node for node in missing if state.nodes[node].unheard_for(now) >= contact.LOST_AFTER]
-        # Silence alone kills nothing, unless the user asked for that, or has brought another node.
-        allowed = bool(lost) and (settings.recover or bool(recovery.spares(state)))
-    else:
-        lost = missing if contact.node_0_is_lost(state, now) else []
-        allowed = settings.recover
-    if lost and allowed and _has_stopped(state, now, contact.LOST_AFTER):
-        return FailAttempt(contact.why_lost(state, lost))
-    return None
-
-
 def all_ended(state: JobState, now: float) -> bool:
-    """A node whose own ranks have finished does not wait for one that is out of reach."""
-    return state.nodes[state.here].state is NodeState.EXITED and all(
-        state.nodes[node].state is NodeState.EXITED or contact.is_out_of_reach(state, node, now)
-        for node in state.watched
-    )
+    """A node whose own ranks have finished waits for one out of reach only if that may be holding its own."""
+
+    def has_ended(node: int) -> bool:
+        known = state.nodes[node]
+        may_hold = state.settings.restarts and known.contact is Contact.SILENT and not known.is_done
+        if may_hold and known.unheard_for(now) < state.settings.outage_limit:
+            return False
+        return known.state is NodeState.EXITED or contact.is_out_of_reach(state, node, now)
+
+    return state.nodes[state.here].state is NodeState.EXITED and all(map(has_ended, state.watched))
 
 
 def unanswered_failure(state: JobState, now: float) -> ShowFailure | None:
@@ -138,19 +120,6 @@ def _awaits_a_status(state: JobState, now: float) -> bool:
     if attempt.first_failure or attempt.known_cause or now - state.phase_since >= _ON_ITS_WAY_OUT:
         return False
     return not _killed_nodes(state) and any(each.state == "exiting" for each in state.ranks.values())
-
-
-def _has_stopped(state: JobState, now: float, seconds: float) -> bool:
-    """Ranks that are busy with their own work have not missed the node yet, and it may be back in time."""
-    attempt = state.attempt
-    waiting = any(attempt.waits[node].longest for node in state.watched if _is_heard(state, node))
-    return now - attempt.progress_at >= seconds and (
-        waiting or now - attempt.movement_at >= contact.LOST_AFTER
-    )
-
-
-def _is_heard(state: JobState, node: int) -> bool:
-    return node in state.attempt.waits and state.nodes[node].contact is Contact.CONNECTED
 
 
 def _killed_nodes(state: JobState) -> list[int]:

@@ -8,7 +8,7 @@ from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes import Cure
 from rankup.coordinator import contact, recovery, reports
-from rankup.job.events import Action, Exclude, Finish, Note, Prepare, Restart, Start
+from rankup.job.events import Action, Exclude, Finish, Note, Prepare, Readmit, Restart, Start
 from rankup.job.nodes import NODE_0, Contact, NodeState, Role
 from rankup.job.saving import SAVE_LIMIT
 from rankup.job.spec import Node
@@ -50,9 +50,7 @@ def assemble(state: JobState, now: float) -> Action | None:
     if len(members) >= settings.min_nodes:
         return _prepare(state, members)
     assert state.last_failure
-    if waited >= settings.replace_within and not (
-        _newcomer_is_checking(state) and waited < 2 * settings.replace_within
-    ):
+    if has_waited(state, waited, settings.replace_within):
         why = f"no node has come to make up the {settings.min_nodes} in {waited:.0f} s"
         return recovery.stop(state, now, state.last_failure, state.last_status, why, requeue=True)
     if (key := f"waiting {state.preparation}") not in state.said:
@@ -109,6 +107,29 @@ def unfit_spare(state: JobState) -> Exclude | None:
             note = f"Turning {node.node.hostname} away: it fails the preflight. {node.reason.summary}"
             return Exclude((number,), node.reason, note=note)
     return None
+
+
+def returning_node(state: JobState, now: float) -> Readmit | Exclude | None:
+    """A node that was given up is in reach again. It has killed its ranks, and may take a free place."""
+    for number, node in state.nodes.items():
+        if node.state is NodeState.LOST and node.reason and contact.is_back(state, number, now):
+            name, settings = node.node.hostname, state.settings
+            if len(choose(state)) < settings.max_nodes or settings.excluded_nodes_stay:
+                return Readmit(
+                    number, f"{name} is back, and may take a free place if it passes the preflight."
+                )
+            return Exclude((number,), node.reason, note=f"{name} is back, but another node has its place.")
+    return None
+
+
+def can_do_without(state: JobState, nodes: Collection[int]) -> bool:
+    """Whether enough nodes are ready to take their places, or the job may shrink."""
+    return len(choose(state, without=nodes)) >= _fewest(state, state.members)
+
+
+def has_waited(state: JobState, waited: float, limit: float) -> bool:
+    """For a node. One that is in its own preflight at the limit gets as long again."""
+    return waited >= (2 * limit if _newcomer_is_checking(state) else limit)
 
 
 def choose(state: JobState, without: Collection[int] = ()) -> list[int]:
@@ -181,7 +202,10 @@ def _newcomer_is_checking(state: JobState) -> bool:
 def _drop_missing(state: JobState, now: float) -> Action | None:
     troubled = contact.troubled(state)
     if state.settings.restarts:
-        if not (lost := [node for node in troubled if contact.is_out_of_reach(state, node, now)]):
+        # A node that is cut off holds its ranks only once their collectives have stopped.
+        is_held = now - state.attempt.progress_at >= contact.LOST_AFTER
+        is_lost = contact.is_out_of_reach if is_held else contact.is_gone
+        if not (lost := [node for node in troubled if is_lost(state, node, now)]):
             return None
         note = f"Giving up on {contact.names(state, lost)}, which is out of reach."
         return Exclude(tuple(lost), contact.why_lost(state, lost), lost=True, note=note)
@@ -219,7 +243,7 @@ def _after_failed_check(state: JobState, now: float, finding: Finding) -> Action
 
 def _replace(state: JobState, now: float, nodes: list[int], finding: Finding) -> Action | None:
     """The preflight was told that these nodes can go, so it may have held a costly repair back."""
-    if len(choose(state, without=nodes)) >= _fewest(state, state.members):
+    if can_do_without(state, nodes):
         return _drop(state, now, nodes, finding)
     if _newcomer_is_checking(state) and now - state.prepared_at < _REPLACEMENTS_CHECK:
         return None

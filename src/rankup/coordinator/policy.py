@@ -3,7 +3,17 @@
 from __future__ import annotations
 
 from rankup.cause_id import CauseId
-from rankup.coordinator import contact, endings, membership, recovery, reports, slow_ranks, stalls
+from rankup.coordinator import (
+    contact,
+    endings,
+    fencing,
+    membership,
+    outages,
+    recovery,
+    reports,
+    slow_ranks,
+    stalls,
+)
 from rankup.job.attempts import Phase
 from rankup.job.events import Action, Finish, Note
 from rankup.job.nodes import NODE_0, Role
@@ -17,11 +27,15 @@ def decide(state: JobState, now: float) -> Action | None:
     """Call it again once the action has been folded into `state`, until there is none."""
     if state.phase is Phase.FINISHED:
         return None
+    if not state.is_node_0 and (fence := fencing.decide(state, now)):
+        return fence
+    if now < state.stale_until and not state.signal:
+        return None
     return _on_node_0(state, now) if state.is_node_0 else _on_other_node(state, now)
 
 
 def _on_node_0(state: JobState, now: float) -> Action | None:
-    if action := membership.unfit_spare(state):
+    if action := membership.unfit_spare(state) or membership.returning_node(state, now):
         return action
     if state.is_running:
         urgent = _news(state) or contact.note(state, now) or _while_running(state, now)
@@ -39,9 +53,9 @@ def _on_other_node(state: JobState, now: float) -> Action | None:
     leaves_alone = settings.elastic or not is_member
     if state.signal and (leaves_alone or now - state.signal.at > _SIGNAL_PATIENCE):
         return reports.finish_on_signal(state, now, state.signal)
-    if me.role in (Role.EXCLUDED, Role.LOST) and me.reason and not settings.excluded_nodes_stay:
+    if me.role is Role.EXCLUDED and me.reason and not settings.excluded_nodes_stay:
         return recovery.stop(state, now, me.reason, 1, "the job goes on without this node", requeue=True)
-    if is_member and state.is_running:
+    if is_member and state.is_running and not state.held:
         in_charge = state.node_0_withdrew or contact.is_unheard(state, NODE_0, now)
         return contact.note(state, now) or (_while_running(state, now) if in_charge else None)
     # A spare cannot see whether the job still trains, so it takes no closed connection for proof.
@@ -66,7 +80,7 @@ def _while_running(state: JobState, now: float) -> Action | None:
         return action
     if endings.all_ended(state, now):
         return endings.after_success(state, now)
-    if action := endings.lost_nodes(state, now) or endings.unanswered_failure(state, now):
+    if action := outages.decide(state, now) or endings.unanswered_failure(state, now):
         return action
     if (hang := stalls.must_end(state, now)) and (action := endings.after_hang(state, now, hang)):
         return action

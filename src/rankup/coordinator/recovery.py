@@ -48,7 +48,8 @@ def after_failure(state: JobState, now: float, finding: Finding, status: int) ->
     decision += ", after a fresh check of the machines." if recheck else "."
     note = "\n".join(filter(None, [finding.summary, finding.traceback.rstrip(), decision]))
     report = reports.of_attempt(state, now, finding, decision)
-    return Restart(report, status, mark, recheck, f"restarting after a failure. {note}")
+    cut_off = tuple(node for node in contact.troubled(state) if contact.is_out_of_reach(state, node, now))
+    return Restart(report, status, mark, recheck, f"restarting after a failure. {note}", cut_off)
 
 
 def repeat_offenders(state: JobState) -> Exclude | None:

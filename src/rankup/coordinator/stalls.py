@@ -17,6 +17,8 @@ _ANSWER_TIME = 8.0
 DIAGNOSIS_TIME = 10.0
 # How long a note on a stall may wait for two rounds that agree, and the pause between those.
 _SECOND_ROUND, _SOON = 3.0, 0.5
+# Once an operation has timed out, torch's own watchdog has this long to say so, and to write its dump.
+_WATCHDOG_TIME = 5.0
 
 
 def ask(state: JobState, min_wait: float = 0.0, early: bool = False) -> TakeSnapshots | None:
@@ -54,13 +56,13 @@ def take_snapshots(state: JobState, now: float) -> TakeSnapshots | None:
     if (since := attempt.round.diagnosing_since) is not None and now - since < DIAGNOSIS_TIME:
         return None
     if still_for >= state.stall_after:
-        undecided = not hang or hang.fatal or _is_new(state, still_for)
+        undecided = not hang or hang.fatal or _is_new(state, still_for) or _has_timed_out(state, now)
         if undecided or (_calls_for_ras(state) and not attempt.round.asked_ras and not attempt.failures):
             return ask(state) if since_asked > _SOON else None
         return ask(state) if since_asked > min(max(still_for / 10, 1), 10) else None
     if (longest_wait := attempt.longest_wait) >= max(patience, 2 * still_for):
         # Some ranks wait while others go on. Once that has been said, it is worth few more snapshots.
-        undecided = _is_new(state, longest_wait) or bool(hang and hang.fatal)
+        undecided = _is_new(state, longest_wait) or bool(hang and hang.fatal) or _has_timed_out(state, now)
         return ask(state, patience / 2) if since_asked > (_SOON if undecided else longest_wait / 4) else None
     pause = _SOON if hang and not attempt.check.unmoved else still_for / 2
     if still_for >= attempt.early_after and since_asked > pause and _all_pending(state):
@@ -69,10 +71,15 @@ def take_snapshots(state: JobState, now: float) -> TakeSnapshots | None:
 
 
 def must_end(state: JobState, now: float) -> Hang | None:
-    """The hang that ends the attempt, if there is one: it is proven, or has outlasted --kill-after."""
+    """The hang that ends the attempt, if there is one: it is proven, or has outlasted the user's limit."""
     attempt, hang, kill_after = state.attempt, state.hang, state.settings.kill_after
     if hang and hang.fatal and attempt.check.unmoved and not attempt.launcher_restarts:
         return hang
+    # That takes a snapshot from after the timeout. It counts even while other groups get on.
+    if not is_asking(state) and _has_timed_out(state, attempt.round.asked_at):
+        timed_out = hang or _undiagnosed(state, now)
+        if timed_out and attempt.longest_wait >= (kill_after or 0.0):
+            return timed_out
     if kill_after is None:
         return None
     # Ranks may rightly wait for hours for others that work, so only a whole job's standstill counts.
@@ -83,15 +90,18 @@ def must_end(state: JobState, now: float) -> Hang | None:
 
 def announce(state: JobState, now: float) -> Stalled | Resumed | None:
     attempt, check, hang = state.attempt, state.attempt.check, state.hang
+    if (after := state.settings.announce_after) is None:
+        return None
     if attempt.stall and _is_over(state, attempt.stall, now):
         return Resumed()
     if hang is None:
         hang = None if attempt.stall else _undiagnosed(state, now)
-        return _stalled(state, now, hang, _still_for(state, hang, now), partial=False) if hang else None
+        still_for = _still_for(state, hang, now) if hang else 0.0
+        return _stalled(state, now, hang, still_for, partial=False) if hang and still_for >= after else None
     still_for = attempt.longest_wait if check.min_wait else _still_for(state, hang, now)
     # A place is noted only once, so it is worth a second round: a busy rank may have missed the first.
     unconfirmed = (hang.fatal or not check.unmoved) and (check.min_wait or _is_new(state, still_for))
-    if unconfirmed or not (still_for >= state.settings.patience or hang.kind is HangKind.MISMATCH):
+    if unconfirmed or not (still_for >= after or hang.kind is HangKind.MISMATCH):
         return None
     return _stalled(state, now, hang, still_for, partial=bool(check.min_wait))
 
@@ -141,6 +151,12 @@ def _still_for(state: JobState, hang: Hang, now: float) -> float:
         return since_progress
     # No record would show this job's progress, and a snapshot often finds a healthy rank in a call.
     return min(since_progress, max(since_movement, attempt.longest_still))
+
+
+def _has_timed_out(state: JobState, at: float) -> bool:
+    """Whether an operation that the last snapshots showed is past its timeout by then, if it still waits."""
+    due = state.attempt.times_out_at
+    return state.settings.obeys_timeouts and due is not None and at >= due + _WATCHDOG_TIME
 
 
 def _calls_for_ras(state: JobState) -> bool:

@@ -23,7 +23,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rankup.job.collectives import DEFAULT_GROUP, MOST_RANKS, PENDING, Collective, CollectiveState, Group
+from rankup.job.collectives import (
+    DEFAULT_GROUP,
+    MOST_RANKS,
+    ON_GPU,
+    PENDING,
+    Collective,
+    CollectiveState,
+    Group,
+)
 from rankup.job.stacks import Frame, hidden_in, users_frame
 from rankup.job.state import ANY_BACKEND
 
@@ -60,6 +68,8 @@ class Record:
     world_size: int = 0
     # When the oldest unfinished collective was issued, in nanoseconds by the rank's clock.
     pending_since: int | None = None
+    # When the first unfinished GPU operation times out, by the same clock. A CPU backend ends its own waits.
+    times_out_at: int | None = None
 
 
 @dataclass
@@ -111,7 +121,16 @@ def read_record(
     since = next(
         (each.created for each in entries if each.state in PENDING and not each.point_to_point), None
     )
-    return Record(tuple(collectives), groups, () if understood else (ANY_BACKEND,), world_size, since)
+    times_out_at = min(filter(None, map(_timeout, entries)), default=None)
+    unrecorded = () if understood else (ANY_BACKEND,)
+    return Record(tuple(collectives), groups, unrecorded, world_size, since, times_out_at)
+
+
+def _timeout(entry: _Entry) -> int | None:
+    allowed = (
+        entry.raw.get("timeout_ms") if entry.state in PENDING and entry.backend.startswith(ON_GPU) else None
+    )
+    return entry.created + allowed * 10**6 if isinstance(allowed, int) and allowed > 0 else None
 
 
 def _read_entries(dump: Any) -> tuple[list[_Entry], bool]:

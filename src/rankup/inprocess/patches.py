@@ -78,6 +78,11 @@ PATCHES = (
         pytorch.watch_process_groups,
         "rankup cannot follow init_process_group in this torch, and watches only the launcher's own ranks.",
     ),
+    Patch(
+        _C10D,
+        pytorch.notice_longer_timeouts,
+        "rankup cannot see when this torch's compiler extends a timeout, and goes by the group's own.",
+    ),
     MOVED_STORE,
     Patch(
         "torch.utils.data._utils.worker",

@@ -159,6 +159,8 @@ class Progress:
 
 def _trim(entry: dict[str, Any], callers: dict[tuple[tuple[str, int, str], ...], int]) -> dict[str, Any]:
     trimmed = {key: entry[key] for key in _KEPT if key in entry}
+    if not entry.get("retired"):
+        trimmed["timeout_ms"] = recorders.timeout_ms(entry)
     trimmed["input_dtypes"] = list(entry.get("input_dtypes") or ())[:1]
     inputs, outputs = (
         [math.prod(shape) for shape in entry.get(key) or ()] for key in ("input_sizes", "output_sizes")

@@ -25,6 +25,8 @@ _CREATING_A_GROUP = (
 _CAPTURE_MODE_THREAD_LOCAL = 1
 # Set by a patch of torch.
 around_dumps: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+# All that torch has added to its timeouts, in seconds. No entry shows that, or when it has lapsed.
+added_to_timeouts = 0.0
 
 
 def c10d() -> Any:
@@ -66,6 +68,12 @@ def groups() -> dict[str, protocol.Group]:
         for group, name in dict(world.pg_names).items()
         if group in ranks
     }
+
+
+def timeout_ms(entry: dict[str, Any]) -> int:
+    """The longest that torch may let this operation take, or 0 if that is not known."""
+    allowed = entry.get("timeout_ms") or 0
+    return int(allowed + 1000 * added_to_timeouts) if allowed > 0 else 0
 
 
 def gpu() -> str:

@@ -42,7 +42,7 @@ ATTEMPT = Lifecycle(
         Phase.RUNNING: {
             Phase.FAILING: "A process that the job needs has failed, a node is lost, or a signal comes",
             Phase.ASSEMBLING: "The job restarts after a hang, or to take in a node",
-            Phase.FINISHED: "Every command has exited, or a hang is proven or has outlasted `--kill-after`",
+            Phase.FINISHED: "Every command has exited, a hang ends the job, or a missing node stays away",
         },
         Phase.FAILING: {
             Phase.ASSEMBLING: "The root cause is known or overdue, and the job restarts",
@@ -161,6 +161,8 @@ class AttemptRecord:
     check: HangCheck = field(default_factory=HangCheck)
     early_after: float = EARLY_SNAPSHOTS
     asked_early: bool = False
+    # When the first GPU operation that was unfinished in the last round of snapshots times out.
+    times_out_at: float | None = None
     # The nodes that left the last round of snapshots unanswered.
     unanswered: tuple[int, ...] = ()
     stall: Stall | None = None

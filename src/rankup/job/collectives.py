@@ -15,6 +15,8 @@ MOST_RANKS = 1 << 20
 # "connecting": its communicator is still being built. "unknown": issued, and the record says no more.
 CollectiveState = Literal["connecting", "scheduled", "started", "completed", "unknown"]
 PENDING = ("connecting", "scheduled", "started")
+# How the names of the backends begin that run on a stream.
+ON_GPU = ("nccl", "xccl")
 # A group's name and one of its backends. Each numbers its collectives apart.
 Sequencer = tuple[str, str]
 
@@ -85,7 +87,7 @@ class Collective:
     @property
     def on_gpu(self) -> bool:
         """Whether it runs on a stream: in order with the rank's others, while Python goes on."""
-        return self.backend.startswith(("nccl", "xccl"))
+        return self.backend.startswith(ON_GPU)
 
     @property
     def signature(self) -> str:

@@ -127,6 +127,13 @@ class ContactChanged(Tagged, frozen=True):
     own_link_down: bool = False
 
 
+class Woke(Tagged, frozen=True):
+    """rankup has stood still, as by SIGSTOP. What it knows is stale until the nodes have been heard again."""
+
+    paused_for: float
+    stale_for: float
+
+
 # What a diagnosis has found. It runs beside the policy, which never depends on its coming.
 
 
@@ -287,6 +294,30 @@ class Exclude(Tagged, frozen=True):
     note: str = ""
 
 
+class Readmit(Tagged, frozen=True):
+    """A node that was lost is to wait for a place, as one that comes late does."""
+
+    node: int
+    note: str
+
+
+class Hold(Tagged, frozen=True):
+    """This node keeps its processes still."""
+
+    note: str
+
+
+class Release(Tagged, frozen=True):
+    note: str
+
+
+class ExpectRestart(Tagged, frozen=True):
+    """This attempt is likely to follow soon, so the nodes load what it and its preflight need."""
+
+    attempt: int
+    key: str
+
+
 class Restart(Tagged, frozen=True):
     """End the attempt, so that another can follow. `report` is that attempt's, with its entry."""
 
@@ -295,6 +326,8 @@ class Restart(Tagged, frozen=True):
     mark: FailureMark | None
     recheck: bool
     note: str
+    # These will hear of it late, when the next attempt may be running.
+    cut_off: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.report.attempts) != 1 or not 0 <= self.status < 256:
@@ -333,7 +366,7 @@ NodeEvent = (
     | Signalled
 )
 Diagnosis = HangDiagnosed | FailuresDiagnosed | ProfilesDiagnosed
-Event = NodeEvent | Joined | ContactChanged | Diagnosis
+Event = NodeEvent | Joined | ContactChanged | Woke | Diagnosis
 # Node 0 sends these to the other nodes. The rest of its actions stay with it.
 SharedAction = (
     Prepare
@@ -348,11 +381,24 @@ SharedAction = (
     | ShowFailure
     | KillRanks
     | Exclude
+    | Readmit
+    | ExpectRestart
     | Restart
     | Finish
     | Withdraw
 )
-Action = SharedAction | CloseRound | DiagnoseFailures | DiagnoseProfiles | NoteContact | FailAttempt
+# Of node 0's own events, the others hear these.
+SharedEvent = Placed | RanksChanged
+Action = (
+    SharedAction
+    | CloseRound
+    | DiagnoseFailures
+    | DiagnoseProfiles
+    | NoteContact
+    | FailAttempt
+    | Hold
+    | Release
+)
 
 
 class Entry(msgspec.Struct, frozen=True):

@@ -38,6 +38,8 @@ def apply(state: JobState, entry: Entry) -> None:
         state.nodes[node] = NodeRecord.of(what.node)
     elif isinstance(what, events.ContactChanged):
         _on_contact(state, node, what, at)
+    elif isinstance(what, events.Woke):
+        state.paused_for, state.stale_until = what.paused_for, at + what.stale_for
     elif isinstance(what, events.Signalled):
         _on_signal(state, node, what.number, at)
     elif isinstance(what, events.Ready):
@@ -59,7 +61,7 @@ def _on_ready(state: JobState, known: NodeRecord, ready: events.Ready, at: float
 
 def _on_contact(state: JobState, node: int, change: events.ContactChanged, at: float) -> None:
     known = state.nodes[node]
-    known.contact, state.own_link_down = change.contact, change.own_link_down
+    known.contact, known.contact_since, state.own_link_down = change.contact, at, change.own_link_down
     if change.contact is Contact.CONNECTED:
         known.unheard_since = None
     elif known.unheard_since is None:
@@ -149,7 +151,7 @@ def _apply_action(state: JobState, action: events.Action, at: float, own: bool) 
         fold_profiles.apply_action(state, action, at)
     elif isinstance(action, events.Resumed):
         _end_stall(attempt, at)
-    elif isinstance(action, events.Note) and action.key:
+    elif isinstance(action, (events.Note, events.ExpectRestart)) and action.key:
         _remember(state, action.key)
     elif isinstance(action, events.NoteContact):
         for node in action.nodes:
@@ -167,6 +169,13 @@ def _apply_action(state: JobState, action: events.Action, at: float, own: bool) 
         attempt.check = replace(attempt.check, stands=False)
     elif isinstance(action, events.Exclude):
         _exclude(state, action, at, own)
+    elif isinstance(action, events.Readmit) and action.node in state.nodes:
+        _move(known := state.nodes[action.node], NodeState.CHECKING, own)
+        known.reason, known.missed = None, False
+    elif isinstance(action, events.Hold):
+        state.held = True
+    elif isinstance(action, events.Release):
+        state.held, attempt.progress_at, attempt.movement_at = False, at, at
     elif isinstance(action, events.Restart):
         _restart(state, action, at, own)
     elif isinstance(action, events.Withdraw):
@@ -248,6 +257,7 @@ def _exclude(state: JobState, action: events.Exclude, at: float, own: bool) -> N
     for node in nodes:
         _move(state.nodes[node], NodeState.LOST if action.lost else NodeState.EXCLUDED, own)
         state.nodes[node].reason = action.finding
+    state.held &= state.here not in nodes
     warn(state, action.finding)
     if not was_a_member:
         return

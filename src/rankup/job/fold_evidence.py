@@ -47,6 +47,8 @@ def close_round(state: JobState, action: events.CloseRound, at: float) -> None:
     state.used_nccl = state.used_nccl or any(
         call.on_gpu for rank in seen.ranks.values() for call in rank.collectives
     )
+    left = [each.timeout_in for each in seen.ranks.values() if each.timeout_in is not None]
+    attempt.times_out_at = asked.asked_at + min(left) if left else None
     asked.answers, attempt.unanswered = None, action.missing
     if action.missing:
         _without_diagnosis(attempt)

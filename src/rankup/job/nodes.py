@@ -43,7 +43,7 @@ NODE = Lifecycle(
             **_OUT_OF_REACH,
         },
         NodeState.CHECKING: {
-            NodeState.SPARE: "It came as a spare or late, and passes the preflight alone",
+            NodeState.SPARE: "It came as a spare, late or again, and passes the preflight alone",
             NodeState.UNFIT: "It fails that preflight",
         },
         NodeState.SPARE: {NodeState.READY: "Node 0 makes it a member"},
@@ -73,7 +73,10 @@ NODE = Lifecycle(
         },
         NodeState.STUCK: {NodeState.EXCLUDED: "Node 0 excludes it", **_OUT_OF_REACH},
         NodeState.EXCLUDED: {},
-        NodeState.LOST: {},
+        NodeState.LOST: {
+            NodeState.CHECKING: "It is back, and a place is free",
+            NodeState.EXCLUDED: "It is back, and none is",
+        },
     },
 )
 
@@ -115,6 +118,7 @@ class NodeRecord:
     # Whether it reaches other ports of node 0 than the master port.
     direct: bool = True
     contact: Contact = Contact.CONNECTED
+    contact_since: float = 0.0
     unheard_since: float | None = None
     # Whether the user has been told that it is out of reach.
     missed: bool = False

@@ -47,6 +47,8 @@ class RankSnapshot:
     answered: bool = True
     # For how many seconds it has been waiting for other ranks, if that is known.
     waited: float | None = None
+    # Seconds until the first of its unfinished GPU operations times out. Below 0 if one has.
+    timeout_in: float | None = None
     # Whether its launcher would start it again.
     restartable: bool = False
     # Known only from NCCL's INFO lines in a log.

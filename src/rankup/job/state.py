@@ -71,6 +71,11 @@ class JobState:
     own_link_down: bool = False
     # Whether node 0 decides no more, so that each node concludes for itself.
     node_0_withdrew: bool = False
+    # Whether this node holds its ranks still, since their place may be given away.
+    held: bool = False
+    # How long rankup itself last stood still, and when it will have heard the other nodes again.
+    paused_for: float = 0.0
+    stale_until: float = 0.0
 
     phase: Phase = Phase.ASSEMBLING
     phase_since: float = 0.0

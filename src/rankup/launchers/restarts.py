@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from dataclasses import replace
 
 from rankup.errors import UsageError
@@ -11,9 +12,17 @@ from rankup.launchers import flags
 from rankup.launchers.launcher import Launcher
 from rankup.launchers.schedulers import find_task
 
-RECOVERY_RESTARTS, RECOVERY_KILL_AFTER = 10, 600.0
+RECOVERY_RESTARTS = 10
 # An allocation does not grow, so under srun only a spare that is there already can come.
 _REPLACE_WITHIN_UNDER_SRUN = 30.0
+
+
+def seconds_or_never(text: str) -> float:
+    """An argparse type."""
+    try:
+        return math.inf if text == "never" else flags.seconds(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds, or never, not {text!r}") from None
 
 
 def settle(args: argparse.Namespace, launcher: Launcher) -> PolicySettings:
@@ -29,14 +38,16 @@ def settle(args: argparse.Namespace, launcher: Launcher) -> PolicySettings:
     task = find_task() if max_restarts else None
     under_srun = bool(task and task.scheduler == "srun")
     return PolicySettings(
-        stall_after=args.stall_after,
-        kill_after=args.kill_after or (RECOVERY_KILL_AFTER if args.recover else None),
+        stall_after=None if args.stall_after == math.inf else args.stall_after,
+        kill_after=None if args.kill_after == math.inf else args.kill_after,
+        obeys_timeouts=bool(args.recover or args.kill_after) and args.kill_after != math.inf,
         max_restarts=max_restarts,
         recover=args.recover,
         check=not args.no_check,
         min_nodes=spec.shrinks_to or spec.nnodes,
         max_nodes=spec.max_nodes,
         replace_within=args.join_timeout or (_REPLACE_WITHIN_UNDER_SRUN if under_srun else spec.join_timeout),
+        outage_limit=args.join_timeout or spec.join_timeout,
         grace=launcher.grace,
         excluded_nodes_stay=under_srun,
     )

@@ -34,6 +34,18 @@ _DIALS_AT_ONCE = 32
 _OWN_NOFILE = 1024
 
 
+class WarmProbe:
+    """A probe that imports torch before its preflight begins. It uses no GPU until that starts a trial."""
+
+    def __init__(self, python: str) -> None:
+        self.store = listen_locally()
+        self.runner = ProbeRunner(python, store=self.store)
+
+    def close(self) -> None:
+        self.runner.close()
+        self.store.close()
+
+
 @dataclass(frozen=True, kw_only=True)
 class PreflightOptions:
     """What the user asked of this node. `check_only` is for `check`, which has no job to put at risk."""
@@ -55,6 +67,8 @@ class PreflightOptions:
     started: bool = False
     # Whether the script can be given our backend. It may take as long as an import of torch.
     can_swap: Callable[[], bool] = lambda: True
+    # The preflight uses it in place of a new one, and closes it.
+    warm_probe: WarmProbe | None = None
 
 
 class RequestHandler:
@@ -64,6 +78,9 @@ class RequestHandler:
         # By whether they load the libnccl that came with torch. They take turns on one store socket.
         self._runners: dict[bool, ProbeRunner] = {}
         self._store: socket.socket | None = None
+        if warm := options.warm_probe:
+            self._runners[False], self._store = warm.runner, warm.store
+            self._route_store(warm.runner.store_port)
         self._always_bundled = self._bundled = False
         self._server: echo.EchoServer | None = None
         self._interfaces: tuple[interfaces.Interface, ...] = ()

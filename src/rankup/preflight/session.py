@@ -17,7 +17,7 @@ from rankup.job.spec import JobSpec
 from rankup.launchers.flags import STATIC_PORT
 from rankup.phrases import print_note
 from rankup.preflight.changes import Changes, RefusedChangeError
-from rankup.preflight.handler import PreflightOptions, RequestHandler
+from rankup.preflight.handler import PreflightOptions, RequestHandler, WarmProbe
 from rankup.preflight.messages import PreflightDecision, PreflightRequest, ScriptSettings
 from rankup.preflight.rpc import REQUEST_TIMEOUT, NotCheckedError, PreflightRpc
 from rankup.progress import OnProgress
@@ -59,6 +59,7 @@ def preflight(
     replaceable: frozenset[int] = frozenset(),
     script: Sequence[ScriptSettings] = (),
     started: bool = False,
+    warm_probe: WarmProbe | None = None,
 ) -> Preflight:
     """Call this on every node of `cluster` at once, before a job. Raises ClusterError if a node is lost.
 
@@ -78,6 +79,7 @@ def preflight(
         replaceable=replaceable,
         script=script,
         started=started,
+        warm_probe=warm_probe,
     )
     return _participate(cluster, options, say, progress)
 

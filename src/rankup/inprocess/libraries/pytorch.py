@@ -59,6 +59,16 @@ def watch_process_groups(c10d: Any) -> None:
     c10d.init_process_group = before_call(c10d.init_process_group, register, needs=("rank", "world_size"))
 
 
+def notice_longer_timeouts(c10d: Any) -> None:
+    """The compiler does this on a rank whose cache has a hit, since the others may still be compiling."""
+
+    def notice(arguments: dict[str, Any]) -> None:
+        recorders.added_to_timeouts += arguments["timeout"].total_seconds()
+
+    extend = c10d._add_ephemeral_timeout_for_all_pgs
+    c10d._add_ephemeral_timeout_for_all_pgs = before_call(extend, notice, needs=("timeout",))
+
+
 def swap_backends(c10d: Any) -> None:
     if not (os.environ.get(swap.BACKEND_VARIABLE) or os.environ.get(PROVISIONAL_REPAIR_VARIABLE)):
         return

@@ -9,7 +9,6 @@ from rankup.coordinator.recovery import REQUEUE
 from rankup.job import events
 from rankup.job.nodes import NodeState
 from rankup.job.saving import SAVE_LIMIT
-from rankup.report import Finding
 from tests.coordinator.model import RECOVER, Job, address
 
 STATUS_12 = (

@@ -152,9 +152,9 @@ def test_rankup_reads_the_cards_from_sysfs(make_nodes):
     cards = [Card(addresses=("link-local", "empty", "routed")), Card(down=True)]
     (node,) = make_nodes(Machine(1, cards=cards), torch=False)
     ports = rdma.read(Path(f"/proc/{node.pid}/root"))
-    assert [(str(port), port.active, port.routable_gid) for port in ports] == [
-        ("mlx5_0:1", True, 5),
-        ("mlx5_1:1", False, 3),
+    assert [(str(port), port.active, port.routable_gids) for port in ports] == [
+        ("mlx5_0:1", True, [5]),
+        ("mlx5_1:1", False, [3]),
     ]
 
 

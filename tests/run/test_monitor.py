@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from rankup.agent import rank_failures, ranks, tree
+from rankup.agent import oom_kills, ranks, tree
 from rankup.agent.stopping import StopReason
 from rankup.job.events import BlindSpot, Heartbeat
 from tests.run.local_group import running
@@ -147,7 +147,7 @@ async def test_files_and_the_process_table_are_read_off_the_loop(tmp_path, monke
 
         monkeypatch.setattr(owner, name, watched)
 
-    for place in ((tree, "descendants"), (tree, "read_stat"), (rank_failures, "_oom_kills")):
+    for place in ((tree, "descendants"), (tree, "read_stat"), (oom_kills.OomKills, "have_just_risen")):
         watch(*place)
     for place in ((ranks, "read_details"), (os, "listdir"), (os, "pread"), (os, "open"), (os, "fstat")):
         watch(*place)

@@ -1,4 +1,4 @@
-"""`evaluating_job.py TIMEOUT`: in the first attempt, rank 1 keeps rank 0 waiting until the file `go` is there.
+"""`evaluating_job.py TIMEOUT`: in the first attempt, rank 1 keeps rank 0 waiting until there is a file `go`.
 
 They wait in a group with that timeout in seconds. The default group's is an hour.
 """

@@ -80,6 +80,12 @@ def all_ended(state: JobState, now: float) -> bool:
     return state.nodes[state.here].state is NodeState.EXITED and all(map(has_ended, state.watched))
 
 
+def is_left_to_silent_nodes(state: JobState, now: float) -> bool:
+    """All ranks that are heard of have finished, so nothing shows a stall."""
+    silent = contact.silent(state, now)
+    return bool(silent) and all(state.nodes[node].is_done for node in state.watched if node not in silent)
+
+
 def unanswered_failure(state: JobState, now: float) -> ShowFailure | None:
     if not _has_a_failure_to_show(state):
         return None

@@ -203,7 +203,7 @@ def _drop_missing(state: JobState, now: float) -> Action | None:
     troubled = contact.troubled(state)
     if state.settings.restarts:
         # A node that is cut off holds its ranks only once their collectives have stopped.
-        is_held = now - state.attempt.progress_at >= contact.LOST_AFTER
+        is_held = not state.attempt.number or now - state.attempt.progress_at >= contact.LOST_AFTER
         is_lost = contact.is_out_of_reach if is_held else contact.is_gone
         if not (lost := [node for node in troubled if is_lost(state, node, now)]):
             return None

@@ -82,6 +82,8 @@ def _while_running(state: JobState, now: float) -> Action | None:
         return endings.after_success(state, now)
     if action := outages.decide(state, now) or endings.unanswered_failure(state, now):
         return action
+    if endings.is_left_to_silent_nodes(state, now):
+        return None
     if (hang := stalls.must_end(state, now)) and (action := endings.after_hang(state, now, hang)):
         return action
     growth = membership.grow(state, now) if state.is_node_0 else None

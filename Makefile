@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # Each of the tests' processes would otherwise compile rankup again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow incidents lint integration
+.PHONY: demo test test-slow incidents lint integration test-kubernetes
 
 demo: $(VENV)/.demo
 	$(BIN)/rankup demo
@@ -18,6 +18,15 @@ test: $(VENV)/.dev $(VENV)/.quick
 # The rest: other projects' launchers and trainers, and what takes a minute on simulated GPUs.
 test-slow: $(VENV)/.dev $(VENV)/.quick integration simulator
 	$(BIN)/pytest -n 3 --dist loadfile -m 'slow or integration' $(ARGS)
+
+# examples/recover.yaml on a real control plane. Needs root, and a conda client, which CONDA names.
+CONDA ?= micromamba
+test-kubernetes: $(VENV)/.dev $(VENV)/.quick .cache/kubernetes/bin/kube-apiserver
+	$(BIN)/pytest tests/kubernetes $(ARGS)
+
+.cache/kubernetes/bin/kube-apiserver:
+	$(CONDA) create --quiet --yes --prefix $(abspath .cache/kubernetes) --channel conda-forge \
+		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd
 
 # Needs root, and Open MPI. See docs/tested.md.
 incidents: simulator $(VENV)/.mpi

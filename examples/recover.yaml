@@ -1,4 +1,4 @@
-# Two pods of 8 GPUs as an Indexed Job, for Kubernetes 1.31 or later.
+# Two pods of 8 GPUs and a spare, as an Indexed Job, for Kubernetes 1.31 or later.
 #
 #   kubectl create secret generic rankup --from-literal=token="$(openssl rand -hex 16)"
 #   kubectl apply -f recover.yaml
@@ -18,22 +18,31 @@ metadata:
   name: train
 spec:
   completionMode: Indexed
-  completions: 2
-  parallelism: 2
-  # How many pods may exit with 75. A requeue costs one for each pod.
-  backoffLimit: 20
+  # The pods beyond --nnodes are spares.
+  completions: 3
+  parallelism: 3
+  # Node 0 succeeds once all ranks have. A spare that is pending, or a pod on a dead node, never would.
+  successPolicy:
+    rules: [{ succeededIndexes: "0" }]
+  # How often each pod may be started again.
+  backoffLimitPerIndex: 10
+  maxFailedIndexes: 0
+  # With this policy, a dead node's pod is replaced only once that Node is deleted, or tainted out-of-service.
   podFailurePolicy:
     rules:
-      # A pod that was evicted, or whose node is gone, starts again and joins the others as a replacement.
+      # An eviction is not counted.
       - action: Ignore
         onPodConditions: [{ type: DisruptionTarget }]
-      # rankup has stopped for a cause that new pods would not cure.
+      # New pods can cure these. 75: rankup asks for it. 137: the container was killed, as for its memory.
+      # 143: another pod was evicted, which stops all. 255: the node has rebooted.
       - action: FailJob
-        onExitCodes: { containerName: train, operator: NotIn, values: [75] }
+        onExitCodes: { containerName: train, operator: NotIn, values: [75, 137, 143, 255] }
   template:
     spec:
       subdomain: train
       restartPolicy: Never
+      # An evicted pod ends as soon as it can. rankup waits up to 600 s for a save in progress.
+      terminationGracePeriodSeconds: 660
       containers:
         - name: train
           image: your-image # with torch, rankup and train.py
@@ -44,9 +53,14 @@ spec:
             - --nnodes=2
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --master-addr=train-0.train
+            - --rdzv-id=$(JOB_UID)
             - --nproc-per-node=gpu
             - train.py
           env:
+            # It keeps out the pods of an earlier Job of this name.
+            - name: JOB_UID
+              valueFrom:
+                fieldRef: { fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']" }
             - name: RANKUP_TOKEN
               valueFrom:
                 secretKeyRef: { name: rankup, key: token }

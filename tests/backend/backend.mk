@@ -25,7 +25,7 @@ test-sanitized: $(VENV)/.dev
 test-installs: $(VENV)/.demo
 	tests/backend/installs.sh $(BIN)/python
 
-# The oldest and the newest that the README claims. CONDA names a conda client.
+# The oldest and the newest that the README claims.
 PYTHONS ?= 3.10 3.15
 test-pythons: $(PYTHONS:%=.cache/python-%/bin/python) | $(BIN)/uv
 	tests/backend/pythons.sh $(BIN)/uv $^

@@ -35,11 +35,12 @@ NodeName={nodes} CPUs=4
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 RECOVER_SBATCH = Path(__file__).parents[2] / "examples/recover.sbatch"
-# A rank that crashes wherever it runs on node1, and elsewhere ends once its peer has come.
-CRASHES_ON_NODE1 = (
-    '[ "$(hostname)" = node1 ] && kill -SEGV $$; touch "$(hostname).up"; '
-    "until [ -e node2.up ]; do sleep 0.05; done"
+# A rank that fails wherever it runs on node1, and elsewhere ends once its peer has come.
+FAILS_ON_NODE1 = (
+    '[ "$(hostname)" = node1 ] && {}; touch "$(hostname).up"; until [ -e node2.up ]; do sleep 0.05; done'
 )
+# srun returns 137 for a task that was killed, whatever the others return.
+CRASH, KILL_RANKUP = "kill -SEGV $$", "kill -KILL $SLURM_TASK_PID"
 
 
 def ask(host, *argv):
@@ -97,23 +98,30 @@ def test_check_needs_no_flags(cluster, start):
     assert json.loads(check.stdout)["facts"]["ranks"] == "2"
 
 
-def run_the_example(start, cluster, nodes):
+def run_the_example(start, cluster, nodes, command, *flags):
     """Returns what Slurm says of the job at its end."""
-    job = ("--no-check", "--nnodes=2", "--join-timeout=8", "--", "sh", "-c", CRASHES_ON_NODE1)
+    job = ("--no-check", "--nnodes=2", "--join-timeout=8", *flags, "--", "sh", "-c", command)
     assert start("sbatch", f"--nodes={nodes}", RECOVER_SBATCH, *job, host=cluster).wait() == 0
     ended = ("squeue", "--noheader", "--states=COMPLETED,FAILED")
     eventually(lambda: ask(cluster, *ended), "the job's end")
     return dict(word.partition("=")[::2] for word in ask(cluster, "scontrol", "show", "job").split())
 
 
-def test_a_node_beyond_nnodes_is_a_spare(make_cluster, start, tmp_path):
-    job = run_the_example(start, make_cluster(3), nodes=3)
+def test_a_node_beyond_nnodes_replaces_a_task_that_is_killed(make_cluster, start, tmp_path):
+    job = run_the_example(start, make_cluster(3), 3, FAILS_ON_NODE1.format(KILL_RANKUP))
     assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "0"), (tmp_path / "slurm-1.out").read_text()
-    report = json.loads((tmp_path / "rankup-1-0.json").read_text())
+    report = json.loads((tmp_path / "rankup-1-0/0.json").read_text())
     assert (report["status"], report["attempts"][-1]["nodes"]) == ("ok", ["node0", "node2"])
 
 
-def test_the_example_requeues_on_75_without_the_node_at_fault(make_cluster, start, tmp_path):
-    job = run_the_example(start, make_cluster(3), nodes=2)
+@pytest.mark.parametrize("fault", [CRASH, KILL_RANKUP], ids=["crash", "killed"])
+def test_the_example_requeues_without_the_node_at_fault(make_cluster, start, tmp_path, fault):
+    job = run_the_example(start, make_cluster(3), 2, FAILS_ON_NODE1.format(fault))
     ending = job["JobState"], job["Restarts"], job["ExcNodeList"], job["NodeList"]
     assert ending == ("COMPLETED", "1", "node1", "node[0,2]"), (tmp_path / "slurm-1.out").read_text()
+
+
+def test_the_example_fails_with_the_jobs_status(make_cluster, start, tmp_path):
+    job = run_the_example(start, make_cluster(2), 2, "exit 3", "--max-restarts=1")
+    ending = job["JobState"], job["Restarts"], job["ExitCode"]
+    assert ending == ("FAILED", "0", "3:0"), (tmp_path / "slurm-1.out").read_text()

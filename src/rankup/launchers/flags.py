@@ -138,7 +138,9 @@ def read_spec(args: argparse.Namespace, script: str = "") -> JobSpec:
         if endpoint:
             host, port = split_address(endpoint, STATIC_PORT)
         node_rank = whole_number("--node-rank", setting(args, "node_rank", "0"))
-        surplus = node_rank >= nnodes and recovers(args) and "SLURM_STEP_ID" in os.environ
+        # Slurm and an Indexed Job give one command to all, and number them.
+        is_numbered = "SLURM_STEP_ID" in os.environ or "JOB_COMPLETION_INDEX" in os.environ
+        surplus = node_rank >= nnodes and recovers(args) and is_numbered
         common.update(node_rank=None if surplus else node_rank, spare=surplus)
         timeout = whole_number("timeout", conf["timeout"]) if "timeout" in conf else _STATIC_TIMEOUT
     timeout = getattr(args, "join_timeout", None) or timeout

@@ -10,7 +10,8 @@ from rankup.control.cluster import ClusterError
 from rankup.control.messages import Reconnect, Topic
 from rankup.control.port import listen
 from rankup.control.trunk import TrunkFrame
-from tests.support.processes import PATIENCE, free_port
+from rankup.job.nodes import Contact
+from tests.support.processes import PATIENCE, eventually, free_port
 
 NEWS = Topic("news", list[int])
 
@@ -124,10 +125,31 @@ def test_a_gather_outlasts_a_broken_connection(nodes):
 def test_a_caller_without_the_jobs_key_cannot_take_a_nodes_place(nodes):
     node_0, member = nodes.cluster()
     request = Reconnect("guess", member.index, 0)
-    with pytest.raises(EOFError):
-        member._loop.run(reconnect._dial(member.plane.links[0], *member.address, request))
+    answer = member._loop.run(reconnect._dial(member.plane.links[0], *member.address, request))
+    assert answer is Contact.LEFT
     send(member, [])
     assert nodes.hear(node_0, NEWS).get(timeout=PATIENCE) == (1, [])
+
+
+def vanish(node_0, member):
+    """As if node 0's host had lost power, and come back with nothing on it."""
+
+    def stop():
+        node_0.plane.release_port()
+        node_0.plane._control_port.release()
+
+    link = member.plane.links[0]
+    node_0._loop.call(stop)
+    member._loop.call(lambda: (link.drop(), link.become(Contact.SILENT)))
+    return link
+
+
+def test_a_silent_node_0_whose_ports_are_closed_has_hung_up_and_one_that_is_replaced_has_left(nodes):
+    link = vanish(*nodes.cluster())
+    eventually(lambda: link.contact is Contact.HUNG_UP)
+    successor = nodes.start(0)
+    eventually(lambda: link.contact is Contact.LEFT)
+    assert nodes.start(1).result(PATIENCE).size == successor.result(PATIENCE).size == 2
 
 
 def test_a_burst_of_ranks_is_served_before_silent_callers(monkeypatch):

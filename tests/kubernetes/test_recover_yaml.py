@@ -167,10 +167,12 @@ def test_a_dead_node_0_is_replaced_once_it_is_out_of_service(job):
     pod, _ = job.paused(0)
     job.cut_power(pod)
     job.go_on()
-    job.wait_until(lambda: job.is_terminating(pod) and job.exit_codes(1)[0] == 75)
+    job.wait_until(lambda: job.is_terminating(pod))
     assert job.pods(0) == [pod]
     job.declare_dead(pod)
     job.assert_completes()
+    # It has found the new node 0 by name, and has not waited for the old one.
+    assert job.exit_codes(1)[0] == 75
 
 
 def test_an_exception_that_always_recurs_fails_the_job(job, tmp_path):

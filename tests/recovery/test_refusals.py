@@ -43,7 +43,7 @@ def test_a_spare_with_another_script_token_or_torch_is_refused_by_name(runs, tmp
     (metadata / "METADATA").write_text("Name: torch\nVersion: 1.99\n")
     spare, search_path = (*flags, "--spare"), ":".join([str(metadata.parent), *sys.path])
     refused = {
-        "other.py": runs.node(*spare, "other.py"),
+        "runs another script": runs.node(*spare, "other.py"),
         "its train.py differs": runs.node(*spare, "train.py", cwd=edited),
         "another RANKUP_TOKEN": runs.node(*spare, "train.py", env={"RANKUP_TOKEN": "other"}),
         "torch 1.99": runs.node(*spare, "train.py", env={"PYTHONPATH": search_path}),
@@ -54,3 +54,35 @@ def test_a_spare_with_another_script_token_or_torch_is_refused_by_name(runs, tmp
     assert "Set the same RANKUP_TOKEN" in refused["another RANKUP_TOKEN"].stderr
     (tmp_path / "go").touch()
     assert [node.wait() for node in nodes] == [0, 0]
+
+
+def test_a_second_job_on_the_port_is_told_who_has_it_and_runs_by_itself(runs, tmp_path):
+    def node(place, name):
+        ranks = 'echo "$0 has $NODE_RANK"; until [ -e "go-$0" ]; do sleep 0.05; done'
+        return runs.node(*flags, place, "--", "sh", "-c", ranks, name)
+
+    flags = ("--recover", "--no-check", "--nnodes=2", f"--master-port={free_port()}")
+    first = [node(f"--node-rank={rank}", "secret-A") for rank in (0, 1)]
+    first[1].wait_for("secret-A has 1")
+    spare, second_1 = node("--spare", "B"), node("--node-rank=1", "B")
+    assert spare.wait() == 1
+    second_1.wait_for("this node has other arguments")
+    for stranger in (spare, second_1):
+        assert f"pid {first[0].pid} of user" in stranger.stderr
+        assert "secret-A" not in stranger.output
+    second_0 = node("--node-rank=0", "B")
+    second_1.wait_for("B has 1")
+    (tmp_path / "go-B").touch()
+    (tmp_path / "go-secret-A").touch()
+    assert [each.wait() for each in (*first, second_0, second_1)] == [0] * 4
+    assert (runs.report(first[0])["status"], runs.report(second_0)["cause"]) == ("ok", "port-in-use")
+
+
+def test_a_wrong_token_gets_its_advice_on_both_nodes(runs):
+    flags = ("--no-check", "--nnodes=2", f"--master-port={free_port()}")
+    stranger = runs.node(*flags, "--node-rank=1", "--", "true", env={"RANKUP_TOKEN": "other"})
+    stranger.wait_for("waiting for node 0")
+    node_0 = runs.node(*flags, "--join-timeout=5", "--", "true")
+    (remedy,) = runs.report(node_0)["findings"][0]["remedies"]
+    assert remedy["summary"] == "Set the same RANKUP_TOKEN on every node."
+    assert remedy["summary"] in stranger.stderr

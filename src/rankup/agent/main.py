@@ -98,7 +98,7 @@ class _NodeRun:
             notes.say(f"no logs are kept: {self._directory.problem}")
         await self._publisher.start()
         runs = functools.partial(software.of, config.launcher) if config.policy.restarts else None
-        self._meeting = asyncio.create_task(meet(spec, notes.say, config.fix, runs))
+        self._meeting = asyncio.create_task(meet(spec, notes.say, config.fix, runs, config.launcher.argv))
         if self._early_signal:
             self._meeting.cancel()
         try:

@@ -24,6 +24,7 @@ from rankup.control.messages import (
     Admitted,
     Hello,
     NodeId,
+    OtherJob,
     Rejected,
     StillWaiting,
     Welcome,
@@ -35,10 +36,15 @@ from rankup.report import Finding, Remedy
 
 _CONNECT_TIMEOUT = 3.0
 _ANSWER_TIMEOUT = 2.0
-_SAME_SCRIPT_PATIENCE = 3.0
+# A node looks this long for the node 0 that fits it best.
+_SEARCH_TIME = 3.0
 _FIRST_REMINDER = 3.0
 # Node 0 gives up at the same moment as its member, and knows who is missing.
 _NODE_0_GRACE = 5.0
+_JOIN_OR_MOVE = (
+    "To join that job, start this node with its command, and in its allocation or with its RANKUP_TOKEN. "
+    "To run another job, give that one another --master-port."
+)
 
 
 @dataclass(frozen=True)
@@ -106,10 +112,15 @@ async def _introduce(channel: Channel, hello: Hello) -> Miss | None:
         raise ClusterError(reply.finding)
     if isinstance(reply, Admitted):
         return None
+    if isinstance(reply, Yourself):
+        return YOURSELF
+    if not isinstance(reply, OtherJob):
+        raise framing.WireError("no answer to a hello")
+    what = f"belongs to another rankup job ({reply.owner}): this node {reply.why}"
     return (
-        YOURSELF
-        if isinstance(reply, Yourself)
-        else Miss(CauseId.PORT_IN_USE, "belongs to another rankup job")
+        Miss(CauseId.LAUNCH_CONFIG, what, _JOIN_OR_MOVE)
+        if reply.is_final
+        else Miss(CauseId.PORT_IN_USE, what)
     )
 
 
@@ -122,17 +133,19 @@ class RendezvousClient:
         """Dial until node 0 answers, then wait for the other nodes."""
         spec, reminder, said = self._hello.spec, _FIRST_REMINDER, None
         while True:
+            asked_after = time.monotonic() - self._started
             port, answer = await self.find_node_0()
             if isinstance(answer, Channel):
                 return await self.wait_for_others(answer, port)
             waited = time.monotonic() - self._started
-            if spec.spare and answer.cause == CauseId.LAUNCH_CONFIG and waited > _SAME_SCRIPT_PATIENCE:
+            if spec.spare and answer.cause == CauseId.LAUNCH_CONFIG and waited > _SEARCH_TIME:
                 raise ClusterError(self._blame_node_0("The", answer))
             if waited > spec.join_timeout:
                 raise ClusterError(self._blame_node_0(f"After {waited:.0f} s, the", answer))
-            if waited > reminder or said not in (None, answer):
+            if asked_after > reminder or said not in (None, answer):
                 reminder, said = min(reminder * 3, reminder + 120), answer
-                self._say(f"waiting for node 0: {spec.endpoint} {answer.what}")
+                advice = f". {answer.remedy}" if answer.remedy else ""
+                self._say(f"waiting for node 0: {spec.endpoint} {answer.what}{advice}")
             await asyncio.sleep(min(0.05 + waited / 20, 1.0))
 
     async def find_node_0(self) -> tuple[int, Channel | Miss]:
@@ -141,7 +154,7 @@ class RendezvousClient:
         hello = msgspec.structs.replace(
             self._hello,
             spec=replace(spec, join_timeout=max(spec.join_timeout - waited, 0.0)),
-            any_script=waited > min(_SAME_SCRIPT_PATIENCE, spec.join_timeout / 2),
+            has_searched=waited > min(_SEARCH_TIME, spec.join_timeout / 2),
         )
         first = await knock(spec.master_addr, spec.master_port, hello)
         if (
@@ -172,7 +185,7 @@ class RendezvousClient:
                     address = (channel.peer, port)
                     plane = ControlPlane(here, reply.nodes, address, reply.relay_key, reply.findings)
                     plane.attach(NODE_0, channel)
-                    plane.keep_connected(reply.control_port)
+                    plane.keep_connected(self._hello.spec.master_addr, reply.control_port)
                     return plane
         channel.close()
         raise ClusterError(

@@ -13,6 +13,7 @@ from rankup.version import __version__
 
 # Raised when a change to any message would confuse a node of an earlier release.
 PROTOCOL = 3
+_TOKEN = "RANKUP_TOKEN"
 
 
 class HandshakeError(Exception):
@@ -65,5 +66,12 @@ def _verify(greeting: Greeting, proof: str) -> None:
 
 
 def _proof(role: str, server_nonce: str, client_nonce: str) -> str:
-    token = os.fsencode(os.environ.get("RANKUP_TOKEN", ""))
-    return hmac.new(token, f"{role}/{server_nonce}/{client_nonce}".encode(), "sha256").hexdigest()
+    return sign(f"{role}/{server_nonce}/{client_nonce}")
+
+
+def sign(text: str) -> str:
+    return hmac.new(os.fsencode(os.environ.get(_TOKEN, "")), os.fsencode(text), "sha256").hexdigest()
+
+
+def has_token() -> bool:
+    return bool(os.environ.get(_TOKEN))

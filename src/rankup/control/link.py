@@ -89,7 +89,7 @@ class NodeLink:
     def beat(self) -> None:
         self._unanswered += 1
         if self._unanswered > _SILENT_AFTER and self.contact is Contact.CONNECTED:
-            self._become(Contact.SILENT)
+            self.become(Contact.SILENT)
         if self._unanswered > _MOST_UNANSWERED:
             self.drop()
         elif self.channel:
@@ -122,7 +122,7 @@ class NodeLink:
         self.channel = self._reader = None
         channel.close()
         self.is_down.set()
-        self._become(Contact.HUNG_UP)
+        self.become(Contact.HUNG_UP)
 
     def _take(self, topic: str, body: Any) -> None:
         self._hear()
@@ -134,13 +134,13 @@ class NodeLink:
         elif isinstance(message, Resend):
             self.received = message.first
         else:
-            self._become(Contact.LEFT)
+            self.become(Contact.LEFT)
 
     def _hear(self) -> None:
         self._heard_at, self._unanswered = time.monotonic(), 0
-        self._become(Contact.CONNECTED)
+        self.become(Contact.CONNECTED)
 
-    def _become(self, contact: Contact) -> None:
+    def become(self, contact: Contact) -> None:
         if self.contact not in (contact, Contact.LEFT):
             self.contact = contact
             self._on_contact()

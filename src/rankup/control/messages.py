@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -68,16 +69,28 @@ class Software:
     torch: str = ""
 
 
+@dataclass(frozen=True)
+class Identity:
+    """Digests of a node's command, and of the scheduler's job that it runs in.
+
+    Each word is under its place, as it is and with the node's own name and rank left out.
+    """
+
+    words: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    allocation: str = ""
+
+
 class Hello(_Message, frozen=True):
     hostname: str
     spec: JobSpec
     # Tells a node that dials its own public address from a second node.
     instance: str
-    # Set once the node has looked in vain for a node 0 that runs the same script.
-    any_script: bool = False
+    # Set once the node has looked in vain for a node 0 that runs its command and has its place free.
+    has_searched: bool = False
     # The only ones at which the other nodes will test the network to this one.
     addresses: tuple[str, ...] = ()
     software: Software = Software()
+    identity: Identity = Identity()
 
 
 class Reconnect(_Message, frozen=True):
@@ -97,7 +110,12 @@ class Yourself(_Message, frozen=True):
 
 
 class OtherJob(_Message, frozen=True):
-    pass
+    """`owner` names node 0's process. `why` follows "this node", and holds nothing of the job's command."""
+
+    owner: str = ""
+    why: str = ""
+    # Whether it will never take this node for a spare.
+    is_final: bool = False
 
 
 class Rejected(_Message, frozen=True):

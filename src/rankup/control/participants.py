@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
+from rankup.control import identity
 from rankup.control.channel import Channel
 from rankup.control.messages import Hello, Software
 from rankup.job.spec import JobSpec, Node
 from rankup.phrases import listing, name_numbers
-from rankup.report import Evidence, Finding
+from rankup.report import Evidence, Finding, Remedy
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,20 +48,47 @@ class Participants:
         self.spares: list[Arrival] = []
         # The addresses of torch store clients: nodes started with plain torchrun.
         self.torchrun_callers: dict[str, None] = {}
-        self.refusals: dict[str, None] = {}
+        # Each with what to do about it, if that is known.
+        self.refusals: dict[str, str] = {}
 
     @property
     def missing(self) -> int:
         return self.spec.nnodes - len(self.arrivals)
 
-    def other_job(self, hello: Hello) -> bool:
+    def has_our_name(self, hello: Hello) -> bool:
+        return (self.spec.job_id, self.spec.master_port) == (hello.spec.job_id, hello.spec.master_port)
+
+    def other_job(self, hello: Hello, is_extra: bool) -> str:
+        """Why the caller is no node of this job, or not yet known to be one. It reveals nothing of ours."""
+        if not self.has_our_name(hello):
+            return "has another --rdzv-id, job id or master port"
+        return self._lacks_proof(hello) if is_extra else self._fits_badly(hello)
+
+    def _fits_badly(self, hello: Hello) -> str:
+        """torchrun lets a job's first nodes run anything, so one that has found no better job gets in."""
+        rivals = self._rivals(hello)
+        if hello.has_searched and not rivals:
+            return ""
+        model = (rivals or self.arrivals)[0].hello
+        # Without node ranks, a node that is turned away would become node 0 of a job of its own.
+        if self.spec.scheduled or self.spec.node_rank is None:
+            return "" if hello.spec.script == model.spec.script else "runs another script"
+        return identity.difference(hello, [model])
+
+    def _lacks_proof(self, hello: Hello) -> str:
+        """For a spare, a replacement, or a node that an elastic job would grow by."""
         ours, theirs = self.spec, hello.spec
-        if (ours.job_id, ours.master_port) != (theirs.job_id, theirs.master_port):
-            return True
-        if any(rival.hello.spec.script == theirs.script for rival in self._rivals(hello)):
-            return False
-        # The nodes of one job rarely run different scripts, but torchrun lets them.
-        return ours.script != theirs.script and (not hello.any_script or bool(self._rivals(hello)))
+        members = [each.hello for each in self.arrivals]
+        # That id is all that torchrun asks of a node that joins an elastic job.
+        grows_by_id = ours.job_id and ours.extra_nodes and not theirs.spare
+        if _size(ours) != _size(theirs):
+            return "has another --nnodes"
+        if ours.scheduled or grows_by_id:
+            return ""
+        is_elastic = ours.extra_nodes or 0 < ours.shrinks_to < ours.nnodes
+        if not is_elastic and all(each.spec.nproc != theirs.nproc for each in members):
+            return "has another number of ranks"
+        return identity.difference(hello, members)
 
     def conflict(self, newcomer: Arrival) -> Finding | None:
         """Why the job cannot start with `newcomer`, who is no participant yet."""
@@ -85,15 +113,13 @@ class Participants:
 
     def unfit(self, newcomer: Arrival, ours_now: Software) -> Finding | None:
         """Why `newcomer` cannot take another node's place. A script may have been edited meanwhile."""
-        theirs, model = newcomer.hello, (self._rivals(newcomer.hello) or self.arrivals)[0].hello
+        theirs = newcomer.hello
+        alike = [each for each in self.arrivals if each.hello.spec.script == theirs.spec.script]
+        model = (self._rivals(theirs) or alike or self.arrivals)[0].hello
         digests = {"", model.software.script_digest, ours_now.script_digest}
         releases = [hello.software.torch for hello in (theirs, model)]
-        if _size(theirs.spec) != _size(self.spec):
-            what = f"has --nnodes {_size(theirs.spec)}, where the job has --nnodes {_size(self.spec)}"
-        elif theirs.spec.script != model.spec.script:
-            what = (
-                f"runs another script: {theirs.spec.script}, where {model.hostname} runs {model.spec.script}"
-            )
+        if theirs.spec.script != model.spec.script:
+            what = f"runs another script than {model.hostname}"
         elif model.software.script_digest and theirs.software.script_digest not in digests:
             what = f"runs another script: its {theirs.spec.script} differs from {model.hostname}'s"
         elif all(releases) and releases[0] != releases[1]:
@@ -118,7 +144,10 @@ class Participants:
     def timed_out(self, waited: float) -> Finding:
         summary = f"Gave up after {waited:.0f} s on {self.waiting_for()}: no answer to the rendezvous."
         notes = [*self.refusals, *(f"{caller} called as torchrun does" for caller in self.torchrun_callers)]
-        return self._finding(CauseId.RANK_MISSING, summary, self._absent(), [], notes)
+        finding = self._finding(CauseId.RANK_MISSING, summary, self._absent(), [], notes)
+        # The node did come, so the usual advice would mislead.
+        fixes = tuple(Remedy(text, kind="fix") for text in dict.fromkeys(self.refusals.values()) if text)
+        return replace(finding, remedies=fixes or finding.remedies)
 
     def mixed_launchers(self) -> Finding:
         summary = (

@@ -18,7 +18,6 @@ import psutil
 from rankup import records
 from rankup.control import reconnect, relay
 from rankup.control.channel import Channel
-from rankup.control.framing import WireError
 from rankup.control.link import NodeLink, Pace, beat_interval
 from rankup.control.messages import Reconnect, Topic
 from rankup.control.port import OnePort
@@ -155,7 +154,7 @@ class ControlPlane:
         link.attach(channel)
         self._own_addresses.add(channel.own_address)
 
-    def keep_connected(self, control_port: int) -> None:
+    def keep_connected(self, name: str, control_port: int) -> None:
         """On any other node: reconnect to node 0's `control_port`, or its master port while it has that."""
         host, master_port = self.address
         self._control_port_number = control_port
@@ -163,15 +162,16 @@ class ControlPlane:
         def ports() -> list[int]:
             return [master_port, control_port] if self._holds_port else [control_port]
 
-        work = reconnect.keep_connected(self.links[NODE_0], host, ports, self._relay_key, self.here)
+        work = reconnect.keep_connected(self.links[NODE_0], host, name, ports, self._relay_key, self.here)
         self._tasks.append(asyncio.create_task(work))
 
-    def readmit(self, channel: Channel, request: Reconnect) -> None:
-        """On node 0: take back a node whose connection broke."""
+    def readmit(self, channel: Channel, request: Reconnect) -> bool:
+        """On node 0: take back a node whose connection broke, if it is this job's."""
         link = self.links.get(request.node)
         if not (link and request.key.isascii() and hmac.compare_digest(request.key, self._relay_key)):
-            raise WireError("a caller is no node of this job")
+            return False
         reconnect.answer(link, channel, request)
+        return True
 
     async def _beat(self) -> None:
         interval = beat_interval(len(self.nodes))

@@ -7,11 +7,12 @@ import contextlib
 import itertools
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
+from rankup.control import identity
 from rankup.control.channel import Channel
 from rankup.control.client import YOURSELF, RendezvousClient, knock, spare_ports
 from rankup.control.cluster import Cluster, ClusterError
@@ -46,17 +47,23 @@ def assemble(spec: JobSpec, say: Callable[[str], None], fix: bool = True) -> Clu
 
 
 async def meet(
-    spec: JobSpec, say: Callable[[str], None], fix: bool, software: Callable[[], Software] | None = None
+    spec: JobSpec,
+    say: Callable[[str], None],
+    fix: bool,
+    software: Callable[[], Software] | None = None,
+    argv: Sequence[str] = (),
 ) -> ControlPlane:
     """Meet the other nodes, or raise ClusterError. With `fix`, a taken master port is replaced by another.
 
     With `software`, which says what this node runs, the job takes spares and nodes that come late.
+    `argv` is its command, which tells it from the nodes of another job.
     """
     hostname, instance = socket.gethostname(), secrets.token_hex(8)
     if spec.max_nodes == 1:
         return _alone(Hello(hostname, spec, instance), fix)
     own = await asyncio.to_thread(software) if software else Software()
-    hello = Hello(hostname, spec, instance, addresses=_own_addresses(), software=own)
+    command = identity.of(argv, spec, hostname)
+    hello = Hello(hostname, spec, instance, addresses=_own_addresses(), software=own, identity=command)
     client = RendezvousClient(hello, say)
     if spec.spare or spec.node_rank not in (0, None):
         return await client.join()

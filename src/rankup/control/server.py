@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable
+
+import psutil
 
 from rankup.control.channel import BROKEN, Channel
 from rankup.control.cluster import ClusterError
@@ -28,7 +31,7 @@ from rankup.control.messages import (
 from rankup.control.participants import Arrival, Participants
 from rankup.control.plane import ControlPlane
 from rankup.control.port import OPENING_TIMEOUT, OnePort, listen
-from rankup.job.nodes import NODE_0
+from rankup.job.nodes import NODE_0, Contact
 from rankup.job.spec import MOST_NODES
 from rankup.report import Finding
 
@@ -138,13 +141,12 @@ class RendezvousServer:
         try:
             opening = await asyncio.wait_for(_read_opening(channel), OPENING_TIMEOUT)
         except HandshakeError as refusal:
-            self._note_refusal(f"a node at {channel.peer} {refusal}")
+            self._note_refusal(f"a node at {channel.peer} {refusal}", refusal.remedy)
             channel.close()
             return
         if isinstance(opening, Reconnect):
-            if self._plane:
-                self._plane.readmit(channel, opening)
-            else:
+            if not (self._plane and self._plane.readmit(channel, opening)):
+                channel.send(REPLY, OtherJob())
                 channel.close()
         elif reply := await self._refusal(Arrival(opening, channel)):
             channel.send(REPLY, reply)
@@ -158,12 +160,21 @@ class RendezvousServer:
         participants, hello = self._participants, arrival.hello
         if hello.instance == self._hello.instance:
             return Yourself()
-        if participants.other_job(hello):
-            if hello.any_script:
-                self._note_refusal(f"{arrival.name} belongs to another job")
-            return OtherJob()
-        if not self._is_extra(hello):
+        is_extra = self._is_extra(hello)
+        if why := participants.other_job(hello, is_extra):
+            is_final = is_extra and participants.has_our_name(hello)
+            if is_final and not self._plane:
+                # Only the members show which arguments differ by node.
+                return OtherJob(self._owner(), f"{why}, unless the nodes that are yet to come differ so too")
+            if hello.has_searched:
+                self._note_refusal(f"{arrival.name} belongs to another job: it {why}")
+            return OtherJob(self._owner(), why, is_final)
+        if not is_extra:
             return None
+        # It may be part of a second launch of this command, whose node 0 is at another port.
+        is_second_node_0 = hello.spec.node_rank == 0 and self._plane is not None
+        if is_second_node_0 or (self._is_taken(hello.spec.node_rank) and not hello.has_searched):
+            return OtherJob(self._owner(), "has a --node-rank that is taken")
         if self._software and len(self._plane.nodes if self._plane else participants.spares) < MOST_NODES:
             finding = participants.unfit(arrival, await asyncio.to_thread(self._software))
         else:
@@ -171,6 +182,17 @@ class RendezvousServer:
         if finding:
             self._note_refusal(finding.summary)
         return Rejected(finding) if finding else None
+
+    def _owner(self) -> str:
+        return f"pid {os.getpid()} of user {psutil.Process().username()} on {self._hello.hostname}"
+
+    def _is_taken(self, node_rank: int | None) -> bool:
+        if node_rank is None or not (plane := self._plane):
+            return False
+        in_reach = (
+            plane.nodes[node] for node, link in plane.links.items() if link.contact is Contact.CONNECTED
+        )
+        return any(each.node_rank == node_rank for each in in_reach)
 
     def _is_extra(self, hello: Hello) -> bool:
         """Whether the first attempt has no place for this node."""
@@ -224,9 +246,9 @@ class RendezvousServer:
             self._change()
         return self._plane is not None
 
-    def _note_refusal(self, note: str) -> None:
+    def _note_refusal(self, note: str, remedy: str = "") -> None:
         if note not in self._participants.refusals and len(self._participants.refusals) < _MOST_NOTES:
-            self._participants.refusals[note] = None
+            self._participants.refusals[note] = remedy
             self._say(f"turned away: {note}")
 
     def _announce(self, text: str) -> None:

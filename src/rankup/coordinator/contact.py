@@ -66,7 +66,8 @@ def node_0_is_silent_for_good(state: JobState, now: float) -> bool:
     if not settings.restarts:
         limit = 0.0
     elif state.nodes[state.here].role is not Role.ACTIVE:
-        limit = settings.outage_limit
+        # srun requeues nothing until its spares have exited.
+        limit = 0.0 if is_gone(state, NODE_0, now) else settings.outage_limit
     elif state.phase is Phase.RUNNING:
         limit, waited = settings.outage_limit, min(waited, now - state.attempt.progress_at)
     else:

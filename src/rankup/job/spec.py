@@ -29,6 +29,8 @@ class JobSpec:
     # Whether this node hosts the store, where `node_rank` does not say. None: if `master_addr` is its own.
     is_host: bool | None = None
     job_id: str = ""
+    # Whether `job_id` names one launch of a scheduler, so that no other job has it.
+    scheduled: bool = False
     script: str = ""
     join_timeout: float = 900.0
     # Above 0 if later attempts may have fewer nodes than the first must.

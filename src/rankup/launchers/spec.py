@@ -46,6 +46,7 @@ def find_spec(args: argparse.Namespace, script: str = "") -> JobSpec:
         master_addr=master_address(task, flags.setting(args, "master_addr", env.get("MASTER_ADDR", ""))),
         master_port=flags.whole_number("MASTER_PORT", port),
         job_id=spec.job_id or task.job_id,
+        scheduled=bool(task.job_id) and not spec.job_id,
     )
 
 

@@ -7,7 +7,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from rankup.coordinator.diagnosis import Task
+from rankup.coordinator.diagnosis import DiagnosisTask
 from rankup.job.events import Diagnosis
 
 
@@ -17,10 +17,10 @@ class Diagnostician:
     def __init__(self, emit: Callable[[Diagnosis], None], on_error: Callable[[Exception], None]) -> None:
         self._emit, self._on_error = emit, on_error
         self._loop = asyncio.get_running_loop()
-        self._waiting: dict[type[Diagnosis], Task] = {}
-        self._running: Task | None = None
+        self._waiting: dict[type[Diagnosis], DiagnosisTask] = {}
+        self._running: DiagnosisTask | None = None
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: DiagnosisTask) -> None:
         self._waiting[type(task.on_error)] = task
         self._start_next()
 
@@ -30,7 +30,7 @@ class Diagnostician:
             # Not an executor's, which the interpreter would wait for at its exit.
             threading.Thread(target=self._run, args=(task,), name="rankup-diagnosis", daemon=True).start()
 
-    def _run(self, task: Task) -> None:
+    def _run(self, task: DiagnosisTask) -> None:
         try:
             found, fault = task.run(), None
         except Exception as error:

@@ -30,25 +30,25 @@ from rankup.job.state import JobState
 
 
 @dataclass(frozen=True)
-class Task:
+class DiagnosisTask:
     """`run` reads a copy of the state, so any thread may call it. If it raises, the event is `on_error`."""
 
     run: Callable[[], Diagnosis]
     on_error: Diagnosis
 
 
-def task(action: Action, state: JobState, now: float) -> Task | None:
+def task(action: Action, state: JobState, now: float) -> DiagnosisTask | None:
     """What `action` asks for, if anything. It has been folded into `state`."""
     if isinstance(action, CloseRound) and not action.missing:
-        return Task(
+        return DiagnosisTask(
             partial(_of_hang, _copy(state), now), HangDiagnosed(state.attempt.round.number, raised=True)
         )
     if isinstance(action, DiagnoseFailures):
-        return Task(partial(_of_failures, _copy(state)), FailuresDiagnosed(action.number))
+        return DiagnosisTask(partial(_of_failures, _copy(state)), FailuresDiagnosed(action.number))
     if isinstance(action, DiagnoseProfiles):
         search = state.attempt.slow
         unchanged = ProfilesDiagnosed(search.round.number, {}, search.named, search.warning)
-        return Task(partial(slow_ranks.diagnose, _copy(state), now), unchanged)
+        return DiagnosisTask(partial(slow_ranks.diagnose, _copy(state), now), unchanged)
     return None
 
 

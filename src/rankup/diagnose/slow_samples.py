@@ -19,7 +19,7 @@ _MOST_BLOCKS, _MOST_GROUPS, _FEWEST_SAMPLES = 16, 8, 3
 _READS_GPU = re.compile(
     r"^(?!.*sleep\().*(\b(float|int|bool)\(|\.(to|cuda|numpy|copy_|nonzero|any|all|isnan|isinf|isfinite)\()"
 )
-_MARKS = {"chore": Activity.EXTRA_WORK, "loader": Activity.LOADER, "gc": Activity.GC}
+_MARKS = {"extra work": Activity.EXTRA_WORK, "loader": Activity.LOADER, "gc": Activity.GC}
 
 
 class GroupSamples(msgspec.Struct):

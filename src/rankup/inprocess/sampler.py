@@ -111,7 +111,7 @@ class Sampler:
             frame = frame.f_back
         # DDP waits for its collectives inside the backward pass, with no frame to show it.
         asleep = bool(inner) and inner[0][0].co_name == "_engine_run_backward" and stacks.is_asleep(thread)
-        stack = ("chore" if in_extra_work else "loader" if in_loader else "", asleep, tuple(inner))
+        stack = ("extra work" if in_extra_work else "loader" if in_loader else "", asleep, tuple(inner))
         if stack not in self._stacks and (transfer := stacks.transfer(thread)):
             self.partners.add(transfer["peer"])
         return stack

@@ -1,9 +1,10 @@
 """Times `rankup explain` beside grep on large logs, and measures its memory.
 
-    python -m benchmarks.explain [--megabytes 1000] [--only NAME] [--runs 3]
+    python -m benchmarks.explain [--megabytes 1000] [--only NAME] [--runs 2]
 
 Each log is of a 1,024-rank job with one fault in the middle, and is written to a temporary directory.
 The `ranks` logs are of 10,000 and 100,000 ranks that start NCCL and then time out, all but one.
+The targets: `errors` at most 5 times grep, `varied` at most 10 times, and 100,000 ranks in 15 s.
 """
 
 import argparse
@@ -128,7 +129,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--only", choices=[*LOGS, "ranks", "small"])
-    parser.add_argument("--runs", type=int, default=3, help="the quickest counts; the slow logs run once")
+    parser.add_argument("--runs", type=int, default=2, help="the quickest counts")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "job.log")
@@ -136,7 +137,7 @@ def main():
         for name in LOGS:
             for megabytes in (args.megabytes // 10, args.megabytes) if args.only in (None, name) else ():
                 write_log(path, LOGS[name], megabytes * 10**6)
-                compare(name, path, 1 if name == "varied" else args.runs, 517, "gpu-fault")
+                compare(name, path, args.runs if megabytes == args.megabytes else 1, 517, "gpu-fault")
         for ranks in (10_000, 100_000) if args.only in (None, "ranks") else ():
             write_hang(path, ranks, silent=7777)
             compare(f"{ranks:,} ranks", path, 1, 7777)

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,45 @@ def test_every_cause_has_a_way_to_confirm_a_workaround_and_a_fix(cause):
 def test_advice_fits_the_facts(cause, facts, has, lacks):
     assert has in told(cause, **facts)
     assert lacks not in told(cause, **facts)
+
+
+STACKS = {
+    "amd": (
+        {"vendor": "amd", "nccl_version": "2.20.5"},
+        "nvidia|NVIDIA|GeForce|CUMEM|CUDA_LAUNCH|CUDA_VISIBLE",
+    ),
+    "server": ({"frameworks": frozenset({"vllm"})}, r"torchrun|[cC]heckpoint|if rank == 0|DataLoader|nproc"),
+    "ray": ({"launcher": "ray", "frameworks": frozenset({"verl", "vllm"})}, "torchrun --"),
+}
+# These arise only on NVIDIA's GPUs, or only from a script that trains.
+NOT_ON = {
+    "amd": {"fabric-manager", "slow-rank"},
+    "server": {
+        "collective-mismatch",
+        "model-mismatch",
+        "non-finite",
+        "launcher-ssh",
+        "slow-rank",
+        "data-corruption",
+        "not-resumed",
+        "checkpoint-damaged",
+    },
+    "ray": {"launcher-ssh"},
+}
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("said", ["NCCL error: unhandled cuda error", "Segmentation fault"])
+def test_no_remedy_is_for_another_stack(stack, said):
+    facts, foreign = STACKS[stack]
+    strays = {
+        (cause.id, variant, found[0])
+        for cause in causes.every()
+        for variant in {"", *(rule.variant for rule in cause.rules)} - {"nvshmem", "loader", "local-rank"}
+        if cause.id not in NOT_ON[stack]
+        and (found := re.search(foreign, told(cause.id, variant=variant, said=said, **facts)))
+    }
+    assert strays == set()
 
 
 def test_a_port_that_is_down_is_met_with_the_cable_before_the_settings():

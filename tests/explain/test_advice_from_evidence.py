@@ -123,11 +123,11 @@ CASES = {
     "too few slots": ("There are not enough slots available in the system", "--oversubscribe", "as-root"),
     "a fork under EFA": ("As a result, the Libfabric EFA provider is operating in", "FORK_SAFE", "HUGE_PAGE"),
     "a release with the fault": (version("2.26.2") + SEGFAULT, "NCCL_CUMEM_HOST_ENABLE", "NUMA node"),
-    "a release before it": (version("2.23.4") + SEGFAULT, "PYTHONFAULTHANDLER", "known fault"),
-    "the release that cures it": (version("2.26.3") + SEGFAULT, "PYTHONFAULTHANDLER", "known fault"),
+    "a release before it": (version("2.23.4") + SEGFAULT, "Rebuild", "known fault"),
+    "the release that cures it": (version("2.26.3") + SEGFAULT, "Rebuild", "known fault"),
     "a crash long after the start": (
         version("2.26.2") + STEPS + SEGFAULT,
-        "PYTHONFAULTHANDLER",
+        "Rebuild",
         "known fault",
     ),
 }

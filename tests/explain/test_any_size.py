@@ -6,7 +6,7 @@ import pytest
 
 from rankup.ingest import blocks, reader, skim
 from rankup.postmortem import explain
-from tests.explain.samples import OOM, STEPS, comm, raised, start_up, timed_out, warning
+from tests.explain.samples import CLOSED, OOM, STEPS, comm, raised, start_up, timed_out, warning
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +44,33 @@ def test_a_flood_of_warnings_hides_no_failure():
     assert explained(flood, STEPS).status == "ok"
     assert explained(flood, warning(1, "Duplicate GPU detected"), flood).cause == "duplicate-gpu"
     assert explained(flood, raised("KeyError: 1"), flood).cause == "user-exception"
+
+
+@pytest.mark.parametrize(
+    ("inside", "cause"),
+    [
+        ("", "peer-exited"),
+        ("KeyError: 1\n", "user-exception"),
+        (raised("RuntimeError: shapes differ"), "user-exception"),
+        (f"{OOM}\n", "gpu-oom"),
+        (
+            "loading\n" * 20_000 + "[rank3]: RuntimeError: shapes differ\n" + "loading\n" * 20_000,
+            "user-exception",
+        ),
+    ],
+    ids=["nothing", "another class", "a traceback", "a rule's phrase", "a pause"],
+)
+def test_a_long_flood_of_errors_hides_no_other(monkeypatch, inside, cause):
+    monkeypatch.setattr(skim, "_LONG_FLOOD", 2)
+    monkeypatch.setattr(skim, "_PER_SHAPE", 10)
+    flood = f"[rank0]: {CLOSED}\n" * 5000
+    assert explained(flood, inside, flood).cause == cause
+
+
+def test_a_rank_is_named_beyond_those_whose_links_are_read(monkeypatch):
+    monkeypatch.setattr(skim, "_MOST_LINKED", 10)
+    report = explained(start_up(600), timeouts(600, silent=555))
+    assert (report.findings[0].ranks, len(report.links) < 600) == ((555,), True)
 
 
 @pytest.mark.parametrize("length", [3000, 3450, 9000])

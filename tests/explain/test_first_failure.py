@@ -152,7 +152,7 @@ def test_a_hang_and_the_taken_port_of_the_retry_are_both_named():
 def test_a_bare_nccl_error_gets_the_command_that_would_tell():
     report = explained(raised("cupy.cuda.nccl.NcclError: NCCL_ERROR_SYSTEM_ERROR"), "mpirun detected that\n")
     assert report.cause == "insufficient-evidence"
-    assert report.findings[0].remedies[0].command.startswith("mpirun -n 1 -x NCCL_DEBUG=INFO")
+    assert report.findings[0].remedies[1].command.startswith("mpirun -n 1 -x NCCL_DEBUG=INFO")
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,12 @@ def note(name, job):
         ("GPUs for the ranks", {"visible_gpus": ("GPU-0",)}, "invalid-device", "4 ranks need a GPU each"),
         ("libnccl", {"runtime": with_nccl("2.21.5", "13.0")}, "driver-mismatch", "needs CUDA 13.0"),
         ("libnccl", {"runtime": with_nccl("2.18.1")}, "library-mismatch", "built with 2.21.5"),
+        (
+            "libnccl",
+            {"nvml": Gpus("570", 12080, (Gpu(name="NVIDIA B200"),)), "runtime": with_nccl("2.21.5")},
+            "nccl-bug",
+            "needs 2.25.1",
+        ),
         ("/sys", {"bus": Pci(missing=("0000:1a:00.0",))}, "gpu-visibility", "0000:1a:00.0"),
         ("ACS and IOMMU", {"bus": Pci(translated=("0000:1a:00.0",))}, "p2p-hang", "IOMMU"),
         ("memlock limit", {"memlock": Limit(65536, 65536)}, "memlock-limit", "64 KiB"),

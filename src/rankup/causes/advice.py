@@ -11,14 +11,44 @@ from rankup.report import Remedy
 
 
 @dataclass(frozen=True)
+class GpuTools:
+    """A vendor's commands for looking at its GPUs."""
+
+    visible: str
+    users: str  # the processes that hold memory
+    peers: str
+    faults: str
+
+
+_NVIDIA = GpuTools(
+    "echo $CUDA_VISIBLE_DEVICES; nvidia-smi -L",
+    "nvidia-smi --query-compute-apps=gpu_bus_id,pid,used_memory,name --format=csv",
+    "nvidia-smi topo -p2p r",
+    "sudo dmesg -T | grep -i xid; nvidia-smi -q -d ECC,ROW_REMAPPER; dcgmi diag -r 3",
+)
+_AMD = GpuTools(
+    "echo $ROCR_VISIBLE_DEVICES $HIP_VISIBLE_DEVICES; rocm-smi",
+    "rocm-smi --showpids --showmeminfo vram",
+    "rocm-smi --showtopoaccess",
+    "sudo dmesg -T | grep -i amdgpu; rocm-smi --showrasinfo all",
+)
+_ENGINES = frozenset({"sglang", "vllm"})
+
+
+@dataclass(frozen=True)
 class Facts:
     """What is known about a failure. Everything is optional; advice shows `<placeholders>` for the rest."""
 
     variant: str = ""  # which form of the cause, where its advice has several
-    platform: str = ""  # docker, kubernetes, slurm, ray, wsl or windows
+    platform: str = ""  # docker, kubernetes, slurm or wsl
     launcher: str = ""  # torchrun, accelerate, deepspeed, mpirun or ray
     backend: str = ""  # nccl, gloo or rankup
-    nccl_version: str = ""  # as in 2.21.5
+    vendor: str = ""  # nvidia or amd
+    gpu: str = ""  # its model, as the driver names it
+    nccl_version: str = ""  # as in 2.21.5; RCCL's on AMD's GPUs
+    cuda: str = ""  # that NCCL was built for, as in 12.4
+    ofi_version: str = ""  # of aws-ofi-nccl
+    library: str = ""  # in which a process crashed, as in libnccl
     address: str = ""  # the name or address that could not be reached or resolved
     port: int | None = None
     owner: str = ""  # the process that holds the port
@@ -35,12 +65,32 @@ class Facts:
     hosts: int | None = None  # at least so many; 1 only if the job is known to be on one
     progressed: bool = False  # the job is known to have made steps
     network: str = ""  # NCCL's name for the one that it used, such as Socket, IB or AWS Libfabric
-    frameworks: frozenset[str] = (
-        frozenset()
-    )  # accelerate, deepspeed, lightning, megatron, sglang, trainer, vllm
+    # Of accelerate, deepspeed, lightning, megatron, sglang, trainer, verl and vllm.
+    frameworks: frozenset[str] = frozenset()
     settings: Mapping[str, str] = field(default_factory=dict)  # the variables that were in force
     ports_tried: frozenset[int] = frozenset()
     under_rankup: bool = False  # the job ran under `rankup run`
+
+    @property
+    def on_amd(self) -> bool:
+        return self.vendor == "amd" or (
+            not self.vendor and self.shows(r"\bhip(?:(?-i:[A-Z])| )|rccl|HSA_STATUS")
+        )
+
+    @property
+    def gpu_tools(self) -> GpuTools:
+        return _AMD if self.on_amd else _NVIDIA
+
+    @property
+    def serves(self) -> bool:
+        """Whether it is an inference engine, with no script, steps or checkpoints of the user's."""
+        is_engine = self.variant == "serving" or bool(self.frameworks)
+        return is_engine and self.frameworks <= _ENGINES and self.launcher in ("", "ray")
+
+    @property
+    def takes_torchruns_flags(self) -> bool:
+        """Whether torchrun starts the job, or may."""
+        return self.launcher in ("", "torchrun", "accelerate") and not self.serves
 
     @property
     def one_host(self) -> bool:
@@ -77,8 +127,11 @@ class Facts:
 
     def nccl_since(self, *release: int) -> bool:
         """Whether NCCL is at least this release. An unknown one counts as recent."""
-        numbers = tuple(int(number) for number in re.findall(r"\d{1,4}", self.nccl_version)[:3])
-        return not numbers or numbers >= release
+        return not self.nccl_version or release_of(self.nccl_version) >= release
+
+    def torchrun(self, flags: str) -> str:
+        """The command with these flags, unless something else starts the job."""
+        return f"torchrun {flags} ..." if self.takes_torchruns_flags else ""
 
     def word(self, name: str, placeholder: str) -> str:
         """A fact as one shell word, since it may come from a log; or `<placeholder>`."""
@@ -90,6 +143,10 @@ class Facts:
         name = self.good_interface or "<interface>"
         variables = {"nccl": ["NCCL"], "gloo": ["GLOO"]}.get(self.backend, ["NCCL", "GLOO"])
         return {f"{prefix}_SOCKET_IFNAME": name for prefix in variables}
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d{1,4}", version)[:3])
 
 
 def workaround(summary: str, *, cost: str, command: str = "", **env: str) -> Remedy:
@@ -135,14 +192,15 @@ def start_up_tests(facts: Facts) -> list[Remedy]:
     return [each for each in tests if each is not p2p or facts.backend in ("", "nccl")]
 
 
-def without_cumem() -> Remedy:
-    """For CUDA errors in NCCL's allocations."""
-    return workaround(
+def without_cumem(facts: Facts) -> list[Remedy]:
+    """For CUDA errors in NCCL's allocations. It uses cuMem from 2.19."""
+    remedy = workaround(
         "Have NCCL allocate without cuMem, which fails under WSL, on some virtual GPUs and in containers.",
         NCCL_CUMEM_HOST_ENABLE="0",
         NCCL_CUMEM_ENABLE="0",
         cost="little",
     )
+    return [remedy] if facts.nccl_since(2, 19) and not facts.on_amd else []
 
 
 def without_custom_kernels(facts: Facts) -> list[Remedy]:

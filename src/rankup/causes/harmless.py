@@ -1,7 +1,7 @@
 """Lines that look alarming and are not. A rule's `says` tells why."""
 
 from rankup.causes import xids
-from rankup.causes.model import Rule, Weight
+from rankup.causes.model import Milestone, Rule, Weight
 
 # A rank that says this has reached the end of its interpreter, and was not killed.
 ORDERLY_EXIT = Rule(
@@ -11,8 +11,23 @@ ORDERLY_EXIT = Rule(
     weight=Weight.HARMLESS,
 )
 
+# A server has no other way to end.
+SERVER_STOPPED = Rule(
+    "server-stopped",
+    "The server was asked to stop. What follows is its processes going down.",
+    phrases=(
+        "Shutting down FastAPI HTTP server",
+        "EngineCore: trigger received signal",
+        "Draining requests and shutting down",
+        "Waiting for application shutdown",
+    ),
+    weight=Weight.HARMLESS,
+    survived_by=Milestone.PROGRESS,  # then the script that ran it has gone on to other work
+)
+
 HARMLESS = (
     ORDERLY_EXIT,
+    SERVER_STOPPED,
     Rule(
         "no-ipv6",
         "PyTorch tried IPv6 or a name's other address first, and went on to the next.",

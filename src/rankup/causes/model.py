@@ -34,7 +34,8 @@ class Milestone(enum.IntEnum):
     NETWORK = enum.auto()  # NCCL has chosen one
     READY = enum.auto()  # a communicator is complete
     PROGRESS = enum.auto()  # the job prints steps or results
-    FINISHED = enum.auto()  # and says that it has
+    FINISHED = enum.auto()  # and says that it has finished something, or refuses a request
+    TRAINED = enum.auto()  # a trainer says that it has made its last step
 
 
 class Cure(enum.Enum):

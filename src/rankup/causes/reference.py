@@ -26,7 +26,8 @@ _CURES = {Cure.RESTART: "a restart", Cure.NODE: "another node", Cure.NONE: "noth
 _FAULTS_HEADING = """\
 ## Known faults of NCCL
 
-From NCCL's release notes. Where the log's release and evidence fit one, the advice names it.
+From the release notes of NCCL, RCCL and aws-ofi-nccl. Where the log's release and evidence fit one,
+the advice names it.
 
 | Cured in | Since | Fault | Passes for |
 |---|---|---|---|"""
@@ -53,7 +54,7 @@ def page(causes: Sequence[Cause]) -> str:
     index = [_index_row(cause) for cause in causes]
     harmless = [f"| `{rule.phrases[0]}` | {rule.says} |" for rule in HARMLESS]
     faults = [
-        f"| {fault.cured} | {'' if fault.since == '2' else fault.since} | {fault.what} | "
+        f"| {fault.library} {fault.cured} | {'' if fault.since == '0' else fault.since} | {fault.what} | "
         f"`{fault.causes[0]}` |"
         for fault in KNOWN_FAULTS
     ]

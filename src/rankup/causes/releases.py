@@ -1,13 +1,17 @@
-"""Known faults of NCCL, by release. Each is from the notes of the release that cures it."""
+"""Known faults of NCCL, RCCL and the OFI plugin. Each is from the notes of the release that cures it."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, fix
+from rankup.causes.advice import Facts, fix, release_of
 from rankup.report import Remedy
+
+_OFI = "aws-ofi-nccl"
+_TORCHS_CUDA = "$(python -c 'import torch; print(torch.version.cuda[:2])')"
 
 
 @dataclass(frozen=True)
@@ -17,20 +21,28 @@ class KnownFault:
     what: str
     cured: str
     causes: tuple[CauseId, ...]  # that it passes for
-    since: str = "2"  # where the notes or the source say
+    library: str = "NCCL"
+    since: str = "0"  # where the notes or the source say
+    gpus: str = ""  # is found in the names of those that it concerns
     mark: str = ""
     telling: bool = False
     at_start: bool = False  # it strikes before the job's first step
     between_hosts: bool = False
     env: Mapping[str, str] = field(default_factory=dict)  # avoids it
 
+    def version(self, facts: Facts) -> str:
+        """The job's release of this library, if that is known."""
+        return facts.ofi_version if self.library == _OFI else facts.nccl_version
+
     def fits(self, cause: str, facts: Facts) -> bool:
         """Whether it may be behind a finding. With no version known, that takes a telling mark."""
-        since, cured = (tuple(map(int, each.split("."))) for each in (self.since, self.cured))
-        in_range = facts.nccl_since(*since) and not facts.nccl_since(*cured)
+        version = release_of(self.version(facts))
+        in_range = release_of(self.since) <= version < release_of(self.cured)
         return (
             cause in self.causes
-            and (in_range if facts.nccl_version else self.telling)
+            and self.library in (_OFI, collective_library(facts))
+            and (in_range if version else self.telling and self.library == "NCCL" and not self.gpus)
+            and bool(re.search(self.gpus, facts.gpu))
             and (not self.mark or facts.shows(self.mark))
             and not (self.at_start and facts.progressed)
             and not (self.between_hosts and facts.one_host)
@@ -39,12 +51,47 @@ class KnownFault:
 
     def remedy(self, facts: Facts) -> Remedy:
         """The upgrade, and the setting that does in its place."""
-        release = f"NCCL {facts.nccl_version}" if facts.nccl_version else "NCCL"
+        release = f"{self.library} {self.version(facts)}".strip()
         instead = ", or avoid it by this setting" if self.env else ""
         return fix(
-            f"{release} has a known fault: {self.what}. Upgrade NCCL to {self.cured} or later{instead}.",
+            f"{release} has a known fault: {self.what}. "
+            f"Upgrade {self.library} to {self.cured} or later{instead}.",
+            command=_install(facts, f">={self.cured}") if self.library == "NCCL" else "",
             **self.env,
         )
+
+
+def collective_library(facts: Facts) -> str:
+    return "RCCL" if facts.on_amd else "NCCL"
+
+
+def _install(facts: Facts, wanted: str = "") -> str:
+    """The command that puts another NCCL beside torch. It must be for the same major release of CUDA."""
+    major = facts.cuda.partition(".")[0]
+    if facts.on_amd:  # RCCL comes inside torch's wheel, or with ROCm
+        return ""
+    if major.isdigit() and int(major) < 12:  # NCCL's current releases are not built for these
+        return "pip install --upgrade torch"
+    return f'pip install --upgrade --no-deps "nvidia-nccl-cu{major or _TORCHS_CUDA}{wanted}"'
+
+
+def another_release(facts: Facts) -> Remedy:
+    """For a failure of NCCL itself, whether or not a known fault fits."""
+    if facts.on_amd:
+        return fix("Try a newer RCCL: it comes with ROCm, and inside PyTorch's wheel for that ROCm.")
+    than = f" than {facts.nccl_version}" if facts.nccl_version else ""
+    return fix(
+        f"Try a newer NCCL{than} on every node, or else the last one that worked. A later 2.x runs under a "
+        "PyTorch that was built for an earlier.",
+        command=_install(facts),
+    )
+
+
+def _too_old(family: str, gpus: str, least: str, library: str = "NCCL") -> KnownFault:
+    """The first release that supports these GPUs."""
+    causes = (*_UNEXPLAINED, CauseId.CUDA_ERROR, CauseId.DRIVER_MISMATCH, CauseId.PROCESS_CRASHED)
+    what = f"it is older than {family}, and does not support them"
+    return KnownFault(what, least, causes, library, gpus=gpus, mark="[nr]ccl", telling=True, at_start=True)
 
 
 _UNEXPLAINED = (CauseId.INSUFFICIENT_EVIDENCE, CauseId.NCCL_BUG)
@@ -53,6 +100,24 @@ _WRONG_SUMS = (CauseId.DATA_CORRUPTION,)
 
 KNOWN_FAULTS = (
     KnownFault(
+        "it crashes on kinds of EC2 instance that it has no settings for",
+        "1.11.0",
+        (CauseId.PROCESS_CRASHED, CauseId.NET_PLUGIN),
+        _OFI,
+        mark="segmentation|SIGSEGV|signal 11",
+        at_start=True,
+    ),
+    KnownFault(
+        "its sorting of adapters crashes under EFA installer 1.35 and later",
+        "1.12.1",
+        (CauseId.PROCESS_CRASHED, CauseId.NET_PLUGIN),
+        _OFI,
+        since="1.12.0",
+        telling=True,
+        at_start=True,
+    ),
+    _too_old("Ampere GPUs", r"\bA(?:[18]00|[134]0|\d000)G?\b|RTX 30\d0", "2.7.3"),
+    KnownFault(
         "it cannot read the topology under WSL2",
         "2.10.3",
         (CauseId.GPU_VISIBILITY,),
@@ -60,7 +125,12 @@ KNOWN_FAULTS = (
         telling=True,
     ),
     KnownFault("it can corrupt data when some NVLinks are down", "2.12.7", _WRONG_SUMS),
+    KnownFault(
+        "an asynchronous memset can cause a memory access error", "2.13.4", (CauseId.CUDA_ERROR,), "RCCL"
+    ),
+    _too_old("Hopper GPUs", r"\bG?H(?:[128]00|20)\b", "2.15.1"),
     KnownFault("LL128 can corrupt unaligned buffers", "2.15.5", _WRONG_SUMS, env={"NCCL_PROTO": "^LL128"}),
+    _too_old("the MI300 series", r"\bMI3\d\d", "2.17.1", "RCCL"),
     KnownFault("all-to-all with uneven sizes can hang", "2.18.1", _HANGS, mark="OpType=ALLTOALL"),
     KnownFault(
         "Tree with LL128 can corrupt data where each GPU has its own adapter",
@@ -98,6 +168,7 @@ KNOWN_FAULTS = (
         mark="Message truncated : received",
         between_hosts=True,
     ),
+    _too_old("RDNA 4 GPUs", r"RX 90\d0|R9700", "2.21.5", "RCCL"),
     KnownFault(
         "it hangs when the nodes have different kinds of CPU",
         "2.22.3",
@@ -113,6 +184,8 @@ KNOWN_FAULTS = (
         since="2.22.3",
         at_start=True,
     ),
+    _too_old("Blackwell GPUs", r"\bG?B[123]00\b", "2.25.1"),
+    _too_old("the RTX 50 series and RTX PRO Blackwell", r"RTX 50[5-9]0|RTX PRO \d|GB10\b", "2.26.2"),
     KnownFault(
         "its search for a GID gives up at one that the container cannot see",
         "2.26.2",
@@ -188,3 +261,9 @@ KNOWN_FAULTS = (
 def known_faults(cause: str, facts: Facts) -> Iterator[KnownFault]:
     """Those that may be behind a finding, the latest cure first, since that cures the others too."""
     return (fault for fault in reversed(KNOWN_FAULTS) if fault.fits(cause, facts))
+
+
+def unsupported_gpu(facts: Facts) -> KnownFault | None:
+    """Whether the release is older than the GPU. It may still run, from code that the driver compiles."""
+    failing = replace(facts, said="nccl")
+    return next((each for each in known_faults(CauseId.NCCL_BUG, failing) if each.gpus), None)

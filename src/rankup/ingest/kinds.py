@@ -48,7 +48,7 @@ _LONGEST_DOCSTRING = 100
 
 def is_talk(text: str) -> bool:
     """Whether a person wrote this around a pasted log. Their guesses are not evidence."""
-    return len(text) < _LONGEST_TALK and bool(_PERSONAL.search(text)) and not _MACHINE.search(text)
+    return len(text) < _LONGEST_TALK and not _MACHINE.search(text) and bool(_PERSONAL.search(text))
 
 
 def is_launch(command: str) -> bool:

@@ -10,6 +10,7 @@ _TYPOGRAPHY = str.maketrans(
     {"→": "->", "‘": "'", "’": "'", "“": '"', "”": '"', "–": "--", "—": "--", "−": "-", "…": "...", "：": ":"}
 )
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
+_SGLANG = r"(?: [A-Z_]{0,6}[A-Z]P\d{1,4}){1,6}\]"  # as in DP0 TP1
 _PREFIX = re.compile(
     r"\s*(?:"
     r"\[rank(?P<rank>\d{1,7})\](?::|(?= ))"  # PyTorch
@@ -24,12 +25,13 @@ _PREFIX = re.compile(
     r"|localhost|[a-z-]{0,20}(?:master|worker|node|host)[a-z-]{0,9}):(?: |$)"
     r"|[\w.-]{1,64} [\w./-]{1,40}(?P<pid>\[\d{1,8}\]): "  # journald
     r"|[^\t]{1,80}\t[^\t]{1,80}\t(?=\d{4}-\d\d-\d\dT)|\d{1,7}\t(?!\d)"  # GitHub Actions, cat -n
-    rf"|\[?\d{{4}}[-/]\d\d[-/]\d\d[T _]{_TIME}(?:Z|[+-]\d\d:?\d\d)?\]?:?|\[{_TIME}\]|{_TIME} "
+    rf"|\[?\d{{4}}[-/]\d\d[-/]\d\d[T _]{_TIME}(?:Z|[+-]\d\d:?\d\d)?(?:{_SGLANG}|\]?:?)|\[{_TIME}\]|{_TIME} "
     rf"|\[?(?:[A-Z][a-z]{{2}} ){{1,2}} ?\d\d? {_TIME}(?: \d{{4}})?\]?|\[ *\d+\.\d+\]"  # date, syslog, dmesg
     rf"|(?:ERROR|WARNING|INFO) \d\d-\d\d {_TIME} \[?[\w./]+:\d+\]|##\[\w+\]|std(?:out|err):|E {{3}}|[│|] "
     r")"
 )
 _NCCL = re.compile(r"(?<![\w.-])([\w.-]{1,64}):(\d{1,8}):\d{1,8} \[(-?\d+)\] ")
+_NCCL_IDS = re.compile(r":\d{1,8} \[")  # far quicker to look for
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node[-_])(?<!local[-_])rank[-_. ]?(\d{1,7})(?!\d)", re.IGNORECASE)
 _MOST_PREFIXES = 8
 
@@ -92,8 +94,22 @@ def _prefixes(text: str) -> tuple[int, dict[str, str]]:
 
 def parse(source: str, number: int, text: str, rank: int | None = None) -> Line:
     """`rank` is that of the whole file, if it has one."""
+    if (bare := _NCCL.match(text)) and text.isascii():  # by far the most common line of a large job
+        return Line(
+            source,
+            number,
+            text.rstrip(),
+            " ".join(text.split()),
+            text.rstrip(),
+            rank,
+            bare[1],
+            "",
+            int(bare[2]),
+        )
     end, found = _prefixes(text)
     message = text[end:]
+    if "x across cluster]" in message:  # Ray's count of the lines that it left out
+        message = message.rpartition("[repeated ")[0]
     body = " ".join((message if message.isascii() else message.translate(_TYPOGRAPHY)).split())
     line = Line(source, number, text.strip(), body, message.rstrip(), rank)
     if found:
@@ -102,6 +118,6 @@ def parse(source: str, number: int, text: str, rank: int | None = None) -> Line:
             line.rank = int(said)
         line.host = line.prefix_host = found.get("host") or found.get("ip", "")
         line.tag = " ".join(found.values())
-    if nccl := _NCCL.search(body):
+    if _NCCL_IDS.search(body) and (nccl := _NCCL.search(body)):
         line.host, line.pid = nccl[1], int(nccl[2])
     return line

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from rankup.causes.model import Milestone
 from rankup.ingest.kinds import is_launch
 from rankup.ingest.lines import Line, LineKind
+from rankup.ingest.parsers.backtraces import Backtraces
 from rankup.ingest.parsers.endings import Ending
 from rankup.ingest.parsers.exits import Exit, parse_exit
 from rankup.ingest.parsers.launchers import LaunchDetails
@@ -29,13 +30,20 @@ from rankup.job.state import JobState
 # What to look for in a log that is too large to read whole. Without every such line, absence proves nothing.
 _START_UP_PHRASES = ("Init COMPLETE", "Init START")
 _TIMEOUT_PHRASES = ("WorkNCCL(", "last enqueued", "] Operation timed out after ")
-_PER_PROCESS = (
-    *(*_START_UP_PHRASES, *_TIMEOUT_PHRASES, EXIT_PREFIX),
-    *("INFO Channel 00", "INFO Ring 00", "INFO Trees [0]"),
-)
+_PER_PROCESS = (*_START_UP_PHRASES, *_TIMEOUT_PHRASES, EXIT_PREFIX)
+_LINKS = ("INFO Channel 00", "INFO Ring 00", "INFO Trees [0]")
 _PER_HOST = (
     *("Bootstrap : Using", "Bootstrap: Using", "Using network", "NET/Socket : Using", "cudaDriverVersion"),
-    *("NCCL version", "RCCL version", "set by environment to", "(local_rank: ", " nNodes ", "export NCCL_"),
+    *(
+        "NCCL version",
+        "RCCL version",
+        "using nccl==",
+        "aws-ofi-nccl 1",
+        "set by environment to",
+        "(local_rank: ",
+        " nNodes ",
+        "export NCCL_",
+    ),
 )
 _BENCHMARK_RANK = re.compile(
     r"(?:# )?Rank (\d{1,7}) (?:Group \d+ )?Pid (\d{1,8}) on (\S+) device \d+ \[\S+\] ?(.{0,60})"
@@ -45,7 +53,7 @@ _OF_A_JOB = re.compile(
     r"CCL version \d|^\[Gloo\]|\[c10d\]|\[TC\]\[rank="
     r"|torch.distributed.\S{1,60}(?:\.py:\d+\]|: \[|:\w)"
     r"|\[(?:launch|comm)\.py:|^rankup INFO|^\W{0,3}(?i:world.size|rank)\W{0,2}\d|\d(?:it/s|s/it)[],]"
-    r"|\d (?:tokens|samples|images)/s"
+    r"|\d (?:tokens|samples|images)/s|local Ray instance|to Ray cluster|LLM engine \(v|=ServerArgs\("
 )
 
 
@@ -66,12 +74,13 @@ class JobLog:
         self.address_hosts: dict[str, str] = {}  # the host that has each address
         self._quoter = Quoter()
         self._exits = 0
-        self._reader = Reader(wanted(_PER_PROCESS, _PER_HOST))
+        self._reader = Reader(wanted(_PER_PROCESS, _PER_HOST, _LINKS))
         self._matcher = RuleMatcher(self._quoter)
         self.nccl = NcclParser(self._quoter, self.rank_hosts, self.host_facts, self.address_hosts)
         self.launch = LaunchDetails(self._quoter)
         self.watchdog = WatchdogParser(self._quoter)
         self.numerics = Numerics(self._quoter)
+        self.backtraces = Backtraces(self._quoter)
 
     def read(self, source: Source) -> bool:
         """Returns whether the source held any text."""
@@ -103,7 +112,11 @@ class JobLog:
             if line.body.startswith(EXIT_PREFIX) and (ended := parse_exit(line.body)):
                 self._observe_exit(ended)
                 continue
-            ordinary = self._matcher.observe(line)
+            # A large job's log is mostly these, and no rule is about them.
+            is_start_up = (
+                line.pid and line.body.endswith(_START_UP_PHRASES) and line.body.startswith(line.host)
+            )
+            ordinary = bool(is_start_up) or self._matcher.observe(line)
             if milestone := self._observe(line, ordinary=ordinary):
                 self._matcher.reach(milestone, line)
         return line is not None
@@ -188,12 +201,13 @@ class JobLog:
         if line.kind is not LineKind.OUTPUT:
             return None
         self._observe_speaker(line)
-        if "CCL version" in body:
+        if "CCL version" in body or "using nccl==" in body:
             self.nccl.observe_version(line)
         if line.pid is not None or body.startswith("NCCL INFO"):  # people cut off the host's name
             return self._observe_nccl(line, ending, ordinary=ordinary)
         self.launch.observe(line)
         self.watchdog.observe(line)
+        self.backtraces.observe(line)
         self.recognised = self.recognised or "[rank" in line.text[:40] or bool(_OF_A_JOB.search(body))
         return self._observe_output(line, ending) if ordinary else None
 

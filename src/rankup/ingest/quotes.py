@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rankup.ingest.lines import Line
 from rankup.report import Evidence
@@ -21,7 +21,7 @@ class Quote:
     line: Line
     position: int
     before: list[str]
-    after: list[str] = field(default_factory=list)
+    after: list[str]
 
     @property
     def time(self) -> str:
@@ -67,7 +67,6 @@ class Quoter:
         """The current line."""
         if not self._waiting or self._waiting[-1].position != self.position:
             *before, line = self._recent
-            self._waiting.append(
-                Quote(line, self.position, [each.text[:_NEIGHBOUR_LENGTH] for each in before])
-            )
+            texts = [each.text[:_NEIGHBOUR_LENGTH] for each in before]
+            self._waiting.append(Quote(line, self.position, texts, []))
         return self._waiting[-1]

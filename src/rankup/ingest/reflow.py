@@ -5,6 +5,7 @@ A line keeps the number that it began on.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from rankup.job.failures import EXIT_PREFIX
 # No pattern sees more than this at once, which keeps time linear whatever the patterns are.
 LONGEST = 2000
 _OVERLAP = 200
+_LONGEST_REMEMBERED = 400
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _WIDTHS = range(40, 251)
 _COMMON_WIDTHS = (72, 80, 100, 120, 132)
 
@@ -167,6 +170,18 @@ def split(text: str) -> list[str]:
     """The statements in a line, which may hold several. None is longer than `LONGEST`."""
     if len(text) <= 60 or _is_one_nccl_line(text):
         return [text]
+    if len(text) <= _LONGEST_REMEMBERED and text.isascii() and _is_whole(text.encode().translate(_ZEROS)):
+        return [text]
+    return _statements(text)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_whole(zeroed: bytes) -> bool:
+    """Thousands of ranks print one line with other numbers."""
+    return _statements(text := zeroed.decode()) == [text]
+
+
+def _statements(text: str) -> list[str]:
     if text.startswith(EXIT_PREFIX):  # it may quote an exception
         return [text[:LONGEST]]
     text = _with_hosts_apart(text)

@@ -9,20 +9,27 @@ from collections.abc import Iterable, Iterator
 
 Numbered = tuple[int, str]
 
+_BARE_COLOUR = re.compile(r"\[(?:0|[01];\d\d|\d\d)m")
 _ESCAPES = re.compile(
     r"(?:\x1b|\\u001b|\\x1b|\\033|\^\[|ESC|␛|#033|�)\[[0-9;?]{0,30}[A-Za-z]"
-    r"|\x1b\][^\a\x1b\n]{0,300}(?:\a|\x1b\\)|\x1b\(B|\[(?:0|[01];\d\d|\d\d)m"
+    r"|\x1b\][^\a\x1b\n]{0,300}(?:\a|\x1b\\)|\x1b\(B|" + _BARE_COLOUR.pattern
 )
 _INVISIBLE = re.compile("[\0\b\ufeff\u200b\xad]+")
 _QUOTE = re.compile(r"(?: {0,3}>(?: |$|(?=>)))+")
 _CRI = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+) std(?:out|err) ([FP]) ?")
 _ENTITY = re.compile(r"&#?\w{1,8};")  # not the "&copy=1" of a URL, which html.unescape would also take
+# Text of these bytes needs no repair, unless it has one of these marks.
+_PLAIN = bytes(set(range(32, 127)) - set(b"#&>\\^{")) + b"\n"
+_MARKS = ("ESC[", " std")
 _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "text", "data")
 
 
 def numbered_lines(first: int, data: bytes) -> list[Numbered]:
     """The lines of `data`, without colour codes or wrappers. Returns break a line but keep its number."""
-    text = _INVISIBLE.sub("", data.decode(errors="replace"))
+    text = data.decode(errors="replace")
+    if not (data.translate(None, _PLAIN) or _BARE_COLOUR.search(text) or any(map(text.__contains__, _MARKS))):
+        return list(enumerate(text.split("\n"), first))
+    text = _INVISIBLE.sub("", text)
     text = _ESCAPES.sub("", text).replace("\xa0", " ").replace("&nbsp;", " ")
     if "&gt;" in text or "&quot;" in text or "&#" in text:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)

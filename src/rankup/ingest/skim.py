@@ -6,6 +6,7 @@ repeats is dropped, and `dropped` says so: from then on, that a line was not rea
 
 from __future__ import annotations
 
+import builtins
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +28,11 @@ _ALONE_IN_ALL = 200_000
 _FLOOD = 2000  # repetitions, after which a warning or a detail is no longer looked for
 _FLOOD_PER_SPEAKER = 4
 _CROWDED = 3000  # phrases in a block, above which comparing shapes is quicker than finding them
+# After so many crowded blocks in a row, a block is read only if it has a phrase that the flood has not.
+_LONG_FLOOD = 32
+_SAMPLE = 2048  # bytes at a block's end, which show whether the flood goes on
+_EXCEPTIONS = tuple(name for name in vars(builtins) if name.endswith("Error"))
+_MOST_LINKED = 4096  # processes whose place in the rings and trees is read
 _MOST_REMEMBERED = 200_000
 _MOST_PROCESS_LINES = 2_000_000  # in one log
 _EDGE = 12  # lines read at the beginning and the end of every log
@@ -45,11 +51,12 @@ class Wanted:
     warnings: Sequence[str] = ()  # the same, until they flood the log
     per_process: Sequence[str] = ()  # once for each, however many there are
     per_host: Sequence[str] = ()  # once for each
+    links: Sequence[str] = ()  # once for each of the first processes
 
     @property
     def phrases(self) -> list[str]:
         """All of them."""
-        return [*self.failures, *self.classes, *self.warnings, *self.per_process, *self.per_host]
+        return [*self.failures, *self.classes, *self.warnings, *self.per_process, *self.per_host, *self.links]
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ class Skimmer:
         self._wanted = wanted
         self._failures = frozenset([*wanted.failures, *wanted.classes])
         self._alarms = self._failures.union(wanted.warnings)
-        self._per_process = frozenset(wanted.per_process)
+        self._per_process = frozenset([*wanted.per_process, *wanted.links])
         self._phrases = Phrases(wanted.phrases, exact=wanted.classes)
         self._seen: dict[int, int] = {}
         self._process_lines: set[int] = set()
@@ -75,6 +82,9 @@ class Skimmer:
         self._novelties: Counter[str] = Counter()
         self._alone = 0
         self._spent_shapes: set[bytes] = set()  # of crowded blocks that had nothing new
+        self._crowded = 0  # blocks in a row
+        self._common: set[str] = set()  # the phrases of the last one that was searched
+        self._rare: Phrases | None = None  # all others, in a long flood
         self._owed = 0  # lines to be picked at the start of the next block
         self.dropped: set[str] = set()  # the phrases that were not followed to the end
 
@@ -117,12 +127,34 @@ class Skimmer:
         spans = [(0, _forward(flat, 0, self._owed))] if self._owed else []
         self._owed = 0
         looks_back = False
-        if not self._is_spent(flat):
+        if sample := self._sample_of_flood(flat):
+            new, looks_back, _ = self._choose(flat, sample)
+            spans += new
+        elif self._is_spent(flat):
+            self._crowded += 1
+        else:
             found = self._phrases.in_block(flat)
+            self._common = {self._phrases.texts[index] for _, index in found}
             new, looks_back, has_process_lines = self._choose(flat, found)
             spans += new
             self._note_crowding(flat, len(found), bool(new) or has_process_lines)
+            self._crowded = self._crowded + 1 if len(found) >= _CROWDED and not has_process_lines else 0
         return _Picks(block, _merged(spans), looks_back)
+
+    def _sample_of_flood(self, flat: bytes) -> list[tuple[int, int]]:
+        """The phrases at the end of a block that only carries a long flood on; or none."""
+        if self._crowded < _LONG_FLOOD:
+            self._rare = None
+            return []
+        if not self._rare:
+            # "Error" is in every line, so the other classes are looked for by name.
+            classes = [name for name in _EXCEPTIONS if name.encode() not in flat]
+            others = (text for text in self._phrases.texts if text not in self._common)
+            self._rare = Phrases([*others, *classes], exact=[*self._wanted.classes, *classes])
+        if self._rare.in_block(flat):
+            return []
+        start = max(len(flat) - _SAMPLE, 0)
+        return [(start + offset, index) for offset, index in self._phrases.in_block(flat[start:])]
 
     def _choose(self, flat: bytes, found: list[tuple[int, int]]) -> tuple[list[Span], bool, bool]:
         """The lines; whether they reach into the previous block; and whether any is `per_process`."""
@@ -151,7 +183,7 @@ class Skimmer:
             key = hash((line_shape, phrase, host))
             times = seen[key] = seen.get(key, 0) + 1
             most = _PER_SHAPE if phrase in self._failures else 1 if host else _PER_WARNING
-            if is_alarm and times <= _WITH_CONTEXT:
+            if is_alarm and times <= _WITH_CONTEXT and not (self._crowded and phrase in worn):
                 self._novelties[phrase] += 1
                 if self._novelties[phrase] == _SHAPES_PER_PHRASE:
                     worn[phrase] = 0
@@ -186,6 +218,8 @@ class Skimmer:
         going = {each for each in candidates if floods(each, 0.5)} if any(map(floods, candidates)) else set()
         if len(self._process_lines) > _MOST_PROCESS_LINES:
             going |= self._per_process - self.dropped
+        if any(self._speakers[each] > _MOST_LINKED for each in self._wanted.links):
+            going |= set(self._wanted.links) - self.dropped
         if going:
             self.dropped |= going
             kept = (text for text in self._phrases.texts if text not in going)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rankup.cause_id import CauseId
+from rankup.causes import Facts
+from rankup.causes.releases import unsupported_gpu
 from rankup.host.choice import nccl_list_admits
 from rankup.host.limits import UNLIMITED, Limit
 from rankup.host.rdma import Port
@@ -137,6 +139,10 @@ def _libraries(member: SurveyedNode, inventory: Inventory) -> Observation:
                 CauseId.DRIVER_MISMATCH,
                 f"{what} needs CUDA {cuda}, and driver {nvml.driver} goes up to {_cuda_text(nvml.cuda)}",
             )
+    for gpu in nvml.devices:
+        if fault := unsupported_gpu(Facts(nccl_version=nccl.version, gpu=gpu.name)):
+            detail = f"{loaded} is older than the {gpu.name}, which needs {fault.cured}"
+            return hint(CauseId.NCCL_BUG, detail, gpu=gpu.name, cuda=nccl.cuda, said=loaded)
     if runtime.built_for_nccl not in ("", nccl.version):
         return hint(
             CauseId.LIBRARY_MISMATCH, f"{loaded} loads, but torch was built with {runtime.built_for_nccl}"

@@ -189,13 +189,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Look in all nodes' logs for a rank that died or ran out of memory. If it never works between "
             "nodes, check NVSHMEM's set-up: IBGDA, NVSHMEM_HCA_LIST and NVSHMEM_IB_GID_INDEX."
         )
-    rerun = confirm(
-        "The ranks that report a timeout only waited. Rerun under rankup to see which rank they waited for.",
-        command="rankup run -- <the job's command>",
-    )
-    if not is_first and not facts.variant:
-        yield rerun
-    if facts.variant == "serving":
+    if facts.variant == "serving" or facts.serves:
         yield fix("Look in every worker's log for one that failed, ran out of memory or was still compiling.")
     else:
         yield fix(
@@ -207,14 +201,16 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     setting = next(names, "init_process_group's timeout")
     now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""
     yield workaround(
-        f"If one rank is only slow, as when it saves, raise {setting}{now}.",
+        f"If one rank is only slow, as when it saves or compiles, raise {setting}{now}.",
         cost="a real hang is noticed later",
     )
     if facts.at_start and not is_first and not facts.shows("SeqNum=") and facts.variant != "hccl":
         yield from start_up_tests(facts)[:1]  # for all that the log says, it was the first
-    if is_first or facts.variant:
-        yield rerun
-    if facts.backend in ("", "nccl") and not facts.variant:
+    yield confirm(
+        "The ranks that report a timeout only waited. Rerun under rankup to see which rank they waited for.",
+        command="rankup run -- <the job's command>",
+    )
+    if facts.backend in ("", "nccl") and not (facts.variant or facts.serves):
         # Every release reads these names. The newest prefer TORCH_FR_*, and dump without being asked.
         yield confirm(
             "Have PyTorch dump its Flight Recorder, and give the dumps to 'rankup explain'.",

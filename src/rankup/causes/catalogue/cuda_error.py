@@ -4,7 +4,10 @@ from rankup.cause_id import CauseId
 from rankup.causes import xids
 from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.releases import another_release
 from rankup.report import Remedy
+
+_BAD_INPUT = "Fix the kernel's input: most often an index, label or token id beyond a table's size."
 
 _RULES = (
     Rule(
@@ -60,21 +63,22 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    yield confirm(
-        "CUDA reports errors late, often inside NCCL. Run kernels one by one to find the line that fails.",
-        CUDA_LAUNCH_BLOCKING="1",
-    )
-    yield fix(
-        "Fix the kernel's input: most often an index, label or token id beyond a table's size. If it always "
-        "happens on the same GPU, test that GPU."
-    )
     yield from without_custom_kernels(facts)
     if facts.at_start and facts.shows("NCCL") and not facts.shows("assert"):
         yield workaround(
-            "If it happens in the first collective, upgrade NCCL for this GPU, or try without P2P.",
+            "If it happens in the first collective, try without P2P.",
             NCCL_P2P_DISABLE="1",
             cost="traffic goes through host memory",
         )
+        yield another_release(facts)
+    yield fix(
+        ("Update the engine, whose kernel it is." if facts.serves else _BAD_INPUT)
+        + " If it always happens on the same GPU, test that GPU."
+    )
+    yield confirm(
+        "The error is reported late, often inside NCCL. Run kernels one by one to find the line that fails.",
+        **({"AMD_SERIALIZE_KERNEL": "3"} if facts.on_amd else {"CUDA_LAUNCH_BLOCKING": "1"}),
+    )
     yield workaround(
         "Turn custom and fused kernels off, or skip the batch that fails.", cost="speed, or some data"
     )

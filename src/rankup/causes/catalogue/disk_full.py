@@ -29,9 +29,9 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    yield fix("Free space or raise the quota, and keep fewer checkpoints.")
+    yield fix("Free space or raise the quota" + ("." if facts.serves else ", and keep fewer checkpoints."))
     yield workaround(
-        "Send checkpoints, caches and temporary files to a larger disk.", TMPDIR="<directory>", cost="none"
+        "Send output, caches and temporary files to a larger disk.", TMPDIR="<directory>", cost="none"
     )
     path = f" {facts.word('path', '')}" if facts.path else ""
     yield confirm("Look at both space and inodes.", command=f"df -h{path}; df -i{path}")

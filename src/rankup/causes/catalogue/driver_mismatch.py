@@ -2,9 +2,12 @@ from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Cure, Milestone, Rule
+from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
+from rankup.causes.releases import another_release
 from rankup.report import Remedy
+
+_BUILT_FOR = "python -c 'import torch; print(torch.__version__, torch.cuda.get_arch_list())'"
 
 _RULES = (
     Rule(
@@ -44,6 +47,16 @@ _RULES = (
         survived_by=Milestone.PROGRESS,
     ),
     Rule(
+        "driver-silent",
+        "nvidia-smi cannot reach the driver, so its kernel module is not loaded.",
+        phrases=("couldn't communicate with the NVIDIA driver",),
+        weight=Weight.HINT,  # scripts also run it on machines that need no such driver
+        confidence="likely",
+        variant="not-loaded",
+        survived_by=Milestone.NETWORK,
+        explains=(CauseId.INVALID_DEVICE,),
+    ),
+    Rule(
         "no-kernel-image",
         "This build has no code for this GPU's architecture.",
         phrases=(
@@ -74,6 +87,17 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.on_amd:
+        yield fix(
+            "Install a ROCm, and builds of PyTorch and its extensions, that support this GPU's gfx target."
+        )
+        yield workaround(
+            "Compile them on this machine.", PYTORCH_ROCM_ARCH="<gfx target>", cost="a long build"
+        )
+        yield confirm(
+            "Compare the GPU's target with the build's.", command=f"rocminfo | grep gfx; {_BUILT_FOR}"
+        )
+        return
     if facts.variant == "architecture":
         yield fix("Install PyTorch, NCCL and any extensions in builds that include this GPU's architecture.")
         yield workaround(
@@ -82,8 +106,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             cost="a long build",
         )
     elif facts.variant == "nccl-build":
-        yield fix("Upgrade NCCL to a release that knows this GPU.")
+        yield another_release(facts)
         yield workaround("Run the job on one GPU, or on GPUs of another model.", cost="these GPUs")
+    elif facts.variant == "not-loaded":
+        yield fix("Install the driver again for the running kernel, as with DKMS, and reboot.")
+        yield workaround("Run on another node.", cost="this node's GPUs")
     elif facts.variant == "reload":
         yield fix("Reboot: the driver's libraries were updated under the running kernel module.")
         yield workaround("Take CUDA's stubs/ and compat/ directories out of LD_LIBRARY_PATH.", cost="none")
@@ -95,7 +122,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     yield confirm(
         "Compare the driver's CUDA version and the GPU with the build's.",
-        command="nvidia-smi; python -c 'import torch; print(torch.version.cuda, torch.cuda.get_arch_list())'",
+        command=f"nvidia-smi; {_BUILT_FOR}",
     )
 
 

@@ -28,7 +28,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.platform == "slurm":
         yield fix("Let every task see the node's GPUs (--gpus-per-node), and pick one by SLURM_LOCALID.")
     yield workaround("To share one GPU on purpose, use the gloo backend.", cost="much slower than NCCL")
-    yield confirm("Count the GPUs that a rank sees.", command="echo $CUDA_VISIBLE_DEVICES; nvidia-smi -L")
+    yield confirm("Count the GPUs that a rank sees.", command=facts.gpu_tools.visible)
 
 
 CAUSE = Cause(

@@ -14,6 +14,13 @@ _RULES = (
         variant="not-running",
     ),
     Rule(
+        "service-failed",
+        "The fabric manager's own log reports a failure.",
+        phrases=("aborting fabric manager", "detected NVSwitch fatal error", "failed to find the GPU handle"),
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
+    ),
+    Rule(
         "nvls-bind",
         "NCCL could not bind NVLS multicast memory, which needs a healthy fabric manager.",
         phrases=("Failed to bind NVLink SHARP", "error in the Fabric Manager"),

@@ -36,8 +36,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         "slurm": "LimitNOFILE for slurmd",
     }.get(facts.platform, "nofile in /etc/security/limits.conf")
     yield fix(
-        f"Raise it permanently ({where}). If the count grows while training, something leaks: often tensors "
-        "that are kept from DataLoader workers."
+        f"Raise it permanently ({where}). If the count grows as the job runs, something leaks"
+        + ("." if facts.serves else ": often tensors that are kept from DataLoader workers.")
     )
     yield confirm(
         "Compare the limit with a rank's use.", command="ulimit -n; ls /proc/$(pgrep -n python)/fd | wc -l"

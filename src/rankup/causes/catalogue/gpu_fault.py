@@ -56,13 +56,13 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     how = " (sbatch --exclude)" if facts.platform == "slurm" else ""
-    yield workaround(f"Run without this GPU or node{how}, from the last checkpoint.", cost="fewer GPUs")
+    yield workaround(f"Run without this GPU or node{how}.", cost="fewer GPUs")
     yield fix(
         "Drain the node and reboot it. If the fault returns, have the GPU, its power and its links serviced."
     )
     yield confirm(
         "Read the driver's record, and test the GPU.",
-        command="sudo dmesg -T | grep -i xid; nvidia-smi -q -d ECC,ROW_REMAPPER; dcgmi diag -r 3",
+        command=facts.gpu_tools.faults,
     )
 
 

@@ -94,6 +94,9 @@ _RULES = (
 
 _SIZE = r"(\d+(?:\.\d+)?) ([KMG]iB|bytes)"
 _GIB = {"GiB": 1.0, "MiB": 2**-10, "KiB": 2**-20, "bytes": 2**-30}
+_VLLM_FLAGS = "--gpu-memory-utilization", "--max-model-len"
+_SGLANG_FLAGS = "--mem-fraction-static", "--context-length"
+_OWN_GPU = "call torch.cuda.set_device first and load checkpoints with map_location='cpu'."
 _OVERHEAD_GIB = 3  # a process's context, and NCCL's buffers
 
 
@@ -122,30 +125,27 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if others:
         yield fix(
             f"About {others:.0f} GiB of this GPU are not this rank's tensors, so another process holds them. "
-            "End it, or use other GPUs. If it is the job's other ranks, call torch.cuda.set_device first "
-            "and load checkpoints with map_location='cpu'.",
-            command="nvidia-smi --query-compute-apps=gpu_bus_id,pid,used_memory,name --format=csv",
+            "End it, or use other GPUs."
+            + ("" if facts.serves else f" If it is the job's other ranks, {_OWN_GPU}"),
+            command=facts.gpu_tools.users,
         )
-    if facts.frameworks & {"vllm", "sglang"} or facts.shows(
-        "KV cache|cache blocks|mem-fraction|memory utilization"
-    ):
-        yield fix(
-            "Change the engine's share of the GPU (--gpu-memory-utilization, --mem-fraction-static): lower "
-            "if an allocation failed, higher if the KV cache does not fit. Or shorten --max-model-len."
-        )
+    yield from _for_an_engine(facts)
     if facts.variant == "nccl":
         yield fix(
             "Leave room for NCCL, which allocates outside PyTorch's cache: lower the memory fraction, or "
             "run one collective before the model loads."
         )
-    yield fix(
-        "Use less GPU memory: a smaller batch with gradient accumulation, shorter sequences, activation "
-        "checkpointing, or sharding (FSDP, ZeRO-3, offload). Check that each rank uses its own GPU, and "
-        "loads checkpoints with map_location='cpu'."
-    )
+    if facts.serves:
+        yield workaround("Spread the model over more GPUs, or quantise it.", cost="GPUs, or some accuracy")
+    else:
+        yield fix(
+            "Use less GPU memory: a smaller batch with gradient accumulation, shorter sequences, activation "
+            "checkpointing, or sharding (FSDP, ZeRO-3, offload). "
+            f"So that each rank keeps to its GPU, {_OWN_GPU}"
+        )
     if facts.variant == "nccl":
-        yield confirm("Look for other processes on the GPU.", command="nvidia-smi")
-        yield without_cumem()
+        yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
+        yield from without_cumem(facts)
         return
     if unused is None or unused >= max(0.5, _gib(facts, "Tried to allocate {}") or 0):
         yield workaround(
@@ -154,7 +154,19 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             cost="little",
         )
     if not others:
-        yield confirm("Look for other processes on the GPU.", command="nvidia-smi")
+        yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
+
+
+def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
+    """It takes a fixed share of the GPU for its weights and its KV cache."""
+    is_sglang = "sglang" in facts.frameworks or facts.shows("mem-fraction")
+    share, length = _SGLANG_FLAGS if is_sglang else _VLLM_FLAGS
+    if facts.shows(r"\A.*(?:KV cache|cache blocks|increase --mem-fraction)"):
+        yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
+    elif facts.shows(r"\A.*(?:less than desired|unbalanced)"):
+        yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")
+    elif facts.frameworks & {"vllm", "sglang"}:
+        yield fix(f"Leave more room beside the engine's KV cache: lower {share}, or shorten {length}.")
 
 
 CAUSE = Cause(

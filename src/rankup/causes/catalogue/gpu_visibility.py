@@ -122,7 +122,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Give the container NVML and the device nodes (--gpus all, with the 'utility' driver "
             "capability). Under WSL, use a current NCCL and driver."
         )
-    yield confirm("In each container, compare the name and the GPUs.", command="hostname; nvidia-smi -L")
+    yield confirm(
+        "In each container, compare the name and the GPUs.", command=f"hostname; {facts.gpu_tools.visible}"
+    )
 
 
 CAUSE = Cause(

@@ -82,9 +82,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         f"Give the job more RAM ({limit}), or stop every rank from holding its own copy of the model and "
         "the data."
     )
+    fewer = "compile jobs (MAX_JOBS)" if facts.serves else "DataLoader workers"
     yield workaround(
-        "Use fewer DataLoader workers, fewer ranks on each node, or less offloading to the CPU; or add swap.",
-        cost="slower training",
+        f"Use fewer {fewer}, fewer ranks on each node, or less offloading to the CPU; or add swap.",
+        cost="speed",
     )
     commands = {
         "slurm": "sacct -j <job> -o JobID,State,MaxRSS,ReqMem",

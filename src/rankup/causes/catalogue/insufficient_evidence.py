@@ -4,6 +4,7 @@ from rankup.cause_id import CauseId
 from rankup.causes.advice import (
     Facts,
     confirm,
+    fix,
     start_up_tests,
     without_cumem,
     without_custom_kernels,
@@ -11,7 +12,27 @@ from rankup.causes.advice import (
 )
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
+from rankup.causes.releases import another_release
 from rankup.report import Remedy
+
+UNKNOWN_WARNINGS = (
+    Rule(
+        "unknown-warning",
+        "NCCL reported an error that points to no known cause.",
+        phrases=("NCCL WARN",),
+        weight=Weight.ABORT,
+        survived_by=Milestone.NETWORK,
+    ),
+    Rule(
+        "nvshmem-warning",
+        "NVSHMEM reported an error that points to no known cause.",
+        phrases=(": non-zero status: ", ": NULL value ", "nvshmem initialization failed"),
+        pattern=r"\.(?:cpp|cu|c|h):(?:\w+:)?\d+: ",
+        weight=Weight.ABORT,
+        variant="nvshmem",
+        survived_by=Milestone.PROGRESS,
+    ),
+)
 
 _RULES = (
     Rule(
@@ -53,13 +74,7 @@ _RULES = (
         phrases=("dumping trace on collective failure", "flight recorder dump before aborting"),
         weight=Weight.ABORT,
     ),
-    Rule(
-        "unknown-warning",
-        "NCCL reported an error that points to no known cause.",
-        phrases=("NCCL WARN",),
-        weight=Weight.ABORT,
-        survived_by=Milestone.NETWORK,
-    ),
+    *UNKNOWN_WARNINGS,
     Rule(
         "nccl-trace",
         "NCCL passed an error up, but the line that gave its reason is missing.",
@@ -139,6 +154,11 @@ _RULES = (
             "SIGQUIT received",
             "scheduler is dead",
             "EngineCore failed to start",
+            "EngineCore encountered a fatal error",
+            "Scheduler hit an exception",
+            "Manager hit an exception",
+            "Controller hit an exception",
+            "Worker unexpectedly exits with",
             "ABORT!!! Out of all",
             "is killed by signal",
             "Root Cause (first observed",
@@ -195,14 +215,16 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "The rank's own error is printed before the launcher's summary. Keep all output, and read that.",
             command="PYTHONFAULTHANDLER=1 <the job's command> 2>&1 | tee job.log; rankup explain job.log",
         )
+    elif facts.variant == "nvshmem":
+        yield fix("Try a newer NVSHMEM, and rebuild what uses it, such as DeepEP, against that.")
+        yield confirm("See what NVSHMEM tried before it failed.", NVSHMEM_DEBUG="INFO")
     elif facts.variant in ("hang", "interrupted"):
+        yield from start_up_tests(facts) if facts.at_start else ()
+        yield from without_custom_kernels(facts)
         yield confirm(
             "If the job hangs, see where each rank is waiting, and what NCCL did last.",
             command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
-        if facts.at_start:
-            yield from start_up_tests(facts)
-        yield from without_custom_kernels(facts)
     else:
         yield from _for_nccl_error(facts, has_nccl_log)
     yield workaround(
@@ -213,10 +235,17 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 def _for_nccl_error(facts: Facts, has_nccl_log: bool) -> Iterator[Remedy]:
-    if facts.shows("NCCL WARN"):
-        yield workaround(
-            "rankup does not know this warning. Search NCCL's issues for it, and try a newer NCCL.",
-            cost="none",
+    # PyTorch repeats NCCL's last warning under its own error.
+    has_warning = facts.shows(r"NCCL WARN|Last error:\s+(?!\[rank\d+\]:\s*(?:\n|$))\S")
+    usual = list(_usual_cures(facts))
+    if has_warning or facts.shows("internal.?error"):
+        usual.insert(0, another_release(facts))
+    elif facts.shows("nccl"):
+        usual.insert(2, another_release(facts))
+    yield from usual[:1]
+    if has_warning:
+        yield confirm(
+            "Search NCCL's issues for the warning, and read the source around the line that prints it."
         )
     elif not has_nccl_log:
         start = "mpirun -n 1 -x NCCL_DEBUG=INFO <program>" if facts.launcher == "mpirun" else ""
@@ -231,31 +260,32 @@ def _for_nccl_error(facts: Facts, has_nccl_log: bool) -> Iterator[Remedy]:
             "NCCL's log is on, but its first 'NCCL WARN' line is not here. Read all nodes' logs, whole.",
             command="rankup explain <every node's log>",
         )
-    if facts.shows("invalid.?usage"):
-        yield confirm(
-            "'Invalid usage' is most often two ranks on one GPU. Each must call torch.cuda.set_device with "
-            "its LOCAL_RANK, and a node must have no more ranks than GPUs.",
-            command="echo $CUDA_VISIBLE_DEVICES; nvidia-smi -L",
-        )
-    elif facts.at_start and facts.shows("unhandled.?cuda.?error|Cuda failure"):
-        yield confirm(
-            "See that the GPUs have free memory, and that the driver and the GPU suit this build of CUDA.",
-            command="nvidia-smi",
-        )
-        if not facts.several_hosts:
-            yield from start_up_tests(facts)[:1]
-        if facts.nccl_since(2, 19):
-            yield without_cumem()
-    elif facts.at_start and facts.shows("(?:system|internal).?error"):
-        yield confirm(
-            "In a container, /dev/shm is often too small: give it --shm-size=8g or --ipc=host.",
-            command="df -h /dev/shm",
-        )
-        yield from start_up_tests(facts)
+    yield from usual[1:]
     yield confirm(
         "If nccl-tests work on this machine, check that the job loads the same library as they do.",
         command="LD_DEBUG=libs <the job's command> 2>&1 | grep 'init.*nccl'",
     )
+
+
+def _usual_cures(facts: Facts) -> Iterator[Remedy]:
+    """By the class of the error, the likeliest first."""
+    if facts.shows("invalid.?usage"):
+        yield fix(
+            "'Invalid usage' is most often two ranks on one GPU. Each must call torch.cuda.set_device with "
+            "its LOCAL_RANK, and a node must have no more ranks than GPUs.",
+            command=facts.gpu_tools.visible,
+        )
+    elif facts.at_start and facts.shows("unhandled.?cuda.?error|Cuda failure"):
+        yield from () if facts.several_hosts else start_up_tests(facts)[:1]
+        yield from without_cumem(facts)
+        yield confirm("See that the GPUs have free memory.", command=facts.gpu_tools.users)
+    elif facts.at_start and facts.shows("(?:system|internal).?error"):
+        shm = fix(
+            "In a container, /dev/shm is often too small: give it --shm-size=8g or --ipc=host.",
+            command="df -h /dev/shm",
+        )
+        first, *others = start_up_tests(facts)
+        yield from (first, shm, *others) if facts.several_hosts else (shm, first, *others)
 
 
 CAUSE = Cause(

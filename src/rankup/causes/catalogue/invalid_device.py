@@ -33,6 +33,7 @@ _RULES = (
         "ray-has-no-room",
         "Ray keeps waiting for the GPUs that the job asks for: the cluster does not have so many free.",
         phrases=("Waiting for creating a placement group", "No available node types can fulfill resource"),
+        unless=r"resource requests? \{[^}]*'node:",
         weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.NETWORK,
@@ -107,7 +108,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "busy":
         yield fix(
             "End the process that holds the GPU, or leave exclusive mode.",
-            command="sudo nvidia-smi -c DEFAULT",
+            command=facts.gpu_tools.users if facts.on_amd else "sudo nvidia-smi -c DEFAULT",
         )
     elif facts.variant == "bound":
         yield fix(
@@ -120,13 +121,16 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "kubernetes": " Request them with the limit nvidia.com/gpu.",
             "slurm": " Request them with --gpus-per-node; --gpus-per-task shows each task only GPU 0.",
         }.get(facts.platform, "")
-        yield fix(f"Make a GPU visible for every rank, and pick it by LOCAL_RANK, not by RANK.{request}")
+        pick = "" if facts.serves else ", and pick it by LOCAL_RANK, not by RANK"
+        if facts.on_amd and facts.platform != "slurm":
+            request = " A container needs /dev/kfd and /dev/dri, and its user the video and render groups."
+        yield fix(f"Make a GPU visible for every rank{pick}.{request}")
     yield workaround(
         "Start only as many ranks as there are free GPUs.",
-        command=f"torchrun --nproc-per-node {facts.gpus or 'gpu'} ...",
+        command=facts.torchrun(f"--nproc-per-node {facts.gpus or 'gpu'}"),
         cost="fewer GPUs",
     )
-    yield confirm("Count the GPUs that a rank sees.", command="echo $CUDA_VISIBLE_DEVICES; nvidia-smi")
+    yield confirm("Count the GPUs that a rank sees.", command=facts.gpu_tools.visible)
 
 
 CAUSE = Cause(

@@ -16,6 +16,8 @@ _RULES = (
             "DUE TO NODE FAILURE",
             "DUE TO JOB REQUEUE",
             "job killed: walltime",
+            "TERM_RUNLIMIT",
+            "TERM_OWNER",
             "Job not requeued because: timed-out",
             "The node was low on resource",
             "Job was active longer than specified deadline",
@@ -44,7 +46,8 @@ _RULES = (
             "SIGTERM received",
             "SIGTERMException",
         ),
-        unless=r"SIGINT|SIGHUP|signal: [12]\b|Received [12] death|DUE TO (?:TIME|PREE|NODE|JOB)",
+        unless=r"Draining requests|SIGINT|SIGHUP|signal: [12]\b|"
+        r"Received [12] death|DUE TO (?:TIME|PREE|NODE|JOB)",
         weight=Weight.SYMPTOM,
         confidence="likely",
     ),
@@ -89,13 +92,13 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "hangup":
-        yield fix("Start the job in tmux or screen. nohup is not enough: torchrun handles SIGHUP itself.")
+        why = " nohup is not enough: torchrun handles SIGHUP itself." if facts.takes_torchruns_flags else ""
+        yield fix(f"Start the job in tmux or screen.{why}")
         yield workaround(
-            "Detach it from the terminal.", command="setsid torchrun ... >job.log 2>&1", cost="none"
+            "Detach it from the terminal.", command="setsid <the job's command> >job.log 2>&1", cost="none"
         )
     elif facts.variant == "ulimit":
         yield fix("Run the job on a compute node: login nodes have such limits. Or raise ulimit -t and -f.")
-        yield workaround("Save checkpoints often, and resume.", cost="the work since the last checkpoint")
     else:
         if facts.variant == "user-signal":
             yield fix("Handle the signal in every process that gets it, or drop #SBATCH --signal.")
@@ -103,6 +106,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix(
             f"Ask for more time{limit} or for machines that are not preempted, or find who sent the signal."
         )
+    if facts.variant != "hangup" and not facts.serves:
         yield workaround("Save checkpoints often, and resume.", cost="the work since the last checkpoint")
     commands = {
         "kubernetes": "kubectl get events",

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Cure, Rule, Weight
+from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -83,6 +83,19 @@ _RULES = (
         phrases=("Unable to create step for job", "Unable to allocate resources", "job submission failed"),
         pattern="Invalid|Requested|More processors|Memory spec|required by task|violates|not available",
         variant="slurm",
+    ),
+    Rule(
+        "ray-node-address",
+        "The job asks Ray for a node by an address that Ray does not know it by.",
+        phrases=(
+            "No available node types can fulfill resource",
+            "Every node should have a unique IP address",
+        ),
+        pattern=r"resource requests? \{[^}]*'node:|unique IP",
+        weight=Weight.HINT,
+        confidence="likely",
+        variant="ray",
+        survived_by=Milestone.NETWORK,
     ),
     Rule(
         "no-libuv",
@@ -167,6 +180,17 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround("Leave --gres, --mem and --cpus-per-task to the #SBATCH lines.", cost="none")
         yield confirm("See what each partition's nodes have.", command="sinfo -o '%P %G %c %m'")
         return
+    elif facts.variant == "ray":
+        yield fix(
+            "On each node, give Ray and the engine the same address of that node.",
+            VLLM_HOST_IP="<address>",
+            command="ray start --node-ip-address <address> ...",
+        )
+        yield workaround(
+            "On one node, do without Ray: --distributed-executor-backend mp.", cost="one node only"
+        )
+        yield confirm("See the addresses and the GPUs that Ray knows.", command="ray list nodes")
+        return
     elif facts.variant == "no-libuv":
         yield workaround(
             "Use PyTorch's older rendezvous store, which needs no libuv.",
@@ -184,12 +208,16 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.variant == "other-device":
         yield fix("Move the tensor to the rank's GPU first. A metric or a count is often left on the CPU.")
         yield workaround("Pass 'cpu:gloo,cuda:nccl' to init_process_group.", cost="none")
+    elif facts.serves:
+        yield fix(
+            "Make the engine's parallel sizes fit its GPUs and the model, and give every node the same."
+        )
     else:
         yield from _for_the_launcher(facts)
         yield fix(
             f"Start the script through a launcher, which sets {facts.variable or 'RANK and WORLD_SIZE'} and "
             "the rest, and check that its flags agree with the script and the scheduler.",
-            command=f"torchrun --nproc-per-node {facts.gpus or '<gpus>'} <script>",
+            command=facts.torchrun(f"--nproc-per-node {facts.gpus or '<gpus>'}"),
         )
         yield workaround(
             "To run one process without a launcher, set the variables yourself.",

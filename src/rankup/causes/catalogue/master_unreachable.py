@@ -91,7 +91,13 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     port = facts.port or "<port>"
-    if facts.on_loopback:
+    if facts.shows("to GCS"):
+        yield fix(
+            "Ray's head does not answer. Start it, give every node its address, and open its port. If it is "
+            "gone, clear what points to it: RAY_ADDRESS, and the last cluster's state.",
+            command="ray stop --force; ray start --head",
+        )
+    elif facts.on_loopback:
         yield fix(
             f"{facts.address} is this machine, so the network is not at fault: nothing listened there. On "
             "one node, see whether rank 0 started at all. On several, give every node the real address of "
@@ -109,7 +115,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "address. Make them agree in /etc/hosts, or tell node 0 so.",
             command="torchrun --rdzv-conf is_host=1 ...",
         )
-    if not facts.several_hosts:
+    if facts.takes_torchruns_flags and not facts.several_hosts:
         yield workaround(
             "On a single machine, use loopback: --standalone, or --master-addr 127.0.0.1.",
             command="torchrun --standalone ...",

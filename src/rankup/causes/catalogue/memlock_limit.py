@@ -47,7 +47,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround(
             "Turn GPUDirect RDMA off.", NCCL_NET_GDR_LEVEL="0", cost="a copy through host memory"
         )
-        yield fix("Load the peer memory module.", command="sudo modprobe nvidia-peermem")
+        if not facts.on_amd:
+            yield fix("Load the peer memory module.", command="sudo modprobe nvidia-peermem")
     yield for_platform(
         facts,
         docker=fix(

@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.releases import another_release
 from rankup.report import Remedy
 
 _RULES = (
@@ -27,12 +28,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Until NCCL is 2.27.3 or later, keep port scanners and health checks away from the nodes.",
             cost="none",
         )
-    else:
+    yield another_release(facts)
+    if not facts.variant:
         yield workaround("Go back to the last release that worked for this job.", cost="its older features")
-    yield fix(
-        "Use one current NCCL on every node. A later 2.x runs under a PyTorch that was built for an earlier.",
-        command="pip install --upgrade --no-deps nvidia-nccl-cu12  # or -cu13, as 'pip list' has it",
-    )
     yield confirm(
         "See which library loads.", command="LD_DEBUG=libs python -c 'import torch' 2>&1 | grep 'init.*nccl'"
     )

@@ -82,9 +82,18 @@ _RULES = (
     ),
     Rule(
         "vendor-plugin",
-        "NCCL's plugin for UCX or SHARP failed.",
-        phrases=("NET/UCX", "ucx_plugin.c", "ucx_rma_plugin.c", "SHARP"),
-        pattern="WARN.{0,200}(?:fail|error|unable|cannot)",
+        "NCCL's plugin for UCX, SHARP or GPUDirect-TCPX failed.",
+        phrases=(
+            "NET/UCX",
+            "ucx_plugin.c",
+            "ucx_rma_plugin.c",
+            "SHARP",
+            "NET/GPUDirectTCPX",
+            "gpu_tx_reg_mr",
+            "client connect failed",
+            "receive-datapath-manager",
+        ),
+        pattern="WARN.{0,200}(?:fail|error|unable|cannot|no (?:ctrl interface|interface|cuDevices) found)",
         unless=f"{NOT_FATAL}|{_SHARP_SET_UP}|NVLink SHARP|Got completion|ibv_|async",
         confidence="likely",
         survived_by=Milestone.PROGRESS,
@@ -107,7 +116,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "ssh passes on only what it is told to: mpirun -x NAME, or DeepSpeed's .deepspeed_env."
         )
     if facts.variant == "efa-fork" or facts.shows(r"fork\(\)|FORK_SAFE"):
-        yield fix("Make libfabric safe for the DataLoader's fork().", FI_EFA_FORK_SAFE="1")
+        yield fix("Make libfabric safe for fork().", FI_EFA_FORK_SAFE="1")
     elif facts.shows("register memory|Cannot allocate memory"):
         yield fix(
             "Lift the limit on locked memory (--ulimit memlock=-1), and keep EFA off huge pages.",

@@ -24,7 +24,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         cost="the other pairs go through host memory",
     )
     yield fix("Use at most eight GPUs in a job, and stop whatever else holds peer mappings, such as Xorg.")
-    yield confirm("Look for other processes on the GPUs.", command="nvidia-smi; nvidia-smi topo -m")
+    yield confirm("Look for other processes on the GPUs.", command=facts.gpu_tools.users)
 
 
 CAUSE = Cause(

@@ -92,9 +92,14 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "serving":
         yield from without_custom_kernels(facts)
-    has_cumem = facts.nccl_since(2, 19) and bool(facts.nccl_version or facts.variant == "cumem")
-    if has_cumem and facts.variant != "geforce":
-        yield without_cumem()
+    if facts.on_amd and facts.shows("IpcGetMemHandle|IpcOpenMemHandle"):
+        yield workaround(
+            "Have ROCm share buffers in its other way. Not every kernel driver has both.",
+            HSA_ENABLE_IPC_MODE_LEGACY="1" if facts.in_force({"HSA_ENABLE_IPC_MODE_LEGACY": "0"}) else "0",
+            cost="none",
+        )
+    if facts.variant == "cumem" or (facts.nccl_version and facts.variant != "geforce"):
+        yield from without_cumem(facts)
     also = {"NCCL_IB_DISABLE": "1"} if facts.variant == "geforce" else {}
     yield workaround(
         "Turn peer-to-peer transfers off.",
@@ -104,16 +109,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     )
     if facts.platform == "wsl" or facts.in_force({"NCCL_P2P_DISABLE": "1"}):
         yield workaround("Keep NCCL out of shared memory too.", NCCL_SHM_DISABLE="1", cost="slower sockets")
-    together = (
+    yield fix(
         "Update the driver, and keep a host's ranks in one container (or share its PID and IPC namespaces) "
         "with all its GPUs visible."
+        + ("" if facts.on_amd else " GeForce cards since the RTX 40 series have no P2P: leave it off there.")
     )
-    if facts.shows(r"\bhip|rccl"):
-        yield fix(together)
-        yield confirm("See which pairs the driver allows.", command="rocm-smi --showtopoaccess")
-    else:
-        yield fix(f"{together} GeForce cards since the RTX 40 series have no P2P: leave it off there.")
-        yield confirm("See which pairs the driver allows.", command="nvidia-smi topo -p2p r")
+    yield confirm("See which pairs the driver allows.", command=facts.gpu_tools.peers)
 
 
 CAUSE = Cause(

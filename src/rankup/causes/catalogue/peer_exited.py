@@ -43,6 +43,7 @@ _RULES = (
             "has lost communication with a remote daemon",
             "Socket recv failed while polling",
             "has failed to shutdown the rendezvous",
+            "has been marked dead because the detector",
         ),
         weight=Weight.ECHO,
         confidence="likely",
@@ -99,11 +100,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             cost="none",
             **facts.interface_settings(),
         )
-    yield workaround(
-        "Restart from a checkpoint when a rank dies.",
-        command="torchrun --max-restarts 3 ...",
-        cost="the work since the checkpoint",
-    )
+    if not facts.serves:
+        yield workaround(
+            "Restart from a checkpoint when a rank dies.",
+            command=facts.torchrun("--max-restarts 3"),
+            cost="the work since the checkpoint",
+        )
 
 
 CAUSE = Cause(

@@ -124,11 +124,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             command="mpirun --mca btl_tcp_if_include <interface> --mca oob_tcp_if_include <interface> ...",
             cost="none",
         )
-    yield workaround(
-        "Start the job with rankup, which can carry all traffic through the master port.",
-        command="rankup run <torchrun's flags> <script>",
-        cost="much less bandwidth than NCCL",
-    )
+    if not facts.serves:
+        yield workaround(
+            "Start the job with rankup, which can carry all traffic through the master port.",
+            command="rankup run <torchrun's flags> <script>",
+            cost="much less bandwidth than NCCL",
+        )
     target = facts.word("address", "peer")
     yield confirm(
         "With the job stopped, listen on a spare port on the peer (nc -l 45000) and connect from this node.",

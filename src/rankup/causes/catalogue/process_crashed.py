@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.releases import another_release
 from rankup.causes.shell import ended_by
 from rankup.report import Remedy
 
@@ -29,7 +30,7 @@ _RULES = (
     ),
     Rule(
         "illegal-instruction",
-        "A process ran an instruction that this CPU does not have, or made an arithmetic fault.",
+        "A process ran an illegal instruction, or made an arithmetic fault.",
         phrases=(
             "Illegal instruction",
             "SIGILL",
@@ -93,16 +94,27 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    yield confirm("Have Python print each thread's stack when it crashes.", PYTHONFAULTHANDLER="1")
-    if facts.variant == "illegal-instruction":
+    is_illegal = facts.variant == "illegal-instruction"
+    in_nccl = facts.library in ("libnccl", "librccl")
+    if in_nccl and facts.shows("cuMem"):
+        yield from without_cumem(facts)
+    if in_nccl:
+        yield another_release(facts)
+    elif facts.library:
+        trap = " A library also ends itself so, by a trap, where it meets what it does not support."
+        yield fix(
+            f"Update {facts.library}, or build it again for this PyTorch and this machine."
+            + (trap if is_illegal else "")
+        )
+        yield workaround(f"Turn off what uses {facts.library}.", cost="what it provides")
+    elif is_illegal:
         yield fix(
             "Install builds that suit this CPU: one library uses instructions, such as AVX, that it lacks."
         )
     else:
-        yield fix(
-            "Rebuild compiled extensions for this PyTorch and CUDA, and update the library that crashes."
-        )
-    if facts.at_start and facts.variant != "illegal-instruction" and facts.shows("nccl"):
+        yield fix("Rebuild compiled extensions for this PyTorch, and update the library that crashes.")
+    if in_nccl or (facts.at_start and not (is_illegal or facts.library) and facts.shows("nccl")):
+        yield from () if in_nccl else [another_release(facts)]
         yield workaround(
             "If it crashes inside NCCL, try without its plugin, RDMA and P2P, and then turn each back on.",
             NCCL_NET_PLUGIN="none",
@@ -110,7 +122,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             NCCL_P2P_DISABLE="1",
             cost="slower transports",
         )
-    yield workaround("Turn compiled extensions and DataLoader workers off, one by one.", cost="speed")
+    yield from without_custom_kernels(facts)
+    if not facts.shows("Fatal Python error"):
+        yield confirm("Have Python print each thread's stack when it crashes.", PYTHONFAULTHANDLER="1")
+    if not (facts.library or facts.serves):
+        yield workaround("Turn compiled extensions and DataLoader workers off, one by one.", cost="speed")
 
 
 CAUSE = Cause(

@@ -88,22 +88,23 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     count = f"all {facts.world_size}" if facts.world_size else "all"
+    sizes = "--nnodes and --nproc-per-node" if facts.takes_torchruns_flags else "sizes"
     yield fix(
-        f"Start {count} ranks: the same --nnodes and --nproc-per-node everywhere, and each --node-rank once. "
+        f"Start {count} ranks: the same {sizes} everywhere, and each --node-rank once. "
         "If a missing rank did start, its own log says why it did not arrive."
     )
     if "lightning" in facts.frameworks and facts.at_start:
         yield fix(
             "Under Slurm, Lightning starts no ranks: use srun, with --ntasks-per-node equal to its devices."
         )
-    elif facts.platform == "slurm":
+    elif facts.platform == "slurm" and facts.takes_torchruns_flags:
         yield fix(
             "Start one launcher on each node, and let the node rank expand inside the step.",
             command="srun --ntasks-per-node=1 bash -c 'torchrun --node-rank $SLURM_NODEID ...'",
         )
     yield workaround(
         "If a node is only slow to start, raise the timeout of init_process_group and of the rendezvous.",
-        command="torchrun --rdzv-conf timeout=3600,join_timeout=3600 ...",
+        command=facts.torchrun("--rdzv-conf timeout=3600,join_timeout=3600"),
         cost="a node that never comes is noticed later",
     )
     yield confirm(

@@ -64,6 +64,18 @@ _RULES = (
 # Exceptions that code which works in one process meets in many, and what fixes each.
 _KNOWN = (
     (
+        "trust_remote_code",
+        "If you trust the model's own code, allow it: trust_remote_code=True, or --trust-remote-code.",
+    ),
+    (
+        "does not recognize this architecture|architectures .* are not supported",
+        "The model is newer than the library. Upgrade transformers, and the engine if there is one.",
+    ),
+    (
+        "divisible by (?:the )?(?:tensor.parallel|tp)",
+        "Choose a tensor-parallel size that divides the model's attention heads.",
+    ),
+    (
         "FileNotFoundError|No such file or directory",
         "If the path is right, every rank must see it. Put the data, and caches that rank 0 builds, on a "
         "shared file system or copy them to each node, and wait at a barrier before reading.",
@@ -139,10 +151,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if known:
         yield fix(known)
     yield fix("Fix the exception. The connection errors and timeouts on other ranks follow from it.")
-    yield confirm("See whether it fails in one process too.", command="torchrun --nproc-per-node 1 <script>")
+    yield confirm("See whether it fails in one process too.", command=facts.torchrun("--nproc-per-node 1"))
+    if facts.serves:
+        return
     yield workaround(
         "If the fault is temporary, such as a failed download, restart on failure.",
-        command="torchrun --max-restarts 3 ...",
+        command=facts.torchrun("--max-restarts 3"),
         cost="the work since the last checkpoint",
     )
 

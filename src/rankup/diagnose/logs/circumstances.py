@@ -7,21 +7,28 @@ import re
 
 from rankup.cause_id import CauseId
 from rankup.causes import Facts
-from rankup.causes.releases import known_faults
+from rankup.causes.catalogue.insufficient_evidence import UNKNOWN_WARNINGS
+from rankup.causes.releases import collective_library, known_faults
 from rankup.diagnose.logs.conclusions import Conclusion
+from rankup.diagnose.logs.root_cause import is_echo
 from rankup.ingest.log import JobLog
+from rankup.ingest.parsers.backtraces import Backtrace
+from rankup.ingest.parsers.rules import Observation
 
 _MOST_GPUS_ON_A_HOST = 16
+_SOURCE_FILE = re.compile(r"((?:\w+/)?\w+\.(?:cc|cpp|cu|c|h):\d+)")
 _LATE_COLLECTIVE = re.compile(r"SeqNum=\d{3}")
 
 
 def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
     """The conclusion's own facts, and the job's."""
     known, quotes = conclusion.facts, conclusion.quotes
+    crash = _backtrace(conclusion, log)
     said = "\n".join(
         [
             *(text for each in quotes for text in (each.line.text, *each.before, *each.after)),
             conclusion.traceback,
+            *(crash.frames if crash else ()),
         ]
     )
     settings = log.launch.settings_at(quotes[0]) if quotes else {}
@@ -33,7 +40,12 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
         known,
         platform=log.launch.platform,
         launcher=log.launch.launcher,
+        vendor="amd" if log.nccl.build.startswith("hip") else log.launch.vendor,
+        gpu=log.launch.gpu,
         nccl_version=log.nccl.version,
+        cuda=log.nccl.build.partition("cuda")[2],
+        ofi_version=log.nccl.ofi_version,
+        library=crash.library if crash else "",
         backend=known.backend or ("nccl" if log.nccl.processes or log.nccl.version or "NCCL" in said else ""),
         world_size=known.world_size or log.nccl.size or None,
         interface=known.interface or settings.get("NCCL_SOCKET_IFNAME", ""),
@@ -44,6 +56,13 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
         frameworks=log.launch.frameworks,
         settings=settings,
         ports_tried=known.ports_tried | log.launch.ports,
+    )
+
+
+def _backtrace(conclusion: Conclusion, log: JobLog) -> Backtrace | None:
+    crashed = conclusion.cause == CauseId.PROCESS_CRASHED
+    return (
+        log.backtraces.first.get(conclusion.quotes[0].line.source) if crashed and conclusion.quotes else None
     )
 
 
@@ -84,9 +103,33 @@ def reconsider(root: Conclusion, log: JobLog) -> Conclusion:
             return Conclusion(
                 CauseId.P2P_UNSUPPORTED, "likely" if log.nccl.first_p2p else "possible", summary, quotes
             )
-    elif root.cause == CauseId.INSUFFICIENT_EVIDENCE and log.nccl.version:
-        for fault in known_faults(root.cause, facts_for(root, log)):
+    elif root.cause == CauseId.INSUFFICIENT_EVIDENCE and log.nccl.version and not root.facts.variant:
+        facts = facts_for(root, log)
+        for fault in known_faults(root.cause, facts):
             if fault.telling:
-                summary = f"This is the mark of a fault in NCCL {log.nccl.version}: {fault.what}."
+                summary = f"This fits a fault in {fault.library} {fault.version(facts)}: {fault.what}."
                 return Conclusion(CauseId.NCCL_BUG, "likely", summary, root.quotes)
+    elif (crash := _backtrace(root, log)) and crash.quote:
+        summary = f"{root.summary} It was inside {crash.library}."
+        return dataclasses.replace(root, summary=summary, quotes=[*root.quotes, crash.quote])
     return root
+
+
+def with_lead(root: Conclusion, failed: list[Observation], log: JobLog) -> Conclusion:
+    """Where nothing gives the reason, the first warning that its process did not outlive is the best lead."""
+    says_little = root.cause in (CauseId.INSUFFICIENT_EVIDENCE, CauseId.PROCESS_CRASHED)
+    warning = next((each for each in failed if each.rule in UNKNOWN_WARNINGS), None)
+    if not (warning and says_little) or any(each.first is warning.first for each in failed if is_echo(each)):
+        return root
+    library = "NVSHMEM"
+    if "NCCL WARN" in warning.first.line.body:
+        library = f"{collective_library(facts_for(root, log))} {log.nccl.version}".strip()
+    place = _SOURCE_FILE.search(warning.first.line.body)
+    lead = f"The first warning of {library}{f', from {place[1]},' if place else ''} is new to rankup."
+    others = [each for each in root.quotes if each is not warning.first]
+    if root.cause == CauseId.PROCESS_CRASHED:
+        return dataclasses.replace(root, summary=f"{root.summary} {lead}", quotes=[*others, warning.first])
+    facts = dataclasses.replace(root.facts, variant=warning.rule.variant)
+    return dataclasses.replace(
+        root, summary=f"The job failed. {lead}", quotes=[warning.first, *others], facts=facts
+    )

@@ -9,6 +9,7 @@ from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.causes.model import Weight
+from rankup.diagnose.logs.root_cause import is_fatal
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.exits import STOPPED
 from rankup.ingest.parsers.rules import OWN_EXCEPTION, Observation
@@ -81,9 +82,10 @@ def conclude(lead: Observation, matches: list[Observation], log: JobLog) -> Conc
     ranks, hosts = _at_fault([each for each in alike if each.weight >= min(best.weight, Weight.SYMPTOM)], log)
     texts = (each.traceback.text for each in alike if each.traceback and lead.cause in _IN_THE_JOBS_CODE)
     traceback = next(texts, "")
-    return Conclusion(
-        lead.cause, _confidence(best), _summary(best, facts), quotes, ranks, hosts, facts, traceback
-    )
+    confidence = _confidence(best)
+    if confidence == "certain" and not any(map(is_fatal, matches)):
+        confidence = "likely"  # jobs survive such a line, and no other says that this one did not
+    return Conclusion(lead.cause, confidence, _summary(best, facts), quotes, ranks, hosts, facts, traceback)
 
 
 def _confidence(match: Observation) -> Confidence:

@@ -90,7 +90,8 @@ def _conclusions(
 
 
 def _refined(root: Conclusion, failed: list[Observation], log: JobLog, job: JobState) -> Conclusion:
-    root = circumstances.reconsider(comparisons.refine(name_ends(root, failed, log), log, job), log)
+    root = comparisons.refine(name_ends(root, failed, log), log, job)
+    root = circumstances.reconsider(circumstances.with_lead(root, failed, log), log)
     return hangs.first_collective_hung(root, log) or root
 
 
@@ -209,6 +210,7 @@ def _facts(log: JobLog) -> dict[str, str]:
         "channels": str(nccl.channels or ""),
         "ring": nccl.ring[:200],
         "tree": _tree(nccl.tree),
+        "GPU": log.launch.gpu,
         "launcher": log.launch.launcher,
         "platform": log.launch.platform,
     }

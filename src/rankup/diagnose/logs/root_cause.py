@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from rankup import causes
 from rankup.cause_id import CauseId
-from rankup.causes.harmless import ORDERLY_EXIT
+from rankup.causes.harmless import ORDERLY_EXIT, SERVER_STOPPED
 from rankup.causes.model import Milestone, Weight
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.exits import STOPPED, TERMINATED, VANISHED
@@ -36,6 +36,8 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     alarming = [
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
     ]
+    for stop in (each for each in matches if each.rule is SERVER_STOPPED and not each.survived):
+        alarming = _before_the_server_stopped(alarming, stop)
     if _only_the_script_raised(alarming):
         alarming = [each for each in alarming if not each.is_nccl_warning]
     if any(each.rule is STOPPED for each in exits):
@@ -55,6 +57,17 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
         by_source.setdefault(each.first.line.source, []).append(each)
     kept = [each for in_source in by_source.values() for each in _without_aftermath(in_source)]
     return _without_crashes_in_clean_up([*kept, *exits], log)
+
+
+def _before_the_server_stopped(alarming: list[Observation], stop: Observation) -> list[Observation]:
+    """If it was well until it was asked to stop, its log shows no failure. A scheduler's limit still does."""
+    here = [each for each in alarming if each.first.line.source == stop.first.line.source]
+    standing = [each for each in here if is_fatal(each) and not (each.ever_survived or _is_stop(each))]
+    # A script may go on to other work, and fail in that.
+    if any(each.precedes(stop) or each.weight > Weight.SYMPTOM or each.cause in _WAITS for each in standing):
+        return alarming
+    gone = {id(each) for each in here}
+    return [each for each in alarming if id(each) not in gone or each.rule.variant == "scheduler"]
 
 
 def _without_crashes_in_clean_up(failed: list[Observation], log: JobLog) -> list[Observation]:
@@ -138,7 +151,7 @@ def _outlived(match: Observation, exits: list[Observation], log: JobLog) -> bool
     return only_warns and log.progressed and any(each.precedes(match) for each in exits)
 
 
-def _is_fatal(match: Observation) -> bool:
+def is_fatal(match: Observation) -> bool:
     return match.weight > Weight.AFTERMATH and (
         not match.survived_by or match.caught or bool(match.traceback)
     )
@@ -164,7 +177,7 @@ def _without_aftermath(in_source: list[Observation]) -> list[Observation]:
         if (stopped and not names_the_killer) or any(_provoked(earlier, each) for earlier in fatal):
             continue
         kept.append(each)
-        if _is_fatal(each):
+        if is_fatal(each):
             fatal.append(each)
     return kept
 

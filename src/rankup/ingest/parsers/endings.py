@@ -17,13 +17,19 @@ _TRAINING = re.compile(
 _FINISHED = re.compile(
     r"(?:training|test|run|job|all.?reduce|sanity check)"
     r" (?:is |was )?(?:complete|finished|done|passed|success)"
-    r"|exits successfully|is successful|successfully finished"
+    r"|exits successfully|is successful|successfully finished|^job '[\w-]+' succeeded"
     r"|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
 )
 # The last words of trainers, which may stand beside a loss.
-_SUMMED_UP = re.compile(r"\btrain_runtime\b|`max_(?:epochs|steps)=\d+` reached|\bdone training in \d")
+_SUMMED_UP = re.compile(
+    r"\btrain_runtime\b|`max_(?:epochs|steps)=\d+` reached|\bdone training in \d|^training progress: 100%"
+)
+# A server's access log. It answers health checks, which are GETs, even without an engine.
+_ANSWERED = re.compile(r'"post \S{1,200} http/[\d.]+" ([245])\d\d')
+_LISTENS = re.compile(r"application startup complete|fired up and ready to roll")
+_IDLE = "generation throughput: 0.0 "
 # Preparing data looks like this too, so it counts only once NCCL has begun, if it ever does.
-_RATE = r"[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks)/s|gb/s|tflop)"
+_RATE = r"[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks)/s|gb/s|tflop)|\(token/s\): \d"
 _BUSY = re.compile(
     rf"{_RATE}|\b(?:finished|done|passed|succe\w+|completed?|ok|result|step\W{{1,3}}[1-9]\d*)\b|tensor\("
 )
@@ -125,7 +131,16 @@ class Ending:
             self.relaunch()
         elif _SUMMED_UP.search(text):
             self.progress = self.trained = self.finished = True
+            return Milestone.TRAINED
+        elif answer := _ANSWERED.search(text):
+            self.progress = True
+            self.trained |= answer[1] == "2"
+            return {"2": Milestone.PROGRESS, "4": Milestone.FINISHED}.get(answer[1])
+        elif _LISTENS.search(text):
+            self.progress = True
             return Milestone.FINISHED
+        elif _IDLE in text:
+            self.progress = True
         elif len(_SMALL_WORDS.findall(text)) >= 2 and not re.search(r"[=|]|\d\.\d{3}", text):
             return None
         elif _TRAINING.search(text) and "nthread" not in text and "namespace" not in text:

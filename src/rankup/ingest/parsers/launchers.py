@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from rankup.ingest.lines import Line, LineKind
+from rankup.ingest.phrases import shape
 from rankup.ingest.quotes import Quote, Quoter
 
 # Marks of each, the more telling first: a job under accelerate shows torchrun's too.
@@ -12,6 +13,7 @@ _LAUNCHERS = {
     "accelerate": ("accelerate/commands", "accelerate launch"),
     "deepspeed": ("deepspeed.launcher", "sigkill_handler", "[runner.py:"),
     "torchrun": ("torchrun", "distributed/elastic", "distributed.elastic"),
+    "ray": ("ray/_private", "ray.exceptions", "Ray cluster", "Ray instance", "(raylet)"),
     "mpirun": ("mpirun", "mpiexec", "MPI_ABORT", "Primary job terminated", "horovodrun"),
 }
 _PLATFORMS = {
@@ -25,16 +27,25 @@ _FRAMEWORKS = {
     "megatron": ("megatron/",),
     "sglang": ("sglang",),
     "trainer": ("transformers/trainer", "|trainer.py:"),
-    "vllm": ("vllm",),
+    "verl": ("verl/", "verl.trainer"),
+    "vllm": ("vllm", "vLLM", "EngineCore"),
+}
+_VENDORS = {
+    "amd": ("RCCL version", "+rocm", "+hip", "/opt/rocm", "HIP error", "platform rocm", "AMD Instinct")
 }
 _MARKS = {
     mark: name
-    for kinds in (_LAUNCHERS, _PLATFORMS, _FRAMEWORKS)
+    for kinds in (_LAUNCHERS, _PLATFORMS, _FRAMEWORKS, _VENDORS)
     for name, marks in kinds.items()
     for mark in marks
 }
-_ANY_MARK = re.compile("|".join(map(re.escape, _MARKS)))
-_SETTING = re.compile(r"\b((?:[NR]CCL|GLOO|TORCH|PYTORCH|CUDA|FI)_[A-Z\d_]{1,60})=['\"]?([^\s'\"]{1,200})")
+_GPU = re.compile(
+    r"(?:NVIDIA|AMD Instinct|AMD Radeon) (?:GeForce |AI )?(?:RTX? |RX |PRO ){0,2}[A-Z]{0,2}\d{2,4}[A-Z]?"
+    r"(?: Blackwell)?\b(?!\.\d)"
+)
+_SETTING = re.compile(
+    r"\b((?:[NR]CCL|GLOO|TORCH|PYTORCH|CUDA|FI|HSA|VLLM|NVSHMEM)_[A-Z\d_]{1,60})=['\"]?([^\s'\"]{1,200})"
+)
 # Outside a command, only a listing of the environment says what was set. Messages also suggest settings.
 _LISTED = re.compile(r"(?:.{0,60}\[launch\.py:\d+:main\] \d+ )?[A-Z][A-Z\d_]+=\S+$")
 _PORT = re.compile(r"(?i)(?:master|main.process).port[= ]+(\d{2,5})\b")
@@ -54,9 +65,11 @@ class LaunchDetails:
         self._settings: dict[tuple[str, str], Quote] = {}  # by name and value
         self.ports: set[int] = set()  # that a command asked for
         self.one_node = False
+        self.gpu = ""  # the first model that a line names
         self._seen: set[str] = set()
         self._root_cause_in = ""
         self._host = ""
+        self._last_shape = b""
         self.first_failed: dict[str, tuple[int, str]] = {}  # by source: the rank and its host
 
     @property
@@ -68,6 +81,11 @@ class LaunchDetails:
     def platform(self) -> str:
         """One of `Facts.platform`'s values, or nothing."""
         return next((name for name in _PLATFORMS if name in self._seen), "")
+
+    @property
+    def vendor(self) -> str:
+        """One of `Facts.vendor`'s values, or nothing."""
+        return "nvidia" if self.gpu.startswith("NVIDIA") else "amd" if self.gpu or "amd" in self._seen else ""
 
     @property
     def frameworks(self) -> frozenset[str]:
@@ -92,7 +110,11 @@ class LaunchDetails:
     def observe(self, line: Line) -> None:
         """Learn from a line that is not NCCL's."""
         body = line.body
-        self._seen.update(_MARKS[mark] for mark in _ANY_MARK.findall(body))
+        if (said := shape(body.encode(errors="replace"))) != self._last_shape:  # as of another rank
+            self._last_shape = said
+            self._seen.update(map(_MARKS.__getitem__, filter(body.__contains__, _MARKS)))
+        if not self.gpu and ("NVIDIA " in body or "AMD " in body) and (gpu := _GPU.search(body)):
+            self.gpu = gpu[0]
         if line.kind is LineKind.COMMAND or ("=" in body and _LISTED.match(body)):
             self._observe_command(body)
         if "nodes" in body or "machines" in body or "standalone" in body:

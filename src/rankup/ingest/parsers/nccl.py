@@ -58,7 +58,8 @@ _INTERFACE = re.compile(
     r"(?:\[\d+\]|Using (?:interface )?|OOB )([\w.@-]{1,32}):([\da-fA-F.:]{2,45})(?:%[\w.-]+)?<"
 )
 _SETTING = re.compile(r"([NR]CCL_\w{1,60}) set by environment to (\S{1,200}?)\.?(?: |$)")
-_VERSION = re.compile(r"([NR])CCL version:? ?:? (\d{1,2}\.\d{1,3}\.\d{1,3})(\+[\w.]+)?")
+_VERSION = re.compile(r"(?:([NR])CCL version:? ?:? |using nccl==)(\d{1,2}\.\d{1,3}\.\d{1,3})(\+[\w.]+)?")
+_OFI_VERSION = re.compile(r"NET/OFI (?:Initializing|Using) aws-ofi-nccl (\d\.\d{1,3}\.\d{1,3})")
 
 
 def _lazy_stage(said: str, before: LazyStage) -> LazyStage:
@@ -105,7 +106,9 @@ class NcclParser:
         self.addresses: dict[str, str] = {}  # the interface of every address that NCCL listed
         self.networks: dict[str, tuple[str, Quote]] = {}  # by host
         self.banners: dict[str, Quote] = {}  # by the version that NCCL itself printed
-        self.quoted_versions: dict[str, Quote] = {}  # those in PyTorch's errors
+        self.quoted_versions: dict[str, Quote] = {}  # those in PyTorch's errors, and in an engine's log
+        self.build = ""  # what it was built for, as in cuda12.4 or hip6.2
+        self.ofi_version = ""  # of aws-ofi-nccl
 
     @property
     def version(self) -> str:
@@ -180,17 +183,19 @@ class NcclParser:
             return NcclStage.STARTED if said.startswith("Bootstrap") else NcclStage.CHOSE_NETWORK
         if (setting := _SETTING.match(said)) and len(self._host_facts[line.host]) < 100:
             self._host_facts[line.host][setting[1]] = setting[2]
+        elif plugin := _OFI_VERSION.match(said):
+            self.ofi_version = plugin[1]
         elif driver := re.match(r"cudaDriverVersion (\d\d?)0(\d\d?)0", said):
             self._host_facts[line.host]["driver"] = f"CUDA {driver[1]}.{driver[2]}"
         return None
 
     def _process(self, host: str, pid: int) -> NcclProcess | None:
-        if (host, pid) not in self.processes:
+        if not (process := self.processes.get((host, pid))):
             if len(self.processes) >= MOST_ITEMS:
                 self.overflowed = True
                 return None
-            self.processes[host, pid] = NcclProcess(host)
-        return self.processes[host, pid]
+            process = self.processes[host, pid] = NcclProcess(host)
+        return process
 
     def _communicator(self, rank: int, size: int, process: NcclProcess) -> None:
         if size > process.size:
@@ -234,10 +239,12 @@ class NcclParser:
         version = found[2]
         if misread := re.fullmatch(r"2(\d)\.(\d)\.(\d+)", version):  # PyTorch 1.10 prints 21003 as 21.0.3
             version = f"2.{misread[1]}{misread[2]}.{misread[3]}"
-        if not found[3] and "rror" not in line.body and found[1] != "R":
+        if not found[3] and "rror" not in line.body and found[1] == "N":
             return  # from a listing of the environment, which may be about another copy
-        versions = self.quoted_versions if "rror" in line.body and not found[3] else self.banners
+        is_quoted = not found[1] or ("rror" in line.body and not found[3])
+        versions = self.quoted_versions if is_quoted else self.banners
+        self.build = self.build or (found[3] or "")[1:] or ("hip" if found[1] == "R" else "")
         if version not in versions and len(versions) < 20:
             versions[version] = self._quoter.quote()
-        if found[3] and len(self._host_facts) < MOST_ITEMS:
+        if found[1] and found[3] and len(self._host_facts) < MOST_ITEMS:
             self._host_facts[line.host][f"{found[1]}CCL"] = version + found[3]

@@ -93,7 +93,7 @@ def _index() -> tuple[Phrases, list[list[tuple[str, Rule]]]]:
     return Phrases(users), list(users.values())
 
 
-def wanted(per_process: Sequence[str], per_host: Sequence[str]) -> Wanted:
+def wanted(per_process: Sequence[str], per_host: Sequence[str], links: Sequence[str]) -> Wanted:
     """What to read of a large log: the rules' phrases, besides those given."""
     phrases, users = _index()
     failures, warnings, harmless = [], [], []
@@ -105,7 +105,7 @@ def wanted(per_process: Sequence[str], per_host: Sequence[str]) -> Wanted:
             warnings.append(phrase)
         else:
             failures.append(phrase)
-    return Wanted(failures, _EXCEPTION_CLASSES, warnings, per_process, [*harmless, *per_host])
+    return Wanted(failures, _EXCEPTION_CLASSES, warnings, per_process, [*harmless, *per_host], links)
 
 
 class RuleMatcher:
@@ -119,6 +119,7 @@ class RuleMatcher:
         self._classifier = Classifier()
         self._has_died = False  # a process of this source, of an exception that nothing caught
         self._steps_since_catch: set[str] | None = None
+        self._has_trained = False  # and made no step since
         self._matches: list[Observation] = []
         self._in_source: dict[object, Observation] = {}
         self._in_doubt: dict[object, Observation] = {}  # which the job may yet survive
@@ -136,7 +137,7 @@ class RuleMatcher:
     def begin_source(self) -> None:
         self._in_source, self._in_doubt, self._exception_kinds = {}, {}, set()
         self._warned, self._ready = {}, set()
-        self._in_later_failures = self._has_died = False
+        self._in_later_failures = self._has_died = self._has_trained = False
         self._steps_since_catch = None
 
     def note_exit(self, ended: Exit) -> None:
@@ -189,6 +190,10 @@ class RuleMatcher:
             if len(self._ready) < _MOST_SPEAKERS:
                 self._ready.add((line.host, line.pid))
         steps = int(milestone >= Milestone.PROGRESS)
+        if self._has_trained and steps:  # there are no three steps left to make
+            steps, self._steps_since_catch = _STEPS_AFTER_A_CATCH, None
+        if milestone in (Milestone.PROGRESS, Milestone.TRAINED):
+            self._has_trained = milestone is Milestone.TRAINED
         if self._steps_since_catch is not None:
             if steps:
                 self._steps_since_catch.add(step_of(line.body))
@@ -238,6 +243,8 @@ class RuleMatcher:
         is_source_code = line.body.startswith(("raise ", "assert ", "warnings.warn("))
         weight, survived_by = _standing(rule, line, raised)
         caught = bool(traceback and traceback.caught and not (survived_by or self._has_died))
+        # A process that clears its workers away after the last step hears of their end.
+        caught |= bool(self._has_trained and raised and weight <= Weight.SYMPTOM)
         if caught:
             survived_by, self._steps_since_catch = Milestone.PROGRESS, set()
         elif is_source_code and not traceback:

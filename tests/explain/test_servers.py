@@ -1,0 +1,70 @@
+"""Inference engines and Ray: an error ends one request or one worker more often than the job."""
+
+import pytest
+
+from tests.explain.samples import OOM, STEPS, explained, raised
+
+UP = "(APIServer pid=41) INFO:     Application startup complete.\n"
+STOP = "(APIServer pid=41) INFO:     Waiting for application shutdown.\n"
+IDLE = "Avg prompt throughput: {0}.0 tokens/s, Avg generation throughput: 0.0 tokens/s\n"
+ENGINE_GONE = "ERROR 03-01 10:00:09 [core_client.py:600] Engine core proc 0 died unexpectedly\n"
+REFUSED = raised("ValueError: the prompt is too long", file="/env/vllm/entrypoints/serving.py")
+
+
+def answers(status, count=5, method="POST"):
+    return "".join(f'INFO: 10.4.0.2:{4000 + n} - "{method} /v1/x HTTP/1.1" {status}\n' for n in range(count))
+
+
+@pytest.mark.parametrize(
+    ("after", "cause"),
+    [
+        (answers("200 OK"), "healthy"),
+        (answers("400 Bad Request", 1), "healthy"),
+        (answers("500 Internal Server Error"), "user-exception"),
+        (answers("200 OK", method="GET"), "user-exception"),
+        ("".join(map(IDLE.format, range(5))), "user-exception"),
+    ],
+)
+def test_a_server_outlives_an_error_if_it_answers_requests_afterwards(after, cause):
+    assert explained(UP, answers("200 OK"), REFUSED, after).cause == cause
+
+
+def test_what_follows_an_orderly_stop_is_no_failure():
+    assert explained(UP, STOP, ENGINE_GONE, raised("KeyboardInterrupt"), "Killed\n").status == "ok"
+    assert explained(UP, ENGINE_GONE, STOP).cause == "insufficient-evidence"
+    assert explained(UP, raised(OOM), STOP).cause == "gpu-oom"
+    assert explained(UP, STOP, STEPS, raised(OOM)).cause == "gpu-oom"
+    assert (
+        explained(UP, "slurmstepd: error: *** JOB 1 CANCELLED AT 1 DUE TO TIME LIMIT ***\n", STOP).cause
+        == "job-killed"
+    )
+
+
+def test_a_server_gets_its_own_flags():
+    log = "[2026-03-01 10:00:00 DP0 TP1] Scheduler hit an exception: " + raised(
+        OOM, file="/env/sglang/srt/a.py"
+    )
+    (finding,) = explained(log).findings
+    assert finding.cause == "gpu-oom"
+    assert "lower --mem-fraction-static" in finding.remedies[0].summary
+
+
+@pytest.mark.parametrize(
+    ("percent", "after", "cause"),
+    [(100, "step:6 - loss:0.8\n", "healthy"), (100, "", "host-oom"), (50, "step:3 - loss:0.8\n", "host-oom")],
+)
+def test_a_worker_that_is_killed_after_the_last_step_was_cleared_away(percent, after, cause):
+    killed = raised("RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed.").replace(
+        "in main", "in <module>"
+    )
+    assert (
+        explained(
+            STEPS, f"Training Progress: {percent}%|#| 6/6 [03:00<00:00, 30.00s/it]\n", killed, after
+        ).cause
+        == cause
+    )
+
+
+def test_rays_count_of_repeats_is_no_part_of_the_message():
+    (finding,) = explained(raised("KeyError: 'label' [repeated 7x across cluster]")).findings
+    assert finding.summary.endswith("KeyError: 'label'")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rankup.cause_id import CauseId
 from rankup.diagnose.hosts import Software, compare_settings, compare_versions
 from rankup.preflight.inventory import Inventory, SurveyedNode, names
-from rankup.preflight.static_checks import JobCheck, Observation, hint, not_checked, ok, warning
+from rankup.preflight.static_checks import CheckResult, JobCheck, hint, not_checked, ok, warning
 
 
 def mistaken_for_one_host(inventory: Inventory) -> list[SurveyedNode]:
@@ -23,7 +23,7 @@ def mistaken_for_one_host(inventory: Inventory) -> list[SurveyedNode]:
 
 
 def _same_version(software: Software, *, matters: bool) -> JobCheck:
-    def check(inventory: Inventory) -> Observation | None:
+    def check(inventory: Inventory) -> CheckResult | None:
         if len(inventory.members) < 2:
             return None
         versions = [getattr(host, software) for host in inventory.host_facts]
@@ -37,7 +37,7 @@ def _same_version(software: Software, *, matters: bool) -> JobCheck:
     return check
 
 
-def _same_settings(inventory: Inventory) -> Observation | None:
+def _same_settings(inventory: Inventory) -> CheckResult | None:
     if len(inventory.members) < 2:
         return None
     if not (differences := compare_settings(inventory.host_facts)):
@@ -49,7 +49,7 @@ def _same_settings(inventory: Inventory) -> Observation | None:
     return warning(first.cause, detail, about=inventory.named(first.at_fault), variable=first.variable)
 
 
-def _host_identities(inventory: Inventory) -> Observation | None:
+def _host_identities(inventory: Inventory) -> CheckResult | None:
     if len(inventory.members) < 2:
         return None
     if not (confused := mistaken_for_one_host(inventory)):
@@ -60,7 +60,7 @@ def _host_identities(inventory: Inventory) -> Observation | None:
     return (warning if fatal else hint)(CauseId.GPU_VISIBILITY, detail, about=confused, variant="hidden-peer")
 
 
-def _host_names(inventory: Inventory) -> Observation | None:
+def _host_names(inventory: Inventory) -> CheckResult | None:
     if not inventory.spans_hosts:
         return None
     if slow := [member for member in inventory.members if member.survey.resolved is None]:
@@ -72,7 +72,7 @@ def _host_names(inventory: Inventory) -> Observation | None:
     ]
     if not bad:
         return ok("each resolves to an address other than loopback")
-    return Observation(
+    return CheckResult(
         "warning", f"On {names(bad)}, the hostname resolves to loopback or not at all", about=bad
     )
 

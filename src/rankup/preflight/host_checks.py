@@ -1,4 +1,4 @@
-"""The checks of one host. Each gives an observation, or None where it does not apply."""
+"""The checks of one host. Each gives a result, or None where it does not apply."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rankup.host.limits import UNLIMITED, Limit
 from rankup.host.rdma import Port
 from rankup.phrases import byte_size, listing
 from rankup.preflight.inventory import Inventory, SurveyedNode
-from rankup.preflight.static_checks import HostCheck, Observation, hint, not_checked, ok, warning
+from rankup.preflight.static_checks import CheckResult, HostCheck, hint, not_checked, ok, warning
 from rankup.report import Remedy
 
 # Less than this cannot hold the batches that DataLoader workers have in flight.
@@ -53,7 +53,7 @@ def rdma_in_use(member: SurveyedNode) -> list[Port]:
     return [port for port in ports if port.active and nccl_list_admits(wanted, port.device, port.number)]
 
 
-def _descriptors(member: SurveyedNode, inventory: Inventory) -> Observation:
+def _descriptors(member: SurveyedNode, inventory: Inventory) -> CheckResult:
     limit = member.survey.nofile
     if not short_of_descriptors(member, inventory):
         return ok(f"{limit.soft} open files")
@@ -63,14 +63,14 @@ def _descriptors(member: SurveyedNode, inventory: Inventory) -> Observation:
     return _low_limit(CauseId.FD_LIMIT, detail, limit)
 
 
-def _low_limit(cause: str, detail: str, limit: Limit) -> Observation:
+def _low_limit(cause: str, detail: str, limit: Limit) -> CheckResult:
     stuck = limit.soft == limit.hard
     if stuck:
         detail += "; that is the hard limit"
-    return Observation("warning", detail, cause, no_workaround=stuck)
+    return CheckResult("warning", detail, cause, no_workaround=stuck)
 
 
-def _shared_memory(member: SurveyedNode, inventory: Inventory) -> Observation:
+def _shared_memory(member: SurveyedNode, inventory: Inventory) -> CheckResult:
     shm = member.survey.shm
     if shm is None:
         return not_checked(member.survey.unread.get("shm", ""))
@@ -84,7 +84,7 @@ def _shared_memory(member: SurveyedNode, inventory: Inventory) -> Observation:
     return ok("no limit" if shm.size == UNLIMITED else byte_size(shm.size))
 
 
-def _settings(member: SurveyedNode, inventory: Inventory) -> Observation:
+def _settings(member: SurveyedNode, inventory: Inventory) -> CheckResult:
     config = member.survey.config
     if "config" in member.survey.unread:
         return not_checked(member.survey.unread["config"])
@@ -93,11 +93,11 @@ def _settings(member: SurveyedNode, inventory: Inventory) -> Observation:
         mistakes.append("TORCH_DIST_USE_NCCL2=0 has no effect: from 2.16 torch ships only nccl2")
     if mistakes:
         remedy = Remedy("Correct or remove the setting: the library does not complain about it.", kind="fix")
-        return Observation("warning", "; ".join(mistakes), CauseId.SETTINGS_MISMATCH, remedy=remedy)
+        return CheckResult("warning", "; ".join(mistakes), CauseId.SETTINGS_MISMATCH, remedy=remedy)
     return ok(f"{len(config.known)} set" if config.known else "none set")
 
 
-def _driver(member: SurveyedNode, inventory: Inventory) -> Observation:
+def _driver(member: SurveyedNode, inventory: Inventory) -> CheckResult:
     nvml = member.survey.nvml
     if "nvml" in member.survey.unread:
         return not_checked(member.survey.unread["nvml"])
@@ -114,7 +114,7 @@ def _driver(member: SurveyedNode, inventory: Inventory) -> Observation:
     return ok(f"{nvml.driver}, for CUDA up to {_cuda_text(nvml.cuda)}")
 
 
-def _gpu_count(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+def _gpu_count(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
     survey = member.survey
     if not survey.visible_gpus and (survey.nvml is None or survey.nvml.error):
         return None
@@ -124,7 +124,7 @@ def _gpu_count(member: SurveyedNode, inventory: Inventory) -> Observation | None
     return ok(f"{len(member.ranks)} of {gpus} visible")
 
 
-def _libraries(member: SurveyedNode, inventory: Inventory) -> Observation:
+def _libraries(member: SurveyedNode, inventory: Inventory) -> CheckResult:
     runtime, nvml = member.runtime, member.survey.nvml
     if runtime.nccl is None:
         return not_checked("no libnccl was loaded")
@@ -150,7 +150,7 @@ def _libraries(member: SurveyedNode, inventory: Inventory) -> Observation:
     return ok(loaded)
 
 
-def _sysfs(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+def _sysfs(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
     if not member.survey.devices:
         return None
     if "bus" in member.survey.unread:
@@ -162,7 +162,7 @@ def _sysfs(member: SurveyedNode, inventory: Inventory) -> Observation | None:
     return ok("shows every GPU")
 
 
-def _acs_and_iommu(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+def _acs_and_iommu(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
     if inventory.gpu_distances(member) <= {"NVL"}:
         return None
     bus = member.survey.bus
@@ -178,7 +178,7 @@ def _acs_and_iommu(member: SurveyedNode, inventory: Inventory) -> Observation | 
     return ok("both are off") if bus.acs_readable else not_checked("the IOMMU is off; only root can read ACS")
 
 
-def _peer_limit(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+def _peer_limit(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
     gpus = inventory.gpus_in_use(member)
     if len(gpus) < 2:
         return None
@@ -190,7 +190,7 @@ def _peer_limit(member: SurveyedNode, inventory: Inventory) -> Observation | Non
     return hint(CauseId.P2P_LIMIT, detail)
 
 
-def _fabric_manager(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+def _fabric_manager(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
     states = {gpu.fabric_ready for gpu in inventory.gpus_in_use(member).values()}
     if False in states:
         return warning(
@@ -201,7 +201,7 @@ def _fabric_manager(member: SurveyedNode, inventory: Inventory) -> Observation |
     return not_checked("NVML does not report its state") if member.survey.bus.nvswitches else None
 
 
-def _nccl_shared_memory(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+def _nccl_shared_memory(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
     shm, need = member.survey.shm, _nccl_shm_needed(member, inventory)
     if shm is None or not need:
         return None
@@ -222,7 +222,7 @@ def _nccl_shm_needed(member: SurveyedNode, inventory: Inventory) -> int:
     return ranks * each
 
 
-def _locked_memory(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+def _locked_memory(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
     if not (inventory.spans_hosts and rdma_in_use(member)):
         return None
     soft = member.survey.memlock.soft
@@ -232,7 +232,7 @@ def _locked_memory(member: SurveyedNode, inventory: Inventory) -> Observation | 
     return ok("unlimited" if soft == UNLIMITED else byte_size(soft))
 
 
-def _rdma(member: SurveyedNode, inventory: Inventory) -> Observation | None:
+def _rdma(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
     if "rdma_ports" in member.survey.unread:
         return not_checked(member.survey.unread["rdma_ports"])
     every, ports, settings = member.survey.rdma_ports, rdma_in_use(member), member.settings

@@ -13,7 +13,7 @@ Proof = Literal["nccl", "rdma"]
 
 
 @dataclass(frozen=True)
-class Observation:
+class CheckResult:
     """What one check saw. `detail` completes "On node1, ...".
 
     The advice is the catalogue's, fitted to `facts`, unless it has a `remedy` of its own.
@@ -40,8 +40,8 @@ class Suspicion:
     disproved_by: Proof | None
 
 
-HostCheck = Callable[[SurveyedNode, Inventory], Observation | None]
-JobCheck = Callable[[Inventory], Observation | None]
+HostCheck = Callable[[SurveyedNode, Inventory], CheckResult | None]
+JobCheck = Callable[[Inventory], CheckResult | None]
 
 
 @dataclass
@@ -52,7 +52,7 @@ class StaticChecks:
     def check_hosts(self, inventory: Inventory, checks: Mapping[str, HostCheck]) -> None:
         """Hosts with equal observations share a row."""
         for name, check in checks.items():
-            groups: dict[tuple[Outcome, str], tuple[Observation, list[SurveyedNode]]] = {}
+            groups: dict[tuple[Outcome, str], tuple[CheckResult, list[SurveyedNode]]] = {}
             for member in inventory.members:
                 if seen := _guarded(check, member, inventory):
                     groups.setdefault((seen.outcome, seen.detail), (seen, []))[1].append(member)
@@ -79,7 +79,7 @@ class StaticChecks:
         self,
         inventory: Inventory,
         name: str,
-        seen: Observation,
+        seen: CheckResult,
         members: Sequence[SurveyedNode],
         sentence: str,
     ) -> None:
@@ -94,24 +94,24 @@ class StaticChecks:
             self.suspicions.append(Suspicion(finding, seen.hint, self.checks[-1], seen.disproved_by))
 
 
-def _guarded(check: Callable[..., Observation | None], *arguments: object) -> Observation | None:
+def _guarded(check: Callable[..., CheckResult | None], *arguments: object) -> CheckResult | None:
     try:
         return check(*arguments)
     except Exception as error:
-        return Observation("not checked", f"{type(error).__name__}: {error}")
+        return CheckResult("not checked", f"{type(error).__name__}: {error}")
 
 
-def ok(detail: str) -> Observation:
-    return Observation("ok", detail)
+def ok(detail: str) -> CheckResult:
+    return CheckResult("ok", detail)
 
 
-def not_checked(why: str) -> Observation:
-    return Observation("not checked", why)
+def not_checked(why: str) -> CheckResult:
+    return CheckResult("not checked", why)
 
 
-def warning(cause: str, detail: str, *, about: Sequence[SurveyedNode] = (), **facts: Any) -> Observation:
-    return Observation("warning", detail, cause, facts=facts, about=about)
+def warning(cause: str, detail: str, *, about: Sequence[SurveyedNode] = (), **facts: Any) -> CheckResult:
+    return CheckResult("warning", detail, cause, facts=facts, about=about)
 
 
-def hint(cause: str, detail: str, *, about: Sequence[SurveyedNode] = (), **facts: Any) -> Observation:
-    return Observation("warning", detail, cause, hint=True, facts=facts, about=about)
+def hint(cause: str, detail: str, *, about: Sequence[SurveyedNode] = (), **facts: Any) -> CheckResult:
+    return CheckResult("warning", detail, cause, hint=True, facts=facts, about=about)

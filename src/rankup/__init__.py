@@ -10,14 +10,21 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rankup.errors import UsageError
+    from rankup.loops import step_done
     from rankup.postmortem import explain
     from rankup.preflight import check
     from rankup.report import Evidence, Finding, Remedy, Report
     from rankup.version import __version__ as __version__
 
-__all__ = ["Evidence", "Finding", "Remedy", "Report", "UsageError", "check", "explain"]
+__all__ = ["Evidence", "Finding", "Remedy", "Report", "UsageError", "check", "explain", "step_done"]
 
-_HOMES = {"explain": "postmortem", "check": "preflight", "UsageError": "errors", "__version__": "version"}
+_HOMES = {
+    "step_done": "loops",
+    "explain": "postmortem",
+    "check": "preflight",
+    "UsageError": "errors",
+    "__version__": "version",
+}
 
 
 def __getattr__(name: str) -> object:

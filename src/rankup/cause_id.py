@@ -14,6 +14,7 @@ class CauseId(str, enum.Enum):
     __str__ = str.__str__
     __repr__ = str.__repr__
 
+    CHECKPOINT_DAMAGED = "checkpoint-damaged"
     COLLECTIVE_MISMATCH = "collective-mismatch"
     COLLECTIVE_TIMEOUT = "collective-timeout"
     CUDA_ERROR = "cuda-error"
@@ -43,6 +44,7 @@ class CauseId(str, enum.Enum):
     NCCL_BUG = "nccl-bug"
     NET_PLUGIN = "net-plugin"
     NON_FINITE = "non-finite"
+    NOT_RESUMED = "not-resumed"
     P2P_HANG = "p2p-hang"
     P2P_LIMIT = "p2p-limit"
     P2P_UNSUPPORTED = "p2p-unsupported"

@@ -154,7 +154,8 @@ class Attempt:
     """One start of the job's ranks, `start` seconds after the job's own.
 
     `cause` is `healthy` if it finished. `lost_seconds` runs from its last progress to the next attempt's
-    first, and `decision` says what rankup did about its failure.
+    first, plus the time of its `steps_lost`, which a later attempt took again. `decision` says what
+    rankup did about its failure.
     """
 
     number: int
@@ -169,6 +170,9 @@ class Attempt:
     # The hosts that it ran on, in order of node rank.
     nodes: tuple[str, ...] = ()
     stalls: tuple[Period, ...] = ()
+    # How many steps had been taken when its training began. Both are None where they are not known.
+    resumed_step: int | None = None
+    steps_lost: int | None = None
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ def test_every_function_that_patches_a_library_is_a_row_of_the_table():
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
     }
-    assert sorted(patch.key for patch in patches.PATCHES) == sorted(written - helpers)
+    assert {patch.key for patch in patches.PATCHES} == written - helpers
 
 
 def test_sitecustomize_needs_no_newer_syntax_than_python_2_has():

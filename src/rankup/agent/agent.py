@@ -201,6 +201,8 @@ class Agent:
             elif action.recheck:
                 self._preparer.warm_up()
             runner.restart(action, self._on_stopped)
+        elif isinstance(action, events.Begin) and runner.group:
+            runner.group.training.let_begin()
         elif isinstance(action, events.KillRanks):
             runner.kill_ranks()
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from rankup.agent import environment
+from rankup.agent import checkpoint_files, environment
 from rankup.agent.checks import Checks
 from rankup.agent.config import RunConfig
 from rankup.agent.directory import RunDirectory
@@ -19,7 +19,9 @@ from rankup.attach.ras import RUN_ID_VARIABLE
 from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.control.plane import ControlPlane
+from rankup.coordinator.recovery import REQUEUE
 from rankup.job.events import Finish, NodeEvent, Placed, RanksAre, RanksChanged, Restart, Start
+from rankup.job.failures import EXIT_PREFIX
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import Node
 from rankup.launchers.launcher import Placement
@@ -59,6 +61,7 @@ class AttemptRunner:
         # The next attempt's launcher, with that attempt's number.
         self._standby: tuple[int, asyncio.Task[WorkerGroup]] | None = None
         self._earlier_blind_spots: set[str] = set()
+        self._earlier_ledgers: set[str] = set()
         self._watches = self._takes_orders = True
 
     @property
@@ -150,14 +153,25 @@ class AttemptRunner:
 
     async def finish(self, finish: Finish) -> int:
         """End what still runs. Returns the exit status of a command that failed by itself, else 0."""
-        if self.group and self.group.is_held:
+        # The handler of a script that has not resumed would save over its checkpoint.
+        if self.group and (self.group.is_held or finish.report.cause == CauseId.NOT_RESUMED):
             self.group.abandon()
         if self._last_order:
             await asyncio.wait([self._last_order])
         await self._take_standby(None)
-        if not (group := self.group):
+        group = self.group
+        ledgers = self._earlier_ledgers.union(group.training.ledgers if group else ())
+        if finish.status:  # At once, since the scheduler may not wait for the ranks.
+            await checkpoint_files.close_ledgers(ledgers, finish.status)
+        if not group:
             return 0
-        await group.stop(StopReason.JOB_ENDS, finish.signal, _culprits(finish.report))
+        if finish.report.cause == CauseId.NOT_RESUMED:
+            group.logs.note_exit(f"{EXIT_PREFIX}{finish.note}\n")
+        was_held = group.is_held
+        await group.stop(StopReason.JOB_ENDS, finish.signal, _culprits(finish.report), finish.last_save)
+        await checkpoint_files.close_ledgers(ledgers, finish.status)
+        if finish.status == REQUEUE and not was_held:
+            await checkpoint_files.set_aside(group.training.unfinished)
         await group.flush(complete=not finish.status)
         return group.own_status
 
@@ -186,6 +200,7 @@ class AttemptRunner:
         relay = plane.relay_env() if plan.one_port else {}
         changes = {**self._checks.result.env, **environment.of_attempt(launcher, start, placement), **relay}
         changes[RUN_ID_VARIABLE] = plane.run_id
+        await checkpoint_files.set_aside(start.torn)
         group = await self._take_standby(start.attempt)
         group = group or self._new_group(start.attempt if start.restartable else None)
         await group.start(node, launcher.command(placement), changes, self._checks.limits)
@@ -194,18 +209,22 @@ class AttemptRunner:
             group.give_up()
 
     async def _restart(self, restart: Restart, then: Callable[[Finding | None], None]) -> None:
-        then(await self._end(StopReason.RESTART, restart.report))
+        then(await self._end(StopReason.RESTART, restart))
 
-    async def _end(self, reason: StopReason, report: Report | None = None) -> Finding | None:
+    async def _end(self, reason: StopReason, restart: Restart | None = None) -> Finding | None:
         """Returns what could not be ended."""
         if not (running := self._running):
             return None
         group = running.group
-        survivors = await group.stop(reason, culprits=_culprits(report) if report else ())
+        if restart:
+            survivors = await group.stop(reason, culprits=_culprits(restart.report), save=restart.last_save)
+        else:
+            survivors = await group.stop(reason)
+        self._earlier_ledgers |= group.training.ledgers
         await group.flush(complete=False)
         self._earlier_blind_spots, self._running = self.blind_spots, None
-        if report:
-            asyncio.get_running_loop().run_in_executor(None, self._directory.keep, group.logs, report)
+        if restart:
+            asyncio.get_running_loop().run_in_executor(None, self._directory.keep, group.logs, restart.report)
         return _unkillable(running, survivors) if survivors else None
 
     def _new_group(self, attempt: int | None) -> WorkerGroup:

@@ -11,6 +11,7 @@ from rankup.host import settings
 from rankup.inprocess import swap
 from rankup.inprocess.libraries import nccl
 from rankup.inprocess.protocol import (
+    CHECKPOINTS_VARIABLE,
     LAUNCHER_VARIABLE,
     MOVED_PORT_VARIABLE,
     RESTARTS_VARIABLE,
@@ -33,7 +34,8 @@ def base(launcher: Launcher, logs: Logs, monitor_address: str) -> dict[str, str]
 
 
 def of_attempt(launcher: Launcher, start: Start, placement: Placement) -> Changes:
-    env, plan = {}, start.plan
+    plan = start.plan
+    env: dict[str, str | None] = {CHECKPOINTS_VARIABLE: start.checkpoints or None}
     if plan.backend:
         env[swap.BACKEND_VARIABLE] = plan.backend
         env[swap.REPLACES_VARIABLE] = ",".join(plan.replaces)

@@ -114,7 +114,8 @@ class _NodeRun:
                 status = recovery.REQUEUE
         except asyncio.CancelledError:
             finding = reports.stopped_by_signal(socket.gethostname(), self._early_signal)
-            status = 128 + self._early_signal
+            is_preempted = reports.is_preemption(config.policy, self._early_signal)
+            status = recovery.REQUEUE if is_preempted else 128 + self._early_signal
         else:
             try:
                 return await self._take_part(plane)

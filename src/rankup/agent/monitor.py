@@ -20,6 +20,7 @@ from rankup.agent.rank_server import Caller, RankServer
 from rankup.agent.rank_state import RankEvent, RankPhase
 from rankup.agent.ranks import MonitoredRank, Standing
 from rankup.agent.tasks import Tasks
+from rankup.agent.training import TrainingMonitor
 from rankup.inprocess import protocol
 from rankup.job.events import BlindSpot, CollectProfiles, CommandEnded, Failed, LauncherRestarted, NodeEvent
 from rankup.job.failures import Excerpt, ProcessFailure
@@ -76,6 +77,7 @@ class RankMonitor:
         self._started, self._ending, self._given_up = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._heartbeats = NodeHeartbeats(self.ranks, output.bytes_passed, self._tell)
         self._profiler, self._tasks = Profiler(), Tasks(on_error)
+        self.training = TrainingMonitor(emit, self._has_lost_a_rank)
         self._server = RankServer(self._on_call, on_error)
         self.address = self._server.address
 
@@ -100,6 +102,7 @@ class RankMonitor:
     def give_up(self) -> None:
         """From now on every process prints its own traceback, and none is kept waiting."""
         self._given_up.set()
+        self.training.give_up()
 
     def close(self) -> None:
         self._server.close()
@@ -177,6 +180,9 @@ class RankMonitor:
     def _has_failure(self) -> bool:
         return self._failed_at > self._relaunched_at
 
+    def _has_lost_a_rank(self) -> bool:
+        return self._has_failure or self.is_ending or any(rank.state == "dead" for rank in self.ranks())
+
     def _tell(self, event: NodeEvent) -> None:
         if not self.is_ending:
             self._emit(event)
@@ -216,6 +222,8 @@ class RankMonitor:
             await self._on_reaped(call)
         elif call["kind"] == "launcher raised":
             caller.reply(protocol.Reply(shown=await self._on_launcher_raised(call)))
+        else:
+            await self.training.on_call(caller, call)
 
     async def _follow(self, caller: Caller) -> None:
         rank = MonitoredRank(caller.pid, caller.connection, os.fdopen(caller.fds.pop(0), "rb"))

@@ -21,7 +21,7 @@ from rankup.agent.open_files import OpenFile
 from rankup.host.processes import read_stat
 from rankup.job.stacks import Frame
 
-_NEVER_A_SAVE = re.compile(r"\.(log|out|err|wandb|lock|pid|pyc?)(\.[\w-]+)?$|tfevents|/std(out|err)$")
+_NEVER_A_SAVE = re.compile(r"\.(log|out|err|wandb|lock|pid|sm|pyc?)(\.[\w-]+)?$|tfevents|/std(out|err)$")
 _SAVING_FUNCTION = re.compile(r"_*(async_)?save(?!_for_|_on_cpu)(_|$)")
 _NOT_TEXT = re.compile(rb"[\0-\x06\x0e-\x1a]")
 # In bytes a second. No disk or network is this slow.

@@ -10,16 +10,18 @@ import time
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import Any, Protocol
 
-from rankup.agent import notes, secrets
+from rankup.agent import last_save, notes, secrets
 from rankup.agent.rank_state import RankPhase
 from rankup.agent.ranks import MonitoredRank
 from rankup.agent.save_wait import SaveWait
 from rankup.agent.tasks import Tasks
+from rankup.agent.training import TrainingMonitor
 from rankup.agent.tree import ProcessTree
 from rankup.diagnose import activity
 from rankup.host.processes import send_signal
 from rankup.job.saving import SAVE_LIMIT
 from rankup.job.snapshots import RankSnapshot
+from rankup.job.training import LastSave
 from rankup.launchers.launcher import Launcher
 
 # How long a failed rank's exit handlers may take, and what a finished job's helpers get to end in.
@@ -46,6 +48,8 @@ class StopReason(enum.Enum):
 
 
 class Ranks(Protocol):
+    training: TrainingMonitor
+
     def ranks(self) -> Sequence[MonitoredRank]: ...
     def living(self) -> Sequence[MonitoredRank]: ...
     async def snapshots(self) -> Sequence[RankSnapshot]: ...
@@ -81,7 +85,7 @@ class Stopper:
     def is_held(self) -> bool:
         return self._held_since is not None
 
-    async def stop(self, reason: StopReason, number: int, culprits: Collection[int]) -> int:
+    async def stop(self, reason: StopReason, number: int, culprits: Collection[int], save: LastSave) -> int:
         """Let them finish, ask them to end, and kill what is left. Returns how many survive that."""
         self._culprits = culprits
         try:
@@ -89,7 +93,16 @@ class Stopper:
             if self.is_abandoned:
                 pass
             elif reason in (StopReason.JOB_ENDS, StopReason.RESTART):
+                self._ranks.training.keep(save.rescuers)
+                if save.by_all and await self._may_run():
+                    await last_save.on_signal(
+                        self._ranks.training, self._pids, self._launcher.grace, self._wait_for
+                    )
                 await self._let_finish(culprits)
+                await self._rescue(save.rescuers)
+                if number == signal.SIGTERM:
+                    # It would only set a flag there, for a step that never ends.
+                    await self._signal(self._ranks.training.saving_on_sigterm(self._pids()), signal.SIGKILL)
                 await self._ask_to_end(number, in_a_hurry=reason is StopReason.RESTART)
                 await self._let_saves_finish(by_stacks=False)
             elif reason is StopReason.LAUNCHER_RESTARTS:
@@ -109,6 +122,9 @@ class Stopper:
             await self._let_saves_finish(by_stacks=not kills)
             self._allowed_until[kills] = max(self._allowed_until[kills], self._now() + _VOLLEY)
 
+        if self._ranks.training.holds_the_launcher(self._pids()):
+            await asyncio.sleep(_STACK_TIME)
+            return False
         if self._now() < self._allowed_until[kills]:
             return True
         if kills not in self._launchers_waits or self._launchers_waits[kills].done():
@@ -130,6 +146,16 @@ class Stopper:
         """For a signal that does not end the job."""
         if not await self._tree.all_got(number, at):
             await self._signal(await self._recipients(number), number)
+
+    async def _rescue(self, rescuers: Sequence[int]) -> None:
+        training, here = self._ranks.training, {rank.rank for rank in self._ranks.ranks()}
+        with self._tasks.guarded():
+            ranks = [rank for rank in rescuers if rank in here]
+            await last_save.by_a_survivor(training, ranks, self._save_time, self._wait_for)
+        training.keep(())
+
+    async def _wait_for(self, done: Callable[[], bool], seconds: float) -> bool:
+        return await self._wait(done, self._now() + seconds)
 
     async def _let_finish(self, culprits: Collection[int]) -> None:
         """What a signal would cut short: the clean-up of the rank that raised, and any save."""

@@ -15,15 +15,18 @@ from rankup.agent.monitor import Launch, RankMonitor, Reconsider
 from rankup.agent.output import Output
 from rankup.agent.stopping import EXIT_HANDLERS, Stopper, StopReason
 from rankup.agent.tasks import Tasks
+from rankup.agent.training import TrainingMonitor
 from rankup.agent.tree import ProcessTree
 from rankup.job.events import CollectProfiles, NodeEvent
 from rankup.job.failures import STOP_LINE, Excerpt, exit_status
 from rankup.job.profiles import RankProfile
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import Node
+from rankup.job.training import LastSave
 from rankup.launchers.launcher import Command, Launcher
 
 _TRIM_EVERY = 2.0
+_NO_SAVE = LastSave()
 
 
 class WorkerGroup:
@@ -58,6 +61,10 @@ class WorkerGroup:
     @property
     def blind_spots(self) -> Collection[str]:
         return self._monitor.blind_spots
+
+    @property
+    def training(self) -> TrainingMonitor:
+        return self._monitor.training
 
     @property
     def has_trained(self) -> bool:
@@ -142,21 +149,26 @@ class WorkerGroup:
         self._launcher_errors.muted = self._is_parent or self._orders is not None
 
     async def stop(
-        self, reason: StopReason, number: int = signal.SIGTERM, culprits: Collection[int] = ()
+        self,
+        reason: StopReason,
+        number: int = signal.SIGTERM,
+        culprits: Collection[int] = (),
+        save: LastSave = _NO_SAVE,
     ) -> int:
         """`number` is the signal that they get first. Returns how many processes survive SIGKILL."""
         if reason is StopReason.LAUNCHER_RESTARTS:
-            return await self._stopper.stop(reason, number, culprits)
+            return await self._stopper.stop(reason, number, culprits, save)
         self.expect_end()
         if reason is not StopReason.UNUSED and self.status is None:
             self.logs.note_exit(STOP_LINE)
         try:
-            return await self._stopper.stop(reason, number, culprits)
+            return await self._stopper.stop(reason, number, culprits, save)
         finally:
             if self._orders is not None:
                 os.close(self._orders)
                 self._orders = None
             self._monitor.close()
+            self.training.close()
             self._tasks.cancel()
 
     async def flush(self, complete: bool) -> None:

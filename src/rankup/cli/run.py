@@ -56,6 +56,11 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="by a failure's cause, restart, replace a node or stop (--max-restarts 10)",
     )
+    add(
+        "--jit-checkpoint",
+        action="store_true",
+        help="--recover, and save at the fault: on the scheduler's signal, and from a rank that survives",
+    )
     add("--spare", action="store_true", help="in place of --node-rank: wait, and take a lost node's place")
     add("--no-fix", action="store_true", help="report problems, but change nothing")
     add("--no-check", action="store_true", help="skip the preflight")
@@ -74,6 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     _open_closed_streams()
     args, unknown_flags = build_parser().parse_known_args(argv)
+    args.recover |= args.jit_checkpoint
     words = argv[len(argv) - len(args.words) :]
     if "--" in argv[: len(argv) - len(words) + 1]:
         words = argv[argv.index("--") + 1 :]

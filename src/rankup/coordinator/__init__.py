@@ -8,6 +8,8 @@ tested in milliseconds, and a job's `event_log` replays to the same decisions.
     stalls      when to take snapshots, and what a hang calls for
     endings     when an attempt is over
     recovery    after a failure: restart, exclude a node, or stop
+    resuming    what an attempt has resumed, and whether it may train from there
+    checkpoints which are torn, and which rank saves after a fault
     contact     what it means that a node is out of reach
     outages     whether a running attempt waits for such a node, or gives it up
     fencing     when a node that is cut off holds its ranks still

@@ -7,12 +7,13 @@ from collections.abc import Collection
 from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes import Cure
-from rankup.coordinator import contact, recovery, reports
+from rankup.coordinator import checkpoints, contact, recovery, reports
 from rankup.job.events import Action, Exclude, Finish, Note, Prepare, Readmit, Restart, Start
 from rankup.job.nodes import NODE_0, Contact, NodeState, Role
 from rankup.job.saving import SAVE_LIMIT
 from rankup.job.spec import Node
 from rankup.job.state import JobState
+from rankup.job.training import LastSave
 from rankup.phrases import count
 from rankup.report import Finding
 
@@ -44,6 +45,8 @@ def assemble(state: JobState, now: float) -> Action | None:
         return _drop(
             state, now, unready, contact.blame(state, CauseId.RANK_STALLED, unready, "cannot end its ranks.")
         )
+    if damage := checkpoints.none_whole(state):
+        return recovery.stop(state, now, damage, 1, checkpoints.NONE_WHOLE)
     members = choose(state)
     if len(members) < state.most_members and waited < _NEWCOMERS_CHECK and _newcomer_is_checking(state):
         return None
@@ -87,6 +90,8 @@ def start(state: JobState, now: float) -> Action | None:
         restartable=settings.restarts,
         forwarded=len(state.members) > 1 and (plan.one_port or behind_firewall),
         plan=plan,
+        checkpoints=checkpoints.mode(settings),
+        torn=checkpoints.torn(state),
     )
 
 
@@ -98,7 +103,11 @@ def grow(state: JobState, now: float) -> Restart | None:
     if not new or any(state.nodes[node].is_done for node in state.active):
         return None
     decision = f"Restarting to take in {contact.names(state, new)}."
-    return Restart(reports.of_attempt(state, now, None, decision), 0, None, recheck=True, note=decision)
+    report, last_save = (
+        reports.of_attempt(state, now, None, decision),
+        LastSave(state.settings.jit_checkpoint),
+    )
+    return Restart(report, 0, None, recheck=True, note=decision, last_save=last_save)
 
 
 def unfit_spare(state: JobState) -> Exclude | None:

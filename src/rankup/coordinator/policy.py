@@ -11,6 +11,7 @@ from rankup.coordinator import (
     outages,
     recovery,
     reports,
+    resuming,
     slow_ranks,
     stalls,
 )
@@ -37,6 +38,8 @@ def decide(state: JobState, now: float) -> Action | None:
 def _on_node_0(state: JobState, now: float) -> Action | None:
     if action := membership.unfit_spare(state) or membership.returning_node(state, now):
         return action
+    if state.phase is Phase.RUNNING and (verdict := resuming.decide(state, now)):
+        return verdict
     if state.is_running:
         urgent = _news(state) or contact.note(state, now) or _while_running(state, now)
         return urgent or slow_ranks.decide(state, now)

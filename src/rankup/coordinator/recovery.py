@@ -8,13 +8,14 @@ from dataclasses import replace
 from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes import Cure
-from rankup.coordinator import contact, reports
+from rankup.coordinator import checkpoints, contact, reports
 from rankup.diagnose.pairs import common_end
 from rankup.job.attempts import FailureMark
 from rankup.job.events import Exclude, Finish, Restart
 from rankup.job.failures import USER_SIGNALS
 from rankup.job.nodes import NODE_0, Contact, NodeState, Role
 from rankup.job.state import JobState
+from rankup.job.training import LastSave
 from rankup.report import Finding
 
 # Tells the scheduler that another allocation may cure the fault.
@@ -24,6 +25,7 @@ _REPEATS = 3
 _REPEATS_OF_HARDWARE = 2
 # A script that exits this soon after SIGUSR1 or SIGUSR2 is answering it.
 _ANSWER_TO_A_SIGNAL = 600.0
+_ON_A_SIGNAL = "the job has ended on the scheduler's signal"
 
 
 def after_failure(state: JobState, now: float, finding: Finding, status: int) -> Restart | Finish:
@@ -31,7 +33,8 @@ def after_failure(state: JobState, now: float, finding: Finding, status: int) ->
     if state.signal or not settings.max_restarts:
         return Finish(reports.of_job(state, now, finding), status)
     if why := _why_no_restart(state, now, finding, mark):
-        return stop(state, now, finding, status, why)
+        requeue = settings.jit_checkpoint and why == _ON_A_SIGNAL
+        return stop(state, now, finding, status, why, requeue)
     at_fault = _keep_failing(state, mark, finding.cause)
     if state.restarts >= settings.max_restarts:
         another_node_may_do = (
@@ -46,10 +49,13 @@ def after_failure(state: JobState, now: float, finding: Finding, status: int) ->
     recheck = settings.recover and settings.check and _calls_for_a_check(state, mark, finding.cause)
     decision = f"Restart {state.restarts + 1} of {settings.max_restarts}"
     decision += ", after a fresh check of the machines." if recheck else "."
+    rescuers, why_none = checkpoints.rescuers(state, finding)
+    decision = f"{decision} {why_none}".rstrip()
     note = "\n".join(filter(None, [finding.summary, finding.traceback.rstrip(), decision]))
     report = reports.of_attempt(state, now, finding, decision)
     cut_off = tuple(node for node in contact.troubled(state) if contact.is_out_of_reach(state, node, now))
-    return Restart(report, status, mark, recheck, f"restarting after a failure. {note}", cut_off)
+    note = f"restarting after a failure. {note}"
+    return Restart(report, status, mark, recheck, note, cut_off, LastSave(rescuers=rescuers))
 
 
 def repeat_offenders(state: JobState) -> Exclude | None:
@@ -76,7 +82,8 @@ def stop(
     decision = f"Stopping: {why}."
     if requeue and state.settings.recover:
         status, decision = REQUEUE, f"{decision} Exit status {REQUEUE} asks the scheduler to requeue the job."
-    return Finish(reports.of_job(state, now, finding, decision), status, note=decision)
+    last_save = LastSave(rescuers=checkpoints.rescuers(state, finding)[0] if requeue else ())
+    return Finish(reports.of_job(state, now, finding, decision), status, note=decision, last_save=last_save)
 
 
 def spares(state: JobState) -> list[int]:
@@ -102,10 +109,14 @@ def _why_no_restart(state: JobState, now: float, finding: Finding, mark: Failure
     first, signalled_at = state.attempt.first_failure, state.attempt.user_signal_at
     exited = first and first.how == "exited" and (first.status > 0 or -first.status in USER_SIGNALS)
     if exited and signalled_at is not None and now - signalled_at < _ANSWER_TO_A_SIGNAL:
-        return "the job has ended on the scheduler's signal"
+        return _ON_A_SIGNAL
     if not state.settings.recover:
         return ""
     cure = causes.of(finding.cause).cure
+    # A damaged file that the training comes to later may be data, which the next attempt need not meet.
+    has_not_begun = state.training.attempt != state.attempt.number
+    if finding.cause == CauseId.CHECKPOINT_DAMAGED and has_not_begun:
+        return checkpoints.NONE_WHOLE
     # After an attempt that got further, the same words can mean that a GPU has dropped out since.
     if cure is Cure.NONE and finding.confidence != "possible" and not state.past:
         return f"no restart cures {finding.cause}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from dataclasses import replace
 
@@ -9,7 +10,10 @@ from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.diagnose.progress import group_stacks, progress
 from rankup.job.events import Finish
+from rankup.job.failures import USER_SIGNALS
+from rankup.job.settings import PolicySettings
 from rankup.job.state import EndingSignal, JobState
+from rankup.job.training import LastSave
 from rankup.report import HEALTHY, Attempt, Finding, Host, Period, Report
 
 
@@ -45,12 +49,21 @@ def of_job(state: JobState, now: float, finding: Finding | None, decision: str =
 
 def finish_on_signal(state: JobState, now: float, caught: EndingSignal) -> Finish:
     known = state.nodes[caught.node].node
-    report = of_job(state, now, stopped_by_signal(known.hostname, caught.number))
-    return Finish(report, 128 + caught.number, caught.number)
+    finding = stopped_by_signal(known.hostname, caught.number, caught.rank)
+    if is_preemption(state.settings, caught.number):
+        decision = "Stopping on the signal. Exit status 75 asks the scheduler to requeue the job."
+        report = of_job(state, now, finding, decision)
+        return Finish(report, os.EX_TEMPFAIL, note=decision, last_save=LastSave(by_all=True))
+    return Finish(of_job(state, now, finding), 128 + caught.number, caught.number)
 
 
-def stopped_by_signal(host: str, number: int) -> Finding:
-    summary = f"rankup on {host} got {signal.Signals(number).name}, and stopped the job."
+def is_preemption(settings: PolicySettings, number: int) -> bool:
+    return settings.jit_checkpoint and number in (signal.SIGTERM, *USER_SIGNALS)
+
+
+def stopped_by_signal(host: str, number: int, rank: int | None = None) -> Finding:
+    who, then = ("rankup", "stopped") if rank is None else (f"Rank {rank}", "rankup stopped")
+    summary = f"{who} on {host} got {signal.Signals(number).name}, and {then} the job."
     facts = Facts(variant="hangup" if number == signal.SIGHUP else "", under_rankup=True)
     return Finding(
         CauseId.JOB_KILLED, "certain", summary, hosts=(host,), remedies=advise(CauseId.JOB_KILLED, facts)
@@ -74,4 +87,6 @@ def _entry(state: JobState, now: float, finding: Finding | None, decision: str) 
         decision=decision,
         nodes=attempt.hosts,
         stalls=tuple(stalls),
+        resumed_step=attempt.resumed_step,
+        steps_lost=None if finding or attempt.resumed_step is None else 0,
     )

@@ -4,6 +4,10 @@
     patches    all that changes in other libraries, each of which has a file in `libraries`
     rank       a rank's connection, and the thread that answers with its `progress`
 
+Where a job can restart, `training` says where it begins and what it saves. Under --recover, `resuming`
+keeps a `ledger` of whole checkpoints. Under --jit-checkpoint the ranks meet at a `gate` in each step, for a
+`preemption` or a `rescue`.
+
 It uses only the standard library and relative imports, never imports torch, and does nothing until the
 agent asks. Whatever goes wrong here must cost the diagnosis and not the job.
 """

@@ -90,11 +90,11 @@ def receive_question(connection: socket.socket) -> protocol.Question:
     return question
 
 
-def call(message: protocol.Call, timeout: float = _ANSWER_TIME) -> protocol.Reply:
+def call(message: protocol.Call, timeout: float = _ANSWER_TIME, fds: Sequence[int] = ()) -> protocol.Reply:
     """The reply is empty if none comes in time."""
     try:
         with dial() as connection:
-            send(connection, message)
+            send(connection, message, fds)
             connection.settimeout(timeout)
             return receive_reply(connection)[0]
     except (OSError, EOFError, ValueError):

@@ -8,10 +8,23 @@ from typing import Any, NamedTuple
 
 from . import channel
 from .hooks import after_import
-from .libraries import nccl, python, pytorch, torchrun
+from .libraries import (
+    accelerate,
+    deepspeed,
+    lightning,
+    nccl,
+    python,
+    pytorch,
+    safetensors,
+    torchrun,
+    transformers,
+)
 
 _C10D = "torch.distributed.distributed_c10d"
 _ELASTIC = "torch.distributed.elastic"
+_UNGUARDED = "and cannot keep a restart from overwriting what it has saved."
+_STAYS_TORN = "so a torn checkpoint stays where it is."
+_OWN_RESUME = "so the script must resume by itself, and nothing is saved at a fault."
 
 
 class Patch(NamedTuple):
@@ -88,6 +101,50 @@ PATCHES = (
         "torch.utils.data._utils.worker",
         pytorch.answer_in_workers,
         "rankup cannot read the stacks of DataLoader workers in this torch.",
+    ),
+    Patch(
+        "torch.optim.optimizer",
+        pytorch.watch_optimizers,
+        "rankup cannot follow the optimizers of this torch, and cannot tell what a restart resumes.",
+    ),
+    Patch("torch.serialization", pytorch.watch_save, f"rankup cannot follow this torch.save, {_UNGUARDED}"),
+    Patch(
+        "safetensors.torch",
+        safetensors.watch_save_file,
+        f"rankup cannot follow this safetensors, {_UNGUARDED}",
+    ),
+    Patch(
+        "torch.distributed.checkpoint.state_dict_saver",
+        pytorch.watch_distributed_save,
+        f"rankup cannot follow this torch.distributed.checkpoint, {_STAYS_TORN}",
+    ),
+    Patch(
+        "accelerate.accelerator",
+        accelerate.watch_save_state,
+        f"rankup cannot follow this Accelerate, {_STAYS_TORN}",
+    ),
+    Patch(
+        "deepspeed.runtime.engine",
+        deepspeed.watch_save_checkpoint,
+        f"rankup cannot follow this DeepSpeed, {_STAYS_TORN}",
+    ),
+    Patch(
+        "torch.nn.parallel.distributed",
+        pytorch.note_replicas,
+        "rankup cannot follow DistributedDataParallel in this torch, so no survivor saves after a fault.",
+    ),
+    Patch(
+        "transformers.trainer",
+        transformers.lead_trainer,
+        f"rankup does not know this transformers, {_OWN_RESUME}",
+    ),
+    *(
+        Patch(
+            f"{package}.trainer.trainer",
+            lightning.lead_fit,
+            f"rankup does not know this Lightning, {_OWN_RESUME}",
+        )
+        for package in ("lightning.pytorch", "pytorch_lightning")
     ),
     Patch(
         f"{_ELASTIC}.multiprocessing.errors",

@@ -22,6 +22,14 @@ MOVED_PORT_VARIABLE = "RANKUP_MOVED_PORT"
 NCCL_LOG_VARIABLE = "RANKUP_NCCL_LOG"
 # Set while a costly repair may prove needless: the seconds that a rank may wait after `Reconsider`.
 PROVISIONAL_REPAIR_VARIABLE = "RANKUP_PROVISIONAL_REPAIR"
+# A `CheckpointMode`, where a job can restart.
+CHECKPOINTS_VARIABLE = "RANKUP_CHECKPOINTS"
+RUN_VARIABLE = "RANKUP_RUN_ID"
+
+# Only say what a restart has resumed; also choose the checkpoint; also save at the fault.
+CheckpointMode = Literal["", "report", "recover", "jit"]
+# The places of the 64-bit numbers in the memory that `Counting` shares.
+PAGE_STEPS, PAGE_MILLISECONDS, PAGE_SAVES_ON_SIGTERM = range(3)
 
 
 def is_reconsidered(name: str) -> bool:
@@ -99,6 +107,8 @@ class Details(TypedDict, total=False):
     members: dict[str, Group]
     # The groups whose NCCL communicator is still being built.
     connecting: list[str]
+    # The longest timeout of those groups, in seconds.
+    connect_timeout: float
     unreadable: dict[str, str]
     # The training thread, and its stack with the innermost frame last.
     thread: int
@@ -243,6 +253,101 @@ class BlindSpot(TypedDict):
     text: str
 
 
+# Calls about the training and its checkpoints.
+
+
+class Fingerprint(TypedDict):
+    """A sample of the weights. Two can be compared if their `shapes` are the same."""
+
+    shapes: int
+    values: list[float]
+
+
+class TrainingState(TypedDict):
+    weights: Fingerprint | None
+    # By the optimizer's state: 0 if it has none, and None if that holds no count.
+    optimizer_steps: int | None
+
+
+class Counting(TypedDict):
+    """It carries a file, in which the rank counts the steps since its training began."""
+
+    kind: Literal["counting"]
+
+
+class Beginning(TypedDict):
+    """From rank 0, before its first step. The reply comes only if the job is to go on."""
+
+    kind: Literal["beginning"]
+    state: TrainingState
+    # The framework that leads the training, if one does, and its count of steps.
+    framework: str
+    step: int | None
+    # Set if it is not about to step yet, but to save there.
+    overwrites: str
+
+
+class Saving(TypedDict):
+    """A rank begins its part of a checkpoint that the script would find and load by itself."""
+
+    kind: Literal["saving"]
+    rank: int
+    path: str
+    # A file that names the newest checkpoint, as DeepSpeed's `latest` does.
+    pointer: str
+
+
+class Saved(TypedDict):
+    kind: Literal["saved"]
+    rank: int
+    path: str
+    # Since the training began.
+    steps: int
+    # From rank 0.
+    state: TrainingState | None
+
+
+class LedgerOpened(TypedDict):
+    kind: Literal["ledger opened"]
+    path: str
+
+
+class CheckpointNews(TypedDict):
+    """A sentence for the user."""
+
+    kind: Literal["checkpoint news"]
+    text: str
+
+
+class Preempted(TypedDict):
+    """A rank has got the scheduler's signal, and will save at the end of a step."""
+
+    kind: Literal["preempted"]
+    rank: int
+    number: int
+
+
+class StandingBy(TypedDict):
+    """The reply, whenever it comes, is the order to rescue."""
+
+    kind: Literal["standing by"]
+    rank: int
+
+
+class Rescued(TypedDict):
+    """One of the two is empty."""
+
+    kind: Literal["rescued"]
+    checkpoint: str
+    why_not: str
+
+
+class Leaving(TypedDict):
+    """A rank that stands by is about to exit."""
+
+    kind: Literal["leaving"]
+
+
 class Reply(TypedDict, total=False):
     """Without a key, or without a reply, the caller goes on as it would without rankup."""
 
@@ -250,7 +355,7 @@ class Reply(TypedDict, total=False):
     shown: bool
     # To `Reconsider`: changes to the caller's environment. None unsets a variable.
     env: dict[str, str | None]
-    # To `Signalling`: a save is in progress, so the caller is to ask again.
+    # To `Signalling` and `Leaving`: a save is in progress or may be ordered, so the caller is to ask again.
     wait: bool
 
 
@@ -326,6 +431,16 @@ Call = Union[  # noqa: UP007
     Reaped,
     LauncherRaised,
     BlindSpot,
+    Counting,
+    Beginning,
+    Saving,
+    Saved,
+    LedgerOpened,
+    CheckpointNews,
+    Preempted,
+    StandingBy,
+    Rescued,
+    Leaving,
 ]
 Question = Union[AskHeartbeat, AskSnapshot, AskProfile]  # noqa: UP007
 Answer = Union[Watching, Progress, Fault, Profiled]  # noqa: UP007

@@ -11,6 +11,7 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 from . import channel, protocol, stack_signal, stacks
 from .descriptors import Kept
@@ -37,6 +38,7 @@ class ThisProcess:
         # Held while the watching thread is inside torch, where the interpreter's exit would abort it.
         self._busy = _thread.allocate_lock()
         self._leaving = False
+        self.before_goodbye: Callable[[], None] = lambda: None
         self._progress = Progress(_thread.get_ident())
         os.register_at_fork(after_in_child=self._forget)
         # Registered first, so it runs after the job's own exit handlers.
@@ -48,7 +50,7 @@ class ThisProcess:
 
     def register_if_launched_as_rank(self) -> None:
         env = os.environ
-        if _rank_above():
+        if rank_above():
             return
         by_mpi = False
         for names in _MPI_VARIABLES:
@@ -107,6 +109,7 @@ class ThisProcess:
         if not self.is_rank or self._leaving:
             return
         _flush()
+        self.before_goodbye()
         if stacks.others_still_run():
             # multiprocessing waits for them after this, and then runs no exit handlers.
             channel.call(protocol.FunctionReturned(kind="function returned"))
@@ -118,7 +121,7 @@ class ThisProcess:
     def _connect(self) -> None:
         with channel.dial() as connection:
             if not (self._stacks and self._stacks.is_ours()):
-                self._stacks = Kept(_nameless_file())
+                self._stacks = Kept(nameless_file())
                 stack_signal.register(self._stacks.fd)
                 self._takes_crashes |= not faulthandler.is_enabled()
                 if self._takes_crashes:
@@ -222,7 +225,7 @@ def _launcher_restarts() -> bool:
     return used < allowed and protocol.RESTARTS_VARIABLE not in os.environ
 
 
-def _rank_above() -> str:
+def rank_above() -> str:
     """The pid of the rank that started this process, if one did."""
     owner = os.environ.get(_OWNER_VARIABLE, "")
     return "" if owner == str(os.getpid()) else owner
@@ -230,7 +233,7 @@ def _rank_above() -> str:
 
 def _is_a_helper(world_size: int) -> bool:
     """A rank may start the other ranks, as Lightning does. Or it starts a trial, or an inference engine."""
-    if not (above := _rank_above()):
+    if not (above := rank_above()):
         return False
     try:
         captured = not os.path.samestat(os.fstat(2), os.stat(f"/proc/{above}/fd/2"))
@@ -239,7 +242,7 @@ def _is_a_helper(world_size: int) -> bool:
     return captured or world_size == 1 or _JOINED_VARIABLE in os.environ
 
 
-def _nameless_file() -> int:
+def nameless_file() -> int:
     """Python builds for an old glibc, such as conda's, lack os.memfd_create."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("rankup-stacks")

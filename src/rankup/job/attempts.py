@@ -150,6 +150,7 @@ class AttemptRecord:
     number: int = 0
     started_at: float = 0.0
     hosts: tuple[str, ...] = ()
+    resumed_step: int | None = None
     # When a collective last began or ended, and when a stack or the output last moved.
     progress_at: float = 0.0
     movement_at: float = 0.0
@@ -181,6 +182,8 @@ class AttemptRecord:
     known_cause: Finding | None = None
     # Whether the launcher has restarted its ranks by itself since the failures.
     launcher_restarted: bool = False
+    # Whether only rankup keeps the command from ending, so that a failure is fatal.
+    survivors_kept: bool = False
     # When SIGUSR1 or SIGUSR2 was last passed on.
     user_signal_at: float | None = None
 

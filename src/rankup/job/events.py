@@ -20,6 +20,7 @@ from rankup.job.profiles import RankProfile, SlowRank, Suspect
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import Node, backend_name
 from rankup.job.state import Preparation
+from rankup.job.training import Beginning, LastSave, StepsLost, TornCheckpoint, TrainingState
 from rankup.report import Finding, Report, Waiting
 
 
@@ -105,13 +106,53 @@ class BlindSpot(Tagged, frozen=True):
 
 
 class Signalled(Tagged, frozen=True):
-    """rankup itself got this signal."""
+    """rankup itself got this signal. Or a `rank` did, which will save and exit."""
 
     number: int
+    rank: int | None = None
 
     def __post_init__(self) -> None:
         if self.number not in (*ENDING_SIGNALS, *USER_SIGNALS):
             raise ValueError("rankup takes no such signal")
+
+
+class Begins(Tagged, frozen=True):
+    """Rank 0 waits for `Begin`."""
+
+    beginning: Beginning
+
+
+class Saving(Tagged, frozen=True):
+    """A rank begins its part of a checkpoint that the script would find and load by itself."""
+
+    rank: int
+    path: str
+    pointer: str = ""
+
+
+class Saved(Tagged, frozen=True):
+    """`steps` counts from the attempt's first. `state` comes from rank 0."""
+
+    rank: int
+    path: str
+    steps: int
+    state: TrainingState | None = None
+
+
+class Trained(Tagged, frozen=True):
+    """Its ranks are gone. The one that got furthest took so many steps, in so many seconds."""
+
+    steps: int
+    seconds: float
+
+
+class SurvivorsKept(Tagged, frozen=True):
+    """After a failure they would have exited, or their launcher would have ended them. They wait to save."""
+
+
+class RescueEnded(Tagged, frozen=True):
+    saved: bool
+    text: str
 
 
 # What the control plane reports of a node.
@@ -187,12 +228,24 @@ class Start(Tagged, frozen=True):
     restartable: bool
     forwarded: bool
     plan: Preparation
+    # What rankup does about checkpoints. All ranks must do the same, so this is node 0's to say.
+    checkpoints: Literal["", "report", "recover", "jit"] = ""
+    torn: tuple[TornCheckpoint, ...] = ()
 
     def __post_init__(self) -> None:
         for name in filter(None, (self.plan.backend, *self.plan.replaces)):
             backend_name(name)
         if not 0 <= self.plan.store_port < 65536:
             raise ValueError("there is no such port")
+
+
+class Begin(Tagged, frozen=True):
+    """Rank 0 may go on: to train from `step`, or only to save."""
+
+    step: int | None = None
+    lost: StepsLost | None = None
+    note: str = ""
+    trains: bool = True
 
 
 class TakeSnapshots(Tagged, frozen=True):
@@ -328,6 +381,7 @@ class Restart(Tagged, frozen=True):
     note: str
     # These will hear of it late, when the next attempt may be running.
     cut_off: tuple[int, ...] = ()
+    last_save: LastSave = LastSave()
 
     def __post_init__(self) -> None:
         if len(self.report.attempts) != 1 or not 0 <= self.status < 256:
@@ -341,6 +395,7 @@ class Finish(Tagged, frozen=True):
     status: int
     signal: int = int(signal.SIGTERM)
     note: str = ""
+    last_save: LastSave = LastSave()
 
     def __post_init__(self) -> None:
         if not 0 <= self.status < 256 or self.signal not in ENDING_SIGNALS:
@@ -351,6 +406,7 @@ class Withdraw(Tagged, frozen=True):
     """Node 0 decides no more."""
 
 
+TrainingEvent = Begins | Saving | Saved | Trained | RescueEnded
 NodeEvent = (
     Ready
     | Prepared
@@ -364,6 +420,8 @@ NodeEvent = (
     | LauncherRestarted
     | BlindSpot
     | Signalled
+    | TrainingEvent
+    | SurvivorsKept
 )
 Diagnosis = HangDiagnosed | FailuresDiagnosed | ProfilesDiagnosed
 Event = NodeEvent | Joined | ContactChanged | Woke | Diagnosis
@@ -371,6 +429,7 @@ Event = NodeEvent | Joined | ContactChanged | Woke | Diagnosis
 SharedAction = (
     Prepare
     | Start
+    | Begin
     | TakeSnapshots
     | Stalled
     | Resumed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rankup.job import events, fold_evidence, fold_profiles
+from rankup.job import events, fold_evidence, fold_profiles, fold_training
 from rankup.job.attempts import ATTEMPT, AttemptRecord, FailureDiagnosis, PastAttempt, Phase, SnapshotRound
 from rankup.job.events import Entry
 from rankup.job.failures import USER_SIGNALS, ProcessFailure
@@ -41,11 +41,13 @@ def apply(state: JobState, entry: Entry) -> None:
     elif isinstance(what, events.Woke):
         state.paused_for, state.stale_until = what.paused_for, at + what.stale_for
     elif isinstance(what, events.Signalled):
-        _on_signal(state, node, what.number, at)
+        _on_signal(state, node, what, at)
     elif isinstance(what, events.Ready):
         _on_ready(state, state.nodes[node], what, at)
     elif state.nodes[node].role is not Role.ACTIVE:
         pass  # What a node says once it has been given up is about an attempt that is over.
+    elif isinstance(what, events.TrainingEvent):
+        fold_training.apply_event(state, what)
     elif isinstance(what, events.Prepared):
         if what.number == state.preparation:
             state.prepared[node], state.prepared_at = what.outcome, at
@@ -70,13 +72,15 @@ def _on_contact(state: JobState, node: int, change: events.ContactChanged, at: f
         state.attempt.waits.pop(node, None)
 
 
-def _on_signal(state: JobState, node: int, number: int, at: float) -> None:
+def _on_signal(state: JobState, node: int, caught: events.Signalled, at: float) -> None:
     is_active = state.nodes[node].role is Role.ACTIVE
-    if number in USER_SIGNALS:
+    if caught.number in USER_SIGNALS and caught.rank is None:
         state.attempt.user_signal_at = at
     elif node == state.here or (is_active and not state.settings.elastic):
         # An elastic job outlives any node but node 0, and no job needs a spare.
-        state.signal = state.signal or EndingSignal(node, number, at, len(state.attempt.failures))
+        state.signal = state.signal or EndingSignal(
+            node, caught.number, at, len(state.attempt.failures), caught.rank
+        )
         _fail(state, at)
 
 
@@ -97,6 +101,10 @@ def _apply_to_attempt(state: JobState, node: int, event: events.NodeEvent, at: f
         new = _BY_RANKS[event.now] if isinstance(event, events.RanksChanged) else NodeState.EXITED
         if NODE.allows(state.nodes[node].state, new):
             _move(state.nodes[node], new)
+    elif isinstance(event, events.SurvivorsKept):
+        attempt.survivors_kept = True
+        if attempt.failures:
+            _fail(state, at)
     elif isinstance(event, events.LauncherRestarted):
         attempt.launcher_restarted = bool(attempt.failures) and state.phase is Phase.RUNNING
         if attempt.failure_shown or not (state.is_node_0 and any(each.is_own for each in attempt.failures)):
@@ -126,7 +134,7 @@ def _on_failure(state: JobState, failure: ProcessFailure, at: float) -> None:
         attempt.failed_at, attempt.failure_shown = at, False
     attempt.failures.append(failure)
     attempt.last_failed_at = at
-    if failure.fatal:
+    if failure.fatal or attempt.survivors_kept:
         _fail(state, at)
 
 
@@ -138,6 +146,9 @@ def _apply_action(state: JobState, action: events.Action, at: float, own: bool) 
         _enter(state, Phase.PREPARING, at, own)
     elif isinstance(action, events.Start):
         _start(state, action, at, own)
+        fold_training.start_attempt(state.training)
+    elif isinstance(action, events.Begin):
+        fold_training.begin(state, action)
     elif isinstance(action, events.TakeSnapshots) and own:
         fold_evidence.open_round(attempt, action, at)
     elif isinstance(action, events.CloseRound):

@@ -18,6 +18,7 @@ class PolicySettings:
     obeys_timeouts: bool = False
     max_restarts: int = 0
     recover: bool = False
+    jit_checkpoint: bool = False
     check: bool = True
     min_nodes: int = 1
     max_nodes: int = 1

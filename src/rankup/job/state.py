@@ -13,6 +13,7 @@ from rankup.job.snapshots import ANY_BACKEND as ANY_BACKEND
 from rankup.job.snapshots import RankSnapshot as RankSnapshot
 from rankup.job.snapshots import RankState as RankState
 from rankup.job.spec import Node
+from rankup.job.training import TrainingRecord
 from rankup.report import Finding, Waiting
 
 # After a rank's death, this much standing still is a stall.
@@ -40,6 +41,8 @@ class EndingSignal:
     at: float
     # How many of the attempt's failures came before it.
     failures_before: int
+    # The rank that got it, if rankup did not.
+    rank: int | None = None
 
 
 @dataclass
@@ -92,6 +95,7 @@ class JobState:
 
     attempt: AttemptRecord = field(default_factory=AttemptRecord)
     past: list[PastAttempt] = field(default_factory=list)
+    training: TrainingRecord = field(default_factory=TrainingRecord)
     # The restarts that count against --max-restarts.
     restarts: int = 0
     # Why the latest attempt ended or a node was excluded, and the exit status that goes with that.

@@ -43,6 +43,7 @@ def settle(args: argparse.Namespace, launcher: Launcher) -> PolicySettings:
         obeys_timeouts=bool(args.recover or args.kill_after) and args.kill_after != math.inf,
         max_restarts=max_restarts,
         recover=args.recover,
+        jit_checkpoint=args.jit_checkpoint,
         check=not args.no_check,
         min_nodes=spec.shrinks_to or spec.nnodes,
         max_nodes=spec.max_nodes,

@@ -80,10 +80,10 @@ def _quote(evidence: Evidence) -> str:
 
 
 def _attempts(report: Report, most: int) -> Iterator[str]:
-    rows = tables.attempt_rows(report.attempts)
+    columns, rows = tables.attempt_table(report.attempts)
     if earlier := rows[:-most]:
         yield f"_{len(earlier):,} earlier ones are in the JSON report._"
-    yield _table(tables.ATTEMPT_COLUMNS, rows[-most:], most)
+    yield _table(columns, rows[-most:], most)
 
 
 def _environment(report: Report, most: int) -> Iterator[str]:

@@ -74,17 +74,17 @@ def sweeps(measurements: Sequence[Measurement]) -> list[Sweep]:
     return list(found.values())
 
 
-ATTEMPT_COLUMNS = ("Attempt", "Cause", "Length", "Time lost", "Decision")
-
-
-def attempt_rows(attempts: Sequence[Attempt]) -> list[tuple[str, ...]]:
-    """The cells under `ATTEMPT_COLUMNS`. A job that started only once has none."""
+def attempt_table(attempts: Sequence[Attempt]) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
+    """The headings and the rows. A job that started only once has no rows."""
+    counts = any(each.resumed_step is not None for each in attempts)
     rows: list[tuple[str, ...]] = []
     for each in attempts if len(attempts) > 1 else ():
         cause = f"{each.cause} ({at_fault})" if (at_fault := culprits(each)) else each.cause
         lost = duration(each.lost_seconds) if each.lost_seconds else ""
-        rows.append((str(each.number), cause, duration(each.seconds), lost, each.decision))
-    return rows
+        steps = ["" if n is None else str(n) for n in (each.resumed_step, each.steps_lost) if counts]
+        rows.append((str(each.number), cause, duration(each.seconds), *steps, lost, each.decision))
+    steps = ["From step", "Steps lost"] if counts else []
+    return ("Attempt", "Cause", "Length", *steps, "Time lost", "Decision"), rows
 
 
 MEASURES = (("time", "(us)"), ("algbw", "(GB/s)"), ("busbw", "(GB/s)"), ("#wrong", ""))
@@ -158,7 +158,7 @@ def environment(report: Report) -> list[Fact]:
 
 
 @dataclass(frozen=True)
-class RankPhase:
+class RanksAtPlace:
     """The ranks that got equally far."""
 
     step: int
@@ -166,10 +166,10 @@ class RankPhase:
     ranks: list[int]
 
 
-def stages(ranks: Sequence[Rank]) -> list[RankPhase]:
+def stages(ranks: Sequence[Rank]) -> list[RanksAtPlace]:
     """From the ranks that lag most to those that got furthest."""
-    found: dict[tuple[int, str], RankPhase] = {}
+    found: dict[tuple[int, str], RanksAtPlace] = {}
     for rank in ranks:
         key = (rank.step, rank.phase or "not known")
-        found.setdefault(key, RankPhase(*key, [])).ranks.append(rank.rank)
+        found.setdefault(key, RanksAtPlace(*key, [])).ranks.append(rank.rank)
     return [found[key] for key in sorted(found)]

@@ -234,14 +234,12 @@ def _other_findings(sheet: Sheet, report: Report, detail: _Detail) -> None:
 
 def _attempts(sheet: Sheet, report: Report, detail: _Detail) -> None:
     """The latest ones, as a table."""
-    rows = tables.attempt_rows(report.attempts)
+    columns, rows = tables.attempt_table(report.attempts)
     if not (rows and detail.attempts):
         return
     shown = [[clip(inert(cell), _LONGEST_NOISE) for cell in row] for row in rows[-detail.attempts :]]
-    widths = [max(map(len, column)) for column in zip(tables.ATTEMPT_COLUMNS, *shown, strict=True)]
-    header, *lines = (
-        "  ".join(map(str.ljust, row, widths)).rstrip() for row in (tables.ATTEMPT_COLUMNS, *shown)
-    )
+    widths = [max(map(len, column)) for column in zip(columns, *shown, strict=True)]
+    header, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *shown))
     sheet.gap()
     sheet.line((header, "bold"))
     if earlier := len(rows) - len(shown):

@@ -6,13 +6,16 @@ import _thread
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .. import provisional, recorders, swap, workers
+from .. import preemption, provisional, recorders, replication, swap, training, workers
 from ..hooks import before_call
+from ..loops import loop
 from ..protocol import MOVED_PORT_VARIABLE, PROVISIONAL_REPAIR_VARIABLE
 from ..rank import this_process
+from ..rescue import rescuer
 
 
 def turn_recorder_on(version: Any) -> None:
@@ -106,8 +109,90 @@ def answer_in_workers(worker: Any) -> None:
     def begin_and_listen(self: Any) -> None:
         begin(self)
         workers.listen()
+        if training.is_on("jit"):
+            preemption.outlive_in_worker()
 
     worker.ManagerWatchdog.__init__ = begin_and_listen
+
+
+def watch_optimizers(module: Any) -> None:
+    if not training.is_on():
+        return
+    torch, current, create = sys.modules["torch"], training.current, module.Optimizer.__init__
+
+    def is_followed() -> bool:
+        # In a compiled step, a counter would have it compiled again and again.
+        return not (torch.compiler.is_compiling() or current.is_led) and training.is_watched()
+
+    def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_followed():
+            has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
+            current.before_step(optimizer, has_closure)
+            loop.before_update(optimizer, has_closure)
+
+    def after_step(optimizer: Any, *_: object) -> None:
+        if is_followed():
+            current.after_step(optimizer)
+
+    @functools.wraps(create)
+    def create_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        training.current.note_optimizer(self)
+
+    module.register_optimizer_step_pre_hook(before_step)
+    module.register_optimizer_step_post_hook(after_step)
+    module.Optimizer.__init__ = create_and_note
+
+
+def watch_save(serialization: Any) -> None:
+    if not training.is_on():
+        return
+    save, current = serialization.save, training.current
+
+    @functools.wraps(save)
+    def watched(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        path = os.fspath(f) if isinstance(f, os.PathLike) else getattr(f, "name", f)
+        if rescuer.is_this_thread and isinstance(f, (str, os.PathLike)):
+            # A second fault must not tear the file that the script writes over.
+            save(obj, temporary := f"{os.path.realpath(path)}.rescue", *args, **kwargs)
+            return os.replace(temporary, os.path.realpath(path))
+        if current.is_saving or not isinstance(path, str) or not current.is_checkpoint(obj):
+            return save(obj, f, *args, **kwargs)
+        with current.saving(path):
+            return save(obj, f, *args, **kwargs)
+
+    serialization.save = watched
+
+
+def watch_distributed_save(saver: Any) -> None:
+    """`async_save` calls it too, in a thread."""
+    if not training.is_on():
+        return
+    save = saver.save
+
+    @functools.wraps(save)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        path = kwargs.get("checkpoint_id") or getattr(kwargs.get("storage_writer"), "path", None)
+        if not isinstance(path, (str, os.PathLike)):
+            return save(*args, **kwargs)
+        is_ours_to_move = training.is_on("recover") and "://" not in str(path)
+        with training.current.saving(os.fspath(path), announce=is_ours_to_move):
+            return save(*args, **kwargs)
+
+    saver.save = watched
+
+
+def note_replicas(distributed: Any) -> None:
+    if not training.is_on("jit"):
+        return
+    create = distributed.DistributedDataParallel.__init__
+
+    @functools.wraps(create)
+    def create_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        replication.wrappers.add(self)
+
+    distributed.DistributedDataParallel.__init__ = create_and_note
 
 
 def _identity(arguments: dict[str, Any]) -> tuple[int, int] | None:

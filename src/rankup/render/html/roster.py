@@ -15,7 +15,7 @@ _SHADES = 5
 
 @dataclass(frozen=True)
 class Bar:
-    stage: tables.RankPhase
+    stage: tables.RanksAtPlace
     shade: int
     percent: float
     at_fault: list[int]

@@ -8,6 +8,7 @@ UP = "(APIServer pid=41) INFO:     Application startup complete.\n"
 STOP = "(APIServer pid=41) INFO:     Waiting for application shutdown.\n"
 IDLE = "Avg prompt throughput: {0}.0 tokens/s, Avg generation throughput: 0.0 tokens/s\n"
 ENGINE_GONE = "ERROR 03-01 10:00:09 [core_client.py:600] Engine core proc 0 died unexpectedly\n"
+DIED = "UserWarning: resource_tracker: process died unexpectedly, relaunching.\n"
 REFUSED = raised("ValueError: the prompt is too long", file="/env/vllm/entrypoints/serving.py")
 
 
@@ -68,3 +69,15 @@ def test_a_worker_that_is_killed_after_the_last_step_was_cleared_away(percent, a
 def test_rays_count_of_repeats_is_no_part_of_the_message():
     (finding,) = explained(raised("KeyError: 'label' [repeated 7x across cluster]")).findings
     assert finding.summary.endswith("KeyError: 'label'")
+
+
+def test_what_an_engine_logs_for_debugging_yields_to_an_exception():
+    probe = "DEBUG 03-01 10:00:00 [__init__.py:76] No CUDA: NVML Shared Library Not Found\n"
+    assert [each.cause for each in explained(probe, raised("KeyError: 'label'")).findings] == [
+        "user-exception"
+    ]
+
+
+def test_the_resource_tracker_prints_its_exceptions_and_goes_on():
+    tracker = raised("KeyError: '/mp-1'", file="/lib/python3.12/multiprocessing/resource_tracker.py")
+    assert explained(UP, answers("200 OK"), DIED, tracker).status == "ok"

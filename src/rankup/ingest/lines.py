@@ -27,7 +27,8 @@ _PREFIX = re.compile(
     r"|[^\t]{1,80}\t[^\t]{1,80}\t(?=\d{4}-\d\d-\d\dT)|\d{1,7}\t(?!\d)"  # GitHub Actions, cat -n
     rf"|\[?\d{{4}}[-/]\d\d[-/]\d\d[T _]{_TIME}(?:Z|[+-]\d\d:?\d\d)?(?:{_SGLANG}|\]?:?)|\[{_TIME}\]|{_TIME} "
     rf"|\[?(?:[A-Z][a-z]{{2}} ){{1,2}} ?\d\d? {_TIME}(?: \d{{4}})?\]?|\[ *\d+\.\d+\]"  # date, syslog, dmesg
-    rf"|(?:ERROR|WARNING|INFO) \d\d-\d\d {_TIME} \[?[\w./]+:\d+\]|##\[\w+\]|std(?:out|err):|E {{3}}|[│|] "
+    rf"|(?:ERROR|WARNING|INFO|DEBUG) \d\d-\d\d {_TIME} \[?[\w./]+:\d+\]"
+    r"|##\[\w+\]|std(?:out|err):|E {3}|[│|] "
     r")"
 )
 _NCCL = re.compile(r"(?<![\w.-])([\w.-]{1,64}):(\d{1,8}):\d{1,8} \[(-?\d+)\] ")

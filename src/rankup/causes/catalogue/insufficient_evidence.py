@@ -166,7 +166,7 @@ _RULES = (
             "exitcode  :",
         ),
         unless=r"(?:code|status)\W{0,4}0\b|(?:^|\s)(?:ninja|git|which|nvcc|gcc)\b|'(?:ninja|git|which|"
-        "nvcc|gcc)'",
+        "nvcc|gcc)'|relaunching",
         weight=Weight.EXIT,
         variant="launcher",
     ),

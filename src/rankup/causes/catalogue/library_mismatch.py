@@ -48,7 +48,7 @@ _RULES = (
         "cuda-library-missing",
         "A CUDA library that this build needs cannot be loaded.",
         phrases=("cannot open shared object file",),
-        pattern="(?:ImportError|OSError|loading shared libraries):.{0,200}lib(?:cu|nv|mpi)",
+        pattern="(?:(?:Import|OS|NotFound)Error|loading shared libraries):.{0,200}lib(?:cu|nv|mpi)",
         unless="libnvidia-ml",
         survived_by=Milestone.READY,
         weight=Weight.EXCEPTION,

@@ -25,6 +25,7 @@ from rankup.report import HEALTHY
 
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"[a-z]Warning: ")
+_BELOW_A_WARNING = re.compile(r"NCCL ATTN|\bDEBUG \d\d-\d\d ")  # levels at which no call has failed
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
 _MOST_EXCEPTION_KINDS = 20  # in one source
@@ -306,7 +307,7 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
         return rule.weight, Milestone.READY  # with no traceback, it may have been caught and printed
     if raised:
         return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None
-    if rule.weight > Weight.HARMLESS and "NCCL ATTN" in line.body:  # a level below WARN: no call has failed
+    if rule.weight > Weight.HARMLESS and _BELOW_A_WARNING.search(line.text):
         return min(rule.weight, Weight.HINT), rule.survived_by or Milestone.NETWORK
     if rule.weight > Weight.HARMLESS and _PYTHON_WARNING.search(line.body):
         return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)

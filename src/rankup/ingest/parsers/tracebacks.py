@@ -24,11 +24,11 @@ _REPORTED = re.compile(
     r"Exception in thread|(?:Warning|WARNING).{0,300}: ?Traceback|WON'T CONVERT"
     r"|(?i:\b(?:retrying|will retry|falling back|skipping|ignoring|continuing|non-fatal)\b).{0,200}Traceback"
 )
-_LOGGED_AS_WARNING = re.compile(r"(?:^|[\s\]:])(?:W\d{4} \d\d:|WARNING\b).{0,200}Traceback")
+_LOGGED_AS_WARNING = re.compile(r"(?:^|[\s\]:])(?:W\d{4} \d\d:|(?:WARNING|DEBUG)\b).{0,200}Traceback")
 # torch's loggers put this before each line of a warning, and so before the exceptions that it quotes.
 _IN_A_WARNING = re.compile(r"(?:^|\]:)W\d{4} \d\d:[^\]]{0,200}\]")
 # Python prints what is raised under these, and goes on. Clearing away a worker's files on NFS often raises.
-_CLEANING_UP = re.compile(r"\bin (?:_run_finalizers|_exitfunc)$")
+_CLEANING_UP = re.compile(r"\bin (?:_run_finalizers|_exitfunc)$|resource_tracker\.py.{1,20} in main$")
 # An exception that nothing caught has passed through one of these. A caught one begins where it was caught.
 _OUTERMOST = re.compile(r"\bin (?:<module>|<cell|_run_module_as_main|_?_bootstrap|_wrap\b|spawn_main)")
 _FROM_RANK = re.compile(r"last\): \(RANK (\d{1,7})\)")  # torch.distributed.checkpoint

@@ -147,7 +147,7 @@ def overdue(state, now):
     undiagnosed_after = settings.patience + stalls.DIAGNOSIS_TIME
     is_stalled = phase is Phase.RUNNING and has_ranks and still_for > undiagnosed_after
     # Once every command has exited, the last snapshots and the diagnosis of a failure are waited for.
-    is_stalled &= not endings.all_ended(state, now)
+    is_stalled &= not (endings.all_ended(state, now) or endings.is_left_to_silent_nodes(state, now))
     passed = {
         "assembling": phase is Phase.ASSEMBLING and waited > 2 * settings.replace_within,
         "preparing": phase is Phase.PREPARING and NODE_0 in state.prepared and now - state.prepared_at > 180,

@@ -184,3 +184,14 @@ def test_a_stalled_group_counts_while_another_gets_on(kill_after, ends_at):
             break
     assert ends_at <= now <= ends_at + 2
     assert action.report.findings[0].ranks == (1,)
+
+
+@pytest.mark.parametrize("all_wait", [True, False])
+def test_connecting_times_out_only_if_no_rank_is_at_work(all_wait):
+    state = JobState.after_rendezvous([Node("node0", nproc=2)], 0, PolicySettings(obeys_timeouts=True))
+    start_at_once(state)
+    connects = {"collectives": (Collective("0", 1, "", "nccl", "connecting"),), "timeout_in": 600.0}
+    ranks = RankSnapshot(0, **connects), RankSnapshot(1, **(connects if all_wait else {}))
+    for what in (events.TakeSnapshots(1), events.Snapshots(1, ranks), events.CloseRound()):
+        Coordinator(state, raise_again).record(30.0, 0, what)
+    assert state.attempt.times_out_at == (630.0 if all_wait else None)

@@ -197,3 +197,9 @@ def test_a_warning_that_jobs_survive_does_not_excuse_a_late_rank(said):
     job = JobState.of([waiting(0), late(1), waiting(2)], live=True)
     finding = failures.stall(job, 0, NODES, [logged(0, said)]).finding
     assert (finding.cause, finding.ranks) == ("rank-stalled", (1,))
+
+
+def test_a_launcher_that_crashes_as_rankup_ends_a_hang_is_not_the_cause():
+    crash = "[node0:21669] *** Process received signal ***\n[node0:21669] Signal: Segmentation fault (11)\n"
+    assert explain_text({"command.log": crash}).cause == "process-crashed"
+    assert explain_text({"command.log": crash, "rankup.log": STOP_LINE}).cause == "insufficient-evidence"

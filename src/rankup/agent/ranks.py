@@ -182,6 +182,8 @@ class MonitoredRank:
         thread = details.get("thread", self._details.thread)
         due = record.times_out_at
         timeout_in = (due - details["time_ns"]) / 1e9 if due and "time_ns" in details else None
+        if allowed := details.get("connect_timeout"):
+            timeout_in = allowed - self.heartbeats.still_for
         self._details = _Details(frames, record, thread, pending_for, timeout_in, time.monotonic())
         self.handling = details.get("handling")
         if not since:

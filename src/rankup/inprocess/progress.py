@@ -148,11 +148,13 @@ class Progress:
                 trimmed.append(protocol.Dump(torch=release, pg_status=dump.get("pg_status"), entries=entries))
             except (AttributeError, LookupError, TypeError):
                 unreadable[backend] = "its entries have a shape that rankup does not know"
+        connecting = _connecting(numbers, dumps.get(recorders.LEGACY_NCCL), self._since_ns)
         return protocol.Details(
             dumps=trimmed,
             callers=[list(caller) for caller in callers],
             members={name: group for name, group in recorders.groups().items() if name != "0"},
-            connecting=_connecting(numbers, dumps.get(recorders.LEGACY_NCCL), self._since_ns),
+            connecting=connecting,
+            connect_timeout=max(map(recorders.group_timeout, connecting), default=0.0),
             unreadable=unreadable,
         )
 

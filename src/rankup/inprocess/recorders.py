@@ -70,6 +70,15 @@ def groups() -> dict[str, protocol.Group]:
     }
 
 
+def group_timeout(name: str) -> float:
+    """In seconds, of the ProcessGroupNCCL of that name. 0 if that is not known."""
+    with contextlib.suppress(Exception):
+        (group,) = (group for group, each in dict(c10d()._world.pg_names).items() if each == name)
+        (backend,) = (each for each in _backends(group) if each.name() == LEGACY_NCCL)
+        return float(backend.options._timeout.total_seconds()) + added_to_timeouts
+    return 0.0
+
+
 def timeout_ms(entry: dict[str, Any]) -> int:
     """The longest that torch may let this operation take, or 0 if that is not known."""
     allowed = entry.get("timeout_ms") or 0

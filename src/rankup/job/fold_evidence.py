@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from rankup.job import events
@@ -47,7 +47,7 @@ def close_round(state: JobState, action: events.CloseRound, at: float) -> None:
     state.used_nccl = state.used_nccl or any(
         call.on_gpu for rank in seen.ranks.values() for call in rank.collectives
     )
-    left = [each.timeout_in for each in seen.ranks.values() if each.timeout_in is not None]
+    left = _until_timeouts(seen.ranks.values())
     attempt.times_out_at = asked.asked_at + min(left) if left else None
     asked.answers, attempt.unanswered = None, action.missing
     if action.missing:
@@ -81,6 +81,17 @@ def _check(state: JobState, found: events.HangDiagnosed) -> HangCheck:
         stands = on_record or still_for >= state.stall_after
     unmoved = found.fingerprint == attempt.check.fingerprint
     return HangCheck(hang, asked.min_wait, stands, found.fingerprint, unmoved)
+
+
+def _until_timeouts(ranks: Collection[RankSnapshot]) -> list[float]:
+    """torch lets a rank wait for ever for the others to connect, so that counts only if none is at work."""
+    all_wait = all(each.pending for each in ranks)
+    return [
+        each.timeout_in
+        for each in ranks
+        if each.timeout_in is not None
+        and (all_wait or all(call.state != "connecting" for call in each.pending))
+    ]
 
 
 def _without_diagnosis(attempt: AttemptRecord) -> None:

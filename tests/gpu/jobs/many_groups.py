@@ -11,8 +11,8 @@ device = take_gpu()
 backend = sys.argv[1]
 dist.init_process_group(backend, device_id=device)
 options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-# Newer releases have a second name for NCCL.
-name = "nccl2" if hasattr(dist, "ProcessGroupNCCL2") and ":" not in backend else backend
+# Where it serves "nccl", the newer backend also goes by its own name.
+name = "nccl2" if torch.__version__ >= "2.16" and ":" not in backend else backend
 groups = [
     dist.group.WORLD,
     dist.new_group(),

@@ -108,12 +108,12 @@ def _only_the_script_raised(alarming: list[Observation]) -> bool:
 
 
 def _follows_from_the_stop(match: Observation, nothing_had_failed: bool) -> bool:
-    """The launcher tells of the SIGTERM and SIGKILL that rankup sent, and the last ranks miss the first."""
+    """The launcher tells of rankup's signals, the last ranks miss the first, and any may crash as it ends."""
     if match.cause == CauseId.JOB_KILLED:
         return not match.rule.variant
     if match.cause == CauseId.HOST_OOM:
         return match.weight <= Weight.SYMPTOM
-    return match.cause == CauseId.PEER_EXITED and nothing_had_failed
+    return match.cause in (CauseId.PEER_EXITED, CauseId.PROCESS_CRASHED) and nothing_had_failed
 
 
 def _went_on(match: Observation, log: JobLog) -> bool:

@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # Each of the tests' processes would otherwise compile rankup again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow incidents lint integration test-kubernetes
+.PHONY: demo test test-slow incidents lint integration test-kubernetes soak
 
 demo: $(VENV)/.demo
 	$(BIN)/rankup demo
@@ -27,6 +27,10 @@ test-kubernetes: $(VENV)/.dev $(VENV)/.quick .cache/kubernetes/bin/kube-apiserve
 .cache/kubernetes/bin/kube-apiserver:
 	$(CONDA) create --quiet --yes --prefix $(abspath .cache/kubernetes) --channel conda-forge \
 		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd
+
+# Needs root. ARGS picks seeds. See docs/tested.md.
+soak: $(VENV)/.integration $(VENV)/.quick
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # Needs root, and Open MPI. See docs/tested.md.
 incidents: simulator $(VENV)/.mpi

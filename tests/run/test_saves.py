@@ -11,6 +11,7 @@ import pytest
 
 from rankup.agent import notes, save_wait, saves, stopping
 from rankup.agent.stopping import StopReason
+from rankup.agent.tree import ProcessTree
 from rankup.job.stacks import Frame
 from tests.run.local_group import running
 
@@ -136,6 +137,23 @@ async def test_a_save_that_a_handler_begins_outlasts_the_grace(tmp_path, said):
         assert job.has("whole")
 
 
+async def test_a_save_that_begins_just_before_the_signal(tmp_path, said, monkeypatch):
+    async def all_got(*_):
+        job.touch("start")
+        await job.until(lambda: job.has("begun"))
+        return False
+
+    monkeypatch.setattr(ProcessTree, "all_got", all_got)
+    async with running(tmp_path, job_that("mark('up'), hold('start'), write()")) as job:
+        await job.until(lambda: job.has("up") and job.group.ranks())
+        job.signals.append((signal.SIGTERM, time.monotonic()))
+        stop = asyncio.create_task(job.group.stop(StopReason.JOB_ENDS, signal.SIGTERM))
+        await job.until(lambda: said or stop.done())
+        job.touch("go")
+        await stop
+        assert job.has("whole")
+
+
 async def test_a_save_that_is_stuck_is_given_up(tmp_path, said, monkeypatch):
     async with running(tmp_path, job_that("file = open('checkpoint', 'wb'); mark('begun')")) as job:
         stop = await begin_to_stop(job)
@@ -145,7 +163,7 @@ async def test_a_save_that_is_stuck_is_given_up(tmp_path, said, monkeypatch):
         assert said[1].startswith(f"giving up on {tmp_path}/checkpoint")
 
 
-@pytest.mark.parametrize("by", ["the limit", "a second Ctrl-C", "a hold"])
+@pytest.mark.parametrize("by", ["the limit", "a second Ctrl-C", "a lost place"])
 async def test_a_save_that_never_ends_is_cut_short(tmp_path, said, monkeypatch, by):
     if by == "the limit":
         monkeypatch.setattr(stopping, "SAVE_LIMIT", 0.5)
@@ -154,10 +172,11 @@ async def test_a_save_that_never_ends_is_cut_short(tmp_path, said, monkeypatch, 
         await job.until(lambda: said)
         if by == "a second Ctrl-C":
             job.signals += [(signal.SIGINT, time.monotonic())] * 2
-        elif by == "a hold":
+        elif by == "a lost place":
             await job.group.hold()
+            job.group.abandon()
         await job.until(stop.done)
-        assert by == "a hold" or said[-1].startswith("cutting a save short")
+        assert said[-1].startswith("cutting a save short")
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,7 @@ def test_none_reaches_a_report_a_hook_the_metrics_or_the_history(start, runs, tm
     history = start(*RANKUP, "history", "--json", f"--run-dir={directory.parent}")
     assert history.wait() == 0
     files = [tmp_path / name for name in ("hook.json", "m.prom", "r.md", "r.html")]
-    told = [path.read_text() for path in (*files, directory / "report.json", directory / "events.jsonl")]
+    files += [directory / name for name in ("report.json", "events.jsonl", "rankup.log")]
+    told = [path.read_text() for path in files]
     assert "CANARY" not in "".join([*told, history.output])
     assert "<LATE_API_KEY>" in json.dumps(report)

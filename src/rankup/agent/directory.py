@@ -116,7 +116,7 @@ class Logs:
 
     def note_exit(self, line: str) -> None:
         """How a process ended, for `explain`."""
-        self.log(EXITS_LOG).write(line.encode(errors="replace"))
+        self.log(EXITS_LOG).write(secrets.scrub(line).encode(errors="replace"))
 
 
 class RunDirectory:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import enum
-import math
 import signal
 import time
 from collections.abc import Callable, Collection, Coroutine, Sequence
@@ -77,6 +76,8 @@ class Stopper:
         # Those at fault in the stop that is under way, and how much longer it may wait for saves.
         self._culprits: Collection[int] | None = None
         self._save_time = SAVE_LIMIT
+        # Once a stop has waited for the saves, only one that has begun since holds a signal up.
+        self._has_waited = False
         # For SIGKILL (True) and for other signals: until when a launcher may send it, and the wait for that.
         self._allowed_until = {True: 0.0, False: 0.0}
         self._launchers_waits: dict[bool, asyncio.Task[None]] = {}
@@ -117,9 +118,10 @@ class Stopper:
         kills = number == signal.SIGKILL
 
         async def wait() -> None:
-            self.saves.ask_for_stacks()
-            await asyncio.sleep(_STACK_TIME)
-            await self._let_saves_finish(by_stacks=not kills)
+            if not self._has_waited:
+                self.saves.ask_for_stacks()
+                await asyncio.sleep(_STACK_TIME)
+            await self._let_saves_finish(by_stacks=not (kills or self._has_waited))
             self._allowed_until[kills] = max(self._allowed_until[kills], self._now() + _VOLLEY)
 
         if self._ranks.training.holds_the_launcher(self._pids()):
@@ -170,7 +172,7 @@ class Stopper:
                 text = secrets.scrub(rank.handling["traceback"].rstrip())
                 notes.say(f"rank {rank.rank} was handling this exception:\n{text}")
         await self._let_saves_finish()
-        self._allowed_until[False] = math.inf
+        self._has_waited = True
 
     async def _let_saves_finish(self, by_stacks: bool = True) -> None:
         async with self._one_wait:
@@ -188,11 +190,15 @@ class Stopper:
                 self._save_time -= self._now() - began
 
     async def _ask_to_end(self, number: int, in_a_hurry: bool) -> None:
-        deadline, tree = self._now() + self._launcher.grace, self._tree
-        first = await self._recipients(number)
+        tree = self._tree
         # A second signal may cut short the checkpoint that the first began.
-        if not any([await tree.all_got(number, at) for caught, at in self._signals if caught == number]):
+        all_got = any([await tree.all_got(number, at) for caught, at in self._signals if caught == number])
+        if not all_got:
+            await self._let_saves_finish(by_stacks=False)
+        first = await self._recipients(number)
+        if not all_got:
             await self._signal(first, number)
+        deadline = self._now() + self._launcher.grace
         await self._signal(self._pids(), signal.SIGCONT)
         if in_a_hurry and self._ranks.ranks():
             await self._wait_while_ranks_can_act(deadline)

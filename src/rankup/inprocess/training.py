@@ -16,6 +16,8 @@ from .rank import nameless_file, rank_above, this_process
 
 # Node 0 judges a start at once. If it cannot, the job trains.
 _VERDICT_TIME = 60.0
+# After so many steps of other optimizers, the first was only a prelude, and says nothing of a checkpoint.
+_LEFT_BEHIND = 10
 _MODES = ("", "report", "recover", "jit")
 
 
@@ -48,6 +50,7 @@ class Training:
         self._newest: weakref.ref[Any] | None = None
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_stepping = self._has_saved = False
+        self._steps_of_others = 0
         self._page: Any = None
         # The threads that are inside a save, whose parts are no saves of their own.
         self._saving: set[int] = set()
@@ -66,6 +69,7 @@ class Training:
             if self.optimizer is None or self._has_saved:
                 self.begin(optimizer)
         self._is_stepping |= optimizer is self.optimizer
+        self._steps_of_others = 0 if optimizer is self.optimizer else self._steps_of_others + 1
 
     def after_step(self, optimizer: Any) -> None:
         # A subclass that calls its parent's `step` sets the hooks off twice.
@@ -133,7 +137,8 @@ class Training:
             return False
 
     def report_save(self, path: str) -> None:
-        state = _state(self.optimizer) if rank() == 0 and self.optimizer else None
+        is_followed = self.optimizer and (self.is_led or self._steps_of_others < _LEFT_BEHIND)
+        state = _state(self.optimizer) if rank() == 0 and is_followed else None
         channel.call(protocol.Saved(kind="saved", rank=rank(), path=path, steps=self.steps, state=state))
 
     def _ask_to_begin(

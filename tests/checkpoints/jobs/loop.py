@@ -18,6 +18,7 @@ parser.add_argument("--loads", default="all", choices=["all", "weights", "nothin
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--every", type=int, default=10)
 parser.add_argument("--pace", type=float, default=0.0, help="seconds that stand for a step's work")
+parser.add_argument("--pace-from", type=int, default=0, help="the first attempt hurries to this step")
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--own-handler", action="store_true", help="save on SIGTERM")
 parser.add_argument("--in-place", action="store_true", help="write over the checkpoint")
@@ -38,6 +39,7 @@ if os.path.exists("last.pt") and args.loads != "nothing":
     if args.loads == "all":
         optimizer.load_state_dict(saved["optimizer"])
         schedule.load_state_dict(saved["schedule"])
+has_resumed = step > 0
 ddp = nn.parallel.DistributedDataParallel(model)
 model[0].weight.register_hook(lambda _: faults.strike(step + 1, "backward"))
 
@@ -74,7 +76,7 @@ batches = [
 ]
 for batch in torch.utils.data.DataLoader(batches, batch_size=None, num_workers=args.workers):
     batch = batch.to(device)
-    time.sleep(args.pace)
+    time.sleep(args.pace if step >= args.pace_from or has_resumed else 0)
     faults.strike(step + 1, "forward")
     (ddp(batch) - batch.sum(1, keepdim=True)).square().mean().backward()
     optimizer.step()

@@ -1,6 +1,7 @@
 """An ordinary Trainer script, with dropout and ragged batches. See faults.py, and --help."""
 
 import argparse
+import os
 import re
 import time
 
@@ -24,6 +25,7 @@ options = parser.parse_args()
 
 class Faults(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
+        self.first_step = state.global_step + 1
         first = next(each for each in model.parameters() if each.requires_grad)
         first.register_hook(lambda _: faults.strike(state.global_step + 1, "backward"))
 
@@ -33,6 +35,12 @@ class Faults(TrainerCallback):
 
     def on_optimizer_step(self, args, state, control, **_):
         faults.strike(state.global_step + 1, "update")
+
+    def on_step_end(self, args, state, control, **_):
+        if os.environ.get("TIMES") and state.global_step == self.first_step:
+            print(f"rank {faults.RANK} trains as process {os.getpid()}\n", end="", flush=True)
+        if os.environ.get("TIMES") and faults.RANK == 0:
+            print(f"step {state.global_step} at {time.time()}\n", end="", flush=True)
 
     def on_prediction_step(self, args, state, control, **_):
         faults.strike(state.global_step, "evaluation")

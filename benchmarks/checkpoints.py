@@ -8,6 +8,7 @@ Run it from the repository's root. The soak needs transformers.
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -49,7 +50,7 @@ def step_times(launcher):
     with started(launcher, f"--pace={PACE}", "--steps=55", f"--every={EVERY}") as job:
         assert job.wait() == 0, job.output
         times = [float(at) for _, at in STEP.findall(job.stdout)][25:]
-    return [after - before for before, after in zip(times, times[1:], strict=False)]
+    return [after - before for before, after in itertools.pairwise(times)]
 
 
 def seconds_until_back(launcher):

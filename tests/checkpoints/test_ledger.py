@@ -80,6 +80,13 @@ def test_another_runs_checkpoints_are_taken_only_after_a_requeue_of_the_same_com
     assert reopened(tmp_path, Job("run5", "command")) == ""
 
 
+def test_a_job_that_fails_after_an_excluded_node_has_exited_with_75_is_not_requeued(book, tmp_path):
+    save(book, tmp_path, 10)
+    for status in (75, 1):
+        asyncio.run(checkpoint_files.close_ledgers([str(book.path)], status))
+    assert reopened(tmp_path, Job("run2", "command")) == ""
+
+
 def test_slurms_own_requeue_needs_no_exit_status_but_a_second_run_in_an_allocation_is_a_new_job(tmp_path):
     path = save(Ledger(tmp_path, "", Job("run1", "command", "77", 0)), tmp_path, 10)
     assert reopened(tmp_path, Job("run2", "command", "77", 0)) == ""

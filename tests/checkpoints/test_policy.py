@@ -160,6 +160,11 @@ def test_a_script_may_save_on_rank_0_alone():
     assert set_aside(Played().write_parts("/out/a-1", (0,), (0,)).write_parts("/out/a-2", (0,), (0,))) == ()
 
 
+def test_another_series_of_checkpoints_may_have_other_writers():
+    played = Played().write_parts("/out/step-1", (0, 1), (0, 1)).write_parts("/out/best", (0,), (0,))
+    assert set_aside(played) == ()
+
+
 def test_the_whole_step_is_set_aside_where_a_part_of_it_is_torn():
     played = Played().write_parts("/out/10/model", (0,), (0,)).write_parts("/out/20/model", (0,), ())
     assert [each.path for each in set_aside(played)] == ["/out/20"]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 from rankup.agent import notes
 from rankup.host import background
 from rankup.inprocess import ledger
-from rankup.job.training import TornCheckpoint
+from rankup.job.training import TornCheckpoint, pattern
 
 # A file system that takes longer has hung, and the job does not wait for it.
 _DISK_TIME = 10.0
@@ -37,14 +36,17 @@ async def set_aside(torn: Collection[TornCheckpoint]) -> None:
 
 
 async def close_ledgers(ledgers: Collection[str], status: int) -> None:
-    """After any other status they stay, for a requeue that Slurm makes by itself."""
+    """After a failure they stay, for a requeue that Slurm makes by itself."""
 
     def close() -> None:
         for each in ledgers:
             with contextlib.suppress(OSError):
-                ledger.mark_requeued(each) if status else ledger.remove(each)
+                if status:
+                    ledger.mark_requeued(each, status == os.EX_TEMPFAIL)
+                else:
+                    ledger.remove(each)
 
-    if ledgers and status in (0, os.EX_TEMPFAIL):
+    if ledgers:
         await _on_disk(close)
 
 
@@ -54,7 +56,7 @@ def _move(torn: TornCheckpoint) -> str:
     if torn.pointer and torn.earlier:
         _point_back(Path(torn.pointer), path.name, os.path.basename(torn.earlier))
     # Where there is nothing but checkpoints, a script may take any entry for one.
-    if len({re.sub(r"\d+", "0", name) for name in os.listdir(path.parent)}) == 1:
+    if len(set(map(pattern, os.listdir(path.parent)))) == 1:
         with contextlib.suppress(OSError):
             return ledger.set_aside(torn.path, f"{path.parent}.torn")
     return ledger.set_aside(torn.path, str(path.with_name(".torn")))

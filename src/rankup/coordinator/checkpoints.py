@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import Literal
 
 from rankup import causes
@@ -12,7 +11,7 @@ from rankup.causes import Cure, Facts, advise
 from rankup.coordinator import contact
 from rankup.job.settings import PolicySettings
 from rankup.job.state import JobState
-from rankup.job.training import TornCheckpoint
+from rankup.job.training import TornCheckpoint, pattern
 from rankup.phrases import name_numbers
 from rankup.report import Finding
 
@@ -32,7 +31,7 @@ def torn(state: JobState) -> tuple[TornCheckpoint, ...]:
     whole = [each.path for each in state.training.whole if each.expected]
     found = []
     for save in state.training.saves:
-        alike = [path for path in whole if _pattern(path) == _pattern(save.path)]
+        alike = [path for path in whole if pattern(path) == pattern(save.path)]
         path = _whole_step(save.path, alike[-1]) if alike else save.path
         if not save.is_whole and not any(each.startswith(path + os.sep) for each in whole):
             beside = [each for each in whole if os.path.dirname(each) == os.path.dirname(save.path)]
@@ -81,10 +80,6 @@ def _ranks_of(state: JobState, node: int) -> list[int]:
     if [state.hostname(each) for each in state.members].count(host) == 1:
         ranks.update(each.rank for each in state.ranks.values() if each.host == host)
     return sorted(ranks)
-
-
-def _pattern(path: str) -> str:
-    return re.sub(r"\d+", "0", path)
 
 
 def _whole_step(path: str, earlier: str) -> str:

@@ -45,7 +45,12 @@ class Gate:
     def __init__(self, optimizer: Any, doubt: str = "", share: Callable[[], dict[str, bytes]] = dict) -> None:
         """`doubt` is the framework's reason against any rescue. `share` gives what only this rank knows."""
         self.optimizer, self.lock = optimizer, _thread.allocate_lock()
-        self._own_doubt = replication.doubt(optimizer, resuming.world_size()) or doubt
+        self._gpu = None
+        try:
+            self._own_doubt = replication.doubt(optimizer, resuming.world_size()) or doubt
+            self._gpu = next((each.device for each in weights.parameters(optimizer) if each.is_cuda), None)
+        except Exception:
+            self._own_doubt = "rankup cannot read the optimizer" if optimizer else "no optimizer has stepped"
         self._ddp: Any = None if self._own_doubt else replication.wrapper_of(optimizer)
         self.model: Any = self._ddp and self._ddp.module
         self._parameters = list(self._ddp.parameters()) if self._ddp else []
@@ -127,12 +132,7 @@ class Gate:
         shared = {} if self._own_doubt else {k: v for k, v in self._share().items() if v != known.get(k)}
         word = _Word(preemption.has_come(), not preemption.is_ours(), self._own_doubt, digest, shared)
         # NCCL sends objects from the current device, which a script need not have set.
-        on_gpu = (
-            [each for each in weights.parameters(self.optimizer)[:1] if each.is_cuda]
-            if self.optimizer
-            else []
-        )
-        with torch.cuda.device(on_gpu[0].device) if on_gpu else contextlib.nullcontext():
+        with torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext():
             words = [_Word(*each) for each in resuming.gather(tuple(word))]
         was_in_doubt, self.doubt = self.doubt, next(filter(None, (each.doubt for each in words)), "")
         if was_in_doubt and not self.doubt:

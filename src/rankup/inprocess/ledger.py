@@ -69,6 +69,10 @@ class Ledger:
             (self.path / _REQUEUED).unlink(missing_ok=True)
             _write(self.path / "job.json", self._job._asdict())
 
+    def others_requeued(self) -> bool:
+        """Whether a job that has exited with 75 has left checkpoints here, which this one has not taken."""
+        return not self.path.exists() and any(self.home.glob(f"*-{self._place}/{_REQUEUED}"))
+
     def mark_shared(self) -> None:
         """A second training of the script saves here too. After a restart, neither knows which is its own."""
         if self.path.exists():
@@ -130,8 +134,10 @@ class Ledger:
         return self.path / f"{digest(checkpoint)}{suffix}"
 
 
-def mark_requeued(ledger: str) -> None:
-    if os.path.isdir(ledger):
+def mark_requeued(ledger: str, is_requeued: bool = True) -> None:
+    if not is_requeued:  # A node that was excluded has exited with 75, and the job has gone on.
+        Path(ledger, _REQUEUED).unlink(missing_ok=True)
+    elif os.path.isdir(ledger):
         Path(ledger, _REQUEUED).touch()
 
 
@@ -172,16 +178,16 @@ def _fault(record: dict[str, Any]) -> str:
     for name, size in record["sizes"].items():
         if name not in found:
             return f"lacks {name}"
-        if found[name] != size:
+        if found[name] < size:
             return f"has {found[name]} of {size} bytes" + ("" if name == "." else f" of {name}")
     return ""
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """A record that a power cut has left empty counts as none."""
+    """A record that a power cut has left empty counts as none, as does another user's."""
     try:
         return dict(json.loads(path.read_text()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, TypeError):
         return {}
 
 

@@ -70,7 +70,7 @@ def outlive_in_worker() -> None:
                 os._exit(0)  # as torch's own handler does
 
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    _thread.start_new_thread(wait, (os.getppid(),))
+    _thread.start_new_thread(wait, (sys.modules["multiprocessing"].parent_process().pid,))
 
 
 def _on_signal(number: int, _: object) -> None:

@@ -23,8 +23,6 @@ def doubt(optimizer: Any, world_size: int) -> str:
     """Why one rank's state may not be the job's. Empty if it is plain data parallelism."""
     if world_size == 1:
         return "the job has one rank"
-    if optimizer is None:
-        return "no optimizer of torch.optim has taken a step"
     layers = [optimizer]
     while hasattr(layers[-1], "optimizer") and len(layers) < 8:
         layers.append(layers[-1].optimizer)

@@ -116,6 +116,9 @@ class Checkpoints:
                 if str(self.ledger.path) in _used:
                     self.ledger.mark_shared()
                 self.ledger.inherit()
+                if self.ledger.others_requeued():
+                    where = self.ledger.home.parent
+                    say(f"Not resuming from {where}: it cannot be told that this job wrote what is there.")
                 path, faults = self.ledger.choose()
             except OSError as error:
                 path, faults = NewestWhole("", (str(error),))

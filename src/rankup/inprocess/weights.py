@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from . import protocol
 
 _TENSORS, _VALUES = 8, 16
-_DEEPEST = 4
+_DEEPEST, _MOST_ITEMS = 4, 100_000
 
 
 def parameters(optimizer: Any) -> list[Any]:
@@ -60,7 +61,7 @@ def are_in(saved: Any, optimizer: Any) -> bool:
     """Whether what a script saves is a checkpoint, and not samples or metrics."""
     shapes = {tuple(each.shape) for each in chosen(optimizer)}
     found = set()
-    for each in _contents(saved, _DEEPEST):
+    for each in itertools.islice(_contents(saved, _DEEPEST), _MOST_ITEMS):
         if isinstance(each, dict) and "param_groups" in each:
             return True
         if isinstance(each, sys.modules["torch"].Tensor):

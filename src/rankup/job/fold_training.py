@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rankup.job import events
 from rankup.job.state import JobState
-from rankup.job.training import Checkpoint, Reached, TrainingRecord
+from rankup.job.training import Checkpoint, Reached, TrainingRecord, pattern
 
 _MOST_SAVES, _MOST_TRAININGS = 64, 16
 
@@ -17,7 +17,7 @@ def apply_event(state: JobState, event: events.TrainingEvent) -> None:
     if isinstance(event, events.Begins):
         training.asked = event.beginning
     elif isinstance(event, events.Saving):
-        _on_saving(training, event, state.attempt.number)
+        _on_saving(state, event)
     elif isinstance(event, events.Saved):
         _on_saved(training, event, state.attempt.number)
     elif isinstance(event, events.Trained):
@@ -62,11 +62,18 @@ def start_attempt(training: TrainingRecord) -> None:
     training.asked, training.saves = None, training.whole
 
 
-def _on_saving(training: TrainingRecord, event: events.Saving, attempt: int) -> None:
+def _on_saving(state: JobState, event: events.Saving) -> None:
+    training, attempt = state.training, state.attempt.number
     save = _find(training, event.path, attempt)
     if save is None or event.rank in save.finished:
         # Whoever wrote a part of the last one should write one again, and may have died before it began.
-        earlier = [each for each in training.whole if each.expected and each.attempt == attempt]
+        earlier = [
+            each
+            for each in training.whole
+            if each.expected
+            and pattern(each.path) == pattern(event.path)
+            and (each.attempt == attempt or not state.settings.elastic)
+        ]
         save = _add(training, Checkpoint(event.path, attempt, pointer=event.pointer))
         save.expected = set(earlier[-1].finished) if earlier else set()
     save.expected.add(event.rank)

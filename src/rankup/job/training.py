@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
+
+
+def pattern(path: str) -> str:
+    """The same for the checkpoints of one series."""
+    return re.sub(r"\d+", "0", path)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch._dynamo
 import torch.multiprocessing
 
-# Accelerate would import it for nothing.
-if "deepspeed" not in sys.argv:
-    sys.modules["deepspeed"] = None
+# Trainer would import them for nothing.
+for package, asked_by in (("deepspeed", "deepspeed"), ("peft", "--lora")):
+    if asked_by not in sys.argv:
+        sys.modules[package] = None
 sys.argv = sys.argv[1:]
 for statement in ast.parse(Path(sys.argv[0]).read_text()).body:
     if isinstance(statement, ast.ImportFrom):

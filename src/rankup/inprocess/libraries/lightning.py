@@ -88,7 +88,11 @@ class _Run:
     def restore(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         """By now the ranks have their process group."""
         trainer = self._trainer
-        if "://" not in self._root and trainer.world_size == resuming.world_size():
+        # A plugin may write later, or elsewhere.
+        is_local = (
+            "://" not in self._root and type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
+        )
+        if is_local and trainer.world_size == resuming.world_size():
             self._checkpoints = resuming.Checkpoints(self._root, self._place, trainer.world_size)
             adopted = self._checkpoints.newest()
             self._asked = "" if adopted else str(checkpoint_path or "")
@@ -146,8 +150,6 @@ class _Run:
         trainer = self._trainer
         if len(trainer.optimizers) > 1 or not trainer.lightning_module.automatic_optimization:
             return "the module steps its optimizers itself"
-        if type(trainer.strategy.checkpoint_io).__name__ != "TorchCheckpointIO":
-            return "the trainer has a checkpoint plugin of its own"
         return demand_tested("Lightning", sys.modules[self._package].__version__, _TESTED)
 
     def _describe(self) -> StepEnd:

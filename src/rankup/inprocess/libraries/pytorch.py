@@ -127,7 +127,8 @@ def watch_optimizers(module: Any) -> None:
     def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_followed():
             has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
-            current.before_step(optimizer, has_closure)
+            with contextlib.suppress(Exception):  # It costs the count, and not the job.
+                current.before_step(optimizer, has_closure)
             loop.before_update(optimizer, has_closure)
 
     def after_step(optimizer: Any, *_: object) -> None:

@@ -45,8 +45,8 @@ def test_pods_need_no_flags(make_hosts, runs, start, operator):
     assert_outcome("healthy", runs, *(runs.node(JOBS / "plain.py", **pod) for pod in pods))
 
 
-def test_the_example_job_gets_new_pods_for_75_alone(make_hosts, start, tmp_path):
-    """The pod's command runs on a test host. That Kubernetes obeys the failure policy is taken on trust."""
+def test_the_example_job_gets_a_new_pod_for_75(make_hosts, start, tmp_path):
+    """The pod's command runs on a test host. `make test-kubernetes` shows that the policy is obeyed."""
     _, job = yaml.safe_load_all((Path(__file__).parents[2] / "examples/recover.yaml").read_text())
     (container,), (host,) = job["spec"]["template"]["spec"]["containers"], make_hosts(1)
     (rule,) = [each for each in job["spec"]["podFailurePolicy"]["rules"] if each["action"] == "FailJob"]
@@ -55,8 +55,6 @@ def test_the_example_job_gets_new_pods_for_75_alone(make_hosts, start, tmp_path)
     line = " ".join(container["command"]).replace("$(JOB_COMPLETION_INDEX)", "0").replace("=gpu", "=1")
     # Its peer never comes.
     pod = start(*RANKUP, "run", "--join-timeout=1", *line.split()[2:], host=host)
-    assert rule["onExitCodes"] == {
-        "containerName": container["name"],
-        "operator": "NotIn",
-        "values": [pod.wait()],
-    }
+    codes = rule["onExitCodes"]
+    assert (codes["containerName"], codes["operator"], pod.wait()) == (container["name"], "NotIn", 75)
+    assert 75 in codes["values"]

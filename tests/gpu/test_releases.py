@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import pytest
 
@@ -9,11 +10,14 @@ from rankup import explain
 from tests.gpu.simulator import Card, Machine, software
 from tests.support.processes import rankup_on
 
+# CI takes the log with the most lines.
+CASES = {"RDMA-INFO": ([Card()], "INFO")}
+if os.environ.get("EVERY_CASE"):
+    CASES |= {"RDMA-WARN": ([Card()], "WARN"), "sockets-INFO": ([], "INFO"), "sockets-WARN": ([], "WARN")}
 pytestmark = [
     pytest.mark.simulated,
     pytest.mark.slow,
-    pytest.mark.parametrize("level", ["WARN", "INFO"]),
-    pytest.mark.parametrize("cards", [[], [Card()]], ids=["sockets", "RDMA"]),
+    pytest.mark.parametrize(("cards", "level"), CASES.values(), ids=CASES),
 ]
 
 

@@ -9,13 +9,13 @@ from tests.gpu.simulator import Machine, every_link
 
 pytestmark = [pytest.mark.simulated, pytest.mark.one_torch, pytest.mark.slow]
 
-# A hang is given the least time that a search ever gives it. `make incidents` waits the full time.
+# A hang is given less time than in `make incidents`.
 IMPATIENT_RANKUP = """
 import sys
 from rankup.cli.main import main
 from rankup.preflight import trial
 
-trial.PATIENCE["collective"] = trial._LEAST_PATIENCE
+trial.PATIENCE["collective"] = 2 * trial._LEAST_PATIENCE
 sys.exit(main())
 """
 

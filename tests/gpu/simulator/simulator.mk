@@ -31,7 +31,7 @@ test-newest: $(NEWEST)/.installed
 
 # Healthy jobs on every release of NCCL.
 test-releases: simulator $(MORE_NCCL_RELEASES:%=$(GPU)/lib/.nccl-%) $(VENV)/.dev
-	$(BIN)/pytest tests/gpu/test_releases.py $(ARGS)
+	EVERY_CASE=1 $(BIN)/pytest tests/gpu/test_releases.py $(ARGS)
 
 # uv shares the files of equal wheels between environments.
 $(BIN)/uv: | $(VENV)/.pip

@@ -1,6 +1,7 @@
 import lightning
 import torch
 from faults import commit_fault, finish
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 
 class Model(lightning.LightningModule):
@@ -18,6 +19,8 @@ class Model(lightning.LightningModule):
 
 torch.manual_seed(0)
 model = Model()
-trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True)
+# Lightning would otherwise start MPI to look for a cluster, since mpi4py is installed, and that can hang.
+place = {"accelerator": "cpu", "devices": 2, "plugins": [LightningEnvironment()]}
+trainer = lightning.Trainer(**place, strategy="ddp", max_epochs=1, barebones=True)
 trainer.fit(model, torch.utils.data.DataLoader(torch.randn(64, 4), batch_size=4))
 finish(model)

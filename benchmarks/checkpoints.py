@@ -30,8 +30,8 @@ PACE, EVERY = 0.2, 500
 FAULT_AT = EVERY // 2
 LAUNCHERS = {
     "torchrun": (*TORCHRUN, "--max-restarts=1"),
-    "--recover": (*RANKUP, "run", "--recover"),
-    "--jit-checkpoint": (*RANKUP, "run", "--jit-checkpoint"),
+    "--recover": (*RANKUP, "run", "--no-check", "--recover"),
+    "--jit-checkpoint": (*RANKUP, "run", "--no-check", "--jit-checkpoint"),
 }
 
 
@@ -47,9 +47,9 @@ def started(launcher, *words, faults=""):
 
 def step_times(launcher):
     """Once the start is over, and with it the import of the launcher that stands by."""
-    with started(launcher, f"--pace={PACE}", "--steps=55", f"--every={EVERY}") as job:
+    with started(launcher, f"--pace={PACE}", "--steps=45", f"--every={EVERY}") as job:
         assert job.wait() == 0, job.output
-        times = [float(at) for _, at in STEP.findall(job.stdout)][25:]
+        times = [float(at) for _, at in STEP.findall(job.stdout)][15:]
     return [after - before for before, after in itertools.pairwise(times)]
 
 
@@ -58,7 +58,9 @@ def seconds_until_back(launcher):
     words = (f"--pace={PACE}", f"--pace-from={EVERY + FAULT_AT - 25}", "--steps=9999", f"--every={EVERY}")
     step = EVERY + FAULT_AT
     with started(launcher, *words, faults=f"kill:1:{step}:backward") as job:
-        back = eventually(lambda: re.search(rf"step {step} at (\S+)\n", job.stdout))
+        eventually(lambda: f"step {step + 1} at" in job.stdout or job.popen.poll() is not None, timeout=900)
+        back = re.search(rf"step {step} at (\S+)\n", job.stdout)
+        assert back, job.stderr
         return float(back[1]) - float(re.search(r"fault \S+ at (\S+)", job.stdout)[1])
 
 
@@ -75,7 +77,7 @@ def speed(options):
 
 
 def soak(options):
-    """Either rank is killed or stopped, whatever it is doing. A save takes about a tenth of the time."""
+    """Either rank is killed or stopped, whatever it is doing."""
     random, script = Random(options.seed), ("with_trainer.py", "--accumulate=2", "--keep=1", "--every=10")
     flags = ("--no-check", "--jit-checkpoint", f"--max-restarts={2 * options.faults}", "--report=report.json")
     with tempfile.TemporaryDirectory() as name:

@@ -70,7 +70,8 @@ class Gate:
     def before_update(self) -> None:
         """Where no rescue is possible, the ranks meet at the end of the step instead."""
         if not self.doubt:
-            self._wait_for_gradients()
+            if self._gpu:
+                self._wait_for_gradients()
             self._meet(
                 [each.grad for each in self._chosen if each.grad is not None and not each.grad.is_sparse]
             )
@@ -115,7 +116,7 @@ class Gate:
         So the update is not queued until a later collective of the same communicator has come out right.
         """
         torch, group = sys.modules["torch"], self._ddp.process_group
-        present = torch.ones(1, dtype=torch.int32, device=self._chosen[0].device)
+        present = torch.ones(1, dtype=torch.int32, device=self._gpu)
         torch.distributed.all_reduce(present, group=group)
         if present.item() != group.size():
             raise RuntimeError(

@@ -60,7 +60,7 @@ def _pause():
 
 
 _KINDS = {
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "kill": lambda: signal.raise_signal(signal.SIGKILL),
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "hang": lambda: time.sleep(3600),
     "preempt": _preempt,

@@ -32,6 +32,8 @@ if sys.argv[1] == "accelerate":
 else:
     import deepspeed
 
+    # Its optional shared-memory kernel would take a minute to compile.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo")
     config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 1}}
     wrapped, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)

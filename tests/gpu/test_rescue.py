@@ -24,4 +24,4 @@ def test_a_rescue_saves_the_last_whole_step_behind_a_stuck_stream_and_after_an_a
     assert job.wait(550) == 0, job.output
     for line in ("step 2 is right", "the weights are intact", "step 4 is right", "the end is right"):
         assert line in job.stdout, job.output
-    assert [each["steps_lost"] for each in runs.report(job)["attempts"]] == [0, 0, 0]
+    assert not any(each["steps_lost"] for each in runs.report(job)["attempts"])

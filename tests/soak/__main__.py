@@ -1,6 +1,7 @@
 """python -m tests.soak [SEED...]. Needs root."""
 
 import argparse
+import math
 import shutil
 import sys
 import tempfile
@@ -49,6 +50,7 @@ def main():
         metavar="N",
         help="run every Nth job under torchrun too (10), beside those that might finish only there",
     )
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no job after this long")
     args = parser.parse_args()
     if why_no_namespaces():
         sys.exit(why_no_namespaces())
@@ -61,6 +63,11 @@ def main():
             for seed in args.seeds
         }
         for job in as_completed(jobs):
+            if time.monotonic() - began > 60 * args.minutes:
+                for each in jobs:
+                    each.cancel()
+            if job.cancelled():
+                continue
             (verdict, counts), seed = job.result(), jobs[job]
             totals.update(counts)
             print(f"{seed}: {draw(seed)}: {'finished' if verdict.finished else 'stopped'}", flush=True)
@@ -68,10 +75,11 @@ def main():
                 print(f"    HARM: {harm} ({directory / str(seed)})", flush=True)
             if verdict.harm:
                 harmed.append(seed)
+    played = sum(not job.cancelled() for job in jobs)
     for (tool, what), number in sorted(totals.items()):
         print(f"{number:6}  {tool}: {what}")
     print(
-        f"{len(harmed)} of {len(jobs)} jobs were harmed, in {time.monotonic() - began:.0f} s", *sorted(harmed)
+        f"{len(harmed)} of {played} jobs were harmed, in {time.monotonic() - began:.0f} s", *sorted(harmed)
     )
     return bool(harmed)
 

@@ -1,6 +1,7 @@
 """python -m tests.soak [SEED...]. Needs root."""
 
 import argparse
+import logging
 import math
 import shutil
 import sys
@@ -24,7 +25,7 @@ def soak(plan, directory, always_compare):
     tool = "rankup --recover" if plan.recover else "rankup"
     counts = Counter({("rankup", what): number for what, number in verdict.counts.items()})
     counts.update({(tool, "jobs"): 1, (tool, "jobs that finished"): int(verdict.finished)})
-    if must_recover(plan) and not verdict.finished:
+    if must_recover(plan, journal) and not verdict.finished:
         verdict.harm.append("it does not recover")
     if always_compare or not (verdict.finished or is_doomed(plan, journal)):
         baseline = judge(plan, play(plan, directory / "torchrun", under_rankup=False))
@@ -54,7 +55,9 @@ def main():
     args = parser.parse_args()
     if why_no_namespaces():
         sys.exit(why_no_namespaces())
+    # torch has much to say of a torn checkpoint.
     warnings.filterwarnings("ignore", module="torch")
+    logging.disable()
     directory, began = Path(tempfile.mkdtemp(prefix="rankup-soak-")), time.monotonic()
     totals, harmed = Counter(), []
     with ThreadPoolExecutor(args.at_once) as pool:

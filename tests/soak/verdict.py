@@ -24,7 +24,8 @@ def judge(plan, journal):
     verdict = Verdict(len({each["rank"] for each in _of(journal, "finished")}) == plan.size)
     _judge_saves(plan, journal, verdict)
     _judge_files(plan, journal, verdict)
-    verdict.harm += [f"{host} never exits" for host, status in statuses.items() if status is None]
+    if not _hangs_alone(plan, journal):
+        verdict.harm += [f"{host} never exits" for host, status in statuses.items() if status is None]
     struck_node_0 = _of(journal, "fault") and plan.victim_host == "node0"
     if verdict.finished and statuses["node0"] and not (struck_node_0 and plan.fault in ("sigterm", "power")):
         ended_on_purpose = plan.fault in (*OF_A_RANK, "sigterm") and not plan.recover
@@ -41,9 +42,18 @@ def is_doomed(plan, journal):
     return all(each["rank"] != plan.victim for each in _of(before, "finished"))
 
 
-def must_recover(plan):
+def must_recover(plan, journal):
+    # rankup stops on purpose if the fault has torn the only distributed checkpoint.
+    if plan.method in COLLECTIVE and _of(journal, "found")[-1]["step"] == "torn":
+        return False
     replaceable = plan.fault == "power" and plan.spare and plan.victim_host != "node0"
-    return plan.recover and (plan.fault in OF_A_RANK or replaceable)
+    return plan.recover and (plan.fault in OF_A_RANK or replaceable) and not _hangs_alone(plan, journal)
+
+
+def _hangs_alone(plan, journal):
+    """After the last collective no timeout applies, so the job waits for ever, as under torchrun."""
+    first_attempt = {each["attempt"] for each in _of(journal, "start")[:1]}
+    return plan.fault == "hang" and any(each["attempt"] in first_attempt for each in _of(journal, "finished"))
 
 
 def _judge_saves(plan, journal, verdict):

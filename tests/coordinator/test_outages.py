@@ -8,6 +8,7 @@ from rankup.coordinator import contact
 from rankup.coordinator.recovery import REQUEUE
 from rankup.job import events
 from rankup.job.nodes import NodeState
+from rankup.job.training import Checkpoint
 from tests.coordinator.model import RECOVER, WAITS, Job
 
 ALL = ("node0", "node1", "node2")
@@ -78,6 +79,13 @@ def test_the_others_wait_longer_for_a_silent_node_0_and_not_at_all_for_one_that_
     assert statuses(gone.run()) == [None, REQUEUE, REQUEUE]
     assert gone.now - lost_at < 20
     assert not times_of(gone.machines[1], events.Hold)
+
+
+def test_a_spare_is_no_gain_while_the_only_checkpoint_is_unfinished():
+    job = training(spares=1)
+    job.node_0.state.training.saves.append(Checkpoint("/out/last", 1, expected={0, 1}, finished={0}))
+    cut_off(job, 1, 40)
+    assert members(job.run()) == [ALL]
 
 
 def test_a_node_holds_its_ranks_before_its_place_is_given_away_and_then_only_leaves():

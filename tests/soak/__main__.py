@@ -81,9 +81,7 @@ def main():
     played = sum(not job.cancelled() for job in jobs)
     for (tool, what), number in sorted(totals.items()):
         print(f"{number:6}  {tool}: {what}")
-    print(
-        f"{len(harmed)} of {played} jobs were harmed, in {time.monotonic() - began:.0f} s", *sorted(harmed)
-    )
+    print(f"{len(harmed)} of {played} jobs were harmed, in {time.monotonic() - began:.0f} s", *sorted(harmed))
     return bool(harmed)
 
 

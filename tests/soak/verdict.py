@@ -44,7 +44,7 @@ def is_doomed(plan, journal):
 
 def must_recover(plan, journal):
     # rankup stops on purpose if the fault has torn the only distributed checkpoint.
-    if plan.method in COLLECTIVE and _of(journal, "found")[-1]["step"] == "torn":
+    if plan.method in COLLECTIVE and _of(journal, "found")[-1]["step"] in ("torn", None):
         return False
     replaceable = plan.fault == "power" and plan.spare and plan.victim_host != "node0"
     return plan.recover and (plan.fault in OF_A_RANK or replaceable) and not _hangs_alone(plan, journal)
@@ -111,7 +111,8 @@ def _judge_files(plan, journal, verdict):
             may_be_torn.discard(target)
         elif step in steps:
             verdict.counts["checkpoints read whole"] += step is not None
-        elif step == "torn" and (target in may_be_torn or steps == {None}):
+        # rankup sets a torn distributed checkpoint aside.
+        elif step in ("torn", None) and (target in may_be_torn or steps == {None}):
             verdict.counts["checkpoints found torn after a save that was cut short"] += 1
         else:
             verdict.harm.append(f"{target} holds {step}, and not step {' or '.join(map(str, steps))}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankup.coordinator import contact, membership, recovery
+from rankup.coordinator import checkpoints, contact, membership, recovery
 from rankup.job.events import Action, ExpectRestart, FailAttempt, Note
 from rankup.job.nodes import NODE_0, Contact
 from rankup.job.state import JobState
@@ -66,6 +66,9 @@ def _expect_restart(state: JobState, now: float, missing: list[int]) -> ExpectRe
 
 
 def _can_go_on_without(state: JobState, nodes: list[int]) -> bool:
+    # A restart would tear the only checkpoint, whose save can still finish if the nodes come back.
+    if checkpoints.none_whole(state):
+        return False
     return state.restarts < state.settings.max_restarts and membership.can_do_without(state, nodes)
 
 

@@ -70,7 +70,7 @@ def test_a_rescue_onto_a_full_disk_leaves_the_last_checkpoint_whole(jobs, runs, 
 @pytest.mark.parametrize(
     ("flags", "fault", "step"),
     [
-        ("--recover", "kill:0:20:save", 10),
+        ("--recover", "kill:0:20:save", 15),
         (f"--jit-checkpoint {HANGS}", "hang:1:14:forward", 13),
         ("--jit-checkpoint", "term:1:14:forward", 14),
     ],

@@ -154,6 +154,20 @@ async def test_a_save_that_begins_just_before_the_signal(tmp_path, said, monkeyp
         assert job.has("whole")
 
 
+async def test_no_save_begins_between_the_last_look_and_the_signal(tmp_path, monkeypatch):
+    async def late(stopper, number):
+        job.touch("now")
+        await asyncio.sleep(0.3)
+        return await recipients(stopper, number)
+
+    recipients = stopping.Stopper._recipients
+    monkeypatch.setattr(stopping.Stopper, "_recipients", late)
+    async with running(tmp_path, job_that("mark('ready'), hold('now'), write()")) as job:
+        await job.until(lambda: job.has("ready"))
+        await job.group.stop(StopReason.JOB_ENDS)
+        assert not job.has("checkpoint")
+
+
 async def test_a_save_that_is_stuck_is_given_up(tmp_path, said, monkeypatch):
     async with running(tmp_path, job_that("file = open('checkpoint', 'wb'); mark('begun')")) as job:
         stop = await begin_to_stop(job)

@@ -88,6 +88,9 @@ class SaveWait:
         if said and self._progress:
             notes.say(f"giving up on {_listed(list(self._progress))}: no progress for {_STUCK:.0f} s.")
 
+    async def are_writing(self) -> bool:
+        return bool(await self._running((), by_stacks=False))
+
     def ask_for_stacks(self) -> None:
         for rank in self._living():
             if not rank.unanswered_since:

@@ -7,9 +7,11 @@ import enum
 import signal
 import time
 from collections.abc import Callable, Collection, Coroutine, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from rankup.agent import last_save, notes, secrets
+from rankup.agent.proc import read_proc
 from rankup.agent.rank_state import RankPhase
 from rankup.agent.ranks import MonitoredRank
 from rankup.agent.save_wait import SaveWait
@@ -17,7 +19,7 @@ from rankup.agent.tasks import Tasks
 from rankup.agent.training import TrainingMonitor
 from rankup.agent.tree import ProcessTree
 from rankup.diagnose import activity
-from rankup.host.processes import send_signal
+from rankup.host.processes import all_have_signal, send_signal
 from rankup.job.saving import SAVE_LIMIT
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.training import LastSave
@@ -32,6 +34,8 @@ _BLOCKED_FOR = 1.0
 _VOLLEY = 5.0
 # How long ranks get to show their stacks, before their launcher may signal them.
 _STACK_TIME = 0.1
+# How long a launcher gets to pass a signal on.
+_FORWARDING_TIME = 3.0
 
 
 class StopReason(enum.Enum):
@@ -193,11 +197,7 @@ class Stopper:
         tree = self._tree
         # A second signal may cut short the checkpoint that the first began.
         all_got = any([await tree.all_got(number, at) for caught, at in self._signals if caught == number])
-        if not all_got:
-            await self._let_saves_finish(by_stacks=False)
-        first = await self._recipients(number)
-        if not all_got:
-            await self._signal(first, number)
+        first = await (self._recipients(number) if all_got else self._signal_between_saves(number))
         deadline = self._now() + self._launcher.grace
         await self._signal(self._pids(), signal.SIGCONT)
         if in_a_hurry and self._ranks.ranks():
@@ -218,6 +218,22 @@ class Stopper:
             await self._let_saves_finish(by_stacks=False)
             await self._signal(await tree.processes(), signal.SIGTERM)
             await self._wait_for_tree(lambda pids: not pids, self._now() + _STRAGGLERS)
+
+    async def _signal_between_saves(self, number: int) -> list[int]:
+        """The ranks are stopped from the last look until they have the signal, so no save begins between."""
+        while True:
+            await self._let_saves_finish(by_stacks=False)
+            await self._signal(self._pids(), signal.SIGSTOP)
+            if await self._is_over(self._now() + self._save_time) or not await self.saves.are_writing():
+                break
+            await self._signal(self._pids(), signal.SIGCONT)
+        recipients, deadline = await self._recipients(number), self._now() + _FORWARDING_TIME
+        await self._signal(recipients, number)
+        while not await self._is_over(deadline):
+            if await read_proc(partial(all_have_signal, self._pids(), number)):
+                break
+            await asyncio.sleep(0.01)
+        return recipients
 
     async def _signal(self, pids: Sequence[int], number: int) -> None:
         if await self._may_run():

@@ -30,6 +30,16 @@ def send_signal(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def all_have_signal(pids: Iterable[int], number: int) -> bool:
+    """Whether it is pending or ignored in each of these stopped processes that is still there."""
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+            masks = [int(row.split()[1], 16) for row in status if row.startswith((b"ShdPnd", b"SigIgn"))]
+            if not any(mask >> (number - 1) & 1 for mask in masks):
+                return False
+    return True
+
+
 def read_stat(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat from the state on; none if the process is gone."""
     try:

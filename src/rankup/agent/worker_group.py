@@ -159,7 +159,8 @@ class WorkerGroup:
         if reason is StopReason.LAUNCHER_RESTARTS:
             return await self._stopper.stop(reason, number, culprits, save)
         self.expect_end()
-        if reason is not StopReason.UNUSED and self.status is None:
+        # A launcher may have died of the scheduler's signal, while its ranks are still to save.
+        if reason is not StopReason.UNUSED and (self.status is None or save.by_all):
             self.logs.note_exit(STOP_LINE)
         try:
             return await self._stopper.stop(reason, number, culprits, save)

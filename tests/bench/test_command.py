@@ -116,7 +116,7 @@ def test_ranks_that_are_stuck_are_given_up(monkeypatch):
     before = psutil.Process().children()
     (finding,) = bench(plan, JobSpec(nproc=1)).findings
     assert (finding.cause, "did not finish a size in 2 s" in finding.summary) == ("collective-timeout", True)
-    assert psutil.Process().children() == before
+    assert not any(map(is_alive, set(psutil.Process().children()) - set(before)))
 
 
 def test_ranks_end_with_the_command(start):

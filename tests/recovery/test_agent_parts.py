@@ -17,7 +17,7 @@ from rankup.agent.tasks import InternalErrors, Tasks
 from rankup.agent.worker_group import WorkerGroup
 from rankup.control.plane import ControlPlane
 from rankup.coordinator import failures, stalls
-from rankup.coordinator.diagnosis import Task
+from rankup.coordinator.diagnosis import DiagnosisTask
 from rankup.job import events
 from rankup.job.settings import PolicySettings
 from rankup.job.spec import JobSpec, Node
@@ -118,7 +118,7 @@ def test_only_the_newest_diagnosis_of_a_kind_waits_behind_a_slow_one():
     go, found = threading.Event(), []
 
     def task(event):
-        return Task(lambda: go.wait() and event, event)
+        return DiagnosisTask(lambda: go.wait() and event, event)
 
     async def play():
         diagnostician = Diagnostician(found.append, raise_again)

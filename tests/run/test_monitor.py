@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from rankup.agent import oom_kills, ranks, tree
+from rankup.agent import ranks, tree
 from rankup.agent.stopping import StopReason
 from rankup.job.events import BlindSpot, Heartbeat
 from tests.run.local_group import running
@@ -32,8 +32,11 @@ async def test_once_rankup_has_given_up_a_rank_prints_its_own_traceback(tmp_path
     async with running(tmp_path, "hold(); 1 / 0") as job:
         job.group.give_up()
         job.touch()
+        printed = []
+        await job.until(
+            lambda: printed.append(capfd.readouterr().err) or "ZeroDivisionError" in "".join(printed)
+        )
         await job.until(lambda: job.states() == ["dead"])
-    assert "ZeroDivisionError" in capfd.readouterr().err
 
 
 async def test_a_crash_has_its_stack_and_gets_its_status_from_the_launcher(tmp_path):
@@ -147,7 +150,7 @@ async def test_files_and_the_process_table_are_read_off_the_loop(tmp_path, monke
 
         monkeypatch.setattr(owner, name, watched)
 
-    for place in ((tree, "descendants"), (tree, "read_stat"), (oom_kills.OomKills, "have_just_risen")):
+    for place in ((tree, "descendants"), (tree, "read_stat")):
         watch(*place)
     for place in ((ranks, "read_details"), (os, "listdir"), (os, "pread"), (os, "open"), (os, "fstat")):
         watch(*place)

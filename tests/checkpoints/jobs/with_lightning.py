@@ -7,6 +7,7 @@ import faults
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 
 parser = argparse.ArgumentParser()
@@ -40,6 +41,7 @@ trainer = lightning.Trainer(
     accelerator="cpu",
     devices=2,
     strategy="ddp",
+    plugins=[LightningEnvironment()],  # or it starts MPI, since mpi4py is installed, and that can hang
     max_epochs=4,
     accumulate_grad_batches=2,
     enable_progress_bar=False,

@@ -152,3 +152,22 @@ def test_an_earlier_process_group_is_not_compared_with_the_present_one(runs, tmp
     )
     node = runs.node(*TWO_RANKS, "--stall-after=1", "job.py")
     node.wait_for("Rank 0 waits in all_reduce #1 at job.py:10; rank 1 on")
+
+
+SPAWNS_AND_IS_KILLED = """
+import os, signal, time, torch
+
+def rank(number):
+    torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=number, world_size=2)
+    torch.distributed.barrier()
+    os.kill(os.getpid(), signal.SIGKILL) if number else time.sleep(600)
+
+torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+"""
+
+
+def test_spawn_tells_how_its_rank_ended_and_its_own_account_is_left_out(runs):
+    node = runs.node("--no-check", "--", sys.executable, "-c", SPAWNS_AND_IS_KILLED)
+    assert runs.root_cause(node) == ("job-killed", [1]), node.output
+    assert "ProcessExitedException" not in node.stderr
+    assert "Terminating process" not in node.stderr

@@ -114,7 +114,9 @@ def _knows_enough(state: JobState, now: float) -> bool:
     if not (attempt.known_cause or _is_diagnosed(state) or (attempt.first_failure and is_late_enough)):
         return False
     if attempt.first_failure or attempt.known_cause or _killed_nodes(state):
-        return now - state.phase_since > (_BEHIND_AN_ECHO if asking else _SAME_EXCEPTION)
+        # A launcher that has reaped a rank before rankup could read its status is about to tell it.
+        lacks_status = attempt.first_failure is not None and attempt.first_failure.how == "vanished"
+        return now - state.phase_since > (_BEHIND_AN_ECHO if asking or lacks_status else _SAME_EXCEPTION)
     if asking or _awaits_a_status(state, now):
         return False
     return all_ended(state, now) or now - max(attempt.last_failed_at, state.phase_since) > _BEHIND_AN_ECHO

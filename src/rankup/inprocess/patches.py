@@ -157,6 +157,11 @@ PATCHES = (
         "rankup cannot filter this torchrun's log, which may blame ranks that were only stopped.",
     ),
     Patch(
+        "torch.multiprocessing.spawn",
+        torchrun.quieten_spawn,
+        "rankup cannot filter the log of this torch's spawn, which may blame ranks that were only stopped.",
+    ),
+    Patch(
         f"{_ELASTIC}.agent.server.local_elastic_agent",
         torchrun.count_restarts,
         "rankup cannot set TORCHELASTIC_RESTART_COUNT through this torchrun: it is 0 after a restart too.",

@@ -53,18 +53,19 @@ def count_restarts(agent: Any) -> None:
 
 
 def quieten_torchrun(agent: Any) -> None:
+    _quieten(agent.__name__)
+    _quieten("torch.distributed.elastic.multiprocessing.api")
+
+
+def quieten_spawn(spawn: Any) -> None:
+    _quieten(spawn.__name__)
+
+
+def _quieten(logger: str) -> None:
     """Drop its lines about stopping the other ranks, which blame them."""
     import logging
 
-    def is_news(record: logging.LogRecord) -> bool:
-        return not str(record.msg).startswith(_TORCHRUN_CHATTER)
-
-    for name in (
-        agent.__name__,
-        "torch.distributed.elastic.multiprocessing.api",
-        "torch.multiprocessing.spawn",
-    ):
-        logging.getLogger(name).addFilter(is_news)
+    logging.getLogger(logger).addFilter(lambda record: not str(record.msg).startswith(_TORCHRUN_CHATTER))
 
 
 def report_error(error: BaseException) -> bool:
@@ -74,7 +75,8 @@ def report_error(error: BaseException) -> bool:
     _drop_torchruns_handlers()
     if type(error).__name__ == "ProcessExitedException":
         ended: Any = error
-        _report_exit(ended.pid, ended.exit_code, ended.error_index)
+        # Older releases call it `pid`.
+        _report_exit(getattr(ended, "error_pid", None) or ended.pid, ended.exit_code, ended.error_index)
     message = protocol.LauncherRaised(kind="launcher raised", traceback=tracebacks.of(error))
     return channel.call(message).get("shown", False)
 

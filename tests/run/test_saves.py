@@ -34,6 +34,7 @@ def run(code, *words):
 KINDS = {
     "plain": "write()",
     "lines of text": "write('weights.json', 'w', '0.125,\\n' * 10_000)",
+    "a trickle of lines by its name": "write('checkpoint', 'a', 'part\\n')",
     "in a thread": "threading.Thread(target=write).start()",
     "in a fork": "os.fork() or write()",
     "mapped": """
@@ -154,6 +155,24 @@ async def test_a_save_that_begins_just_before_the_signal(tmp_path, said, monkeyp
         assert job.has("whole")
 
 
+async def test_the_last_look_sees_a_save_of_a_rank_that_it_has_stopped(tmp_path, said, monkeypatch):
+    async def late(stopper, pids, number):
+        if number == signal.SIGSTOP:
+            job.touch("now")
+            await job.until(lambda: job.has("begun"))
+        await send(stopper, pids, number)
+
+    send = stopping.Stopper._signal
+    monkeypatch.setattr(stopping.Stopper, "_signal", late)
+    async with running(tmp_path, job_that("mark('ready'), hold('now'), write()")) as job:
+        await job.until(lambda: job.has("ready") and job.group.ranks())
+        stop = asyncio.create_task(job.group.stop(StopReason.JOB_ENDS))
+        await job.until(lambda: said or stop.done())
+        job.touch("go")
+        await stop
+        assert job.has("whole")
+
+
 async def test_no_save_begins_between_the_last_look_and_the_signal(tmp_path, monkeypatch):
     async def late(stopper, number):
         job.touch("now")
@@ -163,7 +182,7 @@ async def test_no_save_begins_between_the_last_look_and_the_signal(tmp_path, mon
     recipients = stopping.Stopper._recipients
     monkeypatch.setattr(stopping.Stopper, "_recipients", late)
     async with running(tmp_path, job_that("mark('ready'), hold('now'), write()")) as job:
-        await job.until(lambda: job.has("ready"))
+        await job.until(lambda: job.has("ready") and job.group.ranks())
         await job.group.stop(StopReason.JOB_ENDS)
         assert not job.has("checkpoint")
 

@@ -89,14 +89,15 @@ class SaveWait:
             notes.say(f"giving up on {_listed(list(self._progress))}: no progress for {_STUCK:.0f} s.")
 
     async def are_writing(self) -> bool:
-        return bool(await self._running((), by_stacks=False))
+        """For ranks that rankup has just stopped."""
+        return bool(await self._running((), by_stacks=False, paused=True))
 
     def ask_for_stacks(self) -> None:
         for rank in self._living():
             if not rank.unanswered_since:
                 rank.ask(protocol.AskSnapshot(kind="snapshot"))
 
-    async def _running(self, culprits: Collection[int], by_stacks: bool) -> list[str]:
+    async def _running(self, culprits: Collection[int], by_stacks: bool, paused: bool = False) -> list[str]:
         """The saves that get on."""
         ranks = self._living()
         in_functions = [
@@ -110,7 +111,7 @@ class SaveWait:
         ]
 
         def find() -> list[Save]:
-            found = self._finder.find(self._tree.list_processes(), [rank.pid for rank in ranks])
+            found = self._finder.find(self._tree.list_processes(), [rank.pid for rank in ranks], paused)
             return found + [saves.of_rank(*each) for each in in_functions]
 
         self._finding = self._finding or asyncio.wrap_future(background.start(find))

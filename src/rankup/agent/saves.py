@@ -22,6 +22,7 @@ from rankup.host.processes import read_stat
 from rankup.job.stacks import Frame
 
 _NEVER_A_SAVE = re.compile(r"\.(log|out|err|wandb|lock|pid|sm|pyc?)(\.[\w-]+)?$|tfevents|/std(out|err)$")
+_A_CHECKPOINT = re.compile(r"(checkpoint|ckpt)[^/]*$", re.IGNORECASE)
 _SAVING_FUNCTION = re.compile(r"_*(async_)?save(?!_for_|_on_cpu)(_|$)")
 _NOT_TEXT = re.compile(rb"[\0-\x06\x0e-\x1a]")
 # In bytes a second. No disk or network is this slow.
@@ -96,10 +97,10 @@ class SaveFinder:
             self._collectives = collectives
         self._open_files(pids)
 
-    def find(self, pids: Collection[int], ranks: Collection[int]) -> list[Save]:
+    def find(self, pids: Collection[int], ranks: Collection[int], paused: bool = False) -> list[Save]:
         """`ranks` are the pids of the ranks, among those of the job. It may hang with a file system."""
-        # A process that is stopped cannot get on.
-        pids = [pid for pid in pids if read_stat(pid)[:1] != [b"T"]]
+        # A process that is stopped cannot get on, unless rankup has only `paused` the ranks.
+        pids = [pid for pid in pids if (paused and pid in ranks) or read_stat(pid)[:1] != [b"T"]]
         saves = []
         for file, history in self._open_files(pids):
             with contextlib.suppress(OSError):
@@ -134,7 +135,8 @@ class SaveFinder:
             return Save(f"the copy of {file.path}", (file.position,), now - history.moved_at)
         # pwrite and mmap leave the position where it is.
         written = file.position - history.start if file.appends else max(file.position, status.st_size)
-        if is_log(
+        is_named_a_save = history.steps < 2 and _A_CHECKPOINT.search(file.path)
+        if not is_named_a_save and is_log(
             is_lines=_is_lines(file.link),
             appends=file.appends,
             steps=history.steps,

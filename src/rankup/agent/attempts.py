@@ -15,11 +15,11 @@ from rankup.agent.directory import RunDirectory
 from rankup.agent.stopping import StopReason
 from rankup.agent.tasks import Spawn
 from rankup.agent.worker_group import WorkerGroup
-from rankup.attach.ras import RUN_ID_VARIABLE
 from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
 from rankup.control.plane import ControlPlane
 from rankup.coordinator.recovery import REQUEUE
+from rankup.inprocess.protocol import RUN_ID_VARIABLE
 from rankup.job.events import Finish, NodeEvent, Placed, RanksAre, RanksChanged, Restart, Start
 from rankup.job.failures import EXIT_PREFIX
 from rankup.job.snapshots import RankSnapshot

@@ -19,11 +19,10 @@ import msgspec
 import psutil
 
 from rankup.attach.jobs import LocalJob, RankProcess
+from rankup.inprocess.protocol import RUN_ID_VARIABLE
 from rankup.job.collectives import DEFAULT_GROUP, MOST_RANKS, Collective, CollectiveState, Group
 from rankup.job.snapshots import RankSnapshot
 
-# `rankup run` sets it to the same value for all ranks of a job.
-RUN_ID_VARIABLE = "RANKUP_RUN_ID"
 _DEFAULT_PORT = 28028
 _REQUEST = b"TIMEOUT 1\nSET FORMAT json\nVERBOSE STATUS\n"
 _PATIENCE = 2.5

@@ -24,7 +24,8 @@ NCCL_LOG_VARIABLE = "RANKUP_NCCL_LOG"
 PROVISIONAL_REPAIR_VARIABLE = "RANKUP_PROVISIONAL_REPAIR"
 # A `CheckpointMode`, where a job can restart.
 CHECKPOINTS_VARIABLE = "RANKUP_CHECKPOINTS"
-RUN_VARIABLE = "RANKUP_RUN_ID"
+# `rankup run` sets it to the same value for all ranks of a job.
+RUN_ID_VARIABLE = "RANKUP_RUN_ID"
 
 # Only say what a restart has resumed; also choose the checkpoint; also save at the fault.
 CheckpointMode = Literal["", "report", "recover", "jit"]

@@ -174,7 +174,7 @@ def _this_job() -> Job:
     ]
     restarts = env.get("SLURM_RESTART_COUNT", "")
     return Job(
-        env.get(protocol.RUN_VARIABLE, ""),
+        env.get(protocol.RUN_ID_VARIABLE, ""),
         digest(repr([words, env.get("SLURM_ARRAY_TASK_ID")])),
         env.get("SLURM_JOB_ID", ""),
         int(restarts) if restarts.isdecimal() else 0,

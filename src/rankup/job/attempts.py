@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankup.job.failures import Excerpt, ProcessFailure
 from rankup.job.hang import Hang
@@ -238,3 +238,6 @@ class PastAttempt:
     mark: FailureMark | None
     # When it last made progress, until a later attempt has made some.
     idle_since: float | None
+
+    def add_to_decision(self, note: str) -> None:
+        self.entry = replace(self.entry, decision=f"{self.entry.decision} {note}"[:2000])

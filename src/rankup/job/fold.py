@@ -280,8 +280,7 @@ def _exclude(state: JobState, action: events.Exclude, at: float, own: bool) -> N
 
 def _add_to_decision(state: JobState, note: str) -> None:
     if state.past and note:
-        last = state.past[-1]
-        last.entry = replace(last.entry, decision=f"{last.entry.decision} {note}"[:2000])
+        state.past[-1].add_to_decision(note)
 
 
 def _restart(state: JobState, action: events.Restart, at: float, own: bool) -> None:

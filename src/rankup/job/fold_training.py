@@ -25,8 +25,7 @@ def apply_event(state: JobState, event: events.TrainingEvent) -> None:
     else:
         training.no_rescue = "" if event.saved else event.text
         if state.past:
-            last = state.past[-1]
-            last.entry = replace(last.entry, decision=f"{last.entry.decision} {event.text}"[:2000])
+            state.past[-1].add_to_decision(event.text)
 
 
 def begin(state: JobState, action: events.Begin) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from rankup.ingest import blocks, reader, skim
 from rankup.postmortem import explain
-from tests.explain.samples import CLOSED, OOM, STEPS, comm, raised, start_up, timed_out, warning
+from tests.explain.samples import CLOSED, OOM, STEPS, comm, nccl, raised, start_up, timed_out, warning
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +31,13 @@ def test_one_silent_rank_among_thousands_is_named():
 def test_it_is_named_in_a_job_with_many_communicators():
     started = "".join(comm(rank, 64, "Init COMPLETE") for rank in range(64)) * 100
     assert explained(started, STEPS, timeouts(64, silent=40)).findings[0].ranks == (40,)
+
+
+@pytest.mark.parametrize("between", ["", nccl(0, "Connected all rings") * 3000], ids=["near", "far"])
+def test_a_rank_that_began_its_set_up_and_never_finished_is_named(between):
+    begun = "".join(comm(rank, 64, "Init START") for rank in range(64))
+    done = "".join(comm(rank, 64, "Init COMPLETE") for rank in range(64) if rank != 40)
+    assert explained(begun, between, done).findings[0].ranks == (40,)
 
 
 def test_nobody_is_blamed_for_lines_that_were_not_read(monkeypatch):

@@ -47,7 +47,10 @@ def main(argv: list[str]) -> int:
         raise UsageError("standard input is closed")
     if "-" in paths and sys.stdin.isatty():
         print("Paste the log, then press Ctrl-D.", file=sys.stderr)
-    gc.set_threshold(100_000)  # a large job leaves millions of objects, and no cycles
-    with progress("Reading") as update:
-        report = explain(*(sys.stdin.buffer if path == "-" else path for path in paths), progress=update)
-    return deliver(report, args)
+    gc.disable()  # a large job leaves millions of objects, and no cycles
+    try:
+        with progress("Reading") as update:
+            report = explain(*(sys.stdin.buffer if path == "-" else path for path in paths), progress=update)
+        return deliver(report, args)
+    finally:
+        gc.enable()

@@ -20,6 +20,7 @@ from rankup.ingest.parsers.rules import Observation, RuleMatcher, wanted
 from rankup.ingest.parsers.watchdog import WatchdogParser
 from rankup.ingest.quotes import Quoter
 from rankup.ingest.reader import Reader
+from rankup.ingest.skim import Wanted
 from rankup.ingest.sources import Source
 from rankup.job.collectives import MOST_RANKS
 from rankup.job.failures import EXIT_PREFIX, Excerpt
@@ -28,7 +29,7 @@ from rankup.job.snapshots import RankSnapshot
 from rankup.job.state import JobState
 
 # What to look for in a log that is too large to read whole. Without every such line, absence proves nothing.
-_START_UP_PHRASES = ("Init COMPLETE", "Init START")
+_START_UP_PHRASES = ("Init START", "Init COMPLETE")
 _TIMEOUT_PHRASES = ("WorkNCCL(", "last enqueued", "] Operation timed out after ")
 _PER_PROCESS = (*_START_UP_PHRASES, *_TIMEOUT_PHRASES, EXIT_PREFIX)
 _LINKS = ("INFO Channel 00", "INFO Ring 00", "INFO Trees [0]")
@@ -45,6 +46,7 @@ _PER_HOST = (
         "export NCCL_",
     ),
 )
+_WANTED = Wanted(per_process=_PER_PROCESS, per_host=_PER_HOST, links=_LINKS, begun_and_done=_START_UP_PHRASES)
 _BENCHMARK_RANK = re.compile(
     r"(?:# )?Rank (\d{1,7}) (?:Group \d+ )?Pid (\d{1,8}) on (\S+) device \d+ \[\S+\] ?(.{0,60})"
 )
@@ -74,7 +76,7 @@ class JobLog:
         self.address_hosts: dict[str, str] = {}  # the host that has each address
         self._quoter = Quoter()
         self._exits = 0
-        self._reader = Reader(wanted(_PER_PROCESS, _PER_HOST, _LINKS))
+        self._reader = Reader(wanted(_WANTED))
         self._matcher = RuleMatcher(self._quoter)
         self.nccl = NcclParser(self._quoter, self.rank_hosts, self.host_facts, self.address_hosts)
         self.launch = LaunchDetails(self._quoter)
@@ -222,9 +224,9 @@ class JobLog:
     def _observe_speaker(self, line: Line) -> None:
         if line.rank is not None and len(self.rank_hosts) < MOST_ITEMS:
             self.rank_hosts[line.rank] = line.host or self.rank_hosts.get(line.rank, "")
-        if len(self.speakers) < MOST_ITEMS:
+        if line.prefix_host and len(self.speakers) < MOST_ITEMS:
             self.speakers[line.prefix_host] += 1
-            if line.prefix_host and line.prefix_host != line.host:
+            if line.prefix_host != line.host:
                 self.aliases[line.prefix_host] = line.host
 
     def _observe_nccl(self, line: Line, ending: Ending, *, ordinary: bool) -> Milestone | None:

@@ -18,6 +18,7 @@ _LOWER = bytes(range(256)).lower()
 _VARYING = b"0123456789abcdefABCDEF \t"
 _LONGEST_REMEMBERED = 400
 _LONGEST_PHRASE = 60
+_SHORTEST_CUT = 8
 _NO_HYPERSCAN = (
     "reading logs this large needs the package hyperscan, which has wheels only for x86-64 and Arm64; "
     "install it, or give the part of the log around the first error"
@@ -34,6 +35,12 @@ def squeeze(text: str) -> str:
     return text.lower().replace(" ", "")
 
 
+def ending_unlike(phrase: str, common: str) -> str:
+    """Enough of `phrase` to find it by. Hyperscan stops to look wherever the last letters of one occur."""
+    ends = range(len(phrase), _SHORTEST_CUT - 1, -1)
+    return next((phrase[:end] for end in ends if phrase[end - 4 : end].lower() not in common), phrase)
+
+
 class Phrases:
     """A set of phrases, each known by its index in `texts`. In a block, those in `exact` need their case."""
 
@@ -47,8 +54,9 @@ class Phrases:
 
     def in_line(self, text: str) -> list[int]:
         """The phrases that `text` holds."""
-        candidates = self._candidates(shape(text.encode(errors="replace")))
-        squeezed = squeeze(text) if candidates else ""
+        if not (candidates := self._candidates(shape(text.encode(errors="replace")))):
+            return []
+        squeezed = squeeze(text)
         return [index for index in candidates if self._squeezed[index] in squeezed]
 
     def run_across(self, first: str, second: str) -> bool:

@@ -41,6 +41,7 @@ class Quoter:
     def __init__(self) -> None:
         self.position = 0
         self._recent: deque[Line] = deque(maxlen=_NEIGHBOURS + 1)
+        self._texts: deque[str] = deque(maxlen=_NEIGHBOURS + 1)  # of those, as neighbours are quoted
         self._waiting: list[Quote] = []
 
     def advance(self, line: Line) -> None:
@@ -51,13 +52,16 @@ class Quoter:
             # Blank lines are not read, so a small gap in the numbers still counts as next door.
             if last.source != line.source or not 0 <= line.number - last.number <= _NEIGHBOURS:
                 self._recent.clear()
+                self._texts.clear()
                 self._waiting.clear()
+        text = line.text[:_NEIGHBOUR_LENGTH]
         if self._waiting:
             for quote in self._waiting:
-                quote.after.append(line.text[:_NEIGHBOUR_LENGTH])
+                quote.after.append(text)
             if len(self._waiting[0].after) == _NEIGHBOURS:
                 del self._waiting[0]
         self._recent.append(line)
+        self._texts.append(text)
 
     def recent(self) -> list[str]:
         """What the last few lines said, the current one last."""
@@ -66,7 +70,6 @@ class Quoter:
     def quote(self) -> Quote:
         """The current line."""
         if not self._waiting or self._waiting[-1].position != self.position:
-            *before, line = self._recent
-            texts = [each.text[:_NEIGHBOUR_LENGTH] for each in before]
-            self._waiting.append(Quote(line, self.position, texts, []))
+            *before, _ = self._texts
+            self._waiting.append(Quote(self._recent[-1], self.position, before, []))
         return self._waiting[-1]

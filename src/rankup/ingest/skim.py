@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from rankup.ingest.phrases import Phrases, shape
+from rankup.ingest.phrases import Phrases, ending_unlike, shape
 
 # The first alarms of each shape come with their neighbours: enough before them to hold a traceback.
 _WITH_CONTEXT = 2
@@ -49,14 +49,18 @@ class Wanted:
     failures: Sequence[str] = ()  # in every new shape of line, to the end
     classes: Sequence[str] = ()  # the same, but only in this case, as in "Error"
     warnings: Sequence[str] = ()  # the same, until they flood the log
+    notices: Sequence[str] = ()  # the first few, whoever prints them
     per_process: Sequence[str] = ()  # once for each, however many there are
     per_host: Sequence[str] = ()  # once for each
     links: Sequence[str] = ()  # once for each of the first processes
+    # Two of `per_process`. A process's line with the second tells all that its line with the first does.
+    begun_and_done: tuple[str, str] = ("", "")
 
     @property
     def phrases(self) -> list[str]:
         """All of them."""
-        return [*self.failures, *self.classes, *self.warnings, *self.per_process, *self.per_host, *self.links]
+        alarms = [*self.failures, *self.classes, *self.warnings]
+        return [*alarms, *self.notices, *self.per_process, *self.per_host, *self.links]
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class Skimmer:
         self._failures = frozenset([*wanted.failures, *wanted.classes])
         self._alarms = self._failures.union(wanted.warnings)
         self._per_process = frozenset([*wanted.per_process, *wanted.links])
+        self._per_host = frozenset(wanted.per_host) - self._alarms
         self._phrases = Phrases(wanted.phrases, exact=wanted.classes)
         self._seen: dict[int, int] = {}
         self._process_lines: set[int] = set()
@@ -150,7 +155,12 @@ class Skimmer:
             # "Error" is in every line, so the other classes are looked for by name.
             classes = [name for name in _EXCEPTIONS if name.encode() not in flat]
             others = (text for text in self._phrases.texts if text not in self._common)
-            self._rare = Phrases([*others, *classes], exact=[*self._wanted.classes, *classes])
+            flood = flat[-4 * _SAMPLE :].decode(errors="replace").lower()
+            classes = [ending_unlike(name, flood) for name in classes]
+            self._rare = Phrases(
+                [*(ending_unlike(text, flood) for text in others), *classes],
+                exact=[*self._wanted.classes, *classes],
+            )
         if self._rare.in_block(flat):
             return []
         start = max(len(flat) - _SAMPLE, 0)
@@ -161,7 +171,10 @@ class Skimmer:
         spans: list[Span] = []
         looks_back = has_process_lines = False
         start = end = line_shape = floor = 0
+        line = process = b""
         seen, texts = self._seen, self._phrases.texts
+        begun, done = self._wanted.begun_and_done
+        not_done: dict[bytes, Span] = {}
         worn = {each: 0 for each, count in self._novelties.items() if count >= _SHAPES_PER_PHRASE}
         for offset, index in found:
             phrase = texts[index]
@@ -172,14 +185,22 @@ class Skimmer:
             if offset >= end:
                 start = flat.rfind(b"\n", 0, offset) + 1
                 end = flat.find(b"\n", offset) + 1 or len(flat)
-                line_shape = hash(shape(flat[start:end]))
+                line = flat[start:end]
+                line_shape, process = hash(shape(line)), _process(line[:300])
             if phrase in self._per_process:
                 has_process_lines = True
-                if self._is_new_for_its_process(phrase, line_shape, flat[start : min(end, start + 300)]):
-                    spans.append((start, end))
+                speaker = process or tuple(_RANK_OR_GROUP.findall(line, 0, 300))
+                if not self._is_new(phrase, hash((line_shape, phrase, speaker))):
+                    continue
+                if phrase == begun and process and process not in not_done:
+                    not_done[process] = start, end
+                    continue
+                if phrase == done:
+                    not_done.pop(process, None)
+                spans.append((start, end))
                 continue
             is_alarm = phrase in self._alarms
-            host = b"" if is_alarm else _process(flat[start : min(end, start + 200)]).partition(b":")[0]
+            host = process.partition(b":")[0] if phrase in self._per_host else b""
             key = hash((line_shape, phrase, host))
             times = seen[key] = seen.get(key, 0) + 1
             most = _PER_SHAPE if phrase in self._failures else 1 if host else _PER_WARNING
@@ -200,10 +221,9 @@ class Skimmer:
         if len(seen) > _MOST_REMEMBERED:
             seen.clear()
         self._drop_floods()
-        return spans, looks_back, has_process_lines
+        return [*spans, *not_done.values()], looks_back, has_process_lines
 
-    def _is_new_for_its_process(self, phrase: str, line_shape: int, line: bytes) -> bool:
-        key = hash((line_shape, phrase, _process(line) or tuple(_RANK_OR_GROUP.findall(line))))
+    def _is_new(self, phrase: str, key: int) -> bool:
         is_new = key not in self._process_lines
         self._process_lines.add(key)
         (self._speakers if is_new else self._repeats)[phrase] += 1

@@ -52,6 +52,8 @@ _PORT = re.compile(r"(?i)(?:master|main.process).port[= ]+(\d{2,5})\b")
 _ONE_NODE = re.compile(
     r"--standalone|\bnnodes'?[=, ']+1\b(?!:)|--num_machines`?(?: was set to a value of `|[= ])1\b"
 )
+_CONTAINER = re.compile(r"[0-9a-f]{12}")
+_WINDOWS = re.compile(r"(?:DESKTOP|LAPTOP)-[A-Z\d]{7,8}\b")
 _MOST_SETTINGS = 200
 _SUMMARY_FIELD = re.compile(r"(host|rank) ?: (\S+)")
 _BLAME = re.compile(r"[Pp]rocess (\d{1,4}) terminated with|noticed that process rank (\d{1,7})")
@@ -102,9 +104,9 @@ class LaunchDetails:
 
     def observe_host(self, name: str) -> None:
         """Docker names a container after the start of its id, and WSL takes the name that Windows made up."""
-        if re.fullmatch(r"[0-9a-f]{12}", name):
+        if _CONTAINER.fullmatch(name):
             self._seen.add("docker")
-        elif re.match(r"(?:DESKTOP|LAPTOP)-[A-Z\d]{7,8}\b", name):
+        elif _WINDOWS.match(name):
             self._seen.add("wsl")
 
     def observe(self, line: Line) -> None:
@@ -130,7 +132,7 @@ class LaunchDetails:
             elif re.fullmatch(r"[0-9]{1,7}", field[2]):
                 self.first_failed.setdefault(line.source, (int(field[2]), self._host))
                 self._root_cause_in = ""
-        elif "rocess" in body and (blame := _BLAME.search(body)):
+        elif ("terminated with" in body or "noticed that" in body) and (blame := _BLAME.search(body)):
             self.first_failed.setdefault(line.source, (int(blame[1] or blame[2]), line.host))
 
     def _observe_command(self, command: str) -> None:

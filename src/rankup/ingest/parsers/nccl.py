@@ -46,7 +46,7 @@ class ChosenInterface:
     quote: Quote
 
 
-_COMM = re.compile(r"\brank (\d{1,7}) n[rR]anks (\d{1,7})")
+_COMM = re.compile(r"rank(?<!\wrank) (\d{1,7}) n[rR]anks (\d{1,7})")
 _NODES = re.compile(r" nNodes (\d{1,6})")
 _LINK = re.compile(
     r"(\d{1,7})(?:\[\w+\])? ?-> ?(\d{1,7})(?:\[\w+\])?"

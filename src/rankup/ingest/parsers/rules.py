@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from rankup import causes
 from rankup.cause_id import CauseId
@@ -24,8 +24,8 @@ from rankup.ingest.skim import Wanted
 from rankup.report import HEALTHY
 
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
-_PYTHON_WARNING = re.compile(r"[a-z]Warning: ")
-_BELOW_A_WARNING = re.compile(r"NCCL ATTN|\bDEBUG \d\d-\d\d ")  # levels at which no call has failed
+_PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
+_ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
 _MOST_EXCEPTION_KINDS = 20  # in one source
@@ -94,8 +94,8 @@ def _index() -> tuple[Phrases, list[list[tuple[str, Rule]]]]:
     return Phrases(users), list(users.values())
 
 
-def wanted(per_process: Sequence[str], per_host: Sequence[str], links: Sequence[str]) -> Wanted:
-    """What to read of a large log: the rules' phrases, besides those given."""
+def wanted(besides: Wanted) -> Wanted:
+    """What to read of a large log: the rules' phrases too."""
     phrases, users = _index()
     failures, warnings, harmless = [], [], []
     for phrase, rules in zip(phrases.texts, users, strict=True):
@@ -106,7 +106,15 @@ def wanted(per_process: Sequence[str], per_host: Sequence[str], links: Sequence[
             warnings.append(phrase)
         else:
             failures.append(phrase)
-    return Wanted(failures, _EXCEPTION_CLASSES, warnings, per_process, [*harmless, *per_host], links)
+    undoing = [rule.cleared_by for rules in users for _, rule in rules if rule.cleared_by]
+    return replace(
+        besides,
+        failures=failures,
+        classes=_EXCEPTION_CLASSES,
+        warnings=warnings,
+        notices=harmless,
+        per_host=[*undoing, *besides.per_host],
+    )
 
 
 class RuleMatcher:
@@ -187,10 +195,13 @@ class RuleMatcher:
     def reach(self, milestone: Milestone, line: Line) -> None:
         """`line` shows that the job has got this far, after all that was seen."""
         if milestone is Milestone.READY and line.pid is not None:
-            self._close((line.host, line.pid), lambda rule: not rule.cleared_by)
+            if self._warned:
+                self._close((line.host, line.pid), lambda rule: not rule.cleared_by)
             if len(self._ready) < _MOST_SPEAKERS:
                 self._ready.add((line.host, line.pid))
         steps = int(milestone >= Milestone.PROGRESS)
+        if not (steps or self._in_doubt):
+            return
         if self._has_trained and steps:  # there are no three steps left to make
             steps, self._steps_since_catch = _STEPS_AFTER_A_CATCH, None
         if milestone in (Milestone.PROGRESS, Milestone.TRAINED):
@@ -307,7 +318,8 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
         return rule.weight, Milestone.READY  # with no traceback, it may have been caught and printed
     if raised:
         return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None
-    if rule.weight > Weight.HARMLESS and _BELOW_A_WARNING.search(line.text):
+    # At these levels no call has failed.
+    if rule.weight > Weight.HARMLESS and ("NCCL ATTN" in line.text or _ENGINES_DEBUG.search(line.text)):
         return min(rule.weight, Weight.HINT), rule.survived_by or Milestone.NETWORK
     if rule.weight > Weight.HARMLESS and _PYTHON_WARNING.search(line.body):
         return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -100,11 +101,12 @@ class WatchdogParser:
     def records(self) -> dict[int, tuple[Collective, Mapping[str, Group]]]:
         """For each rank that spoke, its last collective, and that one's group unless it is the default."""
         calls = {rank: last for rank, (last, _) in self.idle.items()}
+        collective = functools.cache(_collective)  # nearly all ranks wait in the same one
         places: defaultdict[str, dict[int, int]] = defaultdict(dict)
         for rank, timeout in self.timeouts.items():
             # A group that no line names may be any, and is compared with none.
             group = timeout.group or (f"of rank {rank}" if self._has_subgroups else DEFAULT_GROUP)
-            calls[rank] = _collective(timeout, group)
+            calls[rank] = collective(timeout.operation, timeout.number, timeout.elements, group)
             places[group][timeout.rank_in_group] = rank
         groups = {
             name: {name: Group.of(_evenly_spaced(ranks), self._labels.get(name, ""))}
@@ -114,15 +116,15 @@ class WatchdogParser:
         return {rank: (call, groups.get(call.group, {})) for rank, call in calls.items()}
 
 
-def _collective(timeout: WatchdogTimeout, group: str) -> Collective:
-    name = timeout.operation.strip("_").removesuffix("_BASE")
+def _collective(operation: str, number: int, elements: int, group: str) -> Collective:
+    name = operation.strip("_").removesuffix("_BASE")
     # A batch of sends and receives is COALESCED too.
     if name in ("SEND", "RECV", "RECVANYSOURCE", "COALESCED"):
         return Collective(group, 0, name.lower(), "nccl", point_to_point=True)
     kind = _KINDS.get(name, "")
-    tensors = f"{timeout.elements} elements" if timeout.elements and kind and kind not in _UNEVEN else ""
+    tensors = f"{elements} elements" if elements and kind and kind not in _UNEVEN else ""
     return Collective(
-        group, timeout.number, kind or name.lower() or "a collective", "nccl", kind=kind, tensors=tensors
+        group, number, kind or name.lower() or "a collective", "nccl", kind=kind, tensors=tensors
     )
 
 

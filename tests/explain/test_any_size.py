@@ -94,6 +94,12 @@ def test_no_hang_is_read_into_lines_that_were_skipped():
     assert explained("loading\n" * 20_000, start_up()).cause == "p2p-hang"
 
 
+def test_a_job_is_known_for_one_wherever_it_says_so():
+    filler = "writing\n" * 20_000
+    assert explained(filler, filler).cause == "insufficient-evidence"
+    assert explained(filler, "Initializing distributed: GLOBAL_RANK: 0, MEMBER: 1/2\n", filler).status == "ok"
+
+
 def test_a_caught_error_in_a_long_run_is_survived():
     steps = "".join(f"step {step} loss 2.5\n" for step in range(9000))
     assert explained(steps, raised(OOM), steps).status == "ok"

@@ -126,3 +126,33 @@ def test_lazy_connections_show_how_far_a_silent_job_got():
 def test_a_crash_is_clean_up_only_on_the_host_whose_transfer_had_failed(host, cause):
     logs = {"job.err": torchrun_summary(-11), "job.out": BANNER + no_answer(1, "10.4.0.9", host)}
     assert explain_text(logs).cause == cause
+
+
+def test_a_hint_is_no_cause_once_the_job_has_gone_on_for_long():
+    hint = "[W ProcessGroupGloo.cpp:751] Warning: Unable to resolve hostname to a (local) address.\n"
+    assert explained(hint, "world_size=2\n").cause == "hostname-unresolved"
+    assert explained(hint, "world_size=2\n", "read shard 7\n" * 60).status == "ok"
+
+
+def test_another_command_of_the_script_may_fail_before_the_job():
+    failed = "/env/bin/python: No module named pip\n"
+    assert (explained(failed).cause, explained(failed, STEPS).cause) == ("user-exception", "healthy")
+
+
+def test_a_script_may_kill_its_own_server():
+    killed = "run.sh: line 9: 81 Killed python server.py\n"
+    assert explained(STEPS, "Stopping the server\n", killed).status == "ok"
+    assert explained(STEPS, "Early stopping is off\n", killed).cause == "host-oom"
+
+
+def test_an_unknown_error_counts_only_if_the_log_ends_in_it():
+    start, said = "world_size=2\n", "ERROR: the coordinator did not come up\n"
+    (finding,) = explained(start, said, "Stopping services\n").findings
+    assert (finding.confidence, finding.evidence[0].text) == ("possible", said.strip())
+    assert explained(start, said, "read shard 7\n" * 20).status == explained(STEPS, said).status == "ok"
+
+
+def test_an_engine_ends_its_own_ray_workers():
+    ended = "*** SIGTERM received at time=1700000000 on cpu 3 ***\n"
+    assert explained(STEPS, "Shutting down Ray distributed executor.\n", ended).status == "ok"
+    assert explained(STEPS, ended).cause == "job-killed"

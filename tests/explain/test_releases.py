@@ -37,6 +37,12 @@ def test_rccl_has_faults_of_its_own_and_none_of_nccls_wheels():
     assert "Upgrade RCCL to 2.17.1" in remedy.summary
 
 
+@pytest.mark.parametrize(("version", "known"), [("2.21.5", False), ("2.22.3", True), ("2.26.6", False)])
+def test_rccls_banner_selects_its_later_faults(version, known):
+    finding, _ = first(f"RCCL version : {version}-HEAD:7d8d67c\n", SEGFAULT)
+    assert any("RCCL_MSCCL_ENABLE" in each.env for each in finding.remedies) == known
+
+
 @pytest.mark.parametrize(("cuda", "command"), [("13.0", "nvidia-nccl-cu13"), ("11.8", "--upgrade torch")])
 def test_an_unknown_warning_is_quoted_first_with_its_place_and_release(cuda, command):
     finding, remedy = first(f"NCCL version 2.28.3+cuda{cuda}\n", warning(0, "zap went wrong"), FAILED)
@@ -77,6 +83,16 @@ def test_nvshmems_first_error_is_the_lead():
         ),
         (
             "*** SIGSEGV received at time=1 on cpu 3 ***\nPC: @     0x7f  (unknown)  ncclTopoFillGpu()\n",
+            "libnccl",
+        ),
+        (
+            "\n*** SIGTERM received at time=1 on cpu 3 ***\nPC: @     0x7f  (unknown)  ncclCommAbort\n"
+            "==== backtrace (tid:     81) ====\n 0  /lib/libzap.so(f+0x2) [0x7f]\n",
+            "libzap",
+        ),
+        (
+            "==== backtrace (tid:     81) ====\n 0 0x0000000000042520 __sigaction()  ???:0\n"
+            " 1 0x00000000000511aa ncclProxyService()  /src/proxy.cc:1400\n",
             "libnccl",
         ),
         ('!!!!!!! Segfault encountered !!!!!!!\n  File "init.cc", line 9, in ncclCommInitRank\n', "libnccl"),

@@ -48,7 +48,7 @@ class Facts:
     nccl_version: str = ""  # as in 2.21.5; RCCL's on AMD's GPUs
     cuda: str = ""  # that NCCL was built for, as in 12.4
     ofi_version: str = ""  # of aws-ofi-nccl
-    library: str = ""  # in which a process crashed, as in libnccl
+    library: str = ""  # in which a process crashed, as in libnccl, or the package that raised
     address: str = ""  # the name or address that could not be reached or resolved
     port: int | None = None
     owner: str = ""  # the process that holds the port
@@ -62,6 +62,7 @@ class Facts:
     gpus: int | None = None  # on one host
     timeout_s: int | None = None
     said: str = ""  # the decisive line; then the other evidence, its neighbours and the traceback
+    message: str = ""  # the error's own words, and those of the errors that wrap it
     hosts: int | None = None  # at least so many; 1 only if the job is known to be on one
     progressed: bool = False  # the job is known to have made steps
     network: str = ""  # NCCL's name for the one that it used, such as Socket, IB or AWS Libfabric
@@ -86,6 +87,13 @@ class Facts:
         """Whether it is an inference engine, with no script, steps or checkpoints of the user's."""
         is_engine = self.variant == "serving" or bool(self.frameworks)
         return is_engine and self.frameworks <= _ENGINES and self.launcher in ("", "ray")
+
+    @property
+    def engine(self) -> str:
+        """The inference engine that the error is of. A trainer may run one too, and fail outside it."""
+        engines = sorted(self.frameworks & _ENGINES)  # SGLang first, since it may import vLLM
+        named = [name for name in engines if self.shows(name)]
+        return next(iter(named or (engines if self.serves else ())), "")
 
     @property
     def takes_torchruns_flags(self) -> bool:
@@ -205,11 +213,14 @@ def without_cumem(facts: Facts) -> list[Remedy]:
 
 def without_custom_kernels(facts: Facts) -> list[Remedy]:
     """Inference engines communicate through kernels and CUDA graphs of their own."""
-    flags = {"vllm": "--enforce-eager", "sglang": "--disable-cuda-graph"}
-    named = [flag for name, flag in flags.items() if name in facts.frameworks]
-    if not named and facts.variant != "serving":
+    flags = {
+        "vllm": "--enforce-eager",
+        "sglang": "--disable-decode-cuda-graph --disable-prefill-cuda-graph, or before SGLang 1.0 "
+        "--disable-cuda-graph",
+    }
+    if not facts.engine and facts.variant != "serving":
         return []
-    graphs = named[0] if named else " or ".join(flags.values())
+    graphs = flags.get(facts.engine) or " or ".join(flags.values())
     return [
         workaround(
             f"Start the engine with --disable-custom-all-reduce, and without CUDA graphs ({graphs}).",

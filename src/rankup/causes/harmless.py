@@ -20,6 +20,7 @@ SERVER_STOPPED = Rule(
         "EngineCore: trigger received signal",
         "Draining requests and shutting down",
         "Waiting for application shutdown",
+        "Shutting down Ray distributed executor",
     ),
     weight=Weight.HARMLESS,
     survived_by=Milestone.PROGRESS,  # then the script that ran it has gone on to other work

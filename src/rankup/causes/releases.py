@@ -224,6 +224,20 @@ KNOWN_FAULTS = (
         at_start=True,
         env={"NCCL_CUMEM_HOST_ENABLE": "0"},
     ),
+    _too_old("the MI350 series", r"\bMI35\d", "2.26.6", "RCCL"),
+    KnownFault(
+        "MSCCL can crash as a communicator is split",
+        "2.26.6",
+        (CauseId.PROCESS_CRASHED,),
+        "RCCL",
+        since="2.22.3",
+        at_start=True,
+        env={"RCCL_MSCCL_ENABLE": "0"},
+    ),
+    KnownFault("in ROCm 6.4.0, its proxy thread can hang", "2.26.6", _HANGS, "RCCL", since="2.22.3"),
+    KnownFault(
+        "in ROCm 6.4.0, MSCCL++ can give wrong sums in a graph", "2.26.6", _WRONG_SUMS, "RCCL", since="2.22.3"
+    ),
     KnownFault(
         "a connection that closes before it has said anything ends the set-up",
         "2.27.3",
@@ -245,6 +259,14 @@ KNOWN_FAULTS = (
         since="2.27.5",
         mark="Cuda failure",
         at_start=True,
+    ),
+    KnownFault(
+        "in ROCm 7.1.0, its profiler plugin crashes in all-to-all",
+        "2.28.3",
+        (CauseId.PROCESS_CRASHED,),
+        "RCCL",
+        since="2.27.7",
+        mark="librccl-profiler",
     ),
     KnownFault("its symmetric kernels can corrupt small messages", "2.28.7", _WRONG_SUMS, since="2.27.3"),
     KnownFault(

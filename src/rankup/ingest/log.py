@@ -46,7 +46,14 @@ _PER_HOST = (
         "export NCCL_",
     ),
 )
-_WANTED = Wanted(per_process=_PER_PROCESS, per_host=_PER_HOST, links=_LINKS, begun_and_done=_START_UP_PHRASES)
+_KINDS_OF_JOB = ("GLOBAL_RANK: ", "LLM engine (v", "=ServerArgs(", "local Ray instance", "to Ray cluster")
+_WANTED = Wanted(
+    notices=_KINDS_OF_JOB,
+    per_process=_PER_PROCESS,
+    per_host=_PER_HOST,
+    links=_LINKS,
+    begun_and_done=_START_UP_PHRASES,
+)
 _BENCHMARK_RANK = re.compile(
     r"(?:# )?Rank (\d{1,7}) (?:Group \d+ )?Pid (\d{1,8}) on (\S+) device \d+ \[\S+\] ?(.{0,60})"
 )
@@ -55,7 +62,8 @@ _OF_A_JOB = re.compile(
     r"CCL version \d|^\[Gloo\]|\[c10d\]|\[TC\]\[rank="
     r"|torch.distributed.\S{1,60}(?:\.py:\d+\]|: \[|:\w)"
     r"|\[(?:launch|comm)\.py:|^rankup INFO|^\W{0,3}(?i:world.size|rank)\W{0,2}\d|\d(?:it/s|s/it)[],]"
-    r"|\d (?:tokens|samples|images)/s|local Ray instance|to Ray cluster|LLM engine \(v|=ServerArgs\("
+    r"|(?i:\d (?:tok(?:en)?s?|samples|images)/s|(?:tok(?:en)?s?|samples|images)/s(?:ec)?\)?: \d)"
+    r"|world.size(?:=|: )\d|^:::MLL|local Ray instance|to Ray cluster|LLM engine \(v|=ServerArgs\("
 )
 
 

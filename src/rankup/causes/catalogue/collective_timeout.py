@@ -68,7 +68,7 @@ _RULES = (
             "RayChannelTimeoutError",
             "could finish the model loading, but there are other ranks",
         ),
-        pattern=r"watchdog timeout|timed out|model loading",
+        pattern=r"watchdog timeout|timed out|model loading|RayChannelTimeoutError: ",
         unless="HCCL|soft=True",
         weight=Weight.SYMPTOM,
         confidence="likely",
@@ -198,7 +198,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "rank, such as preparing data, before the job."
         )
     names = (name for key, name in _TIMEOUTS.items() if key == facts.variant or key in facts.frameworks)
-    setting = next(names, "init_process_group's timeout")
+    setting = (
+        "RAY_CGRAPH_get_timeout" if facts.shows("RayChannel") else next(names, "init_process_group's timeout")
+    )
     now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""
     yield workaround(
         f"If one rank is only slow, as when it saves or compiles, raise {setting}{now}.",

@@ -3,11 +3,10 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes import xids
 from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
+from rankup.causes.libraries import another_release_of_it, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.releases import another_release
 from rankup.report import Remedy
-
-_BAD_INPUT = "Fix the kernel's input: most often an index, label or token id beyond a table's size."
 
 _RULES = (
     Rule(
@@ -63,6 +62,9 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.engine:
+        yield from without_the_part(facts)
+        yield from another_release_of_it(facts)
     yield from without_custom_kernels(facts)
     if facts.at_start and facts.shows("NCCL") and not facts.shows("assert"):
         yield workaround(
@@ -71,10 +73,14 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             cost="traffic goes through host memory",
         )
         yield another_release(facts)
-    yield fix(
-        ("Update the engine, whose kernel it is." if facts.serves else _BAD_INPUT)
-        + " If it always happens on the same GPU, test that GPU."
-    )
+    if not facts.engine:
+        bad_input = fix(
+            "Fix the kernel's input: most often an index, label or token id beyond a table's size. If it "
+            "always happens on the same GPU, test that GPU."
+        )
+        # PyTorch's own kernels assert on a bad index. A kernel that does not check is more often another's.
+        others = [*without_the_part(facts), *another_release_of_it(facts)]
+        yield from (bad_input, *others) if facts.shows("assert") else (*others, bad_input)
     yield confirm(
         "The error is reported late, often inside NCCL. Run kernels one by one to find the line that fails.",
         **({"AMD_SERIALIZE_KERNEL": "3"} if facts.on_amd else {"CUDA_LAUNCH_BLOCKING": "1"}),

@@ -22,7 +22,6 @@ _RULES = (
             "cudaErrorMemoryAllocation",
             "hipErrorOutOfMemory",
             "OOM when allocating tensor",
-            "RESOURCE_EXHAUSTED: Out of memory",
             "cudaMalloc failed",
             "No available memory for the cache blocks",
             "less than desired GPU memory utilization",
@@ -30,7 +29,7 @@ _RULES = (
             "KV cache is needed, which is larger than",
             "try to increase --mem-fraction-static",
             "Error: The memory capacity is unbalanced",
-            "RESOURCE_EXHAUSTED: Failed to allocate request",
+            "OUT_OF_DEVICE_MEMORY",
             "NPU out of memory",
             "out of memory. Tried to allocate",
             "Out of memory error on GPU",
@@ -44,6 +43,21 @@ _RULES = (
         phrases=(": out of memory",),
         pattern=r"(?:cuda|\bhip).{0,200}: out of memory",
         unless=_HANDLED,
+        survived_by=Milestone.PROGRESS,
+    ),
+    Rule(
+        "xla-oom",
+        "An accelerator ran out of memory.",
+        phrases=("RESOURCE_EXHAUSTED: ",),
+        pattern="memory|allocat|hbm",  # gRPC has this status too, for quotas and long messages
+        unless=_HANDLED,
+        survived_by=Milestone.PROGRESS,
+    ),
+    Rule(
+        "out-of-resources",
+        "The GPU's runtime ran out of resources, most often of memory.",
+        phrases=("_ERROR_OUT_OF_RESOURCES",),  # Intel's and AMD's
+        confidence="likely",
         survived_by=Milestone.PROGRESS,
     ),
     Rule(
@@ -94,9 +108,10 @@ _RULES = (
 
 _SIZE = r"(\d+(?:\.\d+)?) ([KMG]iB|bytes)"
 _GIB = {"GiB": 1.0, "MiB": 2**-10, "KiB": 2**-20, "bytes": 2**-30}
-_VLLM_FLAGS = "--gpu-memory-utilization", "--max-model-len"
-_SGLANG_FLAGS = "--mem-fraction-static", "--context-length"
+_VLLM_FLAGS = "--gpu-memory-utilization", "--max-model-len", "--max-num-seqs"
+_SGLANG_FLAGS = "--mem-fraction-static", "--context-length", "--max-running-requests"
 _OWN_GPU = "call torch.cuda.set_device first and load checkpoints with map_location='cpu'."
+_FIRST_USE = r"in (?:init_process_group|barrier|set_device|_lazy_init|mem_get_info)\b"
 _OVERHEAD_GIB = 3  # a process's context, and NCCL's buffers
 
 
@@ -129,44 +144,69 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             + ("" if facts.serves else f" If it is the job's other ranks, {_OWN_GPU}"),
             command=facts.gpu_tools.users,
         )
-    yield from _for_an_engine(facts)
+    elif facts.at_start and not facts.variant and unused is None and facts.shows(_FIRST_USE):
+        yield fix(
+            "The GPU was full before the job had put anything on it. End the process that holds it, or run "
+            "without this GPU or node.",
+            command=facts.gpu_tools.users,
+        )
+    grow = workaround(
+        "If much is reserved but unallocated, let the allocator grow its segments.",
+        PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
+        cost="little",
+    )
+    would_fit = unused is not None and unused >= max(0.5, _gib(facts, "Tried to allocate {}") or 0)
+    is_fragmented = would_fit and (unused or 0) > _OVERHEAD_GIB and not facts.engine
+    if is_fragmented:
+        yield grow
+    yield from _use_less(facts)
+    if facts.variant == "nccl":
+        yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
+        yield from without_cumem(facts)
+        return
+    if unused is None or (would_fit and not is_fragmented):
+        yield grow
+    if not others:
+        yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
+
+
+def _use_less(facts: Facts) -> Iterator[Remedy]:
+    in_engine = facts.engine or facts.shows(r"\A.*(?:KV cache|cache blocks|mem-fraction|desired|unbalanced)")
+    if in_engine:
+        yield from _for_an_engine(facts)
     if facts.variant == "nccl":
         yield fix(
             "Leave room for NCCL, which allocates outside PyTorch's cache: lower the memory fraction, or "
             "run one collective before the model loads."
         )
-    if facts.serves:
-        yield workaround("Spread the model over more GPUs, or quantise it.", cost="GPUs, or some accuracy")
-    else:
+    if not facts.serves:
         yield fix(
             "Use less GPU memory: a smaller batch with gradient accumulation, shorter sequences, activation "
             "checkpointing, or sharding (FSDP, ZeRO-3, offload). "
             f"So that each rank keeps to its GPU, {_OWN_GPU}"
         )
-    if facts.variant == "nccl":
-        yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
-        yield from without_cumem(facts)
-        return
-    if unused is None or unused >= max(0.5, _gib(facts, "Tried to allocate {}") or 0):
-        yield workaround(
-            "If much is reserved but unallocated, let the allocator grow its segments.",
-            PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
-            cost="little",
-        )
-    if not others:
-        yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
+    if not in_engine and facts.frameworks & {"vllm", "sglang"}:  # beside the trainer, on its GPUs
+        yield next(_for_an_engine(facts))
 
 
 def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     """It takes a fixed share of the GPU for its weights and its KV cache."""
-    is_sglang = "sglang" in facts.frameworks or facts.shows("mem-fraction")
-    share, length = _SGLANG_FLAGS if is_sglang else _VLLM_FLAGS
+    is_sglang = facts.engine == "sglang" if facts.engine else "sglang" in facts.frameworks
+    share, length, batch = _SGLANG_FLAGS if is_sglang or facts.shows("unbalanced") else _VLLM_FLAGS
+    spread = workaround("Spread the model over more GPUs, or quantise it.", cost="GPUs, or some accuracy")
+    # No flag makes the weights smaller, and they load before the cache is sized.
+    is_loading = facts.engine and facts.shows(r"in (?:load_model|create_weights|load_weights)\b")
+    if is_loading:
+        yield spread
     if facts.shows(r"\A.*(?:KV cache|cache blocks|increase --mem-fraction)"):
         yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
-    elif facts.shows(r"\A.*(?:less than desired|unbalanced)"):
+    elif facts.shows(r"\A.*(?:desired|unbalanced)"):
         yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")
-    elif facts.frameworks & {"vllm", "sglang"}:
+    else:
         yield fix(f"Leave more room beside the engine's KV cache: lower {share}, or shorten {length}.")
+    if not is_loading:
+        yield workaround(f"Run smaller batches, with fewer CUDA graphs: lower {batch}.", cost="throughput")
+        yield spread
 
 
 CAUSE = Cause(

@@ -7,6 +7,12 @@ from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.causes.shell import ended_by
 from rankup.report import Remedy
 
+# A script says that it ends its own helper, and its shell then reports that.
+_ANNOUNCED = (
+    r"(?:\b(?:pkill|kill -9)\b|(?:stopping|killing|terminating)\b.{0,30}(?:\bprocess|server|vllm|sglang))"
+    r"[\s\S]*\n(?:.*\d\s)?Killed\b.*$"
+)
+
 _RULES = (
     Rule(
         "oom-killer",
@@ -40,9 +46,10 @@ _RULES = (
             "Cannot allocate memory",
             "Failed to malloc",
             "paging file is too small",
+            "OUT_OF_HOST_MEMORY",
         ),
         pattern="allocate memory|not enough memory|(?<!OutOf)MemoryError(?::|$)|bad_alloc|"
-        "Failed to malloc|paging file",
+        "Failed to malloc|paging file|HOST_MEMORY",
         unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap",
         confidence="likely",
     ),
@@ -64,7 +71,7 @@ _RULES = (
         ),
         pattern=r"(?:signal|with|by|received) ?\W?(?:Signals\.)?SIGKILL|\(SIGKILL\)|(?:code|"
         r"status)\W{0,4}(?:-9|137)\b|signal 9\b|signal: Killed|" + ended_by("Killed"),
-        during=r"^(?![\s\S]*sigquit)",  # SGLang kills its own processes after a failure
+        during=rf"^(?![\s\S]*(?:sigquit|{_ANNOUNCED}))",  # SGLang kills its own processes after a failure
         unless="closing signal|forcefully|Sending|OOM killer due to|potential root",
         weight=Weight.SYMPTOM,
         confidence="likely",
@@ -73,6 +80,8 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.shows(r"\b(?:ninja|nvcc|cicc|cc1plus)\b"):
+        yield fix("The compiler took the memory. Compile fewer files at once.", MAX_JOBS="2")
     limit = {
         "docker": "docker run --memory",
         "kubernetes": "the pod's resources.limits.memory",
@@ -82,6 +91,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         f"Give the job more RAM ({limit}), or stop every rank from holding its own copy of the model and "
         "the data."
     )
+    if facts.shows("low on memory|memory pressure"):
+        yield workaround(
+            "Ray's memory monitor killed it, before the host was full. Let it wait for longer.",
+            RAY_memory_usage_threshold="0.99",
+            cost="the kernel may kill it instead",
+        )
     fewer = "compile jobs (MAX_JOBS)" if facts.serves else "DataLoader workers"
     yield workaround(
         f"Use fewer {fewer}, fewer ranks on each node, or less offloading to the CPU; or add swap.",

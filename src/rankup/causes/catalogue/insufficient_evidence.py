@@ -10,6 +10,7 @@ from rankup.causes.advice import (
     without_custom_kernels,
     workaround,
 )
+from rankup.causes.libraries import another_release_of_it, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.causes.releases import another_release
@@ -215,6 +216,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "The rank's own error is printed before the launcher's summary. Keep all output, and read that.",
             command="PYTHONFAULTHANDLER=1 <the job's command> 2>&1 | tee job.log; rankup explain job.log",
         )
+        yield confirm(
+            "If it left no error, it was killed, most often for lack of host memory.",
+            command="sudo dmesg -T | grep -iE 'oom|segfault'",
+        )
     elif facts.variant == "nvshmem":
         yield fix("Try a newer NVSHMEM, and rebuild what uses it, such as DeepEP, against that.")
         yield confirm("See what NVSHMEM tried before it failed.", NVSHMEM_DEBUG="INFO")
@@ -225,6 +230,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "If the job hangs, see where each rank is waiting, and what NCCL did last.",
             command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
+    elif facts.shows(r"\A.*(?:CUDA|HIP|NPU function) error") and not facts.shows("[nr]ccl"):
+        yield from without_the_part(facts)
+        yield from another_release_of_it(facts)
+        yield from without_custom_kernels(facts)
+        yield confirm("It is not NCCL's error. See whether the job fails on one GPU, and on another.")
     else:
         yield from _for_nccl_error(facts, has_nccl_log)
     yield workaround(

@@ -52,6 +52,8 @@ _RULES = (
             "no supported gpu backend found",
             "hipErrorNoDevice",
             "but torch.cuda.is_available() is False",
+            "Failed to infer device type",
+            "No accelerator (CUDA",
         ),
         unless=r"cuInit|cuda_driver\.cc",
         survived_by=Milestone.PROGRESS,

@@ -46,7 +46,7 @@ _RULES = (
             "SIGTERM received",
             "SIGTERMException",
         ),
-        unless=r"Draining requests|SIGINT|SIGHUP|signal: [12]\b|"
+        unless=r"Draining requests|please ignore|SIGINT|SIGHUP|signal: [12]\b|"
         r"Received [12] death|DUE TO (?:TIME|PREE|NODE|JOB)",
         weight=Weight.SYMPTOM,
         confidence="likely",

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
@@ -77,7 +78,12 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.shows(r"undefined symbol: _ZNK?(?:3c10|2at|5torch)"):
+    if missing := re.search(r"\b(lib(?![nr]ccl)[\w+-]+\.so[.\d]*): cannot open", facts.said):
+        yield fix(
+            f"Put the directory of {missing[1]} in LD_LIBRARY_PATH, and mount it if this is a container. If "
+            "only another version of it is installed, install the package's build for that version."
+        )
+    elif facts.shows(r"undefined symbol: _ZNK?(?:3c10|2at|5torch)|torch_extensions"):
         yield fix(
             "The extension was built for another PyTorch. Build it again against this one, or install the "
             "wheel for this torch, CUDA and C++ ABI.",

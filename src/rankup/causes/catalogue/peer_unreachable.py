@@ -118,6 +118,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             cost="none",
             **facts.interface_settings(),
         )
+    if facts.shows(r"\A.*refused"):
+        yield workaround(
+            "If it is always one peer that refuses, its rank has died or its node is at fault. Read its log, "
+            "and run without that node.",
+            cost="that node",
+        )
     if facts.shows(r"Open MPI|btl_tcp"):
         yield workaround(
             "Give MPI the same interface.",

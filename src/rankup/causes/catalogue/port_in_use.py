@@ -8,7 +8,8 @@ from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
 # torch's store is written in C++, so an error of Python's socket module is about another port.
-_PYTHON_SOCKET = r"\[(?:Errno \d+|WinError 10048)\]"
+# So are ZeroMQ's, and the bare words, which Flask prints.
+_PYTHON_SOCKET = r"\[(?:Errno \d+|WinError 10048)\]|ZMQError|^Address already in use$"
 _GOES_ON = "ignoring|trying port|prometheus|tensorboard"
 
 _RULES = (

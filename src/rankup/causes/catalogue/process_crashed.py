@@ -96,11 +96,32 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     is_illegal = facts.variant == "illegal-instruction"
     in_nccl = facts.library in ("libnccl", "librccl")
+    # With no backtrace, what the process did last is the best lead.
+    after_nccl = facts.at_start and not (is_illegal or facts.library) and facts.shows("nccl")
     if in_nccl and facts.shows("cuMem"):
         yield from without_cumem(facts)
-    if in_nccl:
+    if after_nccl and facts.shows("NET.plugin|NET/OFI|libfabric"):
+        yield workaround("Try without NCCL's network plugin.", NCCL_NET_PLUGIN="none", cost="its network")
+    if in_nccl or after_nccl:
         yield another_release(facts)
-    elif facts.library:
+        yield workaround(
+            "If it crashes inside NCCL, try without its plugin, RDMA and P2P, and then turn each back on.",
+            NCCL_NET_PLUGIN="none",
+            NCCL_IB_DISABLE="1",
+            NCCL_P2P_DISABLE="1",
+            cost="slower transports",
+        )
+    if not in_nccl:
+        yield from _for_other_code(facts, is_illegal)
+    yield from without_custom_kernels(facts)
+    if not facts.shows("Fatal Python error"):
+        yield confirm("Have Python print each thread's stack when it crashes.", PYTHONFAULTHANDLER="1")
+    if not (facts.library or facts.serves):
+        yield workaround("Turn compiled extensions and DataLoader workers off, one by one.", cost="speed")
+
+
+def _for_other_code(facts: Facts, is_illegal: bool) -> Iterator[Remedy]:
+    if facts.library:
         trap = " A library also ends itself so, by a trap, where it meets what it does not support."
         yield fix(
             f"Update {facts.library}, or build it again for this PyTorch and this machine."
@@ -113,20 +134,6 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     else:
         yield fix("Rebuild compiled extensions for this PyTorch, and update the library that crashes.")
-    if in_nccl or (facts.at_start and not (is_illegal or facts.library) and facts.shows("nccl")):
-        yield from () if in_nccl else [another_release(facts)]
-        yield workaround(
-            "If it crashes inside NCCL, try without its plugin, RDMA and P2P, and then turn each back on.",
-            NCCL_NET_PLUGIN="none",
-            NCCL_IB_DISABLE="1",
-            NCCL_P2P_DISABLE="1",
-            cost="slower transports",
-        )
-    yield from without_custom_kernels(facts)
-    if not facts.shows("Fatal Python error"):
-        yield confirm("Have Python print each thread's stack when it crashes.", PYTHONFAULTHANDLER="1")
-    if not (facts.library or facts.serves):
-        yield workaround("Turn compiled extensions and DataLoader workers off, one by one.", cost="speed")
 
 
 CAUSE = Cause(

@@ -38,7 +38,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "and holds the others."
         )
         return
-    if facts.in_first_collective:  # the launcher may have ended that rank before it could report
+    # The launcher may have ended that rank before it could report. If it finished one, the links work.
+    if facts.in_first_collective and not facts.shows("finished collective #[1-9]"):
         yield from start_up_tests(facts)[:1]
     if facts.variant == "loader":
         yield fix("Fix what the DataLoader's worker waits for: often a file system, a lock or a download.")

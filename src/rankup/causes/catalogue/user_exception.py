@@ -1,8 +1,10 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes import exceptions
+from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
+from rankup.causes.libraries import another_release_of_it, without_the_part
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
 _RULES = (
@@ -57,100 +59,22 @@ _RULES = (
         pattern=r"error: (?:unrec|the following|argument)|python[\d.]*(?:\.exe)?: (?:can't|No module)",
         unless="local.rank",
         weight=Weight.EXCEPTION,
-    ),
-)
-
-
-# Exceptions that code which works in one process meets in many, and what fixes each.
-_KNOWN = (
-    (
-        "trust_remote_code",
-        "If you trust the model's own code, allow it: trust_remote_code=True, or --trust-remote-code.",
-    ),
-    (
-        "does not recognize this architecture|architectures .* are not supported",
-        "The model is newer than the library. Upgrade transformers, and the engine if there is one.",
-    ),
-    (
-        "divisible by (?:the )?(?:tensor.parallel|tp)",
-        "Choose a tensor-parallel size that divides the model's attention heads.",
-    ),
-    (
-        "FileNotFoundError|No such file or directory",
-        "If the path is right, every rank must see it. Put the data, and caches that rank 0 builds, on a "
-        "shared file system or copy them to each node, and wait at a barrier before reading.",
-    ),
-    (
-        "FileExistsError|Directory not empty",
-        "The ranks race to write one path. Let one write it while the others wait at a barrier, or pass "
-        "exist_ok=True.",
-    ),
-    (
-        "Error: .*expandable.segments",
-        "Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF: this feature "
-        "cannot work with it.",
-    ),
-    (
-        "on the same device|device_map",
-        "Put each rank's model and batches on cuda:LOCAL_RANK alone. device_map='auto' spreads a model over"
-        " all GPUs, and does not go with data parallelism.",
-    ),
-    (
-        "Parallel' object has no attribute",
-        "Reach the wrapped model's own attributes through model.module.",
-    ),
-    (
-        r'key\(s\) in state_dict: "module\.',
-        "The checkpoint's keys have DDP's prefix. Save and load model.module's state_dict.",
-    ),
-    (
-        "modified by an inplace operation",
-        "With several forward passes before one backward, give DDP broadcast_buffers=False, or use "
-        "SyncBatchNorm.",
-    ),
-    (
-        "re-initialize CUDA in forked",
-        "Start processes with the 'spawn' method, or touch CUDA only after the fork.",
-    ),
-    (
-        "Can't pickle|cannot pickle|bootstrapping phase",
-        "Spawned processes import the script again and get their arguments by pickle. Define functions at "
-        "its top level, and guard it with if __name__ == '__main__'.",
-    ),
-    (
-        "unscale FP16 gradients",
-        "Keep the trained parameters in fp32 under fp16 autocast, or train in bf16.",
-    ),
-    (
-        "does not require grad and does not have",
-        "With frozen inputs, checkpoint with use_reentrant=False.",
-    ),
-    (
-        "can't start new thread|pthread_create|BlockingIOError.*Resource temporarily",
-        "The job has reached a limit on threads: ulimit -u, or the container's on processes. Raise it, or "
-        "set OMP_NUM_THREADS=1 and use fewer workers.",
-    ),
-    (
-        "probability tensor contains",
-        "The model's output is NaN. Use bf16 in place of fp16. If it happens only across GPUs, copies "
-        "between them may be corrupt: rankup check tests that.",
-    ),
-    (
-        "ModuleNotFoundError|No module named",
-        "Install the module on every node, in the environment whose Python the launcher starts.",
-    ),
-    (
-        "cannot import name|unexpected keyword argument|module '.*' has no attribute",
-        "Two packages do not fit each other. Install the versions that the project asks for, on every node.",
+        survived_by=Milestone.READY,  # then it was another command of the job's script
     ),
 )
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    known = next((advice for pattern, advice in _KNOWN if facts.shows(rf"\A.*(?:{pattern})")), "")
-    if known:
-        yield fix(known)
-    yield fix("Fix the exception. The connection errors and timeouts on other ranks follow from it.")
+    yield from exceptions.cures(facts)
+    yield from without_the_part(facts)
+    yield from exceptions.without_the_option(facts)
+    own = fix("Fix the exception. The connection errors and timeouts on other ranks follow from it.")
+    # A library raises ValueError at its caller's mistakes, and these at its own.
+    slipped = facts.serves or facts.shows(r"\A.*\b(?:Attribute|Type|Key|Name|UnboundLocal|Import)Error")
+    release = another_release_of_it(facts)
+    if facts.shows(r"\A.*(?:Runtime|Assertion)Error"):
+        release += without_custom_kernels(facts)
+    yield from (*release, own) if slipped else (own, *release)
     yield confirm("See whether it fails in one process too.", command=facts.torchrun("--nproc-per-node 1"))
     if facts.serves:
         return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 
 from rankup.cause_id import CauseId
@@ -11,13 +12,20 @@ from rankup.causes.catalogue.insufficient_evidence import UNKNOWN_WARNINGS
 from rankup.causes.releases import collective_library, known_faults
 from rankup.diagnose.logs.conclusions import Conclusion
 from rankup.diagnose.logs.root_cause import is_echo
+from rankup.ingest.lines import without_prefixes
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.backtraces import Backtrace
 from rankup.ingest.parsers.rules import Observation
+from rankup.ingest.quotes import Quote
 
 _MOST_GPUS_ON_A_HOST = 16
 _SOURCE_FILE = re.compile(r"((?:\w+/)?\w+\.(?:cc|cpp|cu|c|h):\d+)")
 _LATE_COLLECTIVE = re.compile(r"SeqNum=\d{3}")
+_CARRIES_ON = re.compile(
+    r"(?!Traceback|During handling|The above exc|File |[A-Z]{4}|[WEI]\d{4})[A-Za-z`'][^:]{11}"
+)
+_PACKAGE = re.compile(r"(?:site|dist)-packages/(\w+)/")
+_BYSTANDERS = re.compile(r"-packages/(?:torch|numpy|ray|jax)/|/python[\d.]+/(?!\w+-packages/)|^<")
 
 
 def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
@@ -45,11 +53,12 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
         nccl_version=log.nccl.version,
         cuda=log.nccl.build.partition("cuda")[2],
         ofi_version=log.nccl.ofi_version,
-        library=crash.library if crash else "",
+        library=crash.library if crash else _raised_in(conclusion.traceback),
         backend=known.backend or ("nccl" if log.nccl.processes or log.nccl.version or "NCCL" in said else ""),
         world_size=known.world_size or log.nccl.size or None,
         interface=known.interface or settings.get("NCCL_SOCKET_IFNAME", ""),
         said=said,
+        message="\n".join(map(_message, quotes)),
         hosts=_hosts(log),
         progressed=any(each.trained for each in log.endings.values()) or bool(_LATE_COLLECTIVE.search(said)),
         network=next((name for name, _ in log.nccl.networks.values()), settings.get("NCCL_NET", "")),
@@ -57,6 +66,19 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
         settings=settings,
         ports_tried=known.ports_tried | log.launch.ports,
     )
+
+
+def _message(quote: Quote) -> str:
+    """The line, and those that carry it on."""
+    following = (without_prefixes(text).strip() for text in quote.after)
+    return " ".join([quote.line.body, *itertools.takewhile(_CARRIES_ON.match, following)])
+
+
+def _raised_in(traceback: str) -> str:
+    """The installed package of the innermost frame, leaving out those that raise for their callers."""
+    paths = [path for path in re.findall(r'File "([^"]+)"', traceback) if not _BYSTANDERS.search(path)]
+    package = _PACKAGE.search(paths[-1]) if paths else None
+    return package[1] if package else ""
 
 
 def _backtrace(conclusion: Conclusion, log: JobLog) -> Backtrace | None:

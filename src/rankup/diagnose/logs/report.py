@@ -79,6 +79,8 @@ def _conclusions(
         conclusions[0] = root = _refined(conclusions[0], failed, log, job)
         if any(each.is_exit for each in failed) and not root.ranks:
             root.summary += f" {LOGS_LACK}"
+    elif gave_up := _last_complaint(log):
+        conclusions = [gave_up]
     elif not log.recognised and not has_noise:
         summary = (
             "This does not look like the log of a distributed job, so it shows neither failure nor health."
@@ -118,6 +120,20 @@ def _with_silent_hang(errors: list[Conclusion], log: JobLog, job: JobState) -> l
     # A script may start a server of its own at any time.
     at_launch = causes.of(errors[0].cause).at_launch and errors[0].facts.variant != "own-port"
     return [*errors, hang] if set_nccl_up and at_launch else errors
+
+
+def _last_complaint(log: JobLog) -> Conclusion | None:
+    """A log that ends in an error is not healthy just because no rule knows its words."""
+    if any(each.trained or each.finished for each in log.endings.values()):
+        return None
+    quotes = [each.complaint for each in log.endings.values() if each.complaint][:1]
+    summary = "The log ends in an error that is new to rankup, before the job had made a step."
+    facts = Facts(variant="launcher")
+    return (
+        Conclusion(CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, quotes, facts=facts)
+        if quotes
+        else None
+    )
 
 
 def _divergence(log: JobLog) -> Conclusion | None:

@@ -25,6 +25,7 @@ _WAITS = (
     CauseId.RANK_MISSING,
     CauseId.COLLECTIVE_TIMEOUT,
 )
+_LINES_OF_GOING_ON = 50  # more than a job prints on its way to a hang
 
 
 def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
@@ -127,6 +128,8 @@ def _went_on(match: Observation, log: JobLog) -> bool:
         return match.traceback.ignored and match.weight <= Weight.ECHO and log.progressed
     if match.is_nccl_warning and match.weight <= Weight.ABORT:
         return _was_not_the_end(match, log)
+    if match.weight == Weight.HINT and here.spoke_at > match.last_position + _LINES_OF_GOING_ON:
+        return True
     at_start_up = match.survived_by != Milestone.PROGRESS and match.weight > Weight.ABORT
     return at_start_up and not here.progress and log.progressed
 

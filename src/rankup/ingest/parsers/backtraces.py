@@ -39,7 +39,9 @@ class Backtraces:
     def observe(self, line: Line) -> None:
         """Learn from a line that is not NCCL's."""
         if not (trace := self.first.get(line.source)):
-            if len(self.first) < _MOST_SOURCES and any(map(line.body.__contains__, _HEADINGS)):
+            is_heading = any(map(line.body.__contains__, _HEADINGS))
+            # Abseil's handler prints one for SIGTERM too, whenever Ray ends a worker.
+            if is_heading and "SIGTERM" not in line.body and len(self.first) < _MOST_SOURCES:
                 self.first[line.source] = Backtrace()
             return
         if not trace.lines_left:

@@ -61,7 +61,9 @@ _DESCRIBES_A_MACHINE = re.compile(
 _STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?/ ?\d")
 _NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[#+]|\|$|before|\bhang|stuck")
 _OF_A_FAILURE = re.compile(r"error|fail|fatal|abort|kill|terminat|exit|:$")
+_COMPLAINS = re.compile(r"\[?(?:ERROR|FATAL|CRITICAL|Error)[]:]")
 _MOST_KINDS = 10
+_LINES_OF_CLEAN_UP = 10
 
 
 def _is_sentence(body: str) -> bool:
@@ -88,6 +90,7 @@ class Ending:
     benchmark: Quote | None = None  # the heading of nccl-tests' table
     since: set[str] = field(default_factory=set)  # the kinds of line that the job has printed since either
     spoke_at: int = 0  # the position of the last line that is surely the job's own, and no error
+    complaint: Quote | None = None  # an error in words that no rule knows, among the last lines
     progress: bool = False
     trained: bool = False  # progress that cannot be mistaken
     finished: bool = False
@@ -98,7 +101,7 @@ class Ending:
         if in_nccl and not self.in_nccl:
             self.progress = self.trained
         self.last_step, self.in_nccl = quote, in_nccl or self.in_nccl
-        self.relaunched = False
+        self.relaunched, self.complaint = False, None
         self.since.clear()
 
     def relaunch(self) -> None:
@@ -107,7 +110,7 @@ class Ending:
 
     def skip(self) -> None:
         """Lines were not read. They may have shown progress, so the log does not end where it stood."""
-        self.last_step = self.benchmark = None
+        self.last_step = self.benchmark = self.complaint = None
 
     def begin_benchmark(self, quote: Quote) -> None:
         """nccl-tests printed their heading."""
@@ -125,6 +128,10 @@ class Ending:
     def output(self, body: str, quoter: Quoter) -> Milestone | None:
         """Learn from a line that is neither NCCL's nor an error. Returns the milestone that it shows."""
         text, quote = body.lower(), quoter.quote
+        if _COMPLAINS.match(body):
+            self.complaint = quote()
+        elif self.complaint and quoter.position > self.complaint.position + _LINES_OF_CLEAN_UP:
+            self.complaint = None
         if "busbw" in text and "algbw" in text and not re.search(r"\d", text):
             self.begin_benchmark(quote())
         elif _RELAUNCHED.search(text):

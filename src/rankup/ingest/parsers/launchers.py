@@ -25,10 +25,10 @@ _PLATFORMS = {
 _FRAMEWORKS = {
     "lightning": ("lightning/", "GLOBAL_RANK: "),
     "megatron": ("megatron/",),
-    "sglang": ("sglang",),
+    "sglang": ("sglang", "SGLang", " TP0]", "=ServerArgs(", "mem-fraction-static"),
     "trainer": ("transformers/trainer", "|trainer.py:"),
     "verl": ("verl/", "verl.trainer"),
-    "vllm": ("vllm", "vLLM", "EngineCore"),
+    "vllm": ("vllm", "vLLM", "EngineCore", "(APIServer pid", "(Worker_", "gpu_memory_utilization"),
 }
 _VENDORS = {
     "amd": ("RCCL version", "+rocm", "+hip", "/opt/rocm", "HIP error", "platform rocm", "AMD Instinct")
@@ -114,7 +114,7 @@ class LaunchDetails:
         body = line.body
         if (said := shape(body.encode(errors="replace"))) != self._last_shape:  # as of another rank
             self._last_shape = said
-            self._seen.update(map(_MARKS.__getitem__, filter(body.__contains__, _MARKS)))
+            self._seen.update(map(_MARKS.__getitem__, filter(line.text.__contains__, _MARKS)))
         if not self.gpu and ("NVIDIA " in body or "AMD " in body) and (gpu := _GPU.search(body)):
             self.gpu = gpu[0]
         if line.kind is LineKind.COMMAND or ("=" in body and _LISTED.match(body)):

@@ -112,7 +112,7 @@ def wanted(besides: Wanted) -> Wanted:
         failures=failures,
         classes=_EXCEPTION_CLASSES,
         warnings=warnings,
-        notices=harmless,
+        notices=[*harmless, *besides.notices],
         per_host=[*undoing, *besides.per_host],
     )
 

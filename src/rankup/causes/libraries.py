@@ -1,0 +1,71 @@
+"""Advice for an error in code that is not the user's: do without that part, or change its release."""
+
+from __future__ import annotations
+
+import re
+
+from rankup.causes.advice import Facts, fix, workaround
+from rankup.report import Remedy
+
+_INNERMOST = 3  # frames. Those further out are in every traceback of a model.
+
+# What a part's files and errors are called, and how to do without it: in vLLM, in SGLang and elsewhere.
+_PARTS = (
+    (r"\baiter\b", "AMD's AITER kernels", "VLLM_ROCM_USE_AITER=0", "SGLANG_USE_AITER=0", ""),
+    (
+        r"_dynamo\.exc|_inductor|dynamo/(?!eval_frame)|/compilation/(?!cuda_graph)",
+        "torch.compile",
+        "--enforce-eager",
+        "leave out --enable-torch-compile",
+        "TORCHDYNAMO_DISABLE=1",
+    ),
+    (
+        r"fused_moe|moe_runner|MoE backend",
+        "the experts' kernels",
+        "another --moe-backend",
+        "another --moe-runner-backend",
+        "",
+    ),
+    (r"deep_?gemm", "DeepGEMM", "VLLM_USE_DEEP_GEMM=0", "SGLANG_ENABLE_JIT_DEEPGEMM=0", ""),
+    (
+        r"flashinfer|flash_?attn|flash.?attention|attention/",
+        "the attention kernels",
+        "another --attention-backend",
+        "another --attention-backend",
+        "attn_implementation='sdpa', in transformers",
+    ),
+    (
+        r"eagle|_mtp\b|\bmtp_|spec_decode|speculative",
+        "speculative decoding",
+        "leave out --speculative-config",
+        "leave out --speculative-algorithm",
+        "",
+    ),
+)
+
+
+def without_the_part(facts: Facts) -> list[Remedy]:
+    """If the error arose in a part that can be turned off or exchanged."""
+    frames = re.findall(r'File "[^"\n]*', facts.said)[-_INNERMOST:]
+    for place in (facts.message, *reversed(frames), "" if frames else facts.said):
+        for mark, part, vllm, sglang, elsewhere in _PARTS:
+            how = {"vllm": vllm, "sglang": sglang}.get(facts.engine, elsewhere)
+            if how and re.search(mark, place, re.IGNORECASE):
+                return [workaround(f"It arose in {part}, so do without: {how}.", cost="speed")]
+    return []
+
+
+def another_release_of_it(facts: Facts) -> list[Remedy]:
+    """Of the library that raised the error, or of the engine, which runs no code of the user's."""
+    engine = facts.engine if facts.serves else ""
+    elsewhere = facts.shows('File "') and not facts.shows(engine)  # in a program that runs the engine
+    if engine and facts.library in ("", engine) and not elsewhere:
+        return [fix(f"Update the engine, {engine}, or go back to the last release of it that worked.")]
+    if not facts.library:
+        return []
+    return [
+        fix(
+            f"It was raised inside {facts.library}. Install the release of it that "
+            f"{engine or 'the project'} asks for, or else a newer one."
+        )
+    ]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import time
 from typing import Any
 
@@ -26,6 +28,16 @@ def read() -> Clocks:
     return {uuid: (speed, reason) for uuid, (speed, reason) in answer.items()}
 
 
+def event_reasons(pynvml: Any, gpu: Any) -> int:
+    # Old bindings have only the first name, and it is to go with CUDA 14.
+    old = getattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", None)
+    return int((old or pynvml.nvmlDeviceGetCurrentClocksEventReasons)(gpu))
+
+
+def held_down_by(reasons: int) -> str:
+    return next((text for bit, text in _REASONS if reasons & bit), "")
+
+
 def _ask_nvml() -> Clocks:
     import pynvml
 
@@ -41,7 +53,7 @@ def _ask_nvml() -> Clocks:
     return {
         uuid: (
             round(sum(speed for speed, _ in seen) / len(seen), 3),
-            next((text for bit, text in _REASONS if any(reasons & bit for _, reasons in seen)), ""),
+            held_down_by(functools.reduce(operator.or_, (reasons for _, reasons in seen))),
         )
         for uuid, seen in readings.items()
     }
@@ -50,12 +62,10 @@ def _ask_nvml() -> Clocks:
 def _reading(pynvml: Any, gpu: Any) -> tuple[str, float, int]:
     uuid = pynvml.nvmlDeviceGetUUID(gpu)
     most = pynvml.nvmlDeviceGetMaxClockInfo(gpu, pynvml.NVML_CLOCK_SM)
-    # Old bindings have only the first name, and it is to go with CUDA 14.
-    reasons = getattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", None)
     return (
         (uuid.decode() if isinstance(uuid, bytes) else uuid).removeprefix("GPU-"),
         pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM) / max(most, 1),
-        (reasons or pynvml.nvmlDeviceGetCurrentClocksEventReasons)(gpu),
+        event_reasons(pynvml, gpu),
     )
 
 

@@ -15,7 +15,7 @@ DISTANCES = ("NVL", "PIX", "PXB", "PHB", "SYS")
 _DRIVER_FILES = ("dev/nvidiactl", "proc/driver/nvidia", "dev/dxg")
 _ROCM_DRIVER = "dev/kfd"
 # Without persistence mode, NVML wakes each GPU in turn, which takes seconds on a full machine.
-_NVML_TIMEOUT = 30.0
+NVML_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Gpu:
     nvlink_domain: str = ""
     display_processes: int = 0
     fault: str = ""
+    # The UUIDs of the parts into which MIG has split it.
+    instances: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,17 @@ class Gpus:
     error: str = ""
 
 
-def read(root: Path = Path("/"), timeout: float = _NVML_TIMEOUT) -> Gpus | None:
+def has_nvidia_driver(root: Path) -> bool:
+    return any((root / name).exists() for name in _DRIVER_FILES)
+
+
+def has_rocm_driver(root: Path) -> bool:
+    return (root / _ROCM_DRIVER).exists()
+
+
+def read(root: Path = Path("/"), timeout: float = NVML_TIMEOUT) -> Gpus | None:
     """Ask NVML. None, at once, where there is no driver."""
-    if not any((root / name).exists() for name in _DRIVER_FILES):
+    if not has_nvidia_driver(root):
         return None
     from rankup.host import child
 
@@ -82,7 +92,7 @@ def seen_by_job(nvml: Gpus | None, root: Path = Path("/")) -> tuple[str, ...]:
     """The GPUs that a job started from this process will see. torch is asked where NVML cannot say."""
     if nvml and nvml.devices:
         return visible(nvml.devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if (nvml and nvml.error) or (root / _ROCM_DRIVER).exists():
+    if (nvml and nvml.error) or has_rocm_driver(root):
         from rankup.host import torch_devices
 
         return torch_devices.gpus()

@@ -21,7 +21,7 @@ _FABRIC_UNSUPPORTED, _FABRIC_COMPLETED = 0, 3
 def describe() -> Gpus:
     try:
         pynvml.nvmlInit()
-        driver = _text(pynvml.nvmlSystemGetDriverVersion())
+        driver = as_text(pynvml.nvmlSystemGetDriverVersion())
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return Gpus(error=str(error))
@@ -33,36 +33,49 @@ def describe() -> Gpus:
             # A cgroup hides the GPUs of other jobs like this, and CUDA does not number them.
             if getattr(error, "value", None) != pynvml.NVML_ERROR_NO_PERMISSION:
                 handles.append(error)
-    cuda = _optional(lambda: pynvml.nvmlSystemGetCudaDriverVersion(), 0)
-    return Gpus(driver, cuda, tuple(_gpu(handle, handles) for handle in handles))
+    cuda = optional(lambda: pynvml.nvmlSystemGetCudaDriverVersion(), 0)
+    return Gpus(driver, cuda, tuple(_gpu(index, handles) for index in range(len(handles))))
 
 
-def _gpu(handle: Any, handles: list[Any]) -> Gpu:
-    if isinstance(handle, Exception):
-        return Gpu(uuid=f"lost-{handles.index(handle)}", fault=str(handle))
-    bus_id = _text(_optional(lambda: pynvml.nvmlDeviceGetPciInfo(handle).busId, ""))
-    fabric = _optional(lambda: _fabric(handle), None)
+def _gpu(index: int, handles: list[Any]) -> Gpu:
+    if isinstance(handle := handles[index], Exception):
+        return Gpu(uuid=f"lost-{index}", fault=str(handle))
+    bus_id, mig = bus_id_of(handle), optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0] == 1, False)
+    fabric = optional(lambda: _fabric(handle), None)
     return Gpu(
-        uuid=_text(_optional(lambda: pynvml.nvmlDeviceGetUUID(handle), bus_id)),
-        name=_text(_optional(lambda: pynvml.nvmlDeviceGetName(handle), "")),
-        # NVML writes the PCI domain with eight digits, sysfs with four.
-        bus_id=bus_id.lower().removeprefix("0000") if bus_id.find(":") == 8 else bus_id.lower(),
+        uuid=as_text(optional(lambda: pynvml.nvmlDeviceGetUUID(handle), bus_id)),
+        name=as_text(optional(lambda: pynvml.nvmlDeviceGetName(handle), "")),
+        bus_id=bus_id,
         distances=tuple(_distance(handle, other) for other in handles),
-        mig=_optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0] == 1, False),
+        mig=mig,
+        instances=_instances(handle) if mig else (),
         fabric_ready=fabric.state == _FABRIC_COMPLETED and not fabric.status if fabric else None,
         nvlink_domain=bytes(fabric.clusterUuid).strip(b"\0").hex() if fabric else "",
-        display_processes=_optional(lambda: len(pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)), 0),
+        display_processes=optional(lambda: len(pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)), 0),
     )
+
+
+def bus_id_of(handle: Any) -> str:
+    """NVML writes the PCI domain with eight digits, sysfs with four."""
+    bus_id = as_text(optional(lambda: pynvml.nvmlDeviceGetPciInfo(handle).busId, "")).lower()
+    return bus_id.removeprefix("0000") if bus_id.find(":") == 8 else bus_id
+
+
+def _instances(handle: Any) -> tuple[str, ...]:
+    def uuid(place: int) -> Any:
+        find = pynvml.nvmlDeviceGetMigDeviceHandleByIndex
+        return optional(lambda: pynvml.nvmlDeviceGetUUID(find(handle, place)), "")
+
+    places = range(optional(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(handle), 0))
+    return tuple(map(as_text, filter(None, map(uuid, places))))
 
 
 def _distance(one: Any, other: Any) -> str:
     if one is other or isinstance(other, Exception):
         return ""
-    if _optional(lambda: pynvml.nvmlDeviceGetP2PStatus(one, other, _P2P_OVER_NVLINK), None) == _P2P_OK:
+    if optional(lambda: pynvml.nvmlDeviceGetP2PStatus(one, other, _P2P_OVER_NVLINK), None) == _P2P_OK:
         return "NVL"
-    return _PCI_DISTANCE.get(
-        _optional(lambda: pynvml.nvmlDeviceGetTopologyCommonAncestor(one, other), -1), ""
-    )
+    return _PCI_DISTANCE.get(optional(lambda: pynvml.nvmlDeviceGetTopologyCommonAncestor(one, other), -1), "")
 
 
 def _fabric(handle: Any) -> Any:
@@ -71,15 +84,15 @@ def _fabric(handle: Any) -> Any:
     return None if info.state == _FABRIC_UNSUPPORTED else info
 
 
-def _optional(query: Callable[[], Any], default: Any) -> Any:
-    """Older GPUs, drivers and bindings each lack some queries."""
+def optional(query: Callable[[], Any], default: Any) -> Any:
+    """Older GPUs, drivers and bindings each lack some queries, and say so with errors of many kinds."""
     try:
         return query()
-    except (pynvml.NVMLError, AttributeError, TypeError):
+    except Exception:
         return default
 
 
-def _text(value: str | bytes) -> str:
+def as_text(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

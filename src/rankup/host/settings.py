@@ -93,11 +93,14 @@ class CommSettings:
         return {name: setting.value for name, setting in self.known.items()}
 
 
-def read(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> CommSettings:
+def read(
+    environment: Mapping[str, str] = os.environ, root: Path = Path("/"), with_home: bool = True
+) -> CommSettings:
     """The environment wins over the user's file, and that over /etc/nccl.conf."""
     found = {name: Setting(value) for name, value in environment.items() if _PREFIX.match(name)}
     mistakes = []
-    for path in (_user_file(environment), root / "etc/nccl.conf"):
+    own = [_user_file(environment)] if with_home else []
+    for path in (*own, root / "etc/nccl.conf"):
         for name, value in _assignments(path):
             if re.fullmatch(r"\w+", name):
                 if name.startswith("NCCL_"):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from rankup.host import gpus, interfaces, limits, pci, rdma, settings
+from rankup.host import background, gpus, hardware, interfaces, limits, pci, rdma, settings
 
 T = TypeVar("T")
 
@@ -27,6 +27,8 @@ class Survey:
     boot_id: str = ""
     network_id: str = ""
     platform: str = ""
+    slurm_name: str = ""
+    models: hardware.Hardware = field(default_factory=hardware.Hardware)
     resolved: tuple[str, ...] | None = None
     addresses: tuple[interfaces.Interface, ...] = ()
     config: settings.CommSettings = field(default_factory=lambda: settings.CommSettings({}))
@@ -46,9 +48,16 @@ class Survey:
 
 
 def take(
-    *, with_gpus: bool = True, environment: Mapping[str, str] = os.environ, root: Path = Path("/")
+    *,
+    with_gpus: bool = True,
+    with_home: bool = True,
+    environment: Mapping[str, str] = os.environ,
+    root: Path = Path("/"),
 ) -> Survey:
-    """Survey this machine for a job with that `environment`. `root` holds /sys, /proc, /dev and /etc."""
+    """Survey this machine for a job with that `environment`. `root` holds /sys, /proc, /dev and /etc.
+
+    Without `with_home`, nothing is read from the home directory.
+    """
     unread = {}
 
     def attempt(name: str, read: Callable[[], T], default: T) -> T:
@@ -57,6 +66,10 @@ def take(
         except Exception as error:
             unread[name] = f"{type(error).__name__}: {error}"
             return default
+
+    def from_files(name: str, read: Callable[[], T], default: T) -> T:
+        """Even sysfs can hang, when it has to ask a card's firmware."""
+        return attempt(name, lambda: background.patiently(read), default)
 
     hostname = socket.gethostname()
     boot_id = attempt("boot_id", lambda: (root / "proc/sys/kernel/random/boot_id").read_text().strip(), "")
@@ -74,13 +87,17 @@ def take(
         boot_id=boot_id,
         network_id=f"{boot_id or hostname} {namespace} {held:x}",
         platform=_platform(root),
+        slurm_name=os.environ.get("SLURMD_NODENAME", ""),
+        models=from_files("models", lambda: hardware.read(root), hardware.Hardware()),
         resolved=attempt("resolved", lambda: interfaces.resolve(hostname), None),
         addresses=addresses,
-        config=attempt("config", lambda: settings.read(environment, root), settings.CommSettings({})),
+        config=from_files(
+            "config", lambda: settings.read(environment, root, with_home), settings.CommSettings({})
+        ),
         nvml=nvml,
         visible_gpus=visible,
-        bus=attempt("bus", lambda: pci.read([gpu.bus_id for gpu in devices], root), pci.Pci()),
-        rdma_ports=attempt("rdma_ports", lambda: rdma.read(root), ()) if devices or visible else (),
+        bus=from_files("bus", lambda: pci.read([gpu.bus_id for gpu in devices], root), pci.Pci()),
+        rdma_ports=from_files("rdma_ports", lambda: rdma.read(root), ()) if devices or visible else (),
         shm=attempt("shm", lambda: limits.shared_memory(root), None),
         nofile=limits.read("nofile"),
         memlock=limits.Limit() if limits.may_lock_any_memory(root) else limits.read("memlock"),

@@ -22,6 +22,8 @@ class Card:
     silent: bool = False
     # The first queue pair that sends through it gets no answer.
     fails_once: bool = False
+    # What sysfs says that the port has negotiated, in Gb/s.
+    rate: int = 100
 
 
 class InstalledCard:
@@ -31,7 +33,7 @@ class InstalledCard:
         self.name = f"mlx5_{number}"
         self.sysfs = directory / "sys/class/infiniband" / self.name
         self._link = directory / self.name
-        self._link.write_bytes(struct.pack("3I", 0, card.silent, card.fails_once))
+        self._link.write_bytes(struct.pack("4I", 0, card.silent, card.fails_once, 0))
 
         place = ipaddress.IPv4Address(host.address).packed[-1]
         guid = f"0200:00ff:fe00:{number:02x}{place:02x}"
@@ -43,7 +45,7 @@ class InstalledCard:
                 host.sh(f"ip address replace {address} dev eth0")
 
         files = {"node_guid": guid, "sys_image_guid": guid, "node_type": "1: CA"}
-        files |= {"ports/1/link_layer": "Ethernet", "ports/1/rate": "100 Gb/sec (4X EDR)"}
+        files |= {"ports/1/link_layer": "Ethernet", "ports/1/rate": f"{card.rate} Gb/sec (4X EDR)"}
         kinds = [kind for kind in card.addresses for _ in range(2)]
         for index, kind in enumerate(kinds + ["empty"] * (_GIDS - len(kinds))):
             used, version = kind != "empty", "RoCE v2" if index % 2 else "IB/RoCE v1"
@@ -68,6 +70,12 @@ class InstalledCard:
 
     def fail_once(self):
         self._set(2, 1)
+
+    def set_speed(self, megabytes_a_second):
+        self._set(3, megabytes_a_second)
+
+    def set_counter(self, name, value):
+        self._show(f"ports/1/counters/{name}", value)
 
     def _set(self, field, value):
         """Writes a field of `Link` in native/verbs/verbs.h."""

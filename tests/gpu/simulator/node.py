@@ -7,6 +7,11 @@ import time
 from tests.gpu.simulator import software
 from tests.gpu.simulator.cards import InstalledCard
 
+_CONDITIONS = {
+    *("gigaflops", "clock_events", "lanes", "replays_a_second"),
+    *("uncorrected", "remapped", "remapping_failed", "recovery_action", "lost", "hangs"),
+}
+
 
 class SimulatedNode:
     """Puts `machine` into a test host or a container. Use it wherever a test host goes.
@@ -73,6 +78,20 @@ class SimulatedNode:
         with (self._directory / "states").open("r+b") as file:
             file.seek(gpu)
             file.write(b"\2" if after_sending else b"\1")
+
+    def set_gpu(self, gpu, **condition):
+        """From now on the GPU is healthy but for `condition`. docs/simulator.md lists the names."""
+        assert condition.keys() <= _CONDITIONS, condition
+        draft = self._directory / "gpu.draft"
+        draft.write_text("".join(f"{name} {float(value)}\n" for name, value in condition.items()))
+        draft.replace(self._directory / f"gpu-{gpu}")
+
+    def set_card_speed(self, card, megabytes_a_second):
+        """Nothing in sysfs shows it."""
+        self._cards[card].set_speed(megabytes_a_second)
+
+    def set_card_counter(self, card, name, value):
+        self._cards[card].set_counter(name, value)
 
     def kill_card(self, card, *, silently=False):
         """Its port goes down. Or it stays ACTIVE, and loses all traffic."""

@@ -97,6 +97,14 @@ void* map_shared(const std::string& path, size_t size) {
   return address;
 }
 
+double condition(int gpu, const std::string& name, double healthy) {
+  std::ifstream lines(machine().directory + "/gpu-" + std::to_string(gpu));
+  std::string word;
+  for (double value; lines >> word >> value;)
+    if (word == name) return value;
+  return healthy;
+}
+
 void await_gpu(int gpu) {
   while (machine().states[gpu] == State::stopped) usleep(10'000);
 }

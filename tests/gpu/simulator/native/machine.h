@@ -47,6 +47,9 @@ void choose_cuda_devices();
 // A file that other processes, or the test, change at any time. Null if it is not there.
 void* map_shared(const std::string& path, size_t size);
 
+// One figure of a GPU's condition, which the test may change at any time (node.py).
+double condition(int gpu, const std::string& name, double healthy = 0);
+
 // Returns once the GPU runs.
 void await_gpu(int gpu);
 

@@ -1,6 +1,8 @@
 // NVML, as far as NCCL, torch and rankup ask it. A handle is a GPU's number plus one.
 #include <cuda_runtime_api.h>
+#include <unistd.h>
 
+#include <chrono>
 #include <cstdio>
 
 #include "machine.h"
@@ -15,6 +17,7 @@ enum Result {
   NOT_SUPPORTED = 3,
   NOT_FOUND = 6,
   INSUFFICIENT_SIZE = 7,
+  GPU_IS_LOST = 15,
   MISMATCH = 18
 };
 constexpr int ONE_SWITCH = 10, SEVERAL_SWITCHES = 20;  // nvmlGpuTopologyLevel_t
@@ -38,7 +41,20 @@ struct ProcessInfo {
   unsigned gpu_instance, compute_instance;
 };
 
+struct FieldValue {
+  unsigned field, scope;
+  long long timestamp, latency;
+  int type, result;
+  unsigned long long value;
+};
+constexpr unsigned PCIE_REPLAYS = 94, RECOVERY_ACTION = 230;
+constexpr int UNSIGNED_LONG_LONG = 3, UNCORRECTED = 1;
+
 const sim::Gpu& gpu(long handle) { return machine().gpus[handle - 1]; }
+
+double condition(long handle, const char* name, double healthy = 0) {
+  return sim::condition(handle - 1, name, healthy);
+}
 
 Result write(char* target, unsigned size, const std::string& text) {
   return snprintf(target, size, "%s", text.c_str()), OK;
@@ -81,6 +97,8 @@ const char* nvmlErrorString(Result result) {
       return "Not Found";
     case INSUFFICIENT_SIZE:
       return "Insufficient Size";
+    case GPU_IS_LOST:
+      return "GPU is lost";
     case MISMATCH:
       return "Driver/library version mismatch";
   }
@@ -93,7 +111,8 @@ Result nvmlDeviceGetCount_v2(unsigned* count) { return *count = machine().in_nvm
 
 Result nvmlDeviceGetHandleByIndex(unsigned index, long* handle) {
   if (index >= machine().in_nvml.size()) return INVALID_ARGUMENT;
-  return *handle = machine().in_nvml[index] + 1, OK;
+  *handle = machine().in_nvml[index] + 1;
+  return condition(*handle, "lost") ? GPU_IS_LOST : OK;
 }
 
 Result nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) {
@@ -129,7 +148,40 @@ Result nvmlDeviceGetPciInfoExt(long handle, ExtendedPciInfo* extended) {
 
 Result nvmlDeviceGetCurrPcieLinkGeneration(long, unsigned* generation) { return *generation = 4, OK; }
 Result nvmlDeviceGetPcieLinkMaxSpeed(long, unsigned* generation) { return *generation = 4, OK; }
-Result nvmlDeviceGetCurrPcieLinkWidth(long, unsigned* lanes) { return *lanes = 16, OK; }
+Result nvmlDeviceGetMaxPcieLinkGeneration(long, unsigned* generation) { return *generation = 4, OK; }
+Result nvmlDeviceGetMaxPcieLinkWidth(long, unsigned* lanes) { return *lanes = 16, OK; }
+Result nvmlDeviceGetCurrPcieLinkWidth(long handle, unsigned* lanes) {
+  return *lanes = condition(handle, "lanes", 16), OK;
+}
+
+Result nvmlDeviceGetCurrentClocksThrottleReasons(long handle, unsigned long long* reasons) {
+  return *reasons = condition(handle, "clock_events"), OK;
+}
+
+Result nvmlDeviceGetTotalEccErrors(long handle, int kind, int, unsigned long long* count) {
+  while (condition(handle, "hangs")) usleep(100'000);
+  return *count = kind == UNCORRECTED ? condition(handle, "uncorrected") : 1000, OK;
+}
+
+Result nvmlDeviceGetRemappedRows(long handle, unsigned* corrected, unsigned* uncorrected, unsigned* pending,
+                                 unsigned* failed) {
+  *corrected = 1, *uncorrected = condition(handle, "remapped"), *pending = 0;
+  return *failed = condition(handle, "remapping_failed"), OK;
+}
+
+Result nvmlDeviceGetFieldValues(long handle, int count, FieldValue* values) {
+  std::chrono::duration<double> uptime = std::chrono::steady_clock::now().time_since_epoch();
+  for (FieldValue* each = values; each < values + count; each++) {
+    each->type = UNSIGNED_LONG_LONG, each->result = OK;
+    if (each->field == RECOVERY_ACTION)
+      each->value = condition(handle, "recovery_action");
+    else if (each->field == PCIE_REPLAYS)
+      each->value = 1000 + condition(handle, "replays_a_second") * uptime.count();
+    else
+      each->result = NOT_SUPPORTED;
+  }
+  return OK;
+}
 
 Result nvmlDeviceGetCudaComputeCapability(long, int* major, int* minor) {
   cudaDeviceGetAttribute(major, cudaDevAttrComputeCapabilityMajor, 0);

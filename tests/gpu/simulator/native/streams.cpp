@@ -179,6 +179,14 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
   return cudaSuccess;
 }
 
+// Keeps the stream busy for as long as the arithmetic takes, on a GPU that the test has given a speed.
+void simulated_arithmetic(cudaStream_t stream, double operations) {
+  if (double gigaflops = sim::condition(sim::current_gpu(), "gigaflops")) {
+    auto time = std::chrono::duration<double, std::nano>(operations / gigaflops);
+    sim::enqueue(stream, [=] { std::this_thread::sleep_for(time); });
+  }
+}
+
 cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t function, void* data, unsigned) {
   sim::enqueue(stream, [=] { function(stream, cudaSuccess, data); });
   return cudaSuccess;

@@ -18,6 +18,8 @@ using c10::OperatorHandle;
 using Values = std::vector<IValue>;
 using Conversion = std::function<Tensor(const Tensor&)>;
 
+extern "C" void simulated_arithmetic(cudaStream_t stream, double operations);
+
 namespace {
 
 // These only allocate, or copy through the runtime.
@@ -164,6 +166,8 @@ void kernel(const OperatorHandle& op, Values* stack) {
     enqueue(stream, [=] { deliver(run_on_cpu(op, inputs).written, targets); });
   else
     deliver(run.written, targets);
+  if (op.schema().name() == "aten::mm")
+    simulated_arithmetic(stream, 2.0 * arguments[0].toTensor().numel() * arguments[1].toTensor().size(1));
   stack->insert(stack->end(), results.begin(), results.end());
 }
 

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <deque>
 #include <list>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <random>
@@ -62,6 +63,7 @@ struct Request {
   ibv_send_wr order;
   ibv_sge local;
   std::string inlined;
+  Clock::time_point due;
 };
 
 struct Pair;
@@ -83,6 +85,7 @@ struct Pair : ibv_qp {
 
   void progress() {
     for (; !sends.empty(); sends.pop_front(), retrying_since.reset()) {
+      if (Clock::now() < sends.front().due) break;
       auto status = state == IBV_QPS_ERR ? IBV_WC_WR_FLUSH_ERR : attempt(sends.front());
       if (!status) break;
       complete(sends.front().order, *status);
@@ -97,6 +100,18 @@ struct Pair : ibv_qp {
       }
       static_cast<Queue*>(recv_cq)->completions.push_back(done);
     }
+  }
+
+  // When so many more bytes will have passed the slower of the two cards. Each process has a card to itself.
+  Clock::time_point reserve(size_t bytes) {
+    static std::map<Link*, Clock::time_point> busy_until;
+    Link& here = Context::of(context).link;
+    if (!peer || &here == &link_at(peer->link_path)) return {};
+    uint32_t own = here.megabytes_a_second, far = link_at(peer->link_path).megabytes_a_second;
+    uint32_t rate = own && far ? std::min(own, far) : own + far;
+    if (!rate) return {};
+    auto& until = busy_until[&here];
+    return until = std::max(until, Clock::now()) + std::chrono::nanoseconds(bytes * 1000 / rate);
   }
 
  private:
@@ -121,7 +136,7 @@ struct Pair : ibv_qp {
 
   // Nothing if the peer's process has ended.
   std::optional<ibv_wc_status> transfer(Request& request) {
-    auto& [order, local, inlined] = request;
+    auto& [order, local, inlined, due] = request;
     if (local.length) {
       if (local.lkey == GPU_KEY && !own.reaches_gpus) return IBV_WC_LOC_PROT_ERR;
       if (order.wr.rdma.rkey == GPU_KEY && !peer->reaches_gpus) return IBV_WC_REM_OP_ERR;
@@ -195,6 +210,7 @@ int sim::verbs::post_send(ibv_qp* posted_to, ibv_send_wr* order, ibv_send_wr**) 
     Request request{*order, order->num_sge ? *order->sg_list : ibv_sge{}};
     if (order->send_flags & IBV_SEND_INLINE)
       request.inlined.assign(reinterpret_cast<char*>(request.local.addr), request.local.length);
+    request.due = pair->reserve(request.local.length);
     pair->sends.push_back(request);
   }
   pair->progress();

@@ -13,6 +13,7 @@ struct Link {
   std::atomic<uint32_t> changes;  // between up and down, beginning with up
   std::atomic<uint32_t> silent;
   std::atomic<uint32_t> transfers_to_fail;
+  std::atomic<uint32_t> megabytes_a_second;  // or 0, for as fast as the CPU copies
 
   bool up() const { return changes % 2 == 0; }
   bool carries_traffic() const { return up() && !silent; }

@@ -87,6 +87,12 @@ def bandwidth(gigabytes_per_second: float) -> str:
     return f"{gigabytes_per_second:{digits}} GB/s"
 
 
+def flops(gigaflops: float) -> str:
+    return (
+        f"{float(f'{gigaflops / 1000:.3g}'):,g} TFLOP/s" if gigaflops >= 999.5 else f"{gigaflops:.3g} GFLOP/s"
+    )
+
+
 def duration(seconds: float) -> str:
     """In its two largest units: `2.5 s`, `40 s`, `3 min 20 s`, `2 d 5 h`."""
     if not 10 <= seconds < 1e12:

@@ -142,6 +142,27 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Speed:
+    """How fast one part is, beside its peers: in GFLOP/s, or for a link in GB/s each way.
+
+    A link between hosts has both in `hosts`. `gpus` has the number of the GPU at each end, if it is on GPUs.
+    `peers` is None if the job has no other part of the same hardware. A `slow` one is so in two measurements.
+    """
+
+    kind: Literal["cpu", "gpu", "link"]
+    hosts: tuple[str, ...]
+    value: float
+    peers: float | None = None
+    slow: bool = False
+    gpus: tuple[int, ...] = ()
+
+    @property
+    def share(self) -> float:
+        """Of its peers' speed."""
+        return self.value / self.peers if self.peers else 1.0
+
+
+@dataclass(frozen=True)
 class Period:
     """A stretch of time, in seconds since the job started."""
 
@@ -208,6 +229,9 @@ class Report:
     # Of `run` alone. A scheduler may hide the status, so a batch script reads it here.
     exit_status: int | None = None
     requeue: bool = False
+    speeds: tuple[Speed, ...] = ()
+    # Under Slurm: the nodes to do without, by the names that --exclude takes.
+    exclude: tuple[str, ...] = ()
 
     @property
     def cause(self) -> str:

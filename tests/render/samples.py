@@ -16,6 +16,7 @@ from rankup.report import (
     Remedy,
     Report,
     Route,
+    Speed,
     Stack,
     Waiting,
 )
@@ -121,6 +122,26 @@ def broken_job(hosts=2, per_host=1, command="run"):
             Check("RDMA", "not checked", "no device"),
         ),
         measurements=sweep(),
+        speeds=speeds(names, min(per_host, 8), bad_host),
+        exclude=(bad_host,),
+    )
+
+
+def speeds(names, gpus, weak):
+    """The `weak` host's last GPU and its links are at half speed."""
+
+    def speed(kind, hosts, peers, slow, *numbers):
+        return Speed(kind, hosts, peers * (0.48 if slow else 0.99), peers, slow, numbers)
+
+    pairs = [(a, b) for i, a in enumerate(names) for b in names[i + 1 : i + 8]]
+    return (
+        *(speed("cpu", (name,), 80, False) for name in names),
+        *(
+            speed("gpu", (name,), 4e5, (name, n) == (weak, gpus - 1), n)
+            for name in names
+            for n in range(gpus)
+        ),
+        *(speed("link", pair, 45, weak in pair, 0, 0) for pair in pairs),
     )
 
 

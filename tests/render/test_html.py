@@ -43,6 +43,14 @@ def test_the_fault_is_marked_in_every_figure_at_every_size(browser, hosts, per_h
     assert browser.each(".link.broken title") == [f"rank {rank - 1} to rank {rank}: NET/Socket"]
     assert browser.each(".rank.at-fault") == [str(rank)]
     assert browser.each(".host.at-fault text") == [host]
+    assert host in browser.each(".map .weak text")
+    assert browser.each(".map rect.slow") == [
+        f"GPU {min(per_host, 8) - 1} of {host}: 192 TFLOP/s; its peers 400 TFLOP/s"
+    ]
+    slow_links = browser.each(".chord.slow")
+    assert len(slow_links) == min(hosts - 1, 14)
+    assert all(host in each for each in slow_links)
+    assert browser.each("#summary .shell")[-1] == f"--exclude={host}"
     assert len(browser.each(".roster i")) == hosts * per_host
     assert browser.each(".roster .at-fault", "e.title") == [f"rank {rank} on {host}: init"]
     assert host in browser.each(".matrix .row")

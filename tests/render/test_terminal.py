@@ -41,6 +41,8 @@ rankup: failed: peer-unreachable (certain; rank 1 on gpu-001)
 
   Warning: shm-exhausted: /dev/shm has only 64 MiB.
 
+  To do without the weak nodes, give Slurm: --exclude=gpu-001
+
   Logs and report: /home/someone/.local/state/rankup/runs/20260101
 """
     )

@@ -15,7 +15,7 @@ examples:
   rankup check --backend gloo --json
   rankup check --nnodes 2 --node-rank 0 --master-addr node0 --nproc-per-node 8
                                       on each node, with its own --node-rank
-  srun rankup check --report check.html
+  srun rankup check --path /scratch/checkpoints --report check.html
 
 Nothing is changed. A remedy marked as verified has passed the same all-reduce; 'rankup run' applies it.
 Exit status: 0 if the job can run as it is, 1 if not, 2 for a wrong call."""
@@ -25,7 +25,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rankup check",
         description="Tests the hosts, the network and a real all-reduce. After a failure, it finds the\n"
-        "smallest set of settings that works.",
+        "smallest set of settings that works. Else it times each CPU, GPU and link beside its\n"
+        "peers, and names the weak ones.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -41,7 +42,16 @@ def build_parser() -> argparse.ArgumentParser:
         help="refuse a repair with less bus bandwidth than this",
     )
     parser.add_argument(
-        "--no-torch", action="store_true", help="for a job without torch: leave out the all-reduce"
+        "--no-torch",
+        action="store_true",
+        help="for a job without torch: leave out the all-reduce and the timing",
+    )
+    parser.add_argument(
+        "--path",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="a directory in which the job will write, such as that of its checkpoints; repeatable",
     )
     reporting.add_report_options(parser)
     flags.add_spec_options(parser)
@@ -70,5 +80,6 @@ def main(argv: list[str]) -> int:
             probe_torch=not args.no_torch,
             say=say,
             progress=update,
+            paths=args.path,
         )
     return reporting.deliver(report, args, show=speaks)

@@ -22,7 +22,7 @@ from rankup.preflight.repair import Repair, Repairs, combine
 from rankup.preflight.rpc import NotCheckedError, PreflightRpc
 from rankup.preflight.search import Search
 from rankup.preflight.static_checks import StaticChecks
-from rankup.preflight.trial import Nodes, TrialOutcome, Trials
+from rankup.preflight.trial import Nodes, TrialOutcome, Trials, runs_on_gpus
 from rankup.report import Check, Finding
 
 # Seconds for all trials that follow the first failure.
@@ -55,11 +55,7 @@ class BackendCheck:
         self._title = TITLES[backend]
         self._result = BackendResult(backend, found)
         self._useless: set[str] = set()
-        has_gpus = all(
-            each.survey.visible_gpus and (each.runtime.cuda or each.runtime.nccl)
-            for each in inventory.members
-        )
-        on_gpus = backend == "nccl" or (backend == "rankup" and has_gpus)
+        on_gpus = runs_on_gpus(inventory, backend)
         self._trials = Trials(rpc, inventory, on_gpus=on_gpus, warm=options.nccl_worked)
 
     def without_trial(self, why: str) -> BackendResult:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from rankup.cause_id import CauseId
 from rankup.diagnose.hosts import Software, compare_settings, compare_versions
+from rankup.phrases import listing
 from rankup.preflight.inventory import Inventory, SurveyedNode, names
 from rankup.preflight.static_checks import CheckResult, JobCheck, hint, not_checked, ok, warning
+
+_MOST_KINDS = 4
 
 
 def mistaken_for_one_host(inventory: Inventory) -> list[SurveyedNode]:
@@ -77,7 +80,26 @@ def _host_names(inventory: Inventory) -> CheckResult | None:
     )
 
 
-EVERY_JOB: dict[str, JobCheck] = {"hostnames": _host_names}
+def _same_hardware(inventory: Inventory) -> CheckResult | None:
+    """A difference is no fault."""
+    kinds = inventory.group(lambda member: member.hardware)
+    if len(kinds) < 2:
+        return None
+
+    def facts(member: SurveyedNode) -> list[str]:
+        models, gpus = member.hardware
+        cards = f"network cards {listing(models.cards) or 'unknown'}"
+        return [models.product, f"{models.cpus} x {models.cpu}", listing(sorted(gpus)), cards]
+
+    shared = set.intersection(*(set(facts(members[0])) for members in kinds.values()))
+    described = (
+        f"{names(members)}: {', '.join(each for each in facts(members[0]) if each and each not in shared)}"
+        for members in list(kinds.values())[:_MOST_KINDS]
+    )
+    return ok(f"{len(kinds)} kinds, each compared only with its like. {'; '.join(described)}")
+
+
+EVERY_JOB: dict[str, JobCheck] = {"hostnames": _host_names, "hardware": _same_hardware}
 TORCH_JOB: dict[str, JobCheck] = {"same torch": _same_version("torch", matters=True)}
 NCCL_JOB: dict[str, JobCheck] = {
     "same NCCL": _same_version("nccl", matters=True),

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rankup.cause_id import CauseId
 from rankup.phrases import bandwidth
-from rankup.preflight import candidates, host_report, remedies
+from rankup.preflight import candidates, exclusion, host_report, remedies
 from rankup.preflight.backend_result import BackendResult
 from rankup.preflight.handler import PreflightOptions
 from rankup.preflight.inventory import Inventory, names
@@ -15,6 +15,7 @@ from rankup.preflight.messages import Backend, PreflightDecision
 from rankup.preflight.network import TITLES
 from rankup.preflight.repair import Repair, combine
 from rankup.preflight.static_checks import StaticChecks
+from rankup.preflight.weak_parts import WeakParts
 from rankup.report import Check, Finding, Remedy, Report
 
 # Every node gets the report, so its size must not grow with a very large job. What is at fault comes first.
@@ -31,7 +32,9 @@ class DecisionBuilder:
         options: PreflightOptions,
         static: StaticChecks,
         results: Sequence[BackendResult],
+        weak: WeakParts | None = None,
     ) -> None:
+        self._weak = weak or WeakParts()
         self._inventory, self._options, self._static, self._results = inventory, options, static, results
         self._stopping: list[Finding] = []
         self._repaired: list[Finding] = []
@@ -39,11 +42,14 @@ class DecisionBuilder:
         self._applied: list[Repair] = []
         self._replaces: list[Backend] = []
 
-    def build(self, rendezvous: Sequence[Finding]) -> PreflightDecision:
+    def build(self, rendezvous: Sequence[Finding], fatal: Sequence[Finding] = ()) -> PreflightDecision:
+        """`fatal` stops the job whatever the trials have shown."""
         (self._repaired if self._options.fix else self._stopping).extend(rendezvous)
         for result in self._results:
             self._weigh(result)
-        self._add_suspicions()
+        self._stopping[:0] = fatal
+        self._add_suspicions({host for each in fatal for host in each.hosts})
+        self._warnings += self._weak.warnings
         self._stopping, self._repaired, self._warnings = map(
             _merged, (self._stopping, self._repaired, self._warnings)
         )
@@ -114,6 +120,10 @@ class DecisionBuilder:
             return result is self._results[0]
         if self._options.started:
             return False
+        if any(
+            each.cause == CauseId.GPU_FAULT and each.confidence == "certain" for each, _ in result.problems
+        ):
+            return True  # another backend would meet the same GPU
         if self._options.nccl_worked and result.backend == "nccl" and result.fails_any_job:
             return True
         if self._options.backend is None and any(
@@ -143,7 +153,7 @@ class DecisionBuilder:
             proven = remedies.for_repair(self._inventory, repair, result, applied=applied)
         return remedies.lead_with(finding, proven)
 
-    def _add_suspicions(self) -> None:
+    def _add_suspicions(self, stopped: set[str]) -> None:
         """Warn of what no finding covers. A low limit is raised even so: a job opens more than a probe."""
         covered = {finding.cause for result in self._results for finding, _ in result.problems}
         raises = (
@@ -152,7 +162,8 @@ class DecisionBuilder:
         self._applied += raises
         for suspicion in self._static.suspicions:
             finding = suspicion.finding
-            if suspicion.hint or finding.cause in covered:
+            is_fatal = finding.cause == CauseId.GPU_FAULT and stopped.issuperset(finding.hosts)
+            if suspicion.hint or finding.cause in covered or is_fatal:
                 continue
             for repair in raises:
                 if finding.cause in repair.causes:
@@ -191,8 +202,14 @@ class DecisionBuilder:
             hosts=tuple(host_report.describe(each) for each in sorted(members, key=lambda each: each.index)),
             links=shown.links[:_MOST_CONNECTIONS] if shown else (),
             routes=tuple(routes[:_MOST_CONNECTIONS]),
-            checks=(*self._static.checks, *(check for result in results for check in _rows(result))),
+            checks=(
+                *self._static.checks,
+                *(check for result in results for check in _rows(result)),
+                *self._weak.checks,
+            ),
             measurements=tuple(each.measurement for each in results if each.measurement),
+            speeds=self._weak.speeds,
+            exclude=exclusion.for_slurm(inventory, (*findings, *self._warnings)),
         )
 
 

@@ -14,12 +14,13 @@ from rankup import records
 from rankup.backend import native
 from rankup.control import port
 from rankup.control.cluster import Cluster
-from rankup.host import interfaces, libnccl, limits, survey
+from rankup.host import background, health, interfaces, libnccl, limits, storage, survey
 from rankup.preflight import cache, changes, echo, prober
 from rankup.preflight.messages import (
     Dial,
     DialRequest,
     Listener,
+    Order,
     PreflightReply,
     PreflightRequest,
     ScriptSettings,
@@ -32,6 +33,8 @@ from rankup.probe.runner import ProbeError, ProbeRunner, listen_locally
 _POLL_SECONDS = 0.2
 _DIALS_AT_ONCE = 32
 _OWN_NOFILE = 1024
+# Seconds for the file systems' first answers. A job does not wait for a slow one, and `check` asks again.
+_STORAGE_BEFORE_A_JOB, _STORAGE_IN_CHECK = 0.25, 2.0
 
 
 class WarmProbe:
@@ -69,6 +72,8 @@ class PreflightOptions:
     can_swap: Callable[[], bool] = lambda: True
     # The preflight uses it in place of a new one, and closes it.
     warm_probe: WarmProbe | None = None
+    # Where the job writes, beside the usual places.
+    paths: Sequence[str] = ()
 
 
 class RequestHandler:
@@ -84,6 +89,11 @@ class RequestHandler:
         self._always_bundled = self._bundled = False
         self._server: echo.EchoServer | None = None
         self._interfaces: tuple[interfaces.Interface, ...] = ()
+        self._reading: health.HealthReading | None = None
+        # The directories that must not be touched, since they do not answer.
+        self._silent: set[str] = set()
+        # As the survey found it.
+        self.health: health.MachineHealth | None = None
         self._job_limits = {name: limits.read(name) for name in limits.RESOURCES}
         # A limit that starves the job must not starve its diagnosis.
         files = self._job_limits["nofile"]
@@ -114,6 +124,8 @@ class RequestHandler:
 
     def close(self) -> None:
         self._stop_listening()
+        if self._reading:
+            self._reading.close()
         for runner in self._runners.values():
             runner.close()
         if self._store:
@@ -134,30 +146,53 @@ class RequestHandler:
             "dial": lambda part: self._dial(records.decode(DialRequest, part)),
             "start": lambda part: self._start(records.decode(Trial, part)),
             "poll": lambda _: self._probe().poll(_POLL_SECONDS),
+            "order": lambda part: self._order(records.decode(dict[int, Order], part)),
+            "read_devices": lambda _: self._read_devices(),
+            "directories": lambda _: self._reading and self._reading.directories(background.PATIENCE),
             "stop": lambda part: prober.stop(self._probe(), with_logs=records.decode(bool, part)),
             "say": lambda part: self.say(records.decode(str, part)),
         }
 
     def _survey(self) -> SurveyReply:
-        options = self._options
+        options, with_gpus = self._options, self._options.backend != "gloo"
+        if self._reading:
+            self._reading.close()
+        reading = self._reading = health.HealthReading(
+            options.paths, with_gpus=with_gpus, thorough=options.check_only
+        )
+        if options.check_only:
+            self._silent = {each.path for each in reading.directories(_STORAGE_IN_CHECK) if each.is_silent}
         if options.probe_torch and (not options.use_cache or (self._cluster.is_node_0 and cache.is_empty())):
             # No trial can be spared, so let torch import while NVML wakes up. A failure shows again later.
             with contextlib.suppress(OSError):
                 self._probe()
         changed = {**os.environ, **(options.script[0].env if options.script else {})}
         environment = {name: value for name, value in changed.items() if value is not None}
-        found = survey.take(with_gpus=options.backend != "gloo", environment=environment)
+        found = survey.take(
+            with_gpus=with_gpus, with_home=storage.home() not in self._silent, environment=environment
+        )
         found = replace(found, nofile=self._job_limits["nofile"])
         self._interfaces = found.addresses
+        self.health = reading.result(_STORAGE_BEFORE_A_JOB)
         return SurveyReply(
             found,
             self._uplink(),
-            cache.software(options.python),
+            cache.software(options.python) if options.use_cache else "",
             fix=options.fix,
             backend_path=native.describe(),
             probe_torch=options.probe_torch,
             store_port=self._store_socket().getsockname()[1] if options.started else 0,
+            health=self.health,
         )
+
+    def _read_devices(self) -> health.MachineHealth:
+        assert self._reading
+        self._reading.read_devices_again()
+        return replace(self._reading.result(0), directories=())
+
+    def _order(self, orders: Mapping[int, Order]) -> dict[int, Any]:
+        is_first = any(order.kind == "model" for order in orders.values())
+        return self._probe().ask(orders, prober.SET_UP_TIMEOUT if is_first else prober.ORDER_TIMEOUT)
 
     def _uplink(self) -> str:
         cluster = self._cluster
@@ -167,7 +202,9 @@ class RequestHandler:
 
     def _probe(self) -> ProbeRunner:
         if self._bundled not in self._runners:
-            env = self._bundled_env() if self._bundled else {}
+            env = dict(self._bundled_env() if self._bundled else {})
+            if storage.temporary() in self._silent:
+                env["TMPDIR"] = "/dev/shm"
             self._runners[self._bundled] = ProbeRunner(self._options.python, env, self._store_socket())
         return self._runners[self._bundled]
 
@@ -231,7 +268,8 @@ class RequestHandler:
         inherited = {resource.RLIMIT_NOFILE: limits.for_setrlimit(self._job_limits["nofile"].soft)}
         task = ProbeTask(
             number=trial.number,
-            program=prober.PROGRAM,
+            program=prober.TIMED_PROGRAM if trial.timed else prober.PROGRAM,
+            takes_orders=trial.timed,
             argument={"set_up_only": trial.diagnose},
             backend=trial.backend,
             ranks=() if trial.world == () else ranks,

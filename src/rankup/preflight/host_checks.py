@@ -10,7 +10,7 @@ from rankup.causes.releases import unsupported_gpu
 from rankup.host.choice import nccl_list_admits
 from rankup.host.limits import UNLIMITED, Limit
 from rankup.host.rdma import Port
-from rankup.phrases import byte_size, listing
+from rankup.phrases import byte_size, count, listing
 from rankup.preflight.inventory import Inventory, SurveyedNode
 from rankup.preflight.static_checks import CheckResult, HostCheck, hint, not_checked, ok, warning
 from rankup.report import Remedy
@@ -46,11 +46,16 @@ def short_of_memlock(member: SurveyedNode, inventory: Inventory) -> bool:
 
 
 def rdma_in_use(member: SurveyedNode) -> list[Port]:
+    return [port for port in rdma_admitted(member) if port.active]
+
+
+def rdma_admitted(member: SurveyedNode) -> list[Port]:
+    """The ports that the job's settings leave to NCCL."""
     if member.settings.get("NCCL_IB_DISABLE", "0") != "0":
         return []
     wanted = member.settings.get("NCCL_IB_HCA", "")
     ports = member.survey.rdma_ports
-    return [port for port in ports if port.active and nccl_list_admits(wanted, port.device, port.number)]
+    return [port for port in ports if nccl_list_admits(wanted, port.device, port.number)]
 
 
 def _descriptors(member: SurveyedNode, inventory: Inventory) -> CheckResult:
@@ -122,6 +127,22 @@ def _gpu_count(member: SurveyedNode, inventory: Inventory) -> CheckResult | None
     if not member.has_enough_gpus:
         return warning(CauseId.INVALID_DEVICE, f"{ranks} ranks need a GPU each, and the job can see {gpus}")
     return ok(f"{len(member.ranks)} of {gpus} visible")
+
+
+def _mig(member: SurveyedNode, inventory: Inventory) -> CheckResult | None:
+    split = [
+        f"GPU {index} into {count(len(gpu.instances), 'instance')}"
+        for index, gpu in inventory.gpus_in_use(member).items()
+        if gpu.mig
+    ]
+    if not split:
+        return None
+    detail = f"MIG splits {listing(split)}"
+    if inventory.world_size == 1:
+        return ok(detail)
+    remedy = Remedy("Use whole GPUs, or have MIG turned off.", kind="fix", command="nvidia-smi -mig 0")
+    detail += ", and NVIDIA does not support NCCL on those"
+    return CheckResult("warning", detail, CauseId.INVALID_DEVICE, remedy=remedy, disproved_by="nccl")
 
 
 def _libraries(member: SurveyedNode, inventory: Inventory) -> CheckResult:
@@ -271,6 +292,7 @@ EVERY_JOB: dict[str, HostCheck] = {
 NCCL_JOB: dict[str, HostCheck] = {
     "GPU driver": _driver,
     "GPUs for the ranks": _gpu_count,
+    "MIG": _mig,
     "libnccl": _libraries,
     "/sys": _sysfs,
     "ACS and IOMMU": _acs_and_iommu,

@@ -24,6 +24,7 @@ def describe(member: SurveyedNode) -> Host:
         "libnccl": runtime.nccl.path if runtime.nccl else "",
         "rankup backend": member.backend_path,
         "driver": survey.nvml.driver or survey.nvml.error if survey.nvml else "",
+        "CPU": f"{survey.models.cpus} x {survey.models.cpu}" if survey.models.cpu else "",
         "GPUs": ", ".join(f"{count} x {model}" for model, count in models.items()),
         "topology": _topology(member),
         "interfaces": ", ".join(
@@ -35,6 +36,7 @@ def describe(member: SurveyedNode) -> Host:
         ),
         "/dev/shm": byte_size(survey.shm.size) if survey.shm and survey.shm.size != UNLIMITED else "",
         "platform": survey.platform,
+        "SLURMD_NODENAME": survey.slurm_name if survey.slurm_name != survey.hostname else "",
         **member.settings,
     }
     return Host(member.name, {name: value for name, value in facts.items() if value})

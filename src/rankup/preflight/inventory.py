@@ -11,7 +11,10 @@ from typing import Any, TypeVar
 
 from rankup.causes import Facts, advise
 from rankup.host.gpus import Gpu
+from rankup.host.hardware import Hardware
+from rankup.host.health import MachineHealth
 from rankup.host.libnccl import Library
+from rankup.host.storage import Directory
 from rankup.host.survey import Survey
 from rankup.job.hosts import HostFacts
 from rankup.job.spec import Node
@@ -37,6 +40,27 @@ class SurveyedNode:
     runtime: Runtime = field(default_factory=Runtime)
     # The libnccl that was installed with torch, whether or not it is the one that loads.
     bundled_nccl: Library = field(default_factory=Library)
+    health: MachineHealth = field(default_factory=MachineHealth)
+    # Later readings of its GPUs and ports, while its ranks were at work.
+    under_load: tuple[MachineHealth, ...] = ()
+
+    @property
+    def latest(self) -> MachineHealth:
+        return self.under_load[-1] if self.under_load else self.health
+
+    @cached_property
+    def hardware(self) -> tuple[Hardware, frozenset[str]]:
+        """Equal for hosts that should be equally fast."""
+        return self.survey.models, frozenset(gpu.name for gpu in self.survey.devices if gpu.name)
+
+    @property
+    def own_gpus(self) -> tuple[str, ...]:
+        """The visible GPUs that its ranks take."""
+        return self.survey.visible_gpus[self.first_gpu : self.first_gpu + len(self.ranks)]
+
+    def whole_gpu(self, uuid: str) -> str:
+        """The GPU of which `uuid` is a MIG instance, or else `uuid`."""
+        return next((gpu.uuid for gpu in self.survey.devices if uuid in gpu.instances), uuid)
 
     @property
     def settings(self) -> dict[str, str]:
@@ -85,7 +109,16 @@ class Inventory:
             taken[pool] += node.nproc
             uplink = uplinks.get(each.survey.network_id, "")
             members.append(
-                SurveyedNode(index, name, node.ranks, each.survey, uplink, first_gpu, each.backend_path)
+                SurveyedNode(
+                    index,
+                    name,
+                    node.ranks,
+                    each.survey,
+                    uplink,
+                    first_gpu,
+                    each.backend_path,
+                    health=each.health,
+                )
             )
         return cls(tuple(members), under_rankup, surveys[0].store_port)
 
@@ -96,6 +129,20 @@ class Inventory:
     def with_bundled_nccl(self, libraries: Sequence[Library]) -> Inventory:
         pairs = zip(self.members, libraries, strict=True)
         return replace(self, members=tuple(replace(member, bundled_nccl=each) for member, each in pairs))
+
+    def with_health(
+        self, directories: Sequence[tuple[Directory, ...]], under_load: Sequence[Sequence[MachineHealth]]
+    ) -> Inventory:
+        """`under_load` has lists of one reading for each node."""
+        members = (
+            replace(
+                member,
+                health=replace(member.health, directories=own),
+                under_load=tuple(readings[member.index] for readings in under_load),
+            )
+            for member, own in zip(self.members, directories, strict=True)
+        )
+        return replace(self, members=tuple(members))
 
     @property
     def world_size(self) -> int:
@@ -152,11 +199,7 @@ class Inventory:
 
     def gpus_in_use(self, member: SurveyedNode) -> dict[int, Gpu]:
         """The GPUs that the job takes on `member`'s host, by their index in NVML."""
-        used = {
-            uuid
-            for each in self.beside(member)
-            for uuid in each.survey.visible_gpus[each.first_gpu : each.first_gpu + len(each.ranks)]
-        }
+        used = {each.whole_gpu(uuid) for each in self.beside(member) for uuid in each.own_gpus}
         return {index: gpu for index, gpu in enumerate(member.survey.devices) if gpu.uuid in used}
 
     def gpu_distances(self, member: SurveyedNode) -> set[str]:

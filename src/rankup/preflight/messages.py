@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rankup.host.health import MachineHealth
 from rankup.host.survey import Survey
 from rankup.preflight.changes import Changes
 from rankup.probe.messages import Stage
@@ -23,7 +24,10 @@ Step = Literal[
     "dial",
     "start",
     "poll",
+    "order",
     "stop",
+    "read_devices",
+    "directories",
     "say",
     "finish",
 ]
@@ -66,6 +70,7 @@ class SurveyReply:
     backend_path: str = ""
     # Where other nodes reach this one's probe store, if not through the master port.
     store_port: int = 0
+    health: MachineHealth = field(default_factory=MachineHealth)
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,18 @@ class Trial:
     world: tuple[int, ...] | None = None
     store_port: int = 0
     diagnose: bool = False
+    # The ranks wait for each `Order`, in place of the collectives.
+    timed: bool = False
+
+
+@dataclass(frozen=True)
+class Order:
+    """For a timed rank: name its GPU, time a product from a `core` or a link to a `peer`, or keep busy."""
+
+    kind: Literal["model", "cpu", "gpu", "link", "load"]
+    peer: int = 0
+    core: int = 0
+    with_waits: bool = True
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,19 @@ from dataclasses import replace
 from rankup.cause_id import CauseId
 from rankup.control.cluster import Cluster
 from rankup.host.libnccl import Library
-from rankup.preflight import cache, candidates, cross_checks, host_checks, network, single_rank, trial
+from rankup.host.storage import Directory
+from rankup.preflight import (
+    cache,
+    candidates,
+    cross_checks,
+    health_checks,
+    host_checks,
+    network,
+    single_rank,
+    timing,
+    trial,
+    weak_parts,
+)
 from rankup.preflight.backend_check import BackendCheck
 from rankup.preflight.backend_result import BackendResult
 from rankup.preflight.deadline import NEVER
@@ -53,6 +65,10 @@ class PreflightPlan:
         self._load_runtimes()
         backends = self._backends()
         self._check_hosts()
+        # A job whose ranks have started is past stopping.
+        may_stop = backends[0] == "nccl" and not self._options.started
+        if may_stop and not self._options.check_only and health_checks.must_be_reset(self._inventory):
+            self._no_trial = "a GPU must be reset first"
         results = [self._check_backend(backend) for backend in backends]
         for result in results:
             if self._import_repair:
@@ -67,9 +83,39 @@ class PreflightPlan:
             cache.remember(
                 self._fingerprint, cache.Pass(tuple(each.runtime for each in self._inventory.members), trials)
             )
-        return DecisionBuilder(self._inventory, self._options, self._static, results).build(
-            self._cluster.findings
-        )
+        timings = self._time_parts(results[0]) if self._options.check_only else None
+        self._static.check_hosts(self._inventory, health_checks.EVERY_JOB)
+        if self._may_use_nccl():
+            self._static.check_hosts(
+                self._inventory, health_checks.of_gpu_job(self._inventory, bool(timings))
+            )
+        weak = weak_parts.find(self._inventory, timings, self._static) if timings else None
+        fatal = self._fatal_faults(results[0], timings) if may_stop else []
+        builder = DecisionBuilder(self._inventory, self._options, self._static, results, weak)
+        return builder.build(self._cluster.findings, fatal)
+
+    def _time_parts(self, main: BackendResult) -> timing.Timings:
+        """The file systems have had all this time to answer."""
+        timings = timing.Timings(problem="it needs an all-reduce that passes as it is")
+        if _is_clean(main):
+            timings = timing.measure(self._rpc, self._inventory, main.backend)
+        directories = self._rpc.ask("directories", tuple[Directory, ...])
+        self._inventory = self._inventory.with_health(directories, timings.under_load)
+        return timings
+
+    def _fatal_faults(self, nccl: BackendResult, timings: timing.Timings | None) -> list[Finding]:
+        inventory = self._inventory
+        faults = health_checks.must_be_reset(inventory)
+        # CUDA may number the GPUs without a lost one, and the job then runs on the others.
+        faults += [] if nccl.passed else health_checks.lost(inventory)
+        if timings and timings.failed_on is not None:
+            found = trial.read_logs({"probe": [timings.problem]})
+            if found and (found.cause, found.confidence) == (CauseId.GPU_FAULT, "certain"):
+                at_fault = [inventory.members[timings.failed_on]]
+                faults.append(
+                    inventory.finding(found.cause, "certain", found.summary, at_fault, found.evidence)
+                )
+        return faults
 
     def _take_fingerprint(self, surveys: list[SurveyReply]) -> str:
         options = self._options

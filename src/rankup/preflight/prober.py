@@ -12,6 +12,9 @@ from rankup.probe.runner import ProbeRunner
 from rankup.report import Link
 
 PROGRAM = str(Path(__file__).with_name("collectives.py"))
+TIMED_PROGRAM = str(Path(__file__).with_name("workloads.py"))
+# For the first order to timed ranks, which also waits for their set-up, and for each later one.
+SET_UP_TIMEOUT, ORDER_TIMEOUT = 180.0, 60.0
 # A first import from a network file system can take minutes.
 IMPORT_TIMEOUT = 240.0
 _LOGGED_RANKS, _LOG_LINES, _LINE_LENGTH = 2, 60, 400

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from rankup.control import rendezvous
 from rankup.control.cluster import Cluster, ClusterError
 from rankup.errors import UsageError
 from rankup.host import gpus
+from rankup.host.health import MachineHealth
 from rankup.job.spec import JobSpec
 from rankup.launchers.flags import STATIC_PORT
 from rankup.phrases import print_note
@@ -30,7 +32,7 @@ class Preflight:
 
     None in `env` unsets a variable. `limits` maps `resource.RLIMIT_*` to a soft limit. `backend` takes the
     place of those in `replaces`. With `one_port`, the store and the relay stay behind the master port.
-    The last two are those of `PreflightDecision`.
+    `provisional` and `conclusive` are those of `PreflightDecision`. `health` is how this node was found.
     """
 
     report: Report
@@ -41,6 +43,7 @@ class Preflight:
     one_port: bool = False
     provisional: bool = False
     conclusive: bool = False
+    health: MachineHealth | None = None
 
 
 def preflight(
@@ -94,12 +97,16 @@ def check(
     backend: str | None = None,
     min_busbw: float | None = None,
     probe_torch: bool = True,
+    paths: Sequence[str | os.PathLike[str]] = (),
 ) -> Report:
     """Test the machines as `rankup check` does, and change nothing. It is safe in a notebook.
 
     By default there is a rank for each GPU, or two on the CPU. For several nodes, call it on each at once.
+    `paths` are directories in which the job will write, such as that of its checkpoints.
     A remedy marked `verified` has passed the same test. Raises `UsageError` for a wrong argument.
     """
+    if isinstance(paths, (str, os.PathLike)):
+        paths = [paths]
     spec = JobSpec(
         nnodes,
         node_rank=node_rank,
@@ -107,7 +114,14 @@ def check(
         master_addr=master_addr,
         master_port=(STATIC_PORT if nnodes > 1 else 0) if master_port is None else master_port,
     )
-    return check_spec(spec, backend=backend, min_busbw=min_busbw, probe_torch=probe_torch, say=print_note)
+    return check_spec(
+        spec,
+        backend=backend,
+        min_busbw=min_busbw,
+        probe_torch=probe_torch,
+        say=print_note,
+        paths=[os.fspath(each) for each in paths],
+    )
 
 
 def check_spec(
@@ -118,11 +132,14 @@ def check_spec(
     probe_torch: bool,
     say: Callable[[str], None],
     progress: OnProgress | None = None,
+    paths: Sequence[str] = (),
 ) -> Report:
     if backend not in (None, "nccl", "gloo", "rankup"):
         raise UsageError(f"the backend must be nccl, gloo or rankup, not {backend!r}")
     if min_busbw is not None and not 0 < min_busbw < math.inf:
         raise UsageError(f"the least bus bandwidth must be a number of GB/s above 0, not {min_busbw}")
+    if bad := [path for path in paths if not path or "\0" in path]:
+        raise UsageError(f"{bad[0]!r} is not the path of a directory")
     options = PreflightOptions(
         backend=backend,
         fix=False,
@@ -131,6 +148,7 @@ def check_spec(
         probe_torch=probe_torch,
         python=sys.executable,
         check_only=True,
+        paths=[os.path.expanduser(path) for path in paths],
     )
     try:
         # If the master port is taken, the nodes meet on another, and can still run the other checks.
@@ -174,6 +192,7 @@ def _participate(
         decision.one_port,
         decision.provisional,
         decision.conclusive,
+        handler.health,
     )
 
 

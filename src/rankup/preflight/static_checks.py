@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rankup.preflight.inventory import Inventory, SurveyedNode, names
-from rankup.report import Check, Finding, Outcome, Remedy
+from rankup.report import Check, Confidence, Finding, Outcome, Remedy
 
 Proof = Literal["nccl", "rdma"]
 
@@ -30,6 +30,7 @@ class CheckResult:
     no_workaround: bool = False
     about: Sequence[SurveyedNode] = ()
     disproved_by: Proof | None = None
+    confidence: Confidence = "possible"
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class StaticChecks:
     ) -> None:
         self.checks.append(Check(name, seen.outcome, seen.detail, tuple(member.name for member in members)))
         if seen.cause:
-            finding = inventory.finding(seen.cause, "possible", sentence, members, **seen.facts)
+            finding = inventory.finding(seen.cause, seen.confidence, sentence, members, **seen.facts)
             if seen.remedy:
                 finding = replace(finding, remedies=(seen.remedy,))
             elif seen.no_workaround:

@@ -82,6 +82,17 @@ class _Progress:
     passed: bool | None = None
 
 
+def next_number() -> int:
+    return next(_numbers)
+
+
+def runs_on_gpus(inventory: Inventory, backend: Backend) -> bool:
+    has_gpus = all(
+        each.survey.visible_gpus and (each.runtime.cuda or each.runtime.nccl) for each in inventory.members
+    )
+    return backend == "nccl" or (backend == "rankup" and has_gpus)
+
+
 class Trials:
     """Runs the trials of one backend."""
 
@@ -109,7 +120,7 @@ class Trials:
         `patience` shortens the wait for a hang, where one is expected. Raises OutOfTimeError at `deadline`.
         """
         deadline.check()
-        members, number = self._inventory.members, next(_numbers)
+        members, number = self._inventory.members, next_number()
         worlds = {group: tuple(rank for node in group for rank in members[node].ranks) for group in groups}
         world_of = {node: world for group, world in worlds.items() for node in group}
         parts = [

@@ -54,6 +54,8 @@ class ProbeTask:
     limits: tuple[tuple[int, int], ...] = ()
     # Sends NCCL's log to a file of the runner's, wherever the user would have it go.
     capture_nccl_log: bool = False
+    # The program reads `rank.orders()`, and reports an `answer` to each.
+    takes_orders: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,10 @@ import os
 import platform
 import re
 import resource
+import select
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -39,16 +40,28 @@ _NEVER = 3600.0
 class ProbeRank:
     """What a task's program is given. `task` is a `ProbeTask` as JSON data."""
 
-    def __init__(self, task: dict[str, Any], rank: int, store_socket: int, emit: Callable[..., None]) -> None:
+    def __init__(
+        self, task: dict[str, Any], rank: int, store_socket: int, emit: Callable[..., None], orders: int
+    ) -> None:
         self.task, self.rank, self.argument = task, rank, task["argument"]
-        self._store_socket, self._emit = store_socket, emit
+        self._store_socket, self._emit, self._orders = store_socket, emit, orders
 
     def report(self, **event: Any) -> None:
-        """Tell the runner of a new `stage`, one more `result` or an `error`."""
+        """Tell the runner of a new `stage`, one more `result`, an `answer` or an `error`."""
         # The rank ends by SIGKILL, and NCCL prints through C's buffers.
         sys.stdout.flush()
         ctypes.CDLL(None).fflush(None)
         self._emit(task=self.task["number"], rank=self.rank, **event)
+
+    def orders(self) -> Iterator[Any]:
+        with open(self._orders, "rb") as lines:
+            yield from map(json.loads, lines)
+
+    def has_an_order(self) -> bool:
+        """The next comes only once the last is answered, so none waits in a buffer."""
+        waiting = select.poll()
+        waiting.register(self._orders, select.POLLIN)
+        return bool(waiting.poll(0))
 
     def init_process_group(self, timeout: float = _NEVER) -> torch.device:
         """Join the task's other ranks. Returns the device for this rank's tensors."""
@@ -139,6 +152,9 @@ def main() -> None:
     # The task and rank of each child. A store belongs to no task: if it dies, the ranks will say so.
     ranks: dict[int, tuple[int | None, int]] = {}
 
+    # By rank, the two ends of the pipe for its orders.
+    pipes: dict[int, tuple[int, int]] = {}
+
     def reap(*_: object) -> None:
         for pid in list(ranks):
             ended, status = os.waitpid(pid, os.WNOHANG)
@@ -161,16 +177,24 @@ def main() -> None:
                 os.kill(pid, signal.SIGKILL)
             while ranks:
                 os.waitpid(ranks.popitem()[0], 0)
+            while pipes:
+                for end in pipes.popitem()[1]:
+                    os.close(end)
             emit(stopped=True)
+        elif "orders" in task:
+            for rank, order in task["orders"].items():
+                os.write(pipes[int(rank)][1], json.dumps(order).encode() + b"\n")
         else:
             if task["separate_store"]:
                 if (pid := os.fork()) == 0:
                     _be_store(task, store_socket)
                 ranks[pid] = None, 0
             for rank in task["ranks"]:
+                if task["takes_orders"]:
+                    pipes[rank] = os.pipe()
                 if (pid := os.fork()) == 0:
                     log = f"{directory}/{task['number']}.{rank}"
-                    _be_rank(ProbeRank(task, rank, store_socket, emit), log)
+                    _be_rank(ProbeRank(task, rank, store_socket, emit, pipes[rank][0] if pipes else -1), log)
                 ranks[pid] = task["number"], rank
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 

@@ -48,10 +48,11 @@ class ProbeRunner:
         self._unread = b""
         self._task, self._events, self._stopped = -1, 0, True
         self._ranks: dict[int, ProbeStatus] = {}
+        self._answers: dict[int, Any] = {}
         # The end of each rank's NCCL log.
         self._tails: dict[int, str] = {}
         with contextlib.ExitStack() as cleanup:
-            self._directory = Path(tempfile.mkdtemp(prefix="rankup-probe-"))
+            self._directory = Path(tempfile.mkdtemp(prefix="rankup-probe-", dir=(env or {}).get("TMPDIR")))
             cleanup.callback(shutil.rmtree, self._directory, ignore_errors=True)
             with store.dup() if store else listen_locally() as listener, self._own_log.open("wb") as log:
                 self.store_port: int = listener.getsockname()[1]
@@ -96,6 +97,22 @@ class ProbeRunner:
         self._tails = tails
         transfer_failed = any(map(self.failed_transfer, self._ranks))
         return replace(self._progress(), activity=self._events, transfer_failed=transfer_failed)
+
+    def ask(self, orders: Mapping[int, object], timeout: float) -> dict[int, Any]:
+        """Give these ranks an order each, and wait for their answers."""
+
+        def ended() -> list[ProbeStatus]:
+            return [rank for rank in self._ranks.values() if rank.error or rank.stage == "done"]
+
+        self._answers = {}
+        if orders:
+            self._send({"orders": records.encode(orders)})
+        self._follow(lambda: len(self._answers) == len(orders) or bool(ended()), timeout)
+        for rank in ended():
+            raise ProbeError(f"rank {rank.rank} has ended: {rank.error}".removesuffix(": "))
+        for late in orders.keys() - self._answers.keys():
+            raise ProbeError(f"rank {late} gave no answer within {timeout:.0f} s")
+        return self._answers
 
     def failed_transfer(self, rank: int) -> str:
         """The line with which NCCL had lately reported one, at the last `poll`."""
@@ -182,6 +199,9 @@ class ProbeRunner:
             self._broken = f"torch cannot be imported ({event['broken']})"
         elif "stopped" in event:
             self._stopped = True
+        elif "answer" in event:
+            if event["task"] == self._task:
+                self._answers[event["rank"]] = event["answer"]
         elif event.pop("task", None) == self._task and not (status := self._ranks[event["rank"]]).error:
             if "result" in event:
                 event["results"] = (*status.results, event.pop("result"))

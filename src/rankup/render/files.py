@@ -45,8 +45,8 @@ def check_target(path: Path) -> None:
 def write_report(report: Report, path: Path) -> None:
     """Write `report` in the format that the suffix names. On failure, an earlier file stays as it was."""
     write = partial(_write, _format(report, path.suffix.lower()).encode(), path)
-    # A job's exit status must get out, even if the file system hangs.
-    if report.command == "run":
+    # A job's exit status must get out even if the file system hangs, and so must the news that it does.
+    if report.command in ("run", "check"):
         patiently(write)
     else:
         write()

@@ -43,12 +43,15 @@ def _blocks(report: Report, most: int) -> Iterator[str]:
     for title, finding in findings[:most]:
         yield from _finding(title, finding, most)
     yield _left_out(findings, most)
+    if report.exclude:
+        yield f"To do without the weak nodes, give Slurm:\n{_fenced([wording.exclusion(report)], 'sh')}"
     for title, blocks in (
         ("Attempts", _attempts(report, most)),
         ("Environment", _environment(report, most)),
         ("Topology", _topology(report, most)),
         ("How far each rank got", _progress(report, most)),
         ("Checks", _checks(report, most)),
+        ("The slowest parts", _speeds(report, most)),
         ("Bandwidth", (_fenced(tables.sweep_lines(each)) for each in tables.sweeps(report.measurements))),
         ("Safe to ignore", _noise(report, most)),
     ):
@@ -145,6 +148,14 @@ def _progress(report: Report, most: int) -> Iterator[str]:
 def _checks(report: Report, most: int) -> Iterator[str]:
     rows = [(c.name, c.outcome, c.detail, name_some(c.hosts)) for c in tables.worst_first(report.checks)]
     yield _table(("Check", "Outcome", "Detail", "Hosts"), rows, most * 2)
+
+
+def _speeds(report: Report, most: int) -> Iterator[str]:
+    rows = [
+        (wording.part(each), wording.against_peers(each), "slow" if each.slow else "")
+        for each in tables.slowest_first(report.speeds)
+    ]
+    yield _table(("Part", "Speed", "Verdict"), rows, min(most, 16))
 
 
 def _noise(report: Report, most: int) -> Iterator[str]:

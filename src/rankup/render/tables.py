@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from rankup.diagnose.minority import minority
 from rankup.phrases import bandwidth, byte_size, duration, name_some
 from rankup.render.wording import culprits
-from rankup.report import Attempt, Check, Measurement, Outcome, Rank, Report, Route
+from rankup.report import Attempt, Check, Measurement, Outcome, Rank, Report, Route, Speed
 
 SEVERITY: dict[Outcome, int] = {"ok": 0, "not checked": 1, "warning": 2, "failed": 3}
 
@@ -39,6 +39,11 @@ def bad_routes(routes: Sequence[Route]) -> list[Route]:
         for (starts, outcome, detail), ends in targets.items()
     ]
     return sorted(rows, key=lambda route: -SEVERITY[route.outcome])
+
+
+def slowest_first(speeds: Sequence[Speed]) -> list[Speed]:
+    """A slow CPU or GPU comes before the links, of which one slow host has many."""
+    return sorted(speeds, key=lambda each: (not each.slow, each.slow and each.kind == "link", each.share))
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,11 @@ def _lay_out(report: Report, detail: _Detail, width: int | None) -> Sheet:
     _other_findings(sheet, report, detail)
     _attempts(sheet, report, detail)
     _noise(sheet, report, detail)
+    if report.exclude:
+        sheet.gap()
+        sheet.line(
+            ("To do without the weak nodes, give Slurm: ", "bold"), (wording.exclusion(report), "cyan")
+        )
     if RUN_DIRECTORY in report.facts:
         if len(sheet.lines) > 1:
             sheet.gap()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 
-from rankup.phrases import clip, count, inert, inert_lines, name_numbers, name_some
-from rankup.report import Attempt, Evidence, Finding, Remedy, Report, Stack
+from rankup.phrases import bandwidth, clip, count, flops, inert, inert_lines, name_numbers, name_some
+from rankup.report import Attempt, Evidence, Finding, Remedy, Report, Speed, Stack
 
 # Users' scripts and stored reports know the fact by this name.
 RUN_DIRECTORY = "run folder"
@@ -54,6 +55,28 @@ def suspects_first(report: Report) -> list[Stack]:
     """The stacks of the ranks at fault, then the others from the most common down."""
     at_fault = ranks_at_fault(report)
     return sorted(report.stacks, key=lambda stack: (at_fault.isdisjoint(stack.ranks), -len(stack.ranks)))
+
+
+def natural_order(name: str) -> str:
+    """A key that puts node2 before node10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def part(speed: Speed) -> str:
+    """`CPU of node1`, `GPU 2 of node1`, `node1 to node3`."""
+    if speed.kind == "link" and len(speed.hosts) > 1:
+        return " to ".join(speed.hosts) + (f", from GPU {speed.gpus[0]}" if speed.gpus else "")
+    return f"{' to '.join(f'GPU {number}' for number in speed.gpus) or 'CPU'} of {''.join(speed.hosts)}"
+
+
+def against_peers(speed: Speed) -> str:
+    figure = bandwidth if speed.kind == "link" else flops
+    return figure(speed.value) + (f"; its peers {figure(speed.peers)}" if speed.peers else "")
+
+
+def exclusion(report: Report) -> str:
+    """The option for sbatch, salloc or srun."""
+    return f"--exclude={shlex.quote(','.join(report.exclude))}" if report.exclude else ""
 
 
 def place(evidence: Evidence) -> str:

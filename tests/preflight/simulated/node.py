@@ -12,13 +12,14 @@ from pathlib import Path
 
 from rankup import records
 from rankup.control.rendezvous import assemble
-from rankup.host import survey
+from rankup.host import health, survey
 from rankup.launchers import flags
 from rankup.preflight import preflight
 from rankup.preflight.session import check_spec
 from rankup.probe.runner import ProbeRunner
 
 survey.take = functools.partial(survey.take, root=Path(os.environ["SIMULATED_MACHINE"]))
+health.HealthReading = functools.partial(health.HealthReading, root=Path(os.environ["SIMULATED_MACHINE"]))
 ProbeRunner.program = Path(__file__).with_name("gpu_probe.py")
 
 parser = argparse.ArgumentParser()

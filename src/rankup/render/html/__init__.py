@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from rankup import causes, phrases
 from rankup.render import tables, wording
-from rankup.render.html import charts, matrix, roster, timeline, topology
+from rankup.render.html import charts, matrix, roster, speed_map, timeline, topology
 from rankup.report import Report
 from rankup.version import __version__
 
@@ -35,6 +35,7 @@ def format_html(report: Report) -> str:
         matrix=matrix,
         phrases=phrases,
         roster=roster,
+        speed_map=speed_map,
         tables=tables,
         timeline=timeline,
         topology=topology,

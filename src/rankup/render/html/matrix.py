@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 
 from rankup.phrases import clip, inert
-from rankup.render import tables
+from rankup.render import tables, wording
 from rankup.report import Report, Route
 
 _SIDE = 400
@@ -45,7 +44,7 @@ def draw(report: Report) -> Matrix | None:
     # A pair may be tried on several interfaces. The worst outcome is the one to see.
     by_severity = sorted(report.routes, key=lambda route: tables.SEVERITY[route.outcome])
     worst = {(route.source, route.target): route for route in by_severity}
-    hosts = sorted({host for pair in worst for host in pair}, key=_natural)
+    hosts = sorted({host for pair in worst for host in pair}, key=wording.natural_order)
     index = {host: number for number, host in enumerate(hosts)}
     cell = min(float(_LARGEST_CELL), _SIDE / len(hosts))
     roomy = cell >= _LINE
@@ -68,11 +67,6 @@ def draw(report: Report) -> Matrix | None:
         patches=sorted(patches, key=lambda patch: tables.SEVERITY[patch.route.outcome]),
         outcomes=Counter(route.outcome for route in report.routes),
     )
-
-
-def _natural(name: str) -> str:
-    """A key that puts node2 before node10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def _worst_hosts(report: Report, hosts: list[str]) -> list[str]:

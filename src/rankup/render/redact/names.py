@@ -93,6 +93,8 @@ class Names:
             *(name for finding in findings for pair in finding.pairs for name in pair),
             *(name for check in report.checks for name in check.hosts),
             *(name for attempt in report.attempts for name in (*attempt.nodes, *attempt.hosts)),
+            *(name for speed in report.speeds for name in speed.hosts),
+            *report.exclude,
             socket.gethostname(),
         ):
             self._add_host(host)

@@ -50,7 +50,7 @@ def starved(send_signal, share):
 
 @contextlib.contextmanager
 def crowded_out(group, share):
-    """Every core gets a busy process. Beside it, the process `group` gets at most `share` of what others do."""
+    """Beside a busy process on every core, the process `group` gets at most `share` of what others do."""
     # Each step of niceness takes a fifth of the weight.
     nice = math.ceil(math.log((2 - share) / share, 1.25))
     busy = ("sh", "-c", "while :; do :; done")

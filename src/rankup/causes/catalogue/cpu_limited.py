@@ -20,7 +20,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     yield workaround("Start fewer ranks or workers on each node.", cost="a slower job")
     yield confirm(
-        "Inside the job, read its limits.", command="nproc; grep . /sys/fs/cgroup/{cpu.max,pids.max}"
+        "Inside the job, read its limits.", command="taskset -cp $$; grep . /sys/fs/cgroup/{cpu.max,pids.max}"
     )
 
 

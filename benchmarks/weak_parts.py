@@ -177,7 +177,7 @@ def seeded(seeds, is_weak, on_gpus):
             right += is_right
             verdict = "right" if is_right else f"WRONG: {named}, not {expected}"
             took = f"{time.monotonic() - began:4.1f} s, load {os.getloadavg()[0]:.1f}"
-            print(f"seed {seed:<6}{what:<24}{took}  {verdict}", flush=True)
+            print(f"seed {seed:<6}{what:<26}{took}  {verdict}", flush=True)
     print(f"{right} of {len(seeds)} are right")
 
 

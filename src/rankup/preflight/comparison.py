@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from rankup.preflight.parts import Part, rounds
 
 # Shares of the peers' speed. Half speed is well below the first, and the spread of sound hardware above.
-SLOW, _SOUND = 0.7, 0.85
+_SLOW, _SOUND = 0.7, 0.85
 # How many cleared parts are timed beside those still in doubt.
 _REFERENCES = 3
 # Parts that are timed together may compete for a switch or, as containers, for a machine.
@@ -57,7 +57,7 @@ class Tally:
     def add(self, speed: float, peers: float) -> None:
         self.speeds.append(speed)
         self.peers.append(peers)
-        self.points += 1 if speed < SLOW * peers else -1 if speed < _SOUND * peers else -2
+        self.points += 1 if speed < _SLOW * peers else -1 if speed < _SOUND * peers else -2
 
 
 def compare(lists: Sequence[Sequence[Part]], timer: Timer, pause: Callable[[], None]) -> dict[Part, Tally]:
@@ -68,11 +68,16 @@ def compare(lists: Sequence[Sequence[Part]], timer: Timer, pause: Callable[[], N
     suspects = {part for part, tally in tallies.items() if tally.points > 0}
     if suspects:
         pause()
-    for parts in lists:
+    # A slow CPU makes all that its host does look slow, so the rest of that host is left alone.
+    starved: set[object] = set()
+    for every in lists:
+        parts = [part for part in every if starved.isdisjoint(end.host for end in part.ends)]
         cleared = [part for part in parts if part not in suspects]
         again = _measure([part for part in parts if part in suspects], cleared, timer, _SECOND)
-        for tally in again.values():
-            tally.slow = tally.points >= _SECOND.slow and tally.speed < SLOW * (tally.peers_speed or 0)
+        for part, tally in again.items():
+            tally.slow = tally.points >= _SECOND.slow and tally.speed < _SLOW * (tally.peers_speed or 0)
+            if tally.slow and part.kind == "cpu":
+                starved.add(part.ends[0].host)
         tallies |= again
     return tallies
 

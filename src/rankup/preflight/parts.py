@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rankup.host.gpus import Gpu
@@ -25,6 +25,11 @@ class End:
     model: str = ""
     number: int | None = None
     gpu: Gpu = field(default_factory=Gpu)
+
+    @property
+    def slot(self) -> tuple[float, int] | None:
+        """The most that its GPU's PCIe link can do."""
+        return next((each.most_pcie for each in self.host.health.gpus if each.uuid == self.gpu.uuid), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +54,19 @@ class Part:
 
 
 def of_job(inventory: Inventory, models: Sequence[str]) -> list[list[Part]]:
-    """Lists of parts that are timed apart from each other. `models` names each rank's GPU, if it has one."""
+    """Lists of parts that are timed apart, the CPUs first. `models` names each rank's GPU, if it has one."""
     hosts = [_ends(inventory, nodes, models) for nodes in inventory.hosts]
+    # Another build of torch may multiply with another library.
+    cpus = [Part("cpu", (end,), (end.host.survey.models.cpu, end.host.runtime.torch)) for end, *_ in hosts]
     lists = [
-        [Part("cpu", (first,), first.host.survey.models.cpu, with_waits=False) for first, *_ in hosts],
-        [Part("cpu", (first,), first.host.survey.models.cpu) for first, *_ in hosts],
-        [Part("gpu", (end,), end.model) for ends in hosts for end in ends if end.model],
+        [replace(part, with_waits=False) for part in cpus],
+        cpus,
+        [
+            Part("gpu", (end,), (end.model, end.host.runtime.torch))
+            for ends in hosts
+            for end in ends
+            if end.model
+        ],
         [part for ends in hosts for part in _within(ends)],
         list(_between(hosts)),
     ]
@@ -112,7 +124,7 @@ def _within(ends: Sequence[End]) -> Iterator[Part]:
     for pairs in pairings(len(ends)):
         for one, other in ((ends[first], ends[second]) for first, second in pairs):
             distance = one.gpu.distances[other.number or 0 :][:1]
-            like = one.host.hardware, distance, frozenset([one.model, other.model])
+            like = one.host.hardware, distance, frozenset((end.model, end.slot) for end in (one, other))
             yield Part("link", (one, other), like)
 
 

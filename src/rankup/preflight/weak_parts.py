@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from rankup.cause_id import CauseId
 from rankup.phrases import bandwidth, count, flops, listing, name_numbers
 from rankup.preflight.comparison import Tally
-from rankup.preflight.inventory import Inventory, SurveyedNode
+from rankup.preflight.inventory import Inventory
 from rankup.preflight.parts import End, Part
 from rankup.preflight.static_checks import StaticChecks
 from rankup.preflight.timing import Timings
@@ -44,13 +44,11 @@ class _Finder:
             set(named),
         )
         self._result = WeakParts()
-        self._starved: set[SurveyedNode] = set()
 
     def find(self) -> WeakParts:
         rows: dict[tuple[str, bool], list[Part]] = defaultdict(list)
         for part in self._tallies:
             rows[part.kind, part.spans_hosts].append(part)
-        # In this order, since a slow CPU makes all that its host does look slow.
         for key, name, judge in (
             (("cpu", False), "CPU speed", self._cpus),
             (("gpu", False), "GPU speed", self._gpus),
@@ -58,15 +56,16 @@ class _Finder:
             (("link", True), "links between hosts", self._host_links),
         ):
             if parts := rows[key]:
-                judge([part for part in parts if self._starved.isdisjoint(end.host for end in part.ends)])
+                judge(parts)
                 self._add_row(name, parts)
         speeds = sorted(map(self._speed, self._tallies), key=lambda each: (not each.slow, each.share))
         return replace(self._result, speeds=tuple(speeds[:_MOST_SPEEDS]))
 
     def _cpus(self, parts: Sequence[Part]) -> None:
         for part in self._slow(parts):
-            self._starved.add(host := part.ends[0].host)
-            summary = f"A core of {host.name} multiplies matrices at {self._against_peers([part])}."
+            summary = (
+                f"A core of {part.ends[0].host.name} multiplies matrices at {self._against_peers([part])}."
+            )
             if part.with_waits:
                 summary += " Other processes keep it waiting."
             self._warn(CauseId.SLOW_NODE, summary, part.ends, "cpu")

@@ -156,3 +156,30 @@ def test_an_engine_ends_its_own_ray_workers():
     ended = "*** SIGTERM received at time=1700000000 on cpu 3 ***\n"
     assert explained(STEPS, "Shutting down Ray distributed executor.\n", ended).status == "ok"
     assert explained(STEPS, ended).cause == "job-killed"
+
+
+@pytest.mark.parametrize(
+    "failure", ["run.sh: line 9: 81 Killed python a.py", "a.py: error: argument -n: bad"]
+)
+def test_a_script_that_says_finished_whatever_happened_hides_no_failure(failure):
+    assert explained(f"{failure}\n", "Job finished\n").status == "failed"
+
+
+def test_steps_that_a_script_ends_after_its_work_are_no_failure():
+    ended = "srun: forcing job termination\nsrun: error: gpu1: task 0: Killed\n"
+    assert explained(STEPS, "Benchmark completed\n", ended).status == "ok"
+    assert explained(STEPS, ended).status == "failed"
+
+
+def test_an_engine_may_end_after_its_last_prompt():
+    gone = "Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.\n"
+    bar = "Processed prompts: {}%|#| 4/8 [00:05<00:00,  5.81s/it]\n"
+    assert (explained(bar.format(100), gone).status, explained(bar.format(50), gone).status) == (
+        "ok",
+        "failed",
+    )
+
+
+def test_the_reasons_that_a_line_guesses_at_are_not_facts():
+    guesses = "The worker died unexpectedly. Possible reasons include: (1) SIGSEGV or SIGBUS\n"
+    assert explained(guesses).cause == "insufficient-evidence"

@@ -126,7 +126,7 @@ _KINDS = (
         "Keep the trained parameters in fp32 under fp16 autocast, or train in bf16.",
     ),
     (
-        "same dtype|expected scalar type",
+        "same dtype|expected scalar type|and (?:weight|bias) type",
         "Cast the model and its inputs to one dtype, or run them under autocast.",
     ),
     (
@@ -149,6 +149,10 @@ _KINDS = (
         "it, or use the release that it was written for.",
     ),
     (
+        r"(?:requir|need)\w*\b.{0,60}(?:>= ?\d|or (?:newer|later|higher|above))|too old|incompatible version",
+        "Install the versions that the error asks for: upgrade that package, or CUDA, on every node.",
+    ),
+    (
         "ModuleNotFoundError|No module named",
         "Install the module on every node, in the environment whose Python the launcher starts.",
     ),
@@ -161,7 +165,7 @@ _KINDS = (
 _REQUEST = re.compile(
     r"\b(?:[Pp]lease|[Yy]ou (?:can|must|should|need to)|[Mm]ake sure)\b"
     r"|(?:^|[,;] )(?i:try|consider|either|set|use|pass|install|increase|decrease|reduce|disable|enable"
-    r"|upgrade|specify|remove) "
+    r"|upgrade|specify|remove|add|run|call|change) "
 )
 # These ask only for more evidence.
 _NO_CURE = re.compile(
@@ -177,12 +181,14 @@ _UNSUPPORTED = (
 def cures(facts: Facts) -> list[Remedy]:
     """What cures its kind, and what its authors say in it."""
     known = [fix(advice) for pattern, advice in _KINDS if re.search(pattern, facts.message, re.IGNORECASE)]
-    sentences = re.split(r"(?<=[.!?]) +|\n", re.sub(r"(?m)^\S*(?:Error|Exception): ", "", facts.message))
+    sentences = re.split(
+        r"(?<=[.!?])(?:',)? +|\n", re.sub(r"(?m)^\S*(?:Error|Exception): ", "", facts.message)
+    )
     asked = [each for each in sentences if _REQUEST.search(each) and not _NO_CURE.search(each)]
     return [*known[:1], *(fix(f"The error itself says: {each[:_LONGEST_REQUEST]}") for each in asked[:1])]
 
 
 def without_the_option(facts: Facts) -> list[Remedy]:
     """For a program that refuses what it was asked for."""
-    remedy = fix("Turn off or replace the option that the error names: this installation cannot provide it.")
+    remedy = fix("Turn off or replace the option that the error names, or upgrade to a release that has it.")
     return [remedy] if re.search(_UNSUPPORTED, facts.message, re.IGNORECASE) else []

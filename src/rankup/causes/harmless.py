@@ -26,7 +26,15 @@ SERVER_STOPPED = Rule(
     survived_by=Milestone.PROGRESS,  # then the script that ran it has gone on to other work
 )
 
+STEP_STOPPED = Rule(
+    "step-stopped",
+    "srun was told to end its tasks, as a script does with its servers once its work is done.",
+    phrases=("srun: forcing job termination",),
+    weight=Weight.HARMLESS,
+)
+
 HARMLESS = (
+    STEP_STOPPED,
     ORDERLY_EXIT,
     SERVER_STOPPED,
     Rule(

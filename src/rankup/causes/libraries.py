@@ -17,10 +17,10 @@ _PARTS = (
         "torch.compile",
         "--enforce-eager",
         "leave out --enable-torch-compile",
-        "TORCHDYNAMO_DISABLE=1",
+        "set TORCHDYNAMO_DISABLE=1",
     ),
     (
-        r"fused_moe|moe_runner|MoE backend",
+        r"(?<![a-z])moe(?:[_/.]| backend)",
         "the experts' kernels",
         "another --moe-backend",
         "another --moe-runner-backend",
@@ -32,7 +32,7 @@ _PARTS = (
         "the attention kernels",
         "another --attention-backend",
         "another --attention-backend",
-        "attn_implementation='sdpa', in transformers",
+        "in transformers, attn_implementation='sdpa'",
     ),
     (
         r"eagle|_mtp\b|\bmtp_|spec_decode|speculative",
@@ -46,10 +46,14 @@ _PARTS = (
 
 def without_the_part(facts: Facts) -> list[Remedy]:
     """If the error arose in a part that can be turned off or exchanged."""
-    frames = re.findall(r'File "[^"\n]*', facts.said)[-_INNERMOST:]
+    frames = re.findall(r'File "[^"\n]*|\S+\.py:\d+ ', facts.said)[-_INNERMOST:]
     for place in (facts.message, *reversed(frames), "" if frames else facts.said):
         for mark, part, vllm, sglang, elsewhere in _PARTS:
-            how = {"vllm": vllm, "sglang": sglang}.get(facts.engine, elsewhere)
+            # An excerpt may not show its engine, but only engines have most of these parts.
+            either = f"in vLLM, {vllm}; in SGLang, {sglang}" if not facts.frameworks else ""
+            how = {"vllm": vllm, "sglang": sglang}.get(facts.engine) or "; ".join(
+                filter(None, (elsewhere, either))
+            )
             if how and re.search(mark, place, re.IGNORECASE):
                 return [workaround(f"It arose in {part}, so do without: {how}.", cost="speed")]
     return []

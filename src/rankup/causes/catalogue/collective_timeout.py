@@ -206,8 +206,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         f"If one rank is only slow, as when it saves or compiles, raise {setting}{now}.",
         cost="a real hang is noticed later",
     )
-    if facts.at_start and not is_first and not facts.shows("SeqNum=") and facts.variant != "hccl":
-        yield from start_up_tests(facts)[:1]  # for all that the log says, it was the first
+    if facts.at_start and not is_first and facts.variant != "hccl":
+        yield from start_up_tests(facts)[:1]  # for all that the log says, no step was made
     yield confirm(
         "The ranks that report a timeout only waited. Rerun under rankup to see which rank they waited for.",
         command="rankup run -- <the job's command>",

@@ -80,7 +80,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
         # PyTorch's own kernels assert on a bad index. A kernel that does not check is more often another's.
         others = [*without_the_part(facts), *another_release_of_it(facts)]
-        yield from (bad_input, *others) if facts.shows("assert") else (*others, bad_input)
+        in_torch = facts.shows("assert") and not facts.shows(r"\A.*\.cuh?:\d+: CUDA error")
+        yield from (bad_input, *others) if in_torch else (*others, bad_input)
     yield confirm(
         "The error is reported late, often inside NCCL. Run kernels one by one to find the line that fails.",
         **({"AMD_SERIALIZE_KERNEL": "3"} if facts.on_amd else {"CUDA_LAUNCH_BLOCKING": "1"}),

@@ -61,6 +61,14 @@ _RULES = (
         survived_by=Milestone.PROGRESS,
     ),
     Rule(
+        "raised-for-device-memory",
+        "An allocation on the accelerator failed.",
+        phrases=("Allocation failed", "Failed to allocate"),
+        pattern=r"^\S*Error: .*(?:device|DEVMEM|\bGPU|HBM|VRAM)",
+        weight=Weight.EXCEPTION,
+        confidence="likely",
+    ),
+    Rule(
         "nccl-oom",
         "NCCL could not allocate GPU memory: the job had left too little.",
         phrases=(

@@ -9,8 +9,8 @@ from rankup.report import Remedy
 
 # A script says that it ends its own helper, and its shell then reports that.
 _ANNOUNCED = (
-    r"(?:\b(?:pkill|kill -9)\b|(?:stopping|killing|terminating)\b.{0,30}(?:\bprocess|server|vllm|sglang))"
-    r"[\s\S]*\n(?:.*\d\s)?Killed\b.*$"
+    r"(?:\b(?:pkill|kill -9)\b|(?:stopping|killing|terminating|cleaning up)\b.{0,30}"
+    r"(?:\bprocess|server|vllm|sglang))[\s\S]*\n(?:.*\d\s)?Killed\b.*$"
 )
 
 _RULES = (

@@ -89,6 +89,7 @@ _RULES = (
         phrases=(
             "CUDA error",
             "cuda runtime error",
+            "CUDA driver error",
             "Cuda failure",
             "HIP error",
             "ACL stream synchronize failed",
@@ -139,6 +140,10 @@ _RULES = (
             "ActorDiedError",
             "RayActorError",
             "WorkerCrashedError",
+            "ActorUnavailableError",
+            "NodeDiedError",
+            "OwnerDiedError",
+            "LocalRayletDiedError",
             "worker died or was killed",
             "MPI_ABORT was invoked",
             "BAD TERMINATION",
@@ -167,7 +172,17 @@ _RULES = (
             "exitcode  :",
         ),
         unless=r"(?:code|status)\W{0,4}0\b|(?:^|\s)(?:ninja|git|which|nvcc|gcc)\b|'(?:ninja|git|which|"
-        "nvcc|gcc)'|relaunching",
+        "nvcc|gcc)'|relaunching|Engine core proc",
+        weight=Weight.EXIT,
+        variant="launcher",
+    ),
+    Rule(
+        "engine-gone",
+        "The engine's process has ended, and its own error is not in this log.",
+        phrases=("died unexpectedly",),
+        pattern="Engine core proc",
+        # vLLM also says this as a script that has finished exits.
+        during=r"^(?![\s\S]*(?:Processed prompts: 100%|destroy_process_group))",
         weight=Weight.EXIT,
         variant="launcher",
     ),
@@ -230,7 +245,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "If the job hangs, see where each rank is waiting, and what NCCL did last.",
             command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
-    elif facts.shows(r"\A.*(?:CUDA|HIP|NPU function) error") and not facts.shows("[nr]ccl"):
+    elif facts.shows(r"\A.*(?:CUDA|CUDA driver|HIP|NPU function) error") and not facts.shows("[nr]ccl"):
         yield from without_the_part(facts)
         yield from another_release_of_it(facts)
         yield from without_custom_kernels(facts)

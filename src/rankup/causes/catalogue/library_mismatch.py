@@ -89,6 +89,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "wheel for this torch, CUDA and C++ ABI.",
             command="pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir <package>",
         )
+    elif facts.shows("undefined symbol: (?!_?p?nccl)"):
+        yield fix(
+            "Two libraries are of releases that do not fit. Install the versions that were built together, "
+            "and keep other copies out of LD_LIBRARY_PATH."
+        )
     elif facts.shows("was used to compile|CUDAMismatch|compiled with different"):
         yield fix(
             "Point CUDA_HOME at a toolkit of torch.version.cuda, or install packages built for one CUDA."

@@ -60,6 +60,14 @@ _RULES = (
         explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
     ),
     Rule(
+        "raised-for-shm",
+        "/dev/shm is full or too small.",
+        phrases=("/dev/shm",),
+        pattern=r"Error: .*(?:insufficient|not enough|too small)",
+        confidence="likely",
+        variant="loader",
+    ),
+    Rule(
         "loader-shm",
         "PyTorch could not put a tensor in shared memory: /dev/shm is full or too small.",
         phrases=(

@@ -59,7 +59,7 @@ _RULES = (
         pattern=r"error: (?:unrec|the following|argument)|python[\d.]*(?:\.exe)?: (?:can't|No module)",
         unless="local.rank",
         weight=Weight.EXCEPTION,
-        survived_by=Milestone.READY,  # then it was another command of the job's script
+        survived_by=Milestone.PROGRESS,  # then it was another command of the job's script
     ),
 )
 

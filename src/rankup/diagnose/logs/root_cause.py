@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from rankup import causes
 from rankup.cause_id import CauseId
-from rankup.causes.harmless import ORDERLY_EXIT, SERVER_STOPPED
+from rankup.causes.harmless import ORDERLY_EXIT, SERVER_STOPPED, STEP_STOPPED
 from rankup.causes.model import Milestone, Weight
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.exits import STOPPED, TERMINATED, VANISHED
@@ -37,7 +37,7 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     alarming = [
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
     ]
-    for stop in (each for each in matches if each.rule is SERVER_STOPPED and not each.survived):
+    for stop in (each for each in matches if _is_orderly_stop(each, log)):
         alarming = _before_the_server_stopped(alarming, stop)
     if _only_the_script_raised(alarming):
         alarming = [each for each in alarming if not each.is_nccl_warning]
@@ -58,6 +58,12 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
         by_source.setdefault(each.first.line.source, []).append(each)
     kept = [each for in_source in by_source.values() for each in _without_aftermath(in_source)]
     return _without_crashes_in_clean_up([*kept, *exits], log)
+
+
+def _is_orderly_stop(match: Observation, log: JobLog) -> bool:
+    if match.rule is STEP_STOPPED:  # which is also how people end a job that hangs
+        return log.endings[match.first.line.source].finished
+    return match.rule is SERVER_STOPPED and not match.survived
 
 
 def _before_the_server_stopped(alarming: list[Observation], stop: Observation) -> list[Observation]:

@@ -15,7 +15,7 @@ _TRAINING = re.compile(
     r"|\b\d+ \d+ (?:float|half|double|bfloat16|u?int\d+) "  # a row of nccl-tests
 )
 _FINISHED = re.compile(
-    r"(?:training|test|run|job|all.?reduce|sanity check)"
+    r"(?:training|test|run|job|benchmark|inference|all.?reduce|sanity check)"
     r" (?:is |was )?(?:complete|finished|done|passed|success)"
     r"|exits successfully|is successful|successfully finished|^job '[\w-]+' succeeded"
     r"|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"

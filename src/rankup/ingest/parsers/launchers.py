@@ -28,7 +28,16 @@ _FRAMEWORKS = {
     "sglang": ("sglang", "SGLang", " TP0]", "=ServerArgs(", "mem-fraction-static"),
     "trainer": ("transformers/trainer", "|trainer.py:"),
     "verl": ("verl/", "verl.trainer"),
-    "vllm": ("vllm", "vLLM", "EngineCore", "(APIServer pid", "(Worker_", "gpu_memory_utilization"),
+    "vllm": (
+        "vllm",
+        "vLLM",
+        "EngineCore",
+        "(APIServer pid",
+        "(Worker_",
+        "VllmWorker",
+        "multiproc_executor.py",
+        "gpu_memory_utilization",
+    ),
 }
 _VENDORS = {
     "amd": ("RCCL version", "+rocm", "+hip", "/opt/rocm", "HIP error", "platform rocm", "AMD Instinct")

@@ -26,6 +26,7 @@ from rankup.report import HEALTHY
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
 _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
+_GUESSES = re.compile(r"(?i)(?:possible|potential) (?:root )?(?:reasons|causes)")  # what follows is no fact
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
 _MOST_EXCEPTION_KINDS = 20  # in one source
@@ -239,6 +240,8 @@ class RuleMatcher:
     def _rules_met(self, line: Line, traceback: Traceback | None) -> list[tuple[str, Rule]]:
         trace = self._traces.observe(line)
         phrases = self._phrases.in_line(line.body)
+        if phrases and ("ossible " in line.body or "otential " in line.body):
+            phrases = self._phrases.in_line(_GUESSES.split(line.body)[0])
         if not phrases:
             return []
 

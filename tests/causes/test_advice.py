@@ -49,6 +49,8 @@ def test_every_cause_has_a_way_to_confirm_a_workaround_and_a_fix(cause):
         ("ib-config", {"variant": "nvshmem"}, "NVSHMEM_HCA_LIST", "NCCL_IB_DISABLE"),
         ("port-in-use", {"variant": "own-port"}, "LOCAL_RANK", "29500"),
         ("collective-timeout", {"variant": "serving"}, "worker's log", "if rank == 0"),
+        ("rank-stalled", {"frameworks": frozenset({"vllm"})}, "VLLM_EXECUTE_MODEL_TIMEOUT", "data loader"),
+        ("rank-stalled", {"frameworks": frozenset({"sglang"})}, "--watchdog-timeout", "init_process_group"),
         ("invalid-device", {"variant": "ray"}, "VLLM_HOST_IP", "torchrun"),
         ("p2p-unsupported", {"said": "hipIpcGetMemHandle failed"}, "rocm-smi", "nvidia-smi"),
         ("insufficient-evidence", {"said": "NCCL WARN something new"}, "newer NCCL", "'NCCL_DEBUG'"),

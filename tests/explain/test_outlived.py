@@ -183,3 +183,15 @@ def test_an_engine_may_end_after_its_last_prompt():
 def test_the_reasons_that_a_line_guesses_at_are_not_facts():
     guesses = "The worker died unexpectedly. Possible reasons include: (1) SIGSEGV or SIGBUS\n"
     assert explained(guesses).cause == "insufficient-evidence"
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "The limit is low. This can cause errors like `OSError: [Errno 24] Too many open files`.",
+        "If you get `CUDA error: invalid device function`, build again.",
+        "WARNING 03-01 10:00:00 [utils.py:9] No cache: Too many open files",
+    ],
+)
+def test_an_error_that_is_only_warned_of_is_no_cause(said):
+    assert explained(f"{said}\n", STEPS, timed_out(0, 900)).cause == "collective-timeout"

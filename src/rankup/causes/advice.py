@@ -33,6 +33,18 @@ _AMD = GpuTools(
     "sudo dmesg -T | grep -i amdgpu; rocm-smi --showrasinfo all",
 )
 _ENGINES = frozenset({"sglang", "vllm"})
+# Where a framework calls init_process_group, or waits by itself. The more particular come first.
+_TIMEOUTS = {
+    "hccl": "HCCL_EXEC_TIMEOUT",
+    "xla": "the timeout that the message names",
+    "sglang": "--watchdog-timeout and --dist-timeout",
+    "vllm": "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
+    "serving": "the engine's timeout (SGLang's --watchdog-timeout)",
+    "megatron": "--distributed-timeout-minutes",
+    "trainer": "the Trainer's ddp_timeout",
+    "lightning": "the strategy's timeout",
+    "accelerate": "the timeout in InitProcessGroupKwargs, or the Trainer's ddp_timeout",
+}
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,14 @@ class Facts:
     def takes_torchruns_flags(self) -> bool:
         """Whether torchrun starts the job, or may."""
         return self.launcher in ("", "torchrun", "accelerate") and not self.serves
+
+    @property
+    def timeout_setting(self) -> str:
+        """What sets how long the ranks wait for each other."""
+        if self.shows("RayChannel"):
+            return "RAY_CGRAPH_get_timeout"
+        names = (name for key, name in _TIMEOUTS.items() if key == self.variant or key in self.frameworks)
+        return next(names, "init_process_group's timeout")
 
     @property
     def one_host(self) -> bool:

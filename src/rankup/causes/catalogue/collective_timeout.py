@@ -159,20 +159,6 @@ _RULES = (
 )
 
 
-# Where a framework calls init_process_group, or waits by itself. The more particular come first.
-_TIMEOUTS = {
-    "hccl": "HCCL_EXEC_TIMEOUT",
-    "xla": "the timeout that the message names",
-    "sglang": "--watchdog-timeout and --dist-timeout",
-    "vllm": "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
-    "serving": "the engine's timeout (SGLang's --watchdog-timeout)",
-    "megatron": "--distributed-timeout-minutes",
-    "trainer": "the Trainer's ddp_timeout",
-    "lightning": "the strategy's timeout",
-    "accelerate": "the timeout in InitProcessGroupKwargs, or the Trainer's ddp_timeout",
-}
-
-
 def _advise(facts: Facts) -> Iterator[Remedy]:
     is_first = facts.in_first_collective
     if is_first:
@@ -197,13 +183,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "they cannot be under 'if rank == 0', and all ranks need as many batches. Do long work on one "
             "rank, such as preparing data, before the job."
         )
-    names = (name for key, name in _TIMEOUTS.items() if key == facts.variant or key in facts.frameworks)
-    setting = (
-        "RAY_CGRAPH_get_timeout" if facts.shows("RayChannel") else next(names, "init_process_group's timeout")
-    )
     now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""
     yield workaround(
-        f"If one rank is only slow, as when it saves or compiles, raise {setting}{now}.",
+        f"If one rank is only slow, as when it saves or compiles, raise {facts.timeout_setting}{now}.",
         cost="a real hang is noticed later",
     )
     if facts.at_start and not is_first and facts.variant != "hccl":

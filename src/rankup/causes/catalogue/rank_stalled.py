@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, start_up_tests, workaround
+from rankup.causes.advice import Facts, confirm, fix, start_up_tests, without_custom_kernels, workaround
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
 
@@ -46,6 +46,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround(
             "Give the DataLoader a timeout, so that it raises.", cost="a slow read then fails the job"
         )
+    elif facts.serves:
+        yield fix(
+            "Remove what holds that worker up: most often the compiling of a kernel, a lock that an earlier "
+            "compile left in its cache, or a slow read of the weights."
+        )
+        yield from without_custom_kernels(facts)
     else:
         yield fix(
             "Remove what holds the rank up: a blocked data loader, a lock, a slow file system, or long work "
@@ -57,7 +63,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             )
         )
     yield workaround(
-        "If it is only slow, raise init_process_group's timeout.", cost="a real hang is noticed later"
+        f"If it is only slow, raise {facts.timeout_setting}.", cost="a real hang is noticed later"
     )
     yield confirm("See where that rank is stuck.", command="rankup run -- <the job's command>")
 

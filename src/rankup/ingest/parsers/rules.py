@@ -25,8 +25,14 @@ from rankup.report import HEALTHY
 
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
+_ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d ")
 _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
-_GUESSES = re.compile(r"(?i)(?:possible|potential) (?:root )?(?:reasons|causes)")  # what follows is no fact
+# What follows these has not happened, for all that the line knows.
+_GUESSES = re.compile(
+    r"(?i)(?:possible|potential) (?:root )?(?:reasons|causes)"
+    r"|(?:can|could|may|might) cause|if you (?:see|get)"
+)
+_GUESS_WORDS = (" cause", " reasons", "f you ")  # far quicker to look for
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
 _MOST_EXCEPTION_KINDS = 20  # in one source
@@ -240,7 +246,7 @@ class RuleMatcher:
     def _rules_met(self, line: Line, traceback: Traceback | None) -> list[tuple[str, Rule]]:
         trace = self._traces.observe(line)
         phrases = self._phrases.in_line(line.body)
-        if phrases and ("ossible " in line.body or "otential " in line.body):
+        if phrases and any(map(line.body.__contains__, _GUESS_WORDS)):
             phrases = self._phrases.in_line(_GUESSES.split(line.body)[0])
         if not phrases:
             return []
@@ -324,6 +330,8 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
     # At these levels no call has failed.
     if rule.weight > Weight.HARMLESS and ("NCCL ATTN" in line.text or _ENGINES_DEBUG.search(line.text)):
         return min(rule.weight, Weight.HINT), rule.survived_by or Milestone.NETWORK
-    if rule.weight > Weight.HARMLESS and _PYTHON_WARNING.search(line.body):
+    if rule.weight > Weight.HARMLESS and (
+        _PYTHON_WARNING.search(line.body) or _ENGINES_WARNING.search(line.text)
+    ):
         return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)
     return rule.weight, rule.survived_by

@@ -74,9 +74,6 @@ class InstalledCard:
     def set_speed(self, megabytes_a_second):
         self._set(3, megabytes_a_second)
 
-    def set_counter(self, name, value):
-        self._show(f"ports/1/counters/{name}", value)
-
     def _set(self, field, value):
         """Writes a field of `Link` in native/verbs/verbs.h."""
         with self._link.open("r+b") as file:

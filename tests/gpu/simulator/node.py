@@ -90,9 +90,6 @@ class SimulatedNode:
         """Nothing in sysfs shows it."""
         self._cards[card].set_speed(megabytes_a_second)
 
-    def set_card_counter(self, card, name, value):
-        self._cards[card].set_counter(name, value)
-
     def kill_card(self, card, *, silently=False):
         """Its port goes down. Or it stays ACTIVE, and loses all traffic."""
         if silently:

@@ -1,6 +1,7 @@
 """The C core: its arithmetic, what it refuses, and the calls that it repeats by itself."""
 
 import contextlib
+import itertools
 import mmap
 import operator
 import os
@@ -10,22 +11,24 @@ import struct
 import sys
 import threading
 import time
+import unittest.mock
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from rankup.backend import native, recorder
+from rankup.backend import native, operations, options, recorder
 from rankup.backend.native import core
 from rankup.backend.staging import bytes_of
+from rankup.bench.cases import Case
+from rankup.bench.plan import COLLECTIVES, Plan
 from tests.backend import reference
 from tests.backend.ranks import Ranks, outcome, set_timeout, sum_of_ranks
 from tests.support.needs import need
 from tests.support.processes import PATIENCE, eventually
 
 CORE = {"RANKUP_CORE": "auto"}
-NO_DATA = memoryview(bytearray())
 OPS = {
     "sum": torch.add,
     "product": torch.mul,
@@ -109,17 +112,17 @@ def test_a_schedule_refuses_steps_that_do_not_fit(rings):
         ([(core.STEP_REDUCE, channel, view(4), view(4), None, print, -1, False)], "needs a kernel"),
     ]:
         with pytest.raises(ValueError, match=why):
-            core.Schedule([steps], whole[:8])
+            core.Schedule([steps], [whole[:8]])
     with pytest.raises(TypeError):
-        core.Schedule([[(core.STEP_RECEIVE, channel, memoryview(b"read only"), *send[3:])]], NO_DATA)
+        core.Schedule([[(core.STEP_RECEIVE, channel, memoryview(b"read only"), *send[3:])]], [])
     with pytest.raises(ValueError, match="another size"):
-        core.Schedule([[send]], whole).run(view(8), print)
+        core.Schedule([[send]], [whole]).run([view(8)], print)
 
 
 EMPTIED, FIRST_HEADER = 64, 256  # Where the first end's ring has them.
 
 
-@pytest.mark.parametrize("size", [0, 1025, 2**32 - 1])
+@pytest.mark.parametrize("size", [0, 769, 57 << 24, 2**32 - 1])
 def test_an_impossible_length_in_shared_memory_closes_the_link(rings, size):
     first, second, memory, _ = rings
     assert first.write(view(8)) == 8
@@ -140,8 +143,8 @@ def test_a_piece_of_the_wrong_length_is_not_reduced(rings):
     first, second, _, _ = rings
     data, kernel = view(8), native.KERNELS["sum", "uint8"]
     first.write(memoryview(b"four"))
-    schedule = core.Schedule([[(core.STEP_REDUCE, second, data, data, None, kernel, -1, True)]], data)
-    assert (schedule.run(data, print), bytes(data)) == ((core.RUN_CLOSED, 0), bytes(8))
+    schedule = core.Schedule([[(core.STEP_REDUCE, second, data, data, None, kernel, -1, True)]], [data])
+    assert (schedule.run([data], print), bytes(data)) == ((core.RUN_CLOSED, 0), bytes(8))
 
 
 def test_what_a_peer_wrote_before_its_end_is_delivered(rings):
@@ -149,8 +152,8 @@ def test_what_a_peer_wrote_before_its_end_is_delivered(rings):
     second.write(memoryview(b"last"))
     doorbell.close()
     data = view(8)
-    schedule = core.Schedule([[(core.STEP_RECEIVE, first, data, None, None, None, -1, False)]], data)
-    assert (schedule.run(data, print), bytes(data[:4])) == ((core.RUN_CLOSED, 1), b"last")
+    schedule = core.Schedule([[(core.STEP_RECEIVE, first, data, None, None, None, -1, False)]], [data])
+    assert (schedule.run([data], print), bytes(data[:4])) == ((core.RUN_CLOSED, 1), b"last")
 
 
 def test_one_rank_without_the_core_puts_only_its_own_groups_on_the_python_path(make_ranks):
@@ -191,9 +194,112 @@ def repeat_on_other_tensors(size, count):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("count", [0, 5, 1_200_001])
+@pytest.mark.parametrize("count", [0, 5, 513, 1_200_001])
 def test_a_repeated_call_works_on_its_own_tensor(four, size, count):
     assert all(four.run(repeat_on_other_tensors, size, count))
+
+
+def repeat_every_collective(size, count):
+    """Return how many were worked out in Python."""
+    group = reference.first_ranks(size)
+    if dist.get_rank() >= size:
+        return 0
+    with unittest.mock.patch.object(operations, "Operation", wraps=operations.Operation) as made:
+        for name, root, op in itertools.product(COLLECTIVES[:-1], (0, 1), ("sum", "max")):
+            for round_ in range(3):
+                case = Case(Plan(name, op=op, root=root), count, torch.device("cpu"), group)
+                case.fill(round_)
+                before = made.call_count
+                case.call()
+                assert case.count_wrong(round_) == 0, (name, root, op, round_)
+                assert not round_ or made.call_count == before, (name, root, op, round_)
+    return made.call_count
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("count", [3, 70_001])
+def test_every_collective_is_repeated_without_python_and_keeps_its_root_and_operation(four, size, count):
+    assert all(four.run(repeat_every_collective, size, count)[:size])
+
+
+def test_the_fields_of_every_type_of_options_are_found():
+    assert list(options.offsets()) == options._TYPES
+
+
+def repeat_on_tensors_that_look_the_same():
+    # Past the dispatcher, which would resolve some of them.
+    backend, opts = dist.group.WORLD._get_backend(torch.device("cpu")), dist.AllreduceOptions()
+    values = torch.tensor([[1.0, 2.0], [3.0, 4.0]]) + dist.get_rank()
+    total, original = 4 * (values - dist.get_rank()) + 6, values.clone()
+    odd = dist.get_rank() % 2
+    for tensor, right in [
+        (values.clone(), total),
+        (values.t().contiguous().t() if odd else values.clone(), total),
+        (torch._neg_view(-values) if odd else values.clone(), total),
+        (original._lazy_clone(), total),
+        (torch.nn.Parameter(values.clone()), total),
+        (values.int(), total.int()),
+        (values * 1j, total * 1j),
+        ((values * -1j).conj() if odd else values * 1j, total * 1j),
+    ]:
+        work = backend.allreduce([tensor], opts)
+        assert work.result()[0] is tensor
+        assert tensor.detach().resolve_conj().resolve_neg().equal(right), tensor
+        dist.barrier()
+    return original.equal(values)
+
+
+def test_a_repeat_is_not_fooled_by_a_tensor_that_looks_the_same(four):
+    assert all(four.run(repeat_on_tensors_that_look_the_same))
+
+
+def repeat_with_other_overlaps(size, count):
+    group, rank = reference.first_ranks(size), dist.get_rank()
+    if rank >= size:
+        return True
+    whole, own = torch.arange(float(size * count)), slice(rank * count, (rank + 1) * count)
+    sent = torch.cat([whole[own] + peer for peer in range(size)])
+    for inside in (False, True, False, True):
+        gathered = torch.zeros_like(whole)
+        part = gathered[own].copy_(whole[own]) if inside else whole[own].clone()
+        reference.all_gather_single(gathered, part, group)
+        assert gathered.equal(whole)
+        part = gathered[:count] if inside else torch.zeros(count)
+        reference.reduce_scatter_single(part, gathered, group=group)
+        assert part.equal(whole[own] * size)
+        source = whole + rank
+        result = source if inside else torch.zeros_like(whole)
+        dist.all_to_all_single(result, source, group=group)
+        assert result.equal(sent)
+    return True
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("count", [3, 700_001])
+def test_a_repeat_minds_how_its_tensors_overlap(four, size, count):
+    assert all(four.run(repeat_with_other_overlaps, size, count))
+
+
+def record_of_repeats():
+    for shape in [(2, 3), (6,)] * 150:
+        dist.all_reduce(torch.ones(shape))
+    (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank())
+    dist.all_reduce(torch.ones(6))
+    dist.barrier()
+    fields = ("profiling_name", "collective_seq_id", "input_sizes", "retired")
+    return [[entry[field] for field in fields] for entry in recorder.dump(True)["entries"]]
+
+
+def test_the_recorder_has_repeated_calls_in_order_among_the_others(make_ranks):
+    entries, _ = make_ranks(2, CORE).join().run(record_of_repeats)
+    assert [number for _, number, *_ in entries] == [*range(48, 301), 300, 301, 302]
+    assert entries[-5:] == [
+        ["rankup:all_reduce", 299, [[2, 3]], True],
+        ["rankup:all_reduce", 300, [[6]], True],
+        ["rankup:send 0->1", 300, [[1]], True],
+        ["rankup:all_reduce", 301, [[6]], True],
+        ["rankup:barrier", 302, [], True],
+    ]
 
 
 def tensor_is_freed():

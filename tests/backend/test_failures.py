@@ -72,6 +72,16 @@ def test_split_sizes_that_do_not_fit_raise_on_bystanders_too(make_ranks):
     assert "rank 2 called all_to_all(float32, sending [1, 1, 1], expecting [1, 2, 1])" in text
 
 
+def all_to_all_where_rank_1_expects_too_much():
+    expected = [1 + dist.get_rank(), 1]
+    return outcome(dist.all_to_all_single, torch.zeros(sum(expected)), torch.ones(2), expected, [1, 1])
+
+
+def test_split_sizes_that_do_not_fit_raise_between_two_ranks(make_ranks):
+    (text,) = set(make_ranks(2).join().run(all_to_all_where_rank_1_expects_too_much))
+    assert text.endswith("rank 1 called all_to_all(float32, sending [1, 1], expecting [2, 1])")
+
+
 def mismatch_in_a_subgroup():
     group = dist.new_group([1, 2])
     rank = dist.get_rank()
@@ -116,7 +126,7 @@ def reduce_for_ever(count):
         sum_of_ranks(count)
 
 
-@pytest.mark.parametrize(("size", "count"), [(2, 4), (3, 1_000_000), (5, 4)])
+@pytest.mark.parametrize(("size", "count"), [(2, 4), (2, 1_000_000), (3, 1_000_000), (5, 4)])
 def test_a_killed_rank_is_named_on_every_other(make_ranks, transport, size, count):
     ranks = make_ranks(size, transport).join()
     for rank in ranks:

@@ -1,19 +1,20 @@
 """Lengths and descriptors from a peer are checked before they are used."""
 
 import contextlib
-import math
 import os
 import socket
 import tempfile
 import threading
 
 import pytest
+import torch
 
 from rankup.backend.bootstrap.rendezvous import RankEndpoint
-from rankup.backend.frames import HEADER
-from rankup.backend.messenger import FrameKind, Messenger
+from rankup.backend.frames import HEADER, MOST_INLINE, FrameKind, Header
+from rankup.backend.messenger import Messenger
 from rankup.backend.multiplexer import Multiplexer
-from rankup.backend.transport import lane, shm
+from rankup.backend.staging import DTYPE_CODES
+from rankup.backend.transport import lane, shm, tcp
 from rankup.backend.transport.link import LinkClosed
 from rankup.backend.transport.tcp import TcpLink
 from tests.support.processes import PATIENCE, eventually
@@ -33,9 +34,10 @@ def descriptor():
     os.close(number)
 
 
-@pytest.fixture
-def messenger(pair):
+@pytest.fixture(params=["auto", "off"], ids=["core", "Python"])
+def messenger(pair, request, monkeypatch):
     """Rank 0 of three, with rank 1 at the other end of `pair`. It keeps the `frames` that it gets."""
+    monkeypatch.setenv("RANKUP_CORE", request.param)
     multiplexer = Multiplexer(0)
     messenger = Messenger(multiplexer)
     messenger.frames, messenger.closed = [], threading.Event()
@@ -49,61 +51,107 @@ def messenger(pair):
     multiplexer.stop()
 
 
-def frame(slot, number, payload):
-    return HEADER.pack(slot, 1, FrameKind.STATUS, number, len(payload)) + payload
+def frame(slot, number, payload, kind=FrameKind.STATUS, **fields):
+    return HEADER.pack(*Header(slot, 1, kind, number=number, size=len(payload), **fields)) + payload
 
 
-@pytest.mark.parametrize(
-    ("source", "kind", "size"),
-    [
-        (1, FrameKind.FAULT, 2**60),
-        (1, FrameKind.DATA, 8),
-        (1, 200, 0),
-        (2, FrameKind.FAULT, 0),
-        (2**31, FrameKind.FAULT, 0),
-    ],
-    ids=["too long", "not asked for", "unknown", "in another rank's name", "from no member"],
-)
-def test_a_wrong_frame_ends_the_link(pair, messenger, source, kind, size):
-    pair[1].sendall(frame(messenger.slot, 7, b"ok") + HEADER.pack(messenger.slot, source, kind, 0, size))
+def post(messenger, sending, tensor):
+    return messenger.multiplexer.engine.post(messenger.slot, sending, 1, 0, tensor)
+
+
+def offer(messenger, tensor):
+    fields = {"dtype": DTYPE_CODES[tensor.dtype], "total": tensor.nbytes}
+    return frame(messenger.slot, 1, b"", FrameKind.OFFER, **fields)
+
+
+def next_frame(stream):
+    header = Header._make(HEADER.unpack(stream.read(HEADER.size)))
+    return header, stream.read(header.size)
+
+
+def received(pair, messenger):
+    """All the frames up to the end of the link."""
+    pair[1].shutdown(socket.SHUT_WR)
+    assert messenger.closed.wait(PATIENCE)
+    return [(frame.number, bytes(frame.payload)) for frame in messenger.frames]
+
+
+WRONG_FRAMES = {
+    "too long": {"kind": FrameKind.FAULT, "size": 2**60},
+    "too much data": {"kind": FrameKind.DATA, "size": 2**60},
+    "an offer of another length": {"kind": FrameKind.OFFER, "total": 8},
+    "unknown": {"kind": 200},
+    "an event": {"kind": FrameKind.MISMATCH},
+    "in another rank's name": {"kind": FrameKind.FAULT, "source": 2},
+    "an offer in another rank's name": {"kind": FrameKind.OFFER, "source": 2},
+    "from no member": {"kind": FrameKind.OFFER, "source": 2**31},
+}
+
+
+@pytest.mark.parametrize("wrong", WRONG_FRAMES)
+def test_a_wrong_frame_ends_the_link(pair, messenger, wrong):
+    header = Header(**{"slot": messenger.slot, "source": 1, **WRONG_FRAMES[wrong]})
+    pair[1].sendall(
+        frame(messenger.slot, 7, b"ok") + HEADER.pack(*header) + frame(messenger.slot, 8, b"late")
+    )
     assert messenger.closed.wait(PATIENCE)
     assert [(frame.number, bytes(frame.payload)) for frame in messenger.frames] == [(7, b"ok")]
 
 
-@pytest.mark.parametrize("size", [0, HEADER.size, 1_000_000])
-def test_a_frame_for_a_closed_group_is_skipped(pair, messenger, size):
-    pair[1].sendall(frame(messenger.slot + 1, 6, b"x" * size) + frame(messenger.slot, 7, b"ok"))
-    pair[1].close()
+@pytest.mark.parametrize(("kind", "size"), [("STATUS", 0), ("STATUS", HEADER.size), ("DATA", 1_000_000)])
+def test_a_frame_for_a_closed_group_is_skipped(pair, messenger, kind, size):
+    pair[1].sendall(
+        frame(messenger.slot + 1, 6, b"x" * size, FrameKind[kind]) + frame(messenger.slot, 7, b"ok")
+    )
+    assert received(pair, messenger) == [(7, b"ok")]
+
+
+def test_more_data_than_was_offered_ends_the_link_and_is_not_stored(pair, messenger):
+    memory = torch.zeros(2 * MOST_INLINE, dtype=torch.uint8)
+    request = post(messenger, False, tensor := memory[: MOST_INLINE + 1])
+    pair[1].sendall(offer(messenger, tensor))
+    assert next_frame(pair[1].makefile("rb"))[0].kind == FrameKind.ACCEPT
+    with contextlib.suppress(OSError):
+        pair[1].sendall(frame(messenger.slot, 1, b"x" * (len(tensor) + 1), FrameKind.DATA))
     assert messenger.closed.wait(PATIENCE)
-    assert [(frame.number, bytes(frame.payload)) for frame in messenger.frames] == [(7, b"ok")]
+    assert (request.is_done, memory.any().item()) == (False, False)
 
 
-def test_a_frame_that_an_interrupt_has_torn_ends_the_link_and_is_not_repeated(pair, messenger):
-    link, torn = messenger.multiplexer.link_to("process 1"), []
-    messenger.on_torn = lambda *report: torn.append(report)
-
-    def interrupted(data):
-        del link.write
-        link.write(data)
-        raise KeyboardInterrupt
-
-    pair[1].sendall(frame(messenger.slot, 7, b"ok"))
-    eventually(lambda: messenger.frames)
-    link.write = interrupted
-    with pytest.raises(KeyboardInterrupt):
-        messenger.post(1, FrameKind.STATUS, 1, b"once")
-    assert messenger.closed.wait(PATIENCE)
-    assert (pair[1].makefile("rb").read().count(b"once"), torn) == (1, [(1, "KeyboardInterrupt")])
+def test_a_recv_that_is_cancelled_half_way_gets_no_more_and_the_link_goes_on(pair, messenger):
+    request = post(messenger, False, tensor := torch.zeros(500_000, dtype=torch.uint8))
+    pair[1].sendall(offer(messenger, tensor))
+    assert next_frame(pair[1].makefile("rb"))[0].kind == FrameKind.ACCEPT
+    data = frame(messenger.slot, 1, b"x" * len(tensor), FrameKind.DATA)
+    pair[1].sendall(data[:400_000])
+    request.cancel(RuntimeError())
+    pair[1].sendall(data[400_000:] + frame(messenger.slot, 7, b"ok"))
+    assert received(pair, messenger) == [(7, b"ok")]
+    assert (request.has_ended, request.is_done, tensor[400_000:].any().item()) == (True, False, False)
 
 
-def test_the_thread_serves_again_after_a_caller_has_taken_its_turn(pair, messenger):
-    for number in range(0, 200, 2):
-        pair[1].sendall(frame(messenger.slot, number, b"attended"))
-        messenger.multiplexer.attend(lambda count=number: len(messenger.frames) > count, math.inf)
-        pair[1].sendall(frame(messenger.slot, number + 1, b"left"))
-    pair[1].close()
-    assert messenger.closed.wait(PATIENCE)
-    assert [frame.number for frame in messenger.frames] == list(range(200))
+def test_a_send_that_is_cancelled_half_way_sends_nothing_that_is_written_later(pair, messenger):
+    request, stream = (
+        post(messenger, True, tensor := torch.ones(5 << 20, dtype=torch.uint8)),
+        pair[1].makefile("rb"),
+    )
+    pair[1].sendall(frame(messenger.slot, next_frame(stream)[0].number, b"", FrameKind.ACCEPT))
+    assert stream.peek(1)
+    request.cancel(RuntimeError())
+    tensor.fill_(2)
+    messenger.post(1, FrameKind.FAULT)
+    (header, data), (last, _) = next_frame(stream), next_frame(stream)
+    assert (header.kind, set(data), last.kind) == (FrameKind.DATA, {1}, FrameKind.FAULT)
+
+
+def test_the_thread_serves_again_after_a_caller_has_attended(pair, messenger):
+    tensor = torch.empty(0)
+    for number in range(50):
+        request = post(messenger, False, tensor)
+        pair[1].sendall(offer(messenger, tensor))
+        assert request.attend() or request.sleep(PATIENCE)
+        pair[1].sendall(frame(messenger.slot, number, b"left"))
+        eventually(lambda count=number: len(messenger.frames) > count)
+    assert len(received(pair, messenger)) == 50
 
 
 @pytest.mark.parametrize(("default", "chosen"), [(b"bbr", b"reno"), (b"cubic", b"cubic")])
@@ -117,7 +165,17 @@ def test_only_bbr_is_replaced_on_a_nearby_link(default, chosen):
         for _ in range(20):  # One round trip may be slow.
             connection.send(b"!")
         TcpLink(1, connection, "test")
-        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0") == chosen
+        assert tcp.congestion_control(connection) == chosen
+
+
+def test_a_distant_link_gets_the_hosts_congestion_control_back(monkeypatch):
+    monkeypatch.setattr(tcp, "_NEARBY_MICROSECONDS", 0)
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as connection:
+        default = tcp.congestion_control(connection)
+        tcp.avoid_pacing(connection).connect(server.getsockname())
+        assert not tcp.congestion_control(connection).startswith(b"bbr")
+        TcpLink(1, connection, "test")
+        assert tcp.congestion_control(connection) == default
 
 
 def test_a_lane_takes_no_more_than_its_window_and_no_credit_that_is_not_due():

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack as active_modes
 from torch._C._distributed_c10d import Store
 from torch.autograd import profiler
 
 from rankup.backend import cuda, operations, sparse
 from rankup.backend.calls import timeout_of
-from rankup.backend.communicator import Communicator
+from rankup.backend.communicator import Called, Communicator
 from rankup.backend.dynamo import never_compiled
+from rankup.backend.frames import ANY_SOURCE
 from rankup.backend.operations import Operation, Parts
-from rankup.backend.work import Work
+from rankup.backend.work import Handle, Work
 
 NAME = "rankup"
 _EXIT_PATIENCE = 5.0
-
-_OPTIONS = frozenset((dist.AllreduceOptions, dist.BroadcastOptions, dist.BarrierOptions))
 
 Tensors = Sequence[Tensor]
 
 
 # Torch's own methods are overloaded to take a bare tensor, or an operation or root in place of the options.
 def _only(tensors: Tensor | Tensors) -> Tensor:
-    if isinstance(tensors, Tensor):
+    if type(tensors) is not list and isinstance(tensors, Tensor):  # The second test is slow.
         return tensors
     if len(tensors) != 1:
         raise ValueError(f"rankup takes one tensor from each rank, not {len(tensors)}")
@@ -49,10 +50,26 @@ def _op(opts: Any, op: Any) -> Any:
     return op if opts is None else getattr(opts, "reduceOp", opts)
 
 
-def _profiled(name: str, issue: Callable[..., Work], *arguments: Any) -> Work:
-    """A span of the call alone: to end it later, on our thread, would race with the profiler's stop."""
-    with profiler.record_function(f"{NAME}:{name}"):
-        return issue(*arguments)
+class _Asked(NamedTuple):
+    operation: Operation
+    opts: Any
+    timeout: timedelta | None = None
+
+
+def _collective(translate: Callable[..., _Asked], name: str = "") -> Callable[..., Handle]:
+    """Make a method for torch, which has the core repeat the call if it can, and else translates it."""
+    name = name or translate.__name__
+
+    @functools.wraps(translate)
+    def method(self: Collectives, *args: Any, **kwargs: Any) -> Handle:
+        if self._batch is None and not (kwargs or profiler._is_profiler_enabled or active_modes()):
+            communicator = self._communicator
+            if outcome := communicator.repeat(name, args):
+                return communicator.ended if outcome is True else communicator.handle_of(*outcome)
+        issue = functools.partial(self._translate, translate, name, args, kwargs)
+        return self._under_modes(issue, name, *args, **kwargs) if active_modes() else issue()
+
+    return method
 
 
 @never_compiled
@@ -63,30 +80,50 @@ class Collectives:
 
     def _join(self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: timedelta) -> None:
         self._rank, self._size, self._ranks = rank, len(ranks), list(ranks)
-        self._batch: list[Work] | None = None
+        self._batch: list[Handle] | None = None
         self._communicator = Communicator(store, rank, ranks, name, timeout.total_seconds())
         weakref.finalize(self, self._communicator.close, _EXIT_PATIENCE)
 
-    def _submit(self, operation: Operation, opts: Any, timeout: timedelta | None = None) -> Work:
+    def _under_modes(self, issue: Callable[[], Handle], name: str, /, *args: Any, **kwargs: Any) -> Handle:
+        """Behind the dispatcher, the modes have seen the call already."""
+        return issue()
+
+    def _translate(
+        self, translate: Callable[..., _Asked], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Handle:
+        return self._submit(*translate(self, *args, **kwargs), None if kwargs else (name, args))
+
+    def _submit(
+        self, operation: Operation, opts: Any, timeout: timedelta | None, called: Called | None = None
+    ) -> Handle:
         seconds = timeout_of(opts, timeout)
         # Releases that do not say whether the caller will wait are served as if it will not.
         blocking = not getattr(opts, "asyncOp", True)
-        return self._issue(operation.call.name, self._communicator.submit, operation, blocking, seconds)
+        return self._issue(
+            operation.call.name, self._communicator.submit, operation, blocking, seconds, called
+        )
 
-    def _issue(self, name: str, issue: Callable[..., Work], *arguments: Any) -> Work:
-        work = _profiled(name, issue, *arguments) if profiler._is_profiler_enabled else issue(*arguments)
+    def _post(self, sending: bool, tensors: Tensors, peer: int, tag: int) -> Handle:
+        post = self._communicator.mailbox.post
+        if self._batch is None and not (profiler._is_profiler_enabled or active_modes()):
+            return post(sending, _only(tensors), peer, tag)
+        name = "send" if sending else "recv"
+        issue = functools.partial(self._issue, name, post, sending, _only(tensors), peer, tag)
+        method, args = (
+            ("recv_anysource", (tensors, tag)) if peer == ANY_SOURCE else (name, (tensors, peer, tag))
+        )
+        return self._under_modes(issue, method, *args) if active_modes() else issue()
+
+    def _issue(self, name: str, issue: Callable[..., Handle], *arguments: Any) -> Handle:
+        if profiler._is_profiler_enabled:
+            # A span of the call alone: to end it later, on our thread, would race with the profiler's stop.
+            with profiler.record_function(f"{NAME}:{name}"):
+                work = issue(*arguments)
+        else:
+            work = issue(*arguments)
         if self._batch is not None:
             self._batch.append(work)
         return work
-
-    def _may_repeat(self, opts: Any) -> bool:
-        """Whether the short way is open: it takes torch's options, and knows no profiler and no batch."""
-        return (
-            type(opts) in _OPTIONS
-            and self._batch is None
-            and not profiler._is_profiler_enabled
-            and bool(self._communicator.compiled)
-        )
 
     def _member(self, rank: int) -> int:
         if not 0 <= rank < self._size:
@@ -98,6 +135,7 @@ class Collectives:
         root = self._member(root if opts is None else getattr(opts, "rootRank", opts))
         return root, self._ranks[root]
 
+    @_collective
     def allreduce(
         self,
         tensors: Tensor | Tensors,
@@ -105,31 +143,25 @@ class Collectives:
         timeout: timedelta | None = None,
         *,
         op: Any = dist.ReduceOp.SUM,
-    ) -> Work:
+    ) -> _Asked:
         tensor = _only(tensors)
-        if self._may_repeat(opts):
-            call = operations.plain_all_reduce(
-                tensor.numel(), tensor.dtype, int(opts.reduceOp.op), self._size
-            )
-            if work := self._communicator.repeat(call, tensor, opts):
-                return work
         plan = sparse.all_reduce if tensor.is_sparse else operations.all_reduce
-        return self._submit(plan(tensor, _op(opts, op), self._size), opts, timeout)
+        return _Asked(plan(tensor, _op(opts, op), self._size), opts, timeout)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    @_collective
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> _Asked:
         op = _op(opts, dist.ReduceOp.SUM)
-        return self._submit(operations.all_reduce_coalesced(list(tensors), op, self._size), opts)
+        return _Asked(operations.all_reduce_coalesced(list(tensors), op, self._size), opts)
 
+    @_collective
     def broadcast(
         self, tensors: Tensor | Tensors, opts: Any = None, timeout: timedelta | None = None, *, root: int = 0
-    ) -> Work:
-        tensor, (root, global_root) = _only(tensors), self._root(opts, root)
-        if self._may_repeat(opts):
-            call = operations.broadcast_signature(tensor.numel(), tensor.dtype, global_root)
-            if work := self._communicator.repeat(call, tensor, opts):
-                return work
-        return self._submit(operations.broadcast(tensor, root, global_root), opts, timeout)
+    ) -> _Asked:
+        return _Asked(
+            operations.broadcast(_only(tensors), self._rank, *self._root(opts, root)), opts, timeout
+        )
 
+    @_collective
     def reduce(
         self,
         tensors: Tensor | Tensors,
@@ -138,34 +170,43 @@ class Collectives:
         timeout: timedelta | None = None,
         *,
         root: int = 0,
-    ) -> Work:
+    ) -> _Asked:
         op = getattr(opts, "reduceOp", op)
-        return self._submit(
-            operations.reduce(_only(tensors), op, self._size, *self._root(opts, root)), opts, timeout
+        return _Asked(
+            operations.reduce(_only(tensors), op, self._rank, self._size, *self._root(opts, root)),
+            opts,
+            timeout,
         )
 
+    @_collective
     def allgather(
         self, outputs: Any, inputs: Tensor | Tensors, opts: Any = None, timeout: timedelta | None = None
-    ) -> Work:
+    ) -> _Asked:
         pairs = [(Parts(_only_list(outputs), self._size), _only(inputs))]
-        return self._submit(operations.all_gather(pairs, self._rank), opts, timeout)
+        return _Asked(operations.all_gather(pairs, self._rank), opts, timeout)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._submit(operations.all_gather([(Parts(output, self._size), input)], self._rank), opts)
+    @_collective
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> _Asked:
+        return _Asked(operations.all_gather([(Parts(output, self._size), input)], self._rank), opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    @_collective
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> _Asked:
         pairs = [(Parts(output, self._size), own) for output, own in zip(outputs, inputs, strict=True)]
-        return self._submit(operations.all_gather(pairs, self._rank), opts)
+        return _Asked(operations.all_gather(pairs, self._rank), opts)
 
-    def allgather_coalesced(self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    @_collective
+    def allgather_coalesced(
+        self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    ) -> _Asked:
         if any(len(outputs) != len(inputs) for outputs in output_lists):
             raise ValueError(f"each output list must have {len(inputs)} tensors, one for each input")
         pairs = [
             (Parts([each[index] for each in output_lists], self._size), own)
             for index, own in enumerate(inputs)
         ]
-        return self._submit(operations.all_gather(pairs, self._rank), opts)
+        return _Asked(operations.all_gather(pairs, self._rank), opts)
 
+    @_collective
     def reduce_scatter(
         self,
         outputs: Tensor | Tensors,
@@ -174,20 +215,22 @@ class Collectives:
         timeout: timedelta | None = None,
         *,
         op: Any = dist.ReduceOp.SUM,
-    ) -> Work:
+    ) -> _Asked:
         pairs = [(_only(outputs), Parts(_only_list(inputs), self._size))]
-        return self._submit(
-            operations.reduce_scatter(pairs, _op(opts, op), self._rank, self._size), opts, timeout
-        )
+        return _Asked(operations.reduce_scatter(pairs, _op(opts, op), self._rank, self._size), opts, timeout)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+    @_collective
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> _Asked:
+        pairs, op = [(output, Parts(input, self._size))], _op(opts, dist.ReduceOp.SUM)
+        return _Asked(operations.reduce_scatter(pairs, op, self._rank, self._size), opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    @_collective
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> _Asked:
         pairs = [(own, Parts(tensor, self._size)) for own, tensor in zip(outputs, inputs, strict=True)]
         op = _op(opts, dist.ReduceOp.SUM)
-        return self._submit(operations.reduce_scatter(pairs, op, self._rank, self._size), opts)
+        return _Asked(operations.reduce_scatter(pairs, op, self._rank, self._size), opts)
 
+    @_collective
     def gather(
         self,
         outputs: Any,
@@ -196,16 +239,18 @@ class Collectives:
         timeout: timedelta | None = None,
         *,
         root: int = 0,
-    ) -> Work:
+    ) -> _Asked:
         root, global_root = self._root(opts, root)
         parts = Parts(_only_list(outputs), self._size) if root == self._rank else None
-        return self._submit(operations.gather(parts, _only(inputs), root, global_root), opts, timeout)
+        return _Asked(operations.gather(parts, _only(inputs), root, global_root), opts, timeout)
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    @_collective
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> _Asked:
         root, global_root = self._root(opts, 0)
         parts = Parts(output, self._size) if root == self._rank else None
-        return self._submit(operations.gather(parts, input, root, global_root), opts)
+        return _Asked(operations.gather(parts, input, root, global_root), opts)
 
+    @_collective
     def scatter(
         self,
         outputs: Tensor | Tensors,
@@ -214,16 +259,18 @@ class Collectives:
         timeout: timedelta | None = None,
         *,
         root: int = 0,
-    ) -> Work:
+    ) -> _Asked:
         root, global_root = self._root(opts, root)
         parts = Parts(_only_list(inputs), self._size) if root == self._rank else None
-        return self._submit(operations.scatter(_only(outputs), parts, root, global_root), opts, timeout)
+        return _Asked(operations.scatter(_only(outputs), parts, root, global_root), opts, timeout)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._submit(
-            operations.all_to_all(Parts(outputs, self._size), Parts(inputs, self._size)), opts
+    @_collective
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> _Asked:
+        return _Asked(
+            operations.all_to_all(Parts(outputs, self._size), Parts(inputs, self._size), self._rank), opts
         )
 
+    @_collective
     def all_to_all_single(
         self,
         output: Tensor,
@@ -231,33 +278,31 @@ class Collectives:
         output_splits: Sequence[int],
         input_splits: Sequence[int],
         opts: Any = None,
-    ) -> Work:
+    ) -> _Asked:
         outputs, inputs = Parts(output, self._size, output_splits), Parts(input, self._size, input_splits)
-        return self._submit(operations.all_to_all(outputs, inputs), opts)
+        return _Asked(operations.all_to_all(outputs, inputs, self._rank), opts)
 
-    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Handle:
         # Scripts written for NCCL count on a barrier to wait for their GPU work too.
         cuda.synchronize(getattr(opts, "device_ids", ()), self.bound_device_id, self._communicator.gpus)
-        if self._may_repeat(opts) and (work := self._communicator.repeat(operations.BARRIER, None, opts)):
-            return work
-        return self._submit(operations.barrier(), opts, opts if isinstance(opts, timedelta) else timeout)
+        return self._barrier(*filter(None, (opts, timeout)))
+
+    @functools.partial(_collective, name="barrier")
+    def _barrier(self, opts: Any = None, timeout: timedelta | None = None) -> _Asked:
+        return _Asked(operations.barrier(), opts, opts if isinstance(opts, timedelta) else timeout)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every barrier names all the ranks that miss it. Torch's C++ side gives options for `timeout`."""
         self._submit(operations.barrier(), None, getattr(timeout, "timeout", timeout)).wait()
 
-    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
-        return self._issue(
-            "send", self._communicator.mailbox.send, _only(tensors), self._member(dstRank), tag
-        )
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Handle:
+        return self._post(True, tensors, self._member(dstRank), tag)
 
-    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
-        return self._issue(
-            "recv", self._communicator.mailbox.recv, _only(tensors), self._member(srcRank), tag
-        )
+    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Handle:
+        return self._post(False, tensors, self._member(srcRank), tag)
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        return self._issue("recv", self._communicator.mailbox.recv, _only(tensors), None, tag)
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Handle:
+        return self._post(False, tensors, ANY_SOURCE, tag)
 
     def start_coalescing(self) -> None:
         self._batch = []

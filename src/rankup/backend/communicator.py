@@ -18,7 +18,7 @@ from rankup.backend.algorithms.context import GroupContext
 from rankup.backend.algorithms.opening import agree
 from rankup.backend.bootstrap.dialler import Dialler
 from rankup.backend.bootstrap.join import join
-from rankup.backend.calls import CallSignature, signature_of, timeout_of
+from rankup.backend.calls import signature_of, timeout_of
 from rankup.backend.errors import AbortedError, GroupError, PeerTimeoutError
 from rankup.backend.health import Health
 from rankup.backend.links import Links
@@ -27,19 +27,23 @@ from rankup.backend.messenger import Messenger
 from rankup.backend.multiplexer import Multiplexer
 from rankup.backend.native import core
 from rankup.backend.operations import Operation
-from rankup.backend.recorder import Entry, Recorder, queued_entry
+from rankup.backend.recorder import Recorder, queued_entry
+from rankup.backend.repeats import Fingerprint, Repeats
 from rankup.backend.scheduler import Scheduler
 from rankup.backend.settings import BackendSettings, log
 from rankup.backend.shared import Shared
-from rankup.backend.staging import Staging, is_flat
+from rankup.backend.staging import Staging
 from rankup.backend.topology import Topology
 from rankup.backend.transport.exchange import Disagreement
 from rankup.backend.transport.link import LinkClosed
-from rankup.backend.work import Work
+from rankup.backend.work import Ended, Work
 
 _WATCH_SECONDS = 1.0
 # Once the address book is out, every rank is listening: a link that takes this long will not come.
 _DIAL_SECONDS = 30.0
+
+Called = tuple[str, tuple[Any, ...]]
+"""The name of the method that torch called, with all its arguments."""
 
 _multiplexer: Shared[Multiplexer] = Shared()
 _dialler: Shared[Dialler] = Shared()
@@ -61,7 +65,7 @@ class Communicator:
             stack.callback(self.recorder.close)
             connections = stack.enter_context(contextlib.ExitStack())
             messenger = Messenger(multiplexer)
-            stack.callback(lambda: messenger.stop(self.recorder.completed))
+            stack.callback(lambda: messenger.stop(self.recorder.counts.completed))
             dialling, dialler = stack.enter_context(contextlib.ExitStack()), None
             if len(ranks) > 1:
                 dialler = _dialler.acquire(lambda: Dialler(multiplexer))
@@ -83,10 +87,16 @@ class Communicator:
         # A peer may be slow to answer a later dial, while another of its threads holds the interpreter.
         self._links.patience, self._links.watch = timeout, self._watch
         self._context = GroupContext(topology, self._links, self._watch, book.uses_core)
-        self.compiled = self._context.compiled
-        self._scheduler = Scheduler(self.recorder, core.Runner() if book.uses_core else None)
-        # Nobody asks for the handle of a blocking call, to which NCCL gives none. Compiled ones share this.
-        self._ended = Work([], None, self._scheduler)
+        self._repeats = Repeats(self._context)
+        known = self._repeats.by_fingerprint if book.uses_core else None
+        self._scheduler = scheduler = Scheduler(self.recorder, known, self._context.stamp, self._rest_of)
+        self._health.on_fault.append(lambda fault: scheduler.stop_repeating())
+        # The short way for a call that the core knows, on an idle group.
+        self.repeat: Callable[[str, tuple[Any, ...]], core.Outcome] = (
+            scheduler.runner.repeat if scheduler.runner else lambda name, args: None
+        )
+        # Nobody asks for the handle of a blocking call, to which NCCL gives none. Repeated ones share this.
+        self.ended = Ended([], None, self._scheduler)
         if settings.debug and len(ranks) > 1:
             lacking = [peer for peer, endpoint in enumerate(book.endpoints) if not endpoint.has_core]
             path = (
@@ -133,13 +143,16 @@ class Communicator:
     def closed(self) -> bool:
         return self._scheduler.closed
 
-    def submit(self, operation: Operation, blocking: bool, timeout: float | None) -> Work:
+    def submit(
+        self, operation: Operation, blocking: bool, timeout: float | None, called: Called | None = None
+    ) -> Work:
         inputs, outputs, scheduler = operation.inputs, operation.outputs, self._scheduler
-        staging = Staging(inputs if inputs is outputs else (*inputs, *outputs), operation.sparse)
+        staging = Staging(operation.tensors(), operation.sparse)
         if not staging.has_data:
             return Work(outputs, None, scheduler)
         self._health.check()
-        run = functools.partial(self._run, operation, staging, timeout)
+        fingerprint = core.fingerprint(*called) if called and scheduler.runner else None
+        run = functools.partial(self._run, operation, staging, timeout, fingerprint)
         if scheduler.run_now(run, blocking):
             return Work(outputs, None, scheduler)
         work = Work(outputs, self._block, scheduler)
@@ -150,53 +163,31 @@ class Communicator:
             work.wait()
         return work
 
-    def repeat(self, call: CallSignature | None, tensor: torch.Tensor | None, opts: Any) -> Work | None:
-        """The short way for a call that is compiled, on an idle group. None if it must be submitted."""
-        scheduler, compiled = self._scheduler, self.compiled.get(call) if call else None
-        runner = scheduler.runner
-        if not (call and compiled and runner and scheduler.is_idle()) or self._health.fault is not None:
-            return None
-        if tensor is None:
-            address, size, inputs = 0, 0, []
-        elif is_flat(tensor) and (address := tensor.data_ptr()):
-            size, inputs = tensor.nbytes, [(tensor.shape, tensor.dtype)]
-        else:
-            return None
-        entry: Entry = [0, 0, call, inputs, time.time_ns()]
-        schedule = compiled.schedule
-        blocking = not getattr(opts, "asyncOp", True)
-        job = functools.partial(self._rest_of, schedule, entry, tensor, opts, [])
-        stamp, turn = self._context.stamp, scheduler.turn
-        ended = runner.start(
-            schedule, address, size, stamp, call.digest, turn, self.recorder, entry, job, blocking
-        )
-        if ended is not False:
-            return self._ended if ended else None
-        _, work = job()
-        work.ended_in_core = functools.partial(runner.has_ended, entry[0])
-        if blocking:
+    def handle_of(self, ended: bool, job: core.Job) -> Work:
+        """For a repeated call that is asynchronous, or was left to the worker."""
+        repeat, number, tensors, opts, _ = job
+        if ended:
+            return Work([tensors[place] for place in repeat.outputs], None, self._scheduler)
+        assert self._scheduler.runner
+        _, work = self._rest_of(job)
+        work.ended_in_core = functools.partial(self._scheduler.runner.has_ended, number)
+        if not getattr(opts, "asyncOp", True):
             work.wait()
         return work
 
-    def _rest_of(
-        self,
-        schedule: core.Schedule,
-        entry: Entry,
-        tensor: torch.Tensor | None,
-        opts: Any,
-        handles: list[Work],
-    ) -> tuple[Callable[[], None], Work]:
+    def _rest_of(self, job: core.Job) -> tuple[Callable[[], None], Work]:
         """Both the caller and the worker ask, in either order, and get the first handle that was made."""
+        repeat, number, tensors, opts, handles = job
         if not handles:
-            handles.append(Work([] if tensor is None else [tensor], self._block, self._scheduler))
+            handles.append(Work([tensors[place] for place in repeat.outputs], self._block, self._scheduler))
 
         def run() -> None:
             self._current_timeout = timeout_of(opts) or self.timeout
             try:
-                self._context.resume(schedule)
+                self._context.resume(repeat.schedule)
             except BaseException as error:
                 self._fail(error)
-            self.recorder.completed = entry[0]
+            self.recorder.counts.completed = number
 
         return run, handles[0]
 
@@ -208,10 +199,11 @@ class Communicator:
         self._health.fail(self._closed_error(), tell=False)
         self._scheduler.close(2.0)  # Whatever still runs sees the failure, and ends.
         self._leave()
-        self.compiled.clear()
+        self._repeats.clear()
 
     def disown(self) -> None:
         """In a forked child, whose copies of the sockets would hide the parent's death from its peers."""
+        self._scheduler.stop_repeating()
         self._scheduler.closed = True
         self._health.disown()
         self._links.disown()
@@ -220,7 +212,9 @@ class Communicator:
     def _closed_error(self) -> AbortedError:
         return AbortedError(f"rankup: group {self._health.group} is closed")
 
-    def _run(self, operation: Operation, staging: Staging, timeout: float | None) -> None:
+    def _run(
+        self, operation: Operation, staging: Staging, timeout: float | None, fingerprint: Fingerprint | None
+    ) -> None:
         context, health, call = self._context, self._health, operation.call
         number = self.recorder.collective_started(call, operation.inputs)
         try:
@@ -229,13 +223,19 @@ class Communicator:
             context.begin(call, number)
             if staging.devices:
                 self.gpus.update(staging.devices)
+            if not operation.sparse:
+                staging.stage(
+                    operation.inputs if operation.reads else (), operation.outputs if operation.writes else ()
+                )
             # An overflow to infinity is routine under loss scaling, and no cause for NumPy's warning.
             with np.errstate(all="ignore"):
-                algorithm = operation.run(context, staging)
+                algorithm = self._repeats.run(operation, staging, fingerprint)
+                if operation.finish:
+                    operation.finish(staging)
             if self._links.lanes:
                 self._links.flush()
             staging.finish()
-            self.recorder.completed = number
+            self.recorder.counts.completed = number
         except BaseException as error:
             self._fail(error)
         if self._logged is not None and (call.text, algorithm) not in self._logged:
@@ -244,6 +244,8 @@ class Communicator:
 
     def _fail(self, error: BaseException) -> NoReturn:
         """End the group for an error in its latest collective."""
+        # Before the turn is given up: another thread may have recorded the failure, and not yet told of it.
+        self._scheduler.stop_repeating()
         health = self._health
         what = health.collective(*health.entered)
         if isinstance(error, Disagreement):
@@ -281,12 +283,12 @@ class Communicator:
                 raise health.timeout(seconds, *health.entered, ())
             return
         # A collective that runs keeps its own deadline. Between two, only a callback can hold up the queue.
-        completed, since = recorder.completed, time.monotonic()
+        completed, since = recorder.counts.completed, time.monotonic()
         while not work.sleep(min(self.timeout, _WATCH_SECONDS)):
             if not self._scheduler.is_running:
                 health.check()
-            if self._scheduler.is_running or recorder.completed != completed:
-                completed, since = recorder.completed, time.monotonic()
+            if self._scheduler.is_running or recorder.counts.completed != completed:
+                completed, since = recorder.counts.completed, time.monotonic()
             elif time.monotonic() - since > self.timeout:
                 raise health.fail(
                     PeerTimeoutError(

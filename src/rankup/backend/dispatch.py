@@ -6,23 +6,21 @@ group with no backend instead, and a mode of ours, below the user's, stands in f
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C import _len_torch_dispatch_stack as active_modes
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from rankup.backend.work import Work
+from rankup.backend.work import Handle
 
 
 class _Kernel(TorchDispatchMode):
-    def __init__(self, issue: Callable[[], Work]) -> None:
+    def __init__(self, issue: Callable[[], Handle]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._issue = issue
-        self.work: Work | None = None
+        self.work: Handle | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace != "c10d":
@@ -33,30 +31,20 @@ class _Kernel(TorchDispatchMode):
         return handle if len(func._schema.returns) == 1 else (args[0], handle)
 
 
-def seen_by_modes(method: Callable[..., Work], name: str = "") -> Callable[..., Work]:
-    """`name` is that of the same method of torch's own groups, if it differs."""
-    name = name or method.__name__
-
-    @functools.wraps(method)
-    def call(group: Any, *args: Any, **kwargs: Any) -> Work:
-        if not active_modes():
-            return method(group, *args, **kwargs)
-        empty = dist.ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg]
-        dispatch: Callable[[], Work] = functools.partial(getattr(empty, name), *args, **kwargs)
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
-            return dispatch()
-        kernel = _Kernel(lambda: method(group, *args, **kwargs))
-        modes = _pop_all()
-        _push_all([kernel, *modes])
-        try:
-            answer = dispatch()
-        finally:
-            _pop_all()
-            _push_all(modes)
-        # A mode may have answered by itself.
-        return kernel.work or answer
-
-    return call
+def show_to_modes(dispatch: Callable[[], Handle], issue: Callable[[], Handle]) -> Handle:
+    """`dispatch` makes the call on a group with no backend, and `issue` makes it for real."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return dispatch()
+    kernel = _Kernel(issue)
+    modes = _pop_all()
+    _push_all([kernel, *modes])
+    try:
+        answer = dispatch()
+    finally:
+        _pop_all()
+        _push_all(modes)
+    # A mode may have answered by itself.
+    return kernel.work or answer
 
 
 def _pop_all() -> list[TorchDispatchMode]:

@@ -1,88 +1,58 @@
-"""The frames on a connection that groups share. Each names the slot of the group that it is for."""
+"""The frames on a connection that groups share. Each names the slot of the group that it is for.
+
+A sender OFFERs a message. A small one travels in the offer. For a large one the receiver ACCEPTs once it has
+a matching recv, and the DATA goes straight into its tensor. The send ends with the RECEIPT, so a size or
+dtype that does not match raises on both sides. The engine acts on these four, and hands the rest on.
+"""
 
 from __future__ import annotations
 
+import enum
 import struct
-from collections import deque
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from rankup.backend.transport.link import LinkClosed, PeerLink
-
-MOST_PAYLOAD = 65 * 1024  # so that a tensor of 64 KiB fits beside its envelope
+# core/engine.h has the same.
+MOST_INLINE = 64 * 1024
+MOST_PAYLOAD = 65 * 1024
 """The longest payload that is taken in without a place having been made for it."""
+CHUNK = 1024 * 1024
+"""The most DATA in a frame."""
+ANY_SOURCE = -1
+HEADER = struct.Struct("=IIiIqqQQ")
+MISMATCHED = struct.Struct("=4Q")  # The dtype and size that were sent, then those that were expected.
 
-HEADER = struct.Struct("!IIBqQ")
+
+class FrameKind(enum.IntEnum):
+    # Events that come from no peer: a connection has ended, or a recv does not fit its message.
+    LOST = -2
+    MISMATCH = -1
+    # Send and recv.
+    OFFER = 1
+    ACCEPT = 2
+    DATA = 3
+    RECEIPT = 4
+    # Health.
+    STATUS = 5
+    FAULT = 6
+    GOODBYE = 7
+    GONE = 8
+    # Links.
+    DIAL = 9
+    VOTE = 10
+    BYTES = 11
+    CREDIT = 12
 
 
 class Header(NamedTuple):
     slot: int
     source: int  # The sender's rank in the group.
     kind: int
-    number: int
-    size: int
+    dtype: int = 0
+    number: int = 0
+    tag: int = 0
+    size: int = 0  # Of the payload.
+    total: int = 0  # Of the message that is offered.
 
 
-class Receiver(Protocol):
-    """A group. One thread at a time calls it. ValueError ends a connection."""
-
-    def place(self, process: str, header: Header) -> memoryview:
-        """Where the payload is to go."""
-
-    def receive(self, process: str, header: Header, payload: memoryview) -> None: ...
-
-    def lose(self, process: str, torn_by: str) -> None: ...
-
-
-class FrameStream:
-    """What is half-written to a link, and half-read from it."""
-
-    def __init__(self, process: str) -> None:
-        self.process = process
-        self.link: PeerLink | None = None  # Frames wait in the outbox until there is one.
-        self.outbox: deque[memoryview] = deque()
-        self.events = 0  # What the link is being polled for.
-        # The exception, such as KeyboardInterrupt, after which nobody knows how many bytes have moved.
-        self.torn_by = ""
-        self._head = memoryview(bytearray(HEADER.size))
-        self._header: Header | None = None  # None while one is being read.
-        self.target = self._head
-        self.filled = 0
-        self._to_skip = 0  # What is left of a frame for a group that has closed.
-
-    def write(self, link: PeerLink) -> bool:
-        if not self.outbox or self.torn_by:
-            return False
-        data = self.outbox[0]
-        try:
-            count = link.write(data)
-        except LinkClosed:
-            self.outbox.clear()  # Its last words may still be there to read.
-            return False
-        if count == len(data):
-            self.outbox.popleft()
-        else:
-            self.outbox[0] = data[count:]
-        return count > 0
-
-    def advance(self, receivers: Mapping[int, Receiver]) -> bool:
-        """Act on a full `target`, and return whether that was the end of a frame."""
-        header, payload = self._header, self.target
-        self.filled = 0
-        if header is None and payload is self._head:
-            header = Header._make(HEADER.unpack(payload))
-            if receiver := receivers.get(header.slot):
-                payload = receiver.place(self.process, header)
-                if header.size:
-                    self._header, self.target = header, payload
-                    return False
-            else:
-                self._to_skip = header.size
-                header = None
-        self._header, self.target = None, self._head
-        if self._to_skip:
-            self.target = memoryview(bytearray(min(self._to_skip, MOST_PAYLOAD)))
-            self._to_skip -= len(self.target)
-        elif header and (receiver := receivers.get(header.slot)):
-            receiver.receive(self.process, header, payload)
-        return True
+Event = tuple[int, int, int, int, int, bytes]
+"""A frame's connection, slot, source, kind, number and payload. The number of a MISMATCH is the tag."""

@@ -5,17 +5,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from rankup.backend.collectives import Collectives
-from rankup.backend.dispatch import seen_by_modes
+from rankup.backend.dispatch import show_to_modes
 from rankup.backend.dynamo import never_compiled
-from rankup.backend.work import Work
+from rankup.backend.work import Handle, Work
+
+# The names that torch used before 2.13, and still has.
+_OLDER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}
 
 
 @never_compiled
@@ -29,33 +40,20 @@ class RankupGroup(Collectives, dist.ProcessGroup):
         self._name = name
         self._join(store, rank, ranks, name, timeout)
 
-    allreduce = seen_by_modes(Collectives.allreduce)
-    allreduce_coalesced = seen_by_modes(Collectives.allreduce_coalesced)
-    broadcast = seen_by_modes(Collectives.broadcast)
-    reduce = seen_by_modes(Collectives.reduce)
-    allgather = seen_by_modes(Collectives.allgather)
-    allgather_coalesced = seen_by_modes(Collectives.allgather_coalesced)
-    reduce_scatter = seen_by_modes(Collectives.reduce_scatter)
-    gather = seen_by_modes(Collectives.gather)
-    scatter = seen_by_modes(Collectives.scatter)
-    alltoall = seen_by_modes(Collectives.alltoall)
-    barrier = seen_by_modes(Collectives.barrier)
-    send = seen_by_modes(Collectives.send)
-    recv = seen_by_modes(Collectives.recv)
-    recv_anysource = seen_by_modes(Collectives.recv_anysource)
+    _allgather_base = Collectives.all_gather_single
+    allgather_into_tensor_coalesced = Collectives.all_gather_single_coalesced
+    _reduce_scatter_base = Collectives.reduce_scatter_single
+    reduce_scatter_tensor_coalesced = Collectives.reduce_scatter_single_coalesced
+    alltoall_base = Collectives.all_to_all_single
 
-    # Each has the name that torch used before 2.13, too.
-    all_gather_single = _allgather_base = seen_by_modes(Collectives.all_gather_single, "_allgather_base")
-    all_gather_single_coalesced = allgather_into_tensor_coalesced = seen_by_modes(
-        Collectives.all_gather_single_coalesced, "allgather_into_tensor_coalesced"
-    )
-    reduce_scatter_single = _reduce_scatter_base = seen_by_modes(
-        Collectives.reduce_scatter_single, "_reduce_scatter_base"
-    )
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = seen_by_modes(
-        Collectives.reduce_scatter_single_coalesced, "reduce_scatter_tensor_coalesced"
-    )
-    all_to_all_single = alltoall_base = seen_by_modes(Collectives.all_to_all_single, "alltoall_base")
+    def _under_modes(self, issue: Callable[[], Handle], name: str, /, *args: Any, **kwargs: Any) -> Handle:
+        empty = dist.ProcessGroup(self._rank, self._size)  # type: ignore[call-arg]
+        dispatch = functools.partial(getattr(empty, _OLDER_NAMES.get(name, name)), *args, **kwargs)
+        return show_to_modes(dispatch, issue)
+
+    def rank(self) -> int:
+        """Torch asks in most calls, and its own answer takes a microsecond."""
+        return self._rank
 
     def _start_coalescing(self, device: torch.device) -> None:
         self.start_coalescing()

@@ -16,8 +16,8 @@ from rankup.backend import errors
 from rankup.backend.bootstrap.rendezvous import RankEndpoint
 from rankup.backend.calls import CallSignature
 from rankup.backend.errors import AbortedError, GroupError, MismatchError, PeerLostError, PeerTimeoutError
-from rankup.backend.frames import MOST_PAYLOAD
-from rankup.backend.messenger import FrameKind, Messenger, PeerFrame
+from rankup.backend.frames import MOST_PAYLOAD, FrameKind
+from rankup.backend.messenger import Messenger, PeerFrame
 from rankup.backend.recorder import Recorder
 from rankup.backend.topology import Topology
 from rankup.phrases import name_numbers
@@ -55,13 +55,11 @@ class Health:
         messenger.handlers[FrameKind.FAULT] = self._on_fault
         messenger.handlers[FrameKind.GONE] = self._on_gone
         messenger.on_closed.append(self._on_closed)
-        messenger.on_torn = self._on_torn
 
     @property
     def entered(self) -> tuple[int, CallSignature]:
         """The latest collective, with its number."""
-        number, _, call, *_ = self._recorder.latest
-        return number, call
+        return self._recorder.latest
 
     def fail(self, error: GroupError, tell: bool = True) -> GroupError:
         """Record a failure unless there is one already, and return the group's failure for raising."""
@@ -224,10 +222,6 @@ class Health:
             if frame.payload:
                 (self.goodbyes[peer],) = _COMPLETED.unpack(frame.payload)
             self._messenger.close_peer(peer)
-
-    def _on_torn(self, peer: int, error: str) -> None:
-        own, other = self.names([self._rank]), self.names([peer])
-        self.fail(AbortedError(f"rankup: {own} abandoned a message between it and {other}: {error}"))
 
     def _on_closed(self, peer: int) -> None:
         with self._changed:

@@ -18,8 +18,9 @@ from concurrent.futures import Future, wait
 from rankup.backend.bootstrap.dialler import SHARED, Dialler, DialRoute
 from rankup.backend.bootstrap.rendezvous import AddressBook
 from rankup.backend.errors import AbortedError, UnreachableError
+from rankup.backend.frames import FrameKind
 from rankup.backend.health import Health
-from rankup.backend.messenger import FrameKind, Messenger, PeerFrame
+from rankup.backend.messenger import Messenger, PeerFrame
 from rankup.backend.settings import BackendSettings, log
 from rankup.backend.topology import Topology
 from rankup.backend.transport.exchange import Watch
@@ -95,7 +96,7 @@ class Links(dict[int, PeerLink]):
         """Wait until the lanes' bytes have left this process, which may end as soon as its part is done."""
         since = time.monotonic()
         for peer in list(self.lanes):
-            while self._messenger.multiplexer.has_backlog(self._endpoints[peer].process):
+            while self._messenger.has_backlog(peer):
                 time.sleep(0.0002)
                 self.watch(time.monotonic() - since, [peer])
 

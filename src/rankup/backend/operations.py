@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from rankup.backend.algorithms import opening, rooted
 from rankup.backend.algorithms.all_gather import all_gather as gather_bytes
 from rankup.backend.algorithms.all_reduce import all_reduce as reduce_bytes
 from rankup.backend.algorithms.all_to_all import all_to_all as transpose_bytes
-from rankup.backend.algorithms.context import NO_DATA, GroupContext, cut
+from rankup.backend.algorithms.all_to_all import hash_sizes
+from rankup.backend.algorithms.context import GroupContext, cut
 from rankup.backend.algorithms.reduce_scatter import reduce_scatter as scatter_sums
 from rankup.backend.calls import CallSignature, signature_of
 from rankup.backend.reduction import Reduction, reduction_of
@@ -24,16 +22,22 @@ from rankup.backend.staging import Staging, any_overlap, overlap
 # Below this mean size, coalesced tensors are worth copying into one buffer.
 _MOST_TO_PACK = 256 * 1024
 
-BARRIER = signature_of("barrier")
-_PREMUL_SUM = ReduceOp.RedOpType.__members__["PREMUL_SUM"].value
-
 
 class Operation(NamedTuple):
+    """`run` is compiled, unless it calls `needs_python`. So the call and buffers must decide it all."""
+
     call: CallSignature
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     run: Callable[[GroupContext, Staging], str]
+    finish: Callable[[Staging], None] | None = None
+    # Whether this rank reads its inputs, and writes its outputs.
+    reads: bool = True
+    writes: bool = True
     sparse: bool = False
+
+    def tensors(self) -> Sequence[Tensor]:
+        return self.inputs if self.inputs is self.outputs else (*self.inputs, *self.outputs)
 
 
 class Parts:
@@ -65,10 +69,10 @@ class Parts:
         even = min(self.counts) == max(self.counts)
         return tuple((count, self.dtype) for count in (self.counts[:1] if even else self.counts))
 
-    def views(self, stage: Callable[[Tensor], memoryview]) -> list[memoryview]:
+    def views(self, staging: Staging) -> list[memoryview]:
         if len(self.tensors) > 1:
-            return [stage(tensor) for tensor in self.tensors]
-        return cut(stage(self.tensors[0]), [count * self.dtype.itemsize for count in self.counts])
+            return [staging[tensor] for tensor in self.tensors]
+        return cut(staging[self.tensors[0]], [count * self.dtype.itemsize for count in self.counts])
 
 
 def _split_counts(tensor: Tensor, ranks: int, splits: Sequence[int]) -> list[int]:
@@ -84,13 +88,10 @@ def _split_counts(tensor: Tensor, ranks: int, splits: Sequence[int]) -> list[int
 
 def barrier() -> Operation:
     def run(context: GroupContext, staging: Staging) -> str:
-        def algorithm() -> str:
-            opening.agree(context)
-            return opening.name(context)
+        opening.agree(context)
+        return opening.name(context)
 
-        return context.run_compiled(BARRIER, NO_DATA, algorithm)
-
-    return Operation(BARRIER, (), (), run)
+    return Operation(signature_of("barrier"), (), (), run)
 
 
 def all_reduce(tensor: Tensor, op: Any, ranks: int) -> Operation:
@@ -98,18 +99,10 @@ def all_reduce(tensor: Tensor, op: Any, ranks: int) -> Operation:
     call = signature_of("all_reduce", ((tensor.numel(), tensor.dtype),), reduction.name)
 
     def run(context: GroupContext, staging: Staging) -> str:
-        return _all_reduce(context, staging.updates(tensor), reduction, call)
+        return _all_reduce(context, staging[tensor], reduction)
 
     tensors = [tensor]
-    return Operation(call, tensors, tensors, run)
-
-
-@functools.lru_cache(maxsize=4096)
-def plain_all_reduce(count: int, dtype: torch.dtype, op: int, ranks: int) -> CallSignature | None:
-    """The signature of an all-reduce, unless there is more to it than its compiled schedule."""
-    if op == _PREMUL_SUM or not (reduction := reduction_of(op, dtype, ranks)).only_combines:
-        return None
-    return signature_of("all_reduce", ((count, dtype),), reduction.name)
+    return Operation(call, tensors, tensors, run, _division(tensors, [reduction]))
 
 
 def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Operation:
@@ -118,7 +111,8 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Oper
     reductions = [reduction_of(op, tensor.dtype, ranks) for tensor in tensors]
 
     def run(context: GroupContext, staging: Staging) -> str:
-        views = [staging.updates(tensor) for tensor in tensors]
+        context.needs_python()
+        views = [staging[tensor] for tensor in tensors]
         sizes = [len(view) for view in views]
         if sum(sizes) <= _MOST_TO_PACK * len(sizes) and len({tensor.dtype for tensor in tensors}) == 1:
             packed = memoryview(bytearray().join(views))
@@ -129,8 +123,9 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Oper
             algorithm = _names(
                 [_all_reduce(context, *each) for each in zip(results, reductions, strict=True)]
             )
-        if results is not views:
-            for view, result in zip(views, results, strict=True):
+        for view, result, reduction in zip(views, results, reductions, strict=True):
+            reduction.finish(result)
+            if result is not view:
                 view[:] = result
         return algorithm
 
@@ -140,48 +135,54 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Any, ranks: int) -> Oper
     )
 
 
-def _all_reduce(
-    context: GroupContext, data: memoryview, reduction: Reduction, whole_call: CallSignature | None = None
-) -> str:
-    scaled = reduction.scaled(data)
-    reduce = functools.partial(reduce_bytes, context, scaled, reduction.combine)
-    algorithm = context.run_compiled(whole_call, scaled, reduce) if whole_call else reduce()
+def _all_reduce(context: GroupContext, data: memoryview, reduction: Reduction) -> str:
+    scaled = _scaled(context, data, reduction)
+    algorithm = reduce_bytes(context, scaled, reduction.combine)
     if scaled is not data:
         data[:] = scaled
-    reduction.finish(data)
     return algorithm
 
 
-def broadcast(tensor: Tensor, root: int, global_root: int) -> Operation:
-    call = broadcast_signature(tensor.numel(), tensor.dtype, global_root)
+def _scaled(context: GroupContext, data: memoryview, reduction: Reduction) -> memoryview:
+    if reduction.factor is not None:
+        context.needs_python()
+    return reduction.scaled(data)
 
+
+def _division(outputs: Sequence[Tensor], reductions: Sequence[Reduction]) -> Callable[[Staging], None] | None:
+    """What is left to do for an average."""
+
+    def finish(staging: Staging) -> None:
+        for tensor, reduction in zip(outputs, reductions, strict=True):
+            reduction.finish(staging[tensor])
+
+    return finish if any(reduction.divisor != 1 for reduction in reductions) else None
+
+
+def broadcast(tensor: Tensor, rank: int, root: int, global_root: int) -> Operation:
     def run(context: GroupContext, staging: Staging) -> str:
-        data = staging.reads(tensor) if context.rank == root else staging.writes(tensor)
-        return context.run_compiled(call, data, lambda: rooted.broadcast(context, data, root))
+        return rooted.broadcast(context, staging[tensor], root)
 
-    return Operation(call, [tensor], [tensor], run)
-
-
-@functools.lru_cache(maxsize=4096)
-def broadcast_signature(count: int, dtype: torch.dtype, global_root: int) -> CallSignature:
-    return signature_of("broadcast", ((count, dtype),), f"root {global_root}")
+    call = signature_of("broadcast", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
+    tensors = [tensor]
+    return Operation(call, tensors, tensors, run, reads=rank == root, writes=rank != root)
 
 
-def reduce(tensor: Tensor, op: Any, ranks: int, root: int, global_root: int) -> Operation:
+def reduce(tensor: Tensor, op: Any, rank: int, ranks: int, root: int, global_root: int) -> Operation:
     reduction = reduction_of(op, tensor.dtype, ranks)
 
     def run(context: GroupContext, staging: Staging) -> str:
-        data = staging.updates(tensor) if context.rank == root else staging.reads(tensor)
-        scaled = reduction.scaled(data)
+        data = staging[tensor]
+        scaled = _scaled(context, data, reduction)
         algorithm = rooted.reduce(context, scaled, root, reduction.combine)
-        if context.rank == root:
-            if scaled is not data:
-                data[:] = scaled
-            reduction.finish(data)
+        if rank == root and scaled is not data:
+            data[:] = scaled
         return algorithm
 
     call = signature_of("reduce", ((tensor.numel(), tensor.dtype),), f"{reduction.name}, root {global_root}")
-    return Operation(call, [tensor], [tensor], run)
+    tensors = [tensor]
+    finish = _division(tensors, [reduction]) if rank == root else None
+    return Operation(call, tensors, tensors, run, finish, writes=rank == root)
 
 
 def all_gather(pairs: Sequence[tuple[Parts, Tensor]], rank: int) -> Operation:
@@ -190,9 +191,7 @@ def all_gather(pairs: Sequence[tuple[Parts, Tensor]], rank: int) -> Operation:
         parts.require(tensor, [rank])
 
     def run(context: GroupContext, staging: Staging) -> str:
-        return _names(
-            [gather_bytes(context, staging.reads(own), parts.views(staging.writes)) for parts, own in pairs]
-        )
+        return _names([gather_bytes(context, staging[own], parts.views(staging)) for parts, own in pairs])
 
     signature = tuple(entry for parts, _ in pairs for entry in parts.signature())
     outputs = [tensor for parts, _ in pairs for tensor in parts.tensors]
@@ -211,21 +210,21 @@ def reduce_scatter(pairs: Sequence[tuple[Tensor, Parts]], op: Any, rank: int, ra
     def run(context: GroupContext, staging: Staging) -> str:
         algorithms = []
         for (tensor, parts), reduction in zip(pairs, reductions, strict=True):
-            out = staging.writes(tensor)
-            inputs = [reduction.scaled(view) for view in parts.views(staging.reads)]
+            result = out = staging[tensor]
+            inputs = [_scaled(context, view, reduction) for view in parts.views(staging)]
             # The output may lie inside the input, where it could overwrite what is yet to be sent.
-            result = memoryview(bytearray(len(out))) if overlap([tensor], parts.tensors) else out
+            if overlap([tensor], parts.tensors):
+                context.needs_python()
+                result = memoryview(bytearray(len(out)))
             algorithms.append(scatter_sums(context, inputs, result, reduction.combine))
             if result is not out:
                 out[:] = result
-            reduction.finish(out)
         return _names(algorithms)
 
     signature = tuple(entry for _, parts in pairs for entry in parts.signature())
     inputs = [tensor for _, parts in pairs for tensor in parts.tensors]
-    return Operation(
-        signature_of(name, signature, reductions[0].name), inputs, [own for own, _ in pairs], run
-    )
+    outputs, call = [own for own, _ in pairs], signature_of(name, signature, reductions[0].name)
+    return Operation(call, inputs, outputs, run, _division(outputs, reductions))
 
 
 def gather(parts: Parts | None, tensor: Tensor, root: int, global_root: int) -> Operation:
@@ -234,9 +233,7 @@ def gather(parts: Parts | None, tensor: Tensor, root: int, global_root: int) -> 
         parts.require(tensor, range(len(parts.counts)))
 
     def run(context: GroupContext, staging: Staging) -> str:
-        return rooted.gather(
-            context, staging.reads(tensor), parts.views(staging.writes) if parts else [], root
-        )
+        return rooted.gather(context, staging[tensor], parts.views(staging) if parts else [], root)
 
     call = signature_of("gather", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
     return Operation(call, [tensor], parts.tensors if parts else [], run)
@@ -248,28 +245,28 @@ def scatter(tensor: Tensor, parts: Parts | None, root: int, global_root: int) ->
         parts.require(tensor, range(len(parts.counts)))
 
     def run(context: GroupContext, staging: Staging) -> str:
-        return rooted.scatter(
-            context, parts.views(staging.reads) if parts else [], staging.writes(tensor), root
-        )
+        return rooted.scatter(context, parts.views(staging) if parts else [], staging[tensor], root)
 
     call = signature_of("scatter", ((tensor.numel(), tensor.dtype),), f"root {global_root}")
     return Operation(call, parts.tensors if parts else [], [tensor], run)
 
 
-def all_to_all(outputs: Parts, inputs: Parts) -> Operation:
+def all_to_all(outputs: Parts, inputs: Parts, rank: int) -> Operation:
     if outputs.dtype != inputs.dtype:
         raise ValueError(f"the input is {inputs.dtype}, but the output is {outputs.dtype}")
 
     def run(context: GroupContext, staging: Staging) -> str:
-        sent = inputs.views(staging.reads)
+        sent = inputs.views(staging)
         if overlap(outputs.tensors, inputs.tensors):
+            context.needs_python()
             sent = [memoryview(bytes(view)) for view in sent]
-        return transpose_bytes(context, sent, outputs.views(staging.writes))
+        return transpose_bytes(context, sent, outputs.views(staging))
 
     dtype = str(inputs.dtype).removeprefix("torch.")
-    # The sizes differ from rank to rank by right, so they are in the words but not in the digest.
+    # The sizes differ from rank to rank by right, so they are in the words. The algorithm compares them.
     text = f"all_to_all({dtype}, sending {inputs.counts}, expecting {outputs.counts})"
-    call = CallSignature("all_to_all", signature_of("all_to_all", (), dtype).digest, text)
+    sizes = hash_sizes(rank, tuple(inputs.counts), tuple(outputs.counts)) if len(inputs.counts) == 2 else b""
+    call = CallSignature("all_to_all", signature_of("all_to_all", (), dtype + sizes.hex()).digest, text)
     return Operation(call, inputs.tensors, outputs.tensors, run)
 
 

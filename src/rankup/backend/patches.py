@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rankup.backend import futures
 from rankup.backend.collectives import NAME, Collectives
 from rankup.backend.torch_versions import has_python_backends, release
-from rankup.backend.work import Work
+from rankup.backend.work import Handle
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _ask_our_handle(method: Callable[..., Any], handle: dist.Work) -> Any:
-    work = Work.behind(handle)
+    work = Handle.behind(handle)
     return method(handle) if work is None else getattr(work, method.__name__)()
 
 

@@ -1,6 +1,6 @@
 """The latest calls of each group, in the shape of torch's Flight Recorder, for a watcher in another thread.
 
-Recording appends one short list. All the formatting is left to `dump`, and neither side takes a lock.
+Recording appends one short tuple. All the formatting is left to `dump`, and neither side takes a lock.
 """
 
 from __future__ import annotations
@@ -12,9 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rankup.backend.calls import CallSignature
+from rankup.backend.frames import ANY_SOURCE
 
 if TYPE_CHECKING:
     import torch
+
+    from rankup.backend.native import core
 
 _KEPT = 256
 _recorders: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()
@@ -33,13 +36,27 @@ _SCALAR_TYPES = {
     "complex128": "ComplexDouble",
 }
 
-# The collective's number, the message's number or 0, the call's signature or the message's name, the inputs'
-# shapes and dtypes, and the time. A list, since the core's `Runner` fills in the first.
-Entry = list[Any]
+Recorded = tuple[Any, list[Any]]
+"""A call's signature, or a message's request with the peer that it named; the inputs' shapes and dtypes."""
+Entry = tuple[int, Recorded, int]
+"""With the number of the collective, or for a message of the last one before it, and the time."""
+
+
+def recorded(call: CallSignature, inputs: Sequence[torch.Tensor]) -> Recorded:
+    return call, [(tensor.shape, tensor.dtype) for tensor in inputs]
 
 
 def queued_entry(call: CallSignature, inputs: Sequence[torch.Tensor]) -> Entry:
-    return [0, 0, call, [(t.shape, t.dtype) for t in inputs], time.time_ns()]
+    return 0, recorded(call, inputs), time.time_ns()
+
+
+class _Counts:
+    """What stands in for the core's `Runner`, which counts, and records the calls that it repeats."""
+
+    started = completed = 0
+
+    def records(self) -> list[Entry]:
+        return []
 
 
 class Recorder:
@@ -48,37 +65,33 @@ class Recorder:
         self.describe: Callable[[], str] = str
         # The collectives that wait behind the one with the given number.
         self.queued: Callable[[int], list[Entry]] = lambda started: []
-        # The core's `Runner` writes these four too.
-        self.started = self.completed = 0
-        self.begun: deque[Entry] = deque(maxlen=_KEPT)
-        self.latest = queued_entry(CallSignature("", b"", ""), ())  # Of the collectives.
+        self.counts: core.Runner | _Counts = _Counts()
+        self._begun: deque[Entry] = deque(maxlen=_KEPT)
+        self._latest = queued_entry(CallSignature("", b"", ""), ())  # Of the collectives among those.
         self._rank = rank
         self._ranks = list(ranks)
-        self._open_messages: set[int] = set()
         _recorders[id(self)] = self
 
     def collective_started(self, call: CallSignature, inputs: Sequence[torch.Tensor]) -> int:
         """Return its number, which counts from 1."""
-        entry = queued_entry(call, inputs)
-        entry[0] = number = self.started + 1
-        self.begun.append(entry)
-        self.latest = entry
-        self.started = number
+        number = self.counts.started + 1
+        self._latest = number, recorded(call, inputs), time.time_ns()
+        self._begun.append(self._latest)
+        self.counts.started = number
         return number
 
     @property
+    def latest(self) -> tuple[int, CallSignature]:
+        number, (call, _), _ = max([self._latest, *self.counts.records()[-1:]], key=lambda entry: entry[0])
+        return number, call
+
+    @property
     def enqueued(self) -> int:
-        started = self.started
+        started = self.counts.started
         return started + len(self.queued(started))
 
-    def message_posted(self, number: int, name: str, tensor: torch.Tensor, peer: int | None) -> None:
-        arrow = "->" if name == "send" else "<-"
-        name = name if peer is None else f"{name} {self._rank}{arrow}{peer}"
-        self._open_messages.add(number)
-        self.begun.append([self.enqueued, number, name, [(tensor.shape, tensor.dtype)], time.time_ns()])
-
-    def message_ended(self, number: int) -> None:
-        self._open_messages.discard(number)
+    def message_posted(self, request: object, tensor: torch.Tensor, peer: int) -> None:
+        self._begun.append((self.enqueued, ((request, peer), [(tensor.shape, tensor.dtype)]), time.time_ns()))
 
     def close(self) -> None:
         _recorders.pop(id(self), None)
@@ -89,20 +102,25 @@ class Recorder:
     def status(self) -> dict[str, int]:
         return {
             "last_enqueued_collective": self.enqueued,
-            "last_started_collective": self.started,
-            "last_completed_collective": self.completed,
+            "last_started_collective": self.counts.started,
+            "last_completed_collective": self.counts.completed,
         }
 
     def entries(self) -> list[dict[str, Any]]:
         while True:
-            started = self.started
-            begun, queued = self.begun.copy(), self.queued(started)
-            if started == self.started:
+            started = self.counts.started
+            begun, queued = [*self._begun.copy(), *self.counts.records()], self.queued(started)
+            if started == self.counts.started:
                 break
-        waiting = [[started + place, *entry[1:]] for place, entry in enumerate(queued, 1)]
+        begun.sort(key=lambda entry: (entry[0], not isinstance(entry[1][0], CallSignature)))
+        waiting = [(started + place, *entry[1:]) for place, entry in enumerate(queued, 1)]
         found, description = [], self.describe()
-        for collective, message, call, inputs, created in (*begun, *waiting):
-            retired = message not in self._open_messages if message else collective <= self.completed
+        for collective, (call, inputs), created in (*begun[-_KEPT:], *waiting):
+            if isinstance(call, CallSignature):
+                message, name, retired = 0, call.name, collective <= self.counts.completed
+            else:
+                request, peer = call
+                message, name, retired = request.number, self._name_of(request.sending, peer), request.is_done
             dtypes = [str(dtype).removeprefix("torch.") for _, dtype in inputs]
             found.append(
                 {
@@ -110,7 +128,7 @@ class Recorder:
                     "collective_seq_id": collective,
                     "p2p_seq_id": message,
                     "is_p2p": bool(message),
-                    "profiling_name": f"rankup:{call if message else call.name}",
+                    "profiling_name": f"rankup:{name}",
                     "input_sizes": [list(shape) for shape, _ in inputs],
                     "input_dtypes": [_SCALAR_TYPES.get(dtype, dtype.capitalize()) for dtype in dtypes],
                     "time_created_ns": created,
@@ -119,6 +137,11 @@ class Recorder:
                 }
             )
         return found
+
+    def _name_of(self, sending: bool, peer: int) -> str:
+        if peer == ANY_SOURCE:
+            return "recv"
+        return f"send {self._rank}->{peer}" if sending else f"recv {self._rank}<-{peer}"
 
 
 def dump(with_entries: bool) -> dict[str, Any]:

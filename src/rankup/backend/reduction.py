@@ -47,10 +47,6 @@ class Reduction:
     factor: float | torch.Tensor | None = None
     divisor: int = 1
 
-    @property
-    def only_combines(self) -> bool:
-        return self.factor is None and self.divisor == 1
-
     def scaled(self, data: memoryview) -> memoryview:
         """This rank's contribution: `data` itself, or a multiplied copy."""
         if self.factor is None or not data:

@@ -7,7 +7,7 @@ A future's callback holds a place in that order from the moment when it is added
 calls take this place. The order is then the same on a rank where the future had ended, so that the callback
 ran at once, and on one where it ran later. It is also NCCL's order, which DDP's PowerSGD hook relies on.
 
-With the C core, a compiled collective that finds the group idle begins at once, in the `Runner`. If it does
+With the C core, a repeated collective that finds the group idle begins at once, in the `Runner`. If it does
 not end there, it is left to the worker as a job, which comes before everything in the queue.
 
 A caller never waits for a lock here, so a signal handler or a finalizer may call in between any two lines.
@@ -22,16 +22,17 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankup.backend import signals
 from rankup.backend.cuda import BackendThread
 from rankup.backend.native import core
 from rankup.backend.recorder import Entry, Recorder
+from rankup.backend.repeats import Repeat
 from rankup.backend.work import Work
 
-Job = Callable[[], tuple[Callable[[], None], Work]]
-"""Gives what is left to run of a collective that the `Runner` began, and its handle."""
+RestOf = Callable[[Any], tuple[Callable[[], None], Work]]
+"""For a job that the `Runner` has left: what is yet to run of that collective, and its handle."""
 
 
 @dataclass(slots=True)
@@ -50,15 +51,20 @@ class _Callback(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, recorder: Recorder, runner: core.Runner | None) -> None:
-        self.runner = runner
+    def __init__(
+        self, recorder: Recorder, repeats: dict[bytes, Repeat] | None, stamp: memoryview, rest_of: RestOf
+    ) -> None:
+        """Without the core there are no `repeats`."""
+        self._rest_of = rest_of
         self.closed = False
         self._recorder = recorder
         recorder.queued = self._queued_entries
         self._places = itertools.count(1)
         self._collectives: deque[_Collective] = deque()
         self._callbacks: deque[_Callback] = deque()
-        self.turn = threading.Lock()
+        runner = None if repeats is None else core.Runner(repeats, stamp, self._collectives, self._callbacks)
+        self.runner, recorder.counts = runner, runner or recorder.counts
+        self._turn = runner or threading.Lock()
         self._running_in = 0  # The thread that is inside a collective.
         self._worker_with_turn = 0
         self._callback_place = 0
@@ -79,19 +85,19 @@ class Scheduler:
             return True
         if not blocking or self._collectives or self._callbacks or signals.may_interrupt():
             return False
-        if not self.turn.acquire(blocking=False):
+        if not self._turn.acquire(False):
             return False
         try:
             if self._has_job():
                 return False
             self._run(run)
         finally:
-            self.turn.release()
+            self._turn.release()
         return True
 
-    def is_idle(self) -> bool:
-        """Whether nothing is queued. Something may still have the turn."""
-        return not (self._collectives or self._callbacks or self.closed)
+    def stop_repeating(self) -> None:
+        if self.runner:
+            self.runner.closed = True
 
     def enqueue(self, run: Callable[[], None], work: Work, entry: Entry) -> None:
         self._collectives.append(_Collective(next(self._places), run, work, entry))
@@ -113,7 +119,7 @@ class Scheduler:
 
     @property
     def is_running(self) -> bool:
-        in_runner = self._has_job() or (self.turn.locked() and not self._worker_with_turn)
+        in_runner = self._has_job() or (self._turn.locked() and not self._worker_with_turn)
         return bool(self._running_in) or in_runner
 
     def is_interrupted(self) -> bool:
@@ -122,6 +128,7 @@ class Scheduler:
 
     def close(self, patience: float | None) -> None:
         """Wait up to `patience` seconds for what is queued or running."""
+        self.stop_repeating()
         self.closed = True
         self._wake()
         if threading.current_thread() is not self._worker and not self.is_interrupted():
@@ -133,20 +140,22 @@ class Scheduler:
             self._sleep()
             closing = self.closed
             if closing or self._collectives or self._callbacks or self._has_job():
-                with self.turn:
-                    self._worker_with_turn = threading.get_ident()
+                self._turn.acquire(True)
+                self._worker_with_turn = threading.get_ident()
+                try:
                     self._finish_job()
                     while self._step():
                         pass
+                finally:
                     self._worker_with_turn = 0
+                    self._turn.release()
 
     def _has_job(self) -> bool:
         return self.runner is not None and self.runner.job is not None
 
     def _finish_job(self) -> None:
-        job: Job | None = self.runner.take() if self.runner else None
-        if job:
-            run, work = job()
+        if self.runner and (job := self.runner.take()):
+            run, work = self._rest_of(job)
             work.finish(self._failure_of(run))
 
     def _step(self) -> bool:
@@ -169,7 +178,7 @@ class Scheduler:
 
     def _run_collective(self) -> None:
         collective = self._collectives[0]
-        collective.number = self._recorder.started + 1
+        collective.number = self._recorder.counts.started + 1
         failure = self._failure_of(collective.run)
         self._collectives.popleft().work.finish(failure)
 
@@ -189,8 +198,7 @@ class Scheduler:
 
     def _queued_entries(self, started: int) -> list[Entry]:
         """Those whose numbers are certain: a wrong one would look like a mismatch to a watcher."""
-        collectives = self._collectives.copy()
-        if not collectives:
+        if not self._collectives or not (collectives := self._collectives.copy()):
             return []
         places = [callback.place for callback in self._callbacks.copy()]
         limit = self._callback_place or min(places, default=collectives[-1].place + 1)

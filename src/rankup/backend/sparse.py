@@ -26,6 +26,7 @@ def all_reduce(tensor: torch.Tensor, op: Any, ranks: int) -> Operation:
     sparse_dim = tensor.sparse_dim()
 
     def run(context: GroupContext, staging: Staging) -> str:
+        context.needs_python()
         copier = staging.devices.get(tensor.device)
         ordered = copier.ordered if copier else contextlib.nullcontext
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():

@@ -7,17 +7,31 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from rankup.backend.cuda import DeviceCopier
+from rankup.backend.native import core
 
 # Not `Tensor.numpy()`: that makes the storage unresizable for good, and FSDP frees memory by resizing it.
 _Anywhere = ctypes.c_ubyte * (1 << 48)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FREED = "rankup cannot communicate a tensor whose storage was freed"
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+DTYPE_CODES = {
+    each: zlib.crc32(str(each).encode()) for each in vars(torch).values() if type(each) is torch.dtype
+}
+"""The same in every release of torch."""
+
+if core:
+    core.know_tensors(
+        _PLAIN,
+        {each: (code, each.itemsize, each.is_complex) for each, code in DTYPE_CODES.items()},
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+    )
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -54,11 +68,12 @@ def overlap(outputs: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor]) -> 
 class Staging:
     """The tensors of one operation. Make it in the caller's thread, which knows the current stream."""
 
-    __slots__ = ("_results", "devices", "has_data")
+    __slots__ = ("_results", "_views", "devices", "has_data")
 
     def __init__(self, tensors: Iterable[torch.Tensor], sparse: bool = False) -> None:
         self.devices: dict[torch.device, DeviceCopier] = {}
         self._results: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._views: dict[int, memoryview] = {}
         self.has_data = True  # Meta and fake tensors have none, and a call on them does nothing.
         for tensor in tensors:
             if (
@@ -80,14 +95,16 @@ class Staging:
             if not sparse and not tensor.data_ptr() and type(tensor) in _PLAIN and tensor.numel():
                 raise ValueError(_FREED)
 
-    def reads(self, tensor: torch.Tensor) -> memoryview:
-        return bytes_of(tensor if is_flat(tensor) else self._copy(tensor, read=True, write=False))
+    def stage(self, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+        """In the operation's turn, since an earlier one may write to these tensors."""
+        reads, writes = set(map(id, read)), set(map(id, written))
+        for tensor in (*read, *written):
+            if (key := id(tensor)) not in self._views:
+                flat = tensor if is_flat(tensor) else self.copy(tensor, key in reads, key in writes)
+                self._views[key] = bytes_of(flat)
 
-    def writes(self, tensor: torch.Tensor) -> memoryview:
-        return bytes_of(tensor if is_flat(tensor) else self._copy(tensor, read=False, write=True))
-
-    def updates(self, tensor: torch.Tensor) -> memoryview:
-        return bytes_of(tensor if is_flat(tensor) else self._copy(tensor, read=True, write=True))
+    def __getitem__(self, tensor: torch.Tensor) -> memoryview:
+        return self._views[id(tensor)]
 
     def finish(self) -> None:
         """Copy the results into the tensors that could not be used where they lie."""
@@ -104,7 +121,7 @@ class Staging:
                 else:
                     target.copy_(host)
 
-    def _copy(self, tensor: torch.Tensor, read: bool, write: bool) -> torch.Tensor:
+    def copy(self, tensor: torch.Tensor, read: bool, write: bool) -> torch.Tensor:
         copier = self.devices.get(tensor.device)
         with torch.inference_mode():
             host = (

@@ -10,15 +10,15 @@ from rankup.backend.algorithms.context import MOST_DIRECT, GroupContext, cut
 
 def all_gather(context: GroupContext, own: memoryview, parts: Sequence[memoryview]) -> str:
     sizes = [len(part) for part in parts]
-    if sum(sizes) <= opening.SMALL:
-        payload = memoryview(bytearray(sum(sizes)))
-        cut(payload, sizes)[context.rank][:] = own
-        for part, gathered in zip(
-            parts, cut(opening.carry(context, payload, opening.MERGE), sizes), strict=True
-        ):
-            part[:] = gathered
+    if opening.carries(context, sum(sizes)):
+        payload = opening.room(context, sum(sizes))
+        context.copy(payload, opening.ZEROS[: len(payload)])
+        context.copy(cut(payload, sizes)[context.rank], own)
+        gathered = cut(opening.carry(context, payload, opening.MERGE), sizes)
+        for part, result in zip(parts, gathered, strict=True):
+            context.copy(part, result)
         return opening.name(context)
-    parts[context.rank][:] = own
+    context.copy(parts[context.rank], own)
     if len(context.hosts) == 1 and context.size <= MOST_DIRECT:
         opening.agree_and_run(context, patterns.direct_all_gather(context, range(context.size), parts))
         return "direct"

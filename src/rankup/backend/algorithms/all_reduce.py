@@ -1,8 +1,9 @@
 """All-reduce, in place.
 
-Two ranks swap their data, and both add in the same order. More ranks scatter the sums and gather them, so
-each element is added up by one rank alone. With several ranks on a host, that has two levels: each shard
-is summed inside the host, goes round a ring of its owners across the hosts, and is shared out again.
+Two ranks swap their data and both add in the same order, or each adds up a half. More ranks scatter the sums
+and gather them, so each element is added up by one rank alone. With several ranks on a host, that has two
+levels: each shard is summed inside the host, goes round a ring of its owners across the hosts, and is shared
+out again.
 """
 
 from __future__ import annotations
@@ -12,18 +13,24 @@ from collections.abc import Sequence
 from rankup.backend.algorithms import opening, patterns
 from rankup.backend.algorithms.context import MOST_DIRECT, GroupContext, blocks, split
 from rankup.backend.transport.exchange import Combine, Reduce, Send, Transfer
+from rankup.backend.transport.schedule import Lend, ReduceLent, TakeBack
 
 _PART = 1024 * 1024
+_LEAST_LENT = 2048
 
 
 def all_reduce(context: GroupContext, data: memoryview, combine: Combine) -> str:
     if context.size == 1:
         return "alone"
-    if len(data) <= opening.SMALL:
+    if opening.carries(context, len(data)):
         context.copy(data, opening.carry(context, data, combine))
         return opening.name(context)
     if context.size == 2:
-        opening.agree_and_run(context, _swap(context, context.peers[0], data, combine))
+        (peer,) = context.peers
+        if context.links[peer].is_ring and combine.kernel and len(data) >= _LEAST_LENT:
+            opening.agree_and_run(context, _halves(context, peer, data, combine))
+            return "halves, in shared memory"
+        opening.agree_and_run(context, _swap(context, peer, data, combine))
         return "swap"
     opening.agree(context)
     for block in blocks(len(data), _PART * context.size):
@@ -57,6 +64,17 @@ def _ring(context: GroupContext, members: Sequence[int], data: memoryview, combi
     parts = split(data, len(members))
     scatter = patterns.ring_reduce_scatter(context, members, parts, parts, combine)
     context.run(scatter + patterns.ring_all_gather(context, members, parts, after=scatter[-1]))
+
+
+def _halves(context: GroupContext, peer: int, data: memoryview, combine: Combine) -> list[Transfer]:
+    """Each adds up one half, where the other has put it. That spares the caches."""
+    link, is_first = context.links[peer], context.rank < peer
+    own, theirs = split(data, 2)[:: 1 if is_first else -1]
+    return [
+        Lend(link, theirs),
+        ReduceLent(link, own, own, combine, own_first=is_first),
+        TakeBack(link, theirs),
+    ]
 
 
 def _swap(context: GroupContext, peer: int, data: memoryview, combine: Combine) -> list[Transfer]:

@@ -1,32 +1,43 @@
-"""A group as the algorithms see it: its links, its shape, and the three things that they can do.
+"""A group as the algorithms see it: its links, its shape, and the few things that they can do.
 
-An algorithm that touches its data only through `run`, `copy` and `combine` can be compiled: it is run once
-while these merely take notes, and the core then repeats the notes for each equal call.
+An algorithm that touches its data only through `run`, `copy`, `combine` and `compare` can be compiled: it is
+run once while these merely take notes, and the core then repeats the notes for each equal call.
 """
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rankup.backend.calls import STAMP_BYTES, CallSignature
 from rankup.backend.native import core
 from rankup.backend.topology import Topology
-from rankup.backend.transport.exchange import Combine, Transfer, Watch, exchange
+from rankup.backend.transport.exchange import Combine, Disagreement, Transfer, Watch, exchange
 from rankup.backend.transport.link import PeerLink
-from rankup.backend.transport.schedule import NotForCore, combine_step, copy_step, raise_for, steps_of
+from rankup.backend.transport.schedule import (
+    NotForCore,
+    combine_step,
+    compare_step,
+    copy_step,
+    raise_for,
+    steps_of,
+)
 
 MOST_DIRECT = 16
 """More ranks of one host than this form a ring, which needs two links where they would need one to each."""
 
+SCRATCH = 8 * 1024 * 1024
+"""The most bytes of partial sums that a rank holds."""
+
 _ALIGNMENT = 64  # A cache line, and a multiple of every element size.
-_MOST_COMPILED = 128  # A small call's holds up to 32 KiB for each neighbour in the tree.
 NO_DATA = memoryview(bytearray())
 
 
 class Compiled(NamedTuple):
     schedule: core.Schedule
     algorithm: str
+    steps: int
 
 
 class GroupContext:
@@ -44,11 +55,10 @@ class GroupContext:
 
         self.stamp = memoryview(bytearray(STAMP_BYTES))  # Of the call in progress.
         self.agreed = True
-        self.compiled: dict[CallSignature, Compiled | None] = {}
-        self._uses_core = uses_core
+        self.uses_core = uses_core
         self._notes: list[list[core.Step]] | None = None
         self._watch = watch
-        self._scratch = NO_DATA
+        self._scratch: dict[object, memoryview] = {}
 
     def begin(self, call: CallSignature, number: int) -> None:
         self.stamp[:], self.agreed = call.stamp(number), False
@@ -56,15 +66,15 @@ class GroupContext:
     def run(self, transfers: Sequence[Transfer]) -> None:
         if self._notes is not None:
             self._notes.append(steps_of(transfers))
-        elif not self._uses_core:
+        elif not self.uses_core:
             exchange(transfers, self._watch)
         else:
             try:
-                schedule = core.Schedule([steps_of(transfers)], NO_DATA)
+                schedule = core.Schedule([steps_of(transfers)], [])
             except NotForCore:
                 schedule = None
             if schedule:
-                raise_for(*schedule.run(NO_DATA, self._watch))
+                raise_for(*schedule.run([], self._watch))
             else:
                 exchange(transfers, self._watch)
 
@@ -77,36 +87,38 @@ class GroupContext:
     def combine(self, combine: Combine, left: memoryview, right: memoryview, out: memoryview) -> None:
         if self._notes is not None:
             self._notes.append([combine_step(combine, left, right, out)])
-        elif self._uses_core and combine.kernel:
+        elif self.uses_core and combine.kernel:
             combine.kernel(left, right, out)
         else:
             combine.in_python(left, right, out)
 
-    def run_compiled(self, call: CallSignature, data: memoryview, algorithm: Callable[[], str]) -> str:
-        """Do as `algorithm()`, which is the whole of `call`, and touches no tensor but `data`."""
-        if not self._uses_core:
-            return algorithm()
-        if call not in self.compiled:
-            if len(self.compiled) >= _MOST_COMPILED:
-                del self.compiled[next(iter(self.compiled))]
-            self.compiled[call] = self._compile(data, algorithm)
-        if (compiled := self.compiled[call]) is None:
-            return algorithm()
-        raise_for(*compiled.schedule.run(data, self._watching(compiled.schedule)))
-        return compiled.algorithm
+    def compare(self, data: memoryview, expected: memoryview) -> None:
+        if self._notes is not None:
+            self._notes.append([compare_step(data, expected)])
+        elif data != expected:
+            raise Disagreement
 
-    def resume(self, schedule: core.Schedule) -> None:
-        raise_for(*schedule.resume(self._watching(schedule)))
+    def needs_python(self) -> None:
+        """Call it before touching data in any other way."""
+        if self._notes is not None:
+            raise NotForCore
 
-    def _compile(self, data: memoryview, algorithm: Callable[[], str]) -> Compiled | None:
+    def compile(self, buffers: list[memoryview], algorithm: Callable[[], str]) -> Compiled | None:
+        """`algorithm()` is a whole call, and touches no tensor but those of `buffers`."""
         self._notes = []
         try:
             name = algorithm()
-            return Compiled(core.Schedule(self._notes, data), name)
+            return Compiled(core.Schedule(self._notes, buffers), name, sum(map(len, self._notes)))
         except NotForCore:
             return None
         finally:
             self._notes, self.agreed = None, False
+
+    def run_compiled(self, schedule: core.Schedule, buffers: list[memoryview]) -> None:
+        raise_for(*schedule.run(buffers, self._watching(schedule)))
+
+    def resume(self, schedule: core.Schedule) -> None:
+        raise_for(*schedule.resume(self._watching(schedule)))
 
     def _watching(self, schedule: core.Schedule) -> Watch:
         def watch(idle: float, awaited: list[int]) -> None:
@@ -115,11 +127,11 @@ class GroupContext:
 
         return watch
 
-    def scratch(self, size: int) -> memoryview:
-        """Memory that is valid until the next call of this method."""
-        if len(self._scratch) < size:
-            self._scratch = memoryview(bytearray(size))
-        return self._scratch[:size]
+    def scratch(self, use: object, capacity: int) -> memoryview:
+        """The same memory at each call with one `use`, so schedules share it. Untouched pages are free."""
+        if use not in self._scratch:
+            self._scratch[use] = memoryview(mmap.mmap(-1, capacity, mmap.MAP_PRIVATE))
+        return self._scratch[use]
 
     def order_from(self, root: int) -> list[int]:
         """`order`, but with `root` first, and the rest of its host next."""

@@ -11,9 +11,12 @@ from rankup.backend.algorithms.context import NO_DATA, GroupContext
 from rankup.backend.calls import STAMP_BYTES
 from rankup.backend.reduction import BITWISE_OR
 from rankup.backend.transport.exchange import Combine, Send, SendFirst, StampedReceive, Transfer
+from rankup.backend.transport.link import PeerLink
 
 SMALL = 32 * 1024
 """The most bytes that are worth carrying in the opening."""
+
+ZEROS = memoryview(bytes(SMALL))
 
 _MOST_DIRECT = 3
 
@@ -23,6 +26,11 @@ MERGE = BITWISE_OR
 
 def name(context: GroupContext) -> str:
     return "direct" if context.size <= _MOST_DIRECT else "tree"
+
+
+def carries(context: GroupContext, size: int) -> bool:
+    """Whether a payload is to travel in the opening. Two ranks send theirs behind it, with fewer copies."""
+    return size <= SMALL and (context.size != 2 or not size)
 
 
 def agree(context: GroupContext) -> None:
@@ -40,17 +48,17 @@ def agree_and_run(context: GroupContext, transfers: list[Transfer]) -> None:
         (link,) = context.links.values()
         followed = transfers and transfers[0].writing and transfers[0].size and not transfers[0].after
         stamp = (SendFirst if followed else Send)(link, context.stamp)
-        transfers = [stamp, StampedReceive(link, STAMP_BYTES, context.stamp), *transfers]
+        transfers = [stamp, _receive(context, link, STAMP_BYTES), *transfers]
         context.agreed = True
     agree(context)
     context.run(transfers)
 
 
 def carry(context: GroupContext, payload: memoryview, combine: Combine) -> memoryview:
-    """Return the reduction of every rank's `payload`."""
+    """Return the reduction of every rank's `payload`. It is valid until the next opening."""
     message = context.stamp
     if payload:
-        message = memoryview(bytearray(STAMP_BYTES + len(payload)))
+        message = context.scratch("opening", STAMP_BYTES + SMALL)[: STAMP_BYTES + len(payload)]
         context.copy(message[:STAMP_BYTES], context.stamp)
         context.copy(message[STAMP_BYTES:], payload)
     result = (_direct if context.size <= _MOST_DIRECT else _tree)(context, message, combine)
@@ -58,9 +66,18 @@ def carry(context: GroupContext, payload: memoryview, combine: Combine) -> memor
     return result
 
 
+def room(context: GroupContext, size: int) -> memoryview:
+    """Room to put a payload together, where `carry` need not copy it."""
+    return context.scratch("opening", STAMP_BYTES + SMALL)[STAMP_BYTES : STAMP_BYTES + size]
+
+
+def _receive(context: GroupContext, link: PeerLink, size: int) -> StampedReceive:
+    return StampedReceive(link, context.scratch(link.peer, STAMP_BYTES + SMALL)[:size], context.stamp)
+
+
 def _direct(context: GroupContext, message: memoryview, combine: Combine) -> memoryview:
     links = context.links.values()
-    receives = [StampedReceive(link, len(message), context.stamp) for link in links]
+    receives = [_receive(context, link, len(message)) for link in links]
     context.run([*(Send(link, message) for link in links), *receives])
     if len(message) == STAMP_BYTES:
         return NO_DATA
@@ -75,14 +92,14 @@ def _direct(context: GroupContext, message: memoryview, combine: Combine) -> mem
 def _tree(context: GroupContext, message: memoryview, combine: Combine) -> memoryview:
     children = [context.links[child] for child in context.children]
     if children:
-        receives = [StampedReceive(link, len(message), context.stamp) for link in children]
+        receives = [_receive(context, link, len(message)) for link in children]
         context.run(receives)
         if payload := message[STAMP_BYTES:]:
             for receive in receives:
                 context.combine(combine, payload, receive.data[STAMP_BYTES:], payload)
     if context.parent is not None:
         parent = context.links[context.parent]
-        answer = StampedReceive(parent, len(message), context.stamp)
+        answer = _receive(context, parent, len(message))
         context.run([Send(parent, message), answer])
         message = answer.data
     if children:

@@ -9,20 +9,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankup.backend.algorithms import opening
-from rankup.backend.algorithms.context import GroupContext, blocks, tree
+from rankup.backend.algorithms.context import SCRATCH, GroupContext, blocks, tree
 from rankup.backend.topology import FAN_OUT
 from rankup.backend.transport.exchange import Combine, Receive, Reduce, Send, Transfer
 
 _MOST_FOR_TREE = 256 * 1024
-_BLOCK = 4 * 1024 * 1024
+_BLOCK = SCRATCH // 2
 
 
 def broadcast(context: GroupContext, data: memoryview, root: int) -> str:
-    if len(data) <= opening.SMALL:
+    if opening.carries(context, len(data)):
         if context.rank == root:
             opening.carry(context, data, opening.MERGE)
         else:
-            context.copy(data, opening.carry(context, memoryview(bytes(len(data))), opening.MERGE))
+            context.copy(data, opening.carry(context, opening.ZEROS[: len(data)], opening.MERGE))
         return opening.name(context)
     name, parent, children = _place(context, root, len(data))
     receive = None if parent is None else Receive(context.links[parent], data)
@@ -33,17 +33,17 @@ def broadcast(context: GroupContext, data: memoryview, root: int) -> str:
 
 def reduce(context: GroupContext, data: memoryview, root: int, combine: Combine) -> str:
     """Only the root's `data` changes."""
-    if len(data) <= opening.SMALL:
+    if opening.carries(context, len(data)):
         result = opening.carry(context, data, combine)
         if context.rank == root:
-            data[:] = result
+            context.copy(data, result)
         return opening.name(context)
     name, parent, children = _place(context, root, len(data))
     for block in blocks(len(data), _BLOCK):
         total, previous = data[block], None
         transfers: list[Transfer] = []
         for child in children:
-            out = total if parent is None else context.scratch(len(total))
+            out = total if parent is None else context.scratch("sums", SCRATCH)[: len(total)]
             previous = Reduce(context.links[child], out, total, combine, after=previous)
             transfers.append(previous)
             total = out
@@ -55,7 +55,7 @@ def reduce(context: GroupContext, data: memoryview, root: int, combine: Combine)
 
 def gather(context: GroupContext, own: memoryview, parts: Sequence[memoryview], root: int) -> str:
     if context.rank == root:
-        parts[root][:] = own
+        context.copy(parts[root], own)
         opening.agree_and_run(context, [Receive(context.links[peer], parts[peer]) for peer in context.peers])
     else:
         opening.agree_and_run(context, [Send(context.links[root], own)])
@@ -65,7 +65,7 @@ def gather(context: GroupContext, own: memoryview, parts: Sequence[memoryview], 
 def scatter(context: GroupContext, parts: Sequence[memoryview], own: memoryview, root: int) -> str:
     if context.rank == root:
         opening.agree_and_run(context, [Send(context.links[peer], parts[peer]) for peer in context.peers])
-        own[:] = parts[root]
+        context.copy(own, parts[root])
     else:
         opening.agree_and_run(context, [Receive(context.links[root], own)])
     return "direct"

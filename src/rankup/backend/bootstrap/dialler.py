@@ -26,8 +26,7 @@ from rankup.backend.errors import UnreachableError
 from rankup.backend.multiplexer import Multiplexer
 from rankup.backend.transport import shm
 from rankup.backend.transport.link import PeerLink
-from rankup.backend.transport.ring import RingLink
-from rankup.backend.transport.tcp import TcpLink
+from rankup.backend.transport.tcp import TcpLink, avoid_pacing
 from rankup.control import relay
 
 SHARED = 0
@@ -43,7 +42,7 @@ _HEAD_START = 0.1
 _RELAY_AFTER = 1.5
 _REDIAL_AFTER = 1.0
 _GREETING_PATIENCE = 10.0
-_RELAYED = "relay"
+_RELAYED, _UNIX = "relay", "a Unix socket"
 _STALLED = "connected, but large packets got no answer"
 
 # How each host was reached before, so that later links do not wait for the other ways again.
@@ -76,7 +75,7 @@ class Dialler:
 
     def __init__(self, multiplexer: Multiplexer) -> None:
         self._multiplexer = multiplexer
-        self._listeners = [_listen_on_tcp()]
+        self._listeners = [avoid_pacing(_listen_on_tcp())]
         self.port: int = self._listeners[0].getsockname()[1]
         self.doorbell = ""
         with contextlib.suppress(OSError):
@@ -188,14 +187,16 @@ class Dialler:
             connection.connect(f"\0{peer.doorbell}")
             handshake.require_same_user(connection)
             await self._greet(connection, wanted)
+            if wanted.channel == SHARED and not (own.has_core and peer.has_core):
+                # Only the core's engine can use shared memory.
+                await handshake.offer_no_memory(connection)
+                await self._settle(peer.process, SHARED, TcpLink(-1, connection, _UNIX))
+                return
             budget = _SHARED_MEMORY if wanted.channel == SHARED else _GROUP_MEMORY
             slot = shm.slot_size(budget, min(neighbours, _MOST_NEIGHBOURS))
             slot = max(slot, _ROOMY_SLOT) if neighbours <= _FEW_NEIGHBOURS else slot
-            # A group's own link gets the core's format later, if all its ranks have the core.
-            for_core = wanted.channel == SHARED and own.has_core and peer.has_core
-            memory = await handshake.offer_memory(connection, slot, for_core)
-            link = shm.ShmLink(-1, connection, memory, first=True)
-            await self._settle(peer.process, wanted.channel, link.for_core() if for_core else link)
+            memory = await handshake.offer_memory(connection, slot)
+            await self._settle(peer.process, wanted.channel, shm.ShmLink(-1, connection, memory, first=True))
 
     async def _dial(self, wanted: _Wanted, address: str, delay: float) -> None:
         peer = wanted.route.peer
@@ -205,7 +206,7 @@ class Dialler:
         while not wanted.found.done():
             connected_at = math.inf
             try:
-                with self._attempt(socket.socket(family)) as connection:
+                with self._attempt(avoid_pacing(socket.socket(family))) as connection:
                     wanted.attempts[target] = "no answer"
                     await self._loop.sock_connect(connection, (address, peer.port))
                     wanted.attempts[target], connected_at = _STALLED, self._loop.time()
@@ -258,9 +259,9 @@ class Dialler:
             # A peer on this host is no stranger, and may be slow: dropping it would cost the shared memory.
             process, channel = await asyncio.wait_for(greeting, None if local else _GREETING_PATIENCE)
             if local:
-                memory, for_core = await handshake.accept_memory(connection)
-                link = shm.ShmLink(-1, connection, memory, first=False)
-                await self._settle(process, channel, link.for_core() if for_core else link)
+                memory = await handshake.accept_memory(connection)
+                link = shm.ShmLink(-1, connection, memory, first=False) if memory else None
+                await self._settle(process, channel, link or TcpLink(-1, connection, _UNIX))
             else:
                 source = connection.getpeername()[0].removeprefix("::ffff:")
                 await self._settle(process, channel, TcpLink(-1, connection, f"TCP from {source}"))
@@ -269,7 +270,7 @@ class Dialler:
         own, peer = wanted.route.own, wanted.route.peer
         await handshake.greet(connection, peer.secret, own.process, peer.process, wanted.channel)
 
-    async def _settle(self, process: str, channel: int, link: TcpLink | shm.ShmLink | RingLink) -> bool:
+    async def _settle(self, process: str, channel: int, link: TcpLink | shm.ShmLink) -> bool:
         """Whether `link` is the one."""
         if self._link(process, channel):
             return False

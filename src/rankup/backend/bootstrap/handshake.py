@@ -16,11 +16,11 @@ import struct
 
 from rankup.backend.transport import shm
 
-_MAGIC = b"rankup\x00\x04"  # The last byte is the version of everything that crosses a link.
+_MAGIC = b"rankup\x00\x05"  # The last byte is the version of everything that crosses a link.
 _GREETING = struct.Struct("!8s16s16sQ")
 _SIGNATURE_BYTES = 32
 _PADDING = bytes(10_000)
-_YES, _FOR_CORE = b"y", b"c"
+_YES, _NO = b"y", b"n"
 
 
 class HandshakeRefused(ConnectionError):
@@ -62,12 +62,12 @@ def require_same_user(connection: socket.socket) -> None:
         raise HandshakeRefused("another user's process")
 
 
-async def offer_memory(connection: socket.socket, slot: int, for_core: bool) -> mmap.mmap:
-    """Hand the peer new memory, say whether it is to have the core's format, and see the peer write there."""
+async def offer_memory(connection: socket.socket, slot: int) -> mmap.mmap:
+    """Hand the peer new memory, and see the peer write there."""
     descriptor = shm.allocate(slot)
     try:
         memory = shm.attach(descriptor)
-        socket.send_fds(connection, [_FOR_CORE if for_core else _YES], [descriptor])
+        socket.send_fds(connection, [_YES], [descriptor])
     finally:
         os.close(descriptor)
     await confirmation(connection)
@@ -76,9 +76,17 @@ async def offer_memory(connection: socket.socket, slot: int, for_core: bool) -> 
     return memory
 
 
-async def accept_memory(connection: socket.socket) -> tuple[mmap.mmap, bool]:
+async def offer_no_memory(connection: socket.socket) -> None:
+    await _write(connection, _NO)
+    await confirmation(connection)
+
+
+async def accept_memory(connection: socket.socket) -> mmap.mmap | None:
     await _readable(connection)
     word, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+    if word == _NO and not descriptors:
+        confirm(connection)
+        return None
     if not descriptors:
         raise HandshakeRefused("no memory was offered")
     try:
@@ -87,7 +95,7 @@ async def accept_memory(connection: socket.socket) -> tuple[mmap.mmap, bool]:
         os.close(descriptors[0])
     memory[:1] = _YES
     confirm(connection)
-    return memory, word == _FOR_CORE
+    return memory
 
 
 def _sign(secret: str, role: bytes, greeting: bytes) -> bytes:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from rankup.backend import native
 from rankup.backend.bootstrap import addresses, rendezvous
 from rankup.backend.bootstrap.dialler import Dialler
 from rankup.backend.bootstrap.rendezvous import AddressBook, RankEndpoint
@@ -48,6 +47,6 @@ def join(
         addresses=addresses.own_addresses(settings.interfaces),
         port=dialler.port,
         doorbell=dialler.doorbell if settings.shared_memory else "",
-        has_core=native.is_enabled(),
+        has_core=multiplexer.has_core,
     )
     return rendezvous.gather(store, endpoint, ranks, group, timeout)

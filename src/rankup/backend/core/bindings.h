@@ -22,26 +22,66 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Schedule schedule;
-    Py_ssize_t buffer_size;
     PyObject *held; /* Whatever the steps point into. */
     bool in_use;
 } ScheduleObject;
 
-typedef struct {
-    char *at;
-    size_t size;
-} Bytes;
+extern PyTypeObject *KernelType, *ChannelType, *ScheduleType, *RequestType;
+extern PyType_Spec schedule_spec, runner_spec, engine_spec, request_spec;
 
-extern PyTypeObject *KernelType, *ChannelType, *ScheduleType;
-extern PyType_Spec schedule_spec, runner_spec;
+#define NAMES(X) X(channel) X(is_cpu) X(is_contiguous) X(is_neg) X(is_conj) X(dtype) X(shape) X(nbytes) X(data_ptr)
+#define DECLARE_NAME(name) PyObject *name;
+extern struct Names {
+    NAMES(DECLARE_NAME)
+} names;
+
+/* module.c */
 
 /* Converters for "O&". The memory is valid for as long as the memoryview is held and not released. */
 int readable(PyObject *view, Bytes *bytes);
 int writable(PyObject *view, Bytes *bytes);
+/* From a list of at most MOST_BUFFERS writable views. Returns their number, or -1. */
+Py_ssize_t read_buffers(PyObject *views, Bytes buffers[MOST_BUFFERS]);
 void free_object(PyObject *self);
-bool intern_names(void);
 
 static inline void *refuse(const char *why) {
     PyErr_SetString(PyExc_ValueError, why);
     return NULL;
 }
+
+/* tensors.c */
+
+enum { MOST_DIMENSIONS = 16 };
+
+typedef struct {
+    Bytes bytes;
+    uint32_t dtype;
+    int dimensions;
+    int64_t shape[MOST_DIMENSIONS]; /* Or its start. */
+} FlatTensor;
+
+bool is_plain(PyObject *tensor);
+/* As `is_flat` in staging.py. Returns 1 if it is, 0 if not, and -1 after an error. */
+int read_tensor(PyObject *tensor, FlatTensor *flat);
+PyObject *know_tensors(PyObject *module, PyObject *args);
+
+/* fingerprint.c */
+
+enum { MOST_WORDS = 512 };
+
+/* All of a call that decides what is done, apart from where its tensors lie. */
+typedef struct {
+    int64_t words[MOST_WORDS];
+    size_t word_count, tensor_count;
+    PyObject *tensors[MOST_BUFFERS], *options;
+    Bytes buffers[MOST_BUFFERS];
+    bool blocking;
+} Fingerprint;
+
+/* From a method's name and arguments. Returns as `read_tensor`. Clear the fingerprint whatever the outcome. */
+int fingerprint_read(Fingerprint *fingerprint, PyObject *name, PyObject *args, PyObject **key);
+PyObject *fingerprint_tensors(Fingerprint *fingerprint);
+void fingerprint_clear(Fingerprint *fingerprint);
+PyObject *know_options(PyObject *module, PyObject *by_type);
+PyObject *fingerprint_of(PyObject *module, PyObject *args);
+PyObject *layout_of(PyObject *module, PyObject *views);

@@ -13,7 +13,8 @@ from pathlib import Path
 _HERE = Path(__file__).resolve().parent
 # No contraction: a fused multiply and add would round differently from one processor to the next.
 _FLAGS = (
-    "-std=gnu11 -O3 -Wall -ffp-contract=off -fno-trapping-math -fvisibility=hidden -fPIC -shared -pthread"
+    "-std=gnu11 -D_GNU_SOURCE=1 -O3 -Wall -ffp-contract=off -fno-trapping-math "
+    "-fvisibility=hidden -fPIC -shared -pthread"
 )
 
 

@@ -1,7 +1,8 @@
 /* The module, with its types Kernel and CoreChannel. _core.pyi describes them. */
 #include "bindings.h"
 
-PyTypeObject *KernelType, *ChannelType, *ScheduleType;
+PyTypeObject *KernelType, *ChannelType, *ScheduleType, *RequestType;
+struct Names names;
 
 /* Py_buffer joined the stable ABI only in 3.11. These two stay in it, though 3.13 drops them from its headers. */
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
@@ -28,6 +29,14 @@ int writable(PyObject *view, Bytes *bytes) {
     if (!is_view(view) || PyObject_AsWriteBuffer(view, &at, &size)) return 0;
     *bytes = (Bytes){at, size};
     return 1;
+}
+
+Py_ssize_t read_buffers(PyObject *views, Bytes buffers[MOST_BUFFERS]) {
+    Py_ssize_t count = PyList_Size(views);
+    if (count > MOST_BUFFERS) return refuse("there are too many buffers"), -1;
+    for (Py_ssize_t index = 0; index < count; index++)
+        if (!writable(PyList_GetItem(views, index), &buffers[index])) return -1;
+    return count;
 }
 
 void free_object(PyObject *self) {
@@ -80,7 +89,7 @@ static PyObject *kernels(PyObject *module, PyObject *unused) {
 
 /* Channel */
 
-enum { ALIGNMENT = 64, LARGEST_PIECE = 1 << 24 };
+enum { ALIGNMENT = 64, PAGE = 4096, LARGEST_PIECE = 1 << 24 };
 
 static ChannelObject *new_channel(int peer, int socket) {
     ChannelObject *self = (ChannelObject *)PyType_GenericAlloc(ChannelType, 0);
@@ -91,7 +100,7 @@ static ChannelObject *new_channel(int peer, int socket) {
 static PyObject *socket_channel(PyObject *module, PyObject *args) {
     int peer, socket, piece;
     if (!PyArg_ParseTuple(args, "iii", &peer, &socket, &piece)) return NULL;
-    if (piece <= 0 || piece > LARGEST_PIECE || piece % ALIGNMENT) return refuse("a piece must be whole cache lines");
+    if (piece <= 0 || piece > LARGEST_PIECE || piece % GRAIN) return refuse("a piece must be whole grains");
     ChannelObject *self = new_channel(peer, socket);
     if (!self) return NULL;
     self->channel.piece = piece;
@@ -105,9 +114,9 @@ static PyObject *ring_channel(PyObject *module, PyObject *args) {
     PyObject *view;
     Bytes memory;
     if (!PyArg_ParseTuple(args, "iiOp", &peer, &socket, &view, &first) || !writable(view, &memory)) return NULL;
-    if (!memory.size || memory.size > LARGEST_PIECE || (memory.size | (uintptr_t)memory.at) % (SMALLEST_RING_MEMORY / 2) ||
+    if (!memory.size || memory.size > LARGEST_PIECE || (memory.size | (uintptr_t)memory.at) % PAGE ||
         memory.size < SMALLEST_RING_MEMORY)
-        return refuse("the rings need whole pages, at least two");
+        return refuse("the rings need whole pages, at least four");
     ChannelObject *self = new_channel(peer, socket);
     if (!self) return NULL;
     self->memory = Py_NewRef(view);
@@ -125,8 +134,8 @@ static void channel_dealloc(ChannelObject *self) {
 static PyObject *move_slots(Channel *channel, Bytes bytes, bool writing) {
     size_t done = 0;
     for (int slots = 0; slots < RING_SLOTS && done < bytes.size; slots++) {
-        char *at = bytes.at + done;
-        ssize_t count = writing ? channel_write(channel, at, bytes.size - done, false) : channel_read(channel, at, bytes.size - done);
+        Bytes rest = {bytes.at + done, bytes.size - done};
+        ssize_t count = writing ? channel_write(channel, (Bytes){0}, rest) : channel_read(channel, rest.at, rest.size);
         if (count <= 0) return PyLong_FromSsize_t(done ? (ssize_t)done : count);
         done += count;
     }
@@ -146,7 +155,7 @@ static PyObject *read_method(ChannelObject *self, PyObject *view) {
 }
 
 static PyObject *events_method(ChannelObject *self, PyObject *writing) {
-    return PyLong_FromLong(channel_events(&self->channel, writing == Py_True));
+    return PyLong_FromLong(channel_events(&self->channel, writing == Py_True ? TO_WRITE : TO_READ));
 }
 
 static PyObject *close_method(ChannelObject *self, PyObject *unused) {
@@ -179,6 +188,10 @@ static PyMethodDef functions[] = {
     {"kernels", kernels, METH_NOARGS},
     {"socket_channel", socket_channel, METH_VARARGS},
     {"ring_channel", ring_channel, METH_VARARGS},
+    {"know_tensors", know_tensors, METH_VARARGS},
+    {"know_options", know_options, METH_O},
+    {"fingerprint", fingerprint_of, METH_VARARGS},
+    {"layout", layout_of, METH_O},
     {0},
 };
 
@@ -190,13 +203,16 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
 }
 
 #define ADD(name) !PyModule_AddIntConstant(module, #name, name)
+#define INTERN(name) &&(names.name = PyUnicode_InternFromString(#name))
 
 PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && intern_names() && (KernelType = add_type(module, &kernel_spec)) &&
+    if (module NAMES(INTERN) && (KernelType = add_type(module, &kernel_spec)) &&
         (ChannelType = add_type(module, &channel_spec)) && (ScheduleType = add_type(module, &schedule_spec)) &&
-        add_type(module, &runner_spec) && ADD(STEP_SEND) && ADD(STEP_RECEIVE) && ADD(STEP_CHECK) && ADD(STEP_REDUCE) &&
-        ADD(STEP_COPY) && ADD(STEP_COMBINE) && ADD(RUN_WAITING) && ADD(RUN_DONE) && ADD(RUN_CLOSED) && ADD(RUN_MISMATCH))
+        (RequestType = add_type(module, &request_spec)) && add_type(module, &runner_spec) && add_type(module, &engine_spec) &&
+        ADD(STEP_SEND) && ADD(STEP_RECEIVE) && ADD(STEP_CHECK) && ADD(STEP_REDUCE) && ADD(STEP_LEND) &&
+        ADD(STEP_REDUCE_LENT) && ADD(STEP_TAKE_BACK) && ADD(STEP_COPY) && ADD(STEP_COMBINE) && ADD(STEP_COMPARE) &&
+        ADD(RUN_WAITING) && ADD(RUN_DONE) && ADD(RUN_CLOSED) && ADD(RUN_MISMATCH))
         return module;
     Py_XDECREF(module);
     return NULL;

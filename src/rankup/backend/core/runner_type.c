@@ -1,111 +1,178 @@
-/* The type Runner: begins a collective whose schedule is known, in one step as Python sees it.
+/* The type Runner: repeats a collective whose schedule is known, in one step as Python sees it. So it has what
+ * that step needs of the scheduler and the recorder: the group's turn, its counts, and a record of its calls.
  *
- * No bytecode runs between taking the group's turn and giving it back, so no signal handler or finalizer can
- * come in between. Whatever does not end here, because it is asynchronous, waits long or fails, is left to the
- * group's worker thread. That sleeps in `wait`, and so goes on with it without needing the GIL.
+ * No bytecode runs between taking the turn and giving it back, so no signal handler or finalizer can come in
+ * between. Whatever does not end here, because it is asynchronous, waits long or fails, is left to the group's
+ * worker thread. That sleeps in `wait`, and so goes on with it without needing the GIL.
  */
 #include "bindings.h"
 
 #include <semaphore.h>
+#include <time.h>
 
 /* How long a blocking call sleeps before it is left to the worker, and the worker before it asks Python. */
 enum { CALLER_MILLISECONDS = 20, WORKER_MILLISECONDS = 100 };
+/* An asynchronous call on no more than this may well end before the worker has woken, so the caller tries it. */
+enum { MOST_TRIED_AT_ONCE = 64 * 1024 };
+enum { KEPT = 256 }; /* As in recorder.py. */
+/* The fields of a `Repeat` in repeats.py. */
+enum { SCHEDULE, DIGEST, ORDER, RECORDED };
+
+typedef struct {
+    long long number, nanoseconds;
+    PyObject *recorded;
+} Record;
 
 typedef struct {
     PyObject_HEAD
-    sem_t bell;
-    PyObject *job;            /* What was left to the worker, or NULL. It keeps the tensor alive. */
-    ScheduleObject *schedule; /* The job's. */
-    long long number;         /* The job's. */
-    atomic_bool untouched;    /* Whether the worker has yet to see the job. */
-    _Atomic long long ended;  /* The number of the latest job that ended well in `wait`. */
+    PyObject *repeats, *queues[2], *stamp_view;
+    char *stamp;
+    bool closed;
+    sem_t turn, bell;
+    PyObject *job;           /* What was left to the worker, or NULL. It keeps the tensors and the schedule alive. */
+    Schedule *schedule;      /* The job's. */
+    atomic_bool untouched;   /* Whether the worker has yet to see the job. */
+    _Atomic long long ended; /* The number of the latest job that ended well in `wait`. */
+    long long started, completed;
+    size_t record_count;
+    Record records[KEPT];
 } RunnerObject;
 
-static PyObject *ACQUIRE, *RELEASE, *APPEND, *ENTRIES, *LATEST, *STARTED, *COMPLETED;
-
-bool intern_names(void) {
-#define INTERN(name, text) (name = PyUnicode_InternFromString(text))
-    return INTERN(ACQUIRE, "acquire") && INTERN(RELEASE, "release") && INTERN(APPEND, "append") &&
-           INTERN(ENTRIES, "begun") && INTERN(LATEST, "latest") && INTERN(STARTED, "started") &&
-           INTERN(COMPLETED, "completed");
-}
-
 static PyObject *runner_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *repeats, *view, *queues[2];
+    Bytes stamp;
+    if (!PyArg_ParseTuple(args, "O!OOO", &PyDict_Type, &repeats, &view, &queues[0], &queues[1]) || !writable(view, &stamp))
+        return NULL;
+    if (stamp.size != STAMP_BYTES) return refuse("that is no stamp");
     RunnerObject *self = (RunnerObject *)PyType_GenericAlloc(type, 0);
-    if (self) sem_init(&self->bell, 0, 0);
+    if (!self) return NULL;
+    sem_init(&self->turn, 0, 1), sem_init(&self->bell, 0, 0);
+    self->repeats = Py_NewRef(repeats), self->stamp_view = Py_NewRef(view), self->stamp = stamp.at;
+    self->queues[0] = Py_NewRef(queues[0]), self->queues[1] = Py_NewRef(queues[1]);
     return (PyObject *)self;
 }
 
 static void runner_dealloc(RunnerObject *self) {
-    sem_destroy(&self->bell);
-    Py_XDECREF(self->job);
-    Py_XDECREF((PyObject *)self->schedule);
+    sem_destroy(&self->turn), sem_destroy(&self->bell);
+    PyObject *held[] = {self->job, self->repeats, self->stamp_view, self->queues[0], self->queues[1]};
+    for (size_t index = 0; index < sizeof held / sizeof *held; index++) Py_XDECREF(held[index]);
+    for (size_t index = 0; index < KEPT; index++) Py_XDECREF(self->records[index].recorded);
     free_object((PyObject *)self);
 }
 
-/* Whether the method returned something other than False; -1 if it raised. */
-static int call(PyObject *object, PyObject *method, PyObject *argument) {
-    PyObject *answer = object ? PyObject_CallMethodObjArgs(object, method, argument, NULL) : NULL;
-    int outcome = answer ? answer != Py_False : -1;
-    Py_XDECREF(answer);
-    return outcome;
-}
-
-/* As `Recorder.collective_started`. Returns the number, or 0 after an exception. */
-static long long record(PyObject *recorder, PyObject *entry) {
-    PyObject *started = PyObject_GetAttr(recorder, STARTED), *entries = NULL, *boxed = NULL;
-    long long number = started ? PyLong_AsLongLong(started) + 1 : 0;
-    bool recorded = number > 0 && (boxed = PyLong_FromLongLong(number)) && !PyList_SetItem(entry, 0, Py_NewRef(boxed)) &&
-                    call(entries = PyObject_GetAttr(recorder, ENTRIES), APPEND, entry) > 0 &&
-                    !PyObject_SetAttr(recorder, LATEST, entry) && !PyObject_SetAttr(recorder, STARTED, boxed);
-    Py_XDECREF(started);
-    Py_XDECREF(entries);
-    Py_XDECREF(boxed);
-    return recorded ? number : 0;
-}
-
-static PyObject *start(RunnerObject *self, PyObject *args) {
-    ScheduleObject *schedule;
-    unsigned long long address;
-    Py_ssize_t size;
-    Bytes stamp;
-    PyObject *digest, *turn, *recorder, *entry, *job;
-    int blocking;
-    if (!PyArg_ParseTuple(args, "O!KnO&SOOO!Op", ScheduleType, &schedule, &address, &size, writable, &stamp, &digest,
-                          &turn, &recorder, &PyList_Type, &entry, &job, &blocking))
-        return NULL;
-    if (size != schedule->buffer_size || (size && !address)) return refuse("the schedule is for another buffer");
-    if (stamp.size != STAMP_BYTES || PyBytes_Size(digest) != DIGEST_BYTES) return refuse("that is no stamp");
-
-    /* A job is left only under the GIL and with the turn, so none can appear between these two. */
-    int has_turn = self->job ? 0 : call(turn, ACQUIRE, Py_False);
-    if (has_turn <= 0) return has_turn ? NULL : Py_NewRef(Py_None);
-    long long number = record(recorder, entry);
-    bool ended = false;
-    if (number) {
-        memcpy(stamp.at, PyBytes_AsString(digest), DIGEST_BYTES);
-        for (int at = DIGEST_BYTES; at < STAMP_BYTES; at++) stamp.at[at] = number >> 8 * (STAMP_BYTES - 1 - at);
-        schedule_start(&schedule->schedule, (char *)(uintptr_t)address);
-        if (blocking) {
-            Py_BEGIN_ALLOW_THREADS
-            ended = schedule_advance(&schedule->schedule, CALLER_MILLISECONDS) == RUN_DONE;
-            Py_END_ALLOW_THREADS
-        }
-        if (ended) {
-            PyObject_SetAttr(recorder, COMPLETED, PyList_GetItem(entry, 0));
-        } else {
-            self->job = Py_NewRef(job);
-            self->schedule = (ScheduleObject *)Py_NewRef((PyObject *)schedule);
-            self->number = number;
-            atomic_store(&self->untouched, true);
-            sem_post(&self->bell);
-        }
+/* Point the repeat's schedule at the call's tensors. Returns NULL if they do not fit. */
+static Schedule *prepare(PyObject *repeat, Fingerprint *fingerprint, size_t *total) {
+    PyObject *object = PyTuple_GetItem(repeat, SCHEDULE), *order = PyTuple_GetItem(repeat, ORDER);
+    if (!PyTuple_GetItem(repeat, RECORDED) || !Py_IS_TYPE(object, ScheduleType) ||
+        PyBytes_Size(PyTuple_GetItem(repeat, DIGEST)) != DIGEST_BYTES)
+        return refuse("that is no repeat");
+    Schedule *schedule = &((ScheduleObject *)object)->schedule;
+    if (PyBytes_Size(order) != (Py_ssize_t)schedule->buffer_count) return refuse("the schedule is for other buffers");
+    const unsigned char *places = (unsigned char *)PyBytes_AsString(order);
+    for (size_t index = 0; index < schedule->buffer_count; index++) {
+        if (places[index] >= fingerprint->tensor_count || fingerprint->buffers[places[index]].size != schedule->buffers[index].size)
+            return refuse("the schedule is for other buffers");
+        schedule->buffers[index] = fingerprint->buffers[places[index]];
+        *total += schedule->buffers[index].size;
     }
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    call(turn, RELEASE, NULL);
-    if (type) PyErr_Restore(type, value, traceback);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(ended);
+    return schedule;
+}
+
+/* Give it the next number, in the stamp and in the record. */
+static void begin(RunnerObject *self, PyObject *repeat) {
+    long long number = ++self->started;
+    memcpy(self->stamp, PyBytes_AsString(PyTuple_GetItem(repeat, DIGEST)), DIGEST_BYTES);
+    for (int at = DIGEST_BYTES; at < STAMP_BYTES; at++) self->stamp[at] = number >> 8 * (STAMP_BYTES - 1 - at);
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    Record *record = &self->records[self->record_count++ % KEPT];
+    Py_XDECREF(record->recorded);
+    *record = (Record){number, now.tv_sec * 1000000000LL + now.tv_nsec, Py_NewRef(PyTuple_GetItem(repeat, RECORDED))};
+}
+
+/* With the turn. */
+static PyObject *run(RunnerObject *self, PyObject *repeat, Fingerprint *fingerprint) {
+    size_t total = 0;
+    bool blocking = fingerprint->blocking;
+    Schedule *schedule = prepare(repeat, fingerprint, &total);
+    if (!schedule) return NULL;
+    begin(self, repeat);
+    schedule_start(schedule);
+    bool ended = false;
+    if (blocking || total <= MOST_TRIED_AT_ONCE) {
+        Py_BEGIN_ALLOW_THREADS
+        ended = schedule_advance(schedule, blocking ? CALLER_MILLISECONDS : 0) == RUN_DONE;
+        Py_END_ALLOW_THREADS
+    }
+    if (ended) self->completed = self->started;
+    if (ended && blocking) Py_RETURN_TRUE;
+
+    int collects = PyGC_Disable(); /* An allocation could run finalizers. */
+    PyObject *job = Py_BuildValue("OLNO[]", repeat, self->started, fingerprint_tensors(fingerprint), fingerprint->options);
+    PyObject *answer = job ? Py_BuildValue("ON", ended ? Py_True : Py_False, job) : NULL;
+    if (collects) PyGC_Enable();
+    if (answer && !ended) {
+        self->job = Py_NewRef(job), self->schedule = schedule;
+        atomic_store(&self->untouched, true);
+        sem_post(&self->bell);
+    }
+    return answer;
+}
+
+static PyObject *run_if_idle(RunnerObject *self, PyObject *repeat, Fingerprint *fingerprint) {
+    /* A job is left only under the GIL and with the turn, so none can appear in the middle of this line. */
+    if (self->closed || PyObject_Size(self->queues[0]) || PyObject_Size(self->queues[1]) || self->job || sem_trywait(&self->turn))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    PyObject *answer = run(self, repeat, fingerprint);
+    sem_post(&self->turn);
+    return answer;
+}
+
+static PyObject *repeat_method(RunnerObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return refuse("expected a name and arguments");
+    Fingerprint fingerprint;
+    PyObject *key, *repeat = NULL;
+    if (fingerprint_read(&fingerprint, args[0], args[1], &key) > 0) {
+        repeat = Py_XNewRef(PyDict_GetItemWithError(self->repeats, key));
+        Py_DECREF(key);
+    }
+    PyObject *answer = repeat ? run_if_idle(self, repeat, &fingerprint) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    Py_XDECREF(repeat);
+    fingerprint_clear(&fingerprint);
+    return answer;
+}
+
+static PyObject *records(RunnerObject *self, PyObject *unused) {
+    int collects = PyGC_Disable(); /* A finalizer could let another thread add one. */
+    PyObject *found = PyList_New(0);
+    for (size_t index = self->record_count - smaller(self->record_count, KEPT); found && index < self->record_count; index++) {
+        Record *record = &self->records[index % KEPT];
+        PyObject *item = Py_BuildValue("LOL", record->number, record->recorded, record->nanoseconds);
+        if (!item || PyList_Append(found, item)) Py_CLEAR(found);
+        Py_XDECREF(item);
+    }
+    if (collects) PyGC_Enable();
+    return found;
+}
+
+static PyObject *acquire(RunnerObject *self, PyObject *blocking) {
+    if (!sem_trywait(&self->turn)) Py_RETURN_TRUE;
+    if (blocking != Py_True) Py_RETURN_FALSE;
+    Py_BEGIN_ALLOW_THREADS
+    while (sem_wait(&self->turn)) continue;
+    Py_END_ALLOW_THREADS
+    Py_RETURN_TRUE;
+}
+
+static PyObject *release(RunnerObject *self, PyObject *unused) {
+    sem_post(&self->turn);
+    Py_RETURN_NONE;
+}
+
+static PyObject *locked(RunnerObject *self, PyObject *unused) {
+    int value;
+    sem_getvalue(&self->turn, &value);
+    return PyBool_FromLong(value <= 0);
 }
 
 static PyObject *ring(RunnerObject *self, PyObject *unused) {
@@ -113,12 +180,12 @@ static PyObject *ring(RunnerObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* Nothing starts while there is a job, so it has the latest number. */
 static PyObject *wait_method(RunnerObject *self, PyObject *unused) {
     Py_BEGIN_ALLOW_THREADS
     sem_wait(&self->bell);
-    if (atomic_exchange(&self->untouched, false) &&
-        schedule_advance(&self->schedule->schedule, WORKER_MILLISECONDS) == RUN_DONE)
-        atomic_store(&self->ended, self->number);
+    if (atomic_exchange(&self->untouched, false) && schedule_advance(self->schedule, WORKER_MILLISECONDS) == RUN_DONE)
+        atomic_store(&self->ended, self->started);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -129,15 +196,18 @@ static PyObject *has_ended(RunnerObject *self, PyObject *number) {
 }
 
 static PyObject *take(RunnerObject *self, PyObject *unused) {
-    PyObject *job = self->job, *schedule = (PyObject *)self->schedule;
+    PyObject *job = self->job;
     atomic_store(&self->untouched, false);
     self->job = NULL, self->schedule = NULL;
-    Py_XDECREF(schedule);
     return job ? job : Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {
-    {"start", (PyCFunction)start, METH_VARARGS},
+    {"repeat", (PyCFunction)(void (*)(void))repeat_method, METH_FASTCALL},
+    {"records", (PyCFunction)records, METH_NOARGS},
+    {"acquire", (PyCFunction)acquire, METH_O},
+    {"release", (PyCFunction)release, METH_NOARGS},
+    {"locked", (PyCFunction)locked, METH_NOARGS},
     {"ring", (PyCFunction)ring, METH_NOARGS},
     {"wait", (PyCFunction)wait_method, METH_NOARGS},
     {"has_ended", (PyCFunction)has_ended, METH_O},
@@ -145,7 +215,13 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyMemberDef members[] = {{"job", T_OBJECT, offsetof(RunnerObject, job), READONLY}, {0}};
+static PyMemberDef members[] = {
+    {"job", T_OBJECT, offsetof(RunnerObject, job), READONLY},
+    {"closed", T_BOOL, offsetof(RunnerObject, closed)},
+    {"started", T_LONGLONG, offsetof(RunnerObject, started)},
+    {"completed", T_LONGLONG, offsetof(RunnerObject, completed)},
+    {0},
+};
 
 PyType_Spec runner_spec = {
     "rankup.backend._core.Runner", sizeof(RunnerObject), 0, Py_TPFLAGS_DEFAULT,

@@ -7,29 +7,35 @@ enum { WATCH_MILLISECONDS = 100 };
 
 static void schedule_dealloc(ScheduleObject *self) {
     free(self->schedule.steps);
+    free(self->schedule.buffers);
     free(self->schedule.active);
     free(self->schedule.polled);
     Py_XDECREF(self->held);
     free_object((PyObject *)self);
 }
 
-/* A view of the buffer is not held, so that a schedule keeps no tensor alive. */
-static bool place_of(ScheduleObject *self, PyObject *view, size_t size, Bytes buffer, Place *place) {
+/* A view of a buffer is not held, so that a schedule keeps no tensor alive. */
+static bool place_of(ScheduleObject *self, PyObject *view, size_t size, Place *place) {
     Bytes bytes;
     if (!readable(view, &bytes)) return false;
     if (bytes.size != size) return refuse("the operands of a step differ in size");
-    uintptr_t offset = (uintptr_t)bytes.at - (uintptr_t)buffer.at;
-    bool relative = offset < buffer.size;
-    if (relative && size > buffer.size - offset) return refuse("a step runs past the end of the buffer");
-    *place = (Place){relative ? offset : (uintptr_t)bytes.at, relative};
-    return relative || !PyList_Append(self->held, view);
+    bool begins_inside = false;
+    for (size_t index = 0; index < self->schedule.buffer_count; index++) {
+        Bytes buffer = self->schedule.buffers[index];
+        uintptr_t offset = (uintptr_t)bytes.at - (uintptr_t)buffer.at;
+        begins_inside |= offset < buffer.size;
+        if (offset < buffer.size && size <= buffer.size - offset) return *place = (Place){offset, index}, true;
+    }
+    if (begins_inside) return refuse("a step runs past the end of a buffer");
+    *place = (Place){(uintptr_t)bytes.at, -1};
+    return !PyList_Append(self->held, view);
 }
 
-/* Queue a transfer behind the one before it in its direction of its channel. */
+/* Queue a transfer behind the one before it with the same need of its channel. */
 static void queue(Step *round, Step *step) {
     for (Step *other = step; other > round;) {
         other--;
-        if (other->channel == step->channel && (other->kind == STEP_SEND) == (step->kind == STEP_SEND)) {
+        if (other->channel == step->channel && other->need == step->need) {
             other->next = step;
             return;
         }
@@ -37,7 +43,7 @@ static void queue(Step *round, Step *step) {
     step->is_first = true;
 }
 
-static bool read_step(ScheduleObject *self, PyObject *fields, Bytes buffer, Step *round, Step *step) {
+static bool read_step(ScheduleObject *self, PyObject *fields, Step *round, Step *step) {
     int kind, own_first;
     PyObject *channel, *data, *left, *right, *kernel;
     Py_ssize_t after;
@@ -45,31 +51,34 @@ static bool read_step(ScheduleObject *self, PyObject *fields, Bytes buffer, Step
     if (!PyTuple_Check(fields)) return refuse("a step is a tuple");
     if (!PyArg_ParseTuple(fields, "iOOOOOnp", &kind, &channel, &data, &left, &right, &kernel, &after, &own_first))
         return false;
-    if (kind < STEP_SEND || kind > STEP_COMBINE) return refuse("no such kind of step");
-    if (!(kind == STEP_SEND ? readable : writable)(data, &bytes)) return false;
+    if (kind < STEP_SEND || kind > STEP_COMPARE) return refuse("no such kind of step");
+    Need need = kind == STEP_SEND || kind == STEP_LEND ? TO_WRITE : kind == STEP_TAKE_BACK ? TO_TAKE_BACK : TO_READ;
+    if (!(need == TO_WRITE || kind == STEP_COMPARE ? readable : writable)(data, &bytes)) return false;
     if (bytes.size < (kind == STEP_CHECK ? STAMP_BYTES : 1)) return refuse("a step is too short");
     if (after < -1 || after >= step - round || (after >= 0 && round[after].size < bytes.size))
         return refuse("a step can trail only an earlier one of its round that is as long");
-    *step = (Step){.kind = kind, .size = bytes.size, .own_first = own_first, .after = after < 0 ? NULL : round + after};
+    *step = (Step){.kind = kind, .need = need, .left = {0, -1}, .size = bytes.size, .own_first = own_first};
+    step->after = after < 0 ? NULL : round + after;
 
-    if (!place_of(self, data, step->size, buffer, &step->data)) return false;
-    if (kind != STEP_SEND && kind != STEP_RECEIVE &&
-        !place_of(self, left, kind == STEP_CHECK ? STAMP_BYTES : step->size, buffer, &step->left))
+    if (!place_of(self, data, step->size, &step->data)) return false;
+    if (need == TO_READ && kind != STEP_RECEIVE &&
+        !place_of(self, left, kind == STEP_CHECK ? STAMP_BYTES : step->size, &step->left))
         return false;
-    if (kind == STEP_COMBINE && !place_of(self, right, step->size, buffer, &step->right)) return false;
-    if (kind == STEP_REDUCE || kind == STEP_COMBINE) {
+    if (kind == STEP_COMBINE && !place_of(self, right, step->size, &step->right)) return false;
+    if (kind == STEP_REDUCE || kind == STEP_REDUCE_LENT || kind == STEP_COMBINE) {
         if (!Py_IS_TYPE(kernel, KernelType) || step->size % ((KernelObject *)kernel)->entry->item_size)
             return refuse("a reduction needs a kernel, and whole elements");
         step->kernel = ((KernelObject *)kernel)->entry->run;
     }
-    if (kind == STEP_COPY || kind == STEP_COMBINE) return true;
+    if (kind >= STEP_COPY) return true;
     if (!Py_IS_TYPE(channel, ChannelType)) return refuse("a transfer needs a channel");
     step->channel = &((ChannelObject *)channel)->channel;
+    if (kind >= STEP_LEND && (!step->channel->incoming || step->after)) return refuse("lending needs a ring, and trails nothing");
     queue(round, step);
     return !PyList_Append(self->held, channel);
 }
 
-static bool read_rounds(ScheduleObject *self, PyObject *rounds, Bytes buffer) {
+static bool read_rounds(ScheduleObject *self, PyObject *rounds) {
     Schedule *schedule = &self->schedule;
     size_t count = 1;
     for (Py_ssize_t index = 0; index < PyList_Size(rounds); index++) {
@@ -85,7 +94,7 @@ static bool read_rounds(ScheduleObject *self, PyObject *rounds, Bytes buffer) {
         PyObject *steps = PyList_GetItem(rounds, index);
         Step *round = schedule->steps + schedule->count;
         for (Py_ssize_t at = 0; at < PyList_Size(steps); at++, schedule->count++) {
-            if (!read_step(self, PyList_GetItem(steps, at), buffer, round, round + at)) return false;
+            if (!read_step(self, PyList_GetItem(steps, at), round, round + at)) return false;
             round[at].ends_round = at == PyList_Size(steps) - 1;
         }
     }
@@ -93,19 +102,22 @@ static bool read_rounds(ScheduleObject *self, PyObject *rounds, Bytes buffer) {
 }
 
 static PyObject *schedule_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *rounds;
-    Bytes buffer;
-    if (!PyArg_ParseTuple(args, "O!O&", &PyList_Type, &rounds, writable, &buffer)) return NULL;
-    ScheduleObject *self = (ScheduleObject *)PyType_GenericAlloc(type, 0);
+    PyObject *rounds, *views;
+    Bytes buffers[MOST_BUFFERS];
+    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &rounds, &PyList_Type, &views)) return NULL;
+    Py_ssize_t count = read_buffers(views, buffers);
+    ScheduleObject *self = count < 0 ? NULL : (ScheduleObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->buffer_size = buffer.size;
     self->schedule.state = RUN_DONE;
-    if (!(self->held = PyList_New(0)) || !read_rounds(self, rounds, buffer)) Py_CLEAR(self);
+    self->schedule.buffer_count = count;
+    if ((self->schedule.buffers = calloc(count + 1, sizeof(Bytes)))) memcpy(self->schedule.buffers, buffers, count * sizeof(Bytes));
+    else PyErr_NoMemory();
+    if (!self->schedule.buffers || !(self->held = PyList_New(0)) || !read_rounds(self, rounds)) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static int peer_of(Step *step) {
-    return ((ChannelObject *)((char *)step->channel - offsetof(ChannelObject, channel)))->peer;
+    return step ? ((ChannelObject *)((char *)step->channel - offsetof(ChannelObject, channel)))->peer : -1;
 }
 
 static PyObject *awaited(Schedule *schedule) {
@@ -136,18 +148,24 @@ static PyObject *resume(ScheduleObject *self, PyObject *watch) {
         Py_XDECREF(answer);
     }
     self->in_use = false;
-    if (!raised) return Py_BuildValue("ii", schedule->state, schedule->state == RUN_DONE ? -1 : peer_of(schedule->failed));
-    schedule->state = RUN_DONE; /* The buffer may be freed now. */
+    if (!raised) return Py_BuildValue("ii", schedule->state, peer_of(schedule->failed));
+    schedule->state = RUN_DONE; /* The buffers may be freed now. */
     return NULL;
 }
 
 static PyObject *run(ScheduleObject *self, PyObject *args) {
-    Bytes buffer;
-    PyObject *watch;
-    if (!PyArg_ParseTuple(args, "O&O", writable, &buffer, &watch)) return NULL;
-    if (buffer.size != (size_t)self->buffer_size) return refuse("the schedule is for a buffer of another size");
+    Schedule *schedule = &self->schedule;
+    Bytes buffers[MOST_BUFFERS];
+    PyObject *views, *watch;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &views, &watch)) return NULL;
+    Py_ssize_t count = read_buffers(views, buffers);
+    if (count < 0) return NULL;
+    bool fits = (size_t)count == schedule->buffer_count;
+    for (Py_ssize_t index = 0; fits && index < count; index++) fits = buffers[index].size == schedule->buffers[index].size;
+    if (!fits) return refuse("the schedule is for buffers of another size");
     if (self->in_use) return refuse("the schedule is running");
-    schedule_start(&self->schedule, buffer.at);
+    memcpy(schedule->buffers, buffers, count * sizeof(Bytes));
+    schedule_start(schedule);
     return resume(self, watch);
 }
 

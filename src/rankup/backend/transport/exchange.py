@@ -89,8 +89,8 @@ class StampedReceive(Receive):
 
     __slots__ = ("stamp",)
 
-    def __init__(self, link: PeerLink, size: int, stamp: memoryview) -> None:
-        super().__init__(link, memoryview(bytearray(size)))
+    def __init__(self, link: PeerLink, data: memoryview, stamp: memoryview) -> None:
+        super().__init__(link, data)
         self.stamp = stamp
 
     def advance(self) -> int:

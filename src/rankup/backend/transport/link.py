@@ -19,6 +19,7 @@ class PeerLink(abc.ABC):
     """A byte stream to the rank `peer` of the group. Data moves in pieces of at most `piece` bytes."""
 
     channel: core.CoreChannel | None = None  # With one, the core can drive it.
+    is_ring = False  # Whether that is shared memory.
 
     def __init__(self, peer: int, descriptor: int, piece: int, description: str) -> None:
         self.peer = peer
@@ -53,10 +54,6 @@ class PeerLink(abc.ABC):
     @abc.abstractmethod
     def events(self, writing: bool) -> int:
         """What to poll `descriptor` for before the next write or read; 0 if there is no need to wait."""
-
-    def has_unannounced_data(self) -> bool:
-        """Whether a write has taken in something to read, which polling `descriptor` will not show."""
-        return False
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -10,7 +10,21 @@ from rankup.backend.transport.link import LinkClosed
 
 
 class NotForCore(Exception):
-    """The core has no channel for a lane, and no kernel for a rare dtype."""
+    """The core has no channel for a lane, no kernel for a rare dtype, and no step for what Python does."""
+
+
+class Lend(Transfer):
+    """Only the core does these three, over a ring. It sends, and gets each piece back in the same memory."""
+
+    writing = True
+
+
+class ReduceLent(Reduce):
+    """Also leaves the result where the lender's piece was."""
+
+
+class TakeBack(Transfer):
+    """Receives that."""
 
 
 def steps_of(transfers: Iterable[Transfer]) -> list[core.Step]:
@@ -24,15 +38,16 @@ def steps_of(transfers: Iterable[Transfer]) -> list[core.Step]:
         data, after = transfer.data, indices.get(transfer.after, -1)
         indices[transfer] = len(steps)
         if transfer.writing:
-            steps.append((core.STEP_SEND, channel, data, None, None, None, after, False))
+            kind = core.STEP_LEND if isinstance(transfer, Lend) else core.STEP_SEND
+            steps.append((kind, channel, data, None, None, None, after, False))
         elif isinstance(transfer, StampedReceive):
             steps.append((core.STEP_CHECK, channel, data, transfer.stamp, None, None, -1, False))
         elif not isinstance(transfer, Reduce):
-            steps.append((core.STEP_RECEIVE, channel, data, None, None, None, -1, False))
+            kind = core.STEP_TAKE_BACK if isinstance(transfer, TakeBack) else core.STEP_RECEIVE
+            steps.append((kind, channel, data, None, None, None, -1, False))
         elif kernel := transfer.combine.kernel:
-            steps.append(
-                (core.STEP_REDUCE, channel, data, transfer.own, None, kernel, after, transfer.own_first)
-            )
+            kind = core.STEP_REDUCE_LENT if isinstance(transfer, ReduceLent) else core.STEP_REDUCE
+            steps.append((kind, channel, data, transfer.own, None, kernel, after, transfer.own_first))
         else:
             raise NotForCore
     return steps
@@ -40,6 +55,10 @@ def steps_of(transfers: Iterable[Transfer]) -> list[core.Step]:
 
 def copy_step(target: memoryview, source: memoryview) -> core.Step:
     return core.STEP_COPY, None, target, source, None, None, -1, False
+
+
+def compare_step(data: memoryview, expected: memoryview) -> core.Step:
+    return core.STEP_COMPARE, None, data, expected, None, None, -1, False
 
 
 def combine_step(combine: Combine, left: memoryview, right: memoryview, out: memoryview) -> core.Step:

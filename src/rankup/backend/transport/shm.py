@@ -21,8 +21,9 @@ import socket
 import struct
 from collections import deque
 
+from rankup.backend.native import core
+from rankup.backend.transport.channel import ChannelLink
 from rankup.backend.transport.link import LinkClosed, PeerLink
-from rankup.backend.transport.ring import RingLink
 
 SLOTS = 4
 SMALLEST_SLOT = 4096
@@ -94,8 +95,9 @@ class ShmLink(PeerLink):
         self._unsent = b""
         self._arrived: deque[memoryview] = deque()
 
-    def for_core(self) -> RingLink:
-        return RingLink(self.peer, self.connection, self.memory, self.first, self.description)
+    def for_core(self) -> PeerLink:
+        channel = core.ring_channel(self.peer, self.descriptor, memoryview(self.memory), self.first)
+        return ChannelLink(self.peer, self.connection, channel, self.description, is_ring=True)
 
     def write(self, data: memoryview) -> int:
         size = self.write_first(data)
@@ -154,9 +156,6 @@ class ShmLink(PeerLink):
 
     def events(self, writing: bool) -> int:
         return 0 if (self._free if writing else self._arrived) else select.POLLIN
-
-    def has_unannounced_data(self) -> bool:
-        return bool(self._arrived)
 
     def close(self) -> None:
         self.connection.close()

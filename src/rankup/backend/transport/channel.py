@@ -1,24 +1,21 @@
-"""A link through shared memory in the core's format, with no system call while both sides are awake."""
+"""A link whose bytes the core moves: over a socket, or through shared memory in the core's format, a ring."""
 
 from __future__ import annotations
 
-import mmap
 import socket
 
 from rankup.backend.native import core
 from rankup.backend.transport.link import LinkClosed, StreamLink
 
 
-class RingLink(StreamLink):
+class ChannelLink(StreamLink):
     channel: core.CoreChannel
 
     def __init__(
-        self, peer: int, doorbell: socket.socket, memory: mmap.mmap, first: bool, description: str
+        self, peer: int, connection: socket.socket, channel: core.CoreChannel, description: str, is_ring: bool
     ) -> None:
-        """The memory must have carried nothing. The two ends must differ in `first`."""
-        self.channel = core.ring_channel(peer, doorbell.fileno(), memoryview(memory), first)
-        super().__init__(peer, doorbell.fileno(), self.channel.piece, description)
-        self.connection = doorbell
+        super().__init__(peer, connection.fileno(), channel.piece, description)
+        self.connection, self.channel, self.is_ring = connection, channel, is_ring
 
     def write(self, data: memoryview) -> int:
         if (count := self.channel.write(data)) < 0:

@@ -3,7 +3,7 @@ CORE := src/rankup/backend/_core.abi3.so
 CORE_SOURCES := $(wildcard $(addprefix src/rankup/backend/core/,*.c *.h build.py))
 SANITIZED := .cache/sanitized
 
-.PHONY: core test-without-core test-sanitized test-installs test-pythons
+.PHONY: core test-without-core test-sanitized test-installs test-pythons mpich
 
 # Every editable install shares this file. Without a compiler, the backend runs in Python.
 core demo test test-newest incidents simulator: $(CORE)
@@ -29,6 +29,11 @@ test-installs: $(VENV)/.demo
 PYTHONS ?= 3.10 3.15
 test-pythons: $(PYTHONS:%=.cache/python-%/bin/python) | $(BIN)/uv
 	tests/backend/pythons.sh $(BIN)/uv $^
+
+# A second MPI for benchmarks/backend.py. It stays off the path.
+mpich: .cache/mpich/bin/mpirun
+.cache/mpich/bin/mpirun:
+	$(CONDA) create --quiet --yes --prefix $(abspath .cache/mpich) --channel conda-forge mpich
 
 .cache/python-%/bin/python:
 	$(CONDA) create --quiet --yes --prefix $(abspath .cache/python-$*) --channel conda-forge python=$*

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG = 1
 # The runner's caller ends a task long before this.
-_NEVER = 3600.0
+_NEVER, _REAP_EVERY = 3600.0, 0.02
 
 
 class ProbeRank:
@@ -139,6 +139,8 @@ def main() -> None:
     def emit(**event: Any) -> None:
         os.write(events, json.dumps(event).encode() + b"\n")  # short enough to be atomic
 
+    # If the caller ignores it, no child could be waited for.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         emit(bundled_nccl=_bundled_nccl())
         gc.disable()  # it would take a third of the import's time, and later copy each rank's pages
@@ -155,7 +157,7 @@ def main() -> None:
     # By rank, the two ends of the pipe for its orders.
     pipes: dict[int, tuple[int, int]] = {}
 
-    def reap(*_: object) -> None:
+    def reap() -> None:
         for pid in list(ranks):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
@@ -168,10 +170,8 @@ def main() -> None:
                 )
                 emit(task=number, rank=rank, error=f"the process {how}", signal=max(-code, 0))
 
-    signal.signal(signal.SIGCHLD, reap)
-    for line in sys.stdin:
+    for line in _lines(meanwhile=reap):
         task = json.loads(line)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         if task is None:
             for pid in ranks:
                 os.kill(pid, signal.SIGKILL)
@@ -196,7 +196,18 @@ def main() -> None:
                     log = f"{directory}/{task['number']}.{rank}"
                     _be_rank(ProbeRank(task, rank, store_socket, emit, pipes[rank][0] if pipes else -1), log)
                 ranks[pid] = task["number"], rank
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
+
+def _lines(meanwhile: Callable[[], None]) -> Iterator[bytes]:
+    """Of standard input. A handler for SIGCHLD could run at any line: torch's threads block no signal."""
+    unread = b""
+    while True:
+        meanwhile()
+        if select.select([0], [], [], _REAP_EVERY)[0]:
+            if not (more := os.read(0, 1 << 16)):
+                return
+            *lines, unread = (unread + more).split(b"\n")
+            yield from lines
 
 
 def _describe_runtime() -> dict[str, Any]:
@@ -269,7 +280,6 @@ def _be_rank(rank: ProbeRank, log: str) -> None:
 
 def _prepare_process(task: dict[str, Any], rank: int, log: str) -> None:
     _die_with_parent()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     output = os.open(log + ".out", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(output, 1)

@@ -102,7 +102,7 @@ class SimulatedNode:
         while True:
             now = time.monotonic()
             if self.stalled_at:
-                self.send(events.Heartbeat(waits=Waits(now - self.stalled_at), clock=now))
+                self.send(events.Heartbeat(waits=(Waits(now - self.stalled_at),), clock=now))
             else:
                 completed = dict.fromkeys(self.ranks, count := int(4 * now))
                 self.send(events.Heartbeat(True, True, completed=completed, clock=now, begun=count))

@@ -6,6 +6,7 @@ from tests.support.hosts import Network, why_no_namespaces
 from tests.support.needs import need
 from tests.support.processes import Process
 from tests.support.runs import Runs
+from tests.support.statuses import Statuses
 from tests.support.training import Training
 
 
@@ -75,6 +76,11 @@ def runs(start, tmp_path):
     runs = Runs(start, tmp_path)
     yield runs
     runs.assert_explain_agrees()
+
+
+@pytest.fixture
+def statuses(start):
+    return Statuses(start)
 
 
 @pytest.fixture

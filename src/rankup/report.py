@@ -59,6 +59,8 @@ class Finding:
     remedies: tuple[Remedy, ...] = ()
     traceback: str = ""
     pairs: tuple[tuple[str, str], ...] = ()
+    # The world in which `ranks` count, where the job has several.
+    world: str = ""
 
 
 @dataclass(frozen=True)

@@ -159,7 +159,7 @@ class Machine:
             return
         if not peers_are_there:
             waits = Waits() if rank.stuck else Waits(now - rank.moved_at, all_pending=True)
-            self.emit(events.Heartbeat(waits=waits))
+            self.emit(events.Heartbeat(waits=(waits,)))
             return
         rank.step, rank.moved_at = rank.step + 1, now
         self.emit(events.Heartbeat(True, True, completed={rank.number: rank.step - rank.first_step}))

@@ -66,7 +66,7 @@ class JobWithoutGroups:
         """`still` says whether a rank's stack stands, while the other's moves."""
         for second in range(seconds):
             self.now += 1
-            self._record(events.Heartbeat(code=True, waits=Waits(still=second if still else 0.0)))
+            self._record(events.Heartbeat(code=True, waits=(Waits(still=second if still else 0.0),)))
             for action in self.coordinator.decisions(self.now):
                 self.actions.append(action)
                 if isinstance(action, events.TakeSnapshots):
@@ -157,7 +157,7 @@ def test_a_stalled_group_counts_while_another_gets_on(kill_after, ends_at):
         Collective("1", 8, "all_reduce", "nccl"),
     )
     for now in range(1, 1000):
-        coordinator.record(now, 0, events.Heartbeat(True, True, Waits(now), {2: now}))
+        coordinator.record(now, 0, events.Heartbeat(True, True, (Waits(now),), {2: now}))
         ranks = (
             RankSnapshot(
                 0,

@@ -110,7 +110,7 @@ class RandomJob:
             (0.3, events.Signalled(random.choice([signal.SIGTERM, signal.SIGUSR1]))),
             (3 * bool(node), events.ContactChanged(random.choice(list(Contact)), random.choice([0.0, 20.0]))),
             (2 * state.settings.restarts, events.Joined(Node(f"node{len(state.nodes)}", late=True))),
-            (6, events.Heartbeat(*moved, waits, {node: random.randint(0, 9)})),
+            (6, events.Heartbeat(*moved, (waits,), {node: random.randint(0, 9)})),
         ]
         ((_, event),) = random.choices(weighted, [weight for weight, _ in weighted])
         if isinstance(event, events.Joined):

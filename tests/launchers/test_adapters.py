@@ -37,7 +37,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(gpus, "visible_count", lambda: 8)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text("import torch")
-    for name in ("accelerate", "deepspeed", "mpirun", "srun", "python", "torchrun"):
+    for name in ("accelerate", "deepspeed", "mpirun", "srun", "python", "torchrun", "vllm", "sglang"):
         (tmp_path / name).write_text("#!/bin/sh\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
@@ -206,3 +206,43 @@ def test_a_job_without_torch_is_not_probed_with_it(tmp_path):
 
 def test_a_shell_script_may_start_torch():
     assert words.may_use_torch(["sh", "train.sh"])
+
+
+@pytest.mark.parametrize(
+    ("line", "nodes", "chosen"),
+    [
+        ("vllm serve model", (1, 0, 1), "0"),
+        ("vllm serve model -tp 2 --pipeline_parallel_size=2", (1, 0, 4), "0,1,2,3"),
+        ("python -m vllm.entrypoints.openai.api_server -tp 2 --device-ids 5,7", (1, 0, 2), "5,7"),
+        ("vllm serve model -tp 2 -dp 8 -dpl 2 --headless", (1, 0, 4), "0,1,2,3"),
+        ("vllm serve model -tp 2 -dp 4 --data-parallel-rank 3", (1, 0, 2), "0,1"),
+        ("vllm serve model -tp 4 -pp 2 --nnodes 2 --node-rank 1 --master-addr head", (2, 1, 4), "0,1,2,3"),
+        ("vllm serve model -tp 16 --distributed-executor-backend ray", (1, 0, 8), ""),
+        ("vllm serve --config server.yaml -pp 1", (1, 0, 2), "0,1"),
+        ("python -m sglang.launch_server --tp 2 --base-gpu-id 1 --gpu-id-step 2", (1, 0, 2), "1,3"),
+        ("sglang serve model --tp-size 2 --dp-size 2", (1, 0, 4), "0,1,2,3"),
+        ("sglang serve model --tp 2 --dp 2 --enable-dp-attention", (1, 0, 2), "0,1"),
+        ("sglang serve model --tp 4 --nnodes 2 --node-rank 1 --dist-init-addr head:5000", (2, 1, 2), "0,1"),
+    ],
+)
+def test_a_servers_flags_give_its_nodes_and_its_gpus(launcher, tmp_path, line, nodes, chosen):
+    (tmp_path / "server.yaml").write_text("\ufefftensor-parallel-size: 2\r\npipeline_parallel_size: 4\r\n")
+    server = launcher(f"-- {line}")
+    assert (shape(server)[:3], server.gpus) == (nodes, chosen)
+    assert server.command(Placement(0, 1234)).argv == line.split()
+    assert nodes[0] == 1 or (
+        server.spec.master_addr == "head" and server.spec.master_port not in (5000, 29501)
+    )
+
+
+def test_a_server_counts_among_the_visible_gpus(launcher):
+    assert launcher("-- vllm serve model -tp 2 --device-ids 0,2", CUDA_VISIBLE_DEVICES="4,5,6").gpus == "4,6"
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [("-tp two", "--tensor-parallel-size must be a whole number"), ("--config none.yaml", "cannot read")],
+)
+def test_a_servers_bad_flag_is_named(launcher, flags, says):
+    with pytest.raises(UsageError, match=says):
+        launcher(f"-- vllm serve model {flags}")

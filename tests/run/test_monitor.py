@@ -15,6 +15,10 @@ from tests.run.local_group import running
 CHANNEL = "from _rankup_inprocess import channel\n"
 
 
+def still(heartbeat):
+    return max((each.still for each in heartbeat.waits), default=0.0)
+
+
 async def test_an_exception_is_told_once_and_its_rank_is_held_until_the_end(tmp_path, capfd):
     async with running(tmp_path, r"raise ValueError('no \udcff file')") as job:
         (failure,) = await job.until(job.failures)
@@ -75,7 +79,7 @@ async def test_a_stopped_rank_is_seen_as_such_until_it_goes_on(tmp_path):
 
 async def test_a_rank_without_process_groups_that_stands_at_one_line_is_told_of(tmp_path):
     async with running(tmp_path, "ctypes.PyDLL(None).sleep(600)") as job:
-        await job.until(lambda: any(each.waits.still >= 2 for each in job.told(Heartbeat)))
+        await job.until(lambda: any(still(each) >= 2 for each in job.told(Heartbeat)))
 
 
 async def test_a_loop_around_one_long_call_moves_only_when_its_step_does(tmp_path):
@@ -87,11 +91,11 @@ async def test_a_loop_around_one_long_call_moves_only_when_its_step_does(tmp_pat
             os.read(steps, 1)
         """
     async with running(tmp_path, script) as job:
-        await job.until(lambda: any(each.waits.still for each in job.told(Heartbeat)))
+        await job.until(lambda: any(still(each) for each in job.told(Heartbeat)))
         job.events.clear()
         os.write(steps, b".")
         await asyncio.sleep(0.1)  # so that no heartbeat finds it between two calls
-        await job.until(lambda: any(each.code and not each.waits.still for each in job.told(Heartbeat)))
+        await job.until(lambda: any(each.code and not still(each) for each in job.told(Heartbeat)))
     os.close(steps)
 
 
@@ -108,7 +112,7 @@ async def test_watching_a_rank_that_stands_still_keeps_none_of_its_objects_alive
         """
     os.mkfifo(tmp_path / "pipe")
     async with running(tmp_path, script) as job:
-        await job.until(lambda: any(each.waits.still for each in job.told(Heartbeat)))
+        await job.until(lambda: any(still(each) for each in job.told(Heartbeat)))
         (tmp_path / "pipe").write_text("")
         await job.until(lambda: job.states() == ["finished"])
     assert job.has("freed")

@@ -116,7 +116,7 @@ def test_a_patch_that_does_not_fit_is_said_once_and_its_repair_is_withdrawn(runs
 
 
 def test_every_function_that_patches_a_library_is_a_row_of_the_table():
-    helpers = {"report_error"}
+    helpers = {"report_error", "meet_satellite"}
     written = {
         node.name
         for path in Path(libraries.__file__).parent.glob("*.py")

@@ -61,7 +61,9 @@ async def test_the_reply_can_withdraw_a_swap_and_a_waiting_rank_is_not_stalled(t
         job.events.clear()
         await job.beat(10)
         assert len(job.events) >= 10
-        assert all(each.collectives and not each.waits.longest for each in job.told(Heartbeat))
+        assert all(
+            each.collectives and not any(one.longest for one in each.waits) for each in job.told(Heartbeat)
+        )
         checks.reply.set()
         await job.until(lambda: job.failures() or job.states() == ["finished"] * 2)
     assert job.failures() == []
@@ -70,6 +72,7 @@ async def test_the_reply_can_withdraw_a_swap_and_a_waiting_rank_is_not_stalled(t
     variables = message.pop("env")
     assert message == {
         "kind": "reconsider",
+        "world": "main",
         "rank": 1,
         "world_size": 2,
         "local_rank": 1,

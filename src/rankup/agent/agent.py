@@ -204,7 +204,7 @@ class Agent:
         elif isinstance(action, events.Begin) and runner.group:
             runner.group.training.let_begin()
         elif isinstance(action, events.KillRanks):
-            runner.kill_ranks()
+            runner.kill_ranks(action.world)
 
     def _on_stopped(self, stuck: Finding | None) -> None:
         # If it has been given up meanwhile, only its own preflight can make it ready again.
@@ -234,8 +234,13 @@ class Agent:
         ranks = await group.snapshots()
         logs = await group.nccl_excerpts() if order.nccl_logs else ()
         counts = None
-        if with_ras and ranks and not any(call.on_gpu for each in ranks for call in each.collectives):
-            counts = await self.ras.progress(group.pids(), max(each.world_size for each in ranks), _RAS_TIME)
+        # RAS is asked about one world: an engine's, if one is at work.
+        some = max(ranks, key=lambda each: (each.stance == "works", each.is_an_engines), default=None)
+        peers = [each for each in ranks if some and each.world == some.world]
+        if with_ras and some and all(each.calls_nccl_past_torch for each in peers):
+            counts = await self.ras.progress(
+                group.pids(some.world), some.world, max(each.world_size for each in peers), _RAS_TIME
+            )
         return events.Snapshots(order.round, ranks, logs, counts)
 
     async def _beat(self) -> None:

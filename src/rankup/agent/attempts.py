@@ -113,13 +113,15 @@ class AttemptRunner:
         if self._config.launcher.can_stand_by and not self._standby and self._takes_orders:
             self._standby = attempt, asyncio.create_task(self._stand_by(attempt))
 
-    def kill_ranks(self) -> None:
+    def kill_ranks(self, rays_world: str) -> None:
         """So that their launcher starts them again."""
 
         async def stop(group: WorkerGroup) -> None:
             await group.stop(StopReason.LAUNCHER_RESTARTS)
 
-        if self.group:
+        if self.group and rays_world:
+            self.group.kill_rays_world(rays_world)
+        elif self.group:
             self._spawn(stop(self.group))
 
     def beat(self) -> None:
@@ -127,7 +129,7 @@ class AttemptRunner:
             return
         group, launcher, settings = running.group, self._config.launcher, self._config.policy
         group.beat(settings.patience)
-        ranks = group.ranks()
+        ranks = [each for each in group.ranks() if each.owner != "rank"]
         is_whole = len(ranks) == running.node.nproc
         if launcher.spec.node_rank is None and is_whole and ranks[0].rank != running.first_rank:
             running.first_rank = ranks[0].rank

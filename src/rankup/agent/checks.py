@@ -41,7 +41,7 @@ class Checks:
         self._nccl_worked = False
         # What the script sets for each of this node's ranks, once a check has run with that.
         self._script: tuple[ScriptSettings, ...] = ()
-        self._gathering: script_check.Gathering | None = None
+        self._gatherings: dict[str, script_check.Gathering] = {}
         # Only the main thread touches it.
         self._warm_probe: WarmProbe | None = None
         # A quick node's first words can come before this one has begun.
@@ -59,7 +59,7 @@ class Checks:
     def begin(self, members: dict[int, Node], number: int) -> Cluster:
         """The cluster for the preflight with this `number`."""
         cluster = self._cluster = Cluster(self._loop, self._plane, members, number)
-        early, self._early, self._gathering = self._early, [], None
+        early, self._early, self._gatherings = self._early, [], {}
         for node, message in early:
             self._hear(node, message)
         return cluster
@@ -128,16 +128,23 @@ class Checks:
             or (cluster.size > 1 and world != sum(each.nproc for each in cluster.nodes))
         ):
             return {}
-        if not (self._gathering and self._gathering.is_open):
+        gathering = self._gatherings.get(message["world"])
+        if not (gathering and gathering.is_open):
             size = cluster.nodes[cluster.index].nproc if cluster.size > 1 else world
-            self._gathering = script_check.Gathering(size, functools.partial(self._check_again, cluster))
-        return await self._gathering.join(message)
+            gathering = script_check.Gathering(size, functools.partial(self._check_again, cluster))
+            self._gatherings[message["world"]] = gathering
+        return await gathering.join(message)
 
     async def _check_again(
         self, cluster: Cluster, messages: Sequence[Reconsider]
     ) -> Mapping[int, script_check.EnvChanges]:
         old, launcher = self.result, self._config.launcher
-        given = {**old.env, **({"CUDA_VISIBLE_DEVICES": launcher.gpus} if launcher.gpus else {})}
+        given = dict(old.env)
+        if launcher.gpus and launcher.serves:
+            # Its workers see every GPU, and take those that were tested.
+            messages = [{**message, "gpu": None} for message in messages]
+        elif launcher.gpus:
+            given["CUDA_VISIBLE_DEVICES"] = launcher.gpus
         script = tuple(
             script_check.script_settings(message, place, given)
             for place, message in enumerate(messages, launcher.spec.first_local_rank)

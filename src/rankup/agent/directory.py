@@ -98,6 +98,7 @@ class Logs:
     def __init__(self, path: Path | None, writer: Writer | None = None) -> None:
         self.path, self._writer = path, writer or _writer_for(path)
         self._logs: dict[str, Log] = {}
+        self._first_world = ""
         self.nccl = NcclLogs(_local_directory(self), lambda name, data: self.log(name).write(data))
 
     def open(self) -> None:
@@ -113,6 +114,11 @@ class Logs:
 
     def log(self, name: str) -> Log:
         return self._logs.setdefault(name, Log(self.path, name, self._writer))
+
+    def name_of(self, world: str, rank: int) -> str:
+        """Of a rank's log. Those of the node's first world go by their numbers alone."""
+        self._first_world = self._first_world or world
+        return f"rank-{rank}" if world == self._first_world else f"rank-{rank}.{world}"
 
     def note_exit(self, line: str) -> None:
         """How a process ended, for `explain`."""

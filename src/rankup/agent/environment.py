@@ -28,9 +28,15 @@ def base(launcher: Launcher, logs: Logs, monitor_address: str) -> dict[str, str]
     """What is known before the attempt is. It reads files."""
     env = {**os.environ, SOCKET_VARIABLE: monitor_address}
     env["PYTHONPATH"] = patching.python_path(env.get("PYTHONPATH"))
-    if settings.read().known.keys().isdisjoint(nccl.LOG_SETTINGS):
-        env.update(logs.nccl.env(nccl_logs.level()))
+    env.update(nccl_log(logs))
     return changed(env, {LAUNCHER_VARIABLE: "1" if launcher.is_agent else None, RESTARTS_VARIABLE: None})
+
+
+def nccl_log(logs: Logs) -> dict[str, str]:
+    """Nothing, if the user has asked for a log of their own."""
+    return (
+        logs.nccl.env(nccl_logs.level()) if settings.read().known.keys().isdisjoint(nccl.LOG_SETTINGS) else {}
+    )
 
 
 def of_attempt(launcher: Launcher, start: Start, placement: Placement) -> Changes:

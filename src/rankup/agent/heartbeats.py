@@ -19,6 +19,8 @@ class Heartbeats:
         self._statuses: dict[str, tuple[int, int]] = {}
         self._numbers = self._position = ""
         self._in_distributed = False
+        # As of the last one: whether it trains, whether its engine has no request, and whether it has moved.
+        self.trains = self.rests = self.has_moved = False
         self._outline: list[tuple[str, int, str]] = []
         self._moved_at = self._code_moved_at = self._heard_at = 0.0
         # For each group with an unfinished operation, when it last moved.
@@ -33,7 +35,8 @@ class Heartbeats:
         code = heartbeat["position"] != self._position
         self._statuses, self._numbers, self._position = statuses, heartbeat["numbers"], heartbeat["position"]
         self._in_distributed, self._heard_at = heartbeat["in_distributed"] and not code, now
-        self._outline = heartbeat["outline"]
+        self._outline, self.has_moved = heartbeat["outline"], collectives
+        self.trains, self.rests = heartbeat["trains"], heartbeat["rests"]
         if collectives:
             self._moved_at = now
         if code:

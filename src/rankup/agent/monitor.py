@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
-from rankup.agent import secrets
+from rankup.agent import environment, secrets
 from rankup.agent.directory import Logs
 from rankup.agent.node_heartbeats import NodeHeartbeats
 from rankup.agent.output import Output
@@ -25,7 +26,7 @@ from rankup.inprocess import protocol
 from rankup.job.events import BlindSpot, CollectProfiles, CommandEnded, Failed, LauncherRestarted, NodeEvent
 from rankup.job.failures import Excerpt, ProcessFailure
 from rankup.job.profiles import RankProfile
-from rankup.job.snapshots import RankSnapshot
+from rankup.job.snapshots import RankSnapshot, kind_of
 from rankup.job.spec import Node
 
 # Gives the changes to a rank's environment, once it has shown its own settings. None unsets a variable.
@@ -36,6 +37,8 @@ AllowsSignal = Callable[[int, float], Awaitable[bool]]
 # and can be asked where they are.
 _HOLD = 5.0
 _ANSWER_TIME = 1.0
+# A server whose worker still takes steps this long after giving up a request has got over that.
+_GOT_OVER = 15.0
 
 
 @dataclass(frozen=True)
@@ -58,15 +61,18 @@ class RankMonitor:
         logs: Logs,
         output: Output,
         emit: Callable[[NodeEvent], None],
-        reconsider: Reconsider | None,
-        allows_signal: AllowsSignal,
         on_error: Callable[[Exception], object],
+        reconsider: Reconsider | None = None,
+        allows_signal: AllowsSignal | None = None,
+        for_rays_workers: Callable[[], Mapping[str, str]] = dict,
+        listener: socket.socket | None = None,
     ) -> None:
+        self._for_rays_workers = for_rays_workers
         self._logs, self._output, self._emit = logs, output, emit
         self._reconsider, self._allows_signal, self._on_error = reconsider, allows_signal, on_error
-        # By pid, and of those the job's present ranks by number.
+        # By pid, and of those the job's present ranks by world and number.
         self._processes: dict[int, MonitoredRank] = {}
-        self._ranks: dict[int, MonitoredRank] = {}
+        self._ranks: dict[tuple[str, int], MonitoredRank] = {}
         # Those whose output has a log of its own, and those whose errors were on their way to the user,
         # and not to a program that may read them.
         self._tapped: set[MonitoredRank] = set()
@@ -74,17 +80,23 @@ class RankMonitor:
         self._blind_spots: set[str] = set()
         # When a rank last failed, and when the launcher last started its ranks anew.
         self._failed_at = self._relaunched_at = 0.0
+        self._engine_died = False
         self._started, self._ending, self._given_up = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._heartbeats = NodeHeartbeats(self.ranks, output.bytes_passed, self._tell)
+        self._heartbeats = NodeHeartbeats(self.watched, output.bytes_passed, self._tell)
         self._profiler, self._tasks = Profiler(), Tasks(on_error)
         self.training = TrainingMonitor(emit, self._has_lost_a_rank)
-        self._server = RankServer(self._on_call, on_error)
+        self._server = RankServer(self._on_call, on_error, listener)
         self.address = self._server.address
 
     @property
     def blind_spots(self) -> Collection[str]:
         """The keys of what this node's processes have said that rankup cannot see or do."""
         return self._blind_spots
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a rank or a server's engine has."""
+        return self._has_failure or self._engine_died
 
     @property
     def is_ending(self) -> bool:
@@ -108,27 +120,39 @@ class RankMonitor:
         self._server.close()
         self._tasks.cancel()
 
+    def watched(self) -> list[MonitoredRank]:
+        return [self._ranks[key] for key in sorted(self._ranks)]
+
     def ranks(self) -> list[MonitoredRank]:
-        return [self._ranks[rank] for rank in sorted(self._ranks)]
+        """Those that are rankup's to signal and to stop."""
+        return [rank for rank in self.watched() if not rank.hello["owner"]]
 
     def living(self) -> list[MonitoredRank]:
         return [rank for rank in self.ranks() if not rank.phase.has_exited]
 
     def last_seen(self) -> tuple[RankSnapshot, ...]:
-        return tuple(rank.last_seen(self._host) for rank in self.ranks())
+        return tuple(rank.last_seen(self._host) for rank in self.watched())
 
     def beat(self, patience: float) -> None:
         """`patience` is how long the job may stand still before anything is done about it."""
-        for rank in self.living():
-            if rank.unanswered_since or rank.state == "stopped":
+        for rank in self.watched():
+            if not rank.phase.has_exited and (rank.unanswered_since or rank.state == "stopped"):
                 self._tasks.spawn(rank.read_kernel_state())
+            if (
+                rank.gave_up_at
+                and rank.heartbeats.has_moved
+                and time.monotonic() - rank.gave_up_at > _GOT_OVER
+            ):
+                self._failures.forget(rank)
+                rank.gave_up_at = None
+                self._note_relaunch()
         self._failures.oom_kills.read()
         self._heartbeats.ask(0.0 if self._has_failure else patience)
 
     async def snapshots(self) -> tuple[RankSnapshot, ...]:
         deadline = time.monotonic() + _ANSWER_TIME
         taken = await asyncio.gather(
-            *(rank.snapshot(self._host, deadline, self.address) for rank in self.ranks())
+            *(rank.snapshot(self._host, deadline, self.address) for rank in self.watched())
         )
         if not self.is_ending:
             unwinding = [(rank, rank.handling) for rank in self.ranks() if rank.is_unwinding]
@@ -144,7 +168,7 @@ class RankMonitor:
 
     async def nccl_excerpts(self, alive: Collection[int]) -> tuple[Excerpt, ...]:
         """Of every process with a warning that the job has not got past. `alive` are the job's pids."""
-        ranks = {rank.pid: rank for rank in self.ranks()}
+        ranks = {rank.pid: rank for rank in self.watched()}
         # What a process said before it ended is history, once all ranks have got on since.
         history = max(
             min((rank.heartbeats.healthy_at for rank in ranks.values()), default=0.0), self._relaunched_at
@@ -210,14 +234,24 @@ class RankMonitor:
             await self._on_reconsider(caller, rank, call)
         elif call["kind"] == "raised" and rank:
             caller.reply(protocol.Reply(shown=await self._on_raised(rank, call)))
+        elif call["kind"] == "caught" and rank:
+            rank.gave_up_at = rank.gave_up_at or time.monotonic()
+            await self._failures.unwinding(rank, call)
+        elif call["kind"] == "engine died":
+            self._engine_died = True
         elif call["kind"] == "goodbye" and rank:
             await self._on_goodbye(rank, call)
         elif call["kind"] == "function returned" and rank:
             rank.observe(RankEvent.RETURNED)
         elif call["kind"] == "signal taken" and rank:
             rank.note_signal_taken()
-        elif call["kind"] == "signalling" and self._ends_a_rank(caller.pid, call["target"]):
-            caller.reply(protocol.Reply(wait=not await self._allows_signal(call["number"], _ANSWER_TIME)))
+        elif call["kind"] == "signalling":
+            await self._on_signalling(caller, call)
+        elif call["kind"] == "drives ray":
+            caller.reply(protocol.Reply(env=dict(self._for_rays_workers())))
+        elif call["kind"] == "arriving":
+            secrets.learn(call["secrets"])
+            caller.reply(protocol.Reply(env=dict(environment.nccl_log(self._logs))))
         elif call["kind"] == "reaped":
             await self._on_reaped(call)
         elif call["kind"] == "launcher raised":
@@ -280,28 +314,48 @@ class RankMonitor:
     def _tap(self, rank: MonitoredRank, streams: list[int]) -> list[int]:
         """The replacements for its standard output and error, if it is to have any."""
         through_rankup = list(map(self._output.is_tapped, streams))
+        if rank.hello["owner"]:
+            return []  # Its owner has its output, and its traceback.
         if through_rankup[1]:
             self._heard_by_user.add(rank)
         # The output of a mere helper in a wrapper script may be data on its way to another program.
         if rank in self._tapped or (rank.standing is Standing.UNCONFIRMED and not all(through_rankup)):
             return []
         self._tapped.add(rank)
-        return [fd for fd, _ in self._output.tap(streams, self._logs.log(f"rank-{rank.rank}"))]
+        return [
+            fd
+            for fd, _ in self._output.tap(streams, self._logs.log(self._logs.name_of(rank.world, rank.rank)))
+        ]
 
     def _list(self, rank: MonitoredRank) -> None:
-        earlier = self._ranks.get(rank.rank)
-        if earlier and earlier.phase.has_exited:
-            self._ranks = {each.rank: each for each in self.living()}
-            if self._has_failure:
-                self._tell(LauncherRestarted())
-            self._relaunched_at = time.monotonic()
-        elif earlier and earlier.hello["joined"] and earlier.hello["world_size"] > rank.hello["world_size"]:
-            return  # a rank's own helper may start a process group, as an inference engine does
-        self._ranks[rank.rank] = rank
+        earlier, world = self._ranks.get((rank.world, rank.rank)), rank.world
+        living = {each.world for each in self.watched() if not each.phase.has_exited}
+        # A world that starts again has the same store, or another of its kind.
+        over = [
+            key
+            for key, each in self._ranks.items()
+            if each.phase.has_exited
+            and kind_of(each.world) == kind_of(world)
+            and (
+                bool(earlier and earlier.phase.has_exited)
+                if each.world == world
+                else each.world not in living
+            )
+        ]
+        for key in over:
+            del self._ranks[key]
+        if over:
+            self._note_relaunch()
+        self._ranks[world, rank.rank] = rank
+
+    def _note_relaunch(self) -> None:
+        if self._has_failure:
+            self._tell(LauncherRestarted())
+        self._relaunched_at = time.monotonic()
 
     def _unlist(self, rank: MonitoredRank) -> None:
-        if self._ranks.get(rank.rank) is rank:
-            del self._ranks[rank.rank]
+        if self._ranks.get((rank.world, rank.rank)) is rank:
+            del self._ranks[rank.world, rank.rank]
 
     async def _on_reconsider(
         self, caller: Caller, rank: MonitoredRank | None, call: protocol.Reconsider
@@ -346,6 +400,17 @@ class RankMonitor:
         except Exception as error:  # how it ended matters more
             self._on_error(error)
 
+    async def _on_signalling(self, caller: Caller, call: protocol.Signalling) -> None:
+        ends_a_rank = self._ends_a_rank(caller.pid, call["target"])
+        if (
+            self._allows_signal
+            and ends_a_rank
+            and not await self._allows_signal(call["number"], _ANSWER_TIME)
+        ):
+            caller.reply(protocol.Reply(wait=True))
+        elif (target := self._processes.get(call["target"])) and target.pid != caller.pid:
+            target.note_signal_from_the_job(call["number"])
+
     def _ends_a_rank(self, sender: int, target: int) -> bool:
         """Whether a signal is a launcher's. Under Lightning, rank 0 is the launcher."""
         pids = [rank.pid for rank in self.living()]
@@ -357,12 +422,12 @@ class RankMonitor:
 
     async def _on_reaped(self, call: protocol.Reaped) -> None:
         rank = self._processes.get(call["pid"])
-        if rank and rank.rank >= 0:
+        if rank and rank.rank >= 0 and (call["local_rank"] is not None or rank.hello["joined"]):
             rank.note_exit(call["status"])
             rank.confirm()
             if not self.is_ending:
                 await self._failures.ended(rank)
-        elif not self.is_ending:
+        elif call["local_rank"] is not None and not self.is_ending:
             number = self._launch.node.first_rank + call["local_rank"]
             await self._failures.unwatched_rank_exited(number, call["pid"], call["status"])
 

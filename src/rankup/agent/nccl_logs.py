@@ -5,6 +5,7 @@ NCCL writes from the job's own threads, so it gets a local directory, and the ru
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import re
@@ -19,7 +20,7 @@ from rankup.inprocess.protocol import NCCL_LOG_VARIABLE
 from rankup.job.failures import Excerpt
 
 _PART_LIMIT, _TAIL_LIMIT = 4 << 20, 16 << 10
-_MOST_SIZES = 1024
+_MOST_SIZES, _TRIM_EVERY = 1024, 2.0
 _NAME = re.compile(r"nccl\..*\.(\d+)\.log")
 _WARNING = re.compile("NCCL (WARN|ATTN)")
 
@@ -64,8 +65,13 @@ class NcclLogs:
                     return (Excerpt(path.name, log.read(min(start, 2 * _PART_LIMIT)).count(b"\n") + 1, text),)
         return ()
 
+    async def keep_trimmed(self) -> None:
+        while True:
+            await asyncio.sleep(_TRIM_EVERY)
+            await asyncio.to_thread(self.measure_and_trim)
+
     def measure_and_trim(self) -> None:
-        """Call it every few seconds. NCCL writes on at its old offset, so a cut leaves a hole."""
+        """NCCL writes on at its old offset, so a cut leaves a hole."""
         for _, path in self._files():
             with self._lock, contextlib.suppress(OSError):
                 stat, sizes = path.stat(), self._sizes.setdefault(path.name, deque(maxlen=_MOST_SIZES))

@@ -36,6 +36,8 @@ def backend_to_probe(asked: str) -> str:
 
 def can_swap(launcher: Launcher) -> bool:
     """Whether the backend swap takes hold in the job's interpreter, started as the job starts it."""
+    if launcher.serves:
+        return False
     env = {
         **os.environ,
         "PYTHONPATH": python_path(os.environ.get("PYTHONPATH")),

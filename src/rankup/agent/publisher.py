@@ -113,10 +113,14 @@ class Publisher:
         """For a job that has no collectives on torch's record."""
         assert self._agent
         state, group = self._agent.state, self._agent.runner.group
-        if not (group and state.is_running) or state.attempt.has_trained:
+        if (
+            not (group and state.is_running)
+            or state.attempt.has_trained
+            or len(worlds := state.attempt.worlds) != 1
+        ):
             return ()
         found = await self._agent.ras.counts(
-            group.pids(), max(state.attempt.completed, default=0) + 1, _RAS_TIME
+            group.pids(worlds.pop()), max(state.attempt.completed, default=0) + 1, _RAS_TIME
         )
         return found.ranks if found else ()
 

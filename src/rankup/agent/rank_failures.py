@@ -33,13 +33,17 @@ class FailureReporter:
             self._reported[rank] = "raised"
             self._tell_of(rank, await asyncio.to_thread(self._exception, rank, message))
 
-    async def unwinding(self, rank: MonitoredRank, message: protocol.Handling) -> None:
-        """Its peers fail long before a slow `finally` ends. The script may yet catch the exception."""
+    async def unwinding(self, rank: MonitoredRank, message: protocol.Handling | protocol.Caught) -> None:
+        """Its peers fail long before a slow `finally` ends. The job may yet get over the exception."""
         async with self._turn(rank):
             if rank not in self._reported:
                 self._reported[rank] = "unwinding"
                 failure = await asyncio.to_thread(self._exception, rank, message)
-                self._tell(replace(failure, restartable=rank.hello["restartable"]))
+                self._tell_of(rank, failure, may_go_on=True)
+
+    def forget(self, rank: MonitoredRank) -> None:
+        """It has got over its exception."""
+        self._reported.pop(rank, None)
 
     async def ended(self, rank: MonitoredRank) -> None:
         """Returns once its failure has been told, if it is a rank and has failed."""
@@ -51,9 +55,10 @@ class FailureReporter:
                 rank.rank,
                 status or 1,
                 rank.crash_stack(),
-                (*self._last_output(f"rank-{rank.rank}"), *self._nccl_log(rank)),
+                (*self._last_output(self._logs.name_of(rank.world, rank.rank)), *self._nccl_log(rank)),
                 out_of_memory=oom_kill and self.oom_kills.are_the_jobs,
                 maybe_out_of_memory=oom_kill and not self.oom_kills.are_the_jobs,
+                world=rank.world,
             )
 
         if rank.phase not in (RankPhase.FAILED, RankPhase.VANISHED) or rank.standing is Standing.UNCONFIRMED:
@@ -78,22 +83,34 @@ class FailureReporter:
         logs = await asyncio.to_thread(self._last_output, "command")
         self._tell(ProcessFailure("exited", self._host, rank, status, logs=logs, fatal=True))
 
-    def _exception(self, rank: MonitoredRank, message: protocol.Raised | protocol.Handling) -> ProcessFailure:
+    def _exception(
+        self, rank: MonitoredRank, message: protocol.Raised | protocol.Handling | protocol.Caught
+    ) -> ProcessFailure:
         self._output.drain(_DRAIN_TIME)
-        log, text = self._logs.log(f"rank-{rank.rank}"), message["traceback"]
+        log, text = self._logs.log(self._logs.name_of(rank.world, rank.rank)), message["traceback"]
         log.write(text.encode(errors="replace"))
         logs = (log.excerpt(text), *self._nccl_log(rank))
         return ProcessFailure(
-            "raised", self._host, rank.rank, 1, text, logs, counters=tuple(message["counters"])
+            "raised",
+            self._host,
+            rank.rank,
+            1,
+            text,
+            logs,
+            counters=tuple(message["counters"]),
+            world=rank.world,
         )
 
     def _turn(self, rank: MonitoredRank) -> asyncio.Lock:
         return self._under_way.setdefault(rank, asyncio.Lock())
 
-    def _tell_of(self, rank: MonitoredRank, failure: ProcessFailure) -> None:
+    def _tell_of(self, rank: MonitoredRank, failure: ProcessFailure, may_go_on: bool = False) -> None:
+        # A rank may expect a trial run to fail.
+        if rank.hello["owner"] == "rank" and not (rank.is_an_engines or rank.has_served):
+            return
         # SIGTERM may be torchrun's own, as it makes room for a new node.
         fatal = failure.how != "vanished" and failure.status != -signal.SIGTERM and ends_the_command(rank)
-        self._tell(replace(failure, fatal=fatal, restartable=rank.hello["restartable"]))
+        self._tell(replace(failure, fatal=fatal and not may_go_on, restartable=rank.hello["restartable"]))
 
     def _last_output(self, name: str) -> tuple[Excerpt, ...]:
         self._output.drain(_DRAIN_TIME)

@@ -60,14 +60,12 @@ class RankServer:
         self,
         on_call: Callable[[Caller, protocol.Call], Awaitable[None]],
         on_error: Callable[[Exception], object],
+        listener: socket.socket | None = None,
     ) -> None:
         """A caller to which `on_call` does not reply goes on as it would without rankup."""
-        self.address = f"rankup-{secrets.token_hex(12)}"
         self._on_call, self._tasks = on_call, Tasks(on_error)
-        # An abstract socket needs no disk, and leaves no file.
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        listener.bind(f"\0{self.address}")
-        listener.listen(1024)
+        listener = listener or _listen()
+        self.address: str = listener.getsockname()[1:].decode()
         listener.setblocking(False)
         self._tasks.spawn(self._accept(listener)).add_done_callback(lambda _: listener.close())
 
@@ -99,6 +97,18 @@ class RankServer:
                 if caller.fds:
                     # They may be files on NFS, where closing writes.
                     asyncio.get_running_loop().run_in_executor(None, _close, caller.fds)
+
+
+def new_address() -> str:
+    return f"rankup-{secrets.token_hex(12)}"
+
+
+def _listen() -> socket.socket:
+    """An abstract socket needs no disk, and leaves no file."""
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(f"\0{new_address()}")
+    listener.listen(1024)
+    return listener
 
 
 async def _read(connection: socket.socket) -> tuple[bytearray, list[int]]:

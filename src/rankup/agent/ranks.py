@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import time
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from rankup.agent.heartbeats import Heartbeats
 from rankup.agent.proc import read_proc
 from rankup.agent.rank_details import read_details
 from rankup.agent.rank_state import RankEvent, RankPhase
-from rankup.diagnose import activity
+from rankup.diagnose import activity, serving
+from rankup.host.pidfd import Pidfd
 from rankup.host.processes import read_stat
 from rankup.ingest.flight import Record
 from rankup.inprocess import channel, protocol
-from rankup.job.snapshots import ANY_BACKEND, RankSnapshot, RankState
+from rankup.job.snapshots import ANY_BACKEND, RankSnapshot, RankState, Stance, kind_of
 from rankup.job.stacks import Frame
 
 _PF_EXITING = 0x4
@@ -30,7 +32,16 @@ _SURELY_HELD = 1.5
 # A rank that has left a question unanswered for this long is no longer where it last said.
 _UNRESPONSIVE = 1.0
 _NOBODY = protocol.Hello(
-    kind="hello", rank=-1, world_size=0, joined=False, by_mpi=False, parent=0, thread=0, restartable=False
+    kind="hello",
+    rank=-1,
+    world_size=0,
+    world=protocol.MAIN_WORLD,
+    owner="",
+    joined=False,
+    by_mpi=False,
+    parent=0,
+    thread=0,
+    restartable=False,
 )
 
 
@@ -71,10 +82,13 @@ class MonitoredRank:
         self.phase, self.standing, self.hello = RankPhase.CONNECTED, Standing.UNCONFIRMED, _NOBODY
         # None while it runs, and if it was reaped before its status could be read.
         self.status: int | None = None
-        self.heartbeats = Heartbeats()
+        self.heartbeats, self._pidfd = Heartbeats(), Pidfd(pid)
         self.unanswered_since: float | None = None
         # As of its last snapshot.
         self.handling: protocol.Handling | None = None
+        # When it gave up a request for an exception, unless its server has got over that.
+        self.gave_up_at: float | None = None
+        self._has_awaited = self._is_dismissed = False
         self._last_answer: protocol.Answer | None = None
         self._details = _Details((), Record())
         self._details_arrived = asyncio.Event()
@@ -85,6 +99,27 @@ class MonitoredRank:
     @property
     def rank(self) -> int:
         return self.hello["rank"]
+
+    @property
+    def world(self) -> str:
+        return self.hello["world"]
+
+    @property
+    def is_an_engines(self) -> bool:
+        return kind_of(self.world) in protocol.ENGINES
+
+    @property
+    def has_served(self) -> bool:
+        """A script may also wait for a queue before it begins to train."""
+        return self._has_awaited and not self.heartbeats.trains
+
+    @property
+    def stance(self) -> Stance:
+        """As of its last heartbeat. One that has got on since the heartbeat before is at work."""
+        beats = self.heartbeats
+        if self.state != "running" or self.is_overdue or (beats.has_moved and not beats.rests):
+            return "works"
+        return self._stance()
 
     @property
     def state(self) -> RankState:
@@ -114,6 +149,8 @@ class MonitoredRank:
 
     def observe(self, event: RankEvent) -> None:
         """The one place where its phase changes."""
+        if event in (RankEvent.EXITED_BADLY, RankEvent.GONE) and self._was_let_go():
+            event = RankEvent.EXITED_WELL
         self.phase = rank_state.after(self.phase, event)
         if event is RankEvent.ANSWERED:
             self.heartbeats.start_clock(time.monotonic())
@@ -133,6 +170,19 @@ class MonitoredRank:
         if self.standing is Standing.UNCONFIRMED:
             self.standing = Standing.CONFIRMED
 
+    def note_signal_from_the_job(self, number: int) -> None:
+        """A server kills its workers after a timeout, and a rank ends its engine. Neither is a failure."""
+        self._is_dismissed |= bool(self.hello["owner"]) or (number == signal.SIGKILL and self.is_an_engines)
+
+    def take_heartbeat(self, heartbeat: protocol.Heartbeat) -> tuple[bool, bool]:
+        """Returns whether it has made progress, and whether its code has moved."""
+        collectives, code = self.heartbeats.take(heartbeat, time.monotonic())
+        if self._stance() == "awaits":
+            self._has_awaited = True
+            return collectives, False
+        # Nothing counts an engine's work while it loads and compiles its model.
+        return collectives or (code and self.is_an_engines and not activity.is_blocked(self.last_stack)), code
+
     def note_signal_taken(self) -> None:
         self._signal = _StackSignal.TAKEN
 
@@ -143,8 +193,10 @@ class MonitoredRank:
     def note_disconnection(self) -> None:
         """The kernel closes a process's sockets just before its parent can reap it and take the status."""
         # So this one small read is made on the loop: a thread would often come too late.
-        stat = read_stat(self.pid)
-        if self.status is not None or not stat:
+        stat, reaped = read_stat(self.pid), self._pidfd.last_status()
+        if self.status is None and reaped is not None:
+            self.note_exit(reaped)
+        elif self.status is not None or not stat:
             self.observe(RankEvent.GONE)
         elif len(stat) > _STAT_EXIT_CODE and int(stat[_STAT_FLAGS]) & _PF_EXITING:
             try:
@@ -201,9 +253,14 @@ class MonitoredRank:
             self.rank,
             host,
             self.state,
+            self.hello["world_size"],
             frames=self.heartbeats.frames if self.state in ("running", "stopped") else (),
             answered=not self.is_overdue,
             waited=self.heartbeats.longest_wait,
+            restartable=self.hello["restartable"],
+            world=self.world,
+            owner=self.hello["owner"],
+            stance=self.stance,
         )
 
     async def snapshot(self, host: str, deadline: float, agent_address: str) -> RankSnapshot:
@@ -239,8 +296,11 @@ class MonitoredRank:
             unrecorded=record.unrecorded,
             answered=answered,
             waited=max(self._details.pending_for, self.heartbeats.still_for),
-            timeout_in=self._details.timeout_in if answered and state == "running" else None,
+            timeout_in=self._timeout_in() if answered and state == "running" else None,
             restartable=self.hello["restartable"],
+            world=self.world,
+            owner=self.hello["owner"],
+            stance=self.stance,
         )
 
     def crash_stack(self) -> str:
@@ -252,6 +312,27 @@ class MonitoredRank:
     @property
     def _training_thread(self) -> int:
         return self._details.thread or self.hello["thread"]
+
+    def _stance(self) -> Stance:
+        beats, details = self.heartbeats, self._details
+        if beats.rests:
+            return "awaits"
+        pending = [each for each in details.record.collectives if each.pending] if beats.pending else []
+        is_current = time.monotonic() - details.taken_at <= beats.still_for + _UNRESPONSIVE
+        return serving.stance(self.last_stack, pending if is_current else (), beats.trains)
+
+    def _timeout_in(self) -> float | None:
+        """The answer to a request that it has given up has been overdue ever since."""
+        return self._details.timeout_in if self.gave_up_at is None else self.gave_up_at - time.monotonic()
+
+    def _was_let_go(self) -> bool:
+        if self.hello["owner"] == "ray" and not self.phase.has_raised:
+            # Ray ends every worker by force: from inside with 1, or with SIGTERM and then SIGKILL.
+            had_no_work = self.phase is RankPhase.RETURNED or (
+                self._stance() == "awaits" and not self.is_an_engines
+            )
+            return had_no_work or self.status in (1, -signal.SIGTERM) or self._is_dismissed
+        return self._is_dismissed
 
     def _unanswered_for(self) -> float:
         return time.monotonic() - self.unanswered_since if self.unanswered_since else 0.0

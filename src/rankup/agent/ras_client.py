@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rankup.attach import ras
 from rankup.job.attempts import RasCounts
@@ -28,7 +29,9 @@ class RasClient:
         done, _ = await asyncio.wait([self._query], timeout=patience)
         return done.pop().result() if done else None
 
-    async def progress(self, pids: Mapping[int, int], world_size: int, patience: float) -> RasCounts | None:
+    async def progress(
+        self, pids: Mapping[int, int], world: str, world_size: int, patience: float
+    ) -> RasCounts | None:
         """The counts, and whether any has grown since this was last called."""
         if not (found := await self.counts(pids, world_size, patience)):
             return None
@@ -37,7 +40,8 @@ class RasClient:
         if communicators:
             self._highest = {key: count for key, count in self._highest.items() if key[0] in communicators}
         self._highest.update(grown)
-        return RasCounts(found.ranks, bool(grown), found.problems[:_MOST_LINES])
+        ranks = tuple(replace(each, world=world) for each in found.ranks)
+        return RasCounts(ranks, bool(grown), found.problems[:_MOST_LINES])
 
     async def _ask(self, pids: Mapping[int, int], world_size: int) -> ras.JobCounts | None:
         try:

@@ -10,7 +10,6 @@ from rankup.agent import notes, saves
 from rankup.agent.proc import read_proc
 from rankup.agent.ranks import MonitoredRank
 from rankup.agent.saves import Save, SaveFinder
-from rankup.agent.tree import ProcessTree
 from rankup.diagnose import activity
 from rankup.host import background
 from rankup.inprocess import protocol
@@ -31,10 +30,13 @@ _FILE_SYSTEM = Save("a file system that does not answer", ())
 
 class SaveWait:
     def __init__(
-        self, tree: ProcessTree, ranks: Callable[[], Sequence[MonitoredRank]], clock: Callable[[], float]
+        self,
+        processes: Callable[[], list[int]],
+        ranks: Callable[[], Sequence[MonitoredRank]],
+        clock: Callable[[], float],
     ) -> None:
         self._now = clock
-        self._tree, self._ranks, self._finder = tree, ranks, SaveFinder()
+        self._processes, self._ranks, self._finder = processes, ranks, SaveFinder()
         # For each save, its mark and when that last changed. One that is stuck is not waited for twice.
         self._progress: dict[str, tuple[tuple[int, ...], float]] = {}
         self._finding: asyncio.Future[list[Save]] | None = None
@@ -44,7 +46,7 @@ class SaveWait:
 
         def survey() -> float:
             began = time.thread_time()
-            self._finder.survey(self._tree.list_processes(), collectives)
+            self._finder.survey(self._processes(), collectives)
             return time.thread_time() - began
 
         pause = _SURVEY_EVERY
@@ -111,7 +113,7 @@ class SaveWait:
         ]
 
         def find() -> list[Save]:
-            found = self._finder.find(self._tree.list_processes(), [rank.pid for rank in ranks], paused)
+            found = self._finder.find(self._processes(), [rank.pid for rank in ranks], paused)
             return found + [saves.of_rank(*each) for each in in_functions]
 
         self._finding = self._finding or asyncio.wrap_future(background.start(find))

@@ -75,7 +75,7 @@ class Stopper:
         self._tasks, self.is_abandoned = tasks, False
         self._held_since: float | None = None
         self._held_for = 0.0
-        self.saves = SaveWait(tree, ranks.ranks, self._now)
+        self.saves = SaveWait(tree.list_processes, ranks.ranks, self._now)
         self._one_wait = asyncio.Lock()
         # Those at fault in the stop that is under way, and how much longer it may wait for saves.
         self._culprits: Collection[int] | None = None

@@ -7,17 +7,22 @@ import json
 import os
 import signal
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rankup.agent import environment
+from rankup.agent.blindness import Blindness
 from rankup.agent.directory import Logs
 from rankup.agent.monitor import Launch, RankMonitor, Reconsider
 from rankup.agent.output import Output
+from rankup.agent.satellites import Beat, KillWorld, Satellites
 from rankup.agent.stopping import EXIT_HANDLERS, Stopper, StopReason
 from rankup.agent.tasks import Tasks
 from rankup.agent.training import TrainingMonitor
 from rankup.agent.tree import ProcessTree
-from rankup.job.events import CollectProfiles, NodeEvent
+from rankup.agent.worlds import Worlds
+from rankup.inprocess.protocol import MAIN_WORLD
+from rankup.job.events import CollectProfiles, Failed, NodeEvent
 from rankup.job.failures import STOP_LINE, Excerpt, exit_status
 from rankup.job.profiles import RankProfile
 from rankup.job.snapshots import RankSnapshot
@@ -25,7 +30,6 @@ from rankup.job.spec import Node
 from rankup.job.training import LastSave
 from rankup.launchers.launcher import Command, Launcher
 
-_TRIM_EVERY = 2.0
 _NO_SAVE = LastSave()
 
 
@@ -49,7 +53,17 @@ class WorkerGroup:
         # Such a launcher's own account of a failure, and its exit status, add nothing to the report.
         self._is_parent = launcher.ranks_are == "its children"
         self._output, self._tasks = Output(), Tasks(on_error)
-        self._monitor = RankMonitor(logs, self._output, emit, reconsider, self._allows_signal, on_error)
+        self._emit, self._worlds = emit, Worlds(emit)
+        self._satellites = Satellites(self._hear_of_ray, on_error)
+        self._monitor = RankMonitor(
+            logs,
+            self._output,
+            partial(self._worlds.tell, self),
+            on_error,
+            reconsider,
+            self._allows_signal,
+            self._satellites.variables,
+        )
         # The pipe to a launcher that stands by.
         self._orders: int | None = None
 
@@ -96,34 +110,46 @@ class WorkerGroup:
             orders, self._orders = self._orders, None
             await asyncio.to_thread(_write, orders, json.dumps([command.argv, changes]))
         self._monitor.start(Launch(node, self._tree.pid, self._launcher.ranks_are))
+        self._blindness = Blindness(self._launcher, self._emit)
         self._tasks.spawn(self._report_exit())
-        self._tasks.spawn(self._trim_nccl_logs())
+        self._tasks.spawn(self.logs.nccl.keep_trimmed())
         self._tasks.spawn(self._stopper.saves.survey())
 
     def beat(self, patience: float) -> None:
         """Ask for heartbeats. `patience` is how long the job may stand still before anything is done."""
         if not (self._monitor.is_ending or self.is_held):
             self._monitor.beat(patience)
+            self._satellites.send(Beat(patience))
+            self._blindness.look(self.ranks(), self._satellites.are_expected, patience)
 
     def ranks(self) -> tuple[RankSnapshot, ...]:
         """As their last heartbeats show them, in order."""
-        return self._monitor.last_seen()
+        return self._monitor.last_seen() + self._satellites.last_seen()
 
-    def pids(self) -> dict[int, int]:
-        """The rank of each process that is one."""
-        return {rank.pid: rank.rank for rank in self._monitor.living()}
+    def pids(self, world: str = MAIN_WORLD) -> dict[int, int]:
+        """The rank of each of the world's processes on this host."""
+        living = (rank for rank in self._monitor.watched() if not rank.phase.has_exited)
+        return {rank.pid: rank.rank for rank in living if rank.world == world}
 
     async def snapshots(self) -> tuple[RankSnapshot, ...]:
-        return await self._monitor.snapshots()
+        own, of_ray = await asyncio.gather(self._monitor.snapshots(), self._satellites.snapshots())
+        return own + of_ray
 
     async def profiles(self, order: CollectProfiles) -> tuple[RankProfile, ...]:
         return await self._monitor.profiles(order)
 
     async def nccl_excerpts(self) -> tuple[Excerpt, ...]:
-        return await self._monitor.nccl_excerpts(await self._tree.processes())
+        return (
+            await self._monitor.nccl_excerpts(await self._tree.processes()) + self._satellites.nccl_excerpts()
+        )
 
     async def pass_on(self, number: int, at: float) -> None:
         await self._stopper.pass_on(number, at)
+
+    def kill_rays_world(self, world: str) -> None:
+        self.logs.note_exit(STOP_LINE)
+        self._worlds.failed.add(world)
+        self._satellites.send(KillWorld(world))
 
     def hold(self) -> Coroutine[Any, Any, None]:
         """Keep every process still. A `stop` does not get on until `release` or `abandon`."""
@@ -169,6 +195,7 @@ class WorkerGroup:
                 os.close(self._orders)
                 self._orders = None
             self._monitor.close()
+            self._satellites.close()
             self.training.close()
             self._tasks.cancel()
 
@@ -203,16 +230,21 @@ class WorkerGroup:
     async def _allows_signal(self, number: int, within: float) -> bool:
         return await self._stopper.allows(number, within)
 
+    def _hear_of_ray(self, satellite: object, event: NodeEvent) -> None:
+        if self._monitor.is_ending:
+            return
+        if isinstance(event, Failed) and (failure := event.failure).rank is not None:
+            self.logs.note_exit(failure.log_line)
+            log = self.logs.log(self.logs.name_of(failure.world, failure.rank))
+            log.write(failure.traceback.encode(errors="replace"))
+        self._worlds.tell(satellite, event)
+
     async def _report_exit(self) -> None:
-        status = await self._tree.wait()
+        # vLLM exits with 0 even when its engine has died.
+        status = await self._tree.wait() or int(self._launcher.serves and self._monitor.has_failed)
         if not (self._monitor.is_ending or self._is_parent):
             self.own_status = exit_status(status)
         await self._monitor.command_ended(status)
-
-    async def _trim_nccl_logs(self) -> None:
-        while True:
-            await asyncio.sleep(_TRIM_EVERY)
-            await asyncio.to_thread(self.logs.nccl.measure_and_trim)
 
 
 def _write(fd: int, text: str) -> None:

@@ -41,10 +41,12 @@ def examine(job: LocalJob, seconds: int) -> Report:
         facts = {"command": clip(job.command, 300), "watched for": f"{seconds} s"}
         facts[attached.MASTER_PORT] = job.ranks[0].env.get("MASTER_PORT", "")
         if not job.ranks[0].world_size:
-            facts["ranks"] = "numbered by their place on this host, since mp.spawn tells no more"
+            facts["ranks"] = (
+                "perhaps numbered by their place on this host, since their processes tell no more"
+            )
         evidence: tuple[Evidence, ...] = ()
         # A job that moves is asked nothing.
-        if not attached.makes_progress(snapshots.values()):
+        if not attached.is_well(snapshots.values()):
             snapshots, evidence = _with_records(snapshots, job, seconds, facts)
     report = attached.conclude(snapshots.values(), evidence)
     return replace(

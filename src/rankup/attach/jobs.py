@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from rankup.attach import pyspy
+from rankup.attach import environ, pyspy
 from rankup.errors import UsageError
 from rankup.job.collectives import MOST_RANKS
 from rankup.phrases import clip, count
@@ -27,6 +28,8 @@ _RANK_VARIABLES = (
 _IDENTITY = ("LOCAL_RANK", *(name for pair in _RANK_VARIABLES for name in pair))
 # Set by torchrun and by DeepSpeed's launcher, which a scheduler may have given a rank's variables.
 _FROM_A_LAUNCHER = {"TORCHELASTIC_RUN_ID", "CROSS_RANK"}
+# As in VLLM::Worker_DP0_PP1_TP3 and sglang::scheduler_TP3.
+_ENGINES_WORKER = re.compile(r"(?:VLLM::Worker|sglang::scheduler)((?:_\w+)?)")
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,10 @@ class RankProcess:
     process: psutil.Process
     env: Mapping[str, str]
     rank: int
-    # 0 under `mp.spawn`, where `rank` is only its place on this host.
+    # 0 for a spawned rank or an engine's, whose `rank` may only be its place on this host.
     world_size: int
+    # For an engine's worker: its replica and its stage, in which `rank` counts.
+    part: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -96,13 +101,13 @@ def _around(pid: int) -> list[LocalJob]:
 
 
 def find(uid: int, spawners: Collection[int] | None = None) -> list[LocalJob]:
-    """A user's jobs. Those of `mp.spawn` must be read to be known, which `spawners` limits to their own."""
+    """A user's jobs. Spawned ranks must be read to be known, which `spawners` limits to their own."""
     jobs: defaultdict[object, list[RankProcess]] = defaultdict(list)
     for rank in _without_helpers(_candidates(uid, spawners)):
         with contextlib.suppress(psutil.Error):
             jobs[_job_key(rank)].append(rank)
-    ordered = (sorted(ranks, key=lambda each: each.rank) for ranks in jobs.values())
-    return [LocalJob(tuple(_as_lightning_counts(ranks))) for ranks in ordered]
+    ordered = (sorted(ranks, key=lambda each: (each.part, each.rank)) for ranks in jobs.values())
+    return [LocalJob(tuple(_across_parts(_as_lightning_counts(ranks)))) for ranks in ordered]
 
 
 def _candidates(uid: int, spawners: Collection[int] | None) -> dict[int, RankProcess]:
@@ -113,26 +118,56 @@ def _candidates(uid: int, spawners: Collection[int] | None) -> dict[int, RankPro
                 continue
             if "python" not in os.path.basename(process.exe()):
                 continue
-            env = process.environ()
-            may_read = spawners is None or process.ppid() in spawners
-            rank = _spawned(process, env) if may_read and "LOCAL_RANK" not in env else None
+            title, may_read = "".join(process.cmdline()[:1]), spawners is None or process.ppid() in spawners
+            is_rays = title.startswith("ray::")
+            if is_rays and not (may_read and _has_joined(process)):
+                continue
+            env = _variables_now(process) if is_rays else process.environ()
+            rank = _of_an_engine(process, env, title)
+            if not (rank or is_rays) and may_read and "LOCAL_RANK" not in env:
+                rank = _spawned(process, env)
             if rank := rank or _from_variables(process, env):
                 found[process.pid] = rank
     return found
 
 
+def _variables_now(process: psutil.Process) -> Mapping[str, str]:
+    """Ray's workers are told their ranks after they have started."""
+    try:
+        return environ.read(process.pid)
+    except PermissionError:
+        raise pyspy.refusal(process.pid) from None
+
+
+def _of_an_engine(process: psutil.Process, env: Mapping[str, str], title: str) -> RankProcess | None:
+    if not (match := _ENGINES_WORKER.match(title)):
+        return None
+    places = {name: int(number) for name, number in re.findall(r"_([A-Z]+)(\d{1,5})", match[1])}
+    return RankProcess(process, env, places.get("TP", 0), 0, (places.get("DP", 0), places.get("PP", 0)))
+
+
 def _spawned(process: psutil.Process, env: Mapping[str, str]) -> RankProcess | None:
-    """`mp.spawn` sets no variable, but passes the number to its own outermost function."""
+    """multiprocessing sets no variable. `mp.spawn` passes the number as `i`, and a script as `rank`."""
     if "--multiprocessing-fork" not in process.cmdline() or not has_loaded(process, b"/libtorch"):
         return None
     for thread in pyspy.dump(process.pid):
         for frame, integers in zip(thread.frames, thread.integers, strict=True):
-            if (
-                frame.file.endswith("/torch/multiprocessing/spawn.py")
-                and 0 <= integers.get("i", -1) < MOST_RANKS
-            ):
-                return RankProcess(process, env, integers["i"], 0)
+            if frame.file.endswith("/torch/multiprocessing/spawn.py"):
+                number = integers.get("i", -1)
+            else:
+                number = integers.get("rank", -1) if frame.is_users and _has_joined(process) else -1
+            if 0 <= number < MOST_RANKS:
+                return RankProcess(process, env, number, 0)
     return None
+
+
+def _has_joined(process: psutil.Process) -> bool:
+    """Whether it has the threads of a process group."""
+    for name in Path(f"/proc/{process.pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_bytes().startswith((b"pt_gloo", b"pt_nccl", b"gloo_tcp")):
+                return True
+    return False
 
 
 def _from_variables(process: psutil.Process, env: Mapping[str, str]) -> RankProcess | None:
@@ -188,6 +223,12 @@ def _as_lightning_counts(ranks: list[RankProcess]) -> list[RankProcess]:
     if first + ranks[-1].rank >= some.world_size:
         return ranks
     return [replace(each, rank=first + each.rank) for each in ranks]
+
+
+def _across_parts(ranks: list[RankProcess]) -> list[RankProcess]:
+    if len({each.part for each in ranks}) < 2:
+        return ranks
+    return [replace(each, rank=place) for place, each in enumerate(ranks)]
 
 
 def has_loaded(process: psutil.Process, *libraries: bytes) -> bool:

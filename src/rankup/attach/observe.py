@@ -15,13 +15,17 @@ import psutil
 
 from rankup.attach import pyspy
 from rankup.attach.jobs import RankProcess, has_loaded
-from rankup.diagnose import activity
+from rankup.diagnose import activity, serving
+from rankup.inprocess.serving import claim_to_work
+from rankup.job.snapshots import Stance
 from rankup.job.stacks import Frame
 from rankup.job.state import ANY_BACKEND, RankSnapshot
 
 _MAIN_THREAD = "MainThread"
 # A rank that spends this share of its time at one line, and none in torch, polls for something.
 _POLLING = 0.9
+# A stack that changes under the reading comes out wrong now and then.
+_AT_REST = 0.98
 # CUDA waits by spinning. This share of a core is enough to tell that from sleep on a busy host.
 _SPINNING = 0.2
 _TRANSFERS = ("send", "recv", "wait()", "a send or receive")
@@ -59,12 +63,18 @@ def observe(rank: RankProcess, host: str, seconds: int) -> RankSnapshot:
     trainer = _training_thread(threads)
     frames = _with_source(trainer.usual, process)
     snapshot = replace(snapshot, frames=frames, worker_frames=_busy_worker(frames, process))
+    stances = Counter[Stance]()
+    for stack, times in trainer.stacks.items():
+        stances[serving.stance(frames if stack == trainer.usual else stack)] += times
+    stance, times = stances.most_common(1)[0]
+    if snapshot.state == "running" and times >= _AT_REST * stances.total():
+        snapshot = replace(snapshot, stance=stance)
     is_main = trainer.name == _MAIN_THREAD
     # Gloo hands a send or receive to no worker, but whoever waits in one sleeps until it is over.
     transfers = is_main and before.gloo_wakeups is not None and activity.blocked_in(frames) in _TRANSFERS
     on_gpu = has_loaded(process, b"/libcuda.so", b"/libamdhip64.so")
     if (
-        _changes_place(trainer)
+        (_changes_place(trainer) and snapshot.stance != "awaits")
         or any(len(each.stacks) > 1 for each in threads if _runs_backward(each))
         or _counts_on(first, last, trainer)
         or after.gloo_wakeups != before.gloo_wakeups
@@ -80,16 +90,28 @@ def observe(rank: RankProcess, host: str, seconds: int) -> RankSnapshot:
 
 
 def _training_thread(threads: list[pyspy.ThreadSamples]) -> pyspy.ThreadSamples:
-    """The main thread, unless it only waits for other threads, as under Ray."""
+    """The main thread, unless another has a server's or Ray's work, or it only waits for other threads."""
 
-    def likelihood(thread: pyspy.ThreadSamples) -> tuple[bool, bool, bool]:
+    def likelihood(thread: pyspy.ThreadSamples) -> tuple[int, bool, bool, bool]:
         stack = thread.usual
         joins = stack[-1].file.endswith("/threading.py") and any(
             frame.function in ("join", "_shutdown", "result") for frame in stack[-3:]
         )
         in_torch = any("/torch/" in each[-1].file for each in thread.stacks)
-        return thread.name == _MAIN_THREAD and not joins, in_torch, any(each.is_users for each in stack)
+        # A thread that Ray lends for a moment is seen in few samples.
+        claim = (
+            claim_to_work((each.file, each.function) for each in stack)
+            if thread.stacks.total() > most / 2
+            else 0
+        )
+        return (
+            claim,
+            thread.name == _MAIN_THREAD and not joins,
+            in_torch,
+            any(each.is_users for each in stack),
+        )
 
+    most = max(thread.stacks.total() for thread in threads)
     return max(threads, key=likelihood)
 
 

@@ -12,7 +12,7 @@ from rankup.control.messages import GREETING, Greeting
 from rankup.version import __version__
 
 # Raised when a change to any message would confuse a node of an earlier release.
-PROTOCOL = 3
+PROTOCOL = 4
 _TOKEN = "RANKUP_TOKEN"
 
 
@@ -28,26 +28,29 @@ def _greet(channel: Channel, nonce: str = "", proof: str = "") -> None:
     channel.send(GREETING, Greeting(PROTOCOL, __version__, nonce, proof))
 
 
-async def greet_node_0(channel: Channel) -> None:
-    """The dialling side. It proves the token first, so that a scanner gets nothing to guess at."""
+async def greet_node_0(channel: Channel, key: str = "") -> None:
+    """The dialling side. It proves the token first, so that a scanner gets nothing to guess at.
+
+    A `key` takes the place of RANKUP_TOKEN.
+    """
     challenge = await _greeting(channel)
     nonce = secrets.token_hex(16)
-    _greet(channel, nonce, _proof("client", challenge.nonce, nonce))
-    _verify(await _greeting(channel), _proof("server", challenge.nonce, nonce))
+    _greet(channel, nonce, _proof(key, "client", challenge.nonce, nonce))
+    _verify(await _greeting(channel), _proof(key, "server", challenge.nonce, nonce))
 
 
-async def greet_caller(channel: Channel) -> None:
+async def greet_caller(channel: Channel, key: str = "") -> None:
     """The listening side."""
     nonce = secrets.token_hex(16)
     channel.writer.write(framing.NODE_0_ANSWER)
     _greet(channel, nonce)
     answer = await _greeting(channel)
     try:
-        _verify(answer, _proof("client", nonce, answer.nonce))
+        _verify(answer, _proof(key, "client", nonce, answer.nonce))
     except HandshakeError:
         _greet(channel)
         raise
-    _greet(channel, proof=_proof("server", nonce, answer.nonce))
+    _greet(channel, proof=_proof(key, "server", nonce, answer.nonce))
 
 
 async def _greeting(channel: Channel) -> Greeting:
@@ -65,12 +68,12 @@ def _verify(greeting: Greeting, proof: str) -> None:
         raise HandshakeError("has another RANKUP_TOKEN", "Set the same RANKUP_TOKEN on every node.")
 
 
-def _proof(role: str, server_nonce: str, client_nonce: str) -> str:
-    return sign(f"{role}/{server_nonce}/{client_nonce}")
+def _proof(key: str, role: str, server_nonce: str, client_nonce: str) -> str:
+    return sign(f"{role}/{server_nonce}/{client_nonce}", key)
 
 
-def sign(text: str) -> str:
-    return hmac.new(os.fsencode(os.environ.get(_TOKEN, "")), os.fsencode(text), "sha256").hexdigest()
+def sign(text: str, key: str = "") -> str:
+    return hmac.new(os.fsencode(key or os.environ.get(_TOKEN, "")), os.fsencode(text), "sha256").hexdigest()
 
 
 def has_token() -> bool:

@@ -63,7 +63,7 @@ async def meet(
         return _alone(Hello(hostname, spec, instance), fix)
     own = await asyncio.to_thread(software) if software else Software()
     command = identity.of(argv, spec, hostname)
-    hello = Hello(hostname, spec, instance, addresses=_own_addresses(), software=own, identity=command)
+    hello = Hello(hostname, spec, instance, addresses=own_addresses(), software=own, identity=command)
     client = RendezvousClient(hello, say)
     if spec.spare or spec.node_rank not in (0, None):
         return await client.join()
@@ -124,7 +124,7 @@ async def _unless_rival(serving: asyncio.Task[ControlPlane], client: RendezvousC
     return await serving
 
 
-def _own_addresses() -> tuple[str, ...]:
+def own_addresses() -> tuple[str, ...]:
     """Those on which a backend may listen. Every node gets all nodes' lists, so they must be short."""
     by_interface: dict[str, list[str]] = {}
     with contextlib.suppress(OSError):

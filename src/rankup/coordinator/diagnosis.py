@@ -14,6 +14,7 @@ from functools import partial
 from rankup.coordinator import contact, failures, slow_ranks
 from rankup.diagnose.waits import WaitGraph
 from rankup.diagnose.wording import who_waits
+from rankup.inprocess.protocol import MAIN_WORLD
 from rankup.job.attempts import RootCause
 from rankup.job.events import (
     Action,
@@ -27,6 +28,7 @@ from rankup.job.events import (
 )
 from rankup.job.hang import Hang, HangKind
 from rankup.job.state import JobState
+from rankup.report import Finding
 
 
 @dataclass(frozen=True)
@@ -60,25 +62,30 @@ def _copy(state: JobState) -> JobState:
     return replace(
         state,
         nodes={number: copy.copy(each) for number, each in state.nodes.items()},
-        attempt=replace(attempt, failures=list(attempt.failures), round=asked, slow=slow),
+        attempt=replace(
+            attempt, failures=list(attempt.failures), waits=dict(attempt.waits), round=asked, slow=slow
+        ),
     )
 
 
 def _of_failures(job: JobState) -> FailuresDiagnosed:
     attempt = job.attempt
+    first = failures.first_failure(attempt.failures)
+    # Ranks of different worlds have the same numbers, so the others' failures would only mislead.
+    world = next((each.world for each in (first, *attempt.failures) if each and each.rank is not None), "")
+    told = [each for each in attempt.failures if each.rank is None or each.world == world]
     finding, status = failures.root_cause(
-        attempt.failures, job, attempt.hang_before_failure, attempt.round.nccl_logs
+        told, job.of_world(world), attempt.hang_before_failure, attempt.round.nccl_logs
     )
-    found = RootCause(finding, status)
-    if first := failures.first_failure(attempt.failures):
+    found = RootCause(_in_world(finding, world, job), status)
+    if first:
         found = replace(found, first=attempt.failures.index(first), fingerprint=failures.fingerprint(first))
     return FailuresDiagnosed(attempt.diagnosis.number, found)
 
 
 def _of_hang(job: JobState, now: float) -> HangDiagnosed:
     asked = job.attempt.round
-    nodes, quoted = [job.nodes[each].node for each in job.members], asked.ras.lines if asked.ras else ()
-    hang = _lost_contact(job, now) or failures.stall(job, asked.min_wait, nodes, asked.nccl_logs, quoted)
+    hang = _lost_contact(job, now) or _worst_hang(job)
     if hang is None:
         return HangDiagnosed(asked.number)
     if asked.ras and asked.ras.ranks:
@@ -86,12 +93,38 @@ def _of_hang(job: JobState, now: float) -> HangDiagnosed:
         hang = replace(hang, fatal=False)
     calls = tuple(
         (rank, each.pending, each.frames)
-        for rank, each in job.ranks.items()
+        for rank, each in job.of_world(hang.world).ranks.items()
         if each.pending and (each.waited or 0) >= asked.min_wait
     )
     return HangDiagnosed(
         asked.number, hang, hash((hang.kind, hang.finding.ranks, hang.place, hang.fatal, calls))
     )
+
+
+def _worst_hang(job: JobState) -> Hang | None:
+    asked, hangs = job.attempt.round, []
+    nodes, quoted = [job.nodes[each].node for each in job.members], asked.ras.lines if asked.ras else ()
+    serving = {each.world for each in job.attempt.all_waits if each.serves}
+    for name in sorted(job.worlds.keys() - job.attempt.idle) if job.worlds else [MAIN_WORLD]:
+        world = job.of_world(name)
+        if hang := failures.stall(world, asked.min_wait, nodes, asked.nccl_logs, quoted):
+            owners, waits = (
+                {each.owner for each in world.ranks.values()},
+                hang.kind is not HangKind.STANDSTILL,
+            )
+            # Whoever owns the ranks may have a use for the job without them.
+            fatal = hang.fatal and not any(owners)
+            # A trainer that waits for a server or a helper looks stalled too.
+            is_awaited = (name in serving and not asked.min_wait) or ("rank" in owners and waits)
+            hang = replace(hang, finding=_in_world(hang.finding, name, job), fatal=fatal, world=name)
+            hangs.append(((fatal, is_awaited, waits), hang))
+    return max(hangs, key=lambda each: each[0])[1] if hangs else None
+
+
+def _in_world(finding: Finding, world: str, job: JobState) -> Finding:
+    if finding.world or world not in job.worlds:
+        return finding
+    return replace(finding, summary=f"In world {world}: {finding.summary}", world=world)
 
 
 def _lost_contact(job: JobState, now: float) -> Hang | None:

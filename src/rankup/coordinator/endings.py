@@ -60,8 +60,11 @@ def after_success(state: JobState, now: float) -> Action | None:
 def after_hang(state: JobState, now: float, hang: Hang) -> Action | None:
     attempt = state.attempt
     explained = any(each.is_own for each in attempt.failures) or hang.finding.cause == CauseId.PEER_EXITED
-    if any(each.restartable for each in state.ranks.values()) and not contact.silent(state, now):
-        return KillRanks(None if explained else hang.finding)
+    ranks = state.of_world(hang.world).ranks.values()
+    if any(each.restartable for each in ranks) and not contact.silent(state, now):
+        by_ray = next((each.world for each in ranks if each.owner == "ray"), "")
+        note = "killing the ranks that have stalled. Ray decides whether they start again." if by_ray else ""
+        return KillRanks(None if explained else hang.finding, by_ray, note)
     if attempt.failures and explained:
         return _fail(state, now, *_root_cause(state, now))
     return _fail(state, now, hang.finding, 1)

@@ -79,7 +79,9 @@ def _first_missed(state: JobState, nodes: list[int]) -> float:
 def _has_stopped(state: JobState, now: float, seconds: float = contact.LOST_AFTER) -> bool:
     """Ranks that are busy with their own work have not missed the node yet, and it may be back in time."""
     attempt = state.attempt
-    waiting = any(attempt.waits[node].longest for node in state.watched if _is_heard(state, node))
+    waiting = any(
+        each.longest for node in state.watched if _is_heard(state, node) for each in attempt.waits[node]
+    )
     return now - attempt.progress_at >= seconds and (
         waiting or now - attempt.movement_at >= contact.LOST_AFTER
     )

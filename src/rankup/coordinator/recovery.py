@@ -10,6 +10,7 @@ from rankup.cause_id import CauseId
 from rankup.causes import Cure
 from rankup.coordinator import checkpoints, contact, reports
 from rankup.diagnose.pairs import common_end
+from rankup.inprocess.protocol import MAIN_WORLD
 from rankup.job.attempts import FailureMark
 from rankup.job.events import Exclude, Finish, Restart
 from rankup.job.failures import USER_SIGNALS
@@ -98,7 +99,8 @@ def spares(state: JobState) -> list[int]:
 def nodes_of(state: JobState, finding: Finding) -> list[int]:
     """The members that a finding singles out. One that names all of several singles out none."""
     ranks = set(finding.ranks)
-    if ranks:
+    # Only one world is numbered as the nodes are.
+    if ranks and finding.world in ("", MAIN_WORLD):
         nodes = [node for node in state.members if not ranks.isdisjoint(state.nodes[node].node.ranks)]
     else:
         nodes = [node for node in state.members if state.hostname(node) in finding.hosts]
@@ -112,6 +114,9 @@ def _why_no_restart(state: JobState, now: float, finding: Finding, mark: Failure
         return _ON_A_SIGNAL
     if not state.settings.recover:
         return ""
+    # rankup does not know Ray's checkpoints, which a driver that starts over might rotate away.
+    if any(each.owner == "ray" and not each.is_an_engines for each in state.ranks.values()):
+        return "Ray restarts its own workers, and has given up"
     cure = causes.of(finding.cause).cure
     # A damaged file that the training comes to later may be data, which the next attempt need not meet.
     has_not_begun = state.training.attempt != state.attempt.number

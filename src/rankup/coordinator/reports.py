@@ -19,7 +19,7 @@ from rankup.report import HEALTHY, Attempt, Finding, Host, Period, Report
 
 def of_attempt(state: JobState, now: float, finding: Finding | None, decision: str) -> Report:
     """The running attempt alone, which ends with `finding`."""
-    snapshots = state.ranks.values()
+    snapshots = state.of_world(finding.world if finding else "").ranks.values()
     return Report(
         "run",
         "failed" if finding else "ok",

@@ -55,7 +55,8 @@ def _announce(search: SlowRankSearch) -> Action | None:
 
 def _collect(state: JobState, now: float) -> CollectProfiles | None:
     search = state.attempt.slow
-    if len(state.attempt.completed) < 2:
+    # A server's ranks wait for requests, and those of several worlds for each other.
+    if len(state.attempt.completed) < 2 or state.attempt.serves or len(state.attempt.worlds) > 1:
         return None
     lasted = now - max(search.round.asked_at, state.attempt.started_at)
     if search.round.then_fast:

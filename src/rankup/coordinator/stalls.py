@@ -165,7 +165,7 @@ def _calls_for_ras(state: JobState) -> bool:
 
 
 def _all_pending(state: JobState) -> bool:
-    waits = state.attempt.waits.values()
+    waits = [each for each in state.attempt.all_waits if each.world not in state.attempt.idle]
     return bool(waits) and all(each.all_pending for each in waits)
 
 

@@ -25,7 +25,7 @@ _MPI_CALL = re.compile(
     r"(?i)(?:comm|world)\w*\.(allreduce|allgather|alltoall|barrier|bcast|gather|reduce|scatter|recv)\w*\("
 )
 _SYNCHRONIZING = {"synchronize", "_engine_run_backward", "destroy_process_group"}
-_COPY_TO_HOST = re.compile(r"\.(item|cpu|tolist)\(\)")
+_NEEDS_THE_GPU = re.compile(r"\.(item|cpu|tolist|synchronize)\(\)")
 _DEBUGGER = re.compile(r"/(pdb|bdb|pydevd|debugger)\.py$")
 
 
@@ -45,6 +45,8 @@ def blocked_in(frames: Sequence[Frame]) -> str:
     # Deeper in an object collective, a rank is pickling, and waits for nobody.
     if innermost.file.endswith(_C10D) and _C10D_CALL.match(innermost.function):
         return next(filter(_C10D_CALL.match, calls))
+    if innermost.file.endswith("/device_communicators/pynccl_wrapper.py"):
+        return innermost.function if innermost.function.startswith("nccl") else ""
     if innermost.function in _DDP_SET_UP:
         return "DistributedDataParallel"
     if depth < len(frames) or ".wait()" in innermost.source or _waits_for_a_tensor(frames):
@@ -56,7 +58,7 @@ def blocked_in(frames: Sequence[Frame]) -> str:
 def synchronizes(frames: Sequence[Frame]) -> bool:
     """Whether the stack is at a line that returns only when the rank's collectives have finished."""
     return bool(frames) and (
-        frames[-1].function in _SYNCHRONIZING or bool(_COPY_TO_HOST.search(frames[-1].source))
+        frames[-1].function in _SYNCHRONIZING or bool(_NEEDS_THE_GPU.search(frames[-1].source))
     )
 
 

@@ -16,13 +16,14 @@ from rankup.diagnose.hangs import find_hang
 from rankup.diagnose.progress import group_stacks, progress
 from rankup.errors import UsageError
 from rankup.job.hang import HangKind
+from rankup.job.snapshots import together
 from rankup.job.state import JobState, RankSnapshot
 from rankup.phrases import name_numbers
 from rankup.report import Evidence, Finding, Rank, Remedy, Report
 
 MASTER_PORT = "master port"
 
-_UNSEEN = "stacks not seen"
+_UNSEEN, _IDLE = "stacks not seen", "idle"
 _ANY_WAIT = 0.001
 _BLIND_SPOT = "A rank is seen from outside, and only for a few seconds."
 _LOOK_LONGER = Remedy(
@@ -37,7 +38,15 @@ _LOOK_EVERYWHERE = Remedy(
 )
 
 
-def makes_progress(snapshots: Collection[RankSnapshot]) -> bool:
+def is_well(snapshots: Collection[RankSnapshot]) -> bool:
+    return _is_idle(snapshots) or _makes_progress(snapshots)
+
+
+def _is_idle(snapshots: Collection[RankSnapshot]) -> bool:
+    return together(each.stance for each in snapshots) == "awaits"
+
+
+def _makes_progress(snapshots: Collection[RankSnapshot]) -> bool:
     held_up = any(each.waited or each.state == "stopped" for each in snapshots)
     return not held_up and any(each.waited == 0 for each in snapshots)
 
@@ -45,8 +54,8 @@ def makes_progress(snapshots: Collection[RankSnapshot]) -> bool:
 def conclude(snapshots: Iterable[RankSnapshot], evidence: tuple[Evidence, ...] = ()) -> Report:
     job = JobState.of(snapshots, [_BLIND_SPOT])
     seen = job.ranks.values()
-    finding = None if makes_progress(seen) else _stall(job)
-    facts = {}
+    finding = None if is_well(seen) else _stall(job)
+    facts = {_IDLE: "its ranks wait for requests"} if _is_idle(seen) else {}
     if unseen := [rank for rank in range(job.world_size) if not _was_seen(job.ranks.get(rank))]:
         facts[_UNSEEN] = name_numbers("rank", unseen)
     if finding:
@@ -90,7 +99,9 @@ def merge(reports: Sequence[Report]) -> list[Report]:
             ranks[each.rank] = each
     evidence = next((each.evidence for part in parts for each in part.findings if each.evidence), ())
     whole = conclude(ranks.values(), evidence)
-    facts = {name: value for part in parts for name, value in part.facts.items() if name != _UNSEEN}
+    facts = {
+        name: value for part in parts for name, value in part.facts.items() if name not in (_UNSEEN, _IDLE)
+    }
     whole = replace(
         whole,
         facts={**facts, **whole.facts},
@@ -122,6 +133,8 @@ def _rank(snapshot: RankSnapshot) -> Rank:
     if snapshot.collectives or snapshot.state != "running" or rank.step < 3:
         return rank
     # Without a record, nothing says that it has been through init.
+    if snapshot.stance == "awaits":
+        return replace(rank, phase="waiting for a request")
     if snapshot.waited is None:
         return replace(rank, phase="standing still")
     return replace(rank, phase="waiting" if snapshot.waited else "making progress", step=rank.step + 1)

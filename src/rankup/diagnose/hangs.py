@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import islice
 
 from rankup.cause_id import CauseId
 from rankup.causes import Facts, advise
@@ -20,6 +21,7 @@ from rankup.diagnose.p2p import p2p_hang
 from rankup.diagnose.waits import WaitGraph
 from rankup.job.collectives import Collective
 from rankup.job.hang import Hang, HangKind
+from rankup.job.snapshots import kind_of
 from rankup.job.stacks import hidden_in
 from rankup.job.state import JobState, RankSnapshot
 from rankup.report import Confidence, Finding
@@ -234,7 +236,9 @@ def _transport(graph: WaitGraph, ranks: Collection[int]) -> Hang:
         cause = CauseId.COLLECTIVE_TIMEOUT
     setting_up = stuck is None or stuck.state == "connecting"
     suspect = "the transport between them is suspected"
-    if setting_up:
+    if stuck is None and all(job.ranks[rank].is_an_engines for rank in ranks):
+        suspect += ", unless a GPU has stopped or is still computing"
+    elif setting_up:
         suspect += ", though it may only be slow"
     elif stuck and stuck.on_gpu and stuck.state == "scheduled":
         suspect += ", unless a GPU has stopped or is still computing"
@@ -247,7 +251,8 @@ def _transport(graph: WaitGraph, ranks: Collection[int]) -> Hang:
 
 def _standstill(job: JobState) -> Hang:
     present = [each for each in job.ranks.values() if not each.exited]
-    culprits = [each for each in present if each.state == "stopped"] or present
+    at_work = [each for each in present if each.stance != "awaits"]
+    culprits = [each for each in present if each.state == "stopped"] or at_work or present
     summary = wording.sentence(wording.whereabouts(culprits))
     ranks = [each.rank for each in culprits]
     return Hang(HangKind.STANDSTILL, _finding(job, CauseId.RANK_STALLED, "possible", summary, ranks))
@@ -284,5 +289,8 @@ def _finding(
 ) -> Finding:
     ranks = tuple(sorted(at_fault))
     hosts = {job.ranks[rank].host for rank in ranks if rank in job.ranks} - {""}
-    remedies = advise(cause, Facts(variant=variant, backend=backend, under_rankup=job.live))
+    engines = frozenset(kind_of(each.world) for each in islice(job.ranks.values(), 1) if each.is_an_engines)
+    remedies = advise(
+        cause, Facts(variant=variant, backend=backend, frameworks=engines, under_rankup=job.live)
+    )
     return Finding(cause, confidence, summary, ranks, tuple(sorted(hosts)), remedies=remedies)

@@ -58,8 +58,11 @@ class WaitGraph:
         for rank, snapshot in job.ranks.items():
             if snapshot.state == "running" and (snapshot.waited is None or snapshot.waited >= min_wait):
                 call = activity.blocked_in(snapshot.frames)
-                if not call and not job.live and snapshot.waited and snapshot.frames:
-                    # `attach` has watched it wait, and has no record of the operation.
+                # `attach` has watched it wait, or it is an engine's: neither has a record of the operation.
+                watched = not job.live and snapshot.waited and snapshot.frames
+                if not call and (
+                    watched or (snapshot.is_an_engines and activity.synchronizes(snapshot.frames))
+                ):
                     call = activity.result_awaited(snapshot.frames)
                 if (pending := snapshot.pending or _presumably_pending(snapshot, call)) or call:
                     self.pending[rank], self.blocked_in[rank] = pending, call
@@ -78,7 +81,11 @@ class WaitGraph:
         return {rank for wait in self.waits for rank in wait.missing if rank not in self.pending}
 
     def idle(self) -> set[int]:
-        return set(range(self.job.world_size)) - self.pending.keys()
+        """Those that wait for no other. An engine's rank that awaits a request has launched its part."""
+        done = {
+            rank for rank, each in self.job.ranks.items() if each.is_an_engines and each.stance == "awaits"
+        }
+        return set(range(self.job.world_size)) - self.pending.keys() - done
 
     def is_at_work(self, rank: int) -> bool:
         on_gpu = any(each.on_gpu for each in self.pending[rank])

@@ -112,6 +112,8 @@ def _whereabouts(snapshot: RankSnapshot, many: bool) -> str:
         return f"{is_} stopped by SIGSTOP or a debugger {where}".strip()
     if not frames:
         return f"{has} not made that call" if snapshot.answered else f"{'do' if many else 'does'} not answer"
+    if snapshot.stance == "awaits":
+        return f"{is_} waiting for the next request {where}".strip()
     if activity.in_debugger(frames):
         return f"{is_} at a debugger's prompt {where}"
     if activity.waits_for_loader(frames):

@@ -3,6 +3,8 @@
     protocol   all that they and the agent say to each other, over a `channel`
     patches    all that changes in other libraries, each of which has a file in `libraries`
     rank       a rank's connection, and the thread that answers with its `progress`
+    worlds     which of the job's worlds a rank is in
+    serving    what a stack cannot show of a server's or Ray's worker
 
 Where a job can restart, `training` says where it begins and what it saves. Under --recover, `resuming`
 keeps a `ledger` of whole checkpoints. Under --jit-checkpoint the ranks meet at a `gate` in each step, for a
@@ -16,7 +18,7 @@ from __future__ import annotations
 
 import os
 
-from .protocol import LAUNCHER_VARIABLE, SOCKET_VARIABLE
+from .protocol import LAUNCHER_VARIABLE, RAY_VARIABLE, SOCKET_VARIABLE
 
 
 def start() -> None:
@@ -26,5 +28,6 @@ def start() -> None:
     from .rank import this_process
 
     patches.install()
-    if not os.environ.pop(LAUNCHER_VARIABLE, ""):
+    # Ray's workers may be given a rank's variables, in any of several worlds.
+    if not (os.environ.pop(LAUNCHER_VARIABLE, "") or RAY_VARIABLE in os.environ):
         this_process.register_if_launched_as_rank()

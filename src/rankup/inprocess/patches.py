@@ -15,15 +15,19 @@ from .libraries import (
     nccl,
     python,
     pytorch,
+    ray,
     safetensors,
+    sglang,
     torchrun,
     transformers,
+    vllm,
 )
 
 _C10D = "torch.distributed.distributed_c10d"
 _ELASTIC = "torch.distributed.elastic"
 _UNGUARDED = "and cannot keep a restart from overwriting what it has saved."
 _STAYS_TORN = "so a torn checkpoint stays where it is."
+_NO_STEPS = "and judges by stacks alone whether it gets on."
 _OWN_RESUME = "so the script must resume by itself, and nothing is saved at a fault."
 
 
@@ -54,6 +58,11 @@ PATCHES = (
         "multiprocessing.process",
         python.watch_spawned_functions,
         "rankup cannot see the exceptions of spawned ranks in this Python.",
+    ),
+    Patch(
+        "multiprocessing.popen_fork",
+        python.report_exit_statuses,
+        "rankup cannot learn the exit statuses of spawned ranks in this Python.",
     ),
     Patch(
         "signal",
@@ -145,6 +154,28 @@ PATCHES = (
             f"rankup does not know this Lightning, {_OWN_RESUME}",
         )
         for package in ("lightning.pytorch", "pytorch_lightning")
+    ),
+    Patch(
+        "vllm.v1.executor.multiproc_executor",
+        vllm.watch_workers,
+        f"rankup does not know this vLLM, {_NO_STEPS}",
+    ),
+    Patch("vllm.v1.engine.core", vllm.watch_engine, f"rankup does not know this vLLM's engine, {_NO_STEPS}"),
+    Patch(
+        "vllm.v1.engine.async_llm",
+        vllm.notice_dead_engine,
+        "rankup does not know this vLLM's front end, and may take its end after a failure for a clean one.",
+    ),
+    Patch(
+        "sglang.srt.managers.scheduler",
+        sglang.watch_schedulers,
+        f"rankup does not know this SGLang, {_NO_STEPS}",
+    ),
+    Patch("ray", ray.reach_workers, "rankup does not know this Ray, and cannot reach a cluster's workers."),
+    Patch(
+        "ray.train.v2._internal.execution.worker_group.thread_runner",
+        ray.watch_training_function,
+        "rankup does not know this Ray Train, and sees its workers' exceptions only in the driver's output.",
     ),
     Patch(
         f"{_ELASTIC}.multiprocessing.errors",

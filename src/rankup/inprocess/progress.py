@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from . import protocol, recorders, stacks, tracebacks, transfers
+from . import protocol, recorders, serving, stacks, tracebacks, transfers
 from .sampler import Sampler
 
 _MOST_ENTRIES, _ENTRIES_AT_EXIT = 4000, 256
@@ -24,7 +24,8 @@ _KEPT = (
 class Progress:
     def __init__(self, thread: int) -> None:
         """`thread` has just joined a process group. Older entries are another group's, of the same name."""
-        self._joined_by = self._thread = thread
+        # The one that most often trains, and the one that does so now.
+        self._joined_by = self._usual = self._thread = thread
         self._since_ns = time.time_ns()
         self._statuses: dict[str, tuple[int, int]] = {}
         self._record: protocol.Details = {}
@@ -36,7 +37,7 @@ class Progress:
         self._steps: list[tuple[str, int]] | None = None
 
     def heartbeat(self, sample: bool = False) -> protocol.Heartbeat:
-        numbers = recorders.sequence_numbers()
+        numbers, self._thread = recorders.sequence_numbers(), stacks.working_thread(self._usual)
         unreadable: dict[str, str] = {}
         if not recorders.being_changed():
             dumps, unreadable = recorders.read(numbers, with_entries=False)
@@ -56,11 +57,13 @@ class Progress:
         return protocol.Heartbeat(
             statuses=self._statuses,
             begun=sum(counters.values()),
-            # They also move with what no recorder shows, such as Gloo's sends.
-            numbers=str(hash(repr(numbers))),
+            # They also move with what no recorder shows, such as Gloo's sends, or an engine's steps.
+            numbers=f"{hash(repr(numbers))}/{serving.steps}",
             position=self._position(),
             outline=stacks.outline(self._thread),
             in_distributed=stacks.in_torch_distributed(self._thread),
+            trains=serving.trains,
+            rests=serving.rests(),
             unreadable=unreadable,
         )
 
@@ -106,7 +109,7 @@ class Progress:
             self._steps_seen += earlier is not None and earlier != self._steps
         else:
             self._steps = None
-        return f"{self._place}/{self._steps_seen}"
+        return f"{self._place}/{self._steps_seen + serving.steps}"
 
     def _read_transfers(self) -> None:
         if recorders.being_changed():
@@ -119,7 +122,8 @@ class Progress:
 
     def _find_training_thread(self, dumps: Iterable[Any]) -> None:
         issued = Counter(entry.get("thread_id", "") for dump in dumps for entry in dump["entries"])
-        self._thread = stacks.training_thread(self._joined_by, issued)
+        self._usual = stacks.training_thread(self._joined_by, issued)
+        self._thread = stacks.working_thread(self._usual)
 
     def at_exit(self) -> protocol.Details:
         # The groups may have been destroyed by now, and their recorders are still there.

@@ -26,6 +26,17 @@ PROVISIONAL_REPAIR_VARIABLE = "RANKUP_PROVISIONAL_REPAIR"
 CHECKPOINTS_VARIABLE = "RANKUP_CHECKPOINTS"
 # `rankup run` sets it to the same value for all ranks of a job.
 RUN_ID_VARIABLE = "RANKUP_RUN_ID"
+# In Ray's workers: where the agent is, as JSON, and the key with which their satellite is let in.
+RAY_VARIABLE, RAY_KEY_VARIABLE = "RANKUP_RAY", "RANKUP_RAY_TOKEN"
+# A worker must inherit none of these from a driver that has started Ray itself.
+RAY_WORKERS_VARIABLES = (
+    *(SOCKET_VARIABLE, RAY_VARIABLE, RAY_KEY_VARIABLE),
+    *(NCCL_LOG_VARIABLE, PROVISIONAL_REPAIR_VARIABLE, CHECKPOINTS_VARIABLE),
+)
+# The inference engines that rankup knows, by their packages. The names of their worlds begin so.
+ENGINES = ("vllm", "sglang")
+# The world of the ranks that the job's launcher has started.
+MAIN_WORLD = "main"
 
 # Only say what a restart has resumed; also choose the checkpoint; also save at the fault.
 CheckpointMode = Literal["", "report", "recover", "jit"]
@@ -65,6 +76,9 @@ class Heartbeat(TypedDict):
     # The training thread's innermost frames, the innermost first: file, line and function.
     outline: list[tuple[str, int, str]]
     in_distributed: bool
+    # Whether it has made an optimizer, and whether its engine says that it has no request.
+    trains: bool
+    rests: bool
     # By backend, why its Flight Recorder cannot be read.
     unreadable: dict[str, str]
 
@@ -165,6 +179,9 @@ class Hello(TypedDict):
     kind: Literal["hello"]
     rank: int
     world_size: int
+    world: str
+    # Who decides on its life, if that is neither rankup nor its launcher: Ray, or the rank that it helps.
+    owner: Literal["", "ray", "rank"]
     # Whether it has called init_process_group, or was started by MPI.
     joined: bool
     by_mpi: bool
@@ -178,6 +195,7 @@ class Reconsider(TypedDict):
     """How a rank stands at its first init_process_group, which may make a provisional repair needless."""
 
     kind: Literal["reconsider"]
+    world: str
     rank: int
     world_size: int
     local_rank: int | None
@@ -197,8 +215,22 @@ class Raised(TypedDict):
     details: Details
 
 
+class Caught(TypedDict):
+    """A server's worker has given up a request for this exception, and waits for the next."""
+
+    kind: Literal["caught"]
+    traceback: str
+    counters: list[tuple[str, int]]
+
+
+class EngineDied(TypedDict):
+    """From a server's front end."""
+
+    kind: Literal["engine died"]
+
+
 class FunctionReturned(TypedDict):
-    """The function of a spawned rank has returned, and other threads keep the process running."""
+    """The function of a spawned rank or of Ray Train has returned, and the process runs on."""
 
     kind: Literal["function returned"]
 
@@ -233,12 +265,26 @@ class SecretSet(TypedDict):
 
 
 class Reaped(TypedDict):
-    """From a launcher: one of its ranks has failed. `status` is negative for a signal."""
+    """From a parent: one of its children has failed. `status` is negative for a signal."""
 
     kind: Literal["reaped"]
     pid: int
     status: int
-    local_rank: int
+    # None unless the parent is a launcher.
+    local_rank: int | None
+
+
+class DrivesRay(TypedDict):
+    """It is about to call `ray.init`. The reply has the variables for its workers."""
+
+    kind: Literal["drives ray"]
+
+
+class Arriving(TypedDict):
+    """From a Ray worker to its satellite. The reply has the variables for NCCL's log."""
+
+    kind: Literal["arriving"]
+    secrets: list[tuple[str, str]]
 
 
 class LauncherRaised(TypedDict):
@@ -354,7 +400,7 @@ class Reply(TypedDict, total=False):
 
     # To `Raised` and `LauncherRaised`: rankup shows the traceback, so the caller need not.
     shown: bool
-    # To `Reconsider`: changes to the caller's environment. None unsets a variable.
+    # To `Reconsider`, `DrivesRay` and `Arriving`: changes to an environment. None unsets a variable.
     env: dict[str, str | None]
     # To `Signalling` and `Leaving`: a save is in progress or may be ordered, so the caller is to ask again.
     wait: bool
@@ -424,12 +470,16 @@ Call = Union[  # noqa: UP007
     Hello,
     Reconsider,
     Raised,
+    Caught,
+    EngineDied,
     FunctionReturned,
     Goodbye,
     SignalTaken,
     Signalling,
     SecretSet,
     Reaped,
+    DrivesRay,
+    Arriving,
     LauncherRaised,
     BlindSpot,
     Counting,

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from . import channel, protocol
+from .rank import this_process
 
 _LONGEST_WAIT = 24 * 3600
 # A forked child has not asked, though its parent has.
@@ -36,6 +37,7 @@ def _describe(rank: int, world_size: int, arguments: dict[str, Any]) -> protocol
     local_rank = os.environ.get("LOCAL_RANK", "")
     return protocol.Reconsider(
         kind="reconsider",
+        world=this_process.world,
         rank=rank,
         world_size=world_size,
         local_rank=int(local_rank) if local_rank.isdecimal() else None,

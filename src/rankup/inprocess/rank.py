@@ -12,14 +12,15 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from . import channel, protocol, stack_signal, stacks
 from .descriptors import Kept
 from .progress import Progress
 
 # A rank's children inherit its variables, and must not pass for it.
-_OWNER_VARIABLE = "RANKUP_RANK_OWNER"
-# Set once that rank has joined its group. What it starts from then on cannot be a member of the job.
+_OWNER_VARIABLE, _WORLD_VARIABLE = "RANKUP_RANK_OWNER", "RANKUP_RANK_WORLD"
+# Set once that rank has joined its group. What it starts from then on cannot be a member of its world.
 _JOINED_VARIABLE = "RANKUP_RANK_JOINED"
 _TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _MPI_VARIABLES = (
@@ -48,6 +49,14 @@ class ThisProcess:
     def is_rank(self) -> bool:
         return self._connection is not None
 
+    @property
+    def is_helper(self) -> bool:
+        return bool(self._hello and self._hello["owner"] == "rank")
+
+    @property
+    def world(self) -> str:
+        return self._hello["world"] if self._hello else ""
+
     def register_if_launched_as_rank(self) -> None:
         env = os.environ
         if rank_above():
@@ -61,36 +70,58 @@ class ThisProcess:
                     env.setdefault(_TORCH_VARIABLES[index], env[name])
         rank, size, local_rank = (env.get(name, "") for name in _TORCH_VARIABLES[:3])
         if rank.isdigit() and size.isdigit() and local_rank:
-            self._register(int(rank), int(size), joined=by_mpi, by_mpi=by_mpi)
+            self._register(int(rank), int(size), protocol.MAIN_WORLD, "", joined=by_mpi, by_mpi=by_mpi)
 
-    def join(self, rank: int, world_size: int) -> bool:
+    def join(self, rank: int, world_size: int, world: str) -> bool:
         """For init_process_group, which knows better than the launcher's variables who this is.
 
-        Returns False in a rank's helper, which is no member of the job.
+        Returns False in a rank's helper, which is no member of that rank's world.
         """
-        if _is_a_helper(world_size):
-            return False
-        self._register(rank, world_size, joined=True, by_mpi=bool(self._hello and self._hello["by_mpi"]))
+        hello, is_engine = self._hello, world.startswith(protocol.ENGINES)
+        owner: Literal["", "ray", "rank"] = "ray" if protocol.RAY_VARIABLE in os.environ else ""
+        if hello:
+            # It stays in its first world, so that the ranks are seen together while they change stores.
+            world, owner = hello["world"], hello["owner"]
+        elif above := rank_above():
+            is_private = world_size == 1 or _is_captured_by(above)
+            if is_private and not is_engine:
+                return False
+            # A rank may also start the other ranks, as Lightning does.
+            if is_engine or _JOINED_VARIABLE in os.environ:
+                owner = "rank"
+            elif not owner:
+                world = os.environ.get(_WORLD_VARIABLE, world)
+        self._register(rank, world_size, world, owner, joined=True, by_mpi=bool(hello and hello["by_mpi"]))
         if world_size > 1:
             os.environ[_JOINED_VARIABLE] = "1"
-        return True
+        return owner != "rank"
 
-    def _register(self, rank: int, world_size: int, joined: bool, by_mpi: bool) -> None:
+    def _register(
+        self,
+        rank: int,
+        world_size: int,
+        world: str,
+        owner: Literal["", "ray", "rank"],
+        joined: bool,
+        by_mpi: bool,
+    ) -> None:
         self._progress = Progress(_thread.get_ident())
         try:
             self._hello = protocol.Hello(
                 kind="hello",
                 rank=rank,
                 world_size=world_size,
+                world=world,
+                owner=owner,
                 joined=joined,
                 by_mpi=by_mpi,
                 parent=os.getppid(),
                 thread=_thread.get_ident(),
-                restartable=_launcher_restarts(),
+                restartable=owner == "ray" or (not owner and _launcher_restarts()),
             )
             if self._connection is None:
                 self._connect()
-                os.environ[_OWNER_VARIABLE] = str(os.getpid())
+                os.environ.update({_OWNER_VARIABLE: str(os.getpid()), _WORLD_VARIABLE: world})
                 # Not a threading.Thread, so that the job sees no thread but its own.
                 _thread.start_new_thread(self._answer, ())
             _introduce(self._hello)
@@ -158,7 +189,8 @@ class ThisProcess:
                             answer = answer_to(question, self._progress)
         except (EOFError, OSError) as error:
             if kept.is_ours():
-                if isinstance(error, (EOFError, ConnectionError)):
+                # Ray's workers are Ray's to end.
+                if isinstance(error, (EOFError, ConnectionError)) and protocol.RAY_VARIABLE not in os.environ:
                     _end_if_orphaned(agent)
                 raise
 
@@ -231,15 +263,12 @@ def rank_above() -> str:
     return "" if owner == str(os.getpid()) else owner
 
 
-def _is_a_helper(world_size: int) -> bool:
-    """A rank may start the other ranks, as Lightning does. Or it starts a trial, or an inference engine."""
-    if not (above := rank_above()):
-        return False
+def _is_captured_by(parent: str) -> bool:
+    """As a trial run is, whose errors are data to the rank that has started it."""
     try:
-        captured = not os.path.samestat(os.fstat(2), os.stat(f"/proc/{above}/fd/2"))
+        return not os.path.samestat(os.fstat(2), os.stat(f"/proc/{parent}/fd/2"))
     except OSError:
-        captured = False
-    return captured or world_size == 1 or _JOINED_VARIABLE in os.environ
+        return False
 
 
 def nameless_file() -> int:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
 
-from . import counters, protocol, recorders
+from . import counters, protocol, recorders, serving
 from .threads import current_frames
 
 _MOST_FRAMES = 40
@@ -97,6 +97,20 @@ def training_thread(joined_by: int, issued: Counter[str]) -> int:
     )
 
 
+def working_thread(usual: int) -> int:
+    """In a server's or Ray's worker, the thread that has a request now. With none, `usual` if it is there."""
+    if "ray" not in sys.modules and "vllm" not in sys.modules:
+        return usual
+    claims = {
+        thread: serving.claim_to_work(
+            (each.f_code.co_filename, each.f_code.co_name) for each in _outward(frame)
+        )
+        for thread, frame in current_frames().items()
+    }
+    best = max(claims, key=lambda thread: (claims[thread], thread == usual))
+    return best if claims[best] or usual in claims else sys.modules["threading"].main_thread().ident
+
+
 def transfer(thread: int | None) -> protocol.Transfer | None:
     """The send or receive that a thread is blocked in. Gloo records none, nor NCCL while it connects."""
     frame, c10d = next(walk(thread), None), recorders.c10d()
@@ -135,7 +149,10 @@ def _waits_for_threads(thread: int) -> bool:
 
 
 def walk(thread: int | None) -> Iterator[FrameType]:
-    frame = current_frames().get(thread) if thread else None
+    return _outward(current_frames().get(thread) if thread else None)
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back

@@ -28,7 +28,7 @@ def is_on(least: protocol.CheckpointMode = "report") -> bool:
 
 def is_watched() -> bool:
     """A rank's helper may train or save something too, which is not the job's progress."""
-    return this_process.is_rank or not rank_above()
+    return not this_process.is_helper and (this_process.is_rank or not rank_above())
 
 
 def rank() -> int:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from rankup.inprocess.protocol import MAIN_WORLD
 from rankup.job.failures import Excerpt, ProcessFailure
 from rankup.job.hang import Hang
 from rankup.job.lifecycle import Lifecycle
 from rankup.job.profiles import SlowRankSearch
-from rankup.job.snapshots import RankSnapshot
+from rankup.job.snapshots import RankSnapshot, Stance
 from rankup.report import Attempt, Finding, Period
 
 # When every rank stands in an operation for this long, they may disagree, so --stall-after is not awaited.
@@ -55,7 +57,7 @@ ATTEMPT = Lifecycle(
 
 @dataclass(frozen=True)
 class Waits:
-    """How one node's ranks wait."""
+    """How one node's ranks of one world wait."""
 
     # The longest that any of them has waited in one group, in seconds.
     longest: float = 0.0
@@ -63,6 +65,10 @@ class Waits:
     all_pending: bool = False
     # Of those whose collectives torch does not record, the longest that one has stood at one line.
     still: float = 0.0
+    world: str = MAIN_WORLD
+    stance: Stance = "works"
+    # Whether any of them has been seen to await a request.
+    serves: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,7 +162,11 @@ class AttemptRecord:
     movement_at: float = 0.0
     # By rank, how many operations it has finished.
     completed: dict[int, int] = field(default_factory=dict)
-    waits: dict[int, Waits] = field(default_factory=dict)
+    waits: dict[int, tuple[Waits, ...]] = field(default_factory=dict)
+    # Whether any rank is a server's, the worlds that are idle now, and when each last was.
+    serves: bool = False
+    idle: frozenset[str] = frozenset()
+    idle_at: dict[str, float] = field(default_factory=dict)
 
     round: SnapshotRound = field(default_factory=SnapshotRound)
     check: HangCheck = field(default_factory=HangCheck)
@@ -167,6 +177,8 @@ class AttemptRecord:
     # The nodes that left the last round of snapshots unanswered.
     unanswered: tuple[int, ...] = ()
     stall: Stall | None = None
+    # The latest that has ended, with the time of that.
+    last_stall: tuple[Stall, float] | None = None
     past_stalls: list[Period] = field(default_factory=list)
     slow: SlowRankSearch = field(default_factory=SlowRankSearch)
 
@@ -188,12 +200,25 @@ class AttemptRecord:
     user_signal_at: float | None = None
 
     @property
+    def all_waits(self) -> Iterator[Waits]:
+        return (each for waits in self.waits.values() for each in waits)
+
+    @property
+    def worlds(self) -> set[str]:
+        """Those that have a living rank."""
+        return {each.world for each in self.all_waits}
+
+    @property
+    def is_idle(self) -> bool:
+        return bool(self.idle) and self.idle >= self.worlds
+
+    @property
     def longest_wait(self) -> float:
-        return max((each.longest for each in self.waits.values()), default=0.0)
+        return max((each.longest for each in self.all_waits), default=0.0)
 
     @property
     def longest_still(self) -> float:
-        return max((each.still for each in self.waits.values()), default=0.0)
+        return max((each.still for each in self.all_waits), default=0.0)
 
     @property
     def has_trained(self) -> bool:

@@ -44,12 +44,12 @@ class Prepared(Tagged, frozen=True):
 
 
 class Heartbeat(Tagged, frozen=True):
-    """Sent only while something changes or waits."""
+    """Sent only while something changes, waits or is idle."""
 
     # Whether a collective has begun or ended, and whether a stack or the output has moved.
     collectives: bool = False
     code: bool = False
-    waits: Waits = Waits()
+    waits: tuple[Waits, ...] = ()
     # By rank, how many operations it has finished, where that has changed.
     completed: dict[int, int] = msgspec.field(default_factory=dict)
     # The node's monotonic clock, and how many operations its first rank has begun.
@@ -103,6 +103,7 @@ class LauncherRestarted(Tagged, frozen=True):
 
 class BlindSpot(Tagged, frozen=True):
     text: str
+    is_over: bool = False
 
 
 class Signalled(Tagged, frozen=True):
@@ -335,9 +336,11 @@ class FailAttempt(Tagged, frozen=True):
 
 
 class KillRanks(Tagged, frozen=True):
-    """So that a launcher which restarts its ranks by itself does so."""
+    """So that a launcher which restarts its ranks by itself does so, or Ray those of one `world`."""
 
     finding: Finding | None
+    world: str = ""
+    note: str = ""
 
 
 class Exclude(Tagged, frozen=True):

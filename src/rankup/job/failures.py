@@ -6,6 +6,7 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
+from rankup.inprocess.protocol import MAIN_WORLD
 from rankup.phrases import clip
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -46,6 +47,7 @@ class ProcessFailure:
     maybe_out_of_memory: bool = False
     # The step counters and loop variables of the user's frames, when it raised.
     counters: tuple[tuple[str, int], ...] = ()
+    world: str = MAIN_WORLD
 
     def __post_init__(self) -> None:
         if not -128 < self.status < 256:

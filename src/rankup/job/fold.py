@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rankup.job import events, fold_evidence, fold_profiles, fold_training
+from rankup.job import events, fold_evidence, fold_profiles, fold_training, fold_worlds
 from rankup.job.attempts import ATTEMPT, AttemptRecord, FailureDiagnosis, PastAttempt, Phase, SnapshotRound
 from rankup.job.events import Entry
 from rankup.job.failures import USER_SIGNALS, ProcessFailure
@@ -16,6 +16,7 @@ from rankup.report import Finding, Period
 
 # A job may run for a month.
 MOST_WARNINGS, MOST_STALLS, MOST_ATTEMPTS, MOST_SAID = 20, 100, 200, 1000
+_WINDING_DOWN = 60.0
 _BY_RANKS = {"absent": NodeState.LAUNCHING, "running": NodeState.RUNNING, "finished": NodeState.FINISHED}
 # What a node becomes when it says that it is ready, and when it says that it is not.
 _WHEN_READY = {
@@ -109,17 +110,22 @@ def _apply_to_attempt(state: JobState, node: int, event: events.NodeEvent, at: f
         attempt.launcher_restarted = bool(attempt.failures) and state.phase is Phase.RUNNING
         if attempt.failure_shown or not (state.is_node_0 and any(each.is_own for each in attempt.failures)):
             _forget_failures(attempt)
+        if not attempt.failures and state.phase is Phase.RUNNING:
+            attempt.known_cause = None
+    elif isinstance(event, events.BlindSpot) and event.is_over:
+        state.blind_spots = tuple(text for text in state.blind_spots if text != event.text)
     elif isinstance(event, events.BlindSpot) and event.text not in state.blind_spots:
         state.blind_spots = (*state.blind_spots, event.text)[:MOST_WARNINGS]
 
 
 def _on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: float) -> None:
     attempt = state.attempt
-    attempt.waits[node] = heartbeat.waits
+    fold_worlds.on_waits(attempt, node, heartbeat.waits, at)
     attempt.completed.update(heartbeat.completed)
     if heartbeat.code:
         attempt.movement_at = at
-    if not heartbeat.collectives:
+    # A server that waits for requests is doing all that it can.
+    if not (heartbeat.collectives or attempt.is_idle):
         return
     fold_evidence.note_progress(attempt, at)
     if state.past and any(heartbeat.completed.values()):
@@ -129,13 +135,22 @@ def _on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: f
 def _on_failure(state: JobState, failure: ProcessFailure, at: float) -> None:
     attempt = state.attempt
     if not attempt.failures:
-        hang = state.hang
-        attempt.hang_before_failure = hang.finding if hang and hang.kind is not HangKind.STANDSTILL else None
+        attempt.hang_before_failure = _hang_before(state, at)
         attempt.failed_at, attempt.failure_shown = at, False
     attempt.failures.append(failure)
     attempt.last_failed_at = at
     if failure.fatal or attempt.survivors_kept:
         _fail(state, at)
+
+
+def _hang_before(state: JobState, at: float) -> Finding | None:
+    attempt, hang = state.attempt, state.hang
+    if not attempt.serves:
+        return hang.finding if hang and hang.kind is not HangKind.STANDSTILL else None
+    # A server's own watchdog winds its workers down first, which looks like progress.
+    stall, ended_at = (attempt.stall, at) if attempt.stall else attempt.last_stall or (None, at)
+    hang = stall.hang if stall and at - ended_at < _WINDING_DOWN else hang
+    return hang.finding if hang else None
 
 
 def _apply_action(state: JobState, action: events.Action, at: float, own: bool) -> None:
@@ -240,7 +255,8 @@ def _start(state: JobState, start: events.Start, at: float, own: bool) -> None:
         slow=SlowRankSearch(round=ProfileRound(last.slow.round.number + 1)),
         diagnosis=FailureDiagnosis(last.diagnosis.number),
     )
-    state.ranks, state.newcomers, state.restarts, state.recheck = {}, (), start.restarts, False
+    state.ranks, state.worlds = {}, {}
+    state.newcomers, state.restarts, state.recheck = (), start.restarts, False
     for node in state.active:
         _move(state.nodes[node], NodeState.LAUNCHING, own)
     _enter(state, Phase.RUNNING, at, own)
@@ -260,6 +276,7 @@ def _end_stall(attempt: AttemptRecord, at: float) -> None:
     if stall := attempt.stall:
         period = Period(round(stall.since, 1), round(at - stall.since, 1))
         attempt.past_stalls, attempt.stall = [*attempt.past_stalls[1 - MOST_STALLS :], period], None
+        attempt.last_stall = stall, at
 
 
 def _exclude(state: JobState, action: events.Exclude, at: float, own: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from rankup.job import events
+from rankup.job import events, fold_worlds
 from rankup.job.attempts import AttemptRecord, HangCheck, SnapshotRound
 from rankup.job.hang import HangKind
 from rankup.job.snapshots import RankSnapshot
@@ -41,13 +41,11 @@ def on_snapshots(attempt: AttemptRecord, node: int, answer: events.Snapshots, at
 
 def close_round(state: JobState, action: events.CloseRound, at: float) -> None:
     attempt, asked = state.attempt, state.attempt.round
-    # A script that spawns the real ranks may have a rank's variables itself.
-    seen = JobState.of(sorted(_answered(asked), key=lambda each: each.joined))
-    state.ranks, state.world_size = seen.ranks, seen.world_size
-    state.used_nccl = state.used_nccl or any(
-        call.on_gpu for rank in seen.ranks.values() for call in rank.collectives
-    )
-    left = _until_timeouts(seen.ranks.values())
+    seen = list(_answered(asked))
+    fold_worlds.on_snapshots(state, seen)
+    state.used_nccl = state.used_nccl or any(call.on_gpu for rank in seen for call in rank.collectives)
+    busy = [ranks for name, ranks in state.worlds.items() if name not in attempt.idle] or [state.ranks]
+    left = [seconds for ranks in busy for seconds in _until_timeouts(ranks.values())]
     attempt.times_out_at = asked.asked_at + min(left) if left else None
     asked.answers, attempt.unanswered = None, action.missing
     if action.missing:
@@ -101,10 +99,10 @@ def _without_diagnosis(attempt: AttemptRecord) -> None:
 
 def _answered(asked: SnapshotRound) -> Iterator[RankSnapshot]:
     """With RAS's counts, for the ranks whose calls of NCCL torch has not recorded."""
-    counted = {each.rank: each for each in asked.ras.ranks} if asked.ras else {}
+    counted = {(each.world, each.rank): each for each in asked.ras.ranks} if asked.ras else {}
     for ranks in (asked.answers or {}).values():
         for each in ranks:
-            if (counts := counted.get(each.rank)) and not any(call.on_gpu for call in each.collectives):
+            if (counts := counted.get((each.world, each.rank))) and each.calls_nccl_past_torch:
                 collectives, groups = each.collectives + counts.collectives, {**counts.groups, **each.groups}
                 yield replace(each, collectives=collectives, groups=groups)
             else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+from rankup.inprocess.protocol import MAIN_WORLD
 from rankup.report import Finding
 
 
@@ -30,3 +31,4 @@ class Hang:
     place: str = ""
     # Which form of the cause its advice was fitted to.
     variant: str = ""
+    world: str = MAIN_WORLD

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from rankup.inprocess.protocol import ENGINES, MAIN_WORLD
 from rankup.job.collectives import MOST_RANKS, PENDING, Collective, Group, Sequencer
 from rankup.job.stacks import Frame, users_frame
 
 # "exiting" has finished the script, but its process is still there.
 RankState = Literal["running", "stopped", "exiting", "finished", "dead"]
+# A server's rank "awaits" the next request, or "follows" the one that does, in a broadcast or a receive.
+Stance = Literal["works", "follows", "awaits"]
 ANY_BACKEND = "*"
 
 
@@ -53,6 +56,10 @@ class RankSnapshot:
     restartable: bool = False
     # Known only from NCCL's INFO lines in a log.
     nccl_stage: NcclStage | None = None
+    # Its number counts in this world. Ray, or the rank that it helps, may own its life.
+    world: str = MAIN_WORLD
+    owner: Literal["", "ray", "rank"] = ""
+    stance: Stance = "works"
 
     def __post_init__(self) -> None:
         if not (0 <= self.rank < MOST_RANKS and 0 <= self.world_size <= MOST_RANKS):
@@ -61,6 +68,18 @@ class RankSnapshot:
     @property
     def exited(self) -> bool:
         return self.state in ("finished", "dead")
+
+    @property
+    def is_an_engines(self) -> bool:
+        return kind_of(self.world) in ENGINES
+
+    @property
+    def calls_nccl_past_torch(self) -> bool:
+        """If it calls NCCL at all."""
+        return self.is_an_engines or not any(call.on_gpu for call in self.collectives)
+
+    def unanswered(self) -> RankSnapshot:
+        return replace(self, answered=False, stance="works", waited=None, unrecorded=(ANY_BACKEND,))
 
     @property
     def place(self) -> str:
@@ -86,3 +105,13 @@ class RankSnapshot:
 
     def records(self, backend: str) -> bool:
         return backend not in self.unrecorded and ANY_BACKEND not in self.unrecorded
+
+
+def kind_of(world: str) -> str:
+    return world.partition("-")[0]
+
+
+def together(stances: Iterable[Stance]) -> Stance:
+    """Of several ranks of one world. If all its ranks together are "awaits", it is idle."""
+    found = set(stances)
+    return "works" if "works" in found or not found else "awaits" if "awaits" in found else "follows"

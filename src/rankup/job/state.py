@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankup.job.attempts import AttemptRecord, PastAttempt, Phase
 from rankup.job.hang import Hang
@@ -55,6 +55,8 @@ class JobState:
     # Those that anything is known of. In a live job, as of the last round of snapshots.
     ranks: Mapping[int, RankSnapshot] = field(default_factory=dict)
     world_size: int = 0
+    # Where a live job has several worlds, the ranks of each. `ranks` are then those of the one that trains.
+    worlds: Mapping[str, Mapping[int, RankSnapshot]] = field(default_factory=dict)
     # What rankup could not see.
     blind_spots: tuple[str, ...] = ()
     # Whether it runs under `rankup run`, and was not rebuilt from dumps or logs.
@@ -114,13 +116,20 @@ class JobState:
     ) -> JobState:
         ranks = {each.rank: each for each in sorted(snapshots, key=lambda each: each.rank)}
         size = max((max(each.world_size, each.rank + 1) for each in ranks.values()), default=0)
-        return cls(ranks, size, tuple(blind_spots), live)
+        return cls(ranks, size, blind_spots=tuple(blind_spots), live=live)
 
     @classmethod
     def after_rendezvous(cls, nodes: Sequence[Node], here: int, settings: PolicySettings) -> JobState:
         states = dict(enumerate(map(NodeRecord.of, nodes)))
         members = tuple(number for number, node in enumerate(nodes) if not node.late)
         return cls(live=True, settings=settings, here=here, nodes=states, members=members)
+
+    def of_world(self, name: str) -> JobState:
+        """As if that world were the only one."""
+        if name not in self.worlds:
+            return self
+        seen = JobState.of(self.worlds[name].values())
+        return replace(self, ranks=seen.ranks, world_size=seen.world_size)
 
     @property
     def is_node_0(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rankup.errors import UsageError
 from rankup.job.spec import JobSpec
-from rankup.launchers import flags, mpirun, torchrun, words
+from rankup.launchers import flags, mpirun, servers, torchrun, words
 from rankup.launchers.accelerate import Accelerate
 from rankup.launchers.deepspeed import DeepSpeed
 from rankup.launchers.launcher import Launcher
@@ -47,9 +47,13 @@ def for_command(args: argparse.Namespace, argv: list[str]) -> Launcher:
     if mpirun.is_mpirun(argv):
         return mpirun.Mpirun(argv, own)
     task = scheduled_task(args)
-    if task and _is_one_rank(args, task) and not flags.setting(args, "nproc_per_node"):
+    launcher: Launcher
+    if server := servers.named(name, argv[options_at:]):
+        launcher = server(argv, options_at, own)
+    elif task and _is_one_rank(args, task) and not flags.setting(args, "nproc_per_node"):
         return ScheduledRank(argv, replace(find_spec(args), nproc=1), task)
-    launcher = SpawningCommand(args, argv)
+    else:
+        launcher = SpawningCommand(args, argv)
     launcher.shares_output = bool(task and task.joins_output)
     return launcher
 

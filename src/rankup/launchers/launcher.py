@@ -54,6 +54,10 @@ class Launcher:
     can_stand_by = False
     # The file that its ranks run, if that is known.
     script = ""
+    # Whether it is an inference server, which calls NCCL past torch.
+    serves = False
+    # After how many seconds without a rank rankup says that it sees none, at the earliest.
+    starts_within = 20.0
 
     def __init__(self, argv: list[str], spec: JobSpec) -> None:
         self.argv, self.spec = argv, spec

@@ -77,7 +77,8 @@ def measure(run: RunIdentity, state: JobState | None, now: float, ending: Ending
     metrics.add("last_update_timestamp_seconds", "When this file was written.", {(): time.time()})
     if state:
         _add_job(metrics, state, now)
-    if state and state.is_running:
+    # The ranks of several worlds have the same numbers.
+    if state and state.is_running and len(state.attempt.worlds) < 2:
         _add_ranks(metrics, state)
     return metrics
 
@@ -87,7 +88,12 @@ def _add_job(metrics: Metrics, state: JobState, now: float) -> None:
     add("attempt", "The number of the attempt, from 1.", {(): attempt.number})
     add("restarts_total", "Restarts after a failure.", {(): state.restarts})
     progress = time.time() - (now - attempt.progress_at)
-    add("last_progress_timestamp_seconds", "When a collective last began or ended.", {(): progress})
+    add(
+        "last_progress_timestamp_seconds",
+        "When a collective last began or ended, or a server was last idle.",
+        {(): progress},
+    )
+    add("job_idle", "1 while a server waits for requests.", {(): state.is_running and attempt.is_idle})
     roles = {(role.value,): sum(each.role is role for each in state.nodes.values()) for role in Role}
     add("nodes", "Nodes by their role.", roles, "role")
     unheard = sum(state.nodes[node].contact in (Contact.SILENT, Contact.HUNG_UP) for node in state.active)
@@ -108,6 +114,11 @@ def _add_ranks(metrics: Metrics, state: JobState) -> None:
     add("waiting_ratio", "The share of its time that the rank has waited of late.", waiting_shares(state))
     costs = {rank: each.cost for rank, each in attempt.slow.announced.items()}
     add("slow_cost_ratio", "For each slow rank, the share of the job's time that it costs.", costs)
+    add(
+        "idle",
+        "1 for each rank that waits for requests.",
+        dict.fromkeys(attempt.completed if attempt.is_idle else (), 1),
+    )
     blamed = attempt.stall.hang.finding.ranks if attempt.stall else ()
     add("stalled", "1 for each rank that holds up the job.", dict.fromkeys(blamed, 1))
 

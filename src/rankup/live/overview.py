@@ -50,6 +50,7 @@ def locate(snapshot: RankSnapshot) -> RankStatus:
         snapshot.place,
         waits_in=_waits_in(snapshot) if waits else "",
         waited=round(waited, 1) if waits else 0.0,
+        world=snapshot.world,
     )
 
 
@@ -66,8 +67,12 @@ def overview(
     ranks = _ranks(state, located, counted)
     waits: tuple[WaitStatus, ...] = ()
     if running and state.hang:
-        graph = WaitGraph(state, attempt.check.min_wait)
-        ranks, waits = [_as_diagnosed(each, graph) for each in ranks], _waits(graph)
+        world = state.hang.finding.world
+        graph = WaitGraph(state.of_world(world), attempt.check.min_wait)
+        ranks, waits = (
+            [_as_diagnosed(each, graph) if each.world == world else each for each in ranks],
+            _waits(graph),
+        )
     node_ranks = {node: rank for rank, node in enumerate(state.members)}
     return JobStatus(
         run,
@@ -93,6 +98,7 @@ def overview(
             for node, each in state.nodes.items()
         ),
         ranks=tuple(ranks),
+        idle=running and attempt.is_idle,
     )
 
 
@@ -131,7 +137,17 @@ def _ranks(
     # RAS has a rank that is ahead stand in the first collective that the slowest has not launched.
     by_ras = {each.rank: sum(call.number - call.pending for call in each.collectives) for each in counted}
     running, completed = state.is_running, {**state.attempt.completed, **by_ras}
-    ranks = {each.rank: each for node in state.active if running for each in located.get(node, ())}
+    seen = [each for node in state.active if running for each in located.get(node, ())]
+    seen = [
+        replace(each, idle=True, waits_in="", waited=0.0) if each.world in state.attempt.idle else each
+        for each in seen
+    ]
+    worlds = {each.world for each in seen}
+    if len(worlds := worlds & state.attempt.worlds or worlds) > 1:
+        return sorted(
+            (each for each in seen if each.world in worlds), key=lambda each: (each.world, each.rank)
+        )
+    ranks = {each.rank: each for each in seen if each.world in worlds}
     for number in state.active:
         node, unseen = (
             state.nodes[number].node,
@@ -142,7 +158,7 @@ def _ranks(
                 ranks[rank] = RankStatus(rank, node.hostname, unseen)
     shares = waiting_shares(state)
     return [
-        replace(ranks[rank], collectives=completed.get(rank, 0), waiting_share=shares.get(rank))
+        replace(ranks[rank], collectives=completed.get(rank, 0), waiting_share=shares.get(rank), world="")
         for rank in sorted(ranks)
     ]
 

@@ -36,6 +36,9 @@ class RankStatus:
     waited: float = 0.0
     collectives: int = 0
     waiting_share: float | None = None
+    # Whether its world waits for requests. That is named only where the job has several.
+    idle: bool = False
+    world: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,3 +77,5 @@ class JobStatus:
     notes: tuple[str, ...] = ()
     nodes: tuple[NodeStatus, ...] = ()
     ranks: tuple[RankStatus, ...] = ()
+    # Whether it is a server that waits for requests.
+    idle: bool = False

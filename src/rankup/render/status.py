@@ -53,24 +53,33 @@ def _figures(status: JobStatus) -> Iterable[str]:
         yield f"attempt {status.attempt}{budget if status.restarts else ''}"
     if status.state not in ("running", "stalled"):
         return
-    if rate := status.collectives_per_second:
+    if status.idle:
+        yield "idle: it waits for requests"
+    elif rate := status.collectives_per_second:
         yield f"{rate:{',.0f' if rate >= 100 else '.3g'}} collectives/s"
     if status.seconds_since_progress >= _A_PAUSE:
         yield f"no collective for {duration(round(status.seconds_since_progress))}"
 
 
 def _add_ranks(sheet: Sheet, status: JobStatus, room: int) -> None:
-    blamed = set(status.reason.ranks if status.reason and status.state == "stalled" else ())
+    reason = status.reason if status.state == "stalled" else None
+    blamed = {(reason.world, rank) for rank in reason.ranks} if reason else set()
     alike = defaultdict(list)
     for each in status.ranks:
-        alike[each.rank in blamed, each.state, each.waits_in, each.function, each.place].append(each)
+        is_blamed = (each.world, each.rank) in blamed
+        alike[is_blamed, each.world, each.state, each.waits_in, each.function, each.place].append(each)
 
     def oddness(ranks: list[RankStatus]) -> tuple[bool, bool, bool, int]:
         first = ranks[0]
-        return first.rank not in blamed, first.state == "running", bool(first.waits_in), -len(ranks)
+        return (
+            (first.world, first.rank) not in blamed,
+            first.state == "running",
+            bool(first.waits_in),
+            -len(ranks),
+        )
 
     groups = sorted(alike.values(), key=oddness)
-    rows = [_row(ranks, ranks[0].rank in blamed) for ranks in groups[:room]]
+    rows = [_row(ranks, (ranks[0].world, ranks[0].rank) in blamed) for ranks in groups[:room]]
     add_table(sheet, ("RANKS", "HOSTS", "PLACE", "STATE"), rows)
     if rest := groups[room:]:
         text = f"and {count(sum(map(len, rest)), 'rank')} at {count(len(rest), 'other place')}; see --json"
@@ -83,10 +92,15 @@ def _row(ranks: list[RankStatus], blamed: bool) -> Sequence[Span]:
     state: Span = (first.state, "red" if blamed else "" if first.state == "running" else "yellow")
     if first.waits_in:
         state = (f"waits {duration(round(max(each.waited for each in ranks)))} in {first.waits_in}", state[1])
+    elif first.idle and first.state == "running":
+        state = ("idle", "")
     elif blamed and first.state == "running":
         state = ("holds up the job", "red")
     return (
-        (numbers.replace(" and ", " +").removesuffix(" more"), "red" if blamed else ""),
+        (
+            f"{first.world} {numbers.replace(' and ', ' +').removesuffix(' more')}".lstrip(),
+            "red" if blamed else "",
+        ),
         (clip(first.host, 24) if len(hosts) == 1 else count(len(hosts), "host"), ""),
         (clip(f"{first.place} {first.function}", 44), ""),
         state,

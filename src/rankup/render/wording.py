@@ -29,6 +29,8 @@ def headline(report: Report) -> str:
         return report.cause
     if report.status == "ok" and len(report.attempts) > 1:
         return f"{_ALL_CLEAR[report.command]}, on attempt {report.attempts[-1].number}"
+    if report.status == "ok" and "idle" in report.facts:
+        return "the job waits for requests"
     if report.status == "ok":
         return _ALL_CLEAR[report.command]
     return "no cause was recorded"

@@ -56,6 +56,23 @@ def watch_spawned_functions(process: Any) -> None:
     process.BaseProcess.run = watched_run
 
 
+def report_exit_statuses(popen_fork: Any) -> None:
+    """A server's parent may reap a worker before the agent has read how it ended."""
+    poll = popen_fork.Popen.poll
+
+    @functools.wraps(poll)
+    def poll_and_report(self: Any, *args: Any, **kwargs: Any) -> Any:
+        was_running = self.returncode is None
+        status = poll(self, *args, **kwargs)
+        if status and was_running and status != -signal.SIGTERM and not this_process.is_rank:
+            channel.call(
+                protocol.Reaped(kind="reaped", pid=self.pid, status=status, local_rank=None), _BRIEFLY
+            )
+        return status
+
+    popen_fork.Popen.poll = poll_and_report
+
+
 def outlive_user_signals(_: object) -> None:
     """A scheduler warns every process of a job. A launcher would die of that, and take the ranks with it."""
     # DeepSpeed starts a second launcher below the first.

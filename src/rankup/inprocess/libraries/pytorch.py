@@ -10,12 +10,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .. import preemption, provisional, recorders, replication, swap, training, workers
+from .. import preemption, provisional, recorders, replication, serving, swap, training, workers, worlds
 from ..hooks import before_call
 from ..loops import loop
 from ..protocol import MOVED_PORT_VARIABLE, PROVISIONAL_REPAIR_VARIABLE
 from ..rank import this_process
 from ..rescue import rescuer
+from . import ray
 
 
 def turn_recorder_on(version: Any) -> None:
@@ -56,8 +57,10 @@ def import_nothing_for_dumps(torch: Any) -> None:
 def watch_process_groups(c10d: Any) -> None:
     def register(arguments: dict[str, Any]) -> None:
         identity = None if arguments.get("backend") == "fake" else _identity(arguments)
-        if identity and this_process.join(*identity):
-            provisional.reconsider(*identity, arguments)
+        if identity:
+            ray.meet_satellite()
+            if this_process.join(*identity, worlds.name(arguments, sys._getframe())):
+                provisional.reconsider(*identity, arguments)
 
     c10d.init_process_group = before_call(c10d.init_process_group, register, needs=("rank", "world_size"))
 
@@ -116,8 +119,6 @@ def answer_in_workers(worker: Any) -> None:
 
 
 def watch_optimizers(module: Any) -> None:
-    if not training.is_on():
-        return
     torch, current, create = sys.modules["torch"], training.current, module.Optimizer.__init__
 
     def is_followed() -> bool:
@@ -138,10 +139,13 @@ def watch_optimizers(module: Any) -> None:
     @functools.wraps(create)
     def create_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
         create(self, *args, **kwargs)
-        training.current.note_optimizer(self)
+        serving.trains = True
+        if is_on:
+            current.note_optimizer(self)
 
-    module.register_optimizer_step_pre_hook(before_step)
-    module.register_optimizer_step_post_hook(after_step)
+    if is_on := training.is_on():
+        module.register_optimizer_step_pre_hook(before_step)
+        module.register_optimizer_step_post_hook(after_step)
     module.Optimizer.__init__ = create_and_note
 
 
@@ -184,14 +188,14 @@ def watch_distributed_save(saver: Any) -> None:
 
 
 def note_replicas(distributed: Any) -> None:
-    if not training.is_on("jit"):
-        return
     create = distributed.DistributedDataParallel.__init__
 
     @functools.wraps(create)
     def create_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
         create(self, *args, **kwargs)
-        replication.wrappers.add(self)
+        serving.trains = True
+        if training.is_on("jit"):
+            replication.wrappers.add(self)
 
     distributed.DistributedDataParallel.__init__ = create_and_note
 

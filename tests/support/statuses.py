@@ -1,8 +1,6 @@
 import json
 import time
 
-import pytest
-
 from tests.support.processes import RANKUP, eventually
 
 
@@ -26,8 +24,3 @@ class Statuses:
             return None
 
         return eventually(answer, "that status", timeout=120)
-
-
-@pytest.fixture
-def statuses(start):
-    return Statuses(start)

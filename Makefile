@@ -13,7 +13,7 @@ demo: $(VENV)/.demo
 
 # Many tests mostly wait, so 2 cores keep 3 workers going.
 test: $(VENV)/.dev $(VENV)/.quick
-	$(BIN)/pytest -n 3 --dist loadfile -m 'not slow and not integration' $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m 'not (slow or integration or serving)' $(ARGS)
 
 # The rest: other projects' launchers and trainers, and what takes a minute on simulated GPUs.
 test-slow: $(VENV)/.dev $(VENV)/.quick integration simulator
@@ -87,3 +87,4 @@ $(VENV)/.quick: | $(VENV)/.pip
 
 include tests/backend/backend.mk
 include tests/gpu/simulator/simulator.mk
+include tests/serving/serving.mk

@@ -57,6 +57,11 @@ LOGS = {
     "appended lines": "write('metrics', 'a', 'loss 0.1\\n' * 10_000)",
     "a trickle of lines": "write('metrics', 'w', 'loss 0.1\\n')",
     "appended records": "write('records', 'ab', bytes(8))",
+    "shared memory": """
+        from multiprocessing.shared_memory import SharedMemory
+        (queue := SharedMemory(create=True, size=1 << 20)).buf[0] = 1
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(queue.unlink())), mark("begun")
+        """,
     "a data set": "file = open(sys.executable, 'rb'); file.read(1); mark('begun')",
     "a helper": "run('', 'job.py', '.')",
 }

@@ -78,14 +78,18 @@ def satellites(cluster):
     ]
 
 
-def test_a_healthy_job_hears_nothing_of_rankup_and_leaves_nothing_behind(train, runs, cluster, statuses):
-    node = train("--recover", words=["none"])
+def test_a_healthy_job_hears_nothing_of_rankup_and_leaves_nothing_behind(
+    train, runs, cluster, statuses, tmp_path
+):
+    node = train("--recover", "--metrics-file=job.prom", words=["none"])
     both = {(0, "running"), (1, "running")}
     status = statuses.until(
         cluster[0], lambda status: {(r["rank"], r["state"]) for r in status["ranks"]} == both
     )
     assert {each["host"] for each in status["ranks"]} == {"node0", "node1"}
     assert len(satellites(cluster)) == 2
+    series = [f'host="{each["host"]}",rank="{each["rank"]}"' for each in status["ranks"]]
+    eventually(lambda: all(each in (tmp_path / "job.prom").read_text() for each in series), "the metrics")
     assert (node.wait(), runs.report(node)["warnings"]) == (0, []), node.output
     assert "rankup" not in node.stderr
     eventually(lambda: not satellites(cluster), "the satellites to end")
@@ -113,6 +117,22 @@ def test_ray_restarts_its_own_workers_after_a_hang(train, runs):
     node = train("--stall-after=5", "--kill-after=20", words=["hang", "1"])
     assert node.wait() == 0, node.output
     assert ("rank-stalled", [1]) in [(each["cause"], each["ranks"]) for each in runs.report(node)["warnings"]]
+
+
+def test_actors_are_idle_between_calls_and_a_hang_is_named_in_its_world(
+    runs, cluster, env, jobs, statuses, tmp_path
+):
+    # As under `ray job submit`.
+    submitted = json.dumps({"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}, "metadata": {}})
+    command = ("--no-check", "--stall-after=4", "--", "python", jobs / "ray_actors.py")
+    node = runs.node(*command, host=cluster[0], env={**env, "RAY_JOB_CONFIG_JSON_ENV_VAR": submitted})
+    node.wait_for("the engine's port is")
+    world = "ray-" + re.search(r"port is (\d+)", node.stdout)[1]
+    status = statuses.until(cluster[0], lambda status: status["idle"] and len(status["ranks"]) == 4)
+    assert [each["rank"] for each in status["ranks"] if each["world"] == world] == [0, 1]
+    (tmp_path / "go").touch()
+    node.wait_for(f"In world {world}: Rank 0 holds up the job.")
+    assert "is in `generate`" in node.stderr
 
 
 def test_attach_finds_the_workers_of_each_host(start, cluster, env, tmp_path):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rankup.diagnose import activity
+from rankup.inprocess.protocol import is_reconsidered
 from rankup.job.events import BlindSpot
 from rankup.job.snapshots import RankSnapshot
 from rankup.launchers import words
@@ -20,8 +21,10 @@ _GRACE = 10.0
 
 
 class Blindness:
-    def __init__(self, launcher: Launcher, emit: Callable[[BlindSpot], None]) -> None:
+    def __init__(self, launcher: Launcher, changes: Iterable[str], emit: Callable[[BlindSpot], None]) -> None:
+        """`changes` are the variables that rankup has set for the job."""
         self._launcher, self._emit, self._began = launcher, emit, time.monotonic()
+        self._repair: list[str] = list(filter(is_reconsidered, changes))
         self._has_seen, self._said = False, ""
         # Since when one of Ray's worlds has lacked ranks. Infinite once that has been said.
         self._partial_since: float | None = None
@@ -38,6 +41,12 @@ class Blindness:
                 "Until one is, no hang is noticed, and --kill-after cannot act."
             )
             self._emit(BlindSpot(self._said))
+        if uses_ray and self._repair:
+            names, self._repair = listing(self._repair), []
+            text = (
+                f"If Ray's cluster was already up, its workers lack the repair: set {names} in runtime_env."
+            )
+            self._emit(BlindSpot(text))
         if uses_ray and self._partial_since != float("inf"):
             self._partial_since = (self._partial_since or now) if _lacks_ranks(ranks) else None
             if self._partial_since and now - self._partial_since > _GRACE:

@@ -15,6 +15,8 @@ import sys
 import time
 import traceback
 
+from msgspec.structs import replace
+
 from rankup.agent import satellites, secrets
 from rankup.agent.directory import Logs
 from rankup.agent.monitor import Launch, RankMonitor
@@ -25,7 +27,7 @@ from rankup.control import framing, handshake
 from rankup.control.channel import BROKEN, Channel
 from rankup.host.processes import descendants, send_signal
 from rankup.inprocess.protocol import RAY_KEY_VARIABLE, RAY_VARIABLE
-from rankup.job.events import Failed, NodeEvent
+from rankup.job.events import BlindSpot, Failed, Heartbeat, NodeEvent
 from rankup.job.saving import SAVE_LIMIT
 from rankup.job.spec import Node
 
@@ -56,7 +58,7 @@ class Satellite:
 
     async def _carry_out(self, order: satellites.SatelliteOrder) -> None:
         monitor = self._monitor
-        if isinstance(order, satellites.Beat):
+        if isinstance(order, satellites.AskHeartbeats):
             monitor.beat(order.patience)
             self._send(satellites.RanksSeen(monitor.last_seen()))
         elif isinstance(order, satellites.AskSnapshots):
@@ -80,8 +82,10 @@ class Satellite:
         return [pid for rank in ranks for pid in (rank, *descendants(rank))]
 
     def _tell(self, event: NodeEvent) -> None:
-        if isinstance(event, satellites.FROM_RANKS):
-            self._send(secrets.scrubbed(event) if isinstance(event, Failed) else event)
+        if isinstance(event, Heartbeat):
+            self._send(replace(event, ray_hosts=dict.fromkeys(event.completed, socket.gethostname())))
+        elif isinstance(event, (Failed, BlindSpot)):
+            self._send(secrets.scrubbed(event))
 
     def _on_error(self, error: Exception) -> None:
         self._send(satellites.SatelliteFault(secrets.scrub("".join(traceback.format_exception(error)))))

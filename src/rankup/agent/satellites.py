@@ -27,7 +27,7 @@ _ANSWER_TIME = 5.0
 _SILENT_FOR_GOOD = 120.0
 
 
-class Beat(Tagged, frozen=True):
+class AskHeartbeats(Tagged, frozen=True):
     patience: float
 
 
@@ -42,7 +42,7 @@ class KillWorld(Tagged, frozen=True):
 
 
 class RanksSeen(Tagged, frozen=True):
-    """The answer to `Beat`."""
+    """The answer to `AskHeartbeats`."""
 
     ranks: tuple[RankSnapshot, ...]
 
@@ -57,8 +57,7 @@ class SatelliteFault(Tagged, frozen=True):
     traceback: str
 
 
-FROM_RANKS = (Heartbeat, Failed, BlindSpot)
-SatelliteOrder = Beat | AskSnapshots | KillWorld
+SatelliteOrder = AskHeartbeats | AskSnapshots | KillWorld
 SatelliteNews = Heartbeat | Failed | BlindSpot | RanksSeen | SnapshotsTaken | SatelliteFault
 ORDERS = Topic[SatelliteOrder]("orders", SatelliteOrder)
 NEWS = Topic[SatelliteNews]("news", SatelliteNews)

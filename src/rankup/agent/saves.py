@@ -123,7 +123,8 @@ class SaveFinder:
             return [(file, self._files[key]) for key, file in found.items()]
 
     def _of_file(self, file: OpenFile, history: _History) -> Save | None:
-        if not (file.is_written or file.position):
+        # Shared memory, as of a server's queues, is open for writing too.
+        if not (file.position or (file.is_written and not file.path.startswith("/dev/shm/"))):
             return None
         status, now = os.stat(file.link), time.monotonic()
         if not stat.S_ISREG(status.st_mode):

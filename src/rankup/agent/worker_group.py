@@ -15,7 +15,7 @@ from rankup.agent.blindness import Blindness
 from rankup.agent.directory import Logs
 from rankup.agent.monitor import Launch, RankMonitor, Reconsider
 from rankup.agent.output import Output
-from rankup.agent.satellites import Beat, KillWorld, Satellites
+from rankup.agent.satellites import AskHeartbeats, KillWorld, Satellites
 from rankup.agent.stopping import EXIT_HANDLERS, Stopper, StopReason
 from rankup.agent.tasks import Tasks
 from rankup.agent.training import TrainingMonitor
@@ -110,7 +110,7 @@ class WorkerGroup:
             orders, self._orders = self._orders, None
             await asyncio.to_thread(_write, orders, json.dumps([command.argv, changes]))
         self._monitor.start(Launch(node, self._tree.pid, self._launcher.ranks_are))
-        self._blindness = Blindness(self._launcher, self._emit)
+        self._blindness = Blindness(self._launcher, changes, self._emit)
         self._tasks.spawn(self._report_exit())
         self._tasks.spawn(self.logs.nccl.keep_trimmed())
         self._tasks.spawn(self._stopper.saves.survey())
@@ -119,7 +119,7 @@ class WorkerGroup:
         """Ask for heartbeats. `patience` is how long the job may stand still before anything is done."""
         if not (self._monitor.is_ending or self.is_held):
             self._monitor.beat(patience)
-            self._satellites.send(Beat(patience))
+            self._satellites.send(AskHeartbeats(patience))
             self._blindness.look(self.ranks(), self._satellites.are_expected, patience)
 
     def ranks(self) -> tuple[RankSnapshot, ...]:

@@ -40,7 +40,7 @@ class RankProcess:
     # 0 for a spawned rank or an engine's, whose `rank` may only be its place on this host.
     world_size: int
     # For an engine's worker: its replica and its stage, in which `rank` counts.
-    part: tuple[int, int] = (0, 0)
+    part: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,8 @@ def _without_helpers(candidates: Mapping[int, RankProcess]) -> list[RankProcess]
             above = next(
                 (candidates[each.pid] for each in rank.process.parents() if each.pid in candidates), None
             )
-            if above:
+            # An engine that a rank has started is a job of its own.
+            if above and not rank.part:
                 spawned = above.world_size and not rank.world_size
                 launched = spawned or _FROM_A_LAUNCHER & (rank.env.keys() - above.env.keys())
                 others.add(above.process.pid if launched else pid)

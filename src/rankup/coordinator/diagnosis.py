@@ -14,7 +14,6 @@ from functools import partial
 from rankup.coordinator import contact, failures, slow_ranks
 from rankup.diagnose.waits import WaitGraph
 from rankup.diagnose.wording import who_waits
-from rankup.inprocess.protocol import MAIN_WORLD
 from rankup.job.attempts import RootCause
 from rankup.job.events import (
     Action,
@@ -105,8 +104,7 @@ def _worst_hang(job: JobState) -> Hang | None:
     asked, hangs = job.attempt.round, []
     nodes, quoted = [job.nodes[each].node for each in job.members], asked.ras.lines if asked.ras else ()
     serving = {each.world for each in job.attempt.all_waits if each.serves}
-    for name in sorted(job.worlds.keys() - job.attempt.idle) if job.worlds else [MAIN_WORLD]:
-        world = job.of_world(name)
+    for name, world in job.busy_worlds.items():
         if hang := failures.stall(world, asked.min_wait, nodes, asked.nccl_logs, quoted):
             owners, waits = (
                 {each.owner for each in world.ranks.values()},

@@ -122,7 +122,7 @@ def _one_of_each_kind(failures: Iterable[ProcessFailure]) -> list[ProcessFailure
     return list(chosen.values())
 
 
-def _log(failures: Sequence[ProcessFailure], nodes: Iterable[Node], nccl_logs: Iterable[Excerpt]) -> JobLog:
+def _log(failures: Sequence[ProcessFailure], nodes: Iterable[Node], nccl_logs: Sequence[Excerpt]) -> JobLog:
     log = JobLog()
     log.read_excerpt(Excerpt(_EXITS, 1, "".join(each.log_line for each in failures)))
     # A launcher such as mpirun also passes on the lines of other hosts.
@@ -139,11 +139,18 @@ def _log(failures: Sequence[ProcessFailure], nodes: Iterable[Node], nccl_logs: I
             log.read_excerpt(excerpt)
     for node in nodes:
         log.add_host(node.hostname, node.ranks, filter(None, (node.address, *node.addresses)))
+    # Ray places ranks on hosts that are no nodes.
+    for host, rank in (
+        *((each.host, each.rank) for each in failures),
+        *((each.host, each.rank) for each in nccl_logs),
+    ):
+        if host and rank is not None:
+            log.add_host(host, [rank], ())
     return log
 
 
 def _read(
-    failures: Sequence[ProcessFailure], nodes: Iterable[Node] = (), nccl_logs: Iterable[Excerpt] = ()
+    failures: Sequence[ProcessFailure], nodes: Iterable[Node] = (), nccl_logs: Sequence[Excerpt] = ()
 ) -> tuple[Finding, Observation]:
     found = root_finding(_log(failures, nodes, nccl_logs))
     assert found, "every exit is an observation"

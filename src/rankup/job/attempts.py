@@ -162,6 +162,7 @@ class AttemptRecord:
     movement_at: float = 0.0
     # By rank, how many operations it has finished.
     completed: dict[int, int] = field(default_factory=dict)
+    ray_hosts: dict[int, str] = field(default_factory=dict)
     waits: dict[int, tuple[Waits, ...]] = field(default_factory=dict)
     # Whether any rank is a server's, the worlds that are idle now, and when each last was.
     serves: bool = False

@@ -55,6 +55,8 @@ class Heartbeat(Tagged, frozen=True):
     # The node's monotonic clock, and how many operations its first rank has begun.
     clock: float = 0.0
     begun: int = 0
+    # Where Ray has placed the ranks in `completed`.
+    ray_hosts: dict[int, str] = msgspec.field(default_factory=dict)
 
 
 class Placed(Tagged, frozen=True):

@@ -122,6 +122,7 @@ def _on_heartbeat(state: JobState, node: int, heartbeat: events.Heartbeat, at: f
     attempt = state.attempt
     fold_worlds.on_waits(attempt, node, heartbeat.waits, at)
     attempt.completed.update(heartbeat.completed)
+    attempt.ray_hosts.update(heartbeat.ray_hosts)
     if heartbeat.code:
         attempt.movement_at = at
     # A server that waits for requests is doing all that it can.

@@ -44,8 +44,7 @@ def close_round(state: JobState, action: events.CloseRound, at: float) -> None:
     seen = list(_answered(asked))
     fold_worlds.on_snapshots(state, seen)
     state.used_nccl = state.used_nccl or any(call.on_gpu for rank in seen for call in rank.collectives)
-    busy = [ranks for name, ranks in state.worlds.items() if name not in attempt.idle] or [state.ranks]
-    left = [seconds for ranks in busy for seconds in _until_timeouts(ranks.values())]
+    left = [each for world in state.busy_worlds.values() for each in _until_timeouts(world.ranks.values())]
     attempt.times_out_at = asked.asked_at + min(left) if left else None
     asked.answers, attempt.unanswered = None, action.missing
     if action.missing:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from rankup.inprocess.protocol import MAIN_WORLD
 from rankup.job.attempts import AttemptRecord, PastAttempt, Phase
 from rankup.job.hang import Hang
 from rankup.job.nodes import NODE_0, NodeRecord, Role
@@ -12,6 +13,7 @@ from rankup.job.settings import PolicySettings
 from rankup.job.snapshots import ANY_BACKEND as ANY_BACKEND
 from rankup.job.snapshots import RankSnapshot as RankSnapshot
 from rankup.job.snapshots import RankState as RankState
+from rankup.job.snapshots import together
 from rankup.job.spec import Node
 from rankup.job.training import TrainingRecord
 from rankup.report import Finding, Waiting
@@ -130,6 +132,16 @@ class JobState:
             return self
         seen = JobState.of(self.worlds[name].values())
         return replace(self, ranks=seen.ranks, world_size=seen.world_size)
+
+    @property
+    def busy_worlds(self) -> dict[str, JobState]:
+        """Of several, those that were not idle in the last round of snapshots."""
+        busy = (
+            name
+            for name, ranks in self.worlds.items()
+            if together(each.stance for each in ranks.values()) != "awaits"
+        )
+        return {name: self.of_world(name) for name in busy} if self.worlds else {MAIN_WORLD: self}
 
     @property
     def is_node_0(self) -> bool:

@@ -103,6 +103,7 @@ def _add_job(metrics: Metrics, state: JobState, now: float) -> None:
 def _add_ranks(metrics: Metrics, state: JobState) -> None:
     attempt = state.attempt
     hosts = {rank: state.hostname(node) for node in state.members for rank in state.nodes[node].node.ranks}
+    hosts |= attempt.ray_hosts
     # A script that spawns its own ranks has more than its node has declared.
     only_host = state.hostname(state.members[0]) if len(state.members) == 1 else ""
 

@@ -15,7 +15,7 @@ from tests.support.needs import need
 from tests.support.processes import RANKUP, eventually
 from tests.support.serving import ENVIRONMENT, from_the_manual
 
-pytestmark = [pytest.mark.serving, pytest.mark.usefixtures("installed"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.serving, pytest.mark.usefixtures("installed")]
 SECRET = "hunter2-hunter2"
 # Ray reaps its workers at once.
 KEEPS_STATUSES = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)

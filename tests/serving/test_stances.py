@@ -43,6 +43,7 @@ def test_a_wait_for_input_is_one_for_a_request_unless_the_process_trains(frames)
         (stack(MAIN, f"{PYTHON}/subprocess.py communicate", f"{PYTHON}/selectors.py select"), "works"),
         (stack(f"{PYTHON}/asyncio/base_events.py _run_once", "/app/serve.py generate"), "works"),
         (stack(RAY), "awaits"),
+        (stack(f"{PYTHON}/threading.py _bootstrap", f"{PYTHON}/threading.py run"), "awaits"),
         (stack(RAY, "/app/actor.py update"), "works"),
         (stack(f"{VLLM} worker_busy_loop", "/rankup/inprocess/serving.py step", "/shm.py dequeue"), "awaits"),
         (stack(f"{VLLM} worker_busy_loop", f"{VLLM} _execute_worker_rpc", *QUEUE), "works"),

@@ -26,6 +26,7 @@ _LOOPS = {
     "/ray/_private/worker.py": ("main_loop",),
     "/concurrent/futures/thread.py": ("_worker",),
     "/asyncio/runners.py": ("run",),
+    "/threading.py": ("run",),
     "/zmq/sugar/poll.py": ("poll",),
     "/zmq/sugar/socket.py": ("recv_multipart", "recv_pyobj", "recv_json", "recv_string"),
 }

@@ -1,6 +1,7 @@
 """GPUs and cards that work, but badly or not for long."""
 
 import json
+import signal
 
 import pytest
 
@@ -9,6 +10,15 @@ from tests.support.processes import rankup_on
 
 pytestmark = [pytest.mark.simulated, pytest.mark.one_torch, pytest.mark.slow]
 RESET, THERMAL_SLOWDOWN, POWER_CAP = 1, 0x40, 0x04
+# On a busy machine, NVML's child can take longer to start than a failure waits for it.
+PATIENT = """
+import sys
+from rankup.agent import symptom_reader
+from rankup.cli.main import main
+from rankup.coordinator import endings
+symptom_reader._PATIENCE = endings._BEHIND_AN_ECHO = 7.0
+sys.exit(main())
+"""
 
 
 def check(start, nodes, status=0):
@@ -56,6 +66,40 @@ def test_a_job_does_not_start_on_a_gpu_that_must_be_reset(make_nodes, runs, jobs
     report = runs.report(run)
     assert (run.wait(), report["cause"], report["findings"][0]["ranks"]) == (1, "gpu-fault", [1]), run.output
     assert "backends" not in run.stdout
+
+
+def test_a_spare_takes_the_place_of_a_node_whose_gpu_must_be_reset(make_nodes, runs, training):
+    hosts = make_nodes(Machine(1), Machine(1), Machine(1))
+    hosts[1].set_gpu(0, recovery_action=RESET)
+    nodes = runs.on_hosts(hosts[:2], "--recover", *training.words)
+    spare = runs.node(
+        "--nnodes=2", "--master-addr=node0", "--spare", "--recover", *training.words, host=hosts[2]
+    )
+    (attempt,) = runs.report(nodes[0])["attempts"]
+    assert (attempt["cause"], attempt["nodes"], spare.wait()) == ("healthy", ["node0", "node2"], 0)
+    assert "On node1, the driver asks for a reset for GPU 0" in nodes[0].stderr
+
+
+def test_what_a_gpu_says_after_a_crash_is_evidence(make_nodes, start, training, tmp_path):
+    (host,) = make_nodes(Machine(2))
+    training.pause_at(3)
+    node = start(
+        host.python,
+        "-c",
+        PATIENT,
+        "run",
+        "--report=report.json",
+        "--nproc-per-node=2",
+        *training.words,
+        host=host,
+    )
+    training.paused(node, 3)
+    host.set_gpu(1, uncorrected=2)
+    training.signal(node, 3, signal.SIGSEGV)
+    node.wait()
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert finding["cause"] == "process-crashed"
+    assert "GPU 1 (0000:23:00.0) has had 2 uncorrected ECC errors" in finding["evidence"][-1]["text"]
 
 
 def test_an_nvml_that_hangs_costs_only_its_own_checks(make_nodes, start):

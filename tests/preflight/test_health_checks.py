@@ -76,7 +76,7 @@ def disk(**changes):
         ([{"pcie": (16, 8)}], "gpu-degraded", "x8 at 16 GT/s under load, and its peers x16"),
         ([{"links_up": 11}], "gpu-degraded", "11 NVLinks up, and its peers 12"),
         ([{}, {"counters": {**COUNTS, "NVLink replays": 8}}], "gpu-degraded", "1 more NVLink replays"),
-        ([{}, {"port": {"link_downed": 4}}], "slow-link", "mlx5_0:1 has just counted 1 more link_downed"),
+        ([{}, {"port": {"link_downed": 4}}], "slow-link", "mlx5_0:1 has counted 1 more link_downed"),
         ([disk(free=GIB // 2)], "disk-full", "/work has only 512 MiB free"),
         ([disk(free_inodes=3)], "disk-full", "3 inodes free"),
         ([{"directory": Directory("/data", False, waited=10)}], "storage-stalled", "/data in 10 s"),
@@ -169,7 +169,7 @@ def test_after_a_failure_only_what_is_new_is_evidence():
         "GPU 3 (0000:13:00.0) no longer answers",
         "the driver asks for a reset for GPU 1 (0000:11:00.0)",
         "/work has only 0 B free of 1000 GiB",
-        "mlx5_0:1 has just counted 1 more link_downed",
+        "mlx5_0:1 has counted 1 more link_downed",
     ]
     assert symptoms.since(before, MachineHealth(unread={"gpus": "late", "ports": "late"}), 1) == []
 

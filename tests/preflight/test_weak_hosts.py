@@ -44,6 +44,18 @@ def test_a_full_disk_is_named_by_check_and_stops_no_job(make_hosts, on_hosts, tm
 
 
 @pytest.mark.slow
+def test_a_disk_that_has_filled_up_is_evidence_for_a_failure(make_hosts, on_hosts, tmp_path):
+    hosts = make_hosts(2)
+    (path := tmp_path / "scratch").mkdir()
+    hosts[1].sh(f"mount -t tmpfs -o size=1m disk {path}")
+    script = f"[ $(hostname) = node0 ] && exec sleep 600; cat /dev/zero > {path}/log 2>/dev/null"
+    _, (report, _) = on_hosts(hosts, "run", "--", "sh", "-c", script, env={"SCRATCH": str(path)})
+    assert (report.status, report.cause) == ("failed", "insufficient-evidence")
+    last = report.findings[0].evidence[-1]
+    assert (last.source, last.text) == ("node1", f"since the start: {path} has only 0 B free of 1 MiB")
+
+
+@pytest.mark.slow
 def test_a_hung_mount_costs_only_its_own_check(make_hosts, start, tmp_path):
     need(os.path.exists("/dev/fuse"), "a hung mount needs /dev/fuse")
     (host,) = make_hosts(1)

@@ -15,6 +15,7 @@ from rankup.agent.diagnostician import Diagnostician
 from rankup.agent.directory import RunDirectory
 from rankup.agent.preparer import Preparer
 from rankup.agent.ras_client import RasClient
+from rankup.agent.symptom_reader import SymptomReader
 from rankup.agent.tasks import OnError, Tasks
 from rankup.agent.worker_group import WorkerGroup
 from rankup.control.link import beat_interval
@@ -61,7 +62,7 @@ class Agent:
         self._diagnostician = Diagnostician(
             partial(self._on_event, plane.here), partial(on_error, "a diagnosis has failed")
         )
-        self.ras = RasClient()
+        self.ras, self._symptoms = RasClient(), SymptomReader(lambda: checks.result.health)
         self._heartbeat_interval = heartbeat_interval(len(plane.nodes), config.policy.patience)
         self._began = self._decided_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -231,7 +232,7 @@ class Agent:
                 self._on_event(asker, answer)
 
     async def _snapshots(self, group: WorkerGroup, order: events.TakeSnapshots, with_ras: bool) -> NodeEvent:
-        ranks = await group.snapshots()
+        ranks, symptoms = await asyncio.gather(group.snapshots(), self._symptoms.read(order.nccl_logs))
         logs = await group.nccl_excerpts() if order.nccl_logs else ()
         counts = None
         # RAS is asked about one world: an engine's, if one is at work.
@@ -241,7 +242,7 @@ class Agent:
             counts = await self.ras.progress(
                 group.pids(some.world), some.world, max(each.world_size for each in peers), _RAS_TIME
             )
-        return events.Snapshots(order.round, ranks, logs, counts)
+        return events.Snapshots(order.round, ranks, logs, counts, symptoms)
 
     async def _beat(self) -> None:
         while True:

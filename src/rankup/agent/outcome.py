@@ -42,5 +42,6 @@ def join(
         routes=checked.routes,
         checks=checked.checks,
         measurements=checked.measurements,
+        exclude=checked.exclude,
     )
     return secrets.scrubbed(report)

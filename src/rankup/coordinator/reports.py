@@ -14,7 +14,9 @@ from rankup.job.failures import USER_SIGNALS
 from rankup.job.settings import PolicySettings
 from rankup.job.state import EndingSignal, JobState
 from rankup.job.training import LastSave
-from rankup.report import HEALTHY, Attempt, Finding, Host, Period, Report
+from rankup.report import HEALTHY, Attempt, Evidence, Finding, Host, Period, Report
+
+_MOST_SYMPTOMS = 6
 
 
 def of_attempt(state: JobState, now: float, finding: Finding | None, decision: str) -> Report:
@@ -23,7 +25,7 @@ def of_attempt(state: JobState, now: float, finding: Finding | None, decision: s
     return Report(
         "run",
         "failed" if finding else "ok",
-        findings=(finding,) if finding else (),
+        findings=(_with_symptoms(state, finding),) if finding else (),
         facts={"blind spots": " ".join(state.blind_spots)} if state.blind_spots else {},
         hosts=tuple(map(Host, dict.fromkeys(map(state.hostname, state.members)))),
         ranks=tuple(map(progress, snapshots)),
@@ -68,6 +70,17 @@ def stopped_by_signal(host: str, number: int, rank: int | None = None) -> Findin
     return Finding(
         CauseId.JOB_KILLED, "certain", summary, hosts=(host,), remedies=advise(CauseId.JOB_KILLED, facts)
     )
+
+
+def _with_symptoms(state: JobState, finding: Finding) -> Finding:
+    """What the nodes' hardware and disks have shown since the start, those at fault first."""
+    seen = [
+        Evidence(state.hostname(node), 0, f"since the start: {text}")
+        for node, symptoms in (state.attempt.symptoms.items() if state.is_running else ())
+        for text in symptoms
+    ]
+    seen.sort(key=lambda each: each.source not in finding.hosts)
+    return replace(finding, evidence=(*finding.evidence, *seen[:_MOST_SYMPTOMS]))
 
 
 def _entry(state: JobState, now: float, finding: Finding | None, decision: str) -> Attempt:

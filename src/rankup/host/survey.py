@@ -77,6 +77,9 @@ def take(
     addresses: tuple[interfaces.Interface, ...] = attempt("addresses", interfaces.read, ())
     # Virtual machines restored from one snapshot share a boot id, but not their addresses.
     held = zlib.crc32(" ".join(each.address for each in addresses if not each.ip.is_link_local).encode())
+    config = from_files("config", lambda: settings.read(environment, root, with_home), None) or from_files(
+        "config", lambda: settings.read(environment, root, with_home=False), settings.CommSettings({})
+    )
     nvml = attempt("nvml", lambda: gpus.read(root), None) if with_gpus else None
     devices = nvml.devices if nvml else ()
     visible: tuple[str, ...] = (
@@ -91,9 +94,7 @@ def take(
         models=from_files("models", lambda: hardware.read(root), hardware.Hardware()),
         resolved=attempt("resolved", lambda: interfaces.resolve(hostname), None),
         addresses=addresses,
-        config=from_files(
-            "config", lambda: settings.read(environment, root, with_home), settings.CommSettings({})
-        ),
+        config=config,
         nvml=nvml,
         visible_gpus=visible,
         bus=from_files("bus", lambda: pci.read([gpu.bus_id for gpu in devices], root), pci.Pci()),

@@ -177,6 +177,8 @@ class AttemptRecord:
     times_out_at: float | None = None
     # The nodes that left the last round of snapshots unanswered.
     unanswered: tuple[int, ...] = ()
+    # By node, those of its latest snapshots.
+    symptoms: dict[int, tuple[str, ...]] = field(default_factory=dict)
     stall: Stall | None = None
     # The latest that has ended, with the time of that.
     last_stall: tuple[Stall, float] | None = None

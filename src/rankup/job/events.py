@@ -75,6 +75,8 @@ class Snapshots(Tagged, frozen=True):
     # The ends of those of NCCL's logs that hold a recent warning.
     nccl_logs: tuple[Excerpt, ...] = ()
     ras: RasCounts | None = None
+    # What has gone wrong with the node's GPUs, ports and disks since the preflight.
+    symptoms: tuple[str, ...] = ()
 
 
 class Profiles(Tagged, frozen=True):

@@ -31,6 +31,7 @@ def open_round(attempt: AttemptRecord, order: events.TakeSnapshots, at: float) -
 
 def on_snapshots(attempt: AttemptRecord, node: int, answer: events.Snapshots, at: float) -> None:
     asked = attempt.round
+    attempt.symptoms[node] = answer.symptoms
     # However late it comes, since RAS tells of each growth once.
     if answer.ras and answer.ras.moved:
         note_progress(attempt, at)

@@ -241,8 +241,8 @@ def _usual(values: Iterable[tuple[Hashable, V]]) -> dict[Hashable, V]:
 
 def _mounts(member: SurveyedNode, inventory: Inventory) -> CheckResult:
     directories = member.health.directories
-    if "directories" in member.health.unread:
-        return not_checked(member.health.unread["directories"])
+    if not directories:
+        return not_checked(member.health.unread.get("directories", ""))
     if phrases := symptoms.of_mounts(directories, background.PATIENCE):
         path = next(each.path for each in directories if each.is_silent or each.has_lost_its_server)
         return _found(CauseId.STORAGE_STALLED, phrases, path=path)

@@ -55,7 +55,7 @@ def of_memory(gpu: GpuHealth) -> list[str]:
 def of_gpu_counters(gpus: Iterable[GpuHealth], before: MachineHealth, after: MachineHealth) -> list[str]:
     later = {gpu.bus_id: gpu.counters for gpu in after.gpus}
     return [
-        f"{label(gpu)} has just counted {risen}"
+        f"{label(gpu)} has counted {risen}"
         for gpu in gpus
         if (risen := _risen(gpu.counters, later.get(gpu.bus_id, {}), after.at - before.at))
     ]
@@ -63,7 +63,7 @@ def of_gpu_counters(gpus: Iterable[GpuHealth], before: MachineHealth, after: Mac
 
 def of_port_counters(ports: Iterable[str], before: MachineHealth, after: MachineHealth) -> list[str]:
     return [
-        f"{port} has just counted {risen}" if port in after.ports else f"{port} has just gone down"
+        f"{port} has counted {risen}" if port in after.ports else f"{port} has gone down"
         for port in ports
         if port in before.ports and "ports" not in after.unread
         if (risen := _risen(before.ports[port], after.ports.get(port, {}), after.at - before.at))

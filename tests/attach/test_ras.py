@@ -22,10 +22,12 @@ LISTENER = """
 import os, socket, sys
 server = socket.create_server(("127.0.0.1", 28028), reuse_port=True)
 print("up", os.getpid(), flush=True)
-while True:
-    with server.accept()[0] as client:
-        print(client.recv(100), flush=True)
-        client.sendall(open(sys.argv[1], "rb").read())
+def train():  # Under another name it would be an idle server.
+    while True:
+        with server.accept()[0] as client:
+            print(client.recv(100), flush=True)
+            client.sendall(open(sys.argv[1], "rb").read())
+train()
 """
 
 

@@ -115,10 +115,10 @@ class Logs:
     def log(self, name: str) -> Log:
         return self._logs.setdefault(name, Log(self.path, name, self._writer))
 
-    def name_of(self, world: str, rank: int) -> str:
-        """Of a rank's log. Those of the node's first world go by their numbers alone."""
+    def of_rank(self, rank: int, world: str) -> Log:
+        """Those of the node's first world go by their numbers alone."""
         self._first_world = self._first_world or world
-        return f"rank-{rank}" if world == self._first_world else f"rank-{rank}.{world}"
+        return self.log(f"rank-{rank}" if world == self._first_world else f"rank-{rank}.{world}")
 
     def note_exit(self, line: str) -> None:
         """How a process ended, for `explain`."""

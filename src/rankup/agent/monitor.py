@@ -322,31 +322,20 @@ class RankMonitor:
         if rank in self._tapped or (rank.standing is Standing.UNCONFIRMED and not all(through_rankup)):
             return []
         self._tapped.add(rank)
-        return [
-            fd
-            for fd, _ in self._output.tap(streams, self._logs.log(self._logs.name_of(rank.world, rank.rank)))
-        ]
+        return [fd for fd, _ in self._output.tap(streams, self._logs.of_rank(rank.rank, rank.world))]
 
     def _list(self, rank: MonitoredRank) -> None:
-        earlier, world = self._ranks.get((rank.world, rank.rank)), rank.world
+        # A world that starts again has the same store, or a new one.
         living = {each.world for each in self.watched() if not each.phase.has_exited}
-        # A world that starts again has the same store, or another of its kind.
-        over = [
-            key
-            for key, each in self._ranks.items()
-            if each.phase.has_exited
-            and kind_of(each.world) == kind_of(world)
-            and (
-                bool(earlier and earlier.phase.has_exited)
-                if each.world == world
-                else each.world not in living
-            )
-        ]
-        for key in over:
-            del self._ranks[key]
+        over = {world for world, _ in self._ranks if kind_of(world) == kind_of(rank.world)} - living
+        over.discard(rank.world)
+        if (earlier := self._ranks.get((rank.world, rank.rank))) and earlier.phase.has_exited:
+            over.add(rank.world)
         if over:
+            kept = (each for each in self.watched() if not (each.world in over and each.phase.has_exited))
+            self._ranks = {(each.world, each.rank): each for each in kept}
             self._note_relaunch()
-        self._ranks[world, rank.rank] = rank
+        self._ranks[rank.world, rank.rank] = rank
 
     def _note_relaunch(self) -> None:
         if self._has_failure:

@@ -103,8 +103,6 @@ def _waits(ranks: Sequence[MonitoredRank]) -> Waits:
     )
     all_pending = all(rank.heartbeats.pending for rank in ranks)
     still = round(still, 0) if still >= _SHORTEST_STANDSTILL else 0.0
-    stance, serves = (
-        together(rank.stance for rank in ranks),
-        any(rank.has_served or rank.stance == "awaits" for rank in ranks),
-    )
+    stance = together(rank.stance for rank in ranks)
+    serves = stance == "awaits" or any(rank.has_served for rank in ranks)
     return Waits(round(longest, 2), all_pending, still, ranks[0].world, stance, serves)

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 
-from rankup.agent.directory import Logs
+from rankup.agent.directory import Log, Logs
 from rankup.agent.oom_kills import OomKills
 from rankup.agent.output import Output
 from rankup.agent.rank_state import RankPhase
@@ -55,7 +55,7 @@ class FailureReporter:
                 rank.rank,
                 status or 1,
                 rank.crash_stack(),
-                (*self._last_output(self._logs.name_of(rank.world, rank.rank)), *self._nccl_log(rank)),
+                (*self._last_output(self._logs.of_rank(rank.rank, rank.world)), *self._nccl_log(rank)),
                 out_of_memory=oom_kill and self.oom_kills.are_the_jobs,
                 maybe_out_of_memory=oom_kill and not self.oom_kills.are_the_jobs,
                 world=rank.world,
@@ -74,20 +74,22 @@ class FailureReporter:
         """It was no Python process, or never said which rank it is."""
 
         def read() -> tuple[Excerpt, ...]:
-            output = self._last_output(f"rank-{rank}") or self._last_output("command")
+            output = (
+                self._last_output(self._logs.of_rank(rank, protocol.MAIN_WORLD)) or self._command_output()
+            )
             return (*output, *self._logs.nccl.excerpts_of(pid))
 
         self._tell(ProcessFailure("exited", self._host, rank, status, logs=await asyncio.to_thread(read)))
 
     async def command_exited(self, rank: int | None, status: int) -> None:
-        logs = await asyncio.to_thread(self._last_output, "command")
+        logs = await asyncio.to_thread(self._command_output)
         self._tell(ProcessFailure("exited", self._host, rank, status, logs=logs, fatal=True))
 
     def _exception(
         self, rank: MonitoredRank, message: protocol.Raised | protocol.Handling | protocol.Caught
     ) -> ProcessFailure:
         self._output.drain(_DRAIN_TIME)
-        log, text = self._logs.log(self._logs.name_of(rank.world, rank.rank)), message["traceback"]
+        log, text = self._logs.of_rank(rank.rank, rank.world), message["traceback"]
         log.write(text.encode(errors="replace"))
         logs = (log.excerpt(text), *self._nccl_log(rank))
         return ProcessFailure(
@@ -112,9 +114,12 @@ class FailureReporter:
         fatal = failure.how != "vanished" and failure.status != -signal.SIGTERM and ends_the_command(rank)
         self._tell(replace(failure, fatal=fatal and not may_go_on, restartable=rank.hello["restartable"]))
 
-    def _last_output(self, name: str) -> tuple[Excerpt, ...]:
+    def _command_output(self) -> tuple[Excerpt, ...]:
+        return self._last_output(self._logs.log("command"))
+
+    def _last_output(self, log: Log) -> tuple[Excerpt, ...]:
         self._output.drain(_DRAIN_TIME)
-        excerpt = self._logs.log(name).excerpt()
+        excerpt = log.excerpt()
         return (excerpt,) if excerpt.text else ()
 
     def _nccl_log(self, rank: MonitoredRank) -> tuple[Excerpt, ...]:

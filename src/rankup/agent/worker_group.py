@@ -139,9 +139,8 @@ class WorkerGroup:
         return await self._monitor.profiles(order)
 
     async def nccl_excerpts(self) -> tuple[Excerpt, ...]:
-        return (
-            await self._monitor.nccl_excerpts(await self._tree.processes()) + self._satellites.nccl_excerpts()
-        )
+        own = await self._monitor.nccl_excerpts(await self._tree.processes())
+        return own + self._satellites.nccl_excerpts()
 
     async def pass_on(self, number: int, at: float) -> None:
         await self._stopper.pass_on(number, at)
@@ -235,7 +234,7 @@ class WorkerGroup:
             return
         if isinstance(event, Failed) and (failure := event.failure).rank is not None:
             self.logs.note_exit(failure.log_line)
-            log = self.logs.log(self.logs.name_of(failure.world, failure.rank))
+            log = self.logs.of_rank(failure.rank, failure.world)
             log.write(failure.traceback.encode(errors="replace"))
         self._worlds.tell(satellite, event)
 

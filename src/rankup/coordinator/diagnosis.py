@@ -106,14 +106,12 @@ def _worst_hang(job: JobState) -> Hang | None:
     serving = {each.world for each in job.attempt.all_waits if each.serves}
     for name, world in job.busy_worlds.items():
         if hang := failures.stall(world, asked.min_wait, nodes, asked.nccl_logs, quoted):
-            owners, waits = (
-                {each.owner for each in world.ranks.values()},
-                hang.kind is not HangKind.STANDSTILL,
-            )
-            # Whoever owns the ranks may have a use for the job without them.
-            fatal = hang.fatal and not any(owners)
+            waits = hang.kind is not HangKind.STANDSTILL
+            is_a_helper = any(each.owner == "rank" for each in world.ranks.values())
+            # Whoever owns the ranks may have a use for the job without them, and an engine may get over it.
+            fatal = hang.fatal and not any(each.owner or each.is_an_engines for each in world.ranks.values())
             # A trainer that waits for a server or a helper looks stalled too.
-            is_awaited = (name in serving and not asked.min_wait) or ("rank" in owners and waits)
+            is_awaited = (name in serving and not asked.min_wait) or (is_a_helper and waits)
             hang = replace(hang, finding=_in_world(hang.finding, name, job), fatal=fatal, world=name)
             hangs.append(((fatal, is_awaited, waits), hang))
     return max(hangs, key=lambda each: each[0])[1] if hangs else None

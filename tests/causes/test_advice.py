@@ -52,7 +52,7 @@ def test_every_cause_has_a_way_to_confirm_a_workaround_and_a_fix(cause):
         ("rank-stalled", {"frameworks": frozenset({"vllm"})}, "VLLM_EXECUTE_MODEL_TIMEOUT", "data loader"),
         ("rank-stalled", {"frameworks": frozenset({"sglang"})}, "--watchdog-timeout", "init_process_group"),
         ("invalid-device", {"variant": "ray"}, "VLLM_HOST_IP", "torchrun"),
-        ("p2p-unsupported", {"said": "hipIpcGetMemHandle failed"}, "rocm-smi", "nvidia-smi"),
+        ("p2p-unsupported", {"said": "hipIpcGetMemHandle failed"}, "amd-smi", "nvidia-smi"),
         ("insufficient-evidence", {"said": "NCCL WARN something new"}, "newer NCCL", "'NCCL_DEBUG'"),
         ("p2p-limit", {"nccl_version": "2.4.8"}, "'NCCL_P2P_LEVEL': '1'", "PIX"),
         ("p2p-unsupported", {"nccl_version": "2.14.3"}, "NCCL_P2P_DISABLE", "CUMEM"),

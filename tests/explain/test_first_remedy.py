@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.explain.samples import OOM, STEPS, explained, raised, timed_out
+from tests.explain.samples import OOM, STEPS, explained, raised, timed_out, warning
 
 PACKAGES = "/env/lib/python3.12/site-packages"
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
@@ -65,6 +65,42 @@ CASES = {
         "NCCL INFO NET/OFI Selected efa\nSegmentation fault\n",
         "without NCCL's network",
     ),
+    "a request before a broad kind": (raised("ImportError: needs zap>=2. Please pass --no-zap."), "--no-zap"),
+    "a name that has moved": (raised("ImportError: cannot import name 'a' from 'zap.b'"), "release of zap"),
+    "a module that has moved": (
+        raised("ModuleNotFoundError: No module named 'torch._six'"),
+        "of torch lacks",
+    ),
+    "a Service's variable": (raised("ValueError: ZAP_PORT 'tcp://10.4.0.2:80' is a URI"), "ServiceLinks"),
+    "half a download": (raised("SafetensorError: Error while deserializing header"), "Download it again"),
+    "a capture": (inside("vllm/a.py", "RuntimeError: no copy during CUDA graph capture"), "--enforce-eager"),
+    "a part's assertion": (
+        inside("zap/eagle.py", "RuntimeError: CUDA error: device-side assert triggered"),
+        "speculative",
+    ),
+    "the optimizer's state": (inside("torch/optim/adam.py", OOM, "_init_group"), "optimizer's state"),
+    "a checkpoint on one GPU": (inside("torch/serialization.py", OOM), "as a checkpoint loaded"),
+    "a build for CPUs": (
+        raised("AssertionError: Torch not compiled with CUDA enabled"),
+        "build without CUDA",
+    ),
+    "an actor without a GPU": (
+        inside("ray/_private/a.py", "RuntimeError: No CUDA GPUs are available"),
+        "num_gpus",
+    ),
+    "another driver's library": (raised("RuntimeError: forward compatibility was attempted"), "compat/"),
+    "an older NCCL": (raised("ImportError: a.so: undefined symbol: ncclCommSplit"), "older than the one"),
+    "Docker's address": (
+        warning(0, "Connect to 172.17.0.1<4000> failed : Connection timed out"),
+        "interface",
+    ),
+    "a silent peer": (warning(0, "Connect to 10.4.0.2<4000> failed : Connection timed out"), "firewall"),
+    "a peer that had answered": (
+        STEPS + warning(0, "Connect to 10.4.0.2<4000> failed : Connection timed out"),
+        "rank has died",
+    ),
+    "rails": (warning(0, "Call to ibv_modify_qp failed with 110 Connection timed out"), "no route"),
+    "a network that is absent": (warning(0, "Error: network Zap not found."), "NCCL_NET names"),
     "a rank that finished one": (
         timed_out(0, 2) + "[1] finished collective #2, but didn't join collective #3\n",
         "holds the rank up",
@@ -76,6 +112,14 @@ CASES = {
 def test_the_first_remedy(name):
     text, has = CASES[name]
     assert has in explained(text).findings[0].remedies[0].summary
+
+
+@pytest.mark.parametrize(
+    ("said", "may_pass"), [("KeyError: 'a'", False), ("OSError: Stale file handle", True)]
+)
+def test_a_restart_is_offered_only_for_what_may_pass(said, may_pass):
+    remedies = explained(raised(said)).findings[0].remedies
+    assert any("--max-restarts" in each.command for each in remedies) == may_pass
 
 
 @pytest.mark.parametrize("said", ["Address already in use", "zmq.error.ZMQError: Address already in use"])

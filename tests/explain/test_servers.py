@@ -81,3 +81,27 @@ def test_what_an_engine_logs_for_debugging_yields_to_an_exception():
 def test_the_resource_tracker_prints_its_exceptions_and_goes_on():
     tracker = raised("KeyError: '/mp-1'", file="/lib/python3.12/multiprocessing/resource_tracker.py")
     assert explained(UP, answers("200 OK"), DIED, tracker).status == "ok"
+
+
+def test_of_several_runs_in_a_file_the_last_comes_first():
+    start = "INFO 03-01 10:00:00 [core.py:96] Initializing a V1 LLM engine (v0.15.0)\n"
+    report = explained(start, raised(OOM), start, raised("KeyError: 'label'"))
+    assert [each.cause for each in report.findings] == ["user-exception", "gpu-oom"]
+    assert explained(start, raised(OOM), start, raised("RuntimeError: a peer is gone")).cause == "gpu-oom"
+
+
+@pytest.mark.parametrize(("command", "cause"), [("$server", "healthy"), ("python train.py", "host-oom")])
+def test_a_command_that_the_script_kills_on_purpose_may_be_reported_late(command, cause):
+    killed = "run.sh: line 9: 81 Killed  {}\n".format
+    assert explained("Stopping the server\n", killed("$server"), STEPS, STEPS, killed(command)).cause == cause
+
+
+def test_what_rays_actors_log_is_a_jobs_log():
+    assert (
+        explained("(Learner pid=81) 2026-03-01 10:00:00,000 INFO a.py:3 -- Built 2 policies\n").status == "ok"
+    )
+
+
+@pytest.mark.parametrize("failure", ["E       AssertionError: not close\n", "FAILED tests/a.py::test_b\n"])
+def test_later_tests_do_not_undo_a_failed_one(failure):
+    assert explained(STEPS, failure, STEPS).cause == "user-exception"

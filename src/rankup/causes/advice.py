@@ -27,10 +27,10 @@ _NVIDIA = GpuTools(
     "sudo dmesg -T | grep -i xid; nvidia-smi -q -d ECC,ROW_REMAPPER; dcgmi diag -r 3",
 )
 _AMD = GpuTools(
-    "echo $ROCR_VISIBLE_DEVICES $HIP_VISIBLE_DEVICES; rocm-smi",
-    "rocm-smi --showpids --showmeminfo vram",
-    "rocm-smi --showtopoaccess",
-    "sudo dmesg -T | grep -i amdgpu; rocm-smi --showrasinfo all",
+    "echo $ROCR_VISIBLE_DEVICES $HIP_VISIBLE_DEVICES; amd-smi list",
+    "amd-smi process",
+    "amd-smi topology --access",
+    "sudo dmesg -T | grep -i amdgpu; amd-smi metric --ecc",
 )
 _ENGINES = frozenset({"sglang", "vllm"})
 # Where a framework calls init_process_group, or waits by itself. The more particular come first.

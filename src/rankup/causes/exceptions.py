@@ -14,7 +14,8 @@ _KINDS = (
         "If you trust the model's own code, allow it: trust_remote_code=True, or --trust-remote-code.",
     ),
     (
-        "does not recognize this architecture|architectures .* are not supported",
+        "does not recognize this architecture|architectures .* are not supported|Unrecognized config"
+        "|Tokenizer class .* does not exist|untagged enum|`rope_scaling` must be",
         "The model is newer than the library. Upgrade transformers, and the engine if there is one.",
     ),
     (
@@ -28,7 +29,63 @@ _KINDS = (
     ),
     (
         r"huggingface\.co.*(?:timed out|Max retries)|connect to '?https://huggingface|429 Client Error",
-        "Download the model and the data before the job, and run it with HF_HUB_OFFLINE=1.",
+        "Download the model and the data before the job, and run it with HF_HUB_OFFLINE=1. Or give the nodes "
+        "a proxy, or a mirror in HF_ENDPOINT.",
+    ),
+    (
+        "deserializing header|HeaderTooLarge|IncompleteBuffer|invalid load key",
+        "The file of weights is cut short, or is only a pointer of Git LFS. Download it again.",
+    ),
+    (
+        r"numpy\.dtype size changed|multiarray failed to import|_ARRAY_API|Numpy is not available",
+        "A package was built for NumPy 1. Upgrade it, or install 'numpy<2'.",
+    ),
+    (
+        r"operator torchvision::|torchvision' has no attribute|_OpNamespace|No module named '[\w.]+\._C'",
+        "A package's compiled operators did not load. Install its build for this torch and GPU, or build it "
+        "again, and do not start the job inside its source tree.",
+    ),
+    (
+        "batch related parameters",
+        "Make DeepSpeed's train_batch_size the micro batch times the accumulation steps times the ranks, or "
+        "leave it out.",
+    ),
+    (
+        "Version mismatch: The cluster",
+        "Install the same Ray and Python on the client and on every node, and start the cluster again.",
+    ),
+    (
+        "AF_UNIX path",
+        "A socket's path is too long. Point TMPDIR, and RAY_TMPDIR under Ray, at a short one.",
+    ),
+    (
+        "ObjectStoreFull|OutOfDisk",
+        "Ray's object store is full. Hold fewer objects at once, or raise object_store_memory, with "
+        "/dev/shm, and give it a larger disk to spill to.",
+    ),
+    (
+        r"_PORT\b.*tcp://|int\(\).*'tcp://",
+        "Kubernetes sets NAME_PORT for each Service. Rename the Service, or give the pod "
+        "enableServiceLinks: false.",
+    ),
+    (
+        r"int\(\).*'(?:GPU|MIG)-",
+        "This release takes only numbers in CUDA_VISIBLE_DEVICES. List the GPUs by index, or upgrade it.",
+    ),
+    (
+        "out of resource: shared memory",
+        "The Triton kernel was tuned for a GPU with more shared memory. Lower its num_stages or block sizes, "
+        "or choose another backend for it.",
+    ),
+    (
+        "miopenStatus(?:Internal|Unknown)|MIOpen.*(?:database|sqlite)",
+        "MIOpen's cache fails on a shared or read-only disk. Put MIOPEN_USER_DB_PATH and "
+        "MIOPEN_CUSTOM_CACHE_DIR on each node's own.",
+    ),
+    (
+        "valid JAX type|as an abstract array",
+        "jit takes and returns only arrays and their containers. Register the class as a pytree, or mark the "
+        "argument as static.",
     ),
     (
         "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|must be divisible by",
@@ -41,7 +98,8 @@ _KINDS = (
         "toolkit, or upgrade Triton.",
     ),
     (
-        r"Error building extension|[Nn]inja|\bnvcc\b|CUDA_HOME|Python\.h|find C compiler|'\S*/g(?:cc|\+\+)'",
+        r"Error building extension|ds_opt_adam|[Nn]inja|\bnvcc\b|CUDA_HOME|Python\.h|find C compiler"
+        r"|'\S*/g(?:cc|\+\+)'",
         "Kernels are compiled as the job starts, and that failed. Give every node a compiler, Python's "
         "headers and a toolkit of torch.version.cuda in CUDA_HOME, and clear the cache of the failed build.",
     ),
@@ -66,7 +124,7 @@ _KINDS = (
         "exist_ok=True.",
     ),
     (
-        r"PermissionError|Read-only file system",
+        r"PermissionError|Permission denied|Read-only file system",
         "Let the job's user write there, or point it elsewhere. Caches go under HOME, HF_HOME and "
         "XDG_CACHE_HOME.",
     ),
@@ -144,6 +202,17 @@ _KINDS = (
         "between them may be corrupt: rankup check tests that.",
     ),
     (
+        "stack expects each tensor|each element in list of batch",
+        "The samples differ in size. Pad or resize them, in the dataset or in a collate_fn.",
+    ),
+    (
+        "more than 1 value per channel",
+        "BatchNorm got a batch of one. Pass drop_last=True, or give each GPU a larger batch.",
+    ),
+)
+# These say less than the error's own request.
+_BROAD_KINDS = (
+    (
         r"omegaconf\.errors|hydra\.errors|unrecognized arguments",
         "The configuration or the command names something that this release of the program lacks. Correct "
         "it, or use the release that it was written for.",
@@ -153,23 +222,36 @@ _KINDS = (
         "Install the versions that the error asks for: upgrade that package, or CUDA, on every node.",
     ),
     (
-        "ModuleNotFoundError|No module named",
-        "Install the module on every node, in the environment whose Python the launcher starts.",
+        r"No module named '?(torch|transformers|vllm|sglang|ray|deepspeed|triton|numpy)\.",
+        r"This release of \1 lacks that module. Install the versions that the project asks for, or upgrade "
+        "the package that imports it.",
     ),
     (
-        "cannot import name|unexpected keyword argument|module '.*' has no attribute",
+        "ModuleNotFoundError|No module named",
+        "Install the module on every node, in the environment whose Python the launcher starts. If it is "
+        "the project's own, put its directory in PYTHONPATH.",
+    ),
+    (
+        r"(?:cannot import name '\w+' from '|module '(?=[\w.]+' has no attribute))(\w+)",
+        r"The code was written for another release of \1. Install the versions that the project asks for, "
+        "or upgrade the package that uses it.",
+    ),
+    (
+        "cannot import name|unexpected keyword argument|required positional argument",
         "Two packages do not fit each other. Install the versions that the project asks for, on every node.",
     ),
 )
 
 _REQUEST = re.compile(
-    r"\b(?:[Pp]lease|[Yy]ou (?:can|must|should|need to)|[Mm]ake sure)\b"
+    r"\b(?:[Pp]lease|[Yy]ou (?:can|must|should|need to|have to|may need)|[Mm]ake sure|[Dd]id you mean"
+    r"|requires setting|(?:must|should|needs to) be (?:set|enabled|disabled|installed))\b"
     r"|(?:^|[,;] )(?i:try|consider|either|set|use|pass|install|increase|decrease|reduce|disable|enable"
     r"|upgrade|specify|remove|add|run|call|change) "
 )
 # These ask only for more evidence.
 _NO_CURE = re.compile(
     r"(?i)report|an issue|a bug|\blogs?\b|details|information|debug|stack ?trace|contact|refer to|\bsee\b"
+    r"|inspect|\bcheck (?:the|your) (?:doc|output|error)"
 )
 _LONGEST_REQUEST = 300
 _UNSUPPORTED = (
@@ -180,12 +262,20 @@ _UNSUPPORTED = (
 
 def cures(facts: Facts) -> list[Remedy]:
     """What cures its kind, and what its authors say in it."""
-    known = [fix(advice) for pattern, advice in _KINDS if re.search(pattern, facts.message, re.IGNORECASE)]
     sentences = re.split(
         r"(?<=[.!?])(?:',)? +|\n", re.sub(r"(?m)^\S*(?:Error|Exception): ", "", facts.message)
     )
     asked = [each for each in sentences if _REQUEST.search(each) and not _NO_CURE.search(each)]
-    return [*known[:1], *(fix(f"The error itself says: {each[:_LONGEST_REQUEST]}") for each in asked[:1])]
+    said = [fix(f"The error itself says: {each[:_LONGEST_REQUEST]}") for each in asked[:1]]
+    known = _of_its_kind(_KINDS, facts)
+    return [*known, *said] if known else [*said, *_of_its_kind(_BROAD_KINDS, facts)]
+
+
+def _of_its_kind(kinds: tuple[tuple[str, str], ...], facts: Facts) -> list[Remedy]:
+    for pattern, advice in kinds:
+        if found := re.search(pattern, facts.message, re.IGNORECASE):
+            return [fix(found.expand(advice))]
+    return []
 
 
 def without_the_option(facts: Facts) -> list[Remedy]:

@@ -261,6 +261,13 @@ KNOWN_FAULTS = (
         at_start=True,
     ),
     KnownFault(
+        "its search for rings overflows the stack under 'ulimit -s unlimited', and not under 8192",
+        "2.28.3",
+        (CauseId.PROCESS_CRASHED,),
+        mark="ncclTopoSearchRec",
+        telling=True,
+    ),
+    KnownFault(
         "in ROCm 7.1.0, its profiler plugin crashes in all-to-all",
         "2.28.3",
         (CauseId.PROCESS_CRASHED,),

@@ -1,7 +1,7 @@
 """How a shell or srun says that a signal has ended a command: in the words of strsignal()."""
 
 # A job's script ends such helpers by itself.
-_HELPER = r"\(|\{|(?:while|sleep|tail|tee|watch|top|\w+stat|nvidia-smi|dcgm\w*|tensorboard)\b"
+_HELPER = r"\(|\{|(?:(?:sudo )?pkill|while|sleep|tail|tee|watch|top|\w+stat|nvidia-smi|dcgm\w*|tensorboard)\b"
 
 
 def ended_by(words: str) -> str:

@@ -67,6 +67,11 @@ _OF_A_JOB = re.compile(
 )
 
 
+def _is_of_a_job(line: Line) -> bool:
+    is_an_actors = "pid=" in line.tag and "INFO" in line.text
+    return is_an_actors or "[rank" in line.text[:40] or bool(_OF_A_JOB.search(line.body))
+
+
 class JobLog:
     """What the logs that were read so far say. It draws no conclusion.
 
@@ -218,7 +223,9 @@ class JobLog:
         self.launch.observe(line)
         self.watchdog.observe(line)
         self.backtraces.observe(line)
-        self.recognised = self.recognised or "[rank" in line.text[:40] or bool(_OF_A_JOB.search(body))
+        self.recognised = self.recognised or _is_of_a_job(line)
+        if "LLM engine (v" in body or "=ServerArgs(" in body or "Setting OMP_NUM_THREADS env" in body:
+            ending.began_at = self._quoter.position
         return self._observe_output(line, ending) if ordinary else None
 
     def _observe_exit(self, ended: Exit) -> None:
@@ -258,4 +265,5 @@ class JobLog:
             return None
         milestone = ending.output(line.body, self._quoter)
         self.recognised |= ending.trained or bool(ending.benchmark or ending.last_step)
+        self.recognised |= milestone is Milestone.FINISHED and bool(self.launch.frameworks)
         return milestone

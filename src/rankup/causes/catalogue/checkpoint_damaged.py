@@ -33,6 +33,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         "Move the damaged checkpoint away, and start the job again from an earlier one if there is any.",
         cost="the work since that one",
     )
+    if facts.at_start and facts.shows("PytorchStreamReader"):
+        yield fix("If it was downloaded or copied, fetch it again, and compare its size with the original's.")
     yield fix(
         "Keep two checkpoints or more. In a save of your own, write to another name and then call os.replace."
     )

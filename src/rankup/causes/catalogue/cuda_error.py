@@ -79,7 +79,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "always happens on the same GPU, test that GPU."
         )
         # PyTorch's own kernels assert on a bad index. A kernel that does not check is more often another's.
-        others = [*without_the_part(facts), *another_release_of_it(facts)]
+        others = another_release_of_it(facts)
+        yield from without_the_part(facts)
         in_torch = facts.shows("assert") and not facts.shows(r"\A.*\.cuh?:\d+: CUDA error")
         yield from (bad_input, *others) if in_torch else (*others, bad_input)
     yield confirm(

@@ -91,6 +91,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix(
             "Install a ROCm, and builds of PyTorch and its extensions, that support this GPU's gfx target."
         )
+        if "Instinct" not in facts.gpu:
+            yield workaround(
+                "Have a Radeon pass for a supported GPU of its generation.",
+                HSA_OVERRIDE_GFX_VERSION="<10.3.0 for RDNA 2, 11.0.0 for RDNA 3>",
+                cost="AMD does not support it",
+            )
         yield workaround(
             "Compile them on this machine.", PYTORCH_ROCM_ARCH="<gfx target>", cost="a long build"
         )
@@ -112,13 +118,18 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix("Install the driver again for the running kernel, as with DKMS, and reboot.")
         yield workaround("Run on another node.", cost="this node's GPUs")
     elif facts.variant == "reload":
-        yield fix("Reboot: the driver's libraries were updated under the running kernel module.")
-        yield workaround("Take CUDA's stubs/ and compat/ directories out of LD_LIBRARY_PATH.", cost="none")
+        reboot = fix("Reboot: the driver's libraries were updated under the running kernel module.")
+        own = workaround("Take CUDA's stubs/ and compat/ directories out of LD_LIBRARY_PATH.", cost="none")
+        yield from (own, reboot) if facts.shows("compat|stub|display driver") else (reboot, own)
     else:
         yield fix("Update the NVIDIA driver. In a container, the same message can mean that it has no GPU.")
         yield workaround(
             "Install PyTorch and NCCL built for a CUDA no newer than the one that nvidia-smi shows.",
             cost="an older CUDA",
+        )
+        yield workaround(
+            "Keep the driver, and put the newer CUDA's cuda-compat package first in LD_LIBRARY_PATH.",
+            cost="only for data-centre GPUs",
         )
     yield confirm(
         "Compare the driver's CUDA version and the GPU with the build's.",

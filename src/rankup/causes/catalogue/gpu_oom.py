@@ -42,7 +42,7 @@ _RULES = (
         "A GPU ran out of memory.",
         phrases=(": out of memory",),
         pattern=r"(?:cuda|\bhip).{0,200}: out of memory",
-        unless=_HANDLED,
+        unless=f"{_HANDLED}|CUDA warning",
         survived_by=Milestone.PROGRESS,
     ),
     Rule(
@@ -120,6 +120,20 @@ _VLLM_FLAGS = "--gpu-memory-utilization", "--max-model-len", "--max-num-seqs"
 _SGLANG_FLAGS = "--mem-fraction-static", "--context-length", "--max-running-requests"
 _OWN_GPU = "call torch.cuda.set_device first and load checkpoints with map_location='cpu'."
 _FIRST_USE = r"in (?:init_process_group|barrier|set_device|_lazy_init|mem_get_info)\b"
+# The traceback tells what took the memory. At these places, a smaller batch does not help.
+_BY_PLACE = (
+    (r"torch/serialization\.py", "It ran out as a checkpoint loaded. Give torch.load map_location='cpu'."),
+    (
+        r"in (?:_init_group|initialize_optimizer_states|_multi_tensor_\w+)\b",
+        "The optimizer's state does not fit, whatever the batch. Shard it over more GPUs (ZeRO, FSDP), "
+        "offload it, or train fewer parameters, as with LoRA.",
+    ),
+    (
+        r"in (?:_apply|from_pretrained)\n",
+        "The weights alone do not fit, whatever the batch. Load them in bf16 or quantised, or shard them as "
+        "they load (ZeRO-3, FSDP). See that each rank loads onto its own GPU.",
+    ),
+)
 _OVERHEAD_GIB = 3  # a process's context, and NCCL's buffers
 
 
@@ -172,7 +186,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
         yield from without_cumem(facts)
         return
-    if unused is None or (would_fit and not is_fragmented):
+    is_torchs = not facts.said or facts.shows("(?:CUDA|HIP) out of memory")
+    if (unused is None and is_torchs) or (would_fit and not is_fragmented):
         yield grow
     if not others:
         yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
@@ -187,7 +202,9 @@ def _use_less(facts: Facts) -> Iterator[Remedy]:
             "Leave room for NCCL, which allocates outside PyTorch's cache: lower the memory fraction, or "
             "run one collective before the model loads."
         )
-    if not facts.serves:
+    if not in_engine:
+        yield from [fix(advice) for place, advice in _BY_PLACE if facts.shows(place)][:1]
+    if not (facts.serves or (in_engine and not facts.frameworks)):
         yield fix(
             "Use less GPU memory: a smaller batch with gradient accumulation, shorter sequences, activation "
             "checkpointing, or sharding (FSDP, ZeRO-3, offload). "
@@ -208,8 +225,10 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
         yield spread
     if facts.shows(r"\A.*(?:KV cache|cache blocks|increase --mem-fraction)"):
         yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
+        yield workaround("Halve the KV cache: --kv-cache-dtype fp8_e4m3.", cost="some accuracy")
     elif facts.shows(r"\A.*(?:desired|unbalanced)"):
         yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")
+        return
     else:
         yield fix(f"Leave more room beside the engine's KV cache: lower {share}, or shorten {length}.")
     if not is_loading:

@@ -96,6 +96,8 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant in ("", "hidden-peer"):
+        if facts.platform == "slurm":
+            yield fix("Let every task see the node's GPUs: use --gpus-per-node in place of --gpus-per-task.")
         yield workaround(
             "Give each container its own NCCL_HOSTID, such as its pod's name, so that NCCL does not look for "
             "another's GPUs. Never use one id on two machines. NCCL_P2P_DISABLE does not help.",
@@ -103,9 +105,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             command='echo "$(hostname)-$(stat -Lc %i /proc/self/ns/mnt)"  # prints such an id',
             cost="traffic between the containers uses the network",
         )
-        if facts.platform == "slurm":
-            yield fix("Let every task see the node's GPUs: use --gpus-per-node in place of --gpus-per-task.")
-        else:
+        if facts.platform != "slurm":
             upgrade = "" if facts.nccl_since(2, 22, 3) else " From 2.22.3, NCCL looks up only its own GPU."
             slurm = (
                 "" if facts.platform else " Under Slurm, ask for --gpus-per-node, and bind none to a task."

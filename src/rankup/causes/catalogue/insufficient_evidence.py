@@ -246,6 +246,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
     elif facts.shows(r"\A.*(?:CUDA|CUDA driver|HIP|NPU function) error") and not facts.shows("[nr]ccl"):
+        if facts.shows("CUDA driver error"):  # PyTorch's words for the few calls that bypass CUDA's runtime
+            yield workaround(
+                "Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF, if it is there: it needs "
+                "calls of the driver that WSL and virtual GPUs refuse, and that fail on a full GPU.",
+                cost="more fragmentation",
+            )
         yield from without_the_part(facts)
         yield from another_release_of_it(facts)
         yield from without_custom_kernels(facts)

@@ -117,7 +117,26 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before init_process_group, or pass it "
             "device_id, and keep the tensors of its collectives on that GPU."
         )
+    elif facts.shows("not compiled with CUDA|_cuda_setDevice"):
+        yield fix(
+            "This PyTorch is a build without CUDA. Install the build for your GPU. On another kind of "
+            "accelerator, replace the 'cuda' that is hard-coded in the script."
+        )
+    elif facts.shows("CUDA unknown error|driver initialization failed") and not facts.on_amd:
+        yield fix(
+            "Reload the driver's UVM module, or reboot. A container needs /dev/nvidia-uvm too.",
+            command="sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm",
+        )
     else:
+        if facts.launcher == "ray":
+            yield fix(
+                "Ray shows a task or an actor only the GPUs that it asked for, numbered from 0. Give it "
+                "num_gpus, and do not pick a GPU by rank."
+            )
+        elif facts.serves and facts.shows("ordinal|number of|out of bounds"):
+            yield fix(
+                "Lower the engine's parallel sizes until their product is the number of GPUs that it sees."
+            )
         request = {
             "docker": " Start the container with --gpus all.",
             "kubernetes": " Request them with the limit nvidia.com/gpu.",

@@ -5,6 +5,7 @@ from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
+from rankup.causes.releases import another_release
 from rankup.report import Remedy
 
 _RULES = (
@@ -97,7 +98,20 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.shows("was used to compile|CUDAMismatch|compiled with different"):
         yield fix(
             "Point CUDA_HOME at a toolkit of torch.version.cuda, or install packages built for one CUDA."
+            + (" Within a major release, DS_SKIP_CUDA_CHECK=1 does." if facts.shows("CUDAMismatch") else "")
         )
+    elif facts.shows("cuDNN version"):
+        yield fix("Take the other cuDNN out of LD_LIBRARY_PATH, so that PyTorch loads its own.")
+    elif facts.shows(r"undefined symbol: _?p?nccl|requires? NCCL 2"):
+        yield fix(
+            "The NCCL that loads is older than the one that this was built for. Upgrade it, and keep older "
+            "copies out of LD_LIBRARY_PATH and LD_PRELOAD.",
+            command=another_release(facts).command,
+        )
+    if facts.said and not facts.shows("[nr]ccl|Message truncated"):
+        yield workaround("Install the project's pinned versions into a new environment.", cost="its set-up")
+        yield confirm("On every node, look for packages that do not fit.", command="pip check")
+        return
     yield fix(
         "Use one environment on every node, with the NCCL that PyTorch was built for. Reinstalling torch "
         "installs that NCCL again."

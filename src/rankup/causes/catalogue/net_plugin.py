@@ -122,7 +122,22 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Lift the limit on locked memory (--ulimit memlock=-1), and keep EFA off huge pages.",
             FI_EFA_USE_HUGE_PAGE="0",
         )
-    if facts.variant == "efa":
+    if facts.shows("network .{1,40} not found|any NET plugin"):
+        yield fix(
+            "NCCL_NET names a network that did not load. Unset it, or give every node the same network "
+            "plugin, in LD_LIBRARY_PATH with the libraries that it needs."
+        )
+    elif facts.shows(r"\A.*(?:UCX|SHARP|_plugin\.c)") and facts.nccl_since(2, 12):
+        yield workaround(
+            "Do without the plugin: NCCL has RDMA of its own.", NCCL_NET_PLUGIN="none", cost="SHARP and UCX"
+        )
+    if facts.shows(r"\bcxi|slingshot"):
+        yield fix(
+            "On Slingshot, use the site's build of the plugin and its FI_CXI_ settings.",
+            FI_MR_CACHE_MONITOR="userfaultfd",
+            FI_CXI_DISABLE_HOST_REGISTER="1",
+        )
+    elif facts.variant == "efa":
         yield fix(
             "Install matching EFA, libfabric and aws-ofi-nccl releases on every node, pass the EFA devices "
             "into the container, and allow all traffic within the security group, outbound too."

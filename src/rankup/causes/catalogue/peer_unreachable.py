@@ -98,6 +98,8 @@ _RULES = (
         survived_by=Milestone.READY,
     ),
 )
+# A firewall drops or rejects. These are of an address that leads nowhere, such as Docker's or a link's own.
+_NO_PATH = r"\A.*(?:Network is unreachable|connection abort|\b(?:172\.17\.0|169\.254|192\.168\.122)\.|fe80:)"
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -105,25 +107,33 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield from _on_one_host(facts)
         return
     where = "NetworkPolicy" if facts.platform == "kubernetes" else "cloud security group"
-    yield fix(
+    firewall = fix(
         "Allow TCP on all ports, in both directions, between the nodes' private addresses: in the "
         f"{where} and in each host's firewall (iptables, nftables, ufw, firewalld). Every rank listens "
         "on random ports, so opening the master port is not enough."
         + (" Containers need --network=host." if facts.platform == "docker" else "")
     )
-    if facts.said:  # a log, unlike a probe, cannot rule the interface out
-        instead = f", in place of {facts.interface}" if facts.interface else ""
-        yield workaround(
-            f"If the nodes have several interfaces, name the one that joins them{instead}.",
-            cost="none",
-            **facts.interface_settings(),
-        )
-    if facts.shows(r"\A.*refused"):
-        yield workaround(
-            "If it is always one peer that refuses, its rank has died or its node is at fault. Read its log, "
-            "and run without that node.",
-            cost="that node",
-        )
+    instead = f", in place of {facts.interface}" if facts.interface else ""
+    interface = workaround(
+        f"If the nodes have several interfaces, name the one that joins them{instead}.",
+        cost="none",
+        **facts.interface_settings(),
+    )
+    peer = workaround(
+        "If it is always one peer, its rank has died or its node is at fault. Read its log, and run without "
+        "that node.",
+        cost="that node",
+    )
+    if not facts.said:  # a probe, unlike a log, rules the interface out
+        yield firewall
+    elif facts.progressed:  # so the path was open
+        yield from (peer, firewall, interface)
+    elif facts.shows(_NO_PATH) and not facts.interface:
+        yield from (interface, firewall)
+    else:
+        yield from (firewall, interface)
+    if facts.at_start and facts.shows(r"\A.*refused"):
+        yield peer
     if facts.shows(r"Open MPI|btl_tcp"):
         yield workaround(
             "Give MPI the same interface.",

@@ -135,9 +135,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
                 command=f"sudo mount -o remount,size={gib}G /dev/shm",
             ),
         )
-    if facts.variant == "loader":
+    if facts.variant == "loader" and not facts.serves:
         yield workaround("Give the DataLoader num_workers=0.", cost="loading no longer overlaps training")
-    elif facts.backend in ("", "nccl"):
+    elif facts.variant != "loader" and facts.backend in ("", "nccl"):
         yield workaround(
             "Keep NCCL out of shared memory.",
             NCCL_SHM_DISABLE="1",

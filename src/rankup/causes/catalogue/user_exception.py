@@ -47,6 +47,14 @@ _RULES = (
         relayed=True,
     ),
     Rule(
+        "test-failed",
+        "A test failed.",
+        phrases=(".py::",),
+        pattern=r"^(?:FAILED|ERROR) \S+\.py::",
+        weight=Weight.ABORT,
+        confidence="likely",
+    ),
+    Rule(
         "bad-arguments",
         "The script rejected its arguments, or could not be found.",
         phrases=(
@@ -62,21 +70,24 @@ _RULES = (
         survived_by=Milestone.PROGRESS,  # then it was another command of the job's script
     ),
 )
+_MAY_PASS = r"\A.*(?:OSError|Connection|HTTP|Time(?:d )?out|temporar|Stale file|Input/output)"
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    yield from exceptions.cures(facts)
-    yield from without_the_part(facts)
-    yield from exceptions.without_the_option(facts)
+    cures = [*exceptions.cures(facts), *without_the_part(facts), *exceptions.without_the_option(facts)]
+    yield from cures
     own = fix("Fix the exception. The connection errors and timeouts on other ranks follow from it.")
     # A library raises ValueError at its caller's mistakes, and these at its own.
     slipped = facts.serves or facts.shows(r"\A.*\b(?:Attribute|Type|Key|Name|UnboundLocal|Import)Error")
     release = another_release_of_it(facts)
-    if facts.shows(r"\A.*(?:Runtime|Assertion)Error"):
+    if not cures and facts.shows(r"\A.*(?:Runtime|Assertion)Error"):
         release += without_custom_kernels(facts)
     yield from (*release, own) if slipped else (own, *release)
-    yield confirm("See whether it fails in one process too.", command=facts.torchrun("--nproc-per-node 1"))
-    if facts.serves:
+    if not cures:
+        yield confirm(
+            "See whether it fails in one process too.", command=facts.torchrun("--nproc-per-node 1")
+        )
+    if facts.serves or (facts.said and not facts.shows(_MAY_PASS)):
         return
     yield workaround(
         "If the fault is temporary, such as a failed download, restart on failure.",

@@ -13,6 +13,7 @@ from rankup.cause_id import CauseId
 from rankup.causes.harmless import ORDERLY_EXIT, SERVER_STOPPED, STEP_STOPPED
 from rankup.causes.model import Milestone, Weight
 from rankup.ingest.log import JobLog
+from rankup.ingest.parsers.endings import killed_command
 from rankup.ingest.parsers.exits import STOPPED, TERMINATED, VANISHED
 from rankup.ingest.parsers.rules import OWN_EXCEPTION, Observation
 from rankup.job.snapshots import NcclStage
@@ -32,7 +33,7 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     """The matches that may have ended the job."""
     alarming = [each for each in matches if each.weight > Weight.HARMLESS and not each.survived]
     exits = [each for each in alarming if each.is_exit]
-    alarming = [each for each in alarming if not each.is_exit]
+    alarming = [each for each in alarming if not (each.is_exit or _is_routine_kill(each, log))]
     # An exception that the job has caught and survived before is not what ended it this time.
     alarming = [
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
@@ -53,11 +54,19 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
         alarming = (
             [*last, *alarming] if any(each.rule.variant == "launcher" for each in alarming) else alarming
         )
-    by_source: dict[str, list[Observation]] = {}
+    by_run: dict[tuple[str, bool], list[Observation]] = {}
+    began_at = _last_run_began(alarming, log) if not exits else 0
     for each in alarming:
-        by_source.setdefault(each.first.line.source, []).append(each)
-    kept = [each for in_source in by_source.values() for each in _without_aftermath(in_source)]
+        by_run.setdefault((each.first.line.source, each.first.position > began_at), []).append(each)
+    kept = [each for in_run in by_run.values() for each in _without_aftermath(in_run)]
     return _without_crashes_in_clean_up([*kept, *exits], log)
+
+
+def _is_routine_kill(match: Observation, log: JobLog) -> bool:
+    """A shell reports a kill when it next looks, which may be long after its script announced it."""
+    commands = {killed_command(quote.line.body) for quote in match.quotes}
+    on_purpose = log.endings[match.first.line.source].killed
+    return match.cause == CauseId.HOST_OOM and match.count == len(match.quotes) and commands <= on_purpose
 
 
 def _is_orderly_stop(match: Observation, log: JobLog) -> bool:
@@ -221,8 +230,10 @@ def roots(failed: list[Observation], log: JobLog) -> list[Observation]:
     if not failed:
         return []
     lines, exits = [each for each in failed if not each.is_exit], [each for each in failed if each.is_exit]
+    began_at = _last_run_began(lines, log) if not exits else 0
+    of_last_run = [each for each in lines if each.last_position >= began_at]
     first = _of_the_first_to_fail(exits, lines, log) or _first_of_heaviest(
-        [*lines, *(each for each in exits if not each.ranks)] or exits
+        [*of_last_run, *(each for each in exits if not each.ranks)] or exits
     )
     chosen = [_explained_by(first, lines)]
     for each in lines:
@@ -232,6 +243,23 @@ def roots(failed: list[Observation], log: JobLog) -> list[Observation]:
     if first_exception and _came_first(first_exception, chosen[0]):
         chosen.sort(key=lambda each: each is not first_exception)
     return chosen
+
+
+def _last_run_began(failed: list[Observation], log: JobLog) -> int:
+    """Where runs were appended to one file, the last is the one to mend, if it has a cause of its own.
+
+    Nodes' logs that were joined look the same, but there the later ones hold only what may be echoes.
+    """
+    began_at = next(iter(log.endings.values())).began_at if len(log.endings) == 1 else 0
+    has_its_own = any(
+        each.last_position > began_at
+        and each.weight >= Weight.EXCEPTION
+        and is_fatal(each)
+        and not (each.rule is OWN_EXCEPTION and each.traceback and each.traceback.may_be_a_librarys)
+        for each in failed
+    )
+    had_failed = any(each.first.position < began_at and each.traceback and is_fatal(each) for each in failed)
+    return began_at if had_failed and has_its_own else 0
 
 
 def _of_the_first_to_fail(

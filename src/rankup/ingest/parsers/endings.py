@@ -75,6 +75,11 @@ def _is_sentence(body: str) -> bool:
     )
 
 
+def killed_command(body: str) -> str:
+    """The command in a shell's `Killed`, if it gives one."""
+    return body.partition(" Killed ")[2]
+
+
 def step_of(body: str) -> str:
     """Equal for what the ranks print about one step, as far as can be told."""
     step = _STEP.search(body)
@@ -90,6 +95,8 @@ class Ending:
     benchmark: Quote | None = None  # the heading of nccl-tests' table
     since: set[str] = field(default_factory=set)  # the kinds of line that the job has printed since either
     spoke_at: int = 0  # the position of the last line that is surely the job's own, and no error
+    began_at: int = 0  # the position at which an engine or torchrun last started
+    killed: set[str] = field(default_factory=set)  # the commands that the job's script ends on purpose
     complaint: Quote | None = None  # an error in words that no rule knows, among the last lines
     progress: bool = False
     trained: bool = False  # progress that cannot be mistaken
@@ -132,6 +139,8 @@ class Ending:
             self.complaint = quote()
         elif self.complaint and quoter.position > self.complaint.position + _LINES_OF_CLEAN_UP:
             self.complaint = None
+        if " Killed " in body and len(self.killed) < _MOST_KINDS:
+            self.killed.add(killed_command(body))
         if "busbw" in text and "algbw" in text and not re.search(r"\d", text):
             self.begin_benchmark(quote())
         elif _RELAUNCHED.search(text):

@@ -26,6 +26,7 @@ from rankup.report import HEALTHY
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
 _ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d ")
+_ENDED_A_TEST = re.compile(r"(?:^|\s)E {3}")  # pytest's mark
 _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 # What follows these has not happened, for all that the line knows.
 _GUESSES = re.compile(
@@ -324,7 +325,8 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
     if raised and raised.survivable:
         return Weight.ABORT if rule is OWN_EXCEPTION else rule.weight, Milestone.READY
     if raised and rule is OWN_EXCEPTION and not raised.text and line.rank is None:
-        return rule.weight, Milestone.READY  # with no traceback, it may have been caught and printed
+        # With no traceback, it may have been caught and printed.
+        return rule.weight, None if _ENDED_A_TEST.search(line.text) else Milestone.READY
     if raised:
         return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None
     # At these levels no call has failed.

@@ -129,6 +129,16 @@ def test_what_is_slow_in_only_one_measurement_is_not_named():
     assert {check.outcome for check in measured.result.checks} == {"ok"}
 
 
+@pytest.mark.parametrize(
+    ("error", "named"), [("uncorrectable ECC error encountered", 1), ("out of memory", 0)]
+)
+def test_only_a_hardware_fault_during_the_timing_fails_the_check(error, named):
+    timings = Timings(problem=f"on node1, rank 4 has ended: RuntimeError: CUDA error: {error}", failed_on=1)
+    weak = weak_parts.find(inventory(2), timings, StaticChecks())
+    assert [(each.cause, each.hosts) for each in weak.failures] == [("gpu-fault", ("node1",))] * named
+    assert (weak.checks[0].outcome, weak.warnings) == ("not checked", [])
+
+
 def test_noise_names_nothing_and_hides_little():
     """Each sample finds its core free, or shared with one or two others."""
     found = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from rankup.cause_id import CauseId
 from rankup.phrases import bandwidth
@@ -15,12 +15,21 @@ from rankup.preflight.messages import Backend, PreflightDecision
 from rankup.preflight.network import TITLES
 from rankup.preflight.repair import Repair, combine
 from rankup.preflight.static_checks import StaticChecks
-from rankup.preflight.weak_parts import WeakParts
-from rankup.report import Check, Finding, Remedy, Report
+from rankup.report import Check, Finding, Remedy, Report, Speed
 
 # Every node gets the report, so its size must not grow with a very large job. What is at fault comes first.
 _MOST_HOSTS, _MOST_CONNECTIONS = 256, 2048
 _MOST_ANNOUNCED = 4
+
+
+@dataclass
+class WeakParts:
+    """What `check` has found by timing the parts. `failures` are GPUs that broke down under that."""
+
+    checks: list[Check] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    failures: list[Finding] = field(default_factory=list)
+    speeds: tuple[Speed, ...] = ()
 
 
 class DecisionBuilder:
@@ -47,7 +56,7 @@ class DecisionBuilder:
         (self._repaired if self._options.fix else self._stopping).extend(rendezvous)
         for result in self._results:
             self._weigh(result)
-        self._stopping[:0] = fatal
+        self._stopping[:0] = [*fatal, *self._weak.failures]
         self._add_suspicions({host for each in fatal for host in each.hosts})
         self._warnings += self._weak.warnings
         self._stopping, self._repaired, self._warnings = map(

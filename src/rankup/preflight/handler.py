@@ -89,7 +89,6 @@ class RequestHandler:
         self._always_bundled = self._bundled = False
         self._server: echo.EchoServer | None = None
         self._interfaces: tuple[interfaces.Interface, ...] = ()
-        self._reading: health.HealthReading | None = None
         # The directories that must not be touched, since they do not answer.
         self._silent: set[str] = set()
         # As the survey found it.
@@ -98,6 +97,11 @@ class RequestHandler:
         # A limit that starves the job must not starve its diagnosis.
         files = self._job_limits["nofile"]
         self._set_nofile(max(files.soft, min(files.hard, _OWN_NOFILE)))
+        self._with_gpus = options.backend != "gloo"
+        # It begins now, so that it is over when node 0 asks.
+        self._reading = health.HealthReading(
+            options.paths, with_gpus=self._with_gpus, thorough=options.check_only
+        )
 
     def handle(self, request: PreflightRequest) -> PreflightReply:
         """A failure costs only the check that made the request."""
@@ -124,8 +128,7 @@ class RequestHandler:
 
     def close(self) -> None:
         self._stop_listening()
-        if self._reading:
-            self._reading.close()
+        self._reading.close()
         for runner in self._runners.values():
             runner.close()
         if self._store:
@@ -148,18 +151,13 @@ class RequestHandler:
             "poll": lambda _: self._probe().poll(_POLL_SECONDS),
             "order": lambda part: self._order(records.decode(dict[int, Order], part)),
             "read_devices": lambda _: self._read_devices(),
-            "directories": lambda _: self._reading and self._reading.directories(background.PATIENCE),
+            "directories": lambda _: self._reading.directories(background.PATIENCE),
             "stop": lambda part: prober.stop(self._probe(), with_logs=records.decode(bool, part)),
             "say": lambda part: self.say(records.decode(str, part)),
         }
 
     def _survey(self) -> SurveyReply:
-        options, with_gpus = self._options, self._options.backend != "gloo"
-        if self._reading:
-            self._reading.close()
-        reading = self._reading = health.HealthReading(
-            options.paths, with_gpus=with_gpus, thorough=options.check_only
-        )
+        options, reading = self._options, self._reading
         if options.check_only:
             self._silent = {each.path for each in reading.directories(_STORAGE_IN_CHECK) if each.is_silent}
         if options.probe_torch and (not options.use_cache or (self._cluster.is_node_0 and cache.is_empty())):
@@ -169,7 +167,7 @@ class RequestHandler:
         changed = {**os.environ, **(options.script[0].env if options.script else {})}
         environment = {name: value for name, value in changed.items() if value is not None}
         found = survey.take(
-            with_gpus=with_gpus, with_home=storage.home() not in self._silent, environment=environment
+            with_gpus=self._with_gpus, with_home=storage.home() not in self._silent, environment=environment
         )
         found = replace(found, nofile=self._job_limits["nofile"])
         self._interfaces = found.addresses
@@ -186,7 +184,6 @@ class RequestHandler:
         )
 
     def _read_devices(self) -> health.MachineHealth:
-        assert self._reading
         self._reading.read_devices_again()
         return replace(self._reading.result(0), directories=())
 

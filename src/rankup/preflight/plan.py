@@ -16,14 +16,12 @@ from rankup.preflight import (
     host_checks,
     network,
     single_rank,
-    timing,
     trial,
-    weak_parts,
 )
 from rankup.preflight.backend_check import BackendCheck
 from rankup.preflight.backend_result import BackendResult
 from rankup.preflight.deadline import NEVER
-from rankup.preflight.decision import DecisionBuilder
+from rankup.preflight.decision import DecisionBuilder, WeakParts
 from rankup.preflight.handler import PreflightOptions
 from rankup.preflight.inventory import Inventory
 from rankup.preflight.messages import Backend, PreflightDecision, SurveyReply
@@ -83,39 +81,36 @@ class PreflightPlan:
             cache.remember(
                 self._fingerprint, cache.Pass(tuple(each.runtime for each in self._inventory.members), trials)
             )
-        timings = self._time_parts(results[0]) if self._options.check_only else None
-        self._static.check_hosts(self._inventory, health_checks.EVERY_JOB)
-        if self._may_use_nccl():
-            self._static.check_hosts(
-                self._inventory, health_checks.of_gpu_job(self._inventory, bool(timings))
-            )
-        weak = weak_parts.find(self._inventory, timings, self._static) if timings else None
-        fatal = self._fatal_faults(results[0], timings) if may_stop else []
+        weak = WeakParts()
+        if self._options.check_only:
+            weak = self._find_weak_parts(results[0])
+        else:
+            self._check_health()
+        fatal = []
+        if may_stop:
+            fatal = health_checks.must_be_reset(self._inventory)
+            # CUDA may number the GPUs without a lost one, and the job then runs on the others.
+            fatal += [] if results[0].passed else health_checks.lost(self._inventory)
         builder = DecisionBuilder(self._inventory, self._options, self._static, results, weak)
         return builder.build(self._cluster.findings, fatal)
 
-    def _time_parts(self, main: BackendResult) -> timing.Timings:
-        """The file systems have had all this time to answer."""
+    def _check_health(self) -> None:
+        self._static.check_hosts(self._inventory, health_checks.EVERY_JOB)
+        if self._may_use_nccl():
+            of_gpus = health_checks.of_gpu_job(self._inventory, thorough=self._options.check_only)
+            self._static.check_hosts(self._inventory, of_gpus)
+
+    def _find_weak_parts(self, main: BackendResult) -> WeakParts:
+        from rankup.preflight import timing, weak_parts  # a job that is waiting needs neither
+
         timings = timing.Timings(problem="it needs an all-reduce that passes as it is")
         if _is_clean(main):
             timings = timing.measure(self._rpc, self._inventory, main.backend)
+        # The file systems have had all this time to answer.
         directories = self._rpc.ask("directories", tuple[Directory, ...])
         self._inventory = self._inventory.with_health(directories, timings.under_load)
-        return timings
-
-    def _fatal_faults(self, nccl: BackendResult, timings: timing.Timings | None) -> list[Finding]:
-        inventory = self._inventory
-        faults = health_checks.must_be_reset(inventory)
-        # CUDA may number the GPUs without a lost one, and the job then runs on the others.
-        faults += [] if nccl.passed else health_checks.lost(inventory)
-        if timings and timings.failed_on is not None:
-            found = trial.read_logs({"probe": [timings.problem]})
-            if found and (found.cause, found.confidence) == (CauseId.GPU_FAULT, "certain"):
-                at_fault = [inventory.members[timings.failed_on]]
-                faults.append(
-                    inventory.finding(found.cause, "certain", found.summary, at_fault, found.evidence)
-                )
-        return faults
+        self._check_health()
+        return weak_parts.find(self._inventory, timings, self._static)
 
     def _take_fingerprint(self, surveys: list[SurveyReply]) -> str:
         options = self._options

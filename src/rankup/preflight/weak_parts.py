@@ -5,16 +5,18 @@ from __future__ import annotations
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from rankup.cause_id import CauseId
 from rankup.phrases import bandwidth, count, flops, listing, name_numbers
+from rankup.preflight import trial
 from rankup.preflight.comparison import Tally
+from rankup.preflight.decision import WeakParts
 from rankup.preflight.inventory import Inventory
 from rankup.preflight.parts import End, Part
 from rankup.preflight.static_checks import StaticChecks
 from rankup.preflight.timing import Timings
-from rankup.report import Check, Finding, Speed
+from rankup.report import Check, Speed
 
 # Every node gets the report, so its size must not grow with a very large job.
 _MOST_SPEEDS, _MOST_PAIRS = 2048, 64
@@ -22,18 +24,20 @@ _MOST_SPEEDS, _MOST_PAIRS = 2048, 64
 _EXPLAIN_A_LINK = (CauseId.CPU_LIMITED, CauseId.GPU_DEGRADED, CauseId.SLOW_LINK)
 
 
-@dataclass
-class WeakParts:
-    checks: list[Check] = field(default_factory=list)
-    warnings: list[Finding] = field(default_factory=list)
-    speeds: tuple[Speed, ...] = ()
-
-
 def find(inventory: Inventory, timings: Timings, static: StaticChecks) -> WeakParts:
-    if not timings.tallies:
-        return WeakParts([Check("speed against peers", "not checked", timings.problem)])
-    named = {host for cause in _EXPLAIN_A_LINK for each in static.about(cause) for host in each.hosts}
-    return _Finder(inventory, timings, named).find()
+    if timings.tallies:
+        named = {host for cause in _EXPLAIN_A_LINK for each in static.about(cause) for host in each.hosts}
+        weak = _Finder(inventory, timings, named).find()
+    else:
+        weak = WeakParts([Check("speed against peers", "not checked", timings.problem)])
+    if timings.failed_on is not None:
+        found = trial.read_logs({"probe": [timings.problem]})
+        if found and (found.cause, found.confidence) == (CauseId.GPU_FAULT, "certain"):
+            at_fault = [inventory.members[timings.failed_on]]
+            weak.failures.append(
+                inventory.finding(found.cause, "certain", found.summary, at_fault, found.evidence)
+            )
+    return weak
 
 
 class _Finder:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from rankup.agent import notes, open_files
@@ -15,7 +14,6 @@ from rankup.host.processes import read_stat, send_signal
 Wait = Callable[[Callable[[], bool], float], Awaitable[bool]]
 # A rescue that has written nothing for this long is stuck.
 _STUCK = 60.0
-_BULK = 64 << 10
 _MOST_TRIES = 2
 
 
@@ -35,12 +33,14 @@ async def on_signal(
         notes.say(f"the signal is passed on, and rankup saves nothing: {why}.")
 
 
-async def by_a_survivor(training: TrainingMonitor, ranks: Sequence[int], limit: float, wait: Wait) -> None:
-    deadline, first_reason = time.monotonic() + limit, ""
+async def by_a_survivor(
+    training: TrainingMonitor, ranks: Sequence[int], time_left: Callable[[], float], wait: Wait
+) -> None:
+    first_reason = ""
     for rank in ranks[:_MOST_TRIES]:
         if (pid := training.order_rescue(rank)) is None:
             continue
-        saved, text = await _outcome(training, rank, pid, deadline, wait)
+        saved, text = await _outcome(training, rank, pid, time_left, wait)
         if saved:
             training.tell_of_rescue(True, text)
             return
@@ -51,17 +51,17 @@ async def by_a_survivor(training: TrainingMonitor, ranks: Sequence[int], limit: 
 
 
 async def _outcome(
-    training: TrainingMonitor, rank: int, pid: int, deadline: float, wait: Wait
+    training: TrainingMonitor, rank: int, pid: int, time_left: Callable[[], float], wait: Wait
 ) -> tuple[bool, str]:
     def is_over() -> bool:
         return training.rescued(rank) is not None or read_stat(pid)[:1] in ([], [b"Z"], [b"T"])
 
     written = -1
-    while not await wait(is_over, min(_STUCK, deadline - time.monotonic())):
+    while not await wait(is_over, min(_STUCK, time_left())):
         before = written
         with contextlib.suppress(OSError):
-            written = open_files.bytes_moved(pid)[1] // _BULK
-        if written == before or time.monotonic() >= deadline:
+            written = open_files.bytes_moved(pid)[1] // open_files.BULK
+        if written == before or time_left() <= 0:
             return False, f"Rank {rank} has not saved its state: the save does not get on."
     if not (outcome := training.rescued(rank)):
         return False, f"Rank {rank} has not saved its state: it died or was stopped first."

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 _NO_FILES = ("/proc/", "/sys/", "/memfd:")
+# In bytes. Less is sent in no time, and may only be a line of a log.
+BULK = 64 << 10
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from rankup.agent import open_files
-from rankup.agent.open_files import OpenFile
+from rankup.agent.open_files import BULK, OpenFile
 from rankup.host.processes import read_stat
 from rankup.job.stacks import Frame
 
@@ -29,8 +29,6 @@ _NOT_TEXT = re.compile(rb"[\0-\x06\x0e-\x1a]")
 _TRICKLE = 4096
 # The least time over which a rate means anything, and that after which a trickle alone makes a log.
 _RATE_TIME, _OLD = 0.5, 60.0
-# A smaller file is sent in no time.
-_BULK = 64 << 10
 # A helper copies what was saved at most this long before it started.
 _JUST_SAVED = 60.0
 _MOST_ENTRIES = 256
@@ -74,7 +72,7 @@ def saving_function(frames: Sequence[Frame]) -> str:
 
 def of_rank(rank: int, pid: int, function: str) -> Save:
     """It may be gathering the state, or be between two files, or upload from memory."""
-    return Save(f"rank {rank} in `{function}`", (open_files.bytes_moved(pid)[1] // _BULK,))
+    return Save(f"rank {rank} in `{function}`", (open_files.bytes_moved(pid)[1] // BULK,))
 
 
 class SaveFinder:
@@ -131,7 +129,7 @@ class SaveFinder:
             return None
         if not file.is_written:
             is_output = status.st_mtime >= (self._untrained_at if self._collectives else self._began)
-            if not is_output or status.st_size < _BULK or _is_lines(file.link):
+            if not is_output or status.st_size < BULK or _is_lines(file.link):
                 return None
             return Save(f"the copy of {file.path}", (file.position,), now - history.moved_at)
         # pwrite and mmap leave the position where it is.
@@ -160,7 +158,7 @@ class SaveFinder:
         for name in itertools.islice(filter(None, names), _MOST_ENTRIES):
             path = f"/proc/{pid}/root{name}" if name.startswith("/") else f"/proc/{pid}/cwd/{name}"
             if any(max(self._began, started - _JUST_SAVED) <= at <= started for at in _bulk_written(path)):
-                mark = sum(open_files.bytes_moved(pid)) // _BULK
+                mark = sum(open_files.bytes_moved(pid)) // BULK
                 return Save(f"{os.path.basename(program)} of {name}", (mark,))
         return None
 
@@ -195,7 +193,7 @@ def _bulk_written(path: str) -> Iterator[float]:
     for each in itertools.filterfalse(_NEVER_A_SAVE.search, paths):
         with contextlib.suppress(OSError):
             status = os.stat(each)
-            if stat.S_ISREG(status.st_mode) and status.st_size >= _BULK and not _is_lines(each):
+            if stat.S_ISREG(status.st_mode) and status.st_size >= BULK and not _is_lines(each):
                 yield status.st_mtime
 
 

@@ -157,7 +157,8 @@ class Stopper:
         training, here = self._ranks.training, {rank.rank for rank in self._ranks.ranks()}
         with self._tasks.guarded():
             ranks = [rank for rank in rescuers if rank in here]
-            await last_save.by_a_survivor(training, ranks, self._save_time, self._wait_for)
+            deadline = self._now() + self._save_time
+            await last_save.by_a_survivor(training, ranks, lambda: deadline - self._now(), self._wait_for)
         training.keep(())
 
     async def _wait_for(self, done: Callable[[], bool], seconds: float) -> bool:

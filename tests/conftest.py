@@ -1,3 +1,5 @@
+import asyncio
+import inspect
 import sys
 
 import pytest
@@ -15,6 +17,15 @@ def pytest_addoption(parser):
         "--real-gpus", action="store_true", help="run the tests marked gpu on this machine's GPUs"
     )
     parser.addoption("--simulated-gpus", type=int, default=4, help="how many GPUs the simulated machine has")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Each `async def` test gets an event loop of its own."""
+    if not inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        return None
+    asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
+    return True
 
 
 @pytest.fixture(autouse=True)

@@ -195,3 +195,15 @@ def test_the_reasons_that_a_line_guesses_at_are_not_facts():
 )
 def test_an_error_that_is_only_warned_of_is_no_cause(said):
     assert explained(f"{said}\n", STEPS, timed_out(0, 900)).cause == "collective-timeout"
+
+
+def test_torchrun_may_lose_its_rendezvous_once_the_job_has_ended():
+    ended = ':::MLLOG {"event_type": "INTERVAL_END", "key": "run_stop", "metadata": {"status": "success"}}\n'
+    lost = "WARNING: The node 'a_1_0' has failed to send a keep-alive heartbeat to the rendezvous '7'.\n"
+    assert (explained(STEPS, ended, lost).cause, explained(STEPS, lost).cause) == ("healthy", "peer-exited")
+
+
+def test_a_child_may_abort_before_the_job_starts():
+    aborted, start = "Aborted (core dumped)\n", "Setting OMP_NUM_THREADS environment variable to 1\n"
+    assert explained(aborted, start, STEPS).cause == "healthy"
+    assert explained(start, STEPS, aborted).cause == explained(aborted, start).cause == "process-crashed"

@@ -34,6 +34,7 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     alarming = [each for each in matches if each.weight > Weight.HARMLESS and not each.survived]
     exits = [each for each in alarming if each.is_exit]
     alarming = [each for each in alarming if not (each.is_exit or _is_routine_kill(each, log))]
+    alarming = [each for each in alarming if not _aborted_before_the_start(each, log)]
     # An exception that the job has caught and survived before is not what ended it this time.
     alarming = [
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
@@ -67,6 +68,14 @@ def _is_routine_kill(match: Observation, log: JobLog) -> bool:
     commands = {killed_command(quote.line.body) for quote in match.quotes}
     on_purpose = log.endings[match.first.line.source].killed
     return match.cause == CauseId.HOST_OOM and match.count == len(match.quotes) and commands <= on_purpose
+
+
+def _aborted_before_the_start(match: Observation, log: JobLog) -> bool:
+    """Libraries probe for hardware in a child, which may abort. The job has since started, and got on."""
+    here = log.endings.get(match.first.line.source)
+    gives_no_reason = match.cause in (CauseId.PROCESS_CRASHED, CauseId.INSUFFICIENT_EVIDENCE)
+    is_bare = gives_no_reason and match.weight <= Weight.ABORT and not (match.ranks or match.traceback)
+    return bool(is_bare and here and match.last_position < here.began_at and here.progress)
 
 
 def _is_orderly_stop(match: Observation, log: JobLog) -> bool:

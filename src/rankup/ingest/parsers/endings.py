@@ -23,6 +23,7 @@ _FINISHED = re.compile(
 # The last words of trainers, which may stand beside a loss.
 _SUMMED_UP = re.compile(
     r"\btrain_runtime\b|`max_(?:epochs|steps)=\d+` reached|\bdone training in \d|^training progress: 100%"
+    r'|"key": "run_stop"'  # MLPerf's logger
 )
 # A server's access log. It answers health checks, which are GETs, even without an engine.
 _ANSWERED = re.compile(r'"post \S{1,200} http/[\d.]+" ([245])\d\d')

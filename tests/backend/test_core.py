@@ -1,6 +1,7 @@
 """The C core: its arithmetic, what it refuses, and the calls that it repeats by itself."""
 
 import contextlib
+import importlib
 import itertools
 import mmap
 import operator
@@ -18,7 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankup.backend import native, operations, options, recorder
+from rankup.backend import native, operations, options, recorder, staging
 from rankup.backend.native import core
 from rankup.backend.staging import bytes_of
 from rankup.bench.cases import Case
@@ -226,7 +227,10 @@ def test_the_fields_of_every_type_of_options_are_found():
     assert list(options.offsets()) == options._TYPES
 
 
-def repeat_on_tensors_that_look_the_same():
+def repeat_on_tensors_that_look_the_same(with_dlpack):
+    if not with_dlpack:  # As before torch 2.10.
+        with unittest.mock.patch.object(torch.Tensor, "__dlpack_c_exchange_api__", None, create=True):
+            importlib.reload(staging)
     # Past the dispatcher, which would resolve some of them.
     backend, opts = dist.group.WORLD._get_backend(torch.device("cpu")), dist.AllreduceOptions()
     values = torch.tensor([[1.0, 2.0], [3.0, 4.0]]) + dist.get_rank()
@@ -249,8 +253,9 @@ def repeat_on_tensors_that_look_the_same():
     return original.equal(values)
 
 
-def test_a_repeat_is_not_fooled_by_a_tensor_that_looks_the_same(four):
-    assert all(four.run(repeat_on_tensors_that_look_the_same))
+@pytest.mark.parametrize("with_dlpack", [True, False])
+def test_a_repeat_is_not_fooled_by_a_tensor_that_looks_the_same(make_ranks, with_dlpack):
+    assert all(make_ranks(4, CORE).join().run(repeat_on_tensors_that_look_the_same, with_dlpack))
 
 
 def repeat_with_other_overlaps(size, count):

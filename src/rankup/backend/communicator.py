@@ -108,7 +108,7 @@ class Communicator:
         _living.add(self)
 
     def _connect(self, topology: Topology, uses_core: bool) -> None:
-        """PeerLink this rank to its first peers, and wait until every rank has."""
+        """Link this rank to its first peers, and wait until every rank has."""
         health, links = self._health, self._links
         what, patience = f"the start of group {health.group}", 3 * links.patience
 

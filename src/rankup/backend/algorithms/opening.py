@@ -17,7 +17,6 @@ SMALL = 32 * 1024
 """The most bytes that are worth carrying in the opening."""
 
 ZEROS = memoryview(bytes(SMALL))
-
 _MOST_DIRECT = 3
 
 MERGE = BITWISE_OR

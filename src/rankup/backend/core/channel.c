@@ -17,6 +17,8 @@
 
 /* A short read of a socket takes this much off it, so that a header and a small payload cost one system call. */
 enum { LINE = 64, READ_AHEAD = 8192 };
+/* Of a slot. The lent parts of both rings then stay in the second cache. */
+enum { MOST_LENT = 32 * 1024 };
 
 struct Ring {
     char handshake[LINE];
@@ -149,7 +151,7 @@ ssize_t channel_read(Channel *channel, char *into, size_t size) {
 }
 
 ssize_t ring_lend(Channel *channel, Bytes head, Bytes body) {
-    ssize_t count = channel_write(channel, head, body);
+    ssize_t count = channel_write(channel, head, (Bytes){body.at, smaller(body.size, MOST_LENT)});
     channel->lent += count > 0;
     return count;
 }
@@ -163,7 +165,7 @@ void ring_hand_back(Channel *channel) {
 ssize_t ring_take_back(Channel *channel, char *into, size_t size) {
     ssize_t ready = is_closed(channel) ? CHANNEL_CLOSED : handed_back(channel);
     if (ready <= 0) return ready;
-    size = smaller(size, channel->piece);
+    size = smaller(size, smaller(channel->piece, MOST_LENT));
     memcpy(into, body_of(channel, channel->outgoing, channel->written - channel->lent--), size);
     return size;
 }

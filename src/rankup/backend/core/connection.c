@@ -81,7 +81,7 @@ static bool write_piece(Connection *connection) {
     Bytes head = {(char *)&frame->header + of_header, sizeof(Header) - of_header};
     Bytes body = {frame->payload + of_payload, frame->header.size - of_payload};
     ssize_t count = channel_write(connection->channel, head, body);
-    /* It is lost only once its last words have been read. */
+    /* The connection is lost only once the peer's last words have been read. */
     if (count < 0) frames_free(&connection->outbox);
     if (count <= 0) return false;
     if ((frame->done += count) == sizeof(Header) + frame->header.size) {
@@ -119,7 +119,8 @@ static ssize_t read_piece(Engine *engine, Connection *connection) {
     Header *header = &connection->header;
     ssize_t count = 0;
     if (connection->filled < sizeof(Header)) {
-        count = channel_read(connection->channel, (char *)header + connection->filled, sizeof(Header) - connection->filled);
+        count =
+            channel_read(connection->channel, (char *)header + connection->filled, sizeof(Header) - connection->filled);
         if (count <= 0 || (connection->filled += count) < sizeof(Header)) return count;
         if (!frame_begins(engine, connection)) return CHANNEL_CLOSED;
     }

@@ -35,9 +35,9 @@ static inline void list_move(Node *list, Node *to) {
 }
 
 /* For a `Type` that begins with its node. The loop may remove its present item. */
-#define FOR_EACH(Type, item, list)                                                                      \
-    for (Type *item = (Type *)(list)->after, *following; following = (Type *)((Node *)item)->after, (Node *)item != (list); \
-         item = following)
+#define FOR_EACH(Type, item, list)                       \
+    for (Type *item = (Type *)(list)->after, *following; \
+         following = (Type *)((Node *)item)->after, (Node *)item != (list); item = following)
 
 enum { LOST = -2, MISMATCH, OFFER = 1, ACCEPT, DATA, RECEIPT };
 enum { MOST_INLINE = 64 * 1024, MOST_PAYLOAD = 65 * 1024, CHUNK = 1024 * 1024, ANY_SOURCE = -1 };
@@ -177,8 +177,9 @@ void engine_unlock(Engine *engine);
 void engine_ring(Engine *engine);
 /* See that work which a caller leaves behind gets done. */
 void engine_notice(Engine *engine, Connection *connection);
-/* These three take the lock themselves. */
+/* Call these three without the lock. */
 void engine_serve(Engine *engine, int patience);
 void engine_attend(Engine *engine, Request *request);
 void request_sleep(Request *request, double limit);
+
 void request_wake(Request *request);

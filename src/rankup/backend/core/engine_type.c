@@ -20,7 +20,9 @@ typedef struct {
     PyObject *tensor, *error, *watchers;
 } RequestObject;
 
-static RequestObject *object_of(Request *request) { return (RequestObject *)((char *)request - offsetof(RequestObject, request)); }
+static RequestObject *object_of(Request *request) {
+    return (RequestObject *)((char *)request - offsetof(RequestObject, request));
+}
 
 /* With `callbacks`, a list that takes their watchers. */
 static void release(Node *requests, PyObject *callbacks) {
@@ -101,7 +103,9 @@ static PyObject *watch(RequestObject *self, PyObject *callback) {
     return failed ? NULL : PyBool_FromLong(is_open);
 }
 
-static PyObject *has_ended(RequestObject *self, void *unused) { return PyBool_FromLong(state_of(self) != REQUEST_OPEN); }
+static PyObject *has_ended(RequestObject *self, void *unused) {
+    return PyBool_FromLong(state_of(self) != REQUEST_OPEN);
+}
 static PyObject *is_done(RequestObject *self, void *unused) { return PyBool_FromLong(state_of(self) == REQUEST_DONE); }
 
 static PyMethodDef request_methods[] = {
@@ -122,9 +126,15 @@ static PyMemberDef request_members[] = {
 static PyGetSetDef request_getters[] = {{"has_ended", (getter)has_ended}, {"is_done", (getter)is_done}, {0}};
 
 PyType_Spec request_spec = {
-    "rankup.backend._core.Request", sizeof(RequestObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    (PyType_Slot[]){{Py_tp_dealloc, request_dealloc}, {Py_tp_methods, request_methods}, {Py_tp_members, request_members},
-                    {Py_tp_getset, request_getters}, {0}},
+    "rankup.backend._core.Request",
+    sizeof(RequestObject),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    (PyType_Slot[]){{Py_tp_dealloc, request_dealloc},
+                    {Py_tp_methods, request_methods},
+                    {Py_tp_members, request_members},
+                    {Py_tp_getset, request_getters},
+                    {0}},
 };
 
 /* Engine */
@@ -158,13 +168,15 @@ static PyObject *connect_method(EngineObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO", &key, &link) || !small_number(key, &number)) return NULL;
     PyObject *channel = PyObject_GetAttr(link, names.channel);
     if (!channel) return NULL;
-    bool is_new = Py_IS_TYPE(channel, ChannelType) && !PyDict_Contains(self->channels, key);
-    bool is_kept = is_new ? !PyDict_SetItem(self->channels, key, channel) : (bool)refuse("expected the first link of the core's");
+    if (!Py_IS_TYPE(channel, ChannelType) || PyDict_Contains(self->channels, key))
+        refuse("a connection takes one link, of the core's");
+    else PyDict_SetItem(self->channels, key, channel);
     Py_DECREF(channel);
-    if (!is_kept) return NULL;
+    if (PyErr_Occurred()) return NULL;
     Engine *engine = &self->engine;
+    Channel *inside = &((ChannelObject *)channel)->channel;
     engine_lock(engine);
-    int failure = engine->closed || connection_link(engine, connection_at(engine, number), &((ChannelObject *)channel)->channel) ? 0 : errno;
+    int failure = engine->closed || connection_link(engine, connection_at(engine, number), inside) ? 0 : errno;
     engine_ring(engine);
     engine_unlock(engine);
     return (errno = failure) ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
@@ -188,10 +200,12 @@ static PyObject *open_group(EngineObject *self, PyObject *args) {
     int (*pairs)[2] = calloc(size, sizeof *pairs);
     if (!pairs) return PyErr_NoMemory();
     for (Py_ssize_t peer = 0; peer < size && !PyErr_Occurred(); peer++)
-        PyArg_ParseTuple(PyList_GetItem(peers, peer), "O&O&", small_number, &pairs[peer][0], small_number, &pairs[peer][1]);
+        PyArg_ParseTuple(PyList_GetItem(peers, peer), "O&O&", small_number, &pairs[peer][0], small_number,
+                         &pairs[peer][1]);
     Engine *engine = &self->engine;
     engine_lock(engine);
-    Group *group = PyErr_Occurred() || engine->closed || group_at(engine, slot) ? NULL : group_open(engine, slot, rank, size);
+    Group *group =
+        PyErr_Occurred() || engine->closed || group_at(engine, slot) ? NULL : group_open(engine, slot, rank, size);
     for (Py_ssize_t peer = 0; group && peer < size; peer++)
         group->peers[peer] = (Peer){connection_at(engine, pairs[peer][0]), pairs[peer][1]};
     engine_unlock(engine);
@@ -223,7 +237,8 @@ static PyObject *post(EngineObject *self, PyObject *const *args, Py_ssize_t coun
     if (!object) return NULL;
     object->owner = (EngineObject *)Py_NewRef((PyObject *)self);
     Request *request = &object->request;
-    *request = (Request){.sending = sending, .peer = peer, .tag = tag, .dtype = flat.dtype, .data = flat.bytes.at, .size = flat.bytes.size};
+    *request = (Request){.sending = sending, .peer = peer, .tag = tag, .dtype = flat.dtype};
+    request->data = flat.bytes.at, request->size = flat.bytes.size;
 
     engine_lock(&self->engine);
     Group *group = group_at(&self->engine, slot);
@@ -251,7 +266,8 @@ static PyObject *open_requests(EngineObject *self, PyObject *object) {
     if (group) {
         Node *lists[] = {&group->sends, &group->unmatched, &group->matched};
         for (int index = 0; index < 3; index++)
-            FOR_EACH(Request, request, lists[index]) failed = failed || PyList_Append(found, (PyObject *)object_of(request));
+            FOR_EACH(Request, request, lists[index])
+                failed = failed || PyList_Append(found, (PyObject *)object_of(request));
     }
     engine_unlock(&self->engine);
     if (failed) Py_CLEAR(found);
@@ -263,7 +279,8 @@ static PyObject *post_frame(EngineObject *self, PyObject *args) {
     Header header = {0};
     long long frame_number;
     Bytes payload;
-    if (!PyArg_ParseTuple(args, "O&IIiLO&", small_number, &number, &header.slot, &header.source, &header.kind, &frame_number, readable, &payload))
+    if (!PyArg_ParseTuple(args, "O&IIiLO&", small_number, &number, &header.slot, &header.source, &header.kind,
+                          &frame_number, readable, &payload))
         return NULL;
     if (header.kind <= RECEIPT || payload.size > MOST_PAYLOAD) return refuse("the frame is a message's, or too long");
     header.number = frame_number, header.size = payload.size;

@@ -40,7 +40,8 @@ static int add_options(Fingerprint *fingerprint, PyObject *opts) {
     fingerprint->options = Py_NewRef(opts);
     /* Releases that do not say whether the caller will wait are served as if it will not. */
     fingerprint->blocking = async_at >= 0 && !fields[async_at];
-    return add(fingerprint, (intptr_t)Py_TYPE(opts)) && add(fingerprint, op_at < 0 ? 0 : fields[op_at]) && add(fingerprint, root);
+    return add(fingerprint, (intptr_t)Py_TYPE(opts)) && add(fingerprint, op_at < 0 ? 0 : fields[op_at]) &&
+           add(fingerprint, root);
 }
 
 static int add_argument(Fingerprint *fingerprint, PyObject *value, int depth) {
@@ -68,8 +69,10 @@ static int add_overlaps(Fingerprint *fingerprint, const Bytes *buffers, size_t c
     for (size_t second = 1; second < count; second++)
         for (size_t first = 0; first < second; first++) {
             uintptr_t ahead = (uintptr_t)buffers[second].at - (uintptr_t)buffers[first].at;
-            bool overlap = buffers[first].size && buffers[second].size && (ahead < buffers[first].size || -ahead < buffers[second].size);
-            if (overlap && !(add(fingerprint, OVERLAPS) && add(fingerprint, first * MOST_BUFFERS + second) && add(fingerprint, ahead)))
+            bool overlap = buffers[first].size && buffers[second].size &&
+                           (ahead < buffers[first].size || -ahead < buffers[second].size);
+            if (overlap && !(add(fingerprint, OVERLAPS) && add(fingerprint, first * MOST_BUFFERS + second) &&
+                             add(fingerprint, ahead)))
                 return 0;
         }
     return 1;
@@ -106,7 +109,9 @@ PyObject *fingerprint_of(PyObject *module, PyObject *args) {
     Fingerprint fingerprint;
     if (!PyArg_ParseTuple(args, "UO", &name, &arguments)) return NULL;
     int outcome = fingerprint_read(&fingerprint, name, arguments, &key);
-    PyObject *answer = outcome > 0 ? Py_BuildValue("NN", key, fingerprint_tensors(&fingerprint)) : outcome ? NULL : Py_NewRef(Py_None);
+    PyObject *answer = outcome > 0 ? Py_BuildValue("NN", key, fingerprint_tensors(&fingerprint))
+                       : outcome   ? NULL
+                                   : Py_NewRef(Py_None);
     fingerprint_clear(&fingerprint);
     return answer;
 }

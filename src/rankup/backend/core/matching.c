@@ -36,7 +36,8 @@ static Connection *connection_of(const Request *request) { return request->group
 
 /* From here on nothing touches the request's memory, which its owner may change or free. */
 void request_end(Engine *engine, Request *request, RequestState state) {
-    if (request->peer != ANY_SOURCE && connection_of(request)->receiver == request) connection_of(request)->receiver = NULL;
+    if (request->peer != ANY_SOURCE && connection_of(request)->receiver == request)
+        connection_of(request)->receiver = NULL;
     Frame *frame = request->frame;
     if (frame) { /* It may be half written, so it must go out whole. */
         Frame *copy = frame_new(frame->connection, frame->header, frame->payload, NULL);
@@ -59,11 +60,14 @@ void request_end(Engine *engine, Request *request, RequestState state) {
 static Frame *frame_of(const Request *request, int kind, size_t size, const void *payload, Request *owner) {
     Group *group = request->group;
     int64_t number = request->sending ? request->number : request->offer;
-    Header header = {group->peers[request->peer].slot, group->rank, kind, request->dtype, number, request->tag, size, request->size};
+    Header header = {
+        group->peers[request->peer].slot, group->rank, kind, request->dtype, number, request->tag, size, request->size};
     return frame_new(connection_of(request)->number, header, payload, owner);
 }
 
-static void answer(Request *request, int kind) { connection_post(connection_of(request), frame_of(request, kind, 0, NULL, NULL)); }
+static void answer(Request *request, int kind) {
+    connection_post(connection_of(request), frame_of(request, kind, 0, NULL, NULL));
+}
 
 static Request *send_numbered(Group *group, int peer, int64_t number) {
     FOR_EACH(Request, request, &group->sends)
@@ -74,7 +78,8 @@ static Request *send_numbered(Group *group, int peer, int64_t number) {
 /* In chunks, so that the frames of other groups, and news of a failure, need not wait for all of it. */
 static void queue_chunk(Request *request) {
     size_t size = smaller(request->size - request->done, CHUNK);
-    list_insert(&connection_of(request)->outbox, &frame_of(request, DATA, size, request->data + request->done, request)->node);
+    list_insert(&connection_of(request)->outbox,
+                &frame_of(request, DATA, size, request->data + request->done, request)->node);
     request->done += size;
 }
 
@@ -148,7 +153,8 @@ static void post_send(Engine *engine, Request *request) {
     if (request->peer == request->group->rank) {
         on_offer(engine, request->group, frame_of(request, OFFER, 0, NULL, NULL));
     } else if (request->size <= MOST_INLINE) {
-        connection_post(connection, frame_of(request, OFFER, request->size, request->data, request->size ? request : NULL));
+        connection_post(connection,
+                        frame_of(request, OFFER, request->size, request->data, request->size ? request : NULL));
     } else if (connection->channel && connection->channel->incoming) {
         Remote remote = {(uintptr_t)request->data, (uintptr_t)&request->ticket, ++engine->tickets};
         atomic_store(&request->ticket, remote.ticket);
@@ -185,9 +191,11 @@ void message_pull(Engine *engine, Connection *connection) {
     size_t size = smaller(request->size - request->done, CHUNK);
     uint64_t ticket = 0;
     struct iovec ours[] = {{request->data + request->done, size}, {&ticket, sizeof ticket}};
-    struct iovec theirs[] = {{(void *)(uintptr_t)(remote->data + request->done), size}, {(void *)(uintptr_t)remote->ticket_at, sizeof ticket}};
+    struct iovec theirs[] = {{(void *)(uintptr_t)(remote->data + request->done), size},
+                             {(void *)(uintptr_t)remote->ticket_at, sizeof ticket}};
     if (connection->pid && !prctl(PR_GET_SECCOMP) &&
-        process_vm_readv(connection->pid, ours, 2, theirs, 2, 0) == (ssize_t)(size + sizeof ticket) && ticket == remote->ticket) {
+        process_vm_readv(connection->pid, ours, 2, theirs, 2, 0) == (ssize_t)(size + sizeof ticket) &&
+        ticket == remote->ticket) {
         if ((request->done += size) == request->size) deliver(engine, request);
         return;
     }
@@ -229,7 +237,8 @@ void message_frame_ends(Engine *engine, Connection *connection) {
         if ((request->done += header->size) == request->size) deliver(engine, request);
     } else if (connection->frame) {
         on_offer(engine, group, connection->frame);
-    } else if ((header->kind == ACCEPT || header->kind == RECEIPT) && (request = send_numbered(group, header->source, header->number))) {
+    } else if ((header->kind == ACCEPT || header->kind == RECEIPT) &&
+               (request = send_numbered(group, header->source, header->number))) {
         if (header->kind == RECEIPT) request_end(engine, request, REQUEST_DONE);
         else if (!request->done && request->size > MOST_INLINE) queue_chunk(request);
     }

@@ -177,7 +177,10 @@ static PyMemberDef channel_members[] = {
 };
 
 static PyType_Spec channel_spec = {
-    "rankup.backend._core.CoreChannel", sizeof(ChannelObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    "rankup.backend._core.CoreChannel",
+    sizeof(ChannelObject),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     (PyType_Slot[]){
         {Py_tp_dealloc, channel_dealloc}, {Py_tp_methods, channel_methods}, {Py_tp_members, channel_members}, {0}},
 };
@@ -209,10 +212,10 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module NAMES(INTERN) && (KernelType = add_type(module, &kernel_spec)) &&
         (ChannelType = add_type(module, &channel_spec)) && (ScheduleType = add_type(module, &schedule_spec)) &&
-        (RequestType = add_type(module, &request_spec)) && add_type(module, &runner_spec) && add_type(module, &engine_spec) &&
-        ADD(STEP_SEND) && ADD(STEP_RECEIVE) && ADD(STEP_CHECK) && ADD(STEP_REDUCE) && ADD(STEP_LEND) &&
-        ADD(STEP_REDUCE_LENT) && ADD(STEP_TAKE_BACK) && ADD(STEP_COPY) && ADD(STEP_COMBINE) && ADD(STEP_COMPARE) &&
-        ADD(RUN_WAITING) && ADD(RUN_DONE) && ADD(RUN_CLOSED) && ADD(RUN_MISMATCH))
+        (RequestType = add_type(module, &request_spec)) && add_type(module, &runner_spec) &&
+        add_type(module, &engine_spec) && ADD(STEP_SEND) && ADD(STEP_RECEIVE) && ADD(STEP_CHECK) && ADD(STEP_REDUCE) &&
+        ADD(STEP_LEND) && ADD(STEP_REDUCE_LENT) && ADD(STEP_TAKE_BACK) && ADD(STEP_COPY) && ADD(STEP_COMBINE) &&
+        ADD(STEP_COMPARE) && ADD(RUN_WAITING) && ADD(RUN_DONE) && ADD(RUN_CLOSED) && ADD(RUN_MISMATCH))
         return module;
     Py_XDECREF(module);
     return NULL;

@@ -18,7 +18,7 @@
 #include "engine.h"
 
 static const double NEXT_CALLER_SECONDS = 200e-6;
-/* The rest of a message that has begun to move will come soon. */
+/* Once frames have moved, the peer is probably at work on a large message. */
 static const double MOVING_SPIN_SECONDS = 1e-3;
 /* After this a caller sleeps, where signals and deadlines reach it. */
 static const double MOST_ATTENDED_SECONDS = 0.05;
@@ -86,7 +86,8 @@ void engine_ring(Engine *engine) {
 static bool has_news(const Engine *engine) { return !is_empty(&engine->events) || !is_empty(&engine->watched); }
 
 void engine_notice(Engine *engine, Connection *connection) {
-    bool has_work = connection && connection->channel && !(is_empty(&connection->outbox) && is_empty(&connection->pulls));
+    bool has_work =
+        connection && connection->channel && !(is_empty(&connection->outbox) && is_empty(&connection->pulls));
     if (has_news(engine) || (has_work && !engine->stands_back)) engine_ring(engine);
 }
 
@@ -174,14 +175,15 @@ void engine_attend(Engine *engine, Request *request) {
     if (!engine->stands_back) engine_ring(engine);
     engine->stands_back = true;
     Spin spin = spin_begin(true);
-    double deadline = spin.now + MOST_ATTENDED_SECONDS;
+    double deadline = spin.now + MOST_ATTENDED_SECONDS, limit = SPIN_SECONDS;
     while (is_open(request) && !engine->closed && spin.now < deadline) {
         if (pass(engine, engine->listen && atomic_exchange(&engine->listen, false))) {
             if (has_news(engine)) engine_ring(engine);
             if (!is_open(request)) break;
             spin = spin_begin(true);
+            if (request->size > MOST_INLINE) limit = MOVING_SPIN_SECONDS;
         }
-        if (!pause_between(engine, &spin, request->done ? MOVING_SPIN_SECONDS : SPIN_SECONDS)) break;
+        if (!pause_between(engine, &spin, limit)) break;
     }
     engine->attendants--;
     engine->attended_until = is_open(request) ? 0 : seconds() + NEXT_CALLER_SECONDS;
@@ -196,5 +198,6 @@ void request_sleep(Request *request, double limit) {
 }
 
 void request_wake(Request *request) {
-    if (atomic_load(&request->has_sleeper)) syscall(SYS_futex, &request->state, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
+    if (atomic_load(&request->has_sleeper))
+        syscall(SYS_futex, &request->state, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
 }

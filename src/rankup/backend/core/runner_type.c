@@ -41,7 +41,8 @@ typedef struct {
 static PyObject *runner_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *repeats, *view, *queues[2];
     Bytes stamp;
-    if (!PyArg_ParseTuple(args, "O!OOO", &PyDict_Type, &repeats, &view, &queues[0], &queues[1]) || !writable(view, &stamp))
+    if (!PyArg_ParseTuple(args, "O!OOO", &PyDict_Type, &repeats, &view, &queues[0], &queues[1]) ||
+        !writable(view, &stamp))
         return NULL;
     if (stamp.size != STAMP_BYTES) return refuse("that is no stamp");
     RunnerObject *self = (RunnerObject *)PyType_GenericAlloc(type, 0);
@@ -70,7 +71,8 @@ static Schedule *prepare(PyObject *repeat, Fingerprint *fingerprint, size_t *tot
     if (PyBytes_Size(order) != (Py_ssize_t)schedule->buffer_count) return refuse("the schedule is for other buffers");
     const unsigned char *places = (unsigned char *)PyBytes_AsString(order);
     for (size_t index = 0; index < schedule->buffer_count; index++) {
-        if (places[index] >= fingerprint->tensor_count || fingerprint->buffers[places[index]].size != schedule->buffers[index].size)
+        if (places[index] >= fingerprint->tensor_count ||
+            fingerprint->buffers[places[index]].size != schedule->buffers[index].size)
             return refuse("the schedule is for other buffers");
         schedule->buffers[index] = fingerprint->buffers[places[index]];
         *total += schedule->buffers[index].size;
@@ -108,7 +110,8 @@ static PyObject *run(RunnerObject *self, PyObject *repeat, Fingerprint *fingerpr
     if (ended && blocking) Py_RETURN_TRUE;
 
     int collects = PyGC_Disable(); /* An allocation could run finalizers. */
-    PyObject *job = Py_BuildValue("OLNO[]", repeat, self->started, fingerprint_tensors(fingerprint), fingerprint->options);
+    PyObject *job =
+        Py_BuildValue("OLNO[]", repeat, self->started, fingerprint_tensors(fingerprint), fingerprint->options);
     PyObject *answer = job ? Py_BuildValue("ON", ended ? Py_True : Py_False, job) : NULL;
     if (collects) PyGC_Enable();
     if (answer && !ended) {
@@ -121,7 +124,8 @@ static PyObject *run(RunnerObject *self, PyObject *repeat, Fingerprint *fingerpr
 
 static PyObject *run_if_idle(RunnerObject *self, PyObject *repeat, Fingerprint *fingerprint) {
     /* A job is left only under the GIL and with the turn, so none can appear in the middle of this line. */
-    if (self->closed || PyObject_Size(self->queues[0]) || PyObject_Size(self->queues[1]) || self->job || sem_trywait(&self->turn))
+    if (self->closed || PyObject_Size(self->queues[0]) || PyObject_Size(self->queues[1]) || self->job ||
+        sem_trywait(&self->turn))
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     PyObject *answer = run(self, repeat, fingerprint);
     sem_post(&self->turn);
@@ -145,7 +149,8 @@ static PyObject *repeat_method(RunnerObject *self, PyObject *const *args, Py_ssi
 static PyObject *records(RunnerObject *self, PyObject *unused) {
     int collects = PyGC_Disable(); /* A finalizer could let another thread add one. */
     PyObject *found = PyList_New(0);
-    for (size_t index = self->record_count - smaller(self->record_count, KEPT); found && index < self->record_count; index++) {
+    for (size_t index = self->record_count - smaller(self->record_count, KEPT); found && index < self->record_count;
+         index++) {
         Record *record = &self->records[index % KEPT];
         PyObject *item = Py_BuildValue("LOL", record->number, record->recorded, record->nanoseconds);
         if (!item || PyList_Append(found, item)) Py_CLEAR(found);
@@ -224,7 +229,13 @@ static PyMemberDef members[] = {
 };
 
 PyType_Spec runner_spec = {
-    "rankup.backend._core.Runner", sizeof(RunnerObject), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){
-        {Py_tp_new, runner_new}, {Py_tp_dealloc, runner_dealloc}, {Py_tp_methods, methods}, {Py_tp_members, members}, {0}},
+    "rankup.backend._core.Runner",
+    sizeof(RunnerObject),
+    0,
+    Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){{Py_tp_new, runner_new},
+                    {Py_tp_dealloc, runner_dealloc},
+                    {Py_tp_methods, methods},
+                    {Py_tp_members, members},
+                    {0}},
 };

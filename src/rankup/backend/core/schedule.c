@@ -5,7 +5,7 @@
 #include "core.h"
 
 static const double BRIEF_SPIN_SECONDS = 20e-6; /* Less than it takes to wake another thread. */
-enum { IN_FIRST_CACHE = 16 * GRAIN };
+enum { COPIED_BACK = 4 * GRAIN }; /* At a time, so that the copy overlaps with the next loads. */
 
 static char *address(const Schedule *schedule, Place place) {
     return place.buffer < 0 ? (char *)place.at : schedule->buffers[place.buffer].at + place.at;
@@ -17,7 +17,8 @@ static Bytes rest_of(const Schedule *schedule, const Step *step) {
 
 /* A short step, such as a stamp, goes out together with the start of the next. */
 static ssize_t send_piece(Schedule *schedule, Step *step) {
-    bool is_head = step->kind == STEP_SEND && step->size <= HEAD_BYTES && !step->after && step->next && !step->next->after;
+    bool is_head =
+        step->kind == STEP_SEND && step->size <= HEAD_BYTES && !step->after && step->next && !step->next->after;
     Step *body = is_head ? step->next : step;
     Bytes head = is_head ? rest_of(schedule, step) : (Bytes){0}, piece = rest_of(schedule, body);
     piece.size = smaller(piece.size, step->channel->piece);
@@ -47,8 +48,8 @@ static ssize_t reduce_piece(Schedule *schedule, Step *step) {
         channel_skip(step->channel, size);
         return size;
     }
-    for (size_t at = 0; at < size; at += IN_FIRST_CACHE) {
-        size_t part = smaller(size - at, IN_FIRST_CACHE);
+    for (size_t at = 0; at < size; at += COPIED_BACK) {
+        size_t part = smaller(size - at, COPIED_BACK);
         combine(step, own + at, theirs + at, out.at + at, part);
         memcpy(theirs + at, out.at + at, part);
     }
@@ -111,7 +112,8 @@ static bool any_is_ready(Schedule *schedule) {
         Step *step = schedule->active[index];
         if (step->waits_for_step) continue;
         if (!step->channel->incoming)
-            schedule->polled[sockets++] = (struct pollfd){step->channel->socket, step->need == TO_WRITE ? POLLOUT : POLLIN, 0};
+            schedule->polled[sockets++] =
+                (struct pollfd){step->channel->socket, step->need == TO_WRITE ? POLLOUT : POLLIN, 0};
         else if (ring_is_ready(step->channel, step->need))
             return true;
     }

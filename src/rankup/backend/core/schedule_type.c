@@ -73,7 +73,8 @@ static bool read_step(ScheduleObject *self, PyObject *fields, Step *round, Step 
     if (kind >= STEP_COPY) return true;
     if (!Py_IS_TYPE(channel, ChannelType)) return refuse("a transfer needs a channel");
     step->channel = &((ChannelObject *)channel)->channel;
-    if (kind >= STEP_LEND && (!step->channel->incoming || step->after)) return refuse("lending needs a ring, and trails nothing");
+    if (kind >= STEP_LEND && (!step->channel->incoming || step->after))
+        return refuse("lending needs a ring, and trails nothing");
     queue(round, step);
     return !PyList_Append(self->held, channel);
 }
@@ -110,7 +111,8 @@ static PyObject *schedule_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     if (!self) return NULL;
     self->schedule.state = RUN_DONE;
     self->schedule.buffer_count = count;
-    if ((self->schedule.buffers = calloc(count + 1, sizeof(Bytes)))) memcpy(self->schedule.buffers, buffers, count * sizeof(Bytes));
+    if ((self->schedule.buffers = calloc(count + 1, sizeof(Bytes))))
+        memcpy(self->schedule.buffers, buffers, count * sizeof(Bytes));
     else PyErr_NoMemory();
     if (!self->schedule.buffers || !(self->held = PyList_New(0)) || !read_rounds(self, rounds)) Py_CLEAR(self);
     return (PyObject *)self;
@@ -143,7 +145,8 @@ static PyObject *resume(ScheduleObject *self, PyObject *watch) {
         schedule_advance(schedule, WATCH_MILLISECONDS);
         Py_END_ALLOW_THREADS
         if (schedule->state != RUN_WAITING) break;
-        PyObject *answer = PyErr_CheckSignals() ? NULL : PyObject_CallFunction(watch, "dN", schedule->idle, awaited(schedule));
+        PyObject *answer =
+            PyErr_CheckSignals() ? NULL : PyObject_CallFunction(watch, "dN", schedule->idle, awaited(schedule));
         raised = !answer;
         Py_XDECREF(answer);
     }
@@ -161,7 +164,8 @@ static PyObject *run(ScheduleObject *self, PyObject *args) {
     Py_ssize_t count = read_buffers(views, buffers);
     if (count < 0) return NULL;
     bool fits = (size_t)count == schedule->buffer_count;
-    for (Py_ssize_t index = 0; fits && index < count; index++) fits = buffers[index].size == schedule->buffers[index].size;
+    for (Py_ssize_t index = 0; fits && index < count; index++)
+        fits = buffers[index].size == schedule->buffers[index].size;
     if (!fits) return refuse("the schedule is for buffers of another size");
     if (self->in_use) return refuse("the schedule is running");
     memcpy(schedule->buffers, buffers, count * sizeof(Bytes));

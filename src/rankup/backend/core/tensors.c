@@ -25,7 +25,8 @@ PyObject *know_tensors(PyObject *module, PyObject *args) {
     PyObject *types, *by_dtype, *capsule;
     if (!PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &types, &PyDict_Type, &by_dtype, &capsule)) return NULL;
     plain_types = Py_NewRef(types), dtypes = Py_NewRef(by_dtype);
-    exchange = PyCapsule_IsValid(capsule, "dlpack_exchange_api") ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    exchange =
+        PyCapsule_IsValid(capsule, "dlpack_exchange_api") ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     if (exchange && (exchange->major != 1 || !exchange->describe)) exchange = NULL;
     Py_RETURN_NONE;
 }
@@ -46,7 +47,8 @@ static PyObject *ask(PyObject *object, PyObject *method) { return PyObject_CallM
 
 /* These two give a lazy clone memory of its own, and return whether the tensor is contiguous and on the CPU. */
 static bool locate(PyObject *tensor, FlatTensor *flat) {
-    if (!is(PyObject_GetAttr(tensor, names.is_cpu), Py_True) || !is(ask(tensor, names.is_contiguous), Py_True)) return false;
+    if (!is(PyObject_GetAttr(tensor, names.is_cpu), Py_True) || !is(ask(tensor, names.is_contiguous), Py_True))
+        return false;
     PyObject *shape = PyObject_GetAttr(tensor, names.shape);
     flat->dimensions = shape ? PyTuple_Size(shape) : -1;
     for (int index = 0; index < flat->dimensions && index < MOST_DIMENSIONS; index++)
@@ -75,7 +77,8 @@ static bool locate_at_once(const Description *description, size_t item_size, Fla
 }
 
 static bool is_flat(PyObject *tensor, FlatTensor *flat) {
-    PyObject *dtype = PyObject_GetAttr(tensor, names.dtype), *facts = dtype ? PyDict_GetItemWithError(dtypes, dtype) : NULL;
+    PyObject *dtype = PyObject_GetAttr(tensor, names.dtype);
+    PyObject *facts = dtype ? PyDict_GetItemWithError(dtypes, dtype) : NULL;
     Py_XDECREF(dtype);
     if (!facts || !is(ask(tensor, names.is_neg), Py_False)) return false;
     if (PyTuple_GetItem(facts, 2) == Py_True && !is(ask(tensor, names.is_conj), Py_False)) return false;

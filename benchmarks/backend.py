@@ -73,6 +73,16 @@ BATCHES = 15
 BATCH_SECONDS = 0.01
 
 
+def spread(rank, ranks):
+    """Move to a core of our own, unbound. Ranks that wake each other tend to end up on one core for some
+    milliseconds, which the next contender would inherit.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    if ranks <= len(cores):
+        os.sched_setaffinity(0, [cores[rank]])
+        os.sched_setaffinity(0, cores)
+
+
 def compare(calls, batches=BATCHES):
     """Microseconds for each of `calls`, a dict by contender."""
     import torch
@@ -80,6 +90,7 @@ def compare(calls, batches=BATCHES):
 
     def batch(call, repeats):
         dist.barrier()
+        spread(dist.get_rank(), dist.get_world_size())
         call()  # The ranks leave a barrier at different times.
         start = time.perf_counter()
         for _ in range(repeats):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 
 from rankup.backend.frames import CHUNK, HEADER, MOST_PAYLOAD, Event, FrameKind, Header
-from rankup.backend.matching import Group, Request, Then
+from rankup.backend.matching import Matcher, PythonRequest, Then
 from rankup.backend.staging import DTYPE_CODES, bytes_of, is_flat
 from rankup.backend.transport.link import LinkClosed, PeerLink
 
@@ -65,14 +65,14 @@ class _Connection:
             self.target = memoryview(bytearray(header.size))
 
 
-class Engine:
+class PythonEngine:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.callbacks: list[Callable[[], None]] = []
         self._calls: deque[Callable[[], None]] = deque()
         self._connections: dict[int, _Connection] = {}
-        self._groups: dict[int, Group] = {}
-        self._closed_group = Group(self, -1, 0, ())
+        self._groups: dict[int, Matcher] = {}
+        self._closed_group = Matcher(self, -1, 0, ())
         self._closed_group.close()
         self._wake, self._woken = socket.socketpair()
         self._wake.setblocking(False)
@@ -85,22 +85,24 @@ class Engine:
         self._connections.pop(connection, None)
 
     def open_group(self, slot: int, rank: int, peers: list[tuple[int, int]]) -> None:
-        self._groups[slot] = Group(self, slot, rank, peers)
+        self._groups[slot] = Matcher(self, slot, rank, peers)
 
     def close_group(self, slot: int) -> None:
         self._groups.pop(slot, self._closed_group).close()
 
-    def post(self, slot: int, sending: bool, peer: int, tag: int, tensor: torch.Tensor) -> Request | None:
+    def post(
+        self, slot: int, sending: bool, peer: int, tag: int, tensor: torch.Tensor
+    ) -> PythonRequest | None:
         if not is_flat(tensor) or not (tensor.data_ptr() or not tensor.numel()):
             return None
         HEADER.pack(*Header(slot, 0, 0, tag=tag))  # A tag that cannot travel is the caller's error.
         group = self._groups.get(slot, self._closed_group)
-        request = Request(group, sending, peer, tag, DTYPE_CODES[tensor.dtype], bytes_of(tensor))
+        request = PythonRequest(group, sending, peer, tag, DTYPE_CODES[tensor.dtype], bytes_of(tensor))
         group.open[request.number] = request
         self.soon(functools.partial(group.post, request))
         return request
 
-    def open_requests(self, slot: int) -> list[Request]:
+    def open_requests(self, slot: int) -> list[PythonRequest]:
         return list(self._groups.get(slot, self._closed_group).open.values())
 
     def post_frame(

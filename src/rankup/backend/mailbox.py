@@ -14,12 +14,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from rankup.backend import matching
 from rankup.backend.calls import describe, timeout_of
 from rankup.backend.dynamo import never_compiled
 from rankup.backend.errors import AbortedError, GroupError, MismatchError, PeerTimeoutError
 from rankup.backend.frames import ANY_SOURCE, MISMATCHED, FrameKind
 from rankup.backend.health import Health
+from rankup.backend.matching import PythonRequest
 from rankup.backend.messenger import Messenger, PeerFrame
 from rankup.backend.native import core
 from rankup.backend.recorder import Recorder
@@ -36,9 +36,7 @@ class Message(Handle):
 
     __slots__ = ("_mailbox", "_outputs", "_request")
 
-    def __init__(
-        self, request: core.Request | matching.Request, tensor: torch.Tensor, mailbox: Mailbox
-    ) -> None:
+    def __init__(self, request: core.Request | PythonRequest, tensor: torch.Tensor, mailbox: Mailbox) -> None:
         dist.Work.__init__(self)
         self._request, self._outputs, self._mailbox = request, [tensor], mailbox
         if MUST_PIN:
@@ -98,7 +96,7 @@ class Mailbox:
             self._messenger.multiplexer.call_soon(self._end_orphans)
         return Message(request, tensor, self)
 
-    def await_end(self, request: core.Request | matching.Request, seconds: float | None) -> None:
+    def await_end(self, request: core.Request | PythonRequest, seconds: float | None) -> None:
         seconds = seconds or self.timeout
         deadline = time.monotonic() + seconds
         while not request.sleep(min(max(deadline - time.monotonic(), 0), _WATCH_SECONDS)):
@@ -111,7 +109,7 @@ class Mailbox:
         if failure := self.error_of(request):
             raise failure
 
-    def error_of(self, request: core.Request | matching.Request) -> BaseException | None:
+    def error_of(self, request: core.Request | PythonRequest) -> BaseException | None:
         """Of one that has ended. A fresh one each time: an exception collects the frames that it passes."""
         if request.is_done:
             return None
@@ -165,7 +163,7 @@ class Mailbox:
                 # After an orderly exit, the others can still talk among themselves.
                 request.cancel(health.fail(error) if lost[0] in dead else error)
 
-    def _timeout(self, request: core.Request | matching.Request, seconds: float) -> PeerTimeoutError:
+    def _timeout(self, request: core.Request | PythonRequest, seconds: float) -> PeerTimeoutError:
         others = [peer for peer in range(self._size) if peer != self._rank]
         awaited = self._health.names(others if request.peer == ANY_SOURCE else [request.peer])
         return PeerTimeoutError(
@@ -174,7 +172,7 @@ class Mailbox:
             + (f" with tag {request.tag}" if request.tag else "")
         )
 
-    def _describe(self, request: core.Request | matching.Request) -> str:
+    def _describe(self, request: core.Request | PythonRequest) -> str:
         name = "send" if request.sending else "recv"
         return f"{name}({_contents(request.dtype, request.size)}) in group {self._health.group}"
 

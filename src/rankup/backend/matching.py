@@ -14,7 +14,7 @@ _NOTHING = memoryview(b"")
 Then = Callable[[], None] | None
 
 
-class Engine(Protocol):
+class _Queues(Protocol):
     """What a group needs of its engine."""
 
     events: list[Event]
@@ -25,11 +25,11 @@ class Engine(Protocol):
     def queue(self, connection: int, header: Header, payload: bytes = b"", then: Then = None) -> None: ...
 
 
-class Request:
+class PythonRequest:
     """As the core's. Only the engine's thread changes it, but for its `error`."""
 
     def __init__(
-        self, group: Group, sending: bool, peer: int, tag: int, dtype: int, data: memoryview
+        self, group: Matcher, sending: bool, peer: int, tag: int, dtype: int, data: memoryview
     ) -> None:
         self.sending, self.peer, self.tag, self.dtype, self.size = sending, peer, tag, dtype, len(data)
         self.number = next(group.numbers)
@@ -70,17 +70,19 @@ class Request:
             self._running.release()
 
 
-class Group:
-    def __init__(self, engine: Engine, slot: int, rank: int, peers: Sequence[tuple[int, int]]) -> None:
+class Matcher:
+    def __init__(self, engine: _Queues, slot: int, rank: int, peers: Sequence[tuple[int, int]]) -> None:
         self.engine, self.slot, self.rank, self.peers = engine, slot, rank, peers
         self.numbers = itertools.count(1)
-        self.open: dict[int, Request] = {}
+        self.open: dict[int, PythonRequest] = {}
         self.closed = False
-        self._unmatched: list[Request] = []
+        self._unmatched: list[PythonRequest] = []
         self._offers: list[tuple[Header, memoryview]] = []
-        self._accepted: dict[tuple[int, int], Request] = {}  # By the sender, and its number for the message.
+        self._accepted: dict[
+            tuple[int, int], PythonRequest
+        ] = {}  # By the sender, and its number for the message.
 
-    def post(self, request: Request) -> None:
+    def post(self, request: PythonRequest) -> None:
         if self.closed or request.error:
             request.end(is_done=False)
         elif not request.sending:
@@ -101,7 +103,7 @@ class Group:
             request.end(is_done=False)
         self._offers.clear()
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: PythonRequest) -> None:
         del self.open[request.number]
         if request in self._unmatched:
             self._unmatched.remove(request)
@@ -122,23 +124,23 @@ class Group:
             elif not request.done:
                 self._send_chunk(request)
 
-    def _header(self, request: Request, kind: FrameKind, number: int, size: int = 0) -> Header:
+    def _header(self, request: PythonRequest, kind: FrameKind, number: int, size: int = 0) -> Header:
         _, slot = self.peers[request.peer]
         return Header(slot, self.rank, kind, request.dtype, number, request.tag, size, request.size)
 
-    def _send(self, request: Request, kind: FrameKind, data: memoryview) -> None:
+    def _send(self, request: PythonRequest, kind: FrameKind, data: memoryview) -> None:
         copy, (connection, _) = bytes(data), self.peers[request.peer]
         # Once it is cancelled, its owner may change the memory.
         if not request.error:
             then = (lambda: self._send_chunk(request)) if kind == FrameKind.DATA else None
             self.engine.queue(connection, self._header(request, kind, request.number, len(copy)), copy, then)
 
-    def _send_chunk(self, request: Request) -> None:
+    def _send_chunk(self, request: PythonRequest) -> None:
         if chunk := request.data[request.done : request.done + CHUNK]:
             request.done += len(chunk)
             self._send(request, FrameKind.DATA, chunk)
 
-    def _answer(self, request: Request, kind: FrameKind, offer: Header) -> None:
+    def _answer(self, request: PythonRequest, kind: FrameKind, offer: Header) -> None:
         self.engine.queue(self.peers[request.peer][0], self._header(request, kind, offer.number))
 
     def _on_offer(self, offer: Header, payload: memoryview) -> None:
@@ -148,7 +150,7 @@ class Group:
         else:
             self._offers.append((offer, payload))
 
-    def _take(self, request: Request, offer: Header, payload: memoryview) -> None:
+    def _take(self, request: PythonRequest, offer: Header, payload: memoryview) -> None:
         request.peer = offer.source
         if (offer.dtype, offer.total) != (request.dtype, request.size):
             both = MISMATCHED.pack(offer.dtype, offer.total, request.dtype, request.size)
@@ -167,7 +169,7 @@ class Group:
             self._accepted[offer.source, offer.number] = request
             self._answer(request, FrameKind.ACCEPT, offer)
 
-    def _fill(self, request: Request, header: Header, payload: memoryview) -> None:
+    def _fill(self, request: PythonRequest, header: Header, payload: memoryview) -> None:
         if request.error:
             return
         request.data[request.done : request.done + header.size] = payload  # ValueError, if it is too long.
@@ -177,5 +179,5 @@ class Group:
             request.end(is_done=True)
 
 
-def _matches(request: Request, offer: Header) -> bool:
+def _matches(request: PythonRequest, offer: Header) -> bool:
     return request.tag == offer.tag and request.peer in (ANY_SOURCE, offer.source)

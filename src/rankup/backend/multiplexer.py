@@ -15,8 +15,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from rankup.backend import engine, native
+from rankup.backend import native
 from rankup.backend.cuda import BackendThread
+from rankup.backend.engine import PythonEngine
 from rankup.backend.frames import Event, FrameKind
 from rankup.backend.native import core
 from rankup.backend.transport.link import PeerLink
@@ -39,7 +40,7 @@ class Multiplexer:
         self.process = f"{rank:06x}{secrets.token_hex(5)}"
         self.secret = secrets.token_hex(32)
         self.has_core = native.is_enabled()
-        self.engine: core.Engine | engine.Engine = core.Engine() if self.has_core else engine.Engine()
+        self.engine: core.Engine | PythonEngine = core.Engine() if self.has_core else PythonEngine()
         self._calls: deque[Callable[[], None]] = deque()
         self._receivers: dict[int, Receiver] = {}
         self._slots, self._numbers = itertools.count(), itertools.count()

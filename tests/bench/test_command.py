@@ -96,7 +96,7 @@ def test_a_torch_that_cannot_be_imported_is_explained(start, tmp_path):
 
 def ranks_of(job):
     def found():
-        probes = [each for each in job.descendants() if "probe.py" in " ".join(each.cmdline())]
+        probes = job.descendants_running("probe.py")
         ranks = [each for each in probes if each.parent() in probes]
         return len(ranks) == 2 and sorted(ranks, key=psutil.Process.create_time)
 

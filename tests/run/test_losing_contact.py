@@ -94,7 +94,7 @@ def test_a_fault_in_the_coordinator_of_node_0_ends_no_node(start, runs, tmp_path
 
 def test_a_signal_in_the_preflight_has_one_cause_on_every_host(make_hosts, runs):
     nodes = runs.on_hosts(make_hosts(2), FAULTY_JOB, "none")
-    eventually(lambda: any("probe.py" in " ".join(each.cmdline()) for each in nodes[1].descendants()))
+    eventually(lambda: nodes[1].descendants_running("probe.py"))
     nodes[1].popen.terminate()
     assert [runs.report(node)["cause"] for node in nodes] == ["job-killed"] * 2
 

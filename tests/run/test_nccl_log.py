@@ -122,7 +122,8 @@ def test_the_log_is_bounded_while_it_is_being_written(tmp_path, monkeypatch):
 )
 def test_warnings_that_a_rank_has_got_past_are_left_out(tmp_path, story, kept):
     logs, heartbeats, path = NcclLogs(tmp_path), Heartbeats(), tmp_path / "nccl.host.example.7.log"
-    rest = {"begun": 0, "numbers": "", "position": "", "outline": [], "in_distributed": False}
+    rest = {"begun": 0, "numbers": "", "position": "", "outline": []}
+    rest |= dict.fromkeys(("in_distributed", "trains", "rests"), False)
     for step in story.split():
         if step.isalpha():
             with path.open("a") as log:

@@ -123,7 +123,7 @@ class Node:
                 "numbers": "",
                 "position": "",
                 "outline": [],
-                "in_distributed": False,
+                **dict.fromkeys(("in_distributed", "trains", "rests"), False),
                 "begun": count,
             }
             rank.heartbeats.take({"statuses": {"0": [count + 1, count]}, **heartbeat}, self.now)

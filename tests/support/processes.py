@@ -72,6 +72,14 @@ class Process:
             return psutil.Process(self.pid).children(recursive=True)
         return []
 
+    def descendants_running(self, word):
+        """Those with this in their command line. Others may end meanwhile."""
+        found = []
+        for each in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                found += [each] if word in " ".join(each.cmdline()) else []
+        return found
+
     def close(self):
         if self.popen.poll() is None:
             for process in (*self.descendants(), self.popen):

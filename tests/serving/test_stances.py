@@ -42,6 +42,7 @@ def test_a_wait_for_input_is_one_for_a_request_unless_the_process_trains(frames)
         (stack(MAIN, f"{PYTHON}/http/client.py getresponse", f"{PYTHON}/socket.py readinto"), "works"),
         (stack(MAIN, f"{PYTHON}/subprocess.py communicate", f"{PYTHON}/selectors.py select"), "works"),
         (stack(f"{PYTHON}/asyncio/base_events.py _run_once", "/app/serve.py generate"), "works"),
+        (stack("<string> train", *QUEUE), "works"),
         (stack(RAY), "awaits"),
         (stack(f"{PYTHON}/threading.py _bootstrap", f"{PYTHON}/threading.py run"), "awaits"),
         (stack(RAY, "/app/actor.py update"), "works"),

@@ -54,7 +54,10 @@ def awaits_request(frames: Sequence[Frame], trains: bool) -> bool:
     if not frames or not _waits_for_input(frames):
         return False
     # With none of the script's frames, it is a Ray worker between two calls.
-    in_the_script = any(frame.is_users and "/ray/_private/" not in frame.file for frame in frames)
+    in_the_script = any(
+        (frame.is_users and "/ray/_private/" not in frame.file) or frame.file in ("<string>", "<stdin>")
+        for frame in frames
+    )
     return not (in_the_script and (trains or any(map(_suggests_training, frames))))
 
 

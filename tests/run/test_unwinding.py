@@ -10,7 +10,7 @@ from tests.run.local_group import running
 # The group is the one thing of torch's that is read here.
 JOINS = """
 import types, _rankup_inprocess.rank, _rankup_inprocess.recorders
-_rankup_inprocess.rank.this_process.join(0, 2)
+_rankup_inprocess.rank.this_process.join(0, 2, "main")
 joined = True
 c10d = types.SimpleNamespace(is_initialized=lambda: joined)
 _rankup_inprocess.tracebacks.recorders = types.SimpleNamespace(c10d=lambda: c10d)

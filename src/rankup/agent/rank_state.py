@@ -52,11 +52,11 @@ class RankEvent(Enum):
 
 _RAISES = "It reports an uncaught exception"
 _GOODBYE = "Its exit handlers have run"
-_RETURNS = "Its spawned function returns, and other threads keep it running"
+_RETURNS = "Its spawned or Ray Train function returns, and the process runs on"
 _DETACHES = {RankPhase.DETACHED: "Its connection closes and it lives on, as after `exec`"}
 _FAILS = {RankPhase.FAILED: "It exits with an error, or dies of a signal"}
 _ENDS = {
-    RankPhase.FINISHED: "It exits with 0",
+    RankPhase.FINISHED: "It exits with 0, or Ray or its own server ends it",
     RankPhase.VANISHED: "It is gone, and its status is not known",
     **_FAILS,
     **_DETACHES,

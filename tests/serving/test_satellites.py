@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from rankup.agent import blindness, patching
+from rankup.agent import blindness, patching, satellite
 from rankup.agent.satellites import AskHeartbeats, Satellites
 from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import JobSpec
@@ -32,7 +32,7 @@ while not os.path.exists("end"):
 def worker(start):
     def start_worker(satellites, **changes):
         env = {**satellites.variables(), "PYTHONPATH": patching.python_path(None), **changes}
-        agent = {**json.loads(env["RANKUP_RAY"]), "addresses": ["127.0.0.1"]}
+        agent = {**json.loads(env["RANKUP_RAY"]), "addresses": []}
         return start(sys.executable, "-c", WORKER, env={**env, "RANKUP_RAY": json.dumps(agent)})
 
     return start_worker
@@ -54,12 +54,12 @@ async def test_a_worker_outlives_its_satellite(worker, tmp_path):
     await until(satellites, satellites.last_seen)
     assert [(each.world, each.owner) for each in await satellites.snapshots()] == [("ray-1", "ray")]
     key = satellites.variables()["RANKUP_RAY_TOKEN"]
-    (satellite,) = (
+    (started,) = (
         each
         for each in psutil.process_iter(["cmdline", "environ"])
         if "rankup.agent.satellite" in (each.info["cmdline"] or ()) and key in each.info["environ"].values()
     )
-    satellite.send_signal(signal.SIGKILL)
+    started.send_signal(signal.SIGKILL)
     await until(satellites, lambda: not satellites.last_seen())
     # Any other rank would end itself a second after its agent.
     await asyncio.sleep(1.5)
@@ -76,6 +76,11 @@ async def test_without_the_key_a_worker_runs_unwatched_and_says_so(worker, tmp_p
     (tmp_path / "end").touch()
     assert (process.wait(), told) == (0, [])
     satellites.close()
+
+
+def test_a_satellite_never_dials_its_own_host_for_another(monkeypatch):
+    monkeypatch.setattr(satellite, "own_addresses", lambda: ("172.17.0.1", "198.18.0.2"))
+    assert satellite._routes("another-host", ["198.18.0.1", "172.17.0.1"]) == ["198.18.0.1"]
 
 
 def test_what_is_out_of_sight_on_ray_is_said_once_and_taken_back(monkeypatch):

@@ -25,6 +25,7 @@ from rankup.agent.save_wait import SaveWait
 from rankup.agent.tasks import Tasks
 from rankup.control import framing, handshake
 from rankup.control.channel import BROKEN, Channel
+from rankup.control.rendezvous import own_addresses
 from rankup.host.processes import descendants, send_signal
 from rankup.inprocess.protocol import RAY_KEY_VARIABLE, RAY_VARIABLE
 from rankup.job.events import BlindSpot, Failed, Heartbeat, NodeEvent
@@ -94,6 +95,13 @@ class Satellite:
         self._channel.send(satellites.NEWS, news)
 
 
+def _routes(host: str, addresses: list[str]) -> list[str]:
+    """Another host may have docker0's address too. Here that port would be some other program's."""
+    if host == socket.gethostname():
+        return ["127.0.0.1", *addresses]
+    return list(set(addresses).difference(own_addresses()))
+
+
 async def _dial(addresses: list[str], port: int) -> Channel | None:
     """Nothing says which of the agent's addresses can be reached from here."""
 
@@ -122,7 +130,7 @@ async def _dial(addresses: list[str], port: int) -> Channel | None:
 
 async def main(listener: socket.socket) -> None:
     agent = json.loads(os.environ[RAY_VARIABLE])
-    if not (channel := await _dial(agent["addresses"], agent["port"])):
+    if not (channel := await _dial(_routes(agent["host"], agent["addresses"]), agent["port"])):
         where = f"port {agent['port']} of {agent['host']}"
         sys.exit(f"rankup: the ranks on {socket.gethostname()} run unwatched: {where} does not answer")
     # It was the worker's, and Ray reads that until every writer has closed it.

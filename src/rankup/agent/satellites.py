@@ -96,7 +96,7 @@ class Satellites:
             self._tasks.spawn(self._listen(listener))
             agent = {
                 "host": socket.gethostname(),
-                "addresses": ["127.0.0.1", *own_addresses()],
+                "addresses": own_addresses(),
                 "port": listener.getsockname()[1],
                 "python": sys.executable,
             }

@@ -107,7 +107,8 @@ def test_a_trainer_that_hangs_beside_an_idle_server_is_named_in_its_world(serve,
     expected = {(world, rank, world == server) for world in (server, trainer) for rank in range(2)}
     status = statuses.until(
         None,
-        lambda status: {(r["world"], r["rank"], r["idle"], node.pid) for r in status["ranks"]} == expected,
+        lambda status: {(r["world"], r["rank"], r["idle"]) for r in status["ranks"]} == expected,
+        node.pid,
     )
     assert not status["idle"]
     (tmp_path / "hold-trainer").touch()

@@ -8,7 +8,7 @@
     attempts       starts and ends each attempt's `worker_group`
     worker_group   one attempt's processes: a `tree` below a `subreaper`, with their `output`
     stopping       the one path by which they are stopped
-    monitor        follows the `ranks`, which call the `rank_server` from `rankup.inprocess`
+    monitor        follows the `ranks` on its `roster`, which call the `rank_server` from `rankup.inprocess`
     environment    all that a job's environment gains
     directory      the run directory
     publisher      status, --on-event and --metrics-file, by way of `rankup.live`

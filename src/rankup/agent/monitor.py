@@ -20,13 +20,14 @@ from rankup.agent.rank_failures import FailureReporter, ends_the_command
 from rankup.agent.rank_server import Caller, RankServer
 from rankup.agent.rank_state import RankEvent, RankPhase
 from rankup.agent.ranks import MonitoredRank, Standing
+from rankup.agent.roster import Roster
 from rankup.agent.tasks import Tasks
 from rankup.agent.training import TrainingMonitor
 from rankup.inprocess import protocol
 from rankup.job.events import BlindSpot, CollectProfiles, CommandEnded, Failed, LauncherRestarted, NodeEvent
 from rankup.job.failures import Excerpt, ProcessFailure
 from rankup.job.profiles import RankProfile
-from rankup.job.snapshots import RankSnapshot, kind_of
+from rankup.job.snapshots import RankSnapshot
 from rankup.job.spec import Node
 
 # Gives the changes to a rank's environment, once it has shown its own settings. None unsets a variable.
@@ -70,9 +71,9 @@ class RankMonitor:
         self._for_rays_workers = for_rays_workers
         self._logs, self._output, self._emit = logs, output, emit
         self._reconsider, self._allows_signal, self._on_error = reconsider, allows_signal, on_error
-        # By pid, and of those the job's present ranks by world and number.
+        # By pid.
         self._processes: dict[int, MonitoredRank] = {}
-        self._ranks: dict[tuple[str, int], MonitoredRank] = {}
+        self.roster = Roster()
         # Those whose output has a log of its own, and those whose errors were on their way to the user,
         # and not to a program that may read them.
         self._tapped: set[MonitoredRank] = set()
@@ -82,7 +83,7 @@ class RankMonitor:
         self._failed_at = self._relaunched_at = 0.0
         self._engine_died = False
         self._started, self._ending, self._given_up = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._heartbeats = NodeHeartbeats(self.watched, output.bytes_passed, self._tell)
+        self._heartbeats = NodeHeartbeats(self.roster.all, output.bytes_passed, self._tell)
         self._profiler, self._tasks = Profiler(), Tasks(on_error)
         self.training = TrainingMonitor(emit, self._has_lost_a_rank)
         self._server = RankServer(self._on_call, on_error, listener)
@@ -120,22 +121,19 @@ class RankMonitor:
         self._server.close()
         self._tasks.cancel()
 
-    def watched(self) -> list[MonitoredRank]:
-        return [self._ranks[key] for key in sorted(self._ranks)]
-
     def ranks(self) -> list[MonitoredRank]:
         """Those that are rankup's to signal and to stop."""
-        return [rank for rank in self.watched() if not rank.hello["owner"]]
+        return [rank for rank in self.roster.all() if not rank.hello["owner"]]
 
     def living(self) -> list[MonitoredRank]:
         return [rank for rank in self.ranks() if not rank.phase.has_exited]
 
     def last_seen(self) -> tuple[RankSnapshot, ...]:
-        return tuple(rank.last_seen(self._host) for rank in self.watched())
+        return tuple(rank.last_seen(self._host) for rank in self.roster.all())
 
     def beat(self, patience: float) -> None:
         """`patience` is how long the job may stand still before anything is done about it."""
-        for rank in self.watched():
+        for rank in self.roster.all():
             if not rank.phase.has_exited and (rank.unanswered_since or rank.state == "stopped"):
                 self._tasks.spawn(rank.read_kernel_state())
             if (
@@ -152,7 +150,7 @@ class RankMonitor:
     async def snapshots(self) -> tuple[RankSnapshot, ...]:
         deadline = time.monotonic() + _ANSWER_TIME
         taken = await asyncio.gather(
-            *(rank.snapshot(self._host, deadline, self.address) for rank in self.watched())
+            *(rank.snapshot(self._host, deadline, self.address) for rank in self.roster.all())
         )
         if not self.is_ending:
             unwinding = [(rank, rank.handling) for rank in self.ranks() if rank.is_unwinding]
@@ -168,7 +166,7 @@ class RankMonitor:
 
     async def nccl_excerpts(self, alive: Collection[int]) -> tuple[Excerpt, ...]:
         """Of every process with a warning that the job has not got past. `alive` are the job's pids."""
-        ranks = {rank.pid: rank for rank in self.watched()}
+        ranks = {rank.pid: rank for rank in self.roster.all()}
         # What a process said before it ended is history, once all ranks have got on since.
         history = max(
             min((rank.heartbeats.healthy_at for rank in ranks.values()), default=0.0), self._relaunched_at
@@ -275,7 +273,7 @@ class RankMonitor:
         rank.note_disconnection()
         self._profiler.on_answer(rank, None)
         if rank.phase is RankPhase.DETACHED:
-            self._unlist(rank)
+            self.roster.remove(rank)
         elif not self.is_ending:
             await self._failures.ended(rank)
 
@@ -301,9 +299,10 @@ class RankMonitor:
                 await rank.take_details(details)
 
     async def _on_hello(self, caller: Caller, rank: MonitoredRank, hello: protocol.Hello) -> None:
-        self._unlist(rank)
+        self.roster.remove(rank)
         rank.introduce(hello, self._launch.started(rank.pid, hello["parent"]))
-        self._list(rank)
+        if self.roster.add(rank):
+            self._note_relaunch()
         self._heartbeats.note_progress()
         if hello["by_mpi"] or rank.standing is Standing.LAUNCHERS_OWN:
             self._heard_by_user.add(rank)
@@ -324,27 +323,10 @@ class RankMonitor:
         self._tapped.add(rank)
         return [fd for fd, _ in self._output.tap(streams, self._logs.of_rank(rank.rank, rank.world))]
 
-    def _list(self, rank: MonitoredRank) -> None:
-        # A world that starts again has the same store, or a new one.
-        living = {each.world for each in self.watched() if not each.phase.has_exited}
-        over = {world for world, _ in self._ranks if kind_of(world) == kind_of(rank.world)} - living
-        over.discard(rank.world)
-        if (earlier := self._ranks.get((rank.world, rank.rank))) and earlier.phase.has_exited:
-            over.add(rank.world)
-        if over:
-            kept = (each for each in self.watched() if not (each.world in over and each.phase.has_exited))
-            self._ranks = {(each.world, each.rank): each for each in kept}
-            self._note_relaunch()
-        self._ranks[rank.world, rank.rank] = rank
-
     def _note_relaunch(self) -> None:
         if self._has_failure:
             self._tell(LauncherRestarted())
         self._relaunched_at = time.monotonic()
-
-    def _unlist(self, rank: MonitoredRank) -> None:
-        if self._ranks.get((rank.world, rank.rank)) is rank:
-            del self._ranks[rank.world, rank.rank]
 
     async def _on_reconsider(
         self, caller: Caller, rank: MonitoredRank | None, call: protocol.Reconsider

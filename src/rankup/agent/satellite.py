@@ -41,7 +41,7 @@ class Satellite:
     def __init__(self, channel: Channel, listener: socket.socket) -> None:
         self._channel, self._logs, self._tasks = channel, Logs(None), Tasks(self._on_error)
         self._monitor = RankMonitor(self._logs, Output(), self._tell, self._on_error, listener=listener)
-        self._saves = SaveWait(self._processes, self._monitor.watched, time.monotonic)
+        self._saves = SaveWait(self._processes, self._monitor.roster.all, time.monotonic)
 
     async def serve(self) -> None:
         self._monitor.start(Launch(Node(socket.gethostname()), 0, "somewhere"))
@@ -73,13 +73,13 @@ class Satellite:
                 return time.monotonic() > deadline
 
             await self._saves.finish((), is_over, by_stacks=True)
-            for rank in monitor.watched():
-                if rank.world == order.world and not rank.phase.has_exited:
+            for rank in monitor.roster.alive():
+                if rank.world == order.world:
                     rank.note_signal_from_the_job(signal.SIGKILL)
                     send_signal([rank.pid], signal.SIGKILL)
 
     def _processes(self) -> list[int]:
-        ranks = [rank.pid for rank in self._monitor.watched() if not rank.phase.has_exited]
+        ranks = [rank.pid for rank in self._monitor.roster.alive()]
         return [pid for rank in ranks for pid in (rank, *descendants(rank))]
 
     def _tell(self, event: NodeEvent) -> None:

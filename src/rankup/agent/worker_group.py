@@ -128,8 +128,7 @@ class WorkerGroup:
 
     def pids(self, world: str = MAIN_WORLD) -> dict[int, int]:
         """The rank of each of the world's processes on this host."""
-        living = (rank for rank in self._monitor.watched() if not rank.phase.has_exited)
-        return {rank.pid: rank.rank for rank in living if rank.world == world}
+        return {rank.pid: rank.rank for rank in self._monitor.roster.alive() if rank.world == world}
 
     async def snapshots(self) -> tuple[RankSnapshot, ...]:
         own, of_ray = await asyncio.gather(self._monitor.snapshots(), self._satellites.snapshots())

@@ -87,7 +87,12 @@ def bandwidth(gigabytes_per_second: float) -> str:
     return f"{gigabytes_per_second:{digits}} GB/s"
 
 
-def flops(gigaflops: float) -> str:
+def part_speed(kind: str, value: float) -> str:
+    """Of a link, or else of a CPU or GPU."""
+    return bandwidth(value) if kind == "link" else _flops(value)
+
+
+def _flops(gigaflops: float) -> str:
     return (
         f"{float(f'{gigaflops / 1000:.3g}'):,g} TFLOP/s" if gigaflops >= 999.5 else f"{gigaflops:.3g} GFLOP/s"
     )

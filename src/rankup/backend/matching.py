@@ -78,9 +78,8 @@ class Matcher:
         self.closed = False
         self._unmatched: list[PythonRequest] = []
         self._offers: list[tuple[Header, memoryview]] = []
-        self._accepted: dict[
-            tuple[int, int], PythonRequest
-        ] = {}  # By the sender, and its number for the message.
+        # By the sender, and its number for the message.
+        self._accepted: dict[tuple[int, int], PythonRequest] = {}
 
     def post(self, request: PythonRequest) -> None:
         if self.closed or request.error:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from rankup.inprocess.protocol import ENGINES
 from rankup.report import Remedy
 
 
@@ -32,7 +33,7 @@ _AMD = GpuTools(
     "amd-smi topology --access",
     "sudo dmesg -T | grep -i amdgpu; amd-smi metric --ecc",
 )
-_ENGINES = frozenset({"sglang", "vllm"})
+_ENGINES = frozenset(ENGINES)
 # Where a framework calls init_process_group, or waits by itself. The more particular come first.
 _TIMEOUTS = {
     "hccl": "HCCL_EXEC_TIMEOUT",

@@ -72,9 +72,8 @@ class Rule:
     two_ends: bool = False  # it names a peer's address, and either end or the path between may be at fault
     foretells: bool = False  # NCCL completes its set-up after this warning, and fails later because of it
     subject: str = ""  # finds what the line is about, such as a port
-    cleared_by: str = (
-        ""  # the phrase of a later line of the process about the same subject, which undoes this
-    )
+    # The phrase of a later line of the process about the same subject, which undoes this.
+    cleared_by: str = ""
 
     def accepts(self, line: str, lead_up: Callable[[], str]) -> bool:
         """Whether a line that holds one of the phrases meets the other conditions."""

@@ -37,6 +37,8 @@ RAY_WORKERS_VARIABLES = (
 ENGINES = ("vllm", "sglang")
 # The world of the ranks that the job's launcher has started.
 MAIN_WORLD = "main"
+# Who decides on a rank's life, if that is neither rankup nor its launcher: Ray, or the rank that it helps.
+Owner = Literal["", "ray", "rank"]
 
 # Only say what a restart has resumed; also choose the checkpoint; also save at the fault.
 CheckpointMode = Literal["", "report", "recover", "jit"]
@@ -180,8 +182,7 @@ class Hello(TypedDict):
     rank: int
     world_size: int
     world: str
-    # Who decides on its life, if that is neither rankup nor its launcher: Ray, or the rank that it helps.
-    owner: Literal["", "ray", "rank"]
+    owner: Owner
     # Whether it has called init_process_group, or was started by MPI.
     joined: bool
     by_mpi: bool

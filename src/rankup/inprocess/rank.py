@@ -12,7 +12,6 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import Literal
 
 from . import channel, protocol, stack_signal, stacks
 from .descriptors import Kept
@@ -78,7 +77,7 @@ class ThisProcess:
         Returns False in a rank's helper, which is no member of that rank's world.
         """
         hello, is_engine = self._hello, world.startswith(protocol.ENGINES)
-        owner: Literal["", "ray", "rank"] = "ray" if protocol.RAY_VARIABLE in os.environ else ""
+        owner: protocol.Owner = "ray" if protocol.RAY_VARIABLE in os.environ else ""
         if hello:
             # It stays in its first world, so that the ranks are seen together while they change stores.
             world, owner = hello["world"], hello["owner"]
@@ -101,7 +100,7 @@ class ThisProcess:
         rank: int,
         world_size: int,
         world: str,
-        owner: Literal["", "ray", "rank"],
+        owner: protocol.Owner,
         joined: bool,
         by_mpi: bool,
     ) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rankup.inprocess.protocol import ENGINES, MAIN_WORLD
+from rankup.inprocess.protocol import ENGINES, MAIN_WORLD, Owner
 from rankup.job.collectives import MOST_RANKS, PENDING, Collective, Group, Sequencer
 from rankup.job.stacks import Frame, users_frame
 
@@ -58,7 +58,7 @@ class RankSnapshot:
     nccl_stage: NcclStage | None = None
     # Its number counts in this world. Ray, or the rank that it helps, may own its life.
     world: str = MAIN_WORLD
-    owner: Literal["", "ray", "rank"] = ""
+    owner: Owner = ""
     stance: Stance = "works"
 
     def __post_init__(self) -> None:

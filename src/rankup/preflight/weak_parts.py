@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from rankup.cause_id import CauseId
-from rankup.phrases import bandwidth, count, flops, listing, name_numbers
+from rankup.phrases import count, listing, name_numbers, part_speed
 from rankup.preflight import trial
 from rankup.preflight.comparison import Tally
 from rankup.preflight.decision import WeakParts
@@ -152,7 +153,7 @@ class _Finder:
         self._result.warnings.append(replace(finding, ranks=on_gpus or finding.ranks, pairs=tuple(pairs)))
 
     def _add_row(self, name: str, parts: Sequence[Part]) -> None:
-        figure, slow = _figure(parts[0]), self._slow(parts)
+        figure, slow = partial(part_speed, parts[0].kind), self._slow(parts)
         speeds = [self._tallies[part].speed for part in parts]
         detail = figure(statistics.median(speeds))
         if len(parts) > 1:
@@ -169,7 +170,7 @@ class _Finder:
     def _against_peers(self, parts: Sequence[Part]) -> str:
         own = statistics.median(self._tallies[part].speed for part in parts)
         peers = statistics.median(self._tallies[part].peers_speed or 0 for part in parts)
-        figure = _figure(parts[0])
+        figure = partial(part_speed, parts[0].kind)
         return f"{figure(own)}, {own / peers:.0%} of its peers' {figure(peers)}"
 
     def _speed(self, part: Part) -> Speed:
@@ -185,7 +186,3 @@ def _one_for_each_cpu(tallies: Mapping[Part, Tally]) -> dict[Part, Tally]:
         chosen.setdefault(part.ends if part.kind == "cpu" else part, part)
     kept = set(chosen.values())
     return {part: tally for part, tally in tallies.items() if part in kept}
-
-
-def _figure(part: Part) -> Callable[[float], str]:
-    return bandwidth if part.kind == "link" else flops

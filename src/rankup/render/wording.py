@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from rankup.phrases import bandwidth, clip, count, flops, inert, inert_lines, name_numbers, name_some
+from rankup.phrases import clip, count, inert, inert_lines, name_numbers, name_some, part_speed
 from rankup.report import Attempt, Evidence, Finding, Remedy, Report, Speed, Stack
 
 # Users' scripts and stored reports know the fact by this name.
@@ -72,8 +72,8 @@ def part(speed: Speed) -> str:
 
 
 def against_peers(speed: Speed) -> str:
-    figure = bandwidth if speed.kind == "link" else flops
-    return figure(speed.value) + (f"; its peers {figure(speed.peers)}" if speed.peers else "")
+    own = part_speed(speed.kind, speed.value)
+    return f"{own}; its peers {part_speed(speed.kind, speed.peers)}" if speed.peers else own
 
 
 def exclusion(report: Report) -> str:

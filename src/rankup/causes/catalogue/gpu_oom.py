@@ -5,6 +5,7 @@ from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
+from rankup.inprocess.protocol import ENGINES
 from rankup.report import Remedy
 
 # Before 2.12, the top of alloc.h served a peer's requests. Later failures there carry CUDA's error number.
@@ -210,7 +211,7 @@ def _use_less(facts: Facts) -> Iterator[Remedy]:
             "checkpointing, or sharding (FSDP, ZeRO-3, offload). "
             f"So that each rank keeps to its GPU, {_OWN_GPU}"
         )
-    if not in_engine and facts.frameworks & {"vllm", "sglang"}:  # beside the trainer, on its GPUs
+    if not in_engine and facts.frameworks.intersection(ENGINES):  # beside the trainer, on its GPUs
         yield next(_for_an_engine(facts))
 
 

@@ -74,6 +74,7 @@ def test_memory_and_the_run_directory_stop_growing(tmp_path, monkeypatch):
             measured = metrics.measure(RunIdentity("", "", "", 0), state, job.now)
             sizes[day] = memory_of(state, worker.state, notifier, run_directory, measured)
     log.close()
+    run_directory.writer.wait()
 
     assert told["restarted"] == 30 * CYCLES_A_DAY <= told["stalled"]
     assert sizes[29] < 1.02 * sizes[19] < 2 << 20

@@ -1,5 +1,6 @@
 """A rank's life cycle, under any order of events."""
 
+import asyncio
 import random
 
 import pytest
@@ -41,3 +42,16 @@ def test_where_a_running_rank_ends_up(events, phase):
     for name in events.split():
         now = after(now, RankEvent[name])
     assert now is RankPhase[phase]
+
+
+def test_a_snapshot_that_is_overtaken_does_not_replace_the_details_of_the_end():
+    def at(line):
+        return {"frames": [{"file": "train.py", "line": line, "function": "main"}]}
+
+    async def take(rank):
+        await rank.take_details(at(90), is_last=True)
+        await rank.take_details(at(40))
+
+    rank = MonitoredRank(0, None, None)
+    asyncio.run(take(rank))
+    assert [frame.line for frame in rank._details.frames] == [90]

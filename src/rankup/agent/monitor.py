@@ -367,7 +367,7 @@ class RankMonitor:
 
     async def _take_last_details(self, rank: MonitoredRank, details: protocol.Details) -> None:
         try:
-            await rank.take_details(details)
+            await rank.take_details(details, is_last=True)
         except Exception as error:  # how it ended matters more
             self._on_error(error)
 

@@ -73,6 +73,7 @@ class _Details:
     pending_for: float = 0.0
     timeout_in: float | None = None
     taken_at: float = 0.0
+    is_last: bool = False
 
 
 class MonitoredRank:
@@ -227,8 +228,11 @@ class MonitoredRank:
         elif answer["kind"] == "progress" and self._signal is not _StackSignal.TAKEN:
             self._signal = _StackSignal.OURS if answer["signal_is_ours"] else _StackSignal.UNKNOWN
 
-    async def take_details(self, details: protocol.Details) -> None:
+    async def take_details(self, details: protocol.Details, *, is_last: bool = False) -> None:
+        """Those of its end come on another connection, and may overtake an earlier snapshot."""
         frames, record = await asyncio.to_thread(read_details, details, self.hello["world_size"])
+        if self._details.is_last and not is_last:
+            return
         since = record.pending_since
         pending_for = (details.get("time_ns", since) - since) / 1e9 if since else 0.0
         thread = details.get("thread", self._details.thread)
@@ -236,7 +240,7 @@ class MonitoredRank:
         timeout_in = (due - details["time_ns"]) / 1e9 if due and "time_ns" in details else None
         if allowed := details.get("connect_timeout"):
             timeout_in = allowed - self.heartbeats.still_for
-        self._details = _Details(frames, record, thread, pending_for, timeout_in, time.monotonic())
+        self._details = _Details(frames, record, thread, pending_for, timeout_in, time.monotonic(), is_last)
         self.handling = details.get("handling")
         if not since:
             self.heartbeats.forget_waits()

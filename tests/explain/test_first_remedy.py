@@ -6,6 +6,7 @@ from tests.explain.samples import OOM, STEPS, explained, raised, timed_out, warn
 
 PACKAGES = "/env/lib/python3.12/site-packages"
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
+EXITED = "srun: error: gpu1: task 0: Exited with exit code 127\n"
 
 
 def inside(path, exception, function="forward"):
@@ -101,6 +102,48 @@ CASES = {
     ),
     "rails": (warning(0, "Call to ibv_modify_qp failed with 110 Connection timed out"), "no route"),
     "a network that is absent": (warning(0, "Error: network Zap not found."), "NCCL_NET names"),
+    "the job's own line": (raised("KeyError: 1"), "Fix the exception in train.py:41."),
+    "a flag that it names": (
+        inside("vllm/attention/a.py", "ValueError: --zap is not supported"),
+        "replace --zap",
+    ),
+    "a module by its name": (raised("ModuleNotFoundError: No module named 'zap'"), "package of zap"),
+    "a system library": (raised("OSError: libzap.so.1: cannot open shared object file"), "library libzap on"),
+    "a verb that is a noun": (raised("ValueError: Run creation has failed."), "Fix the exception"),
+    "a broken capture": (
+        raised("RuntimeError: CUDA error: capturing stream has unjoined work"),
+        "CUDA graphs",
+    ),
+    "another cuBLAS": (raised("RuntimeError: CUDA error: CUBLAS_STATUS_INVALID_VALUE"), "LD_LIBRARY_PATH"),
+    "a fork": (
+        raised("OSError: [Errno 12] Cannot allocate memory").replace("step(batch)", "pid = os.fork()"),
+        "'spawn'",
+    ),
+    "a CUDA error in NCCL, mid-job": (
+        STEPS + raised("RuntimeError: NCCL error: unhandled cuda error"),
+        "GPU full",
+    ),
+    "no peer access": (
+        "NCCL version 2.27.5\n" + warning(0, "Cuda failure 217 'peer access is not supported'"),
+        "peer-to-peer",
+    ),
+    "a setting in NCCL's warning": (
+        warning(0, "Error : no algorithm/protocol available. NCCL_ALGO was set to Tree."),
+        "about NCCL_ALGO",
+    ),
+    "a timeout that it names": (
+        raised("TimeoutError: Timed out waiting for engine core processes (VLLM_ENGINE_READY_TIMEOUT_S)"),
+        "raise VLLM_ENGINE_READY_TIMEOUT_S",
+    ),
+    "an engine's port": (inside("vllm/a.py", "OSError: [Errno 98] Address already in use"), "VLLM_PORT"),
+    "one GPU for two actors": ("(WorkerDict pid=7) Duplicate GPU detected : rank 0 and rank 1\n", "from Ray"),
+    "a CUDA error in NCCL, in a backward pass": (
+        "ray.exceptions.RayTaskError(DistBackendError): ray::step()\n"
+        + inside("zap/a.py", "RuntimeError: NCCL error: unhandled cuda error", "backward"),
+        "GPU full",
+    ),
+    "a compiler's error alone": ("a.c:5:10: fatal error: Python.h: No such file or directory\n", "headers"),
+    "a shell's error": ("run.sh: line 3: zap: command not found\n" + EXITED, "do not find zap"),
     "a rank that finished one": (
         timed_out(0, 2) + "[1] finished collective #2, but didn't join collective #3\n",
         "holds the rank up",

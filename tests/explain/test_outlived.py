@@ -207,3 +207,57 @@ def test_a_child_may_abort_before_the_job_starts():
     aborted, start = "Aborted (core dumped)\n", "Setting OMP_NUM_THREADS environment variable to 1\n"
     assert explained(aborted, start, STEPS).cause == "healthy"
     assert explained(start, STEPS, aborted).cause == explained(aborted, start).cause == "process-crashed"
+
+
+def in_a_thread(file, exception):
+    return "Exception in thread Thread-1:\n" + raised(exception, file=file)
+
+
+FINISHED = "Training completed\n"
+ANSWERED = 'INFO:     127.0.0.1:40000 - "POST /v1/completions HTTP/1.1" 200 OK\n'
+AUTOTUNING = "E0301 10:00:00.000000 77 torch/_inductor/select_algorithm.py:5934] "
+HEALTHY_LOGS = {
+    "a kernel that autotuning passes over": (
+        f"{STEPS}{AUTOTUNING}No valid triton configs. OutOfMemoryError: out of resource: triton_mm\n"
+    ),
+    "a tracker's thread": STEPS
+    + in_a_thread("/env/wandb/sdk/a.py", "BrokenPipeError: [Errno 32] Broken pipe"),
+    "a client after its loop": STEPS + FINISHED + raised("RuntimeError: Event loop is closed"),
+    "an actor that Ray has ended": STEPS
+    + FINISHED
+    + "(A pid=7) *** SIGTERM received at time=1 on cpu 3 ***\n",
+    "a task that Ray ran again": "(raylet) A worker died or was killed while executing a task\n" + STEPS,
+    "a loader's worker at the exit": STEPS
+    + FINISHED
+    + "Exception ignored in: <function __del__>\n"
+    + raised("RuntimeError: DataLoader worker (pid 12) is killed by signal: Killed."),
+    "a warning without its level": "Setup Custom allreduce failed with peer access is not supported. To "
+    f"silence this warning, specify --disable-custom-all-reduce explicitly.\n{ANSWERED}",
+    "requests on one connection": raised("KeyError: 'a'") + ANSWERED * 3,
+}
+
+
+@pytest.mark.parametrize("text", HEALTHY_LOGS.values(), ids=HEALTHY_LOGS)
+def test_what_ends_nothing_is_no_alarm(text):
+    assert explained(text).cause == "healthy"
+
+
+def test_the_jobs_own_thread_is_not_a_trackers():
+    assert explained(STEPS, in_a_thread("/work/loader.py", "KeyError: 'a'")).cause == "user-exception"
+
+
+@pytest.mark.parametrize(("answers", "cause"), [(3, "user-exception"), (600, "insufficient-evidence")])
+def test_a_caught_exception_explains_an_exit_only_within_what_a_buffer_holds(answers, cause):
+    assert explained(raised("KeyError: 'a'"), ANSWERED * answers, torchrun_summary(1)).cause == cause
+
+
+@pytest.mark.parametrize(("steps", "cause"), [(0, "user-exception"), (6, "insufficient-evidence")])
+def test_an_unknown_error_explains_only_the_exit_that_follows_it(steps, cause):
+    report = explained("zap: error: no such dataset\n", STEPS * steps, torchrun_summary(1))
+    assert report.cause == cause
+    assert ("no such dataset" in report.findings[0].evidence[0].text) == (cause == "user-exception")
+
+
+def test_an_interrupt_after_steps_ended_the_job():
+    finding = explained(STEPS, raised("KeyboardInterrupt")).findings[0]
+    assert (finding.cause, finding.confidence) == ("job-killed", "possible")

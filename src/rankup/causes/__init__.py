@@ -17,6 +17,7 @@ from rankup.causes import catalogue
 from rankup.causes.advice import Facts
 from rankup.causes.model import Cause, Cure
 from rankup.causes.releases import known_faults
+from rankup.causes.transports import for_transport
 from rankup.errors import UsageError
 from rankup.report import Remedy
 
@@ -64,7 +65,8 @@ def of(cause: str) -> Cause:
 
 def advise(cause: str, facts: Facts = _NO_FACTS) -> tuple[Remedy, ...]:
     """What to do about a cause, most useful first, fitted to what is known."""
-    remedies = [each for each in get(cause).advise(facts) if not _was_tried(each, facts)]
+    remedies = for_transport(list(get(cause).advise(facts)), facts)
+    remedies = [each for each in remedies if not _was_tried(each, facts)]
     if fault := max(known_faults(cause, facts), key=lambda each: each.telling, default=None):
         remedies.insert(
             0 if fault.telling or cause == CauseId.NCCL_BUG else _PLACE_OF_A_GUESS, fault.remedy(facts)

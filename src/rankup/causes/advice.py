@@ -62,6 +62,7 @@ class Facts:
     cuda: str = ""  # that NCCL was built for, as in 12.4
     ofi_version: str = ""  # of aws-ofi-nccl
     library: str = ""  # in which a process crashed, as in libnccl, or the package that raised
+    place: str = ""  # where it was raised, if that is the job's own code, as in train.py:41
     address: str = ""  # the name or address that could not be reached or resolved
     port: int | None = None
     owner: str = ""  # the process that holds the port
@@ -114,10 +115,16 @@ class Facts:
         return self.launcher in ("", "torchrun", "accelerate") and not self.serves
 
     @property
+    def named_timeout(self) -> str:
+        """The variable that the error itself says was too short."""
+        named = re.search(r"\b[A-Z]+_[A-Z_]*(?:TIMEOUT|get_timeout)\w*", self.message)
+        return named[0] if named else "RAY_CGRAPH_get_timeout" if self.shows("RayChannel") else ""
+
+    @property
     def timeout_setting(self) -> str:
         """What sets how long the ranks wait for each other."""
-        if self.shows("RayChannel"):
-            return "RAY_CGRAPH_get_timeout"
+        if self.named_timeout:
+            return self.named_timeout
         names = (name for key, name in _TIMEOUTS.items() if key == self.variant or key in self.frameworks)
         return next(names, "init_process_group's timeout")
 
@@ -230,6 +237,13 @@ def without_cumem(facts: Facts) -> list[Remedy]:
         cost="little",
     )
     return [remedy] if facts.nccl_since(2, 19) and not facts.on_amd else []
+
+
+def without_expandable_segments(why: str) -> Remedy:
+    return workaround(
+        f"Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF, if it is there: {why}.",
+        cost="more fragmentation",
+    )
 
 
 def without_custom_kernels(facts: Facts) -> list[Remedy]:

@@ -20,11 +20,49 @@ _PARTS = (
         "set TORCHDYNAMO_DISABLE=1",
     ),
     (
-        r"graph capture|stream is capturing|during capture|StreamCapture",
+        r"graph ?capture|stream is capturing|capturing (?:\w+ )?stream|during capture|StreamCapture",
         "the capture of CUDA graphs",
         "--enforce-eager",
         "--disable-decode-cuda-graph (before 1.0, --disable-cuda-graph)",
+        "run without CUDA graphs, or keep synchronisation and unfinished async_op work out of them",
+    ),
+    (
+        r"custom_all_reduce|quick_all_reduce",
+        "the engine's own all-reduce",
+        "--disable-custom-all-reduce",
+        "--disable-custom-all-reduce",
         "",
+    ),
+    (
+        r"symm(?:etric)?_mem",
+        "symmetric memory",
+        "VLLM_ALLREDUCE_USE_SYMM_MEM=0",
+        "leave out --enable-symm-mem",
+        "",
+    ),
+    (r"dp_attention", "data-parallel attention", "", "leave out --enable-dp-attention", ""),
+    (
+        r"device_allocator/cumem|memory_saver",
+        "sleep mode",
+        "leave out --enable-sleep-mode",
+        "leave out --enable-memory-saver",
+        "",
+    ),
+    (r"/lora/", "the engine's LoRA", "leave out --enable-lora", "leave out --enable-lora", ""),
+    (
+        r"radix_cache|prefix.cach",
+        "the prefix cache",
+        "--no-enable-prefix-caching",
+        "--disable-radix-cache",
+        "",
+    ),
+    (r"liger_kernel", "Liger's kernels", "", "", "turn use_liger_kernel off"),
+    (
+        r"transformer_engine.*fused_attn",
+        "Transformer Engine's fused attention",
+        "",
+        "",
+        "set NVTE_FUSED_ATTN=0",
     ),
     (r"\beplb", "the balancing of experts", "leave out --enable-eplb", "leave out --enable-eplb", ""),
     (r"deep_?ep\b", "DeepEP", "another --all2all-backend", "--moe-a2a-backend none", ""),
@@ -73,13 +111,21 @@ def without_the_part(facts: Facts) -> list[Remedy]:
     for place in (facts.message, *reversed(frames), "" if frames else facts.said):
         for mark, part, vllm, sglang, elsewhere in _PARTS:
             # An excerpt may not show its engine, but only engines have most of these parts.
-            either = f"in vLLM, {vllm}; in SGLang, {sglang}" if not facts.frameworks else ""
+            ways = (elsewhere, vllm and f"in vLLM, {vllm}", sglang and f"in SGLang, {sglang}")
             how = {"vllm": vllm, "sglang": sglang}.get(facts.engine) or "; ".join(
-                filter(None, (elsewhere, either))
+                filter(None, ways[:1] if facts.frameworks else ways)
             )
             if how and re.search(mark, place, re.IGNORECASE):
                 return [workaround(f"It arose in {part}, so do without: {how}.", cost="speed")]
     return []
+
+
+def another_stack(facts: Facts) -> Remedy:
+    """For a fault in native code that nothing places."""
+    return fix(
+        f"Try a newer image, with its PyTorch and {'ROCm' if facts.on_amd else 'CUDA'}, or go back to the "
+        "last one that worked."
+    )
 
 
 def another_release_of_it(facts: Facts) -> list[Remedy]:

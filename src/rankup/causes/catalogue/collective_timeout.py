@@ -160,6 +160,13 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""
+    patience = workaround(
+        f"If one rank is only slow, as when it saves or compiles, raise {facts.timeout_setting}{now}.",
+        cost="a real hang is noticed later",
+    )
+    if facts.named_timeout:
+        yield patience
     is_first = facts.in_first_collective
     if is_first:
         yield from start_up_tests(facts)
@@ -183,11 +190,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "they cannot be under 'if rank == 0', and all ranks need as many batches. Do long work on one "
             "rank, such as preparing data, before the job."
         )
-    now = f" (now {facts.timeout_s} s)" if facts.timeout_s else ""
-    yield workaround(
-        f"If one rank is only slow, as when it saves or compiles, raise {facts.timeout_setting}{now}.",
-        cost="a real hang is noticed later",
-    )
+    if not facts.named_timeout:
+        yield patience
     if facts.at_start and not is_first and facts.variant != "hccl":
         yield from start_up_tests(facts)[:1]  # for all that the log says, no step was made
     yield confirm(

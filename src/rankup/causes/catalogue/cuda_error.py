@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes import xids
 from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
-from rankup.causes.libraries import another_release_of_it, without_the_part
+from rankup.causes.libraries import another_release_of_it, another_stack, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.releases import another_release
 from rankup.report import Remedy
@@ -23,6 +23,8 @@ _RULES = (
             "Memory access fault by GPU",
             "hipErrorIllegalAddress",
             "HSA_STATUS_ERROR_MEMORY_APERTURE",
+            "HSA_STATUS_ERROR_MEMORY_FAULT",
+            "HSA_STATUS_ERROR_ILLEGAL_INSTRUCTION",
             "invalid program counter",
             "], thread: [",
             "CUDA_ERROR_ASSERT",
@@ -49,6 +51,15 @@ _RULES = (
         confidence="likely",
     ),
     Rule(
+        "call-refused",
+        "cuBLAS or cuDNN refused a call: its arguments are wrong, or another release of it has loaded.",
+        phrases=("BLAS_STATUS_INVALID_VALUE", "BLAS_STATUS_NOT_SUPPORTED", "CUDNN_STATUS_BAD_PARAM"),
+        pattern="^\\S*Error: ",
+        weight=Weight.EXCEPTION,
+        confidence="possible",
+        variant="refused",
+    ),
+    Rule(
         "application-xid",
         "The driver logged a fault (an Xid) that ends one process and leaves the GPU usable. Most often the "
         "job's own kernel causes it.",
@@ -62,6 +73,11 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "refused":
+        yield fix(
+            "Take other copies of CUDA's libraries out of LD_LIBRARY_PATH, so that PyTorch loads those that "
+            "came with it. If it does, look at the call's dtypes and sizes."
+        )
     if facts.engine:
         yield from without_the_part(facts)
         yield from another_release_of_it(facts)
@@ -74,15 +90,20 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
         yield another_release(facts)
     if not facts.engine:
+        usual = "an index, label or token id beyond a table's size"
+        if facts.shows(r"\A.*invalid configuration"):
+            usual = "an empty tensor, or a batch or sequence beyond the kernel's limit"
         bad_input = fix(
-            "Fix the kernel's input: most often an index, label or token id beyond a table's size. If it "
-            "always happens on the same GPU, test that GPU."
+            f"Fix the kernel's input: most often {usual}. If it always happens on the same GPU, "
+            "test that GPU."
         )
         # PyTorch's own kernels assert on a bad index. A kernel that does not check is more often another's.
         others = another_release_of_it(facts)
         yield from without_the_part(facts)
         in_torch = facts.shows("assert") and not facts.shows(r"\A.*\.cuh?:\d+: CUDA error")
         yield from (bad_input, *others) if in_torch else (*others, bad_input)
+    if not facts.shows("assert"):
+        yield another_stack(facts)
     yield confirm(
         "The error is reported late, often inside NCCL. Run kernels one by one to find the line that fails.",
         **({"AMD_SERIALIZE_KERNEL": "3"} if facts.on_amd else {"CUDA_LAUNCH_BLOCKING": "1"}),

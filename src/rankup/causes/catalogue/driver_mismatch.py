@@ -69,6 +69,8 @@ _RULES = (
             "device kernel image is invalid",
             "PTX JIT compilation failed",
             "'named symbol not found'",
+            "HSA_STATUS_ERROR_INVALID_ISA",
+            "for GPU arch :",
         ),
         variant="architecture",
         survived_by=Milestone.PROGRESS,

@@ -21,6 +21,12 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.launcher == "ray":
+        yield fix(
+            "Give each rank of a group a whole GPU from Ray: those that share one cannot be in one group. If "
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set, each must pick its own, with "
+            "ray.get_gpu_ids()."
+        )
     yield fix(
         "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first collective, and start "
         "no more ranks on a node than it has visible GPUs."

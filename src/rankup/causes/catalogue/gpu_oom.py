@@ -34,8 +34,12 @@ _RULES = (
             "NPU out of memory",
             "out of memory. Tried to allocate",
             "Out of memory error on GPU",
+            "memory. Try to lower your batch size",
+            "leave no GPU memory for the KV cache",
+            "exceeds available Mamba cache",
+            "error: 2 (out of memory)",
         ),
-        unless=rf"{_HANDLED}|ray\.exceptions|RayOutOf|low on memory|java\.lang",
+        unless=rf"{_HANDLED}|ray\.exceptions|RayOutOf|low on memory|java\.lang|out of resource",
         survived_by=Milestone.PROGRESS,
     ),
     Rule(
@@ -92,13 +96,14 @@ _RULES = (
     ),
     Rule(
         "library-alloc",
-        "cuBLAS or cuDNN could not start, most often for lack of GPU memory.",
+        "cuBLAS, cuDNN or cuSOLVER could not start, most often for lack of GPU memory.",
         phrases=(
             "CUBLAS_STATUS_ALLOC_FAILED",
             "CUDNN_STATUS_ALLOC_FAILED",
             "CUBLAS_STATUS_NOT_INITIALIZED",
             "CUDNN_STATUS_NOT_INITIALIZED",
             "Unable to find a valid cuDNN algorithm",
+            "when calling `cusolverDnCreate",
         ),
         weight=Weight.SYMPTOM,
         confidence="possible",
@@ -195,7 +200,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 def _use_less(facts: Facts) -> Iterator[Remedy]:
-    in_engine = facts.engine or facts.shows(r"\A.*(?:KV cache|cache blocks|mem-fraction|desired|unbalanced)")
+    in_engine = facts.engine or facts.shows(
+        r"\A.*(?:KV cache|cache blocks|mem-fraction|desired|unbalanced|dummy requests)"
+    )
     if in_engine:
         yield from _for_an_engine(facts)
     if facts.variant == "nccl":
@@ -219,12 +226,17 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     """It takes a fixed share of the GPU for its weights and its KV cache."""
     is_sglang = facts.engine == "sglang" if facts.engine else "sglang" in facts.frameworks
     share, length, batch = _SGLANG_FLAGS if is_sglang or facts.shows("unbalanced") else _VLLM_FLAGS
-    spread = workaround("Spread the model over more GPUs, or quantise it.", cost="GPUs, or some accuracy")
+    spread = workaround(
+        "Spread the model over more GPUs (tensor parallelism), or quantise it.", cost="GPUs, or some accuracy"
+    )
     # No flag makes the weights smaller, and they load before the cache is sized.
     is_loading = facts.engine and facts.shows(r"in (?:load_model|create_weights|load_weights)\b")
     if is_loading:
         yield spread
-    if facts.shows(r"\A.*(?:KV cache|cache blocks|increase --mem-fraction)"):
+    lacks_cache = facts.shows(r"\A.*(?:KV cache|cache blocks|increase --mem-fraction)")
+    if facts.shows(r"\A.*(?:Mamba cache|dummy requests|lower your batch)"):
+        yield fix(f"The engine's largest batch does not fit. Lower {batch}.")
+    if lacks_cache:
         yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
         yield workaround("Halve the KV cache: --kv-cache-dtype fp8_e4m3.", cost="some accuracy")
     elif facts.shows(r"\A.*(?:desired|unbalanced)"):
@@ -233,8 +245,8 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     else:
         yield fix(f"Leave more room beside the engine's KV cache: lower {share}, or shorten {length}.")
     if not is_loading:
-        yield workaround(f"Run smaller batches, with fewer CUDA graphs: lower {batch}.", cost="throughput")
-        yield spread
+        fewer = workaround(f"Run smaller batches, with fewer CUDA graphs: lower {batch}.", cost="throughput")
+        yield from (spread, fewer) if lacks_cache else (fewer, spread)
 
 
 CAUSE = Cause(

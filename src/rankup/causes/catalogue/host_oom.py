@@ -47,9 +47,10 @@ _RULES = (
             "Failed to malloc",
             "paging file is too small",
             "OUT_OF_HOST_MEMORY",
+            "Not enough host memory available",
         ),
         pattern="allocate memory|not enough memory|(?<!OutOf)MemoryError(?::|$)|bad_alloc|"
-        "Failed to malloc|paging file|HOST_MEMORY",
+        "Failed to malloc|paging file|HOST.MEMORY",
         unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap",
         confidence="likely",
     ),
@@ -82,6 +83,13 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.shows(r"\b(?:ninja|nvcc|cicc|cc1plus)\b"):
         yield fix("The compiler took the memory. Compile fewer files at once.", MAX_JOBS="2")
+    elif facts.shows(r"os\.fork\(\)|_fork_exec"):
+        yield fix(
+            "The kernel refused to fork so large a process. Start the child with 'spawn' or 'forkserver', "
+            "or allow it with vm.overcommit_memory=1."
+        )
+    elif facts.shows("Not enough host memory"):
+        yield fix("Make the engine's cache in host memory smaller: --hicache-ratio or --hicache-size.")
     limit = {
         "docker": "docker run --memory",
         "kubernetes": "the pod's resources.limits.memory",

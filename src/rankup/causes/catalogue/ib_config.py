@@ -4,6 +4,7 @@ from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
+from rankup.causes.transports import transport_of
 from rankup.report import Remedy
 
 _RULES = (
@@ -56,7 +57,19 @@ _RULES = (
         "NVSHMEM cannot reach some GPU: RDMA from GPU memory is not set up.",
         phrases=("building transport map failed", "Unable to create ah."),
         confidence="likely",
-        variant="nvshmem",
+    ),
+    Rule(
+        "transport-skipped",
+        "NVSHMEM or Mooncake found no RDMA that it can use.",
+        phrases=(
+            "init failed for transport: IBGDA",
+            "or nvidia_peermem detected",
+            "No RDMA devices found",
+            "Mooncake Transfer Engine initialization failed",
+        ),
+        weight=Weight.HINT,
+        confidence="likely",
+        survived_by=Milestone.READY,
     ),
     Rule(
         "adapter-closed",
@@ -76,7 +89,7 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.variant == "nvshmem":
+    if transport_of(facts) == "NVSHMEM":
         yield fix(
             "NVSHMEM does not fall back on sockets. Load nvidia_peermem on every node, give the container "
             "the RDMA devices, and name adapters that are up. IBGDA also needs gdrdrv, or the driver's "
@@ -85,6 +98,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             NVSHMEM_HCA_LIST="<adapters>",
             NVSHMEM_IB_GID_INDEX="<index, for RoCE>",
         )
+        if not facts.several_hosts:
+            yield workaround(
+                "On one node, keep NVSHMEM off the network.",
+                NVSHMEM_REMOTE_TRANSPORT="none",
+                cost="one node only",
+            )
         yield workaround("Turn off what uses NVSHMEM between nodes, such as DeepEP.", cost="its speed")
         yield confirm("Compare ports, link layers and GIDs between nodes.", command="ibstat; show_gids")
         return

@@ -6,14 +6,14 @@ from rankup.causes.advice import (
     confirm,
     fix,
     start_up_tests,
-    without_cumem,
     without_custom_kernels,
+    without_expandable_segments,
     workaround,
 )
-from rankup.causes.libraries import another_release_of_it, without_the_part
+from rankup.causes.libraries import another_release_of_it, another_stack, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
+from rankup.causes.nccl_errors import for_nccl_error
 from rankup.causes.nccl_patterns import NOT_FATAL
-from rankup.causes.releases import another_release
 from rankup.report import Remedy
 
 UNKNOWN_WARNINGS = (
@@ -66,7 +66,7 @@ _RULES = (
             "NCCL error",
             "NcclError",
         ),
-        unless=f"{NOT_FATAL}|ERROR_HANDLING",
+        unless=rf"{NOT_FATAL}|ERROR_HANDLING|^return |Errors\w",
         weight=Weight.VAGUE,
     ),
     Rule(
@@ -103,7 +103,7 @@ _RULES = (
             "gloo::",
         ),
         pattern="Error:|failure|exception|EnforceNotMet",
-        unless=f"{NOT_FATAL}|might be asynchronously|^File |frame #|willRetry=1",
+        unless=f"{NOT_FATAL}|might be asynchronously|^File |frame #|willRetry=1|captur|cuInit",
         weight=Weight.VAGUE,
         survived_by=Milestone.PROGRESS,
     ),
@@ -116,6 +116,7 @@ _RULES = (
             "SIGINT death signal",
             "Received 2 death signal",
             "closing signal SIGINT",
+            "Main process received SIGINT",
         ),
         unless=r"\bexcept\b|signal: 2\d",
         weight=Weight.EXIT,
@@ -144,13 +145,13 @@ _RULES = (
             "NodeDiedError",
             "OwnerDiedError",
             "LocalRayletDiedError",
-            "worker died or was killed",
             "MPI_ABORT was invoked",
             "BAD TERMINATION",
             "srun: error:",
             "Test failure",
             "Engine core initialization failed",
             "EngineDeadError",
+            "EngineCore encountered an issue",
             "Engine process failed to start",
             "WorkerProc initialization failed",
             "noticed that process rank",
@@ -164,7 +165,6 @@ _RULES = (
             "Scheduler hit an exception",
             "Manager hit an exception",
             "Controller hit an exception",
-            "Worker unexpectedly exits with",
             "ABORT!!! Out of all",
             "is killed by signal",
             "Root Cause (first observed",
@@ -175,6 +175,14 @@ _RULES = (
         "nvcc|gcc)'|relaunching|Engine core proc",
         weight=Weight.EXIT,
         variant="launcher",
+    ),
+    Rule(
+        "ray-worker-died",
+        "Ray reports that a worker died, but that worker's own error is not in this log.",
+        phrases=("worker died or was killed", "Worker unexpectedly exits with"),
+        weight=Weight.EXIT,
+        variant="launcher",
+        survived_by=Milestone.PROGRESS,  # Ray runs its task again
     ),
     Rule(
         "engine-gone",
@@ -220,13 +228,18 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    has_nccl_log = facts.in_force({"NCCL_DEBUG": "INFO"})
     if facts.variant == "no-log":
         yield confirm(
             "Give rankup the job's own output, standard error included.",
             command="<the job's command> 2>&1 | tee job.log; rankup explain job.log",
         )
     elif facts.variant == "launcher":
+        if facts.shows("ActorDied|RayActorError|WorkerCrashed|worker died|Worker unexpectedly"):
+            yield fix(
+                "A worker of Ray that dies without an error was most often killed for host memory. Give the "
+                "node more, or run fewer workers and offload less to the CPU. Its worker-*.err, in the logs "
+                "of Ray's session on that node, shows a crash."
+            )
         yield confirm(
             "The rank's own error is printed before the launcher's summary. Keep all output, and read that.",
             command="PYTHONFAULTHANDLER=1 <the job's command> 2>&1 | tee job.log; rankup explain job.log",
@@ -241,82 +254,28 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.variant in ("hang", "interrupted"):
         yield from start_up_tests(facts) if facts.at_start else ()
         yield from without_custom_kernels(facts)
+        has_nccl_log = facts.in_force({"NCCL_DEBUG": "INFO"})
         yield confirm(
             "If the job hangs, see where each rank is waiting, and what NCCL did last.",
             command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
     elif facts.shows(r"\A.*(?:CUDA|CUDA driver|HIP|NPU function) error") and not facts.shows("[nr]ccl"):
         if facts.shows("CUDA driver error"):  # PyTorch's words for the few calls that bypass CUDA's runtime
-            yield workaround(
-                "Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF, if it is there: it needs "
-                "calls of the driver that WSL and virtual GPUs refuse, and that fail on a full GPU.",
-                cost="more fragmentation",
+            yield without_expandable_segments(
+                "it needs calls of the driver that WSL and virtual GPUs refuse, and that fail on a full GPU"
             )
         yield from without_the_part(facts)
         yield from another_release_of_it(facts)
         yield from without_custom_kernels(facts)
+        yield another_stack(facts)
         yield confirm("It is not NCCL's error. See whether the job fails on one GPU, and on another.")
     else:
-        yield from _for_nccl_error(facts, has_nccl_log)
+        yield from for_nccl_error(facts)
     yield workaround(
         "Run under rankup, which tests the machines first and collects the evidence itself.",
         command="rankup run -- <the job's command>",
         cost="a few seconds at the start",
     )
-
-
-def _for_nccl_error(facts: Facts, has_nccl_log: bool) -> Iterator[Remedy]:
-    # PyTorch repeats NCCL's last warning under its own error.
-    has_warning = facts.shows(r"NCCL WARN|Last error:\s+(?!\[rank\d+\]:\s*(?:\n|$))\S")
-    usual = list(_usual_cures(facts))
-    if has_warning or facts.shows("internal.?error"):
-        usual.insert(0, another_release(facts))
-    elif facts.shows("nccl"):
-        usual.insert(2, another_release(facts))
-    yield from usual[:1]
-    if has_warning:
-        yield confirm(
-            "Search NCCL's issues for the warning, and read the source around the line that prints it."
-        )
-    elif not has_nccl_log:
-        start = "mpirun -n 1 -x NCCL_DEBUG=INFO <program>" if facts.launcher == "mpirun" else ""
-        yield confirm(
-            "Rerun with NCCL's own log, first with one rank, which rules out the network and P2P. "
-            "The first 'NCCL WARN' line names the cause.",
-            NCCL_DEBUG="INFO",
-            command=(start or "<the job's command>") + " 2>&1 | tee job.log; rankup explain job.log",
-        )
-    else:
-        yield confirm(
-            "NCCL's log is on, but its first 'NCCL WARN' line is not here. Read all nodes' logs, whole.",
-            command="rankup explain <every node's log>",
-        )
-    yield from usual[1:]
-    yield confirm(
-        "If nccl-tests work on this machine, check that the job loads the same library as they do.",
-        command="LD_DEBUG=libs <the job's command> 2>&1 | grep 'init.*nccl'",
-    )
-
-
-def _usual_cures(facts: Facts) -> Iterator[Remedy]:
-    """By the class of the error, the likeliest first."""
-    if facts.shows("invalid.?usage"):
-        yield fix(
-            "'Invalid usage' is most often two ranks on one GPU. Each must call torch.cuda.set_device with "
-            "its LOCAL_RANK, and a node must have no more ranks than GPUs.",
-            command=facts.gpu_tools.visible,
-        )
-    elif facts.at_start and facts.shows("unhandled.?cuda.?error|Cuda failure"):
-        yield from () if facts.several_hosts else start_up_tests(facts)[:1]
-        yield from without_cumem(facts)
-        yield confirm("See that the GPUs have free memory.", command=facts.gpu_tools.users)
-    elif facts.at_start and facts.shows("(?:system|internal).?error"):
-        shm = fix(
-            "In a container, /dev/shm is often too small: give it --shm-size=8g or --ipc=host.",
-            command="df -h /dev/shm",
-        )
-        first, *others = start_up_tests(facts)
-        yield from (first, shm, *others) if facts.several_hosts else (shm, first, *others)
 
 
 CAUSE = Cause(

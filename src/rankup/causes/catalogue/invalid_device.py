@@ -26,8 +26,9 @@ _RULES = (
             "invalid device index",
             "DP adjusted local rank",
             "'visible_device_list' listed an invalid",
+            "is less than total desired GPUs",
         ),
-        unless=r"p2p\.c[cu]|nvls\.cc|DeviceFunction|DevicePointer|is False",
+        unless=r"p2p\.c[cu]|nvls\.cc|DeviceFunction|DevicePointer|is False|driver error",
     ),
     Rule(
         "ray-has-no-room",
@@ -37,6 +38,17 @@ _RULES = (
         weight=Weight.HINT,
         confidence="likely",
         survived_by=Milestone.NETWORK,
+        variant="ray",
+    ),
+    Rule(
+        "ray-gave-no-room",
+        "Ray could not place the job's workers: the cluster does not have so many GPUs free.",
+        phrases=(
+            "Cannot provide a placement group",
+            "Not enough resources to allocate",
+            "is not schedulable:",
+        ),
+        confidence="likely",
         variant="ray",
     ),
     Rule(
@@ -54,8 +66,10 @@ _RULES = (
             "but torch.cuda.is_available() is False",
             "Failed to infer device type",
             "No accelerator (CUDA",
+            "0 active drivers",
+            "Tensile host: No devices found",
         ),
-        unless=r"cuInit|cuda_driver\.cc",
+        unless=r"cuInit|cuda_driver\.cc|RaySystemError",  # that is a GPU's tensor, returned to the driver
         survived_by=Milestone.PROGRESS,
     ),
     Rule(
@@ -131,7 +145,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         if facts.launcher == "ray":
             yield fix(
                 "Ray shows a task or an actor only the GPUs that it asked for, numbered from 0. Give it "
-                "num_gpus, and do not pick a GPU by rank."
+                "num_gpus, and do not pick a GPU by rank. Or let it see them all, with "
+                f"RAY_EXPERIMENTAL_NOSET_{'HIP' if facts.on_amd else 'CUDA'}_VISIBLE_DEVICES=1."
             )
         elif facts.serves and facts.shows("ordinal|number of|out of bounds"):
             yield fix(

@@ -14,6 +14,7 @@ _RULES = (
             "DUE TO TIME LIMIT",
             "DUE TO PREEMPTION",
             "DUE TO NODE FAILURE",
+            "error: Node failure on",
             "DUE TO JOB REQUEUE",
             "job killed: walltime",
             "TERM_RUNLIMIT",
@@ -43,13 +44,21 @@ _RULES = (
             "got signal:",
             "CANCELLED AT",
             "Received SIGTERM",
-            "SIGTERM received",
             "SIGTERMException",
         ),
-        unless=r"Draining requests|please ignore|SIGINT|SIGHUP|signal: [12]\b|"
+        unless=r"SIGINT|SIGHUP|signal: [12]\b|"
         r"Received [12] death|DUE TO (?:TIME|PREE|NODE|JOB)",
         weight=Weight.SYMPTOM,
         confidence="likely",
+    ),
+    Rule(
+        "worker-terminated",
+        "A process was told to stop from outside, before anything in the job had failed.",
+        phrases=("SIGTERM received",),
+        unless="Draining requests|please ignore",
+        weight=Weight.ECHO,  # Ray also ends the actors that a job no longer needs in this way
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
     ),
     Rule(
         "rank-terminated",
@@ -97,6 +106,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround(
             "Detach it from the terminal.", command="setsid <the job's command> >job.log 2>&1", cost="none"
         )
+    elif facts.variant == "interrupted":
+        yield fix("Resume it from its last checkpoint.")
+        yield confirm("If it had hung, see where each rank waits before you end it.", command="rankup attach")
+        return
     elif facts.variant == "ulimit":
         yield fix("Run the job on a compute node: login nodes have such limits. Or raise ulimit -t and -f.")
     else:

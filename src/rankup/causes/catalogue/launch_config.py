@@ -74,7 +74,25 @@ _RULES = (
     Rule(
         "mpi-refuses",
         "Open MPI refuses to start the job in this way.",
-        phrases=("appears to have been direct launched", "detected an attempt to run as root"),
+        phrases=(
+            "appears to have been direct launched",
+            "detected an attempt to run as root",
+            "unable to launch the specified application",
+            "unable to find the specified executable",
+        ),
+        variant="mpi",
+    ),
+    Rule(
+        "mpi-init",
+        "MPI could not start. Most often it does not fit the launcher, or cannot use its network.",
+        phrases=(
+            "error occurred in MPI_Init",
+            "Fatal error in MPI_Init",
+            "Fatal error in PMPI_Init",
+            "in internal_Init",
+        ),
+        weight=Weight.HINT,
+        confidence="possible",
         variant="mpi",
     ),
     Rule(
@@ -83,6 +101,12 @@ _RULES = (
         phrases=("Unable to create step for job", "Unable to allocate resources", "job submission failed"),
         pattern="Invalid|Requested|More processors|Memory spec|required by task|violates|not available",
         variant="slurm",
+    ),
+    Rule(
+        "srun-settings",
+        "srun cannot start the tasks with these settings.",
+        phrases=("Unable to satisfy cpu bind request", "SLURM_MEM_PER_NODE are mutually", "Invalid MPI type"),
+        variant="srun",
     ),
     Rule(
         "ray-node-address",
@@ -156,6 +180,18 @@ def _for_the_launcher(facts: Facts) -> Iterator[Remedy]:
         yield fix("Start it with mpirun inside the allocation, or with srun --mpi=pmix if Open MPI has PMIx.")
     elif facts.shows("run as root"):
         yield fix("Run it as another user. In a container, give mpirun --allow-run-as-root.")
+    elif facts.shows("the specified (?:application|executable)"):
+        yield fix("Put the program, and the working directory, at the same path on every node.")
+    elif facts.shows("MPI_Init|internal_Init|MPI type"):
+        yield fix(
+            "Start the job with the mpirun of the MPI that it was built with, or with a kind that srun "
+            "--mpi=list shows. If MPI's own lines name a setting or a network, change that."
+        )
+    elif facts.variant == "srun":
+        yield fix(
+            "A job that is submitted from inside another inherits its SLURM_ variables. Unset SLURM_CPU_BIND "
+            "and SLURM_MEM_PER_* before srun, or pass --cpu-bind=none."
+        )
     elif facts.shows("slots avail"):
         yield fix("Give each host its number of slots, as in -H node0:8,node1:8, or pass --oversubscribe.")
     elif facts.shows("configured in SLURM"):
@@ -190,6 +226,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "On one node, do without Ray: --distributed-executor-backend mp.", cost="one node only"
         )
         yield confirm("See the addresses and the GPUs that Ray knows.", command="ray list nodes")
+        return
+    elif facts.variant in ("mpi", "srun"):
+        yield from _for_the_launcher(facts)
+        yield workaround("On one node, start it directly, or with torchrun.", cost="one node only")
+        yield confirm(
+            "See whether the launcher starts any program.", command="<the launcher and its flags> hostname"
+        )
         return
     elif facts.variant == "no-libuv":
         yield workaround(

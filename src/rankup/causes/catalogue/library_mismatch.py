@@ -48,13 +48,22 @@ _RULES = (
     ),
     Rule(
         "cuda-library-missing",
-        "A CUDA library that this build needs cannot be loaded.",
+        "A library for the GPU or the network, which this build needs, cannot be loaded.",
         phrases=("cannot open shared object file",),
-        pattern="(?:(?:Import|OS|NotFound)Error|loading shared libraries):.{0,200}lib(?:cu|nv|mpi)",
+        pattern="(?:(?:Import|OS|NotFound)Error|loading shared libraries):.{0,200}"
+        "lib(?:cu|nv|mpi|amdhip|hip|roc|hsa|MIOpen|fabric|ibverbs|uc[pstx])",
         unless="libnvidia-ml",
         survived_by=Milestone.READY,
         weight=Weight.EXCEPTION,
         confidence="likely",
+    ),
+    Rule(
+        "cudnn-part",
+        "cuDNN could not load one of its parts, or loaded one of another release.",
+        phrases=("CUDNN_STATUS_SUBLIBRARY_", "Cannot load symbol cudnn", "Unable to load any of {libcudnn"),
+        weight=Weight.EXCEPTION,
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,
     ),
     Rule(
         "built-for-other-cuda",
@@ -100,7 +109,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Point CUDA_HOME at a toolkit of torch.version.cuda, or install packages built for one CUDA."
             + (" Within a major release, DS_SKIP_CUDA_CHECK=1 does." if facts.shows("CUDAMismatch") else "")
         )
-    elif facts.shows("cuDNN version"):
+    elif facts.shows(r"\A.*cuDNN"):
         yield fix("Take the other cuDNN out of LD_LIBRARY_PATH, so that PyTorch loads its own.")
     elif facts.shows(r"undefined symbol: _?p?nccl|requires? NCCL 2"):
         yield fix(

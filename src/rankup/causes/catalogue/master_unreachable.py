@@ -26,6 +26,8 @@ _RULES = (
             "UNAVAILABLE: failed to connect to all addresses",
             "Failed to connect to GCS",
             "Unable to connect to GCS",
+            "Could not find any running Ray instance",
+            "Failed to connect to Ray at",
         ),
         unless=r"10049|errno: (?:97|99|22)\b|has started|has accepted|failed to bind",
         weight=Weight.SYMPTOM,
@@ -91,7 +93,7 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     port = facts.port or "<port>"
-    if facts.shows("to GCS"):
+    if facts.shows("to GCS|running Ray instance|to Ray at"):
         yield fix(
             "Ray's head does not answer. Start it, give every node its address, and open its port. If it is "
             "gone, clear what points to it: RAY_ADDRESS, and the last cluster's state.",

@@ -26,6 +26,15 @@ _RULES = (
         unless=NOT_FATAL,
     ),
     Rule(
+        "mooncake-register",
+        "The adapter refused to pin a buffer: the limit on locked memory is low, or GPUDirect RDMA does "
+        "not work.",
+        phrases=("] Failed to register memory 0x",),
+        confidence="possible",
+        variant="gpudirect",
+        survived_by=Milestone.PROGRESS,
+    ),
+    Rule(
         "limit-warning",
         "The limit on locked memory is too low for RDMA.",
         phrases=(

@@ -1,7 +1,15 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
+from rankup.causes.advice import (
+    Facts,
+    confirm,
+    fix,
+    without_cumem,
+    without_custom_kernels,
+    without_expandable_segments,
+    workaround,
+)
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL, NOT_OF_THE_TRANSPORT
 from rankup.report import Remedy
@@ -72,6 +80,13 @@ _RULES = (
         variant="serving",
     ),
     Rule(
+        "symmetric-memory",
+        "PyTorch could not map a peer's memory, as its symmetric memory needs.",
+        phrases=("CUDA driver error: invalid device ordinal",),
+        confidence="possible",
+        variant="symmetric",
+    ),
+    Rule(
         "geforce",
         "These GeForce cards have no P2P, and the job refuses to start until it is turned off.",
         phrases=("doesn't support faster communication",),
@@ -92,14 +107,25 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "serving":
         yield from without_custom_kernels(facts)
+    elif facts.variant == "symmetric":
+        yield workaround(
+            "Turn off what uses symmetric memory. In vLLM this setting does.",
+            VLLM_ALLREDUCE_USE_SYMM_MEM="0",
+            cost="a slower all-reduce",
+        )
+    if facts.variant == "serving" or facts.shows(r"\A.*pidfd_getfd"):
+        yield without_expandable_segments(
+            "such memory is shared only through pidfd_getfd, which a container needs SYS_PTRACE for"
+        )
     if facts.on_amd and facts.shows("IpcGetMemHandle|IpcOpenMemHandle"):
         yield workaround(
             "Have ROCm share buffers in its other way. Not every kernel driver has both.",
             HSA_ENABLE_IPC_MODE_LEGACY="1" if facts.in_force({"HSA_ENABLE_IPC_MODE_LEGACY": "0"}) else "0",
             cost="none",
         )
-    if facts.variant == "cumem" or (facts.nccl_version and facts.variant != "geforce"):
-        yield from without_cumem(facts)
+    cumem = without_cumem(facts) if facts.variant == "cumem" or facts.nccl_version else []
+    has_no_peer_access = facts.variant == "geforce" or facts.shows(r"\A.*peer.?access")
+    yield from () if has_no_peer_access else cumem
     also = {"NCCL_IB_DISABLE": "1"} if facts.variant == "geforce" else {}
     yield workaround(
         "Turn peer-to-peer transfers off.",
@@ -107,6 +133,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         cost="traffic goes through host memory",
         **also,
     )
+    yield from cumem if has_no_peer_access and facts.variant != "geforce" else ()
     if facts.platform == "wsl" or facts.in_force({"NCCL_P2P_DISABLE": "1"}):
         yield workaround("Keep NCCL out of shared memory too.", NCCL_SHM_DISABLE="1", cost="slower sockets")
     yield fix(

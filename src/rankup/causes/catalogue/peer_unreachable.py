@@ -83,6 +83,15 @@ _RULES = (
         confidence="likely",
     ),
     Rule(
+        "ucx-no-transport",
+        "UCX has no transport that reaches a peer.",
+        phrases=("Destination is unreachable",),
+        pattern=r"UCX\s+ERROR",
+        weight=Weight.HINT,
+        confidence="likely",
+        survived_by=Milestone.READY,
+    ),
+    Rule(
         "backend-connect",
         "Two ranks cannot connect to each other in either direction.",
         phrases=("cannot connect to each other in either direction",),

@@ -57,6 +57,15 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.engine:
+        own = {"vllm": "VLLM_PORT", "sglang": "--nccl-port"}[facts.engine]
+        yield fix(
+            f"Give each engine on a host ports of its own, far apart: --port, and {own} for those inside it. "
+            "Engines that start together can pick the same free one."
+        )
+        yield fix("End the process that holds it, often an engine left over from the last run.")
+        yield confirm("See which processes listen on which ports.", command="ss -ltnp")
+        return
     if facts.variant == "own-port":
         yield fix("If every rank opens that port, open it on one rank of each host, or add LOCAL_RANK to it.")
         yield workaround("Give that server another port. The traceback shows which it is.", cost="none")

@@ -64,9 +64,10 @@ _RULES = (
             "Getting local topologies failed",
             "Timed out waiting for engine core processes",
             "worker group startup timed out",
+            "Did not receive response from front-end",
             "Message Queue timed out waiting for all ranks",
         ),
-        pattern="time(?:d)? out|times out|DEADLINE|failed",
+        pattern="time(?:d)? out|times out|DEADLINE|failed|within",
         weight=Weight.SYMPTOM,
         confidence="likely",
     ),
@@ -87,6 +88,16 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.named_timeout:
+        yield workaround(
+            f"If it is only slow to load or to compile, raise {facts.named_timeout}.",
+            cost="a hang is noticed later",
+        )
+    elif facts.shows("ncclUniqueId from"):
+        yield fix(
+            "Rank 0 had joined, and then did not make this group's first call in time. Do its long work, "
+            f"such as preparing data or saving, before the job, or raise {facts.timeout_setting}."
+        )
     count = f"all {facts.world_size}" if facts.world_size else "all"
     sizes = "--nnodes and --nproc-per-node" if facts.takes_torchruns_flags else "sizes"
     yield fix(

@@ -74,9 +74,11 @@ _MAY_PASS = r"\A.*(?:OSError|Connection|HTTP|Time(?:d )?out|temporar|Stale file|
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    cures = [*exceptions.cures(facts), *without_the_part(facts), *exceptions.without_the_option(facts)]
+    part, option = without_the_part(facts), exceptions.without_the_option(facts)
+    cures = [*exceptions.cures(facts), *(option + part if exceptions.named_options(facts) else part + option)]
     yield from cures
-    own = fix("Fix the exception. The connection errors and timeouts on other ranks follow from it.")
+    where = f" in {facts.place}" if facts.place else ""
+    own = fix(f"Fix the exception{where}. The connection errors and timeouts on other ranks follow from it.")
     # A library raises ValueError at its caller's mistakes, and these at its own.
     slipped = facts.serves or facts.shows(r"\A.*\b(?:Attribute|Type|Key|Name|UnboundLocal|Import)Error")
     release = another_release_of_it(facts)

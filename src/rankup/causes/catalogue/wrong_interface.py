@@ -26,6 +26,13 @@ _RULES = (
         unless=r"address for:? (?:[\w-]+\.[a-z][\w.-]+|localhost)|rp != nullptr",
     ),
     Rule(
+        "engine-address",
+        "The engine tried to listen on an address that is not one of this machine's.",
+        phrases=("ZMQError: Cannot assign requested address", "ZMQError: No such device"),
+        confidence="likely",
+        variant="serving",
+    ),
+    Rule(
         "mixed-families",
         "Some ranks chose an IPv4 address and others an IPv6 one.",
         phrases=("ss_family ==", "address family mismatch"),
@@ -49,6 +56,11 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant == "serving":
+        yield fix(
+            "On each node, give the engine that node's own IP address, not node 0's and no name: in "
+            "VLLM_HOST_IP or SGLANG_HOST_IP, and for NIXL in VLLM_NIXL_SIDE_CHANNEL_HOST."
+        )
     instead = f", in place of {facts.interface}" if facts.interface else ""
     yield workaround(
         f"On each node, name the interface that reaches the other nodes{instead}. Write it without spaces "

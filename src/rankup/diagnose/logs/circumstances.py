@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import os
 import re
 
 from rankup.cause_id import CauseId
@@ -25,17 +26,19 @@ _CARRIES_ON = re.compile(
     r"(?!Traceback|During handling|The above exc|File |[A-Z]{4}|[WEI]\d{4})[A-Za-z`'][^:]{11}"
 )
 _PACKAGE = re.compile(r"(?:site|dist)-packages/(\w+)/")
-_BYSTANDERS = re.compile(r"-packages/(?:torch|numpy|ray|jax)/|/python[\d.]+/(?!\w+-packages/)|^<")
+_BYSTANDERS = re.compile(
+    r"-packages/(?:torch|numpy|ray|jax|urllib3|requests)/|/python[\d.]+/(?!\w+-packages/)|^<"
+)
 
 
 def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
     """The conclusion's own facts, and the job's."""
     known, quotes = conclusion.facts, conclusion.quotes
-    crash = _backtrace(conclusion, log)
+    crash, traceback = _backtrace(conclusion, log), conclusion.traceback or known.said
     said = "\n".join(
         [
             *(text for each in quotes for text in (each.line.text, *each.before, *each.after)),
-            conclusion.traceback,
+            traceback,
             *(crash.frames if crash else ()),
         ]
     )
@@ -53,7 +56,8 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
         nccl_version=log.nccl.version,
         cuda=log.nccl.build.partition("cuda")[2],
         ofi_version=log.nccl.ofi_version,
-        library=crash.library if crash else _raised_in(conclusion.traceback),
+        library=crash.library if crash else _raised_in(traceback),
+        place=_own_frame(conclusion.traceback),
         backend=known.backend or ("nccl" if log.nccl.processes or log.nccl.version or "NCCL" in said else ""),
         world_size=known.world_size or log.nccl.size or None,
         interface=known.interface or settings.get("NCCL_SOCKET_IFNAME", ""),
@@ -79,6 +83,13 @@ def _raised_in(traceback: str) -> str:
     paths = [path for path in re.findall(r'File "([^"]+)"', traceback) if not _BYSTANDERS.search(path)]
     package = _PACKAGE.search(paths[-1]) if paths else None
     return package[1] if package else ""
+
+
+def _own_frame(traceback: str) -> str:
+    frames = re.findall(r'File "([^"]+\.py)", line (\d+)', traceback)
+    path, line = frames[-1] if frames else ("", "")
+    is_own = path and not (_PACKAGE.search(path) or _BYSTANDERS.search(path))
+    return f"{os.path.basename(path)}:{line}" if is_own else ""
 
 
 def _backtrace(conclusion: Conclusion, log: JobLog) -> Backtrace | None:
@@ -114,6 +125,9 @@ def reconsider(root: Conclusion, log: JobLog) -> Conclusion:
             )
             facts = dataclasses.replace(root.facts, variant="cumem")
             return Conclusion(CauseId.P2P_UNSUPPORTED, "possible", summary, root.quotes, facts=facts)
+    elif root.facts.variant == "interrupted" and any(each.trained for each in log.endings.values()):
+        summary = "The job had made steps, and was interrupted by hand. The log does not show why."
+        return Conclusion(CauseId.JOB_KILLED, "possible", summary, root.quotes, facts=root.facts)
     elif root.cause == CauseId.CUDA_ERROR and not log.progressed:
         facts = facts_for(root, log)
         if facts.shows("Test (?:CUDA|HIP|NCCL) failure") and (log.nccl.first_p2p or not log.nccl.links):

@@ -67,7 +67,7 @@ def conclude(lead: Observation, matches: list[Observation], log: JobLog) -> Conc
     alike = [lead] if lead.is_exit else [each for each in alike if not each.is_exit]
     alike.sort(
         key=lambda each: (
-            each.is_source_code,
+            each.is_source_code or "RayTaskError(" in each.first.line.body,  # these only name the error
             -each.weight,
             _CONFIDENCE_ORDER.index(each.rule.confidence),
             each.first.line.source != lead.first.line.source,
@@ -80,8 +80,11 @@ def conclude(lead: Observation, matches: list[Observation], log: JobLog) -> Conc
     ports = (_facts(each, [quote]).port for each in alike[:_MOST_QUOTES] for quote in each.quotes)
     facts = replace(_facts(best, quotes), ports_tried=frozenset(filter(None, ports)))
     ranks, hosts = _at_fault([each for each in alike if each.weight >= min(best.weight, Weight.SYMPTOM)], log)
-    texts = (each.traceback.text for each in alike if each.traceback and lead.cause in _IN_THE_JOBS_CODE)
-    traceback = next(texts, "")
+    traceback = next((each.traceback.text for each in alike if each.traceback), "")
+    if lead.cause not in _IN_THE_JOBS_CODE:
+        # Where the error says little, the call that failed still guides the advice.
+        facts = replace(facts, said=traceback if causes.of(lead.cause).is_vague else "")
+        traceback = ""
     confidence = _confidence(best)
     if confidence == "certain" and not any(map(is_fatal, matches)):
         confidence = "likely"  # jobs survive such a line, and no other says that this one did not

@@ -8,7 +8,7 @@ from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.causes.model import Weight
-from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause
+from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause, unknown_errors
 from rankup.diagnose.logs.conclusions import Conclusion, conclude
 from rankup.diagnose.logs.ends import name_ends
 from rankup.ingest.log import JobLog
@@ -76,10 +76,12 @@ def _conclusions(
         explains_the_end = not conclusions or conclusions[0].cause in _SAY_LITTLE
         conclusions.insert(0 if explains_the_end else len(conclusions), diverged)
     if conclusions:
-        conclusions[0] = root = _refined(conclusions[0], failed, log, job)
+        conclusions[0] = root = _refined(
+            unknown_errors.before_the_exit(conclusions[0], failed, log), failed, log, job
+        )
         if any(each.is_exit for each in failed) and not root.ranks:
             root.summary += f" {LOGS_LACK}"
-    elif gave_up := _last_complaint(log):
+    elif gave_up := unknown_errors.at_the_end(log):
         conclusions = [gave_up]
     elif not log.recognised and not has_noise:
         summary = (
@@ -120,20 +122,6 @@ def _with_silent_hang(errors: list[Conclusion], log: JobLog, job: JobState) -> l
     # A script may start a server of its own at any time.
     at_launch = causes.of(errors[0].cause).at_launch and errors[0].facts.variant != "own-port"
     return [*errors, hang] if set_nccl_up and at_launch else errors
-
-
-def _last_complaint(log: JobLog) -> Conclusion | None:
-    """A log that ends in an error is not healthy just because no rule knows its words."""
-    if any(each.trained or each.finished for each in log.endings.values()):
-        return None
-    quotes = [each.complaint for each in log.endings.values() if each.complaint][:1]
-    summary = "The log ends in an error that is new to rankup, before the job had made a step."
-    facts = Facts(variant="launcher")
-    return (
-        Conclusion(CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, quotes, facts=facts)
-        if quotes
-        else None
-    )
 
 
 def _divergence(log: JobLog) -> Conclusion | None:

@@ -27,6 +27,7 @@ _WAITS = (
     CauseId.COLLECTIVE_TIMEOUT,
 )
 _LINES_OF_GOING_ON = 50  # more than a job prints on its way to a hang
+_BUFFERED_LINES = 500  # Python holds back 8 KiB of output
 
 
 def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
@@ -49,18 +50,24 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     if all(each.survived_by for each in alarming):
         orderly = [each for each in matches if each.rule is ORDERLY_EXIT and 0 in each.ranks]
         alarming = [each for each in alarming if not (_went_on(each, log) or _outlived(each, orderly, log))]
-    if alarming and all(each.weight <= Weight.EXIT for each in alarming):
-        # A program may catch an error, print it and exit, and only then flush its steps.
-        last = [each for each in matches if each.caught and each.ever_survived and each.traceback][-1:]
-        alarming = (
-            [*last, *alarming] if any(each.rule.variant == "launcher" for each in alarming) else alarming
-        )
+    if all(each.weight <= Weight.EXIT for each in alarming):
+        alarming = [*_caught_before_the_exit(matches, alarming), *alarming]
     by_run: dict[tuple[str, bool], list[Observation]] = {}
     began_at = _last_run_began(alarming, log) if not exits else 0
     for each in alarming:
         by_run.setdefault((each.first.line.source, each.first.position > began_at), []).append(each)
     kept = [each for in_run in by_run.values() for each in _without_aftermath(in_run)]
     return _without_crashes_in_clean_up([*kept, *exits], log)
+
+
+def _caught_before_the_exit(matches: list[Observation], alarming: list[Observation]) -> list[Observation]:
+    """A program may catch an error, print it and exit, and only then flush its steps."""
+    exits = (each for each in alarming if each.rule.variant == "launcher" and not each.ever_survived)
+    summary = next(exits, None)
+    last = [each for each in matches if each.caught and each.ever_survived and each.traceback][-1:]
+    return [
+        each for each in last if summary and summary.first.position < each.last_position + _BUFFERED_LINES
+    ]
 
 
 def _is_routine_kill(match: Observation, log: JobLog) -> bool:
@@ -149,7 +156,9 @@ def _went_on(match: Observation, log: JobLog) -> bool:
     if match.ever_survived or (here.finished and match.weight <= Weight.ECHO):
         return True
     if match.traceback:
-        return match.traceback.ignored and match.weight <= Weight.ECHO and log.progressed
+        finished = any(each.finished for each in log.endings.values())
+        is_minor = match.weight <= Weight.ECHO or (finished and match.weight <= Weight.SYMPTOM)
+        return match.traceback.ignored and is_minor and log.progressed
     if match.is_nccl_warning and match.weight <= Weight.ABORT:
         return _was_not_the_end(match, log)
     if match.weight == Weight.HINT and here.spoke_at > match.last_position + _LINES_OF_GOING_ON:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from dataclasses import dataclass, field
 
 from rankup.causes.model import Milestone
+from rankup.ingest.lines import Line
 from rankup.ingest.quotes import Quote, Quoter
 
 # All are matched against the line in lower case.
@@ -63,6 +65,11 @@ _STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?
 _NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[#+]|\|$|before|\bhang|stuck")
 _OF_A_FAILURE = re.compile(r"error|fail|fatal|abort|kill|terminat|exit|:$")
 _COMPLAINS = re.compile(r"\[?(?:ERROR|FATAL|CRITICAL|Error)[]:]")
+# How shells, compilers and programs in C say it. Healthy jobs print these too.
+_MAY_COMPLAIN = re.compile(
+    r"\b(?:error|fatal)\b ?[]:#]|failed(?: for [^:]{1,40})?: \w|command not found|panicked at|cannot find -l"
+    r"|: (?:no such file or directory|permission denied|invalid argument)$"
+)
 _MOST_KINDS = 10
 _LINES_OF_CLEAN_UP = 10
 
@@ -81,10 +88,12 @@ def killed_command(body: str) -> str:
     return body.partition(" Killed ")[2]
 
 
-def step_of(body: str) -> str:
+def step_of(line: Line) -> str:
     """Equal for what the ranks print about one step, as far as can be told."""
-    step = _STEP.search(body)
-    return step[1] or step[2] if step else body
+    if _ANSWERED.search(line.body.lower()):  # the requests on one connection all look alike
+        return f"request {line.number}"
+    step = _STEP.search(line.body)
+    return step[1] or step[2] if step else line.body
 
 
 @dataclass(slots=True)
@@ -99,6 +108,7 @@ class Ending:
     began_at: int = 0  # the position at which an engine or torchrun last started
     killed: set[str] = field(default_factory=set)  # the commands that the job's script ends on purpose
     complaint: Quote | None = None  # an error in words that no rule knows, among the last lines
+    errors: deque[Quote] = field(default_factory=lambda: deque(maxlen=32))  # the latest that look like one
     progress: bool = False
     trained: bool = False  # progress that cannot be mistaken
     finished: bool = False
@@ -111,6 +121,10 @@ class Ending:
         self.last_step, self.in_nccl = quote, in_nccl or self.in_nccl
         self.relaunched, self.complaint = False, None
         self.since.clear()
+
+    def errors_before(self, position: int) -> list[Quote]:
+        """Those in words that no rule knows, just before this line."""
+        return [each for each in self.errors if 0 < position - each.position <= _LINES_OF_CLEAN_UP]
 
     def relaunch(self) -> None:
         """A job was started."""
@@ -136,6 +150,8 @@ class Ending:
     def output(self, body: str, quoter: Quoter) -> Milestone | None:
         """Learn from a line that is neither NCCL's nor an error. Returns the milestone that it shows."""
         text, quote = body.lower(), quoter.quote
+        if _MAY_COMPLAIN.search(text) and "warn" not in text:
+            self.errors.append(quote())
         if _COMPLAINS.match(body):
             self.complaint = quote()
         elif self.complaint and quoter.position > self.complaint.position + _LINES_OF_CLEAN_UP:

@@ -13,7 +13,16 @@ _LAUNCHERS = {
     "accelerate": ("accelerate/commands", "accelerate launch"),
     "deepspeed": ("deepspeed.launcher", "sigkill_handler", "[runner.py:"),
     "torchrun": ("torchrun", "distributed/elastic", "distributed.elastic"),
-    "ray": ("ray/_private", "ray.exceptions", "Ray cluster", "Ray instance", "(raylet)"),
+    "ray": (
+        "ray/_private",
+        "ray.exceptions",
+        "Ray cluster",
+        "Ray instance",
+        "(raylet)",
+        "(RayWorker",
+        "(RayTrainWorker",
+        "(WorkerDict ",
+    ),
     "mpirun": ("mpirun", "mpiexec", "MPI_ABORT", "Primary job terminated", "horovodrun"),
 }
 _PLATFORMS = {

@@ -62,7 +62,7 @@ class Numerics:
             streak = self._streaks.setdefault(key, Streak(quote, quote))
             streak.last, self._latest = quote, line.source
             if len(streak.steps) < _GRADIENT_REPORTS_WITH_SCALER:
-                streak.steps.add(step_of(line.body))
+                streak.steps.add(step_of(line))
 
     def skip(self, source: str) -> None:
         """Lines of `source` were not read, and may have held finite values."""

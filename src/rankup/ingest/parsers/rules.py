@@ -25,7 +25,8 @@ from rankup.report import HEALTHY
 
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
-_ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d ")
+# SGLang's lines do not show their level.
+_ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d |To silence this warning")
 _ENDED_A_TEST = re.compile(r"(?:^|\s)E {3}")  # pytest's mark
 _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 # What follows these has not happened, for all that the line knows.
@@ -216,7 +217,7 @@ class RuleMatcher:
             self._has_trained = milestone is Milestone.TRAINED
         if self._steps_since_catch is not None:
             if steps:
-                self._steps_since_catch.add(step_of(line.body))
+                self._steps_since_catch.add(step_of(line))
             if len(self._steps_since_catch) < _STEPS_AFTER_A_CATCH and milestone < Milestone.FINISHED:
                 return
             steps, self._steps_since_catch = _STEPS_AFTER_A_CATCH, None

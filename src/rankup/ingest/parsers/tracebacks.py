@@ -11,7 +11,8 @@ from rankup.ingest.lines import Line
 _FRAME = re.compile(r'File "?[^"]{1,400}"?, line \d|\S{1,300}\.pyx?:\d+ in \S')
 _NAME = r"(?:[\w<>]{1,60}\.){0,12}"
 _RAISED = re.compile(
-    rf"{_NAME}(\w{{1,60}}(?:Error|Exception)|(?<=\.)\w{{0,9}}error|Exception|KeyboardInterrupt)"
+    rf"{_NAME}(\w{{1,60}}(?:Error|Exception)|(?<=\.)\w{{0,9}}error|Exception|KeyboardInterrupt"
+    r"|(?:(?<=\.exc\.)|(?<=\.errors\.)|(?<=\.exceptions\.))[A-Z]\w{1,60}(?<!Warning))"
     r"(?:\([\w.]{1,60}\))?(?::|$)"  # Ray adds the class that it wraps
 )
 # Inside a traceback a class may have any name, and a logger's own prefix may stand before it.
@@ -27,8 +28,13 @@ _REPORTED = re.compile(
 _LOGGED_AS_WARNING = re.compile(r"(?:^|[\s\]:])(?:W\d{4} \d\d:|(?:WARNING|DEBUG)\b).{0,200}Traceback")
 # torch's loggers put this before each line of a warning, and so before the exceptions that it quotes.
 _IN_A_WARNING = re.compile(r"(?:^|\]:)W\d{4} \d\d:[^\]]{0,200}\]")
+# Inductor logs an error for each kernel that its autotuning passes over, and asyncio one for each client
+# that is collected after its loop.
+_PASSED_OVER = re.compile(r"E\d{4} \d\d:[^\]]{0,200}select_algorithm\.py:\d+\]|: Event loop is closed$")
 # Python prints what is raised under these, and goes on. Clearing away a worker's files on NFS often raises.
 _CLEANING_UP = re.compile(r"\bin (?:_run_finalizers|_exitfunc)$|resource_tracker\.py.{1,20} in main$")
+# No job depends on the threads that send its metrics or its usage statistics.
+_TRACKER = re.compile(r"/(?:wandb|mlflow|tensorboardX?|comet_ml|sentry_sdk)/|/usage_lib\.py")
 # An exception that nothing caught has passed through one of these. A caught one begins where it was caught.
 _OUTERMOST = re.compile(r"\bin (?:<module>|<cell|_run_module_as_main|_?_bootstrap|_wrap\b|spawn_main)")
 _FROM_RANK = re.compile(r"last\): \(RANK (\d{1,7})\)")  # torch.distributed.checkpoint
@@ -98,10 +104,15 @@ class Tracebacks:
             current.caught &= 'File "<string>"' in body or not _OUTERMOST.search(body)
             if len(current.lines) == 1 and _CLEANING_UP.search(body):
                 current.ignored = current.survivable = True
+            current.ignored |= current.survivable and bool(_TRACKER.search(body))
         elif kind := _exception_class(line, current):
             current = self._open.pop(line.speaker, None) or Traceback()
             current.kind = kind
-            current.survivable |= bool(_IN_A_WARNING.search(with_prefix))
+            if current.caught or not current.lines:
+                current.ignored |= bool(
+                    _PASSED_OVER.search(f"{previous} {body}" if line.run_on else line.text)
+                )
+            current.survivable |= current.ignored or bool(_IN_A_WARNING.search(with_prefix))
         elif not current:
             return None
         else:

@@ -1,0 +1,354 @@
+"""Kinds of error that distributed jobs and inference engines often meet, with their usual cures."""
+
+# A pattern for the error's words, and the advice, which may use its groups. The first that fits counts.
+KINDS = (
+    (
+        "trust_remote_code",
+        "If you trust the model's own code, allow it: trust_remote_code=True, or --trust-remote-code.",
+    ),
+    (
+        "does not recognize this architecture|architectures .* are not supported|Unrecognized config"
+        "|Tokenizer class .* does not exist|untagged enum|`rope_scaling` must be",
+        "The model is newer than the library. Upgrade transformers, and the engine if there is one.",
+    ),
+    (
+        r"GatedRepo|gated repo|40[13] Client Error.*huggingface",
+        "Get access to the model on Hugging Face, and give every node its token in HF_TOKEN.",
+    ),
+    (
+        "Repo id must|not a local folder|RepositoryNotFound",
+        "No such model directory is on this node, so its path was taken for a name on Hugging Face. Correct "
+        "the path, or mount it.",
+    ),
+    (
+        r"huggingface\.co.*(?:timed out|Max retries)|connect to '?https://huggingface|429 Client Error",
+        "Download the model and the data before the job, and run it with HF_HUB_OFFLINE=1. Or give the nodes "
+        "a proxy, or a mirror in HF_ENDPOINT.",
+    ),
+    (
+        "deserializing header|HeaderTooLarge|IncompleteBuffer|invalid load key",
+        "The file of weights is cut short, or is only a pointer of Git LFS. Download it again.",
+    ),
+    (
+        r"numpy\.dtype size changed|multiarray failed to import|_ARRAY_API|Numpy is not available",
+        "A package was built for NumPy 1. Upgrade it, or install 'numpy<2'.",
+    ),
+    (
+        r"operator torchvision::|torchvision' has no attribute|_OpNamespace|No module named '[\w.]+\._C'",
+        "A package's compiled operators did not load. Install its build for this torch and GPU, or build it "
+        "again, and do not start the job inside its source tree.",
+    ),
+    (
+        "batch related parameters",
+        "Make DeepSpeed's train_batch_size the micro batch times the accumulation steps times the ranks, or "
+        "leave it out.",
+    ),
+    (
+        "Version mismatch: The cluster",
+        "Install the same Ray and Python on the client and on every node, and start the cluster again.",
+    ),
+    (
+        "RaySystemError.*deserialize object on a CUDA",
+        "A task or an actor returned a GPU's tensor to a process that has no GPU. Change it to return the "
+        "tensor's .cpu() or .item().",
+    ),
+    (
+        "timed out during startup|Unable to register worker with raylet|Failed to register worker",
+        "Ray's own processes did not start; raylet.out in its session directory says why. Give ray.init the "
+        "num_cpus that the job really has, raise ulimit -n and -u, and end older clusters with ray stop.",
+    ),
+    (
+        "ROCR_VISIBLE_DEVICES",
+        "Unset ROCR_VISIBLE_DEVICES, which Slurm sets too, and choose GPUs with HIP_VISIBLE_DEVICES or "
+        "CUDA_VISIBLE_DEVICES alone.",
+    ),
+    (
+        "AF_UNIX path",
+        "A socket's path is too long. Point TMPDIR, and RAY_TMPDIR under Ray, at a short one.",
+    ),
+    (
+        "ObjectStoreFull|OutOfDisk",
+        "Ray's object store is full. Hold fewer objects at once, or raise object_store_memory, with "
+        "/dev/shm, and give it a larger disk to spill to.",
+    ),
+    (
+        r"_PORT\b.*tcp://|int\(\).*'tcp://",
+        "Kubernetes sets NAME_PORT for each Service. Rename the Service, or give the pod "
+        "enableServiceLinks: false.",
+    ),
+    (
+        r"int\(\).*'(?:GPU|MIG)-",
+        "This release takes only numbers in CUDA_VISIBLE_DEVICES. List the GPUs by index, or upgrade it.",
+    ),
+    (
+        "out of resource: shared memory",
+        "The Triton kernel was tuned for a GPU with more shared memory. Lower its num_stages or block sizes, "
+        "or choose another backend for it.",
+    ),
+    (
+        "miopenStatus(?:Internal|Unknown)|MIOpen.*(?:database|sqlite)",
+        "MIOpen's cache fails on a shared or read-only disk. Put MIOPEN_USER_DB_PATH and "
+        "MIOPEN_CUSTOM_CACHE_DIR on each node's own.",
+    ),
+    (
+        "valid JAX type|as an abstract array",
+        "jit takes and returns only arrays and their containers. Register the class as a pytree, or mark the "
+        "argument as static.",
+    ),
+    (
+        "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|must be divisible by",
+        "Choose a tensor-parallel size, and other parallel sizes, that divide what is split: the attention "
+        "heads, the experts, the layers and the batch.",
+    ),
+    (
+        "Unsupported gpu architecture",
+        "This CUDA toolkit does not know that GPU. Point CUDA_HOME at a newer one, or take the architecture "
+        "out of TORCH_CUDA_ARCH_LIST.",
+    ),
+    (
+        "ptxas|PTX codegen",
+        "Triton's own ptxas may be older than this GPU. Set TRITON_PTXAS_PATH to that of a current CUDA "
+        "toolkit, or upgrade Triton.",
+    ),
+    (
+        r"Error building extension|ds_opt_adam|[Nn]inja|\bnvcc\b|CUDA_HOME|Python\.h|find C compiler"
+        r"|'\S*/g(?:cc|\+\+)'",
+        "Kernels are compiled as the job starts, and that failed. Give every node a compiler, Python's "
+        "headers and a toolkit of torch.version.cuda in CUDA_HOME, and clear the cache of the failed build.",
+    ),
+    (
+        r"version `(GLIBCXX|CXXABI)_",
+        "The libstdc++ that loads is older than the package needs. Install a newer one, or put the "
+        "environment's lib directory first in LD_LIBRARY_PATH.",
+    ),
+    (
+        "version `GLIBC_",
+        "The package was built for a newer glibc than this system's. Build it here, or take an older "
+        "release of it or a newer image.",
+    ),
+    (
+        r"\b(lib[\w+-]+)\.so[.\d]*: cannot open shared|cannot find -l(\w+)",
+        r"Install the system library \1\2 on every node, or into the container, and put its directory in "
+        "LD_LIBRARY_PATH, and for a compiler in LIBRARY_PATH.",
+    ),
+    (
+        "static TLS block",
+        "Load that library first: put it in LD_PRELOAD, or import its package before the rest.",
+    ),
+    (
+        "MKL_THREADING_LAYER|already initialized.{0,200}OpenMP|OMP: Error #15|Multiple libcudart",
+        "Two copies of one runtime have loaded. Keep only one in the environment and in LD_LIBRARY_PATH. For "
+        "MKL, set MKL_THREADING_LAYER=GNU.",
+    ),
+    (
+        r"(\S+): command not found|execve\(\): (\S+):",
+        r"The nodes do not find \1\2. Install it, or activate its environment inside the job's script.",
+    ),
+    (
+        "setaffinity",
+        "The job binds itself to CPUs that its cgroup does not have. Turn its NUMA or CPU binding off, or "
+        "ask for the whole node.",
+    ),
+    (
+        r"(?:FileNotFoundError|Stale file handle|JSONDecodeError).*(?:triton|torchinductor|compile_cache)",
+        "The ranks race in one cache of compiled kernels. Put TRITON_CACHE_DIR and TORCHINDUCTOR_CACHE_DIR "
+        "on each node's own disk.",
+    ),
+    (
+        "No locks available|Stale file handle|database is locked",
+        "The shared file system fails at locks, or at files that several nodes replace. Put that cache or "
+        "directory on each node's own disk.",
+    ),
+    (
+        "FileNotFoundError|No such file or directory",
+        "If the path is right, every rank must see it. Put the data, and caches that rank 0 builds, on a "
+        "shared file system or copy them to each node, and wait at a barrier before reading.",
+    ),
+    (
+        "FileExistsError|Directory not empty",
+        "The ranks race to write one path. Let one write it while the others wait at a barrier, or pass "
+        "exist_ok=True.",
+    ),
+    (
+        r"PermissionError|Permission denied|Read-only file system",
+        "Let the job's user write there, or point it elsewhere. Caches go under HOME, HF_HOME and "
+        "XDG_CACHE_HOME.",
+    ),
+    (
+        "expandable.segments",
+        "Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF: this feature "
+        "cannot work with it.",
+    ),
+    (
+        "on the same device|device_map",
+        "Put each rank's model and batches on cuda:LOCAL_RANK alone. device_map='auto' spreads a model over"
+        " all GPUs, and does not go with data parallelism.",
+    ),
+    (
+        "Parallel' object has no attribute",
+        "Reach the wrapped model's own attributes through model.module.",
+    ),
+    (
+        r'key\(s\) in state_dict: "module\.',
+        "The checkpoint's keys have DDP's prefix. Save and load model.module's state_dict.",
+    ),
+    (
+        "Weights only load failed",
+        "From 2.6, torch.load takes only tensors. If you trust the file, pass weights_only=False.",
+    ),
+    (
+        r"in (?:loading )?state_dict|size mismatch for|load weights? (?:of|\()|weights were not initialized"
+        r"|no module or parameter named|KeyError: '[\w.]*(?:layers\.\d|weight)",
+        "The weights do not fit the model that was built for them. Make its configuration, with its "
+        "quantization_config, agree with theirs, or use a release that knows their format.",
+    ),
+    (
+        "Error in memory profiling",
+        "Another process changed its use of the GPU while the engine measured it. Start them one after the "
+        "other.",
+    ),
+    (
+        "(?:longer|larger|greater) than.{0,30}max|exceed(?:s|ed).{0,30}max.{0,12}len|maximum context length",
+        "Raise the limit on the length that the error names, or truncate or drop the longer inputs.",
+    ),
+    (
+        "modified by an inplace operation",
+        "With several forward passes before one backward, give DDP broadcast_buffers=False, or use "
+        "SyncBatchNorm.",
+    ),
+    (
+        "re-initialize CUDA in forked",
+        "Start processes with the 'spawn' method, or touch CUDA only after the fork.",
+    ),
+    (
+        "Can't pickle|cannot pickle|bootstrapping phase",
+        "Spawned processes import the script again and get their arguments by pickle. Define functions at "
+        "its top level, and guard it with if __name__ == '__main__'.",
+    ),
+    (
+        "unscale FP16 gradients",
+        "Keep the trained parameters in fp32 under fp16 autocast, or train in bf16.",
+    ),
+    (
+        "same dtype|expected scalar type|and (?:weight|bias) type",
+        "Cast the model and its inputs to one dtype, or run them under autocast.",
+    ),
+    (
+        "does not require grad and does not have",
+        "With frozen inputs, checkpoint with use_reentrant=False.",
+    ),
+    (
+        "can't start new thread|pthread_create|BlockingIOError.*Resource temporarily",
+        "The job has reached a limit on threads: ulimit -u, or the container's on processes. Raise it, or "
+        "set OMP_NUM_THREADS=1 and use fewer workers.",
+    ),
+    (
+        "probability tensor contains",
+        "The model's output is NaN. Use bf16 in place of fp16. If it happens only across GPUs, copies "
+        "between them may be corrupt: rankup check tests that.",
+    ),
+    (
+        "stack expects each tensor|each element in list of batch",
+        "The samples differ in size. Pad or resize them, in the dataset or in a collate_fn.",
+    ),
+    (
+        r"_distributed_c10d'|module 'torch\.distributed' has no attribute 'is_init",
+        "This build of PyTorch has no torch.distributed. Install one that was built with it.",
+    ),
+    (
+        "Recomputed values|different number of tensors was saved",
+        "The recomputed forward pass differs from the first. Checkpoint with use_reentrant=True, as ZeRO-3 "
+        "needs, or turn activation checkpointing off for that part.",
+    ),
+    (
+        "mixed torch.Tensor and DTensor",
+        "A plain tensor met a sharded one. Call the module itself, so that FSDP gathers its parameters, or "
+        "convert with full_tensor() or distribute_tensor(). Create the optimizer after sharding.",
+    ),
+    (
+        "out of meta tensor|on meta tensors",
+        "The model is still on the meta device. Give it storage with to_empty() and load its weights, or "
+        "build it without meta initialisation.",
+    ),
+    (
+        r"'weight' must be 2-D|size of tensor . \(0\)|torch\.Size\(\[0\]\)",
+        "Under ZeRO-3 or FSDP a parameter is empty outside its own module's forward pass. Gather it first, "
+        "or use ZeRO-2.",
+    ),
+    (
+        "No dot product attention backend",
+        "Transformer Engine has no kernel for these inputs. Let it choose among all (--attention-backend "
+        "auto, no NVTE_*_ATTN=0), and install a flash-attn and a cuDNN that it supports.",
+    ),
+    (
+        "recompile_limit|cache_size_limit",
+        "Raise torch._dynamo.config.recompile_limit, or keep the shapes fixed, or compile without fullgraph.",
+    ),
+    (
+        "daemonic processes are not allowed",
+        "A daemon process started another. Make the outer one no daemon, or use threads or num_workers=0.",
+    ),
+    (
+        "already used by a Transformers config|Descriptors cannot (?:not )?be created",
+        "Two packages do not fit each other. Pin transformers or protobuf to the release that the project "
+        "asks for, or upgrade the package that uses it.",
+    ),
+    (
+        r"wandb\.errors|No API key",
+        "Give every node WANDB_API_KEY and a way to the server, or set WANDB_MODE=offline.",
+    ),
+    (
+        "CERTIFICATE_VERIFY_FAILED",
+        "Give the job the site's CA certificates, in SSL_CERT_FILE and REQUESTS_CA_BUNDLE.",
+    ),
+    (
+        "more than 1 value per channel",
+        "BatchNorm got a batch of one. Pass drop_last=True, or give each GPU a larger batch.",
+    ),
+)
+# These say less than the error's own request.
+BROAD_KINDS = (
+    (
+        r"omegaconf\.errors|hydra\.errors|unrecognized arguments|invalid choice",
+        "The configuration or the command names something that this release of the program lacks. Correct "
+        "it, or use the release that it was written for.",
+    ),
+    (
+        r"(?:requir|need)\w*\b.{0,60}(?:>= ?\d|or (?:newer|later|higher|above))|too old|incompatible version",
+        "Install the versions that the error asks for: upgrade that package, or CUDA, on every node.",
+    ),
+    (
+        r"No module named '?(torch|transformers|vllm|sglang|ray|deepspeed|triton|numpy)\.",
+        r"This release of \1 lacks that module. Install the versions that the project asks for, or upgrade "
+        "the package that imports it.",
+    ),
+    (
+        r"No module named '?([\w.]+)",
+        r"Install the package of \1 on every node, in the environment whose Python the launcher starts. If "
+        "it is the project's own, put its directory in PYTHONPATH.",
+    ),
+    (
+        r"(?:not|n't) (?:be |been )?installed|PackageNotFoundError",
+        "Install the package that the error names, on every node.",
+    ),
+    (
+        r"(?:cannot import name '\w+' from '|module '(?=[\w.]+' has no attribute))(\w+)",
+        r"The code was written for another release of \1. Install the versions that the project asks for, "
+        "or upgrade the package that uses it.",
+    ),
+    (
+        r"cannot import name|unexpected keyword argument|required positional argument|takes \d+ positional"
+        "|multiple values for",
+        "The caller was written for another release of what it calls. Install the versions that the project "
+        "asks for, or update the caller.",
+    ),
+    (
+        "Connection ?(?:Error|refused)|Max retries exceeded|gaierror|ConnectTimeout",
+        "A server that the job calls does not answer. See that it is up first, and that every node resolves "
+        "and reaches its address. A proxy must leave it out, in no_proxy.",
+    ),
+    (
+        "Timeout(?:Error|Expired)|timed out",
+        "If what it waited for is only slow, raise that timeout. Otherwise read that process's log.",
+    ),
+)

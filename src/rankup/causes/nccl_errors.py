@@ -1,0 +1,93 @@
+"""Advice for an error of NCCL that no cause accounts for."""
+
+import re
+from collections.abc import Iterator
+
+from rankup.causes.advice import Facts, confirm, fix, start_up_tests, without_cumem, workaround
+from rankup.causes.releases import another_release
+from rankup.report import Remedy
+
+_PAST_THE_START = r", in \w*(?:backward|grad_sync|clip_grad|optimizer_step|save_checkpoint|update_weights)"
+
+
+def for_nccl_error(facts: Facts) -> Iterator[Remedy]:
+    # PyTorch repeats NCCL's last warning under its own error.
+    has_warning = facts.shows(r"NCCL WARN|Last error:\s+(?!Traceback|File |\[rank\d+\]:\s*(?:\n|$))\S")
+    usual = list(_usual_cures(facts))
+    has_a_better_lead = facts.shows("Cuda failure") or _named_setting(facts)
+    if (has_warning or facts.shows("internal.?error")) and not has_a_better_lead:
+        usual.insert(0, another_release(facts))
+    elif has_a_better_lead or facts.shows("nccl"):
+        usual.insert(2, another_release(facts))
+    # With the warning at hand, a rerun would show nothing new.
+    tried_first = 4 if has_warning else 1
+    yield from usual[:tried_first]
+    if has_warning:
+        yield confirm(
+            "Search NCCL's issues for the warning, and read the source around the line that prints it."
+        )
+    elif not facts.in_force({"NCCL_DEBUG": "INFO"}):
+        start = "mpirun -n 1 -x NCCL_DEBUG=INFO <program>" if facts.launcher == "mpirun" else ""
+        yield confirm(
+            "Rerun with NCCL's own log, first with one rank, which rules out the network and P2P. "
+            "The first 'NCCL WARN' line names the cause.",
+            NCCL_DEBUG="INFO",
+            command=(start or "<the job's command>") + " 2>&1 | tee job.log; rankup explain job.log",
+        )
+    else:
+        yield confirm(
+            "NCCL's log is on, but its first 'NCCL WARN' line is not here. Read all nodes' logs, whole.",
+            command="rankup explain <every node's log>",
+        )
+    yield from usual[tried_first:]
+    yield confirm(
+        "If nccl-tests work on this machine, check that the job loads the same library as they do.",
+        command="LD_DEBUG=libs <the job's command> 2>&1 | grep 'init.*nccl'",
+    )
+
+
+def _named_setting(facts: Facts) -> str:
+    """A variable that NCCL's own words are about."""
+    named = re.search(r"\bNCCL_(?!DEBUG|ERROR|CHECK|ASYNC|BLOCKING)[A-Z\d_]{3,40}\b(?![(=])", facts.message)
+    return named[0] if named else ""
+
+
+def _usual_cures(facts: Facts) -> Iterator[Remedy]:
+    """By the class of the error, the likeliest first."""
+    if setting := _named_setting(facts):
+        yield fix(f"NCCL's warning is about {setting}. Unset it, or correct it, on every node.")
+    if facts.shows("invalid.?usage"):
+        yield fix(
+            "'Invalid usage' is most often two ranks on one GPU. Each must call torch.cuda.set_device with "
+            "its LOCAL_RANK, and a node must have no more ranks than GPUs.",
+            command=facts.gpu_tools.visible,
+        )
+    elif facts.on_amd and facts.shows("cannot be performed in the present state"):
+        yield fix(
+            "RCCL's kernels may need PCIe atomics, which a slot behind the chipset or a virtual machine "
+            "lacks. Give the GPUs the CPU's own lanes, or go back to an older RCCL.",
+            command="sudo dmesg | grep -i 'atomic'",
+        )
+    elif facts.shows("unhandled.?cuda.?error") and (facts.progressed or facts.shows(_PAST_THE_START)):
+        yield fix(
+            "Once a job is under way, this is most often NCCL finding the GPU full as it opens a connection. "
+            "Leave it room: a smaller batch, or torch.cuda.empty_cache() before that call."
+        )
+        yield from without_cumem(facts)
+    elif facts.at_start and facts.shows("unhandled.?cuda.?error|Cuda failure"):
+        yield from () if facts.several_hosts else start_up_tests(facts)[:1]
+        yield from without_cumem(facts)
+        if facts.nccl_since(2, 17) and not facts.on_amd and "GeForce" not in facts.gpu:
+            yield workaround(
+                "On a machine with NVSwitch, try without NVLink SHARP, which needs a sound fabric manager.",
+                NCCL_NVLS_ENABLE="0",
+                cost="somewhat slower all-reduce",
+            )
+        yield confirm("See that the GPUs have free memory.", command=facts.gpu_tools.users)
+    elif facts.at_start and facts.shows("(?:system|internal).?error"):
+        shm = fix(
+            "In a container, /dev/shm is often too small: give it --shm-size=8g or --ipc=host.",
+            command="df -h /dev/shm",
+        )
+        first, *others = start_up_tests(facts)
+        yield from (first, shm, *others) if facts.several_hosts else (shm, first, *others)

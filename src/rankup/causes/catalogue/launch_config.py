@@ -175,24 +175,28 @@ _RULES = (
 )
 
 
-def _for_the_launcher(facts: Facts) -> Iterator[Remedy]:
+def _for_mpi_or_srun(facts: Facts) -> Remedy:
     if facts.shows("direct launched"):
-        yield fix("Start it with mpirun inside the allocation, or with srun --mpi=pmix if Open MPI has PMIx.")
-    elif facts.shows("run as root"):
-        yield fix("Run it as another user. In a container, give mpirun --allow-run-as-root.")
-    elif facts.shows("the specified (?:application|executable)"):
-        yield fix("Put the program, and the working directory, at the same path on every node.")
-    elif facts.shows("MPI_Init|internal_Init|MPI type"):
-        yield fix(
-            "Start the job with the mpirun of the MPI that it was built with, or with a kind that srun "
-            "--mpi=list shows. If MPI's own lines name a setting or a network, change that."
+        return fix(
+            "Start it with mpirun inside the allocation, or with srun --mpi=pmix if Open MPI has PMIx."
         )
-    elif facts.variant == "srun":
-        yield fix(
+    if facts.shows("run as root"):
+        return fix("Run it as another user. In a container, give mpirun --allow-run-as-root.")
+    if facts.shows("the specified (?:application|executable)"):
+        return fix("Put the program, and the working directory, at the same path on every node.")
+    if facts.variant == "srun" and not facts.shows("MPI type"):
+        return fix(
             "A job that is submitted from inside another inherits its SLURM_ variables. Unset SLURM_CPU_BIND "
             "and SLURM_MEM_PER_* before srun, or pass --cpu-bind=none."
         )
-    elif facts.shows("slots avail"):
+    return fix(
+        "Start the job with the mpirun of the MPI that it was built with, or with a kind that srun "
+        "--mpi=list shows. If MPI's own lines name a setting or a network, change that."
+    )
+
+
+def _for_the_launcher(facts: Facts) -> Iterator[Remedy]:
+    if facts.shows("slots avail"):
         yield fix("Give each host its number of slots, as in -H node0:8,node1:8, or pass --oversubscribe.")
     elif facts.shows("configured in SLURM"):
         yield fix(
@@ -228,8 +232,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield confirm("See the addresses and the GPUs that Ray knows.", command="ray list nodes")
         return
     elif facts.variant in ("mpi", "srun"):
-        yield from _for_the_launcher(facts)
-        yield workaround("On one node, start it directly, or with torchrun.", cost="one node only")
+        yield _for_mpi_or_srun(facts)
+        yield workaround("On one node, start it without that launcher.", cost="one node only")
         yield confirm(
             "See whether the launcher starts any program.", command="<the launcher and its flags> hostname"
         )

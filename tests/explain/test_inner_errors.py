@@ -152,3 +152,16 @@ def steps(form, numbers):
 )
 def test_values_that_stay_non_finite(text, cause):
     assert explained(STEPS, text).cause == cause
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'{"error": "Traceback (most recent call last):\n  File \"a.py\", line 3, in f\nKeyError: 1\n"}',
+        'File "/work/models/attention.py", line 30, in forward assert heads > 0 AssertionError',
+        "Value error, The model is too long. [type=value_error]",
+        '  File "/work/a.py", line 3, in f\nStopIteration',
+    ],
+)
+def test_an_exception_that_has_lost_its_shape_is_still_the_jobs_own(text):
+    assert explained(f"{text}\n").cause == "user-exception"

@@ -47,7 +47,7 @@ _STARTS_MID_LINE = re.compile(
     r"|(?<!:\d )(?<!:\d\d )(?<!\d{3} )\[\d{1,2}\] NCCL INFO "
 )
 # Where a traceback is all on one line, weaker marks count too, even with no space before them.
-_FLAT_TRACEBACK = re.compile(r"last\):.{0,40}File .{1,300}, line \d")
+_FLAT_TRACEBACK = re.compile(r"last\):.{0,40}File .{1,300}, line \d|\", line \d{1,7}, in \S{1,99} +\w")
 _STARTS_IN_FLAT_TRACEBACK = re.compile(
     r"(?<!raise )(?<!OutOf)(?:(?:Assertion|NotImplemented|Memory)Error|StopIteration)(?![(:,])"
     rf"|{_STARTS_MID_LINE.pattern}|(?<=\^){_EXCEPTION}|RuntimeError: \[|terminate called "

@@ -172,7 +172,7 @@ _RULES = (
             "exitcode  :",
         ),
         unless=r"(?:code|status)\W{0,4}0\b|(?:^|\s)(?:ninja|git|which|nvcc|gcc)\b|'(?:ninja|git|which|"
-        "nvcc|gcc)'|relaunching|Engine core proc",
+        r"nvcc|gcc)'|relaunching|Engine core proc|^exit\scode:",
         weight=Weight.EXIT,
         variant="launcher",
     ),

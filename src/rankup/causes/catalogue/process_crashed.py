@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
+from rankup.causes.libraries import without_the_part
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.causes.releases import another_release
 from rankup.causes.shell import ended_by
@@ -112,6 +113,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             cost="slower transports",
         )
     if not in_nccl:
+        yield from without_the_part(facts)
         yield from _for_other_code(facts, is_illegal)
     yield from without_custom_kernels(facts)
     if not facts.shows("Fatal Python error"):

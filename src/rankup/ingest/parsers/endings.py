@@ -68,7 +68,7 @@ _COMPLAINS = re.compile(r"\[?(?:ERROR|FATAL|CRITICAL|Error)[]:]")
 # How shells, compilers and programs in C say it. Healthy jobs print these too.
 _MAY_COMPLAIN = re.compile(
     r"\b(?:error|fatal)\b ?[]:#]|failed(?: for [^:]{1,40})?: \w|command not found|panicked at|cannot find -l"
-    r"|: (?:no such file or directory|permission denied|invalid argument)$"
+    r"|: (?:no such file or directory|permission denied|invalid argument)$|[a-z]error(?:: |$)|^value error, "
 )
 _MOST_KINDS = 10
 _LINES_OF_CLEAN_UP = 10

@@ -12,7 +12,7 @@ _FRAME = re.compile(r'File "?[^"]{1,400}"?, line \d|\S{1,300}\.pyx?:\d+ in \S')
 _NAME = r"(?:[\w<>]{1,60}\.){0,12}"
 _RAISED = re.compile(
     rf"{_NAME}(\w{{1,60}}(?:Error|Exception)|(?<=\.)\w{{0,9}}error|Exception|KeyboardInterrupt"
-    r"|(?:(?<=\.exc\.)|(?<=\.errors\.)|(?<=\.exceptions\.))[A-Z]\w{1,60}(?<!Warning))"
+    r"|StopIteration|(?:(?<=\.exc\.)|(?<=\.errors\.)|(?<=\.exceptions\.))[A-Z]\w{1,60}(?<!Warning))"
     r"(?:\([\w.]{1,60}\))?(?::|$)"  # Ray adds the class that it wraps
 )
 # Inside a traceback a class may have any name, and a logger's own prefix may stand before it.

@@ -212,3 +212,15 @@ def in_subgroup(rank, in_group, operation="ALLREDUCE", name=3):
 def test_timeouts_are_compared_within_one_group(pieces, cause, ranks):
     (finding,) = explained(*pieces).findings
     assert (finding.cause, finding.ranks) == (cause, ranks)
+
+
+@pytest.mark.parametrize(("behind", "cause"), [(1, "rank-stalled"), (7, "collective-timeout")])
+def test_gpus_are_called_stuck_only_if_they_are_few(behind, cause):
+    def stuck_in(rank, number):
+        return timed_out(rank, number) + (
+            f"[rank{rank}]:[E301 10:00:00.2 ProcessGroupNCCL.cpp:1785] [PG ID 0 PG GUID 0(default_pg) "
+            f"Rank {rank}] Exception (either an error or timeout) detected by watchdog at work: {number}, "
+            f"last enqueued NCCL work: 950, last completed NCCL work: {number - 1}.\n"
+        )
+
+    assert explained(*(stuck_in(rank, 900 if rank < behind else 901) for rank in range(8))).cause == cause

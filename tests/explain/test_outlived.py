@@ -261,3 +261,15 @@ def test_an_unknown_error_explains_only_the_exit_that_follows_it(steps, cause):
 def test_an_interrupt_after_steps_ended_the_job():
     finding = explained(STEPS, raised("KeyboardInterrupt")).findings[0]
     assert (finding.cause, finding.confidence) == ("job-killed", "possible")
+
+
+@pytest.mark.parametrize(("lines", "cause"), [(5, "user-exception"), (600, "job-killed")])
+def test_a_caught_exception_is_no_cause_once_the_job_has_printed_much_more(lines, cause):
+    working = "".join(f"trajectory {number} is assembled\n" for number in range(lines))
+    cancelled = "slurmstepd: error: *** JOB 8812 ON gpu1 CANCELLED AT 2025-03-01T10:00:00 ***\n"
+    assert explained(STEPS, raised("KeyError: 'a'"), working, cancelled).cause == cause
+
+
+def test_ray_train_may_wait_for_its_cluster_to_grow():
+    waited = "The worker group startup timed out after 60.0 seconds waiting for 2 workers.\n"
+    assert (explained(waited).cause, explained(waited, STEPS).cause) == ("rank-missing", "healthy")

@@ -63,6 +63,15 @@ KINDS = (
         "CUDA_VISIBLE_DEVICES alone.",
     ),
     (
+        "Unable to set up cluster storage",
+        "Give RunConfig a storage_path that every node can read and write: a shared mount, or a bucket.",
+    ),
+    (
+        "chat.template",
+        "The tokenizer has no chat template that fits. Pass one, as with --chat-template, or use the model's "
+        "instruction-tuned release.",
+    ),
+    (
         "AF_UNIX path",
         "A socket's path is too long. Point TMPDIR, and RAY_TMPDIR under Ray, at a short one.",
     ),
@@ -127,9 +136,9 @@ KINDS = (
         "release of it or a newer image.",
     ),
     (
-        r"\b(lib[\w+-]+)\.so[.\d]*: cannot open shared|cannot find -l(\w+)",
+        r"\b(lib[\w+.-]{1,60}?)\.so[.\d]*: cannot open shared|cannot find -l(\w+)",
         r"Install the system library \1\2 on every node, or into the container, and put its directory in "
-        "LD_LIBRARY_PATH, and for a compiler in LIBRARY_PATH.",
+        "LD_LIBRARY_PATH (conda's is $CONDA_PREFIX/lib), and for a compiler in LIBRARY_PATH.",
     ),
     (
         "static TLS block",
@@ -341,6 +350,11 @@ BROAD_KINDS = (
         "|multiple values for",
         "The caller was written for another release of what it calls. Install the versions that the project "
         "asks for, or update the caller.",
+    ),
+    (
+        "is not set|not (?:been )?(?:specified|provided|configured)|is required"
+        "|must be (?:specified|provided)",
+        "Give the job the setting that the error says is missing.",
     ),
     (
         "Connection ?(?:Error|refused)|Max retries exceeded|gaierror|ConnectTimeout",

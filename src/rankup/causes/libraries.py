@@ -13,7 +13,7 @@ _INNERMOST = 3  # frames. Those further out are in every traceback of a model.
 _PARTS = (
     (r"\baiter\b", "AMD's AITER kernels", "VLLM_ROCM_USE_AITER=0", "SGLANG_USE_AITER=0", ""),
     (
-        r"_dynamo\.exc|_inductor|dynamo/(?!eval_frame)|/compilation/(?!cuda_graph)",
+        r"_dynamo\.exc|BackendCompilerFailed|_inductor|dynamo/(?!eval_frame)|/compilation/(?!cuda_graph)",
         "torch.compile",
         "--enforce-eager",
         "leave out --enable-torch-compile",
@@ -82,7 +82,7 @@ _PARTS = (
     ),
     (r"deep_?gemm", "DeepGEMM", "VLLM_USE_DEEP_GEMM=0", "SGLANG_ENABLE_JIT_DEEPGEMM=0", ""),
     (
-        r"flashinfer|flash_?attn|flash.?attention|attention/|xformers|\bsinks\b",
+        r"flashinfer|flash_?attn|flash.?attention|attention/|xformers|\bsinks\b|batch_(?:prefill|decode)|paged.?attention",
         "the attention kernels",
         "another --attention-backend",
         "another --attention-backend",
@@ -118,6 +118,16 @@ def without_the_part(facts: Facts) -> list[Remedy]:
             if how and re.search(mark, place, re.IGNORECASE):
                 return [workaround(f"It arose in {part}, so do without: {how}.", cost="speed")]
     return []
+
+
+def without_options(facts: Facts) -> list[Remedy]:
+    """For an engine's error that does not show which of its parts is at fault."""
+    remedy = workaround(
+        "Engines fail most often where two features meet. Leave out those that you turned on, one by one: "
+        "speculative decoding, the offloading of the KV cache, data or expert parallelism, LoRA.",
+        cost="that feature",
+    )
+    return [remedy] if facts.serves else []
 
 
 def another_stack(facts: Facts) -> Remedy:

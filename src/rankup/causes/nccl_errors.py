@@ -90,4 +90,9 @@ def _usual_cures(facts: Facts) -> Iterator[Remedy]:
             command="df -h /dev/shm",
         )
         first, *others = start_up_tests(facts)
-        yield from (first, shm, *others) if facts.several_hosts else (shm, first, *others)
+        node = workaround(
+            "If the same job has run before, one node's network is probably broken. Run without the node "
+            "that fails first.",
+            cost="that node",
+        )
+        yield from (first, node, shm, *others) if facts.several_hosts else (shm, first, *others)

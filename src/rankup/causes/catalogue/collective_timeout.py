@@ -38,7 +38,8 @@ _RULES = (
         "gloo-timeout",
         "A collective timed out. The ranks that report it waited for one that was slow, stuck or gone.",
         phrases=(
-            "operation to complete",
+            "ms for send operation",
+            "ms for recv operation",
             "Read timeout [",
             "Write timeout [",
             "failed to pass monitoredBarrier",

@@ -171,7 +171,8 @@ _RULES = (
             "failed (exitcode:",
             "exitcode  :",
         ),
-        unless=r"(?:code|status)\W{0,4}0\b|(?:^|\s)(?:ninja|git|which|nvcc|gcc)\b|'(?:ninja|git|which|"
+        unless=r"(?:code|status)\W{0,4}(?:0|None)\b|Test failure(?! \S+:\d)|"
+        r"(?:^|\s)(?:ninja|git|which|nvcc|gcc)\b|'(?:ninja|git|which|"
         r"nvcc|gcc)'|relaunching|Engine core proc|^exit\scode:",
         weight=Weight.EXIT,
         variant="launcher",
@@ -263,6 +264,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         if facts.shows("CUDA driver error"):  # PyTorch's words for the few calls that bypass CUDA's runtime
             yield without_expandable_segments(
                 "it needs calls of the driver that WSL and virtual GPUs refuse, and that fail on a full GPU"
+            )
+        elif facts.shows(r"\A.*initialization error"):
+            yield fix(
+                "A forked child cannot use CUDA. Start it with 'spawn', as with a DataLoader's "
+                "multiprocessing_context, or keep the GPU's tensors out of it."
             )
         yield from without_the_part(facts)
         yield from another_release_of_it(facts)

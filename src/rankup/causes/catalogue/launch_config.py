@@ -255,6 +255,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.variant == "other-device":
         yield fix("Move the tensor to the rank's GPU first. A metric or a count is often left on the CPU.")
         yield workaround("Pass 'cpu:gloo,cuda:nccl' to init_process_group.", cost="none")
+    elif facts.shows("Port could not be cast|port number"):
+        yield fix("Write the address as HOST:PORT, with an IPv6 address in brackets, and the port in digits.")
+        yield workaround("Give node 0 by its name, or by its IPv4 address.", cost="none")
     elif facts.serves:
         yield fix(
             "Make the engine's parallel sizes fit its GPUs and the model, and give every node the same."

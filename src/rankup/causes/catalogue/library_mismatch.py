@@ -90,8 +90,8 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if missing := re.search(r"\b(lib(?![nr]ccl)[\w+-]+\.so[.\d]*): cannot open", facts.said):
         yield fix(
-            f"Put the directory of {missing[1]} in LD_LIBRARY_PATH, and mount it if this is a container. If "
-            "only another version of it is installed, install the package's build for that version."
+            f"Install {missing[1]}, or mount it into the container, and put its directory in "
+            "LD_LIBRARY_PATH. If another version of it is installed, take the package's build for that one."
         )
     elif facts.shows(r"undefined symbol: _ZNK?(?:3c10|2at|5torch)|torch_extensions"):
         yield fix(

@@ -63,13 +63,20 @@ _RULES = (
             "GetKeyValue() timed out",
             "Getting local topologies failed",
             "Timed out waiting for engine core processes",
-            "worker group startup timed out",
             "Did not receive response from front-end",
             "Message Queue timed out waiting for all ranks",
         ),
         pattern="time(?:d)? out|times out|DEADLINE|failed|within",
         weight=Weight.SYMPTOM,
         confidence="likely",
+    ),
+    Rule(
+        "ray-train-start",
+        "Ray Train could not start all its workers before the timeout.",
+        phrases=("worker group startup timed out",),
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,  # it tries again while the cluster grows
     ),
     Rule(
         "ranks-disagree",

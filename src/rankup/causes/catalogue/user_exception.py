@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes import exceptions
 from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
-from rankup.causes.libraries import another_release_of_it, without_the_part
+from rankup.causes.libraries import another_release_of_it, without_options, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
@@ -83,7 +83,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     slipped = facts.serves or facts.shows(r"\A.*\b(?:Attribute|Type|Key|Name|UnboundLocal|Import)Error")
     release = another_release_of_it(facts)
     if not cures and facts.shows(r"\A.*(?:Runtime|Assertion)Error"):
-        release += without_custom_kernels(facts)
+        release += without_options(facts) + without_custom_kernels(facts)
     yield from (*release, own) if slipped else (own, *release)
     if not cures:
         yield confirm(

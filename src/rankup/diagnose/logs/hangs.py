@@ -47,17 +47,17 @@ def who_was_waited_for(root: Conclusion, log: JobLog, job: JobState) -> Conclusi
         return None
     finding, waiting = hang.finding, len(watchdog.timeouts)
     few = _are_few(len(finding.ranks), waiting)
+    # One rank can finish its part of a collective while the rest wait for a single GPU or link.
+    in_doubt = hang.kind is HangKind.GPU_STUCK or (
+        hang.kind is HangKind.ABSENT and finding.confidence != "certain"
+    )
     cause, summary = finding.cause, finding.summary
     if hang.kind is HangKind.UNSEEN:
         if not log.has_every_timeout or not (few or log.nccl.size == 2):
             return None
         cause = CauseId.RANK_STALLED
         summary += " A rank that reports no timeout probably never got there."
-    elif (
-        hang.kind is HangKind.ABSENT
-        and finding.confidence != "certain"
-        and not (few or len(finding.ranks) == 1)
-    ):
+    elif in_doubt and not (few or len(finding.ranks) == 1):
         return None
     at_fault = set(finding.ranks)
     shown = [*finding.ranks[:2], next((rank for rank in watchdog.timeouts if rank not in at_fault), -1)]

@@ -40,6 +40,9 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     alarming = [
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
     ]
+    errors = [each for each in alarming if not _is_stop(each)]
+    if all(_is_far_behind(each, log) for each in errors):
+        alarming = [each for each in alarming if _is_stop(each)]
     for stop in (each for each in matches if _is_orderly_stop(each, log)):
         alarming = _before_the_server_stopped(alarming, stop)
     if _only_the_script_raised(alarming):
@@ -68,6 +71,13 @@ def _caught_before_the_exit(matches: list[Observation], alarming: list[Observati
     return [
         each for each in last if summary and summary.first.position < each.last_position + _BUFFERED_LINES
     ]
+
+
+def _is_far_behind(match: Observation, log: JobLog) -> bool:
+    """Whether it need not be fatal, and the job has since printed more than a buffer holds."""
+    here = log.endings.get(match.first.line.source)
+    may_pass = match.caught or match.weight == Weight.AFTERMATH
+    return bool(may_pass and here and here.progress and here.spoke_at > match.last_position + _BUFFERED_LINES)
 
 
 def _is_routine_kill(match: Observation, log: JobLog) -> bool:

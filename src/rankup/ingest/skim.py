@@ -37,7 +37,9 @@ _MOST_REMEMBERED = 200_000
 _MOST_PROCESS_LINES = 2_000_000  # in one log
 _EDGE = 12  # lines read at the beginning and the end of every log
 _LAST_STEPS = 200  # and at the end of one that is longer than a block
-_RANK_OR_GROUP = re.compile(rb"(?:[Rr]ank[ =]?|PG (?:ID )?|name=)(\w+)|^ ?(\d+): ")
+# Each branch begins with a letter, which makes the search several times quicker.
+_RANK_OR_GROUP = re.compile(rb"(?:Rank[ =]?|rank[ =]?|PG (?:ID )?|name=)(\w+)")
+_TASK = re.compile(rb" ?\d+: ")
 
 Span = tuple[int, int]
 
@@ -189,7 +191,7 @@ class Skimmer:
                 line_shape, process = hash(shape(line)), _process(line[:300])
             if phrase in self._per_process:
                 has_process_lines = True
-                speaker = process or tuple(_RANK_OR_GROUP.findall(line, 0, 300))
+                speaker = process or _speaker(line)
                 if not self._is_new(phrase, hash((line_shape, phrase, speaker))):
                     continue
                 if phrase == begun and process and process not in not_done:
@@ -271,6 +273,12 @@ def _process(line: bytes) -> bytes:
     """The `host:pid` of one of NCCL's lines."""
     before, is_nccl, _ = line.partition(b"] NCCL")
     return before.rpartition(b":")[0].rpartition(b" ")[2] if is_nccl else b""
+
+
+def _speaker(line: bytes) -> tuple[bytes, ...]:
+    """srun's label, and the ranks and groups that the line names."""
+    task = _TASK.match(line)
+    return task[0] if task else b"", *_RANK_OR_GROUP.findall(line, 0, 300)
 
 
 def _back(text: bytes, offset: int, lines: int, floor: int) -> int:

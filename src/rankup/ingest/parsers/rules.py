@@ -25,8 +25,7 @@ from rankup.report import HEALTHY
 
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
-# SGLang's lines do not show their level.
-_ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d |To silence this warning")
+_ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d ")
 _ENDED_A_TEST = re.compile(r"(?:^|\s)E {3}")  # pytest's mark
 _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 # What follows these has not happened, for all that the line knows.
@@ -334,7 +333,9 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
     if rule.weight > Weight.HARMLESS and ("NCCL ATTN" in line.text or _ENGINES_DEBUG.search(line.text)):
         return min(rule.weight, Weight.HINT), rule.survived_by or Milestone.NETWORK
     if rule.weight > Weight.HARMLESS and (
-        _PYTHON_WARNING.search(line.body) or _ENGINES_WARNING.search(line.text)
+        _PYTHON_WARNING.search(line.body)
+        or _ENGINES_WARNING.search(line.text)
+        or "To silence this warning" in line.body  # SGLang's lines do not show their level
     ):
         return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)
     return rule.weight, rule.survived_by

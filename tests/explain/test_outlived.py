@@ -233,6 +233,24 @@ HEALTHY_LOGS = {
     + raised("RuntimeError: DataLoader worker (pid 12) is killed by signal: Killed."),
     "a warning without its level": "Setup Custom allreduce failed with peer access is not supported. To "
     f"silence this warning, specify --disable-custom-all-reduce explicitly.\n{ANSWERED}",
+    "an exception in an older torch's warning": "".join(
+        f"[2024-03-01 10:00:00,000] torch._dynamo.convert_frame: [WARNING] {line}\n"
+        for line in [
+            *raised("torch._dynamo.exc.BackendCompilerFailed: raised:").splitlines(),
+            "AssertionError: no",
+        ]
+    )
+    + STEPS,
+    "torch's warning from a destructor": STEPS
+    + FINISHED
+    + "[W301 10:00:00.1 NCCLSymmetricMemory.cu:268] failed: invalid argument (run with NCCL_DEBUG=WARN)\n",
+    "a traceback that Ray has shortened": '(A pid=7)   File "/work/a.py", line 3, in f\n'
+    "(A pid=7) KeyError: 1 [repeated 2x across cluster]\n" + STEPS + FINISHED,
+    "a destructor in an actor of Ray Data": STEPS
+    + "".join(
+        f"(MapWorker(MapBatches(Zap)) pid=7) {line}\n"
+        for line in ["Exception ignored in: <function __del__>", *raised("TypeError: no").splitlines()]
+    ),
     "requests on one connection": raised("KeyError: 'a'") + ANSWERED * 3,
 }
 

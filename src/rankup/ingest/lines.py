@@ -18,7 +18,7 @@ _PREFIX = re.compile(
     r"|\[(?P<hydra>\d{1,7})\](?:<std(?:out|err)>:| (?!finished collective #)|$)"  # MPICH, Horovod
     r"|(?P<task>\d{1,5}):(?: |$)"  # srun --label
     r"|\[(?P<local>[A-Za-z][\w.-]{0,62}:?\d)\]:"  # torchrun --tee
-    r"|\((?P<actor>[\w.:<> -]{0,80}pid=\d+)(?:, ip=\[?(?P<ip>[\da-f.:]+)\]?)?\)"  # Ray, vLLM, SkyPilot
+    r"|\((?P<actor>[\w.:<>() -]{0,120}?pid=\d+)(?:, ip=\[?(?P<ip>[\da-f.:]+)\]?)?\)"  # Ray, vLLM, SkyPilot
     r"|\[(?P<pod>pod/[\w./-]+)\]|(?P<service>[a-z][\w.-]{0,62}[-_]\d+) +\| "  # kubectl, Compose
     r"|(?!(?:python|mlx|hfi|cuda|eth|rank|step|epoch|iter|layer|loss|top|sha|fp|bf)[\d._]+:)"  # no hosts
     r"(?P<host>(?:\d{1,3}\.){3}\d{1,3}|[a-z][a-z_-]{0,30}\d[\w.-]{0,40}"  # pdsh

@@ -78,7 +78,11 @@ _RULES = (
     Rule(
         "serving-wait",
         "The inference engine keeps waiting for a worker, which hangs or is busy for long.",
-        phrases=("No available shared memory broadcast block", "No available block found in"),
+        phrases=(
+            "No available shared memory broadcast block",
+            "No available block found in",
+            "get a response from detokenizer",
+        ),
         weight=Weight.HINT,
         confidence="possible",
         variant="serving",

@@ -109,6 +109,12 @@ _RULES = (
         variant="srun",
     ),
     Rule(
+        "no-container",
+        "Pyxis could not start the job's container.",
+        phrases=("pyxis: couldn't start container", "pyxis: failed to import docker image"),
+        variant="container",
+    ),
+    Rule(
         "ray-node-address",
         "The job asks Ray for a node by an address that Ray does not know it by.",
         phrases=(
@@ -237,6 +243,14 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield confirm(
             "See whether the launcher starts any program.", command="<the launcher and its flags> hostname"
         )
+        return
+    elif facts.variant == "container":
+        yield fix(
+            "Enroot's lines above say why. Check the image's name (REGISTRY#IMAGE:TAG) and the credentials "
+            "for it, and that every mount's source is on every node."
+        )
+        yield workaround("If only some nodes fail, exclude them.", cost="those nodes")
+        yield confirm("Start the container alone.", command="srun --container-image <image> true")
         return
     elif facts.variant == "no-libuv":
         yield workaround(

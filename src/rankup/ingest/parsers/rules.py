@@ -338,4 +338,6 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
         or "To silence this warning" in line.body  # SGLang's lines do not show their level
     ):
         return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)
+    if rule.weight == Weight.VAGUE and line.body.startswith("[W"):  # torch's level, as in a destructor
+        return rule.weight, rule.survived_by or Milestone.PROGRESS
     return rule.weight, rule.survived_by

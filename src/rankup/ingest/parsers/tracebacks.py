@@ -27,7 +27,7 @@ _REPORTED = re.compile(
 )
 _LOGGED_AS_WARNING = re.compile(r"(?:^|[\s\]:])(?:W\d{4} \d\d:|(?:WARNING|DEBUG)\b).{0,200}Traceback")
 # torch's loggers put this before each line of a warning, and so before the exceptions that it quotes.
-_IN_A_WARNING = re.compile(r"(?:^|\]:)W\d{4} \d\d:[^\]]{0,200}\]")
+_IN_A_WARNING = re.compile(r"(?:^|\]:)W\d{4} \d\d:[^\]]{0,200}\]|\btorch\.[\w.]{1,80}: \[WARNING\]")
 # Inductor logs an error for each kernel that its autotuning passes over, and asyncio one for each client
 # that is collected after its loop.
 _PASSED_OVER = re.compile(r"E\d{4} \d\d:[^\]]{0,200}select_algorithm\.py:\d+\]|: Event loop is closed$")
@@ -108,6 +108,7 @@ class Tracebacks:
         elif kind := _exception_class(line, current):
             current = self._open.pop(line.speaker, None) or Traceback()
             current.kind = kind
+            current.caught |= "x across cluster]" in line.text  # Ray has left out its heading, as a repeat
             if current.caught or not current.lines:
                 current.ignored |= bool(
                     _PASSED_OVER.search(f"{previous} {body}" if line.run_on else line.text)

@@ -135,6 +135,10 @@ CASES = {
         raised("TimeoutError: Timed out waiting for engine core processes (VLLM_ENGINE_READY_TIMEOUT_S)"),
         "raise VLLM_ENGINE_READY_TIMEOUT_S",
     ),
+    "a switch with a timeout's name": (
+        timed_out(0, 900).strip() + " Set TORCH_NCCL_DUMP_ON_TIMEOUT for more.\n",
+        "same calls",
+    ),
     "an engine's port": (inside("vllm/a.py", "OSError: [Errno 98] Address already in use"), "VLLM_PORT"),
     "one GPU for two actors": ("(WorkerDict pid=7) Duplicate GPU detected : rank 0 and rank 1\n", "from Ray"),
     "a CUDA error in NCCL, in a backward pass": (

@@ -117,7 +117,7 @@ class Facts:
     @property
     def named_timeout(self) -> str:
         """The variable that the error itself says was too short."""
-        named = re.search(r"\b[A-Z]+_[A-Z_]*(?:TIMEOUT|get_timeout)\w*", self.message)
+        named = re.search(r"\b(?!\w*DUMP)[A-Z]+_[A-Z_]*(?:TIMEOUT|get_timeout)\w*", self.message)
         return named[0] if named else "RAY_CGRAPH_get_timeout" if self.shows("RayChannel") else ""
 
     @property

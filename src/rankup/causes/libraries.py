@@ -82,7 +82,8 @@ _PARTS = (
     ),
     (r"deep_?gemm", "DeepGEMM", "VLLM_USE_DEEP_GEMM=0", "SGLANG_ENABLE_JIT_DEEPGEMM=0", ""),
     (
-        r"flashinfer|flash_?attn|flash.?attention|attention/|xformers|\bsinks\b|batch_(?:prefill|decode)|paged.?attention",
+        r"flashinfer|flash_?attn|flash.?attention|attention/|xformers|\bsinks\b"
+        r"|batch_(?:prefill|decode)|paged.?attention",
         "the attention kernels",
         "another --attention-backend",
         "another --attention-backend",

@@ -23,6 +23,14 @@ hold()
 """
 
 
+def has_ended(process):
+    """One whose last thread outlasts the subreaper is left to this process, as a zombie."""
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.mark.parametrize(
     ("reason", "saves", "launcher_stays"),
     [
@@ -39,7 +47,7 @@ async def test_what_each_reason_allows(tmp_path, reason, saves, launcher_stays):
         job.touch("saved")
         processes = list(map(psutil.Process, job.group.pids()))
         assert await job.group.stop(reason) == 0
-        await job.until(lambda: not any(each.is_running() for each in processes))
+        await job.until(lambda: all(map(has_ended, processes)))
         assert (job.has("checkpoint0"), job.has("checkpoint1")) == (saves, saves)
         assert (job.group.status is None) == launcher_stays
         if launcher_stays:

@@ -7,7 +7,7 @@ import psutil
 
 from rankup.bench import Plan, bench
 from rankup.job.spec import JobSpec
-from tests.support.processes import RANKUP, eventually
+from tests.support.processes import RANKUP, eventually, is_alive
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 ENDLESS = ("bench", "all_reduce", "--backend=rankup", "--device=cpu", "-e8", "-n1000000000", "--json")
@@ -124,10 +124,3 @@ def test_ranks_end_with_the_command(start):
     ranks = ranks_of(job)
     job.popen.kill()
     eventually(lambda: not any(map(is_alive, ranks)), "the ranks to end")
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import RANKUP, eventually, free_port
+from tests.support.processes import RANKUP, eventually, free_port, is_alive
 from tests.support.runs import BROKEN_POLICY
 
 # Under a shell that waits for it, as a launcher does.
@@ -31,13 +31,6 @@ for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
 print("ready")
 time.sleep(600)
 """
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_bytes_in_and_out_are_untouched(tmp_path):
@@ -161,7 +154,7 @@ def test_even_a_detached_process_ends_when_rankup_is_killed(runs):
     family = node.descendants()
     assert len(family) >= 3
     node.popen.kill()
-    eventually(lambda: not any(map(is_running, family)), "the end of every process")
+    eventually(lambda: not any(map(is_alive, family)), "the end of every process")
 
 
 def test_ranks_end_when_rankup_and_its_subreaper_are_both_killed(runs, tmp_path):
@@ -172,7 +165,7 @@ def test_ranks_end_when_rankup_and_its_subreaper_are_both_killed(runs, tmp_path)
     node.popen.send_signal(signal.SIGSTOP)
     psutil.Process(node.pid).children()[0].kill()
     node.popen.kill()
-    eventually(lambda: not any(map(is_running, family)), "the end of every process")
+    eventually(lambda: not any(map(is_alive, family)), "the end of every process")
 
 
 def test_the_job_ends_when_the_subreaper_is_killed_and_rankups_other_children_do_not(runs):
@@ -186,7 +179,7 @@ def test_the_job_ends_when_the_subreaper_is_killed_and_rankups_other_children_do
     try:
         subreaper.kill()
         assert node.wait() == 137
-        assert (len(family), list(filter(is_running, family)), is_running(bystander)) == (3, [], True)
+        assert (len(family), list(filter(is_alive, family)), is_alive(bystander)) == (3, [], True)
     finally:
         bystander.kill()
 

@@ -10,6 +10,7 @@ import pytest
 from rankup.agent.stopping import StopReason
 from rankup.job.failures import STOP_LINE
 from tests.run.local_group import running
+from tests.support.processes import is_alive
 
 SAVES = """
 def save(*_):
@@ -21,14 +22,6 @@ signal.signal(signal.SIGTERM, save)
 mark(f"ready{rank}")
 hold()
 """
-
-
-def has_ended(process):
-    """One whose last thread outlasts the subreaper is left to this process, as a zombie."""
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(
@@ -47,7 +40,7 @@ async def test_what_each_reason_allows(tmp_path, reason, saves, launcher_stays):
         job.touch("saved")
         processes = list(map(psutil.Process, job.group.pids()))
         assert await job.group.stop(reason) == 0
-        await job.until(lambda: all(map(has_ended, processes)))
+        await job.until(lambda: not any(map(is_alive, processes)))
         assert (job.has("checkpoint0"), job.has("checkpoint1")) == (saves, saves)
         assert (job.group.status is None) == launcher_stays
         if launcher_stays:

@@ -20,6 +20,14 @@ def rankup_on(host):
     return (host.python, "-m", "rankup") if host else RANKUP
 
 
+def is_alive(process):
+    """A zombie is not: a test that is a subreaper inherits some, and never reaps them."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

@@ -69,9 +69,7 @@ class Phrases:
         """An offset in the line and the phrase, for each time that a line of `block` holds one."""
         found: list[tuple[int, int]] = []
         add = found.append
-        self._database.scan(
-            block, match_event_handler=lambda index, _start, end, _flags, _: add((end - 1, index))
-        )
+        self._database.scan(block, match_event_handler=lambda index, _, end, *__: add((end - 1, index)))
         return found
 
     def _candidates(self, line_shape: bytes) -> tuple[int, ...]:

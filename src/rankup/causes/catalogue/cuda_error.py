@@ -54,7 +54,7 @@ _RULES = (
         "call-refused",
         "cuBLAS or cuDNN refused a call: its arguments are wrong, or another release of it has loaded.",
         phrases=("BLAS_STATUS_INVALID_VALUE", "BLAS_STATUS_NOT_SUPPORTED", "CUDNN_STATUS_BAD_PARAM"),
-        pattern="^\\S*Error: ",
+        pattern=r"^\S*Error: ",
         weight=Weight.EXCEPTION,
         confidence="possible",
         variant="refused",

@@ -123,17 +123,16 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             HSA_ENABLE_IPC_MODE_LEGACY="1" if facts.in_force({"HSA_ENABLE_IPC_MODE_LEGACY": "0"}) else "0",
             cost="none",
         )
-    cumem = without_cumem(facts) if facts.variant == "cumem" or facts.nccl_version else []
-    has_no_peer_access = facts.variant == "geforce" or facts.shows(r"\A.*peer.?access")
-    yield from () if has_no_peer_access else cumem
+    may_be_cumem = facts.variant == "cumem" or (facts.nccl_version and facts.variant != "geforce")
+    cumem = without_cumem(facts) if may_be_cumem else []
     also = {"NCCL_IB_DISABLE": "1"} if facts.variant == "geforce" else {}
-    yield workaround(
+    without_p2p = workaround(
         "Turn peer-to-peer transfers off.",
         NCCL_P2P_DISABLE="1",
         cost="traffic goes through host memory",
         **also,
     )
-    yield from cumem if has_no_peer_access and facts.variant != "geforce" else ()
+    yield from (without_p2p, *cumem) if facts.shows(r"\A.*peer.?access") else (*cumem, without_p2p)
     if facts.platform == "wsl" or facts.in_force({"NCCL_P2P_DISABLE": "1"}):
         yield workaround("Keep NCCL out of shared memory too.", NCCL_SHM_DISABLE="1", cost="slower sockets")
     yield fix(

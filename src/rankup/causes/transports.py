@@ -35,8 +35,9 @@ _SETTINGS = {
 def transport_of(facts: Facts) -> str:
     """The library that printed the decisive line, if it is one of these and not working for NCCL."""
     line = facts.said.partition("\n")[0]
-    found = (name for name, mark in _MARKS.items() if re.search(mark, line, re.IGNORECASE))
-    return "" if "NCCL" in facts.said else next(found, "")
+    found = next((name for name, mark in _MARKS.items() if re.search(mark, line, re.IGNORECASE)), "")
+    # Only UCX also works under NCCL, as its plugin.
+    return "" if "NCCL" in (facts.said if found == "UCX" else line) else found
 
 
 def for_transport(remedies: list[Remedy], facts: Facts) -> list[Remedy]:

@@ -107,7 +107,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Detach it from the terminal.", command="setsid <the job's command> >job.log 2>&1", cost="none"
         )
     elif facts.variant == "interrupted":
-        yield fix("Resume it from its last checkpoint.")
+        yield fix("Start it again." if facts.serves else "Resume it from its last checkpoint.")
         yield confirm("If it had hung, see where each rank waits before you end it.", command="rankup attach")
         return
     elif facts.variant == "ulimit":

@@ -75,6 +75,11 @@ STACKS = {
         "nvidia|NVIDIA|GeForce|CUMEM|CUDA_LAUNCH|CUDA_VISIBLE",
     ),
     "server": ({"frameworks": frozenset({"vllm"})}, r"torchrun|[cC]heckpoint|if rank == 0|DataLoader|nproc"),
+    "another server": (
+        {"frameworks": frozenset({"tensorrt_llm"}), "launcher": "mpirun"},
+        r"torchrun|[cC]heckpoint|DataLoader|--enforce-eager|--gpu-memory-utilization",
+    ),
+    "jax": ({"frameworks": frozenset({"jax"})}, "torchrun --"),
     "ray": ({"launcher": "ray", "frameworks": frozenset({"verl", "vllm"})}, "torchrun --"),
 }
 # These arise only on NVIDIA's GPUs, or only from a script that trains.
@@ -91,7 +96,9 @@ NOT_ON = {
         "checkpoint-damaged",
     },
     "ray": {"launcher-ssh"},
+    "jax": {"launcher-ssh"},
 }
+NOT_ON["another server"] = NOT_ON["server"]
 
 
 @pytest.mark.parametrize("stack", STACKS)

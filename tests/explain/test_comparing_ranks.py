@@ -214,6 +214,12 @@ def test_timeouts_are_compared_within_one_group(pieces, cause, ranks):
     assert (finding.cause, finding.ranks) == (cause, ranks)
 
 
+def test_a_ranks_silence_is_only_a_guess_and_none_in_the_first_collective():
+    assert explained(*(timed_out(rank, 9) for rank in (0, 1, 3))).findings[0].confidence == "possible"
+    first = explained(start_up(via="SHM/direct/direct"), *(timed_out(rank, 1) for rank in (0, 1, 3)))
+    assert first.cause == "collective-timeout"
+
+
 @pytest.mark.parametrize(("behind", "cause"), [(1, "rank-stalled"), (7, "collective-timeout")])
 def test_gpus_are_called_stuck_only_if_they_are_few(behind, cause):
     def stuck_in(rank, number):

@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.explain.samples import OOM, STEPS, explained, raised, timed_out, warning
+from tests.explain.samples import OOM, STEPS, explained, nccl, raised, timed_out, warning
 
 PACKAGES = "/env/lib/python3.12/site-packages"
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
+NO_ROUTE = warning(0, "Call to ibv_modify_qp failed with 110 Connection timed out")
 EXITED = "srun: error: gpu1: task 0: Exited with exit code 127\n"
 
 
@@ -73,7 +74,7 @@ CASES = {
         "of torch lacks",
     ),
     "a Service's variable": (raised("ValueError: ZAP_PORT 'tcp://10.4.0.2:80' is a URI"), "ServiceLinks"),
-    "half a download": (raised("SafetensorError: Error while deserializing header"), "Download it again"),
+    "half a download": (raised("SafetensorError: Error while deserializing header"), "fetch them again"),
     "a capture": (inside("vllm/a.py", "RuntimeError: no copy during CUDA graph capture"), "--enforce-eager"),
     "a part's assertion": (
         inside("zap/eagle.py", "RuntimeError: CUDA error: device-side assert triggered"),
@@ -100,7 +101,41 @@ CASES = {
         STEPS + warning(0, "Connect to 10.4.0.2<4000> failed : Connection timed out"),
         "rank has died",
     ),
-    "rails": (warning(0, "Call to ibv_modify_qp failed with 110 Connection timed out"), "no route"),
+    "rails": (f"NCCL version 2.27.7+cuda12.9\n{NO_ROUTE}", "no route"),
+    "a GID that NCCL does not pick": (f"NCCL version 2.18.1+cuda12.1\n{NO_ROUTE}", "set its RoCE v2 GID"),
+    "a GPU beyond the last": (
+        raised("RuntimeError: CUDA error: invalid device ordinal").replace("in main", "in _cuda_setDevice"),
+        "Make a GPU visible",
+    ),
+    "EFA's silent peer": (
+        nccl(0, "Using network AWS Libfabric")
+        + warning(0, "NET/OFI Request 0x1 completed with error. RC: 103. Error: Unresponsive receiver"),
+        "security group",
+    ),
+    "a division by zero": ("Fatal Python error: Floating point exception\n", "divides by zero"),
+    "no fabric manager": (raised("RuntimeError: Error 802: system not yet initialized"), "Run the fabric"),
+    "a refused connection": (warning(0, "Connect to 10.4.0.2<41> failed : Connection refused"), "interfaces"),
+    "an old driver": (raised("RuntimeError: The NVIDIA driver on your system is too old"), "Install PyTorch"),
+    "Ray's lack of GPUs": (
+        inside("ray/_private/a.py", "ValueError: Total available GPUs 8 is less than total desired GPUs 16"),
+        "Join more nodes",
+    ),
+    "Ray's port": (raised("ConnectionError: Ray is trying to start at 10.4.0.1:6379"), "End the cluster"),
+    "LMDeploy's cache": (inside("lmdeploy/a.py", OOM), "--cache-max-entry-count"),
+    "a server that is stopped as it loads": (
+        inside("vllm/a.py", "KeyboardInterrupt: terminated"),
+        "startupProbe",
+    ),
+    "an engine's own use of peers": (
+        inside("sglang/a.py", "RuntimeError: peer access is not supported between these two devices"),
+        "--disable-custom-all-reduce",
+    ),
+    "quantised weights": (inside("vllm/layers/quantization/a.py", "KeyError: 1"), "another --quantization"),
+    "another Dynamo": (inside("dynamo/runtime.py", "KeyError: 1"), "raised inside dynamo"),
+    "a request after a colon": (
+        raised("RuntimeError: No backend:\nLOCKED. Remove /tmp/lock."),
+        "says: Remove",
+    ),
     "a network that is absent": (warning(0, "Error: network Zap not found."), "NCCL_NET names"),
     "the job's own line": (raised("KeyError: 1"), "Fix the exception in train.py:41."),
     "a flag that it names": (

@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from rankup.inprocess.protocol import ENGINES
 from rankup.report import Remedy
 
 
@@ -33,11 +32,36 @@ _AMD = GpuTools(
     "amd-smi topology --access",
     "sudo dmesg -T | grep -i amdgpu; amd-smi metric --ecc",
 )
-_ENGINES = frozenset(ENGINES)
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """What an inference engine calls its limits."""
+
+    share: str  # of the GPU's memory
+    length: str
+    batch: str
+
+
+# By their packages. Those that may import another come before it.
+ENGINES = {
+    "lmdeploy": EngineFlags("--cache-max-entry-count", "--session-len", "--max-batch-size"),
+    "text_generation": EngineFlags(
+        "--cuda-memory-fraction", "--max-total-tokens", "--max-batch-prefill-tokens"
+    ),
+    "tensorrt_llm": EngineFlags("kv_cache_free_gpu_mem_fraction", "max_seq_len", "max_batch_size"),
+    "sglang": EngineFlags(
+        "--mem-fraction-static",
+        "--context-length",
+        "--cuda-graph-max-bs-decode (before 1.0, --cuda-graph-max-bs) or --max-running-requests",
+    ),
+    "vllm": EngineFlags("--gpu-memory-utilization", "--max-model-len", "--max-num-seqs"),
+}
 # Where a framework calls init_process_group, or waits by itself. The more particular come first.
 _TIMEOUTS = {
     "hccl": "HCCL_EXEC_TIMEOUT",
     "xla": "the timeout that the message names",
+    "verl": "actor_rollout_ref.nccl_timeout",
     "sglang": "--watchdog-timeout and --dist-timeout",
     "vllm": "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
     "serving": "the engine's timeout (SGLang's --watchdog-timeout)",
@@ -80,7 +104,7 @@ class Facts:
     hosts: int | None = None  # at least so many; 1 only if the job is known to be on one
     progressed: bool = False  # the job is known to have made steps
     network: str = ""  # NCCL's name for the one that it used, such as Socket, IB or AWS Libfabric
-    # Of accelerate, deepspeed, lightning, megatron, sglang, trainer, verl and vllm.
+    # Of accelerate, deepspeed, jax, lightning, megatron, trainer, verl and the ENGINES.
     frameworks: frozenset[str] = frozenset()
     settings: Mapping[str, str] = field(default_factory=dict)  # the variables that were in force
     ports_tried: frozenset[int] = frozenset()
@@ -100,19 +124,20 @@ class Facts:
     def serves(self) -> bool:
         """Whether it is an inference engine, with no script, steps or checkpoints of the user's."""
         is_engine = self.variant == "serving" or bool(self.frameworks)
-        return is_engine and self.frameworks <= _ENGINES and self.launcher in ("", "ray")
+        return is_engine and self.frameworks <= ENGINES.keys() and self.launcher in ("", "ray", "mpirun")
 
     @property
     def engine(self) -> str:
         """The inference engine that the error is of. A trainer may run one too, and fail outside it."""
-        engines = sorted(self.frameworks & _ENGINES)  # SGLang first, since it may import vLLM
+        engines = [name for name in ENGINES if name in self.frameworks]
         named = [name for name in engines if self.shows(name)]
         return next(iter(named or (engines if self.serves else ())), "")
 
     @property
     def takes_torchruns_flags(self) -> bool:
         """Whether torchrun starts the job, or may."""
-        return self.launcher in ("", "torchrun", "accelerate") and not self.serves
+        may = not self.launcher and "jax" not in self.frameworks
+        return (may or self.launcher in ("torchrun", "accelerate")) and not self.serves
 
     @property
     def named_timeout(self) -> str:
@@ -160,6 +185,10 @@ class Facts:
     def shows(self, pattern: str) -> bool:
         """Whether a regular expression is found in the evidence, whatever the case."""
         return bool(re.search(pattern, self.said, re.IGNORECASE))
+
+    def says(self, pattern: str) -> bool:
+        """Whether it is in the error's own words, and not only in its traceback or the lines around it."""
+        return bool(re.search(pattern, self.message or self.said.partition("\n")[0], re.IGNORECASE))
 
     def nccl_since(self, *release: int) -> bool:
         """Whether NCCL is at least this release. An unknown one counts as recent."""
@@ -224,7 +253,13 @@ def start_up_tests(facts: Facts) -> list[Remedy]:
         **facts.interface_settings(),
         **({"NCCL_IB_DISABLE": "1"} if without_rdma else {}),
     )
-    tests = [network, p2p] if facts.several_hosts else [p2p] if facts.one_host else [p2p, network]
+    direct = workaround(
+        "Keep RDMA, and try without GPUDirect, which ACS, an IOMMU or the network's plugin can break.",
+        NCCL_NET_GDR_LEVEL="0",
+        cost="a copy through host memory",
+    )
+    across = [network, direct] if facts.network not in ("", "Socket") else [network]
+    tests = [*across, p2p] if facts.several_hosts else [p2p] if facts.one_host else [p2p, *across]
     return [each for each in tests if each is not p2p or facts.backend in ("", "nccl")]
 
 
@@ -253,7 +288,7 @@ def without_custom_kernels(facts: Facts) -> list[Remedy]:
         "sglang": "--disable-decode-cuda-graph --disable-prefill-cuda-graph, or before SGLang 1.0 "
         "--disable-cuda-graph",
     }
-    if not facts.engine and facts.variant != "serving":
+    if facts.engine not in flags and (facts.engine or facts.variant != "serving"):
         return []
     graphs = flags.get(facts.engine) or " or ".join(flags.values())
     return [

@@ -26,7 +26,7 @@ KINDS = (
         "a proxy, or a mirror in HF_ENDPOINT.",
     ),
     (
-        "deserializing header|HeaderTooLarge|IncompleteBuffer|invalid load key",
+        "invalid load key",
         "The file of weights is cut short, or is only a pointer of Git LFS. Download it again.",
     ),
     (
@@ -42,10 +42,6 @@ KINDS = (
         "batch related parameters",
         "Make DeepSpeed's train_batch_size the micro batch times the accumulation steps times the ranks, or "
         "leave it out.",
-    ),
-    (
-        "Version mismatch: The cluster",
-        "Install the same Ray and Python on the client and on every node, and start the cluster again.",
     ),
     (
         "RaySystemError.*deserialize object on a CUDA",
@@ -76,7 +72,7 @@ KINDS = (
         "A socket's path is too long. Point TMPDIR, and RAY_TMPDIR under Ray, at a short one.",
     ),
     (
-        "ObjectStoreFull|OutOfDisk",
+        "ObjectStoreFull",
         "Ray's object store is full. Hold fewer objects at once, or raise object_store_memory, with "
         "/dev/shm, and give it a larger disk to spill to.",
     ),
@@ -226,8 +222,9 @@ KINDS = (
         "SyncBatchNorm.",
     ),
     (
-        "re-initialize CUDA in forked",
-        "Start processes with the 'spawn' method, or touch CUDA only after the fork.",
+        r"re-initialize \w+ in forked",
+        "Start processes with the 'spawn' method (in vLLM, VLLM_WORKER_MULTIPROC_METHOD=spawn), or touch "
+        "CUDA only after the fork.",
     ),
     (
         "Can't pickle|cannot pickle|bootstrapping phase",

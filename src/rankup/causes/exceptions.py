@@ -17,7 +17,7 @@ _REQUEST = re.compile(
 # These ask only for more evidence.
 _NO_CURE = re.compile(
     r"(?i)report|an issue|a bug|\blogs?\b|details|information|debug|stack ?trace|contact|refer to|\bsee\b"
-    r"|inspect|\bcheck (?:the|your) (?:doc|output|error)"
+    r"|inspect|\btrack\b|\bcheck (?:the|your) (?:doc|output|error)"
 )
 _LONGEST_REQUEST = 300
 _UNSUPPORTED = (

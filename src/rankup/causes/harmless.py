@@ -191,7 +191,7 @@ HARMLESS = (
         "handled-oom",
         "The line also says that the job skips or retries, so it caught this error and went on.",
         phrases=("out of memory", "from OOM"),
-        pattern="memory.{0,200}(?:skipping|retry|attempting to recover|reducing batch)|"
+        pattern="memory.{0,200}(?:skipping|retry|attempting to recover|reducing batch|will be decreased)|"
         "attempting to recover from OOM",
         weight=Weight.HARMLESS,
     ),

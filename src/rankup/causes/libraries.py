@@ -13,7 +13,7 @@ _INNERMOST = 3  # frames. Those further out are in every traceback of a model.
 _PARTS = (
     (r"\baiter\b", "AMD's AITER kernels", "VLLM_ROCM_USE_AITER=0", "SGLANG_USE_AITER=0", ""),
     (
-        r"_dynamo\.exc|BackendCompilerFailed|_inductor|dynamo/(?!eval_frame)|/compilation/(?!cuda_graph)",
+        r"_dynamo\.exc|BackendCompilerFailed|_inductor|_dynamo/(?!eval_frame)|/compilation/(?!cuda_graph)",
         "torch.compile",
         "--enforce-eager",
         "leave out --enable-torch-compile",
@@ -88,6 +88,13 @@ _PARTS = (
         "another --attention-backend",
         "another --attention-backend",
         "in transformers, attn_implementation='sdpa'",
+    ),
+    (
+        r"compressed.tensors|marlin|\bawq|gptq|modelopt|/quantization/",
+        "the kernels or the loader of this quantisation",
+        "another --quantization, or weights in another format",
+        "another --quantization, or weights in another format",
+        "",
     ),
     (
         r"kv_connector|lmcache|hicache|hiradix",

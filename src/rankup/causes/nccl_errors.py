@@ -56,7 +56,7 @@ def _usual_cures(facts: Facts) -> Iterator[Remedy]:
     """By the class of the error, the likeliest first."""
     if setting := _named_setting(facts):
         yield fix(f"NCCL's warning is about {setting}. Unset it, or correct it, on every node.")
-    if facts.shows("invalid.?usage"):
+    if facts.says("invalid.?usage"):
         yield fix(
             "'Invalid usage' is most often two ranks on one GPU. Each must call torch.cuda.set_device with "
             "its LOCAL_RANK, and a node must have no more ranks than GPUs.",
@@ -75,8 +75,10 @@ def _usual_cures(facts: Facts) -> Iterator[Remedy]:
         )
         yield from without_cumem(facts)
     elif facts.at_start and facts.shows("unhandled.?cuda.?error|Cuda failure"):
-        yield from () if facts.several_hosts else start_up_tests(facts)[:1]
-        yield from without_cumem(facts)
+        without_p2p = [] if facts.several_hosts else start_up_tests(facts)[:1]
+        # An engine may turn cuMem off for itself alone, and both ends of a connection must agree.
+        with_engine = facts.shows("vllm|sglang") and not facts.serves
+        yield from without_cumem(facts) + without_p2p if with_engine else without_p2p + without_cumem(facts)
         if facts.nccl_since(2, 17) and not facts.on_amd and "GeForce" not in facts.gpu:
             yield workaround(
                 "On a machine with NVSwitch, try without NVLink SHARP, which needs a sound fabric manager.",

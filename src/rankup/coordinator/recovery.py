@@ -120,7 +120,7 @@ def _why_no_restart(state: JobState, now: float, finding: Finding, mark: Failure
     cure = causes.of(finding.cause).cure
     # A damaged file that the training comes to later may be data, which the next attempt need not meet.
     has_not_begun = state.training.attempt != state.attempt.number
-    if finding.cause == CauseId.CHECKPOINT_DAMAGED and has_not_begun:
+    if finding.cause == CauseId.CHECKPOINT_DAMAGED and has_not_begun and finding.confidence != "possible":
         return checkpoints.NONE_WHOLE
     # After an attempt that got further, the same words can mean that a GPU has dropped out since.
     if cure is Cure.NONE and finding.confidence != "possible" and not state.past:

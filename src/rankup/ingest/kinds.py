@@ -13,6 +13,11 @@ _PERSONAL = re.compile(
     r"|^(?:(?:Also|Already) tried|Tried (?!to ))|^(?:EDIT|Edit|UPDATE|Update): "
 )
 _MACHINE = re.compile(r"Error:|WARN|ERROR|NCCL INFO|\.[ch](?:c|pp):\d|^\s*\[|Hello (?:from|[Ww]orld)")
+# vLLM and SGLang log their prompts and answers, which may be about any error.
+_REQUEST = re.compile(
+    r"(?:Received request|Request|Generated response) \S+(?: \w+)?: (?:prompt|output)"
+    r"|(?:Receive|Finish): obj="
+)
 
 _PROMPT = (
     r"(?:\([\w./-]+\) ?){0,3}"
@@ -93,7 +98,7 @@ class Classifier:
             return LineKind.SOURCE
         if _COMMAND.match(body):
             return LineKind.COMMAND
-        return LineKind.TALK if is_talk(line.text) else LineKind.OUTPUT
+        return LineKind.TALK if is_talk(line.text) or _REQUEST.match(body) else LineKind.OUTPUT
 
     def _continues_listing(self, line: Line) -> bool:
         body = line.body

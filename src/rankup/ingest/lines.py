@@ -21,6 +21,7 @@ _PREFIX = re.compile(
     r"|\((?P<actor>[\w.:<>() -]{0,120}?pid=\d+)(?:, ip=\[?(?P<ip>[\da-f.:]+)\]?)?\)"  # Ray, vLLM, SkyPilot
     r"|\[(?P<pod>pod/[\w./-]+)\]|(?P<service>[a-z][\w.-]{0,62}[-_]\d+) +\| "  # kubectl, Compose
     r"|(?!(?:python|mlx|hfi|cuda|eth|rank|step|epoch|iter|layer|loss|top|sha|fp|bf)[\d._]+:)"  # no hosts
+    r"(?!\w[\w.]{0,80}\.(?:[A-Z][a-z]\w{0,60}|[A-Z]\w{0,60}Error|error):)"  # nor is sqlite3.OperationalError
     r"(?P<host>(?:\d{1,3}\.){3}\d{1,3}|[a-z][a-z_-]{0,30}\d[\w.-]{0,40}"  # pdsh
     r"|localhost|[a-z-]{0,20}(?:master|worker|node|host)[a-z-]{0,9}):(?: |$)"
     r"|[\w.-]{1,64} [\w./-]{1,40}(?P<pid>\[\d{1,8}\]): "  # journald

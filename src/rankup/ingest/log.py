@@ -64,7 +64,15 @@ _OF_A_JOB = re.compile(
     r"|\[(?:launch|comm)\.py:|^rankup INFO|^\W{0,3}(?i:world.size|rank)\W{0,2}\d|\d(?:it/s|s/it)[],]"
     r"|(?i:\d (?:tok(?:en)?s?|samples|images)/s|(?:tok(?:en)?s?|samples|images)/s(?:ec)?\)?: \d)"
     r"|world.size(?:=|: )\d|^:::MLL|local Ray instance|to Ray cluster|LLM engine \(v|=ServerArgs\("
+    r"|JAX distributed (?:service|initialized)|_launcher: Shard ready|\[TensorRT-LLM\]\[|world.size = \d"
+    r"|^# OSU (?:MPI|NCCL)|entering MPI_Finalize|Started HTTPService|Execution plan of Dataset"
 )
+# A script's own lines, with a job's words and a measured figure. A list of packages has only versions.
+_MEASURES_A_JOB = re.compile(
+    r"(?i)^(?=.*(?<![=\w.-])\d+\.\d+(?![.\d]))"
+    r".*(?:\b[nr]ccl\b|all.?(?:reduce|gather|to.all)|reduce.scatter|cuda:\d|\brank\W{0,2}\d)"
+)
+_MEASURES_THAT_SHOW_A_JOB = 4
 
 
 def _is_of_a_job(line: Line) -> bool:
@@ -88,7 +96,7 @@ class JobLog:
         self.endings: defaultdict[str, Ending] = defaultdict(Ending)  # by source
         self.address_hosts: dict[str, str] = {}  # the host that has each address
         self._quoter = Quoter()
-        self._exits = 0
+        self._exits = self._measures = 0
         self._reader = Reader(wanted(_WANTED))
         self._matcher = RuleMatcher(self._quoter)
         self.nccl = NcclParser(self._quoter, self.rank_hosts, self.host_facts, self.address_hosts)
@@ -134,6 +142,8 @@ class JobLog:
             ordinary = bool(is_start_up) or self._matcher.observe(line)
             if milestone := self._observe(line, ordinary=ordinary):
                 self._matcher.reach(milestone, line)
+                if milestone >= Milestone.PROGRESS:
+                    self.endings[line.source].worked_at = self._quoter.position
         return line is not None
 
     @property
@@ -223,7 +233,9 @@ class JobLog:
         self.launch.observe(line)
         self.watchdog.observe(line)
         self.backtraces.observe(line)
-        self.recognised = self.recognised or _is_of_a_job(line)
+        if not self.recognised:
+            self._measures += bool(_MEASURES_A_JOB.match(body))
+            self.recognised = self._measures >= _MEASURES_THAT_SHOW_A_JOB or _is_of_a_job(line)
         if "LLM engine (v" in body or "=ServerArgs(" in body or "Setting OMP_NUM_THREADS env" in body:
             ending.began_at = self._quoter.position
         return self._observe_output(line, ending) if ordinary else None

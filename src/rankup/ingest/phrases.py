@@ -57,7 +57,13 @@ class Phrases:
         if not (candidates := self._candidates(shape(text.encode(errors="replace")))):
             return []
         squeezed = squeeze(text)
-        return [index for index in candidates if self._squeezed[index] in squeezed]
+        held = (index for index in candidates if self._squeezed[index] in squeezed)
+        # "NaN in" is also in "in an in-place", once the spaces are gone.
+        return [
+            index
+            for index in held
+            if len(self._squeezed[index]) >= _SHORTEST_CUT or self.texts[index].lower() in text.lower()
+        ]
 
     def run_across(self, first: str, second: str) -> bool:
         """Whether a phrase of several words begins in one line and ends in the next."""

@@ -40,6 +40,7 @@ _LINE_START = (
 )
 _STARTS_LINE = re.compile(
     rf"\s*(?:{_LINE_START}|\[?\d{{4}}-\d\d-\d\d|#|frame #|[-=*]{{8}}|```|nccl[A-Z]\w{{1,30}}: |\[rank\d+\] "
+    r"|(?:[a-z_]\w{0,30}\.){2,8}[A-Z]\w{1,40}Error:$"  # as ChildFailedError, whose last space was trimmed
     r"|\.\. \S+ pid \d|export [A-Z]|\$ )"
 )
 _STARTS_MID_LINE = re.compile(
@@ -91,6 +92,8 @@ def _glue(previous: str, text: str, wrapping: _Wrapping, phrases: Phrases) -> st
         return None
     if len(previous) == wrapping.width and _ends_a_class_name(previous, text):
         return ""
+    if not wrapping.plain_to_see and previous.endswith(".") and re.match(r"[A-Z]\w* ", text):
+        return None  # a sentence that is as long as a terminal is wide, by chance
     if wrapping.at_column and len(previous) == wrapping.width:
         return None if _begins_anew_after_cut(previous, text) else ""
     if wrapping.between_words:
@@ -232,6 +235,8 @@ def _common_start(one: str, other: str) -> str:
 
 def _has_message(before: str, text: str, following: re.Match[str]) -> bool:
     said = without_prefixes(before).strip()
+    if following[0].startswith("Traceback") and re.fullmatch(r"[A-Z]\w+", said) and before.endswith("  "):
+        return False  # IPython heads a traceback with its class
     if not following[0].endswith(("rror: ", "Exception: ")):
         return bool(said)
     # "failed with: ValueError: ..." goes on, and so does "NCCL WARN Error: ...".

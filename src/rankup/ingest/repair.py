@@ -30,7 +30,7 @@ def numbered_lines(first: int, data: bytes) -> list[Numbered]:
     if not (data.translate(None, _PLAIN) or _BARE_COLOUR.search(text) or any(map(text.__contains__, _MARKS))):
         return list(enumerate(text.split("\n"), first))
     text = _INVISIBLE.sub("", text)
-    text = _ESCAPES.sub("", text).replace("\xa0", " ").replace("&nbsp;", " ")
+    text = _ESCAPES.sub("", text).replace("\xa0", " ").replace("&nbsp;", " ").replace("^M\n", "\n")
     if "&gt;" in text or "&quot;" in text or "&#" in text:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     if "\n" not in text.rstrip("\n"):  # classic Mac line ends

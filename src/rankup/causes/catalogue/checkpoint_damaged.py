@@ -17,6 +17,14 @@ _RULES = (
         phrases=("PytorchStreamReader failed reading zip archive",),
     ),
     Rule(
+        "torn-safetensors",
+        "A file of weights is cut short, is still being written, or is only a pointer of Git LFS.",
+        phrases=("Error while deserializing header",),
+        pattern="Error: ",
+        confidence="possible",
+        variant="weights",
+    ),
+    Rule(
         "short-archive",
         "torch.load cannot open a file, which is empty or was cut short.",
         phrases=("OSError: [Errno 22] Invalid argument", "EOFError"),
@@ -29,16 +37,18 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if "cannot see" in facts.said:
         yield fix("Keep the checkpoints on a file system that every node mounts at the same path.")
+    if facts.variant == "weights":
+        yield fix("If the weights were downloaded, fetch them again. A clone of them needs git lfs pull.")
     yield workaround(
         "Move the damaged checkpoint away, and start the job again from an earlier one if there is any.",
         cost="the work since that one",
     )
-    if facts.at_start and facts.shows("PytorchStreamReader"):
+    if facts.at_start and facts.says("PytorchStreamReader"):
         yield fix("If it was downloaded or copied, fetch it again, and compare its size with the original's.")
     yield fix(
         "Keep two checkpoints or more. In a save of your own, write to another name and then call os.replace."
     )
-    yield confirm("See whether the disk was full.", command=f"df -h {facts.word('path', '<directory>')}")
+    yield confirm("See whether the disk was full.", command=f"df -h {facts.word('path', 'directory')}")
 
 
 CAUSE = Cause(

@@ -17,6 +17,12 @@ _RULES = (
         ),
     ),
     Rule(
+        "accelerate-detected",
+        "The ranks passed tensors of different shapes to one collective.",
+        phrases=("All shapes across devices must be valid",),
+        variant="sizes",
+    ),
+    Rule(
         "wrong-size",
         "A rank received a message of another size than it expected, so the ranks are not in the same call.",
         phrases=(
@@ -42,7 +48,11 @@ _RULES = (
     Rule(
         "sharded-order",
         "The ranks of a sharded model ran its parts in different orders.",
-        phrases=("Forward order differs across ranks", "Detected a disagreement on list"),
+        phrases=(
+            "Forward order differs across ranks",
+            "Detected a disagreement on list",
+            "disagreement between rank0 and",
+        ),
     ),
     Rule(
         "garbled-object",

@@ -172,10 +172,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     )
     if facts.named_timeout:
         yield patience
+    if facts.says("finish the model loading"):
+        yield fix("Some ranks were slow to read the weights. Put those on each node's own disk.")
     is_first = facts.in_first_collective
     if is_first:
         yield from start_up_tests(facts)
-    yield from without_custom_kernels(facts)
     if facts.variant == "nccl2":
         yield confirm(
             "This PyTorch does not log which collective it was, but each rank that timed out has dumped its "
@@ -187,6 +188,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Look in all nodes' logs for a rank that died or ran out of memory. If it never works between "
             "nodes, check NVSHMEM's set-up: IBGDA, NVSHMEM_HCA_LIST and NVSHMEM_IB_GID_INDEX."
         )
+    yield from without_custom_kernels(facts)
     if facts.variant == "serving" or facts.serves:
         yield fix("Look in every worker's log for one that failed, ran out of memory or was still compiling.")
     else:

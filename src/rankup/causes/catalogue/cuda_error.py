@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from rankup.cause_id import CauseId
 from rankup.causes import xids
 from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
-from rankup.causes.libraries import another_release_of_it, another_stack, without_the_part
+from rankup.causes.libraries import another_release_of_it, another_stack, without_options, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.releases import another_release
 from rankup.report import Remedy
@@ -82,6 +82,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield from without_the_part(facts)
         yield from another_release_of_it(facts)
     yield from without_custom_kernels(facts)
+    yield from without_options(facts)
     if facts.at_start and facts.shows("NCCL") and not facts.shows("assert"):
         yield workaround(
             "If it happens in the first collective, try without P2P.",
@@ -91,7 +92,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield another_release(facts)
     if not facts.engine:
         usual = "an index, label or token id beyond a table's size"
-        if facts.shows(r"\A.*invalid configuration"):
+        if facts.says("invalid configuration"):
             usual = "an empty tensor, or a batch or sequence beyond the kernel's limit"
         bad_input = fix(
             f"Fix the kernel's input: most often {usual}. If it always happens on the same GPU, "
@@ -100,7 +101,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         # PyTorch's own kernels assert on a bad index. A kernel that does not check is more often another's.
         others = another_release_of_it(facts)
         yield from without_the_part(facts)
-        in_torch = facts.shows("assert") and not facts.shows(r"\A.*\.cuh?:\d+: CUDA error")
+        in_torch = facts.shows("assert") and not facts.says(r"\.cuh?:\d+: CUDA error")
         yield from (bad_input, *others) if in_torch else (*others, bad_input)
     if not facts.shows("assert"):
         yield another_stack(facts)

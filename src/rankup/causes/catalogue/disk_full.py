@@ -14,6 +14,7 @@ _RULES = (
             "Disk quota exceeded",
             "PytorchStreamWriter failed writing",
             "Not enough disk space",
+            "Local disk is full",
         ),
         unless="/dev/shm|shared memory|/torch_|NCCL|inotify|fallocate|NET/OFI",
         survived_by=Milestone.PROGRESS,
@@ -29,6 +30,8 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.says("OutOfDisk|Local disk is full"):
+        yield fix("Give Ray a larger disk to spill objects to.", RAY_TMPDIR="<directory>")
     yield fix("Free space or raise the quota" + ("." if facts.serves else ", and keep fewer checkpoints."))
     yield workaround(
         "Send output, caches and temporary files to a larger disk.", TMPDIR="<directory>", cost="none"

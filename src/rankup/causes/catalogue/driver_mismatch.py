@@ -122,13 +122,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.variant == "reload":
         reboot = fix("Reboot: the driver's libraries were updated under the running kernel module.")
         own = workaround("Take CUDA's stubs/ and compat/ directories out of LD_LIBRARY_PATH.", cost="none")
-        yield from (own, reboot) if facts.shows("compat|stub|display driver") else (reboot, own)
+        yield from (own, reboot) if facts.says("compat|stub|display driver") else (reboot, own)
     else:
-        yield fix("Update the NVIDIA driver. In a container, the same message can mean that it has no GPU.")
         yield workaround(
-            "Install PyTorch and NCCL built for a CUDA no newer than the one that nvidia-smi shows.",
+            "Install PyTorch, NCCL and any engine built for a CUDA no newer than nvidia-smi shows.",
             cost="an older CUDA",
         )
+        yield fix("Update the NVIDIA driver. In a container, the same message can mean that it has no GPU.")
         yield workaround(
             "Keep the driver, and put the newer CUDA's cuda-compat package first in LD_LIBRARY_PATH.",
             cost="only for data-centre GPUs",

@@ -21,6 +21,8 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.shows("pynccl|init_communicator|vllm_client") and facts.launcher != "ray":
+        yield fix("Give the engine and the trainer that sends it weights separate CUDA_VISIBLE_DEVICES.")
     if facts.launcher == "ray":
         yield fix(
             "Give each rank of a group a whole GPU from Ray: those that share one cannot be in one group. If "

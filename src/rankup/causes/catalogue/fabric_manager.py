@@ -73,7 +73,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             command="nvidia-imex-ctl -N; ls /dev/nvidia-caps-imex-channels",
         )
         return
+    service = fix(
+        "Run the fabric manager of exactly the driver's version. After restarting it, reset the GPUs.",
+        command="sudo systemctl enable --now nvidia-fabricmanager",
+    )
     if facts.variant == "not-running":
+        yield service
         yield workaround("Run on another node: CUDA cannot start on this one.", cost="this node's GPUs")
     else:
         yield workaround(
@@ -81,10 +86,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             NCCL_NVLS_ENABLE="0",
             cost="somewhat slower all-reduce; NVLink stays",
         )
-    yield fix(
-        "Run the fabric manager of exactly the driver's version. After restarting it, reset the GPUs.",
-        command="sudo systemctl enable --now nvidia-fabricmanager",
-    )
+        yield service
     yield confirm(
         "The fabric's state should be 'Completed'.",
         command="systemctl status nvidia-fabricmanager; nvidia-smi -q | grep -A 2 Fabric",

@@ -2,15 +2,17 @@ import re
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
+from rankup.causes.advice import ENGINES, Facts, confirm, fix, without_cumem, workaround
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
-from rankup.inprocess.protocol import ENGINES
 from rankup.report import Remedy
 
 # Before 2.12, the top of alloc.h served a peer's requests. Later failures there carry CUDA's error number.
 _FOR_A_PEER = r"alloc\.h:[345]\d NCCL WARN Cuda failure '|Rem Allocator"
-_HANDLED = r"\bexcept\b|skipping|retry|attempting to recover|reducing batch|NCCL (?:WARN|INFO|ATTN)"
+_HANDLED = (
+    r"\bexcept\b|skipping|retry|attempting to recover|reducing batch|"
+    r"will be decreased|NCCL (?:WARN|INFO|ATTN)"
+)
 
 _RULES = (
     Rule(
@@ -38,6 +40,7 @@ _RULES = (
             "leave no GPU memory for the KV cache",
             "exceeds available Mamba cache",
             "error: 2 (out of memory)",
+            "Not enough memory to handle",
         ),
         unless=rf"{_HANDLED}|ray\.exceptions|RayOutOf|low on memory|java\.lang|out of resource",
         survived_by=Milestone.PROGRESS,
@@ -45,8 +48,8 @@ _RULES = (
     Rule(
         "runtime-oom",
         "A GPU ran out of memory.",
-        phrases=(": out of memory",),
-        pattern=r"(?:cuda|\bhip).{0,200}: out of memory",
+        phrases=(": out of memory", "(out of memory)"),
+        pattern=r"(?:cuda|\bhip).{0,200}(?:: |\()out of memory",
         unless=f"{_HANDLED}|CUDA warning",
         survived_by=Milestone.PROGRESS,
     ),
@@ -64,14 +67,6 @@ _RULES = (
         phrases=("_ERROR_OUT_OF_RESOURCES",),  # Intel's and AMD's
         confidence="likely",
         survived_by=Milestone.PROGRESS,
-    ),
-    Rule(
-        "raised-for-device-memory",
-        "An allocation on the accelerator failed.",
-        phrases=("Allocation failed", "Failed to allocate"),
-        pattern=r"^\S*Error: .*(?:device|DEVMEM|\bGPU|HBM|VRAM)",
-        weight=Weight.EXCEPTION,
-        confidence="likely",
     ),
     Rule(
         "nccl-oom",
@@ -122,8 +117,6 @@ _RULES = (
 
 _SIZE = r"(\d+(?:\.\d+)?) ([KMG]iB|bytes)"
 _GIB = {"GiB": 1.0, "MiB": 2**-10, "KiB": 2**-20, "bytes": 2**-30}
-_VLLM_FLAGS = "--gpu-memory-utilization", "--max-model-len", "--max-num-seqs"
-_SGLANG_FLAGS = "--mem-fraction-static", "--context-length", "--max-running-requests"
 _OWN_GPU = "call torch.cuda.set_device first and load checkpoints with map_location='cpu'."
 _FIRST_USE = r"in (?:init_process_group|barrier|set_device|_lazy_init|mem_get_info)\b"
 # The traceback tells what took the memory. At these places, a smaller batch does not help.
@@ -192,7 +185,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
         yield from without_cumem(facts)
         return
-    is_torchs = not facts.said or facts.shows("(?:CUDA|HIP) out of memory")
+    is_torchs = not facts.said or facts.says("(?:CUDA|HIP) out of memory")
     if (unused is None and is_torchs) or (would_fit and not is_fragmented):
         yield grow
     if not others:
@@ -200,15 +193,16 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 
 def _use_less(facts: Facts) -> Iterator[Remedy]:
-    in_engine = facts.engine or facts.shows(
-        r"\A.*(?:KV cache|cache blocks|mem-fraction|desired|unbalanced|dummy requests)"
+    in_engine = facts.engine or facts.says(
+        "KV cache|cache blocks|mem-fraction|desired|unbalanced|dummy requests"
     )
     if in_engine:
         yield from _for_an_engine(facts)
     if facts.variant == "nccl":
         yield fix(
-            "Leave room for NCCL, which allocates outside PyTorch's cache: lower the memory fraction, or "
-            "run one collective before the model loads."
+            "Leave room for NCCL, which allocates outside the framework's cache: lower "
+            + ("XLA_PYTHON_CLIENT_MEM_FRACTION" if "jax" in facts.frameworks else "the memory fraction")
+            + ", or run one collective before the model loads."
         )
     if not in_engine:
         yield from [fix(advice) for place, advice in _BY_PLACE if facts.shows(place)][:1]
@@ -224,8 +218,9 @@ def _use_less(facts: Facts) -> Iterator[Remedy]:
 
 def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     """It takes a fixed share of the GPU for its weights and its KV cache."""
-    is_sglang = facts.engine == "sglang" if facts.engine else "sglang" in facts.frameworks
-    share, length, batch = _SGLANG_FLAGS if is_sglang or facts.shows("unbalanced") else _VLLM_FLAGS
+    usual = "sglang" if facts.says("unbalanced") else "vllm"
+    flags = ENGINES[facts.engine or next((name for name in ENGINES if name in facts.frameworks), usual)]
+    share, length, batch = flags.share, flags.length, flags.batch
     spread = workaround(
         "Spread the model over more GPUs (tensor parallelism), or quantise it.", cost="GPUs, or some accuracy"
     )
@@ -233,13 +228,13 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     is_loading = facts.engine and facts.shows(r"in (?:load_model|create_weights|load_weights)\b")
     if is_loading:
         yield spread
-    lacks_cache = facts.shows(r"\A.*(?:KV cache|cache blocks|increase --mem-fraction)")
-    if facts.shows(r"\A.*(?:Mamba cache|dummy requests|lower your batch)"):
+    lacks_cache = facts.says("KV cache|cache blocks|increase --mem-fraction")
+    if facts.says("Mamba cache|dummy requests|lower your batch|prefill tokens"):
         yield fix(f"The engine's largest batch does not fit. Lower {batch}.")
     if lacks_cache:
         yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
         yield workaround("Halve the KV cache: --kv-cache-dtype fp8_e4m3.", cost="some accuracy")
-    elif facts.shows(r"\A.*(?:desired|unbalanced)"):
+    elif facts.says("desired|unbalanced"):
         yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")
         return
     else:

@@ -34,7 +34,7 @@ _RULES = (
         ),
         pattern=r"oom.?kill|memory: Kill|handler|memory limit|on memory|pressure|\bOUT_OF_MEMORY\b|"
         r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut",
-        unless=r"OOMKilled\W+false|oom.kill(?:.disable)?(?:\s0|\W*$)",
+        unless=r"OOMKilled\W+false|oom.kill(?:.disable)?(?:\s0|\W*$)|at some point",  # a full page cache
     ),
     Rule(
         "allocation-failed",
@@ -88,8 +88,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "The kernel refused to fork so large a process. Start the child with 'spawn' or 'forkserver', "
             "or allow it with vm.overcommit_memory=1."
         )
-    elif facts.shows("Not enough host memory"):
+    elif facts.says("Not enough host memory"):
         yield fix("Make the engine's cache in host memory smaller: --hicache-ratio or --hicache-size.")
+    elif facts.shows("full_state_dict|FULL_STATE_DICT|save_pretrained|Saving model"):
+        yield fix("One rank gathered the whole model to save it. Save a sharded checkpoint.")
     limit = {
         "docker": "docker run --memory",
         "kubernetes": "the pod's resources.limits.memory",
@@ -99,13 +101,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         f"Give the job more RAM ({limit}), or stop every rank from holding its own copy of the model and "
         "the data."
     )
-    if facts.shows("low on memory|memory pressure"):
+    if facts.says("low on memory|memory pressure"):
         yield workaround(
             "Ray's memory monitor killed it, before the host was full. Let it wait for longer.",
             RAY_memory_usage_threshold="0.99",
             cost="the kernel may kill it instead",
         )
-    fewer = "compile jobs (MAX_JOBS)" if facts.serves else "DataLoader workers"
+    fewer = "compile jobs (MAX_JOBS)" if facts.serves else "DataLoader workers, smaller batches"
     yield workaround(
         f"Use fewer {fewer}, fewer ranks on each node, or less offloading to the CPU; or add swap.",
         cost="speed",

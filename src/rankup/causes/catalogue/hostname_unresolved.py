@@ -33,6 +33,7 @@ _RULES = (
             "socket.herror",
             "makeDeviceForHostname()",
             "No such host is known",
+            "DNS resolution failed for",
         ),
         unless=r"gai error: -?\d|http|urllib|huggingface|wandb|NewConnectionError|NameResolutionError|"
         "urlopen|sudo:",
@@ -74,7 +75,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if is_of_node_0 and re.search(r"[][/]|^[^:]+:\d+$", name):
         yield fix(f"Write the master address, {name}, without brackets, scheme or port.")
         is_of_node_0, name = False, "each node's name"
-    if facts.shows("Address family for hostname"):
+    if facts.says("Address family for hostname"):
         yield fix("The master address is of a family that this machine does not use. Give its IPv4 address.")
     yield workaround(
         "Give node 0 by its IP address (--master-addr, and --local-addr for a c10d rendezvous), and "

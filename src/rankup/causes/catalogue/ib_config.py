@@ -107,20 +107,25 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround("Turn off what uses NVSHMEM between nodes, such as DeepEP.", cost="its speed")
         yield confirm("Compare ports, link layers and GIDs between nodes.", command="ibstat; show_gids")
         return
-    if facts.shows(r"\A.*modify_qp.*(?:timed out|unreachable)"):
-        yield fix(
+    if facts.says("No RDMA devices|Engine initialization|open.device"):
+        yield fix("Give the container the RDMA devices (/dev/infiniband), and the user access to them.")
+    automatic = bool(facts.nccl_version) and facts.nccl_since(2, 21, 5)
+    gid = "leave NCCL_IB_GID_INDEX unset, as NCCL now picks it" if automatic else "set its RoCE v2 GID index"
+    adapters = fix(
+        f"List only adapters that are up, of one link type and on one fabric. For RoCE, {gid}.",
+        NCCL_IB_HCA="<adapters>",
+        **({} if automatic else {"NCCL_IB_GID_INDEX": "<index, often 3>"}),
+    )
+    if facts.says("modify_qp.*(?:timed out|unreachable)"):
+        route = fix(
             "The two adapters have no route to each other. Give each an address that its peers reach, or, if "
             "only adapters of one rail are joined, keep NCCL on the rails.",
             NCCL_CROSS_NIC="0",
             NCCL_IB_HCA="<adapters that are joined>",
         )
-    automatic = bool(facts.nccl_version) and facts.nccl_since(2, 21, 5)
-    gid = "leave NCCL_IB_GID_INDEX unset, as NCCL now picks it" if automatic else "set its RoCE v2 GID index"
-    yield fix(
-        f"List only adapters that are up, of one link type and on one fabric. For RoCE, {gid}.",
-        NCCL_IB_HCA="<adapters>",
-        **({} if automatic else {"NCCL_IB_GID_INDEX": "<index, often 3>"}),
-    )
+        yield from (route, adapters) if automatic else (adapters, route)  # the default GID has no route
+    else:
+        yield adapters
     yield workaround(
         "Use sockets in place of RDMA.", NCCL_IB_DISABLE="1", cost="far less bandwidth between nodes"
     )

@@ -118,7 +118,7 @@ _RULES = (
             "closing signal SIGINT",
             "Main process received SIGINT",
         ),
-        unless=r"\bexcept\b|signal: 2\d",
+        unless=r"\bexcept\b|signal: 2\d|Interrupt\W{1,2}terminated",  # vLLM raises that on SIGTERM
         weight=Weight.EXIT,
         variant="interrupted",
     ),
@@ -133,6 +133,7 @@ _RULES = (
             "a non-zero exit code",
             "Exited with exit code",
             "terminated with exit code",
+            "Forcefully terminating all other processes",
             "ProcessExitedException",
             "ProcessRaisedException",
             "terminated with the following error",
@@ -173,7 +174,7 @@ _RULES = (
         ),
         unless=r"(?:code|status)\W{0,4}(?:0|None)\b|Test failure(?! \S+:\d)|"
         r"(?:^|\s)(?:ninja|git|which|nvcc|gcc)\b|'(?:ninja|git|which|"
-        r"nvcc|gcc)'|relaunching|Engine core proc|^exit\scode:",
+        r"nvcc|gcc)'|relaunching|Engine core proc|^exit\scode:|VllmWorkerProcess.*: -15",
         weight=Weight.EXIT,
         variant="launcher",
     ),
@@ -190,10 +191,11 @@ _RULES = (
         "The engine's process has ended, and its own error is not in this log.",
         phrases=("died unexpectedly",),
         pattern="Engine core proc",
-        # vLLM also says this as a script that has finished exits.
-        during=r"^(?![\s\S]*(?:Processed prompts: 100%|destroy_process_group))",
+        # vLLM also says this as a script that is done with it exits.
+        during=r"^(?![\s\S]*destroy_process_group)",
         weight=Weight.EXIT,
         variant="launcher",
+        survived_by=Milestone.PROGRESS,
     ),
     Rule(
         "inside-torch-distributed",
@@ -249,6 +251,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "If it left no error, it was killed, most often for lack of host memory.",
             command="sudo dmesg -T | grep -iE 'oom|segfault'",
         )
+    elif facts.variant == "requests":
+        yield confirm(
+            "Send one small request, and read the answer's body and what the server logs for it. If it "
+            "passes requests on, as to a prefill server, read that one's log too."
+        )
     elif facts.variant == "nvshmem":
         yield fix("Try a newer NVSHMEM, and rebuild what uses it, such as DeepEP, against that.")
         yield confirm("See what NVSHMEM tried before it failed.", NVSHMEM_DEBUG="INFO")
@@ -260,12 +267,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "If the job hangs, see where each rank is waiting, and what NCCL did last.",
             command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
-    elif facts.shows(r"\A.*(?:CUDA|CUDA driver|HIP|NPU function) error") and not facts.shows("[nr]ccl"):
-        if facts.shows("CUDA driver error"):  # PyTorch's words for the few calls that bypass CUDA's runtime
+    elif facts.says("(?:CUDA|CUDA driver|HIP|NPU function) error") and not facts.shows("[nr]ccl"):
+        if facts.says("CUDA driver error"):  # PyTorch's words for the few calls that bypass CUDA's runtime
             yield without_expandable_segments(
                 "it needs calls of the driver that WSL and virtual GPUs refuse, and that fail on a full GPU"
             )
-        elif facts.shows(r"\A.*initialization error"):
+        elif facts.says("initialization error"):
             yield fix(
                 "A forked child cannot use CUDA. Start it with 'spawn', as with a DataLoader's "
                 "multiprocessing_context, or keep the GPU's tensors out of it."

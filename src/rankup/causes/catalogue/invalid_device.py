@@ -27,8 +27,17 @@ _RULES = (
             "DP adjusted local rank",
             "'visible_device_list' listed an invalid",
             "is less than total desired GPUs",
+            "is true but only found",
+            "contains more devices than ROCR_VISIBLE_DEVICES",
         ),
         unless=r"p2p\.c[cu]|nvls\.cc|DeviceFunction|DevicePointer|is False|driver error",
+    ),
+    Rule(
+        "no-such-generator",
+        "A rank asked for a GPU that it cannot see: there are more ranks than visible GPUs.",
+        phrases=("tuple index out of range",),
+        during=r"cuda\.default_generators\[",
+        confidence="likely",
     ),
     Rule(
         "ray-has-no-room",
@@ -113,10 +122,10 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.variant == "ray":
+    if facts.variant == "ray" or facts.says("in the (?:placement group|cluster)|total desired GPUs"):
         yield fix(
-            "Add GPUs to the Ray cluster, or free them. If the request names a node ('node:ADDRESS'), Ray "
-            "must know the node by that address: for vLLM, set VLLM_HOST_IP to it on each node."
+            "Join more nodes to the Ray cluster, or free its GPUs. If the request names a node "
+            "('node:ADDRESS'), Ray must know it by that address: for vLLM, set VLLM_HOST_IP on each node."
         )
         yield workaround("Ask for no more GPUs than the cluster has free.", cost="fewer GPUs")
         yield confirm("See the cluster's nodes and free GPUs.", command="ray status; ray list nodes")
@@ -126,17 +135,21 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "End the process that holds the GPU, or leave exclusive mode.",
             command=facts.gpu_tools.users if facts.on_amd else "sudo nvidia-smi -c DEFAULT",
         )
+    elif facts.says("ROCR_VISIBLE_DEVICES"):
+        yield fix(
+            "Unset ROCR_VISIBLE_DEVICES, or number HIP_VISIBLE_DEVICES from 0 among those that it leaves."
+        )
     elif facts.variant == "bound":
         yield fix(
             "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before init_process_group, or pass it "
             "device_id, and keep the tensors of its collectives on that GPU."
         )
-    elif facts.shows("not compiled with CUDA|_cuda_setDevice"):
+    elif facts.says("not compiled with CUDA|no attribute '_cuda_setDevice"):
         yield fix(
             "This PyTorch is a build without CUDA. Install the build for your GPU. On another kind of "
             "accelerator, replace the 'cuda' that is hard-coded in the script."
         )
-    elif facts.shows("CUDA unknown error|driver initialization failed") and not facts.on_amd:
+    elif facts.says("CUDA unknown error|driver initialization failed") and not facts.on_amd:
         yield fix(
             "Reload the driver's UVM module, or reboot. A container needs /dev/nvidia-uvm too.",
             command="sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm",
@@ -148,7 +161,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
                 "num_gpus, and do not pick a GPU by rank. Or let it see them all, with "
                 f"RAY_EXPERIMENTAL_NOSET_{'HIP' if facts.on_amd else 'CUDA'}_VISIBLE_DEVICES=1."
             )
-        elif facts.serves and facts.shows("ordinal|number of|out of bounds"):
+        elif facts.serves and facts.says("ordinal|number of|out of bounds"):
             yield fix(
                 "Lower the engine's parallel sizes until their product is the number of GPUs that it sees."
             )

@@ -45,8 +45,9 @@ _RULES = (
             "CANCELLED AT",
             "Received SIGTERM",
             "SIGTERMException",
+            "KeyboardInterrupt: terminated",
         ),
-        unless=r"SIGINT|SIGHUP|signal: [12]\b|"
+        unless=r"SIGINT|SIGHUP|signal: [12]\b|^raise SignalException|"
         r"Received [12] death|DUE TO (?:TIME|PREE|NODE|JOB)",
         weight=Weight.SYMPTOM,
         confidence="likely",
@@ -113,6 +114,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     elif facts.variant == "ulimit":
         yield fix("Run the job on a compute node: login nodes have such limits. Or raise ulimit -t and -f.")
     else:
+        if facts.serves and facts.at_start and facts.variant != "scheduler":
+            yield fix(
+                "The server was still starting. Give it longer in what waits for it, such as Kubernetes' "
+                "startupProbe (failureThreshold)."
+            )
         if facts.variant == "user-signal":
             yield fix("Handle the signal in every process that gets it, or drop #SBATCH --signal.")
         limit = " (#SBATCH --time)" if facts.platform == "slurm" else ""

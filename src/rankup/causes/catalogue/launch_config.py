@@ -24,6 +24,13 @@ _RULES = (
         ),
     ),
     Rule(
+        "deepspeed-without-launcher",
+        "DeepSpeed found no launcher's variables, and so looked for MPI.",
+        phrases=("No module named 'mpi4py'",),
+        during="in mpi_discovery",
+        confidence="likely",
+    ),
+    Rule(
         "local-rank-flag",
         "The launcher passes --local-rank, and the script does not accept it.",
         phrases=("--local-rank", "--local_rank"),
@@ -79,6 +86,7 @@ _RULES = (
             "detected an attempt to run as root",
             "unable to launch the specified application",
             "unable to find the specified executable",
+            "would result in binding more",
         ),
         variant="mpi",
     ),
@@ -105,7 +113,12 @@ _RULES = (
     Rule(
         "srun-settings",
         "srun cannot start the tasks with these settings.",
-        phrases=("Unable to satisfy cpu bind request", "SLURM_MEM_PER_NODE are mutually", "Invalid MPI type"),
+        phrases=(
+            "Unable to satisfy cpu bind request",
+            "SLURM_MEM_PER_NODE are mutually",
+            "Invalid MPI type",
+            "set by two different environment variables",
+        ),
         variant="srun",
     ),
     Rule(
@@ -181,108 +194,116 @@ _RULES = (
 )
 
 
-def _for_mpi_or_srun(facts: Facts) -> Remedy:
-    if facts.shows("direct launched"):
-        return fix(
-            "Start it with mpirun inside the allocation, or with srun --mpi=pmix if Open MPI has PMIx."
-        )
-    if facts.shows("run as root"):
-        return fix("Run it as another user. In a container, give mpirun --allow-run-as-root.")
-    if facts.shows("the specified (?:application|executable)"):
-        return fix("Put the program, and the working directory, at the same path on every node.")
-    if facts.variant == "srun" and not facts.shows("MPI type"):
-        return fix(
-            "A job that is submitted from inside another inherits its SLURM_ variables. Unset SLURM_CPU_BIND "
-            "and SLURM_MEM_PER_* before srun, or pass --cpu-bind=none."
-        )
-    return fix(
-        "Start the job with the mpirun of the MPI that it was built with, or with a kind that srun "
-        "--mpi=list shows. If MPI's own lines name a setting or a network, change that."
-    )
-
-
-def _for_the_launcher(facts: Facts) -> Iterator[Remedy]:
-    if facts.shows("slots avail"):
-        yield fix("Give each host its number of slots, as in -H node0:8,node1:8, or pass --oversubscribe.")
-    elif facts.shows("configured in SLURM"):
-        yield fix(
-            "Make --ntasks-per-node equal Lightning's devices, and --nodes its num_nodes; start with srun."
-        )
-    elif facts.shows("not divisible|not equal to tensor|Mesh should"):
-        yield fix("Make the product of the parallel sizes fit the number of ranks: change either.")
-
-
-def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.variant == "local-rank":
-        yield fix(
-            "Read os.environ['LOCAL_RANK'] in the script, or accept both --local-rank and --local_rank."
-        )
-        yield workaround("Start it with torchrun, which passes no such flag.", cost="none")
-    elif facts.variant == "no-backend":
-        yield fix("Install a CUDA build of PyTorch on Linux. Windows, macOS and CPU builds have no NCCL.")
-        yield workaround("Pass 'gloo' to init_process_group.", cost="slower than NCCL on GPUs")
-    elif facts.variant == "slurm":
-        yield fix("Ask srun for no more than the allocation has, and sbatch for no more than the nodes have.")
-        yield workaround("Leave --gres, --mem and --cpus-per-task to the #SBATCH lines.", cost="none")
-        yield confirm("See what each partition's nodes have.", command="sinfo -o '%P %G %c %m'")
-        return
-    elif facts.variant == "ray":
-        yield fix(
+_ENVIRONMENT = confirm(
+    "See what each process is given.", command="env | grep -E '^(RANK|LOCAL_RANK|WORLD_SIZE|MASTER_)'"
+)
+_BY_VARIANT = {
+    "local-rank": (
+        fix("Read os.environ['LOCAL_RANK'] in the script, or accept both --local-rank and --local_rank."),
+        workaround("Start it with torchrun, which passes no such flag.", cost="none"),
+        _ENVIRONMENT,
+    ),
+    "no-backend": (
+        fix("Install a CUDA build of PyTorch on Linux. Windows, macOS and CPU builds have no NCCL."),
+        workaround("Pass 'gloo' to init_process_group.", cost="slower than NCCL on GPUs"),
+        _ENVIRONMENT,
+    ),
+    "no-libuv": (
+        workaround(
+            "Use PyTorch's older rendezvous store, which needs no libuv.",
+            USE_LIBUV="0",
+            cost="slower start on large jobs",
+        ),
+        fix("Install a PyTorch build that has libuv."),
+        _ENVIRONMENT,
+    ),
+    "no-group": (
+        fix("Call init_process_group once in every process, before the first distributed call."),
+        workaround(
+            "In a single process, guard such calls with dist.is_initialized(), and use BatchNorm in place "
+            "of SyncBatchNorm.",
+            cost="none",
+        ),
+        _ENVIRONMENT,
+    ),
+    "other-device": (
+        fix("Move the tensor to the rank's GPU first. A metric or a count is often left on the CPU."),
+        workaround("Pass 'cpu:gloo,cuda:nccl' to init_process_group.", cost="none"),
+        _ENVIRONMENT,
+    ),
+    "slurm": (
+        fix("Ask srun for no more than the allocation has, and sbatch for no more than the nodes have."),
+        workaround("Leave --gres, --mem and --cpus-per-task to the #SBATCH lines.", cost="none"),
+        confirm("See what each partition's nodes have.", command="sinfo -o '%P %G %c %m'"),
+    ),
+    "ray": (
+        fix(
             "On each node, give Ray and the engine the same address of that node.",
             VLLM_HOST_IP="<address>",
             command="ray start --node-ip-address <address> ...",
-        )
-        yield workaround(
-            "On one node, do without Ray: --distributed-executor-backend mp.", cost="one node only"
-        )
-        yield confirm("See the addresses and the GPUs that Ray knows.", command="ray list nodes")
+        ),
+        workaround("On one node, do without Ray: --distributed-executor-backend mp.", cost="one node only"),
+        confirm("See the addresses and the GPUs that Ray knows.", command="ray list nodes"),
+    ),
+    "container": (
+        fix(
+            "Enroot's lines above say why. Check the image's name (REGISTRY#IMAGE:TAG) and the credentials "
+            "for it, and that every mount's source is on every node."
+        ),
+        workaround("If only some nodes fail, exclude them.", cost="those nodes"),
+        confirm("Start the container alone.", command="srun --container-image <image> true"),
+    ),
+}
+# The error's words, and the fix for them.
+_BY_WORDS = {
+    "direct launched": "Start it with mpirun inside the allocation, or with srun --mpi=pmix if Open MPI has "
+    "PMIx.",
+    "binding more": "Give mpirun --bind-to none, or ask for as many CPUs as there are ranks.",
+    "run as root": "Run it as another user. In a container, give mpirun --allow-run-as-root.",
+    "the specified (?:application|executable)": "Put the program, and the working directory, at the same "
+    "path on every node.",
+    "cpu bind request|SLURM_MEM_PER|two different": "A job that is submitted from inside another inherits "
+    "its SLURM_ variables. Before srun, unset those that the error names, or SLURM_CPU_BIND. Or pass "
+    "--cpu-bind=none.",
+    "slots avail": "Give each host its number of slots, as in -H node0:8,node1:8, or pass --oversubscribe.",
+    "configured in SLURM": "Make --ntasks-per-node equal Lightning's devices, and --nodes its num_nodes; "
+    "start with srun.",
+    "not divisible|not equal to tensor|Mesh should": "Make the product of the parallel sizes fit the number "
+    "of ranks: change either.",
+    "Port could not be cast|port number": "Write the address as HOST:PORT, with an IPv6 address in brackets, "
+    "and the port in digits. Or give node 0 by its name.",
+}
+
+
+def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.variant in _BY_VARIANT:
+        yield from _BY_VARIANT[facts.variant]
         return
-    elif facts.variant in ("mpi", "srun"):
-        yield _for_mpi_or_srun(facts)
+    known = [fix(advice) for words, advice in _BY_WORDS.items() if facts.says(words)][:1]
+    if facts.variant in ("mpi", "srun"):
+        yield from known or [
+            fix(
+                "Start the job with the mpirun of the MPI that it was built with, or with a kind that srun "
+                "--mpi=list shows. If MPI's own lines name a setting or a network, change that."
+            )
+        ]
         yield workaround("On one node, start it without that launcher.", cost="one node only")
         yield confirm(
             "See whether the launcher starts any program.", command="<the launcher and its flags> hostname"
         )
         return
-    elif facts.variant == "container":
-        yield fix(
-            "Enroot's lines above say why. Check the image's name (REGISTRY#IMAGE:TAG) and the credentials "
-            "for it, and that every mount's source is on every node."
-        )
-        yield workaround("If only some nodes fail, exclude them.", cost="those nodes")
-        yield confirm("Start the container alone.", command="srun --container-image <image> true")
-        return
-    elif facts.variant == "no-libuv":
-        yield workaround(
-            "Use PyTorch's older rendezvous store, which needs no libuv.",
-            USE_LIBUV="0",
-            cost="slower start on large jobs",
-        )
-        yield fix("Install a PyTorch build that has libuv.")
-    elif facts.variant == "no-group":
-        yield fix("Call init_process_group once in every process, before the first distributed call.")
-        yield workaround(
-            "In a single process, guard such calls with dist.is_initialized(), and use BatchNorm in place "
-            "of SyncBatchNorm.",
-            cost="none",
-        )
-    elif facts.variant == "other-device":
-        yield fix("Move the tensor to the rank's GPU first. A metric or a count is often left on the CPU.")
-        yield workaround("Pass 'cpu:gloo,cuda:nccl' to init_process_group.", cost="none")
-    elif facts.shows("Port could not be cast|port number"):
-        yield fix("Write the address as HOST:PORT, with an IPv6 address in brackets, and the port in digits.")
-        yield workaround("Give node 0 by its name, or by its IPv4 address.", cost="none")
-    elif facts.serves:
+    yield from known
+    if facts.serves:
         yield fix(
             "Make the engine's parallel sizes fit its GPUs and the model, and give every node the same."
         )
     else:
-        yield from _for_the_launcher(facts)
         yield fix(
             f"Start the script through a launcher, which sets {facts.variable or 'RANK and WORLD_SIZE'} and "
             "the rest, and check that its flags agree with the script and the scheduler.",
             command=facts.torchrun(f"--nproc-per-node {facts.gpus or '<gpus>'}"),
         )
+    if not (known or facts.serves):
         yield workaround(
             "To run one process without a launcher, set the variables yourself.",
             cost="one process only",
@@ -292,9 +313,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             MASTER_ADDR="127.0.0.1",
             MASTER_PORT="29500",
         )
-    yield confirm(
-        "See what each process is given.", command="env | grep -E '^(RANK|LOCAL_RANK|WORLD_SIZE|MASTER_)'"
-    )
+    yield _ENVIRONMENT
 
 
 CAUSE = Cause(

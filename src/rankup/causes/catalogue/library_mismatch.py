@@ -51,7 +51,7 @@ _RULES = (
         "A library for the GPU or the network, which this build needs, cannot be loaded.",
         phrases=("cannot open shared object file",),
         pattern="(?:(?:Import|OS|NotFound)Error|loading shared libraries):.{0,200}"
-        "lib(?:cu|nv|mpi|amdhip|hip|roc|hsa|MIOpen|fabric|ibverbs|uc[pstx])",
+        "lib(?:cu|nv|hccl|mpi|amdhip|hip|roc|hsa|MIOpen|fabric|ibverbs|uc[pstx])",
         unless="libnvidia-ml",
         survived_by=Milestone.READY,
         weight=Weight.EXCEPTION,
@@ -79,6 +79,13 @@ _RULES = (
         confidence="likely",
     ),
     Rule(
+        "ray-versions-differ",
+        "This process has another Ray or Python than the cluster.",
+        phrases=("Version mismatch: The cluster was started",),
+        pattern="Error: ",
+        variant="ray",
+    ),
+    Rule(
         "nccl-too-old",
         "The job uses a feature that the NCCL which loaded is too old for.",
         phrases=("requires NCCL 2.", "require NCCL 2."),
@@ -88,7 +95,9 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if missing := re.search(r"\b(lib(?![nr]ccl)[\w+-]+\.so[.\d]*): cannot open", facts.said):
+    if facts.variant == "ray":
+        yield fix("Install the same Ray and Python on the client and on every node, and start Ray again.")
+    elif missing := re.search(r"\b(lib(?![nr]ccl)[\w+-]+\.so[.\d]*): cannot open", facts.said):
         yield fix(
             f"Install {missing[1]}, or mount it into the container, and put its directory in "
             "LD_LIBRARY_PATH. If another version of it is installed, take the package's build for that one."
@@ -99,19 +108,19 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "wheel for this torch, CUDA and C++ ABI.",
             command="pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir <package>",
         )
-    elif facts.shows("undefined symbol: (?!_?p?nccl)"):
+    elif facts.says("undefined symbol: (?!_?p?nccl)"):
         yield fix(
             "Two libraries are of releases that do not fit. Install the versions that were built together, "
             "and keep other copies out of LD_LIBRARY_PATH."
         )
-    elif facts.shows("was used to compile|CUDAMismatch|compiled with different"):
+    elif facts.says("was used to compile|CUDAMismatch|compiled with different"):
         yield fix(
             "Point CUDA_HOME at a toolkit of torch.version.cuda, or install packages built for one CUDA."
-            + (" Within a major release, DS_SKIP_CUDA_CHECK=1 does." if facts.shows("CUDAMismatch") else "")
+            + (" Within a major release, DS_SKIP_CUDA_CHECK=1 does." if facts.says("CUDAMismatch") else "")
         )
-    elif facts.shows(r"\A.*cuDNN"):
+    elif facts.says("cuDNN"):
         yield fix("Take the other cuDNN out of LD_LIBRARY_PATH, so that PyTorch loads its own.")
-    elif facts.shows(r"undefined symbol: _?p?nccl|requires? NCCL 2"):
+    elif facts.says(r"undefined symbol: _?p?nccl|requires? NCCL 2"):
         yield fix(
             "The NCCL that loads is older than the one that this was built for. Upgrade it, and keep older "
             "copies out of LD_LIBRARY_PATH and LD_PRELOAD.",

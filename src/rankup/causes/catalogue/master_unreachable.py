@@ -93,7 +93,7 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     port = facts.port or "<port>"
-    if facts.shows("to GCS|running Ray instance|to Ray at"):
+    if facts.says("to GCS|running Ray instance|to Ray at"):
         yield fix(
             "Ray's head does not answer. Start it, give every node its address, and open its port. If it is "
             "gone, clear what points to it: RAY_ADDRESS, and the last cluster's state.",
@@ -111,6 +111,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             f"public address behind NAT), and allow TCP to port {port} in the cloud's and the host's "
             f"firewall." + (" Containers need --network=host." if facts.platform == "docker" else "")
         )
+    if facts.says("UNAVAILABLE|DEADLINE_EXCEEDED|to GCS"):
+        yield fix("gRPC obeys http_proxy and https_proxy. Unset them, or put that address in no_proxy.")
     if facts.port == 29400 or facts.shows("c10d_rendezvous|C10d store"):
         yield fix(
             "With a c10d rendezvous, a node opens the store only if the endpoint is its own host name or "

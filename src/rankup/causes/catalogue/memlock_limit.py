@@ -52,7 +52,7 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.variant == "gpudirect":
+    if facts.variant == "gpudirect" and not facts.says("Cannot allocate memory"):
         yield workaround(
             "Turn GPUDirect RDMA off.", NCCL_NET_GDR_LEVEL="0", cost="a copy through host memory"
         )

@@ -47,7 +47,7 @@ def _unused_flag(facts: Facts) -> str:
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.shows(r"(?:has|inconsistent) 0 params|without overflow"):  # the comparison got garbage
+    if facts.says(r"(?:has|inconsistent) 0 params|without overflow"):  # the comparison got garbage
         yield from start_up_tests(facts)[:1]
     if facts.variant in ("", "unused"):
         yield workaround(
@@ -56,12 +56,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
         yield fix("Freeze or remove the parameters that do not contribute to the loss.")
     if facts.variant in ("", "twice"):
-        yield workaround(
-            "Pass static_graph=True to DistributedDataParallel.", cost="the graph must not change"
-        )
         yield fix(
             "Checkpoint with use_reentrant=False and find_unused_parameters=False, and call backward once "
             "for each forward."
+        )
+        yield workaround(
+            "Pass static_graph=True to DistributedDataParallel.", cost="the graph must not change"
         )
     if facts.variant in ("", "differs"):
         yield fix(

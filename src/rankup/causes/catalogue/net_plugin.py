@@ -110,24 +110,29 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.shows("wrong type|Using network"):
+    if facts.says("Unresponsive receiver|Unreachable remote") and not facts.progressed:
+        yield fix(
+            "EFA's packets do not arrive. Allow all traffic from the security group to itself, inbound and "
+            "outbound, and keep the nodes in one subnet."
+        )
+    if facts.says("wrong type|Using network"):
         yield fix(
             "Give every node the same NCCL_IB_DISABLE, NCCL_NET and NCCL_SOCKET_IFNAME. A launcher that uses "
             "ssh passes on only what it is told to: mpirun -x NAME, or DeepSpeed's .deepspeed_env."
         )
     if facts.variant == "efa-fork" or facts.shows(r"fork\(\)|FORK_SAFE"):
         yield fix("Make libfabric safe for fork().", FI_EFA_FORK_SAFE="1")
-    elif facts.shows("register memory|Cannot allocate memory"):
+    elif facts.says("register memory|Cannot allocate memory"):
         yield fix(
             "Lift the limit on locked memory (--ulimit memlock=-1), and keep EFA off huge pages.",
             FI_EFA_USE_HUGE_PAGE="0",
         )
-    if facts.shows("network .{1,40} not found|any NET plugin"):
+    if facts.says("network .{1,40} not found|any NET plugin"):
         yield fix(
             "NCCL_NET names a network that did not load. Unset it, or give every node the same network "
             "plugin, in LD_LIBRARY_PATH with the libraries that it needs."
         )
-    elif facts.shows(r"\A.*(?:UCX|SHARP|_plugin\.c)") and facts.nccl_since(2, 12):
+    elif facts.says(r"UCX|SHARP|_plugin\.c") and facts.nccl_since(2, 12):
         yield workaround(
             "Do without the plugin: NCCL has RDMA of its own.", NCCL_NET_PLUGIN="none", cost="SHARP and UCX"
         )

@@ -43,6 +43,15 @@ _RULES = (
         unless=f"{NOT_FATAL}|out of memory",
     ),
     Rule(
+        "tensor-not-shared",
+        "CUDA refused to share a tensor between two processes.",
+        phrases=("CUDA error: invalid", "CUDA error: operation not", "HIP error: invalid"),
+        during=r"(?:_new_shared_cuda|_share_cuda_)\([^\n]*\n[^\n]*$",
+        confidence="likely",
+        variant="tensor",
+        explains=(CauseId.INVALID_DEVICE,),
+    ),
+    Rule(
         "p2p-call-failed",
         "A CUDA call failed while NCCL was mapping a peer's memory.",
         phrases=("p2p.cc:", "p2p.cu:", "p2p_tmp.cc:"),
@@ -105,7 +114,16 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.variant == "serving":
+    if facts.variant == "tensor":
+        yield fix(
+            "Keep both processes on one host, in one PID and IPC namespace, with the tensor's GPU visible "
+            "under the same number, and the sender alive."
+        )
+        yield without_expandable_segments("other processes cannot always map such memory")
+        yield workaround("Send the tensor through host memory, or by a collective.", cost="a copy")
+        yield confirm("In both processes, see which GPUs are visible.", command=facts.gpu_tools.visible)
+        return
+    if facts.variant == "serving" or (facts.engine and not facts.says("[nr]ccl|pidfd_getfd|driver error")):
         yield from without_custom_kernels(facts)
     elif facts.variant == "symmetric":
         yield workaround(
@@ -113,7 +131,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             VLLM_ALLREDUCE_USE_SYMM_MEM="0",
             cost="a slower all-reduce",
         )
-    if facts.variant == "serving" or facts.shows(r"\A.*pidfd_getfd"):
+    if facts.variant == "serving" or facts.says("pidfd_getfd"):
         yield without_expandable_segments(
             "such memory is shared only through pidfd_getfd, which a container needs SYS_PTRACE for"
         )
@@ -132,7 +150,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         cost="traffic goes through host memory",
         **also,
     )
-    yield from (without_p2p, *cumem) if facts.shows(r"\A.*peer.?access") else (*cumem, without_p2p)
+    yield from (without_p2p, *cumem) if facts.says("peer.?access") else (*cumem, without_p2p)
     if facts.platform == "wsl" or facts.in_force({"NCCL_P2P_DISABLE": "1"}):
         yield workaround("Keep NCCL out of shared memory too.", NCCL_SHM_DISABLE="1", cost="slower sockets")
     yield fix(

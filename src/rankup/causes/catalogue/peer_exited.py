@@ -23,7 +23,7 @@ _RULES = (
             "Connection reset by remote peer",
         ),
         unless=f"{NOT_FATAL}|http|urllib|wandb|ConnectionResetError|BrokenPipeError|"
-        "ssh|client_loop|srun: error",
+        r"ssh|client_loop|srun: error|^\[Errno 32\]|by signal \(Broken",
         weight=Weight.ECHO,
         confidence="likely",
         survived_by=Milestone.PROGRESS,

@@ -108,7 +108,7 @@ _RULES = (
     ),
 )
 # A firewall drops or rejects. These are of an address that leads nowhere, such as Docker's or a link's own.
-_NO_PATH = r"\A.*(?:Network is unreachable|connection abort|\b(?:172\.17\.0|169\.254|192\.168\.122)\.|fe80:)"
+_NO_PATH = r"Network is unreachable|connection abort|\b(?:172\.17\.0|169\.254|192\.168\.122)\.|fe80:"
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -137,12 +137,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield firewall
     elif facts.progressed:  # so the path was open
         yield from (peer, firewall, interface)
-    elif facts.shows(_NO_PATH) and not facts.interface:
+    elif facts.says("refused"):  # something answered, which a firewall seldom lets it
+        yield from (peer, interface, firewall) if facts.interface else (interface, peer, firewall)
+    elif facts.says(_NO_PATH) and not facts.interface:
         yield from (interface, firewall)
     else:
         yield from (firewall, interface)
-    if facts.at_start and facts.shows(r"\A.*refused"):
-        yield peer
     if facts.shows(r"Open MPI|btl_tcp"):
         yield workaround(
             "Give MPI the same interface.",

@@ -57,10 +57,16 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.says("Ray is trying to start"):
+        yield fix("End the cluster that an earlier job left.", command="ray stop --force")
+        yield workaround("Start this one on another port.", command="ray start --head --port 0", cost="none")
+        yield confirm("See whose cluster it is.", command="ray status")
+        return
     if facts.engine:
-        own = {"vllm": "VLLM_PORT", "sglang": "--nccl-port"}[facts.engine]
+        inner = {"vllm": "VLLM_PORT, and for NIXL VLLM_NIXL_SIDE_CHANNEL_PORT", "sglang": "--nccl-port"}
+        own = f", and for those inside it {inner[facts.engine]}" if facts.engine in inner else ""
         yield fix(
-            f"Give each engine on a host ports of its own, far apart: --port, and {own} for those inside it. "
+            f"Give each engine on a host ports of its own, far apart: --port{own}. "
             "Engines that start together can pick the same free one."
         )
         yield fix("End the process that holds it, often an engine left over from the last run.")

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
-from rankup.causes.libraries import without_the_part
+from rankup.causes.libraries import another_stack, without_the_part
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.causes.releases import another_release
 from rankup.causes.shell import ended_by
@@ -31,21 +31,25 @@ _RULES = (
     ),
     Rule(
         "illegal-instruction",
-        "A process ran an illegal instruction, or made an arithmetic fault.",
+        "A process ran an illegal instruction.",
         phrases=(
             "Illegal instruction",
             "SIGILL",
             "exitcode: -4",
             "return code = -4",
             "exit code 132",
-            "Floating point exception",
-            "SIGFPE",
-            "exitcode: -8",
-            "return code = -8",
         ),
         unless="was encountered|handlers? for|Xid|Warp",
         weight=Weight.SYMPTOM,
         variant="illegal-instruction",
+    ),
+    Rule(
+        "arithmetic-fault",
+        "Native code made an arithmetic fault, such as a division by zero.",
+        phrases=("Floating point exception", "SIGFPE", "exitcode: -8", "return code = -8"),
+        unless="handlers? for",
+        weight=Weight.SYMPTOM,
+        variant="arithmetic",
     ),
     Rule(
         "heap-corrupt",
@@ -78,9 +82,10 @@ _RULES = (
             "terminate called",
             "core dumped",
         ),
-        unless="handlers? for|Segmentation|Bus error|Illegal|Floating",
+        unless="handlers? for|Segmentation|Bus error|Illegal|Floating|(?-i:: ABORTED:)",  # a status of gRPC
         weight=Weight.ABORT,
         confidence="likely",
+        variant="abort",
     ),
     Rule(
         "abort-by-shell",
@@ -97,6 +102,12 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     is_illegal = facts.variant == "illegal-instruction"
     in_nccl = facts.library in ("libnccl", "librccl")
+    if facts.variant == "arithmetic" and not facts.library:
+        blas = "rocBLAS, with ROCm" if facts.on_amd else "cuBLAS (nvidia-cublas), or PyTorch with it"
+        yield fix(
+            f"A library most often divides by zero on a GPU that it does not know, or on an empty tensor. "
+            f"Update {blas}, and look for a batch with nothing in it."
+        )
     # With no backtrace, what the process did last is the best lead.
     after_nccl = facts.at_start and not (is_illegal or facts.library) and facts.shows("nccl")
     if in_nccl and facts.shows("cuMem"):
@@ -136,6 +147,7 @@ def _for_other_code(facts: Facts, is_illegal: bool) -> Iterator[Remedy]:
         )
     else:
         yield fix("Rebuild compiled extensions for this PyTorch, and update the library that crashes.")
+        yield another_stack(facts)
 
 
 CAUSE = Cause(

@@ -100,7 +100,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             f"If it is only slow to load or to compile, raise {facts.named_timeout}.",
             cost="a hang is noticed later",
         )
-    elif facts.shows("ncclUniqueId from"):
+    elif facts.says("ncclUniqueId from"):
         yield fix(
             "Rank 0 had joined, and then did not make this group's first call in time. Do its long work, "
             f"such as preparing data or saving, before the job, or raise {facts.timeout_setting}."

@@ -60,14 +60,6 @@ _RULES = (
         explains=(CauseId.GPU_OOM, CauseId.CUDA_ERROR),
     ),
     Rule(
-        "raised-for-shm",
-        "/dev/shm is full or too small.",
-        phrases=("/dev/shm",),
-        pattern=r"Error: .*(?:insufficient|not enough|too small)",
-        confidence="likely",
-        variant="loader",
-    ),
-    Rule(
         "loader-shm",
         "PyTorch could not put a tensor in shared memory: /dev/shm is full or too small.",
         phrases=(
@@ -91,7 +83,15 @@ _RULES = (
     Rule(
         "bus-error",
         "A process died of a bus error, which is what touching a full /dev/shm looks like.",
-        phrases=("Bus error", "SIGBUS", "exitcode: -7", "return code = -7", "exit code 135", "exit code -7"),
+        phrases=(
+            "Bus error",
+            "SIGBUS",
+            "exitcode: -7",
+            "return code = -7",
+            "exit code 135",
+            "exit code -7",
+            "with signal 7",
+        ),
         unless="PCIe|handlers? for",
         weight=Weight.SYMPTOM,
         confidence="likely",

@@ -70,7 +70,7 @@ _RULES = (
         survived_by=Milestone.PROGRESS,  # then it was another command of the job's script
     ),
 )
-_MAY_PASS = r"\A.*(?:OSError|Connection|HTTP|Time(?:d )?out|temporar|Stale file|Input/output)"
+_MAY_PASS = r"OSError|Connection\b|Connection\w*Error|HTTP|Time(?:d )?out|temporar|Stale file|Input/output"
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -80,16 +80,16 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     where = f" in {facts.place}" if facts.place else ""
     own = fix(f"Fix the exception{where}. The connection errors and timeouts on other ranks follow from it.")
     # A library raises ValueError at its caller's mistakes, and these at its own.
-    slipped = facts.serves or facts.shows(r"\A.*\b(?:Attribute|Type|Key|Name|UnboundLocal|Import)Error")
+    slipped = facts.serves or facts.says(r"\b(?:Attribute|Type|Key|Name|UnboundLocal|Import)Error")
     release = another_release_of_it(facts)
-    if not cures and facts.shows(r"\A.*(?:Runtime|Assertion)Error"):
+    if not cures and facts.says("(?:Runtime|Assertion)Error"):
         release += without_options(facts) + without_custom_kernels(facts)
     yield from (*release, own) if slipped else (own, *release)
     if not cures:
         yield confirm(
             "See whether it fails in one process too.", command=facts.torchrun("--nproc-per-node 1")
         )
-    if facts.serves or (facts.said and not facts.shows(_MAY_PASS)):
+    if facts.serves or (facts.said and not facts.says(_MAY_PASS)):
         return
     yield workaround(
         "If the fault is temporary, such as a failed download, restart on failure.",

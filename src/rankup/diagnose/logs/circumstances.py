@@ -74,8 +74,10 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
 
 def _message(quote: Quote) -> str:
     """The line, and those that carry it on."""
-    following = (without_prefixes(text).strip() for text in quote.after)
-    return " ".join([quote.line.body, *itertools.takewhile(_CARRIES_ON.match, following)])
+    following = [without_prefixes(text).strip() for text in quote.after]
+    announced = following[:1] if quote.line.body.endswith(":") else []
+    rest = itertools.takewhile(_CARRIES_ON.match, following[len(announced) :])
+    return " ".join([quote.line.body, *announced, *rest])
 
 
 def _raised_in(traceback: str) -> str:

@@ -95,7 +95,7 @@ def _confidence(match: Observation) -> Confidence:
     if match.rule is not OWN_EXCEPTION or not match.traceback:
         return match.rule.confidence
     doubts = (match.traceback.may_be_a_librarys, not match.traceback.text)
-    if match.weight != Weight.EXCEPTION or all(doubts):
+    if match.weight != Weight.EXCEPTION or all(doubts) or match.traceback.is_about_the_machine:
         return "possible"
     return "likely" if any(doubts) else "certain"
 

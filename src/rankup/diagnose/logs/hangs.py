@@ -16,7 +16,7 @@ from rankup.ingest.quotes import Quote
 from rankup.job.hang import HangKind
 from rankup.job.snapshots import NcclStage
 from rankup.job.state import JobState
-from rankup.phrases import name_numbers
+from rankup.phrases import count, name_numbers
 from rankup.report import Confidence
 
 # With more kinds of its own output than this after NCCL's, the job has evidently moved on.
@@ -52,11 +52,19 @@ def who_was_waited_for(root: Conclusion, log: JobLog, job: JobState) -> Conclusi
         hang.kind is HangKind.ABSENT and finding.confidence != "certain"
     )
     cause, summary = finding.cause, finding.summary
+    confidence: Confidence = "likely"
     if hang.kind is HangKind.UNSEEN:
         if not log.has_every_timeout or not (few or log.nccl.size == 2):
             return None
-        cause = CauseId.RANK_STALLED
-        summary += " A rank that reports no timeout probably never got there."
+        # A communicator is made in its first collective, and completes only if every rank has come to that.
+        has_come = any(each.stage >= NcclStage.READY for each in log.nccl.processes.values())
+        if has_come and all(each.operation and each.number <= 1 for each in watchdog.timeouts.values()):
+            return None
+        cause, confidence = CauseId.RANK_STALLED, "possible"
+        summary = (
+            f"{count(waiting, 'rank')} timed out in a collective, and {name_numbers('rank', finding.ranks)} "
+            "did not. A rank that reports no timeout never got there, unless its launcher ended it first."
+        )
     elif in_doubt and not (few or len(finding.ranks) == 1):
         return None
     at_fault = set(finding.ranks)
@@ -65,7 +73,7 @@ def who_was_waited_for(root: Conclusion, log: JobLog, job: JobState) -> Conclusi
     quotes += [quote for rank in shown if (quote := watchdog.quote(rank)) and quote not in quotes]
     hosts = {log.rank_hosts.get(rank, "") for rank in at_fault} - {""}
     facts = dataclasses.replace(root.facts, variant=hang.variant)
-    return Conclusion(cause, "likely", summary, quotes, at_fault, hosts, facts)
+    return Conclusion(cause, confidence, summary, quotes, at_fault, hosts, facts)
 
 
 def first_collective_hung(root: Conclusion, log: JobLog) -> Conclusion | None:

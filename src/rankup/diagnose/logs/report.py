@@ -82,21 +82,22 @@ def _conclusions(
         if any(each.is_exit for each in failed) and not root.ranks:
             root.summary += f" {LOGS_LACK}"
     elif gave_up := unknown_errors.at_the_end(log):
-        conclusions = [gave_up]
+        conclusions = [unknown_errors.by_its_words(gave_up, log)]
     elif not log.recognised and not has_noise:
         summary = (
             "This does not look like the log of a distributed job, so it shows neither failure nor health."
         )
-        conclusions = [
-            Conclusion(CauseId.INSUFFICIENT_EVIDENCE, "certain", summary, [], facts=Facts(variant="no-log"))
-        ]
+        no_log = Conclusion(
+            CauseId.INSUFFICIENT_EVIDENCE, "certain", summary, [], facts=Facts(variant="no-log")
+        )
+        conclusions = [unknown_errors.by_its_words(no_log, log)]
     return conclusions
 
 
 def _refined(root: Conclusion, failed: list[Observation], log: JobLog, job: JobState) -> Conclusion:
     root = comparisons.refine(name_ends(root, failed, log), log, job)
     root = circumstances.reconsider(circumstances.with_lead(root, failed, log), log)
-    return hangs.first_collective_hung(root, log) or root
+    return hangs.first_collective_hung(root, log) or unknown_errors.by_its_words(root, log)
 
 
 def _with_silent_hang(errors: list[Conclusion], log: JobLog, job: JobState) -> list[Conclusion]:

@@ -41,7 +41,7 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
     ]
     errors = [each for each in alarming if not _is_stop(each)]
-    if all(_is_far_behind(each, log) for each in errors):
+    if all(_is_behind(each, log) for each in errors):
         alarming = [each for each in alarming if _is_stop(each)]
     for stop in (each for each in matches if _is_orderly_stop(each, log)):
         alarming = _before_the_server_stopped(alarming, stop)
@@ -73,11 +73,16 @@ def _caught_before_the_exit(matches: list[Observation], alarming: list[Observati
     ]
 
 
-def _is_far_behind(match: Observation, log: JobLog) -> bool:
-    """Whether it need not be fatal, and the job has since printed more than a buffer holds."""
+def _is_behind(match: Observation, log: JobLog) -> bool:
+    """Whether it need not be fatal, and the job has since worked, or printed more than a buffer holds."""
     here = log.endings.get(match.first.line.source)
-    may_pass = match.caught or match.weight == Weight.AFTERMATH
-    return bool(may_pass and here and here.progress and here.spoke_at > match.last_position + _BUFFERED_LINES)
+    if not (here and (match.caught or match.weight == Weight.AFTERMATH)):
+        return False
+    # A fault of the machine ends the other ranks too, a step later.
+    is_own = match.cause == CauseId.USER_EXCEPTION or match.rule.name == "cut-traceback"
+    if is_own and not log.is_excerpt and here.worked_at > match.last_position:
+        return True
+    return here.progress and here.spoke_at > match.last_position + _BUFFERED_LINES
 
 
 def _is_routine_kill(match: Observation, log: JobLog) -> bool:
@@ -104,7 +109,8 @@ def _is_orderly_stop(match: Observation, log: JobLog) -> bool:
 def _before_the_server_stopped(alarming: list[Observation], stop: Observation) -> list[Observation]:
     """If it was well until it was asked to stop, its log shows no failure. A scheduler's limit still does."""
     here = [each for each in alarming if each.first.line.source == stop.first.line.source]
-    standing = [each for each in here if is_fatal(each) and not (each.ever_survived or _is_stop(each))]
+    standing = [each for each in here if is_fatal(each) or each.weight == Weight.EXIT]
+    standing = [each for each in standing if not (each.ever_survived or _is_stop(each))]
     # A script may go on to other work, and fail in that.
     if any(each.precedes(stop) or each.weight > Weight.SYMPTOM or each.cause in _WAITS for each in standing):
         return alarming
@@ -165,6 +171,10 @@ def _went_on(match: Observation, log: JobLog) -> bool:
         return match.ever_survived
     if match.ever_survived or (here.finished and match.weight <= Weight.ECHO):
         return True
+    if match.rule.name == "engine-gone":  # a script with a request still open would have raised
+        return here.bar_full and here.progress
+    if here.finished and here.trained and causes.of(match.cause).id == CauseId.LAUNCHER_SSH:
+        return True  # the script's copying of its results
     if match.traceback:
         finished = any(each.finished for each in log.endings.values())
         is_minor = match.weight <= Weight.ECHO or (finished and match.weight <= Weight.SYMPTOM)
@@ -220,7 +230,9 @@ def _without_aftermath(in_source: list[Observation]) -> list[Observation]:
             stopped |= comes_first and each.weight != Weight.ABORT
             continue
         names_the_killer = each.cause == CauseId.HOST_OOM and each.weight == Weight.CAUSE
-        if (stopped and not names_the_killer) or any(_provoked(earlier, each) for earlier in fatal):
+        # A client warns as it retries, and then gives up without a word of why.
+        earlier_ones = kept if each.first.line.body in ("ConnectionError", "TimeoutError") else fatal
+        if (stopped and not names_the_killer) or any(_provoked(earlier, each) for earlier in earlier_ones):
             continue
         kept.append(each)
         if is_fatal(each):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
+from rankup import causes
 from rankup.cause_id import CauseId
-from rankup.causes import Facts, exceptions
+from rankup.causes import Facts, exceptions, vocabulary
 from rankup.diagnose.logs.conclusions import Conclusion
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.rules import Observation
@@ -13,6 +15,8 @@ from rankup.ingest.quotes import Quote
 
 # A traceback that was flattened or escaped, or pydantic's account of a ValueError.
 _HOLDS_AN_EXCEPTION = re.compile(r", line \d.*[a-z](?:Error|Exception)\b|^Value error, ")
+_LINES_OF_A_PASTE = 20
+_FAILED_REQUESTS = 3  # in a row, for a server that has answered others
 
 
 def before_the_exit(root: Conclusion, failed: list[Observation], log: JobLog) -> Conclusion:
@@ -28,6 +32,14 @@ def before_the_exit(root: Conclusion, failed: list[Observation], log: JobLog) ->
 
 def at_the_end(log: JobLog) -> Conclusion | None:
     """A log that ends in an error is not healthy just because no rule knows its words."""
+    for here in log.endings.values():
+        enough = len(here.failed_requests) >= (_FAILED_REQUESTS if here.trained else 1)
+        if enough and here.worked_at < here.failed_requests[-1].position:
+            quotes = [*here.errors_before(here.failed_requests[-1].position)[:3], here.failed_requests[-1]]
+            summary = "The server is up, but its last requests all failed."
+            return Conclusion(
+                CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, quotes, facts=Facts(variant="requests")
+            )
     if any(each.trained or each.finished for each in log.endings.values()):
         return None
     quotes = [each.complaint for each in log.endings.values() if each.complaint][:1]
@@ -42,6 +54,37 @@ def at_the_end(log: JobLog) -> Conclusion | None:
     return Conclusion(
         CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, quotes, facts=Facts(variant="launcher")
     )
+
+
+def by_its_words(root: Conclusion, log: JobLog) -> Conclusion:
+    """An error that ended the job, and that no rule knows, may still name its kind in the field's words."""
+    if root.cause == CauseId.USER_EXCEPTION:
+        candidates = root.quotes[:1]
+    elif root.cause == CauseId.INSUFFICIENT_EVIDENCE or root.facts.variant == "abort":
+        candidates = [*root.quotes[:1], *_said_before(root, log)]
+    else:
+        return root
+    for quote in candidates:
+        if cause := vocabulary.cause_in(quote.line.body):
+            summary = f"{causes.of(cause).title}, by the words of an error that is new to rankup."
+            quotes = [quote, *(each for each in root.quotes if each is not quote)]
+            return replace(
+                root, cause=cause, confidence="possible", summary=summary, quotes=quotes, facts=Facts()
+            )
+    return root
+
+
+def _said_before(root: Conclusion, log: JobLog) -> list[Quote]:
+    """The unknown errors just before the end, or all of a text that is only a pasted error."""
+    if not log.recognised:
+        return [
+            quote
+            for each in log.endings.values()
+            if each.spoke_at < _LINES_OF_A_PASTE
+            for quote in each.errors
+        ]
+    first = root.quotes[0] if root.quotes and root.facts.variant != "hang" else None
+    return log.endings[first.line.source].errors_before(first.position) if first else []
 
 
 def _own(quotes: list[Quote], ranks: set[int]) -> Conclusion:

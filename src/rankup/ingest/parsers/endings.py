@@ -12,7 +12,7 @@ from rankup.ingest.quotes import Quote, Quoter
 
 # All are matched against the line in lower case.
 _TRAINING = re.compile(
-    r"loss(?!_?scal|_?weight)\w{0,12}\W{1,6}(?:is |tensor\()?(?:\d+\.\d|nan)|\bacc(?:uracy)?\W{1,4}\d+\.\d"
+    r"loss(?!_?scal|_?weight)[\w/]{0,16}\W{1,6}(?:is |tensor\()?(?:\d+\.\d|nan)|\bacc(?:uracy)?\W{1,4}\d+\.\d"
     r"|\b(?:iter|iteration|epoch|global.step)\W{1,3}[1-9]\d*\W+\w"
     r"|\b\d+ \d+ (?:float|half|double|bfloat16|u?int\d+) "  # a row of nccl-tests
 )
@@ -21,6 +21,7 @@ _FINISHED = re.compile(
     r" (?:is |was )?(?:complete|finished|done|passed|success)"
     r"|exits successfully|is successful|successfully finished|^job '[\w-]+' succeeded"
     r"|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
+    r"|^finished training\b|\b\d+ epochs completed in|dataset.{0,40} execution finished in"
 )
 # The last words of trainers, which may stand beside a loss.
 _SUMMED_UP = re.compile(
@@ -29,15 +30,19 @@ _SUMMED_UP = re.compile(
 )
 # A server's access log. It answers health checks, which are GETs, even without an engine.
 _ANSWERED = re.compile(r'"post \S{1,200} http/[\d.]+" ([245])\d\d')
-_LISTENS = re.compile(r"application startup complete|fired up and ready to roll")
+_LISTENS = re.compile(r"application startup complete|fired up and ready to roll|started httpservice at")
 _IDLE = "generation throughput: 0.0 "
 # Preparing data looks like this too, so it counts only once NCCL has begun, if it ever does.
-_RATE = r"[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks)/s|gb/s|tflop)|\(token/s\): \d"
+_RATE = (
+    r"[\d.] ?(?:it/s|s/it|(?:img|images|samples|tokens|toks|rows?)/s|gb/s|tflop)"
+    r"|(?:\(token/s\)|(?:images|samples|tokens)/sec): \d"
+)
 _BUSY = re.compile(
     rf"{_RATE}|\b(?:finished|done|passed|succe\w+|completed?|ok|result|step\W{{1,3}}[1-9]\d*)\b|tensor\("
 )
 _PREPARING = re.compile(
-    r"loading|download|fetching|map\b|convert|namespace|nthread|--\w|\b0%|init|rendezvous"
+    r"loading|download|fetching|map\b|convert|namespace|nthread|--\w|init|rendezvous"
+    r"|(?<![\d.])0%(?!.*\| *[1-9]\d*/)"
 )
 _JOINING = re.compile(
     r"global_rank: \d+, member|rendezvous'ing|added key: store_based|distributed init \(rank"
@@ -62,13 +67,14 @@ _DESCRIBES_A_MACHINE = re.compile(
     r"^(?:[-*] |(?:system info|platform|os|environment|hardware)\b)|\bversion\W{1,4}\d"
 )
 _STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?/ ?\d")
-_NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|\b0%|^\^c|^[#+]|\|$|before|\bhang|stuck")
+_NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|(?<![\d.])0%|^\^c|^[#+]|\|$|before|\bhang|stuck")
 _OF_A_FAILURE = re.compile(r"error|fail|fatal|abort|kill|terminat|exit|:$")
-_COMPLAINS = re.compile(r"\[?(?:ERROR|FATAL|CRITICAL|Error)[]:]")
+_COMPLAINS = re.compile(r"(?:\[[\w.-]{1,40}\] ?)?\[?(?:ERROR|FATAL|CRITICAL|Error)[]:](?! pip's)")
 # How shells, compilers and programs in C say it. Healthy jobs print these too.
 _MAY_COMPLAIN = re.compile(
     r"\b(?:error|fatal)\b ?[]:#]|failed(?: for [^:]{1,40})?: \w|command not found|panicked at|cannot find -l"
     r"|: (?:no such file or directory|permission denied|invalid argument)$|[a-z]error(?:: |$)|^value error, "
+    r"|ucx error|will abort|^unable to|error response from|(?:not|n't) match|hardware error|are inconsistent"
 )
 _MOST_KINDS = 10
 _LINES_OF_CLEAN_UP = 10
@@ -105,13 +111,16 @@ class Ending:
     benchmark: Quote | None = None  # the heading of nccl-tests' table
     since: set[str] = field(default_factory=set)  # the kinds of line that the job has printed since either
     spoke_at: int = 0  # the position of the last line that is surely the job's own, and no error
+    worked_at: int = 0  # the position of the last step, answer or result
     began_at: int = 0  # the position at which an engine or torchrun last started
     killed: set[str] = field(default_factory=set)  # the commands that the job's script ends on purpose
     complaint: Quote | None = None  # an error in words that no rule knows, among the last lines
     errors: deque[Quote] = field(default_factory=lambda: deque(maxlen=32))  # the latest that look like one
+    failed_requests: list[Quote] = field(default_factory=list)  # the last few, if none was answered since
     progress: bool = False
     trained: bool = False  # progress that cannot be mistaken
     finished: bool = False
+    bar_full: bool = False  # the last progress bar, unless a server has since taken over
     relaunched: bool = False  # what follows is another run's, and does not say how this one went on
 
     def start_up(self, quote: Quote, *, in_nccl: bool) -> None:
@@ -156,6 +165,8 @@ class Ending:
             self.complaint = quote()
         elif self.complaint and quoter.position > self.complaint.position + _LINES_OF_CLEAN_UP:
             self.complaint = None
+        if "%|" in text or '"post ' in text or _LISTENS.search(text):
+            self.bar_full = "100%|" in text
         if " Killed " in body and len(self.killed) < _MOST_KINDS:
             self.killed.add(killed_command(body))
         if "busbw" in text and "algbw" in text and not re.search(r"\d", text):
@@ -168,6 +179,7 @@ class Ending:
         elif answer := _ANSWERED.search(text):
             self.progress = True
             self.trained |= answer[1] == "2"
+            self.failed_requests = [*self.failed_requests[-2:], quote()] if '" 500' in text else []
             return {"2": Milestone.PROGRESS, "4": Milestone.FINISHED}.get(answer[1])
         elif _LISTENS.search(text):
             self.progress = True

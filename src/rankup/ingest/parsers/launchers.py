@@ -32,9 +32,13 @@ _PLATFORMS = {
     "docker": ("docker run", "/.dockerenv"),
 }
 _FRAMEWORKS = {
+    "jax": ("jaxlib.", "jax/_src/", "jax._src."),
+    "lmdeploy": ("lmdeploy",),
+    "tensorrt_llm": ("tensorrt_llm", "[TensorRT-LLM]"),
+    "text_generation": ("text_generation_launcher", "text_generation_server"),
     "lightning": ("lightning/", "GLOBAL_RANK: "),
     "megatron": ("megatron/",),
-    "sglang": ("sglang", "SGLang", " TP0]", "=ServerArgs(", "mem-fraction-static"),
+    "sglang": ("sglang", "SGLang", " TP0]", "=ServerArgs(", "mem-fraction-static", "ready to roll"),
     "trainer": ("transformers/trainer", "|trainer.py:"),
     "verl": ("verl/", "verl.trainer"),
     "vllm": (
@@ -49,7 +53,16 @@ _FRAMEWORKS = {
     ),
 }
 _VENDORS = {
-    "amd": ("RCCL version", "+rocm", "+hip", "/opt/rocm", "HIP error", "platform rocm", "AMD Instinct")
+    "amd": (
+        "RCCL version",
+        "+rocm",
+        "+hip",
+        "/opt/rocm",
+        "HIP error",
+        "platform rocm",
+        "AMD Instinct",
+        "(Agent handle: ",
+    )
 }
 _MARKS = {
     mark: name

@@ -224,6 +224,7 @@ class RuleMatcher:
             match.steps_since += steps
             # One more step may be another rank's, which had not yet noticed.
             too_soon = match.survived_by == Milestone.PROGRESS and match.steps_since < 2
+            too_soon &= match.weight > Weight.HINT or milestone is Milestone.PROGRESS
             if match.survived_by and milestone >= match.survived_by and not too_soon:
                 match.survived = match.ever_survived = True
                 match.open_in.clear()
@@ -266,7 +267,7 @@ class RuleMatcher:
         weight, survived_by = _standing(rule, line, raised)
         caught = bool(traceback and traceback.caught and not (survived_by or self._has_died))
         # A process that clears its workers away after the last step hears of their end.
-        caught |= bool(self._has_trained and raised and weight <= Weight.SYMPTOM)
+        caught |= bool(self._has_trained and raised and not raised.ignored and weight <= Weight.SYMPTOM)
         if caught:
             survived_by, self._steps_since_catch = Milestone.PROGRESS, set()
         elif is_source_code and not traceback:

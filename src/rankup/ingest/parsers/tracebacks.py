@@ -20,7 +20,7 @@ _ANY_CLASS = re.compile(
     rf"{_NAME}((?:[A-Z]+[a-z]+){{2,8}}|(?<=\.)\w*(?:[Ee]rror|[Tt]imeout|[A-Z]\w+))(?::|$)"
 )
 _RAISED_LATER = re.compile(r"(?<=[\s.\]])([A-Z]\w{1,60}(?:Error|Exception)): ")
-_IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
+_IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit|Invalid HTTP request received")
 _REPORTED = re.compile(
     r"Exception in thread|(?:Warning|WARNING).{0,300}: ?Traceback|WON'T CONVERT"
     r"|(?i:\b(?:retrying|will retry|falling back|skipping|ignoring|continuing|non-fatal)\b).{0,200}Traceback"
@@ -35,8 +35,13 @@ _PASSED_OVER = re.compile(r"E\d{4} \d\d:[^\]]{0,200}select_algorithm\.py:\d+\]|:
 _CLEANING_UP = re.compile(r"\bin (?:_run_finalizers|_exitfunc)$|resource_tracker\.py.{1,20} in main$")
 # No job depends on the threads that send its metrics or its usage statistics.
 _TRACKER = re.compile(r"/(?:wandb|mlflow|tensorboardX?|comet_ml|sentry_sdk)/|/usage_lib\.py")
+_DASHBOARD = re.compile(r"/ray/dashboard/(?!modules/job/(?:cli|sdk)|modules/dashboard_sdk).*in <module>")
 # An exception that nothing caught has passed through one of these. A caught one begins where it was caught.
-_OUTERMOST = re.compile(r"\bin (?:<module>|<cell|_run_module_as_main|_?_bootstrap|_wrap\b|spawn_main)")
+_OUTERMOST = re.compile(r"\bin (?:<cell|_run_module_as_main|_?_bootstrap|_wrap\b|spawn_main)")
+_OF_THE_MACHINE = re.compile(
+    r"(?i)\b(?:cuda|hip|[gnt]pus?|[hnr]ccl|drivers?|rdma|ucx|mpi|peers?|sockets?|connect\w*|ranks?)\b"
+    r"|\btimed? ?out\b|\bmemory\b|VISIBLE_DEVICES"
+)
 _FROM_RANK = re.compile(r"last\): \(RANK (\d{1,7})\)")  # torch.distributed.checkpoint
 _MOST_LINES = 160
 _MOST_SPEAKERS = 2048
@@ -60,6 +65,12 @@ class Traceback:
     def may_be_a_librarys(self) -> bool:
         """Libraries raise these for faults of the machine too, in words that no rule may know yet."""
         return self.kind in ("RuntimeError", "OSError", "Exception") or "nccl" in self.kind.lower()
+
+    @property
+    def is_about_the_machine(self) -> bool:
+        """Whether its words are of devices, memory or the network, where the code may not be at fault."""
+        is_a_slip = self.kind in ("AttributeError", "TypeError", "NameError") or "Import" in self.kind
+        return not (is_a_slip or "NotFound" in self.kind) and bool(_OF_THE_MACHINE.search(self.lines[-1]))
 
     @property
     def text(self) -> str:
@@ -100,9 +111,9 @@ class Tracebacks:
         elif (", line " in body or ".py" in body) and _FRAME.search(body) and not _RAISED.match(body):
             current = current or self._begin(line)
             current.since_frame = 0
-            # Code from a string is seldom the job: a shell's `python -c`, or a program that a model wrote.
-            current.caught &= 'File "<string>"' in body or not _OUTERMOST.search(body)
-            if len(current.lines) == 1 and _CLEANING_UP.search(body):
+            current.caught &= not _is_outermost(body, first=len(current.lines) == 1)
+            # Ray prints the end of its dashboard's log, and starts without one.
+            if (len(current.lines) == 1 and _CLEANING_UP.search(body)) or _DASHBOARD.search(body):
                 current.ignored = current.survivable = True
             current.ignored |= current.survivable and bool(_TRACKER.search(body))
         elif kind := _exception_class(line, current):
@@ -131,6 +142,12 @@ class Tracebacks:
             del self._open[next(iter(self._open))]
         self._open[line.speaker] = Traceback()
         return self._open[line.speaker]
+
+
+def _is_outermost(frame: str, *, first: bool) -> bool:
+    """A package's <module> further in is an import. `python -c` and pip's builds are seldom the job."""
+    is_the_job = '"<string>"' not in frame and "/pip-" not in frame and (first or "-packages" not in frame)
+    return bool(_OUTERMOST.search(frame)) or (is_the_job and "in <module>" in frame)
 
 
 def _exception_class(line: Line, current: Traceback | None) -> str:

@@ -1,0 +1,99 @@
+"""A job whose work has the last word has not failed, whatever it printed on the way."""
+
+import pytest
+
+from tests.explain.samples import CLOSED, OOM, STEPS, explained, torchrun_summary
+
+UP = "(APIServer pid=41) INFO:     Application startup complete.\n"
+WORK = [
+    "step 30 loss 2.0411\n",
+    "  0%|          | 1/2430 [00:11<7:41:02, 11.39s/it]\n",
+    "Train loss/train/total: 11.7902\n",
+    "100\timages/sec: 154.1 +/- 0.1\n",
+    "Avg generation throughput: 61.8 tokens/s, CPU KV cache usage: 0.0%\n",
+    'INFO: 10.4.0.2:4000 - "POST /v1/x HTTP/1.1" 200 OK\n',
+]
+
+
+def traceback(exception, *frames):
+    lines = "".join(f'  File "{file}", line 9, in {function}\n    go()\n' for file, function in frames)
+    return f"Traceback (most recent call last):\n{lines}{exception}\n"
+
+
+CAUGHT = traceback("TypeError: no answer", ("/work/reward.py", "score"))
+
+
+@pytest.mark.parametrize("work", WORK)
+def test_work_after_a_caught_exception(work):
+    assert explained(STEPS, CAUGHT, work).status == "ok"
+    assert explained(STEPS, work, CAUGHT).cause == "user-exception"
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        CAUGHT + torchrun_summary(1),
+        traceback("TypeError: no answer", ("/work/train.py", "<module>")),
+        traceback(OOM, ("/work/train.py", "step")),
+        traceback(CLOSED, ("/work/train.py", "step")),
+    ],
+)
+def test_one_step_does_not_undo_an_exit_or_a_fault_of_the_machine(failure):
+    assert explained(STEPS, failure, WORK[0]).status == "failed"
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        [("/env/zap/__init__.py", "has_triton"), ("/env/site-packages/zap/kernels.py", "<module>")],
+        [("<string>", "<module>"), ("/tmp/pip-install-k2/zap/setup.py", "<module>")],
+        [("/env/ray/dashboard/dashboard.py", "<module>")],
+    ],
+    ids=["an import", "a build of pip's", "Ray's dashboard"],
+)
+def test_the_top_of_a_module_need_not_be_the_job(frames):
+    assert explained(traceback("ImportError: no triton", *frames), STEPS).status == "ok"
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        traceback("OSError: [Errno 16] Device or resource busy", ("/lib/util.py", "_run_finalizers")),
+        "ssh: connect to host archive1 port 22: Connection timed out\n",
+        "slurmstepd: error: Exceeded job memory limit at some point.\n",
+        "[W1120 16:40:12.402 TCPStore.cpp:125] [c10d] recvValue failed: failed to recv, got 0 bytes\n",
+    ],
+)
+@pytest.mark.parametrize("end", ["`Trainer.fit` stopped: `max_steps=20` reached.\n", "Finished training\n"])
+def test_what_a_script_meets_once_it_has_trained(end, after):
+    assert explained(STEPS, end, after).status == "ok"
+
+
+def test_an_engine_may_go_once_its_work_is_done():
+    gone = "Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.\n"
+    bar = "Running requests: 100%|##| 8/8 [02:41<00:00,  8.17it/s]\n"
+    table = "".join(f"|task{n}|exact_match|0.88|\n" for n in range(5))
+    assert explained(bar, table, gone).status == "ok"
+    assert explained(UP, gone, "Dataset dataset_2_0 execution finished in 39.48 seconds\n").status == "ok"
+    assert explained(bar, UP, gone).status == "failed"
+
+
+@pytest.mark.parametrize(
+    "logged", ["Received request cmpl-1: prompt: '{}'", "Receive: obj=GenerateReqInput(text='{}')"]
+)
+def test_a_prompt_is_no_evidence(logged):
+    assert explained(UP, logged.format("Why an illegal memory access?") + "\n").status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("statuses", "status"),
+    [([500], "failed"), ([200, 500, 500], "ok"), ([200, 500, 500, 500], "failed"), ([500] * 3 + [200], "ok")],
+)
+def test_a_server_whose_last_requests_all_fail_is_not_healthy(statuses, status):
+    answers = (f'INFO: 10.4.0.2:4000 - "POST /v1/x HTTP/1.1" {each} X\n' for each in statuses)
+    assert explained(UP, *answers).status == status
+
+
+def test_a_scripts_own_measurements_show_a_job_and_a_list_of_packages_does_not():
+    assert explained(*(f"[{n}] Time for all_reduce: 0.0005{n}\n" for n in range(4))).status == "ok"
+    assert explained(*(f"nvidia-nccl-cu1{n}==2.2{n}\n" for n in range(4))).status == "failed"

@@ -1,0 +1,86 @@
+"""An error that no rule has met: what its words suggest, and how sure that makes rankup."""
+
+import pytest
+
+from tests.explain.samples import STEPS, explained, raised, torchrun_summary
+
+WORDED = {
+    "RuntimeError: Insufficient GPU memory for this model": "gpu-oom",
+    "RuntimeError: Failed to allocate request for 1.50GiB on device ordinal 0": "gpu-oom",
+    "RuntimeError: MODULE:PT_DEVMEM Allocation failed for size::1048576": "gpu-oom",
+    "RuntimeError: Insufficient space in /dev/shm for the message queue": "shm-exhausted",
+    "ValueError: The object store's size (200.0 GB) exceeds /dev/shm size (10.7 GB)": "shm-exhausted",
+    "OSError: the scratch file system is full": "disk-full",
+    "RuntimeError: Native API returns: 20 (UR_RESULT_ERROR_DEVICE_LOST)": "gpu-fault",
+    "RuntimeError: ABORTED: The TPU is already in use by process 7": "invalid-device",
+    "ValueError: Port 12345 is used by other components": "port-in-use",
+    "RuntimeError: cannot find address for host gpu2": "hostname-unresolved",
+    "RuntimeError: NVSHMEM's device version does not match its host library": "library-mismatch",
+    "RuntimeError: the collective's arguments are inconsistent between ranks": "collective-mismatch",
+    "RuntimeError: fi_getinfo error: ret -61": "net-plugin",
+    "RuntimeError: UCX could not connect: timed out": "peer-unreachable",
+}
+
+
+@pytest.mark.parametrize("error", WORDED)
+def test_its_words_suggest_a_cause(error):
+    finding = explained(STEPS, raised(error, 1)).findings[0]
+    assert (finding.cause, finding.confidence) == (WORDED[error], "possible")
+    assert error in finding.evidence[0].text
+
+
+@pytest.mark.parametrize("error", WORDED)
+def test_they_suggest_nothing_while_the_job_goes_on(error):
+    assert explained(STEPS, f"error: {error.partition(': ')[2]}\n", STEPS).status == "ok"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "ValueError: GPU memory utilization must be less than 1.0",
+        "RuntimeError: Failed to allocate a port",
+        "ValueError: not enough values to unpack (expected 2, got 1)",
+        "RuntimeError: a leaf Variable that requires grad is being used in an in-place operation.",
+    ],
+)
+def test_half_of_the_words_suggest_nothing(error):
+    assert explained(STEPS, raised(error)).cause == "user-exception"
+
+
+@pytest.mark.parametrize("end", ["", "Aborted (core dumped)\n", torchrun_summary(1)])
+def test_a_program_in_c_may_say_it(end):
+    said = "mm_posix.c:162  UCX  ERROR Not enough memory to write 42 bytes. Check /dev/shm.\n"
+    assert explained(said, end).cause == "shm-exhausted"
+
+
+@pytest.mark.parametrize(
+    ("error", "confidence"),
+    [
+        ("ValueError: the label is empty", "certain"),
+        ("ValueError: the peer of this rank is not ready", "possible"),
+        ("AttributeError: 'Config' object has no attribute 'rank'", "certain"),
+    ],
+)
+def test_an_exception_about_the_machine_may_not_be_the_jobs_own(error, confidence):
+    assert explained(STEPS, raised(error)).findings[0].confidence == confidence
+
+
+@pytest.mark.parametrize(
+    "kind", ["sqlite3.OperationalError", "urllib3.exceptions.ReadTimeoutError", "cv2.error"]
+)
+def test_a_module_with_a_digit_is_no_host(kind):
+    finding = explained(STEPS, raised(f"{kind}: no luck")).findings[0]
+    assert (finding.cause, finding.hosts) == ("user-exception", ())
+    assert f"{kind}: no luck" in finding.summary
+
+
+def test_a_notebook_heads_its_traceback_with_the_class():
+    heading = f"{'ValueError':<42}Traceback (most recent call last)\nCell In[4], line 8\n"
+    assert "no label" in explained(STEPS, heading, "ValueError: no label\n").findings[0].summary
+
+
+@pytest.mark.parametrize("end", ["\n", "^M\n"])
+def test_the_launchers_trimmed_error_does_not_carry_the_exception_on(end):
+    error = "[rank0]: safetensors_rust.SafetensorError: Error while deserializing header: HeaderTooLarge"
+    text = f"{error}{end}torch.distributed.elastic.multiprocessing.errors.ChildFailedError:{end}"
+    assert explained(text).findings[0].evidence[0].text == error

@@ -176,6 +176,22 @@ def test_a_torn_save_over_the_only_checkpoint_stops_the_job():
 
 
 @pytest.mark.parametrize(
+    ("error", "restarts"),
+    [
+        ("RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory", 0),
+        # Another rank may still have been downloading it.
+        ("safetensors_rust.SafetensorError: Error while deserializing header: MetadataIncompleteBuffer", 1),
+    ],
+)
+def test_a_file_that_does_not_load_stops_the_job_only_if_it_is_surely_damaged(error, restarts):
+    played = Played()
+    first = played.state.attempt.number
+    played.job.node_0.fail(error)
+    played.job.run(until=lambda: played.state.attempt.number > first or not played.job.node_0.alive)
+    assert played.state.attempt.number == first + restarts
+
+
+@pytest.mark.parametrize(
     ("finding", "ranks"),
     [
         (Finding("process-crashed", "certain", "", (1,)), (0,)),

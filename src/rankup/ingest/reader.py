@@ -57,8 +57,9 @@ class Reader:
             for number, data in self._skimmer.skim(itertools.chain(start, stream)):
                 lines = repair.numbered_lines(number, data)
                 count = data.count(b"\n")
-                # NCCL's whole lines, one after the other, show that nothing wrapped them.
-                may_be_wrapped = len(lines) > 2 and data.count(b"] NCCL INFO ") < count
+                # Whole lines of NCCL or of the ranks, one after the other, show that nothing wrapped them.
+                whole = max(data.count(b"] NCCL INFO "), data.count(b"\n[rank") + 1)
+                may_be_wrapped = len(lines) > 2 and whole < count
                 yield reflow.unwrap(lines, self._phrases) if may_be_wrapped else lines, number > expected
                 expected = number + count
 

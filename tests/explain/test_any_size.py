@@ -1,6 +1,7 @@
 """A log too large to read whole gets the same summary, or none that rests on what was not read."""
 
 import io
+import textwrap
 
 import pytest
 
@@ -103,3 +104,52 @@ def test_a_job_is_known_for_one_wherever_it_says_so():
 def test_a_caught_error_in_a_long_run_is_survived():
     steps = "".join(f"step {step} loss 2.5\n" for step in range(9000))
     assert explained(steps, raised(OOM), steps).status == "ok"
+
+
+CHATTER = "writing a file of samples\n" * 4000
+SHARP = "NET/IB :SHARP coll init error: Cannot create SHArP job(-11)"
+SURVIVED = {
+    "a caught error": raised("ValueError: bad sample"),
+    "a caught lack of memory": raised(OOM),
+    "a rank's caught error": textwrap.indent(raised("ValueError: bad sample"), "[1,3]<stderr>:"),
+    "a destructor's": "Exception ignored in: <function Loader.__del__>\n" + raised(CLOSED),
+    "a thread's": "Exception in thread Thread-7:\n" + raised("ConnectionResetError: [Errno 104] reset"),
+    "a warning": warning(0, "NET/IB : something new"),
+    "a later communicator's": warning(1, SHARP) + nccl(1, "init.cc:765 -> 2") + comm(1, 4, "Init COMPLETE"),
+}
+WORK = {
+    "steps": lambda step: f"step {step} loss 2.5\n" * 8,
+    "answers": lambda step: f'INFO: 10.4.0.2:{step} - "POST /v1/x HTTP/1.1" 200 OK\n' * 8,
+}
+
+
+def uncaught(exception):
+    return raised(exception, rank=2).replace("in main", "in <module>")
+
+
+@pytest.mark.parametrize("times", [1, 100])
+@pytest.mark.parametrize("work", WORK)
+@pytest.mark.parametrize("survived", SURVIVED)
+def test_what_a_job_survived_far_from_the_end_of_its_log(survived, work, times):
+    def worked(first, count):
+        return "".join(map(WORK[work], range(first, first + count)))
+
+    troubled = (SURVIVED[survived] + worked(20 * each, 20) for each in range(times))
+    log = "".join([start_up(), CHATTER, *troubled, worked(2000, 200), CHATTER])
+    assert explained(log).status == "ok"
+    assert explained(log, uncaught("KeyError: 1"), CHATTER).findings[0].ranks == (2,)
+
+
+def test_an_error_that_was_caught_often_can_still_end_the_job():
+    steps = "".join(f"step {step} loss 2.5\n" for step in range(300))
+    assert explained((raised(OOM) + steps) * 100, uncaught(OOM), CHATTER).cause == "gpu-oom"
+    caught = raised("KeyError: 1")
+    assert (
+        explained((caught + steps) * 100, caught.replace("in main", "in <module>")).cause == "user-exception"
+    )
+
+
+def test_a_job_that_finished_far_from_the_end_of_its_log():
+    killed = raised("RuntimeError: DataLoader worker (pid 7) is killed by signal: Aborted.")
+    summary = "{'train_runtime': 512.3, 'epoch': 3.0}\n"
+    assert explained(CHATTER, summary, CHATTER, killed, "eval loss 2.1\n").status == "ok"

@@ -11,7 +11,7 @@ from rankup.causes.model import Milestone
 from rankup.ingest.kinds import is_launch
 from rankup.ingest.lines import Line, LineKind
 from rankup.ingest.parsers.backtraces import Backtraces
-from rankup.ingest.parsers.endings import Ending
+from rankup.ingest.parsers.endings import MILESTONES, WORK, Ending
 from rankup.ingest.parsers.exits import Exit, parse_exit
 from rankup.ingest.parsers.launchers import LaunchDetails
 from rankup.ingest.parsers.nccl import MOST_ITEMS, NcclParser, note_address
@@ -48,11 +48,12 @@ _PER_HOST = (
 )
 _KINDS_OF_JOB = ("GLOBAL_RANK: ", "LLM engine (v", "=ServerArgs(", "local Ray instance", "to Ray cluster")
 _WANTED = Wanted(
-    notices=_KINDS_OF_JOB,
+    notices=(*_KINDS_OF_JOB, *MILESTONES),
     per_process=_PER_PROCESS,
     per_host=_PER_HOST,
     links=_LINKS,
     begun_and_done=_START_UP_PHRASES,
+    work=WORK,
 )
 _BENCHMARK_RANK = re.compile(
     r"(?:# )?Rank (\d{1,7}) (?:Group \d+ )?Pid (\d{1,8}) on (\S+) device \d+ \[\S+\] ?(.{0,60})"

@@ -16,7 +16,7 @@ _STAMP = re.compile(r"(?:\d{4}-|\b[WEIF])(\d\d?)-?(\d\d)[T _](\d\d:\d\d:\d\d(?:[
 
 @dataclass(slots=True)
 class Quote:
-    """`position` counts all the lines that were read, so it orders those of one source."""
+    """`position` counts lines, those that were skipped too, so it orders those of one source."""
 
     line: Line
     position: int
@@ -49,6 +49,8 @@ class Quoter:
         self.position += 1
         if self._recent:
             last = self._recent[-1]
+            if line.after_gap and last.source == line.source:
+                self.position += max(line.number - last.number - 1, 0)
             # Blank lines are not read, so a small gap in the numbers still counts as next door.
             if last.source != line.source or not 0 <= line.number - last.number <= _NEIGHBOURS:
                 self._recent.clear()

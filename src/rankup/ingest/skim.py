@@ -7,11 +7,13 @@ repeats is dropped, and `dropped` says so: from then on, that a line was not rea
 from __future__ import annotations
 
 import builtins
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from rankup.ingest.gaps import Gaps, Span
 from rankup.ingest.phrases import Phrases, ending_unlike, shape
 
 # The first alarms of each shape come with their neighbours: enough before them to hold a traceback.
@@ -36,12 +38,11 @@ _MOST_LINKED = 4096  # processes whose place in the rings and trees is read
 _MOST_REMEMBERED = 200_000
 _MOST_PROCESS_LINES = 2_000_000  # in one log
 _EDGE = 12  # lines read at the beginning and the end of every log
-_LAST_STEPS = 200  # and at the end of one that is longer than a block
+_LAST_STEPS = 200  # and at the end of one that is longer than a block, or is among the first
+_FIRST_LOGS = 64
 # Each branch begins with a letter, which makes the search several times quicker.
 _RANK_OR_GROUP = re.compile(rb"(?:Rank[ =]?|rank[ =]?|PG (?:ID )?|name=)(\w+)")
 _TASK = re.compile(rb" ?\d+: ")
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Wanted:
     links: Sequence[str] = ()  # once for each of the first processes
     # Two of `per_process`. A process's line with the second tells all that its line with the first does.
     begun_and_done: tuple[str, str] = ("", "")
+    work: str = "(?!)"  # a pattern for steps and answers, of which a few are read after each of the above
 
     @property
     def phrases(self) -> list[str]:
@@ -82,12 +84,14 @@ class Skimmer:
         self._per_process = frozenset([*wanted.per_process, *wanted.links])
         self._per_host = frozenset(wanted.per_host) - self._alarms
         self._phrases = Phrases(wanted.phrases, exact=wanted.classes)
+        self._gaps = Gaps(wanted.work)
+        self._warned: set[bytes] = set()  # processes, whose next `done` shows that they outlived it
         self._seen: dict[int, int] = {}
         self._process_lines: set[int] = set()
         self._speakers: Counter[str] = Counter()  # by phrase: the processes that said it
         self._repeats: Counter[str] = Counter()
         self._novelties: Counter[str] = Counter()
-        self._alone = 0
+        self._alone = self._logs = 0
         self._spent_shapes: set[bytes] = set()  # of crowded blocks that had nothing new
         self._crowded = 0  # blocks in a row
         self._common: set[str] = set()  # the phrases of the last one that was searched
@@ -101,7 +105,7 @@ class Skimmer:
         rest = b""
         self._owed = _EDGE
         self._process_lines.clear()  # a rank's number within a group recurs in other ranks' logs
-        last_lines = 0
+        self._logs += 1
         for picks in self._picked(blocks):
             if picks.looks_back and (rest := rest[_back(rest, len(rest), _BEFORE, 0) :]):
                 yield number - rest.count(b"\n"), rest
@@ -113,9 +117,6 @@ class Skimmer:
                 yield number, picks.block[start:end]
             number += picks.block.count(b"\n", counted)
             rest = _last_of(rest, picks)
-            last_lines = _LAST_STEPS if last_lines else _EDGE
-        if rest := rest[_back(rest, len(rest), last_lines, 0) :]:
-            yield number - rest.count(b"\n"), rest
 
     def _picked(self, blocks: Iterable[bytes]) -> Iterator[_Picks]:
         """Searches each block while the next is being read. Both let go of the interpreter's lock."""
@@ -123,13 +124,14 @@ class Skimmer:
 
         with ThreadPoolExecutor(1) as searcher:
             under_way: list[Future[_Picks]] = []
-            for block in blocks:
-                under_way.append(searcher.submit(self._pick, block))
+            for index, (block, following) in enumerate(itertools.pairwise(itertools.chain(blocks, [b""]))):
+                tail = 0 if following else _LAST_STEPS if index or self._logs <= _FIRST_LOGS else _EDGE
+                under_way.append(searcher.submit(self._pick, block, tail))
                 if len(under_way) > 2:
                     yield under_way.pop(0).result()
             yield from (each.result() for each in under_way)
 
-    def _pick(self, block: bytes) -> _Picks:
+    def _pick(self, block: bytes, tail: int) -> _Picks:
         flat = block.replace(b"\r", b"\n") if b"\r" in block else block
         spans = [(0, _forward(flat, 0, self._owed))] if self._owed else []
         self._owed = 0
@@ -146,7 +148,12 @@ class Skimmer:
             spans += new
             self._note_crowding(flat, len(found), bool(new) or has_process_lines)
             self._crowded = self._crowded + 1 if len(found) >= _CROWDED and not has_process_lines else 0
-        return _Picks(block, _merged(spans), looks_back)
+        if tail:
+            spans.append((_back(flat, len(flat), tail, 0), len(flat)))
+            looks_back |= spans[-1][0] == 0
+        spans = _merged(spans)
+        steps = [] if self._crowded else list(self._gaps.steps(flat, spans))
+        return _Picks(block, _merged(spans + steps) if steps else spans, looks_back)
 
     def _sample_of_flood(self, flat: bytes) -> list[tuple[int, int]]:
         """The phrases at the end of a block that only carries a long flood on; or none."""
@@ -192,13 +199,15 @@ class Skimmer:
             if phrase in self._per_process:
                 has_process_lines = True
                 speaker = process or _speaker(line)
-                if not self._is_new(phrase, hash((line_shape, phrase, speaker))):
+                outlives = phrase == done and process in self._warned
+                if not (self._is_new(phrase, hash((line_shape, phrase, speaker))) or outlives):
                     continue
                 if phrase == begun and process and process not in not_done:
                     not_done[process] = start, end
                     continue
                 if phrase == done:
                     not_done.pop(process, None)
+                    self._warned.discard(process)
                 spans.append((start, end))
                 continue
             is_alarm = phrase in self._alarms
@@ -206,6 +215,8 @@ class Skimmer:
             key = hash((line_shape, phrase, host))
             times = seen[key] = seen.get(key, 0) + 1
             most = _PER_SHAPE if phrase in self._failures else 1 if host else _PER_WARNING
+            if is_alarm and process and times <= _PER_SHAPE and len(self._warned) < _MOST_REMEMBERED:
+                self._warned.add(process)
             if is_alarm and times <= _WITH_CONTEXT and not (self._crowded and phrase in worn):
                 self._novelties[phrase] += 1
                 if self._novelties[phrase] == _SHAPES_PER_PHRASE:

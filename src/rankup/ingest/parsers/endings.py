@@ -40,6 +40,14 @@ _RATE = (
 _BUSY = re.compile(
     rf"{_RATE}|\b(?:finished|done|passed|succe\w+|completed?|ok|result|step\W{{1,3}}[1-9]\d*)\b|tensor\("
 )
+# What to read of a large log: a few lines of WORK after each error, and the first lines with each of MILESTONES.
+WORK = f"{_TRAINING.pattern}|{_RATE}|{_ANSWERED.pattern}| opcount "
+MILESTONES = (
+    *("train_runtime", "` reached", "done training in", '"run_stop"', "exits successfully"),
+    *("training complete", "training finished", "Avg bus bandwidth", "execution finished in"),
+    "successfully finished",
+    *("startup complete", "ready to roll", "Started HTTPService"),
+)
 _PREPARING = re.compile(
     r"loading|download|fetching|map\b|convert|namespace|nthread|--\w|init|rendezvous"
     r"|(?<![\d.])0%(?!.*\| *[1-9]\d*/)"
@@ -142,6 +150,7 @@ class Ending:
     def skip(self) -> None:
         """Lines were not read. They may have shown progress, so the log does not end where it stood."""
         self.last_step = self.benchmark = self.complaint = None
+        self.failed_requests = []
 
     def begin_benchmark(self, quote: Quote) -> None:
         """nccl-tests printed their heading."""

@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import dataclass, field
 
 from rankup.ingest.lines import Line
+from rankup.ingest.phrases import shape
 
 _FRAME = re.compile(r'File "?[^"]{1,400}"?, line \d|\S{1,300}\.pyx?:\d+ in \S')
 _NAME = r"(?:[\w<>]{1,60}\.){0,12}"
@@ -83,6 +84,7 @@ class Tracebacks:
 
     def __init__(self) -> None:
         self._open: dict[object, Traceback] = {}
+        self._ended: dict[bytes, Traceback] = {}  # by the shape of the last line
         self._previous = ""
 
     def is_open(self, line: Line) -> bool:
@@ -97,6 +99,9 @@ class Tracebacks:
         # A logger's prefix may have been taken for a line of its own.
         with_prefix = f"{previous} {body}" if line.run_on and previous.endswith("]") else line.text
         current = self._open.get(line.speaker)
+        if line.after_gap and current and len(current.lines) == 1:  # a heading that was read alone
+            del self._open[line.speaker]
+            current = None
         if body.startswith(("During handling of the above", "The above exception was the direct")):
             self._begin(line).chained = True
             return None
@@ -117,7 +122,12 @@ class Tracebacks:
                 current.ignored = current.survivable = True
             current.ignored |= current.survivable and bool(_TRACKER.search(body))
         elif kind := _exception_class(line, current):
+            last_line = shape(line.text.encode(errors="replace"))
+            if line.after_gap and last_line in self._ended:
+                return self._ended[last_line]  # skimming leaves out the frames of a repeat
             current = self._open.pop(line.speaker, None) or Traceback()
+            if current.lines and len(self._ended) < _MOST_SPEAKERS:
+                self._ended[last_line] = current
             current.kind = kind
             current.caught |= "x across cluster]" in line.text  # Ray has left out its heading, as a repeat
             if current.caught or not current.lines:

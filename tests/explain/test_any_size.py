@@ -107,11 +107,13 @@ def test_a_caught_error_in_a_long_run_is_survived():
 
 
 CHATTER = "writing a file of samples\n" * 4000
+FRAME = '  File "/env/starlette/routing.py", line 7, in app\n    go()\n'
 SHARP = "NET/IB :SHARP coll init error: Cannot create SHArP job(-11)"
 SURVIVED = {
     "a caught error": raised("ValueError: bad sample"),
     "a caught lack of memory": raised(OOM),
     "a rank's caught error": textwrap.indent(raised("ValueError: bad sample"), "[1,3]<stderr>:"),
+    "a deep one": raised("ValueError: bad sample").replace("    step(batch)\n", FRAME * 70),
     "a destructor's": "Exception ignored in: <function Loader.__del__>\n" + raised(CLOSED),
     "a thread's": "Exception in thread Thread-7:\n" + raised("ConnectionResetError: [Errno 104] reset"),
     "a warning": warning(0, "NET/IB : something new"),
@@ -138,6 +140,11 @@ def test_what_a_job_survived_far_from_the_end_of_its_log(survived, work, times):
     log = "".join([start_up(), CHATTER, *troubled, worked(2000, 200), CHATTER])
     assert explained(log).status == "ok"
     assert explained(log, uncaught("KeyError: 1"), CHATTER).findings[0].ranks == (2,)
+
+
+def test_the_last_lines_may_begin_inside_a_caught_traceback():
+    steps = "".join(f"step {step} loss 2.5\n" for step in range(100))
+    assert explained(CHATTER, (SURVIVED["a deep one"] + steps) * 80).status == "ok"
 
 
 def test_an_error_that_was_caught_often_can_still_end_the_job():

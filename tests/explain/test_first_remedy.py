@@ -207,3 +207,11 @@ def test_a_restart_is_offered_only_for_what_may_pass(said, may_pass):
 @pytest.mark.parametrize("said", ["Address already in use", "zmq.error.ZMQError: Address already in use"])
 def test_a_servers_own_port_is_not_the_rendezvous(said):
     assert "not the port of the rendezvous" in explained(f"{said}\n").findings[0].summary
+
+
+@pytest.mark.parametrize(
+    "file", ["/work/moe/train.py", "/lus/eagle/lora/env/site-packages/vllm/v1/engine/core.py"]
+)
+def test_the_name_of_a_directory_is_no_part_of_an_engine(file):
+    (finding,) = explained(raised("RuntimeError: it broke", file=file)).findings
+    assert not any("It arose in" in each.summary for each in finding.remedies)

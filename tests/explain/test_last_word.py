@@ -97,3 +97,30 @@ def test_a_server_whose_last_requests_all_fail_is_not_healthy(statuses, status):
 def test_a_scripts_own_measurements_show_a_job_and_a_list_of_packages_does_not():
     assert explained(*(f"[{n}] Time for all_reduce: 0.0005{n}\n" for n in range(4))).status == "ok"
     assert explained(*(f"nvidia-nccl-cu1{n}==2.2{n}\n" for n in range(4))).status == "failed"
+
+
+def test_an_error_that_long_work_follows_may_be_an_earlier_runs():
+    crash = traceback(OOM, ("/work/train.py", "<module>")) + torchrun_summary(1)
+    rerun = "".join(f"step {step} loss 2.5\n" for step in range(600))
+    (finding,) = explained(STEPS, crash, rerun).findings
+    assert (finding.cause, finding.confidence, "earlier run" in finding.summary) == (
+        "gpu-oom",
+        "possible",
+        True,
+    )
+    assert explained(STEPS, crash, STEPS * 20).findings[0].confidence == "certain"
+    # The logs of two nodes, joined.
+    echo = traceback(CLOSED, ("/work/train.py", "<module>"))
+    first = explained(STEPS, crash, rerun, echo).findings[0]
+    assert (first.cause, first.confidence) == ("gpu-oom", "certain")
+    own = traceback("KeyError: 1", ("/work/train.py", "<module>"))
+    assert [each.cause for each in explained(crash, rerun, own).findings] == ["user-exception", "gpu-oom"]
+
+
+def test_what_is_being_retried_weighs_less_than_an_exception():
+    retried = "W0301 10:00:01.1 7 comm.cc:129] bind failed: Address already in use, retrying in 3 s\n"
+    retried += "Loading 3 files\n"
+    assert explained(retried).cause == "port-in-use"
+    assert (
+        explained(retried, traceback("KeyError: 1", ("/work/train.py", "<module>"))).cause == "user-exception"
+    )

@@ -8,8 +8,13 @@ KINDS = (
     ),
     (
         "does not recognize this architecture|architectures .* are not supported|Unrecognized config"
-        "|Tokenizer class .* does not exist|untagged enum|`rope_scaling` must be",
+        "|untagged enum|`rope_scaling` must be",
         "The model is newer than the library. Upgrade transformers, and the engine if there is one.",
+    ),
+    (
+        "Tokenizer class .* does not exist",
+        "If the model brings its own tokenizer and you trust it, pass trust_remote_code=True. Otherwise "
+        "upgrade transformers.",
     ),
     (
         r"GatedRepo|gated repo|40[13] Client Error.*huggingface",
@@ -135,6 +140,10 @@ KINDS = (
         r"\b(lib[\w+.-]{1,60}?)\.so[.\d]*: cannot open shared|cannot find -l(\w+)",
         r"Install the system library \1\2 on every node, or into the container, and put its directory in "
         "LD_LIBRARY_PATH (conda's is $CONDA_PREFIX/lib), and for a compiler in LIBRARY_PATH.",
+    ),
+    (
+        "undefined symbol",
+        "The library that should have this function is missing, or is too old. Install it on every node.",
     ),
     (
         "static TLS block",

@@ -82,7 +82,7 @@ _PARTS = (
     ),
     (r"deep_?gemm", "DeepGEMM", "VLLM_USE_DEEP_GEMM=0", "SGLANG_ENABLE_JIT_DEEPGEMM=0", ""),
     (
-        r"flashinfer|flash_?attn|flash.?attention|attention/|xformers|\bsinks\b"
+        r"flashinfer|flash_?attn|flash.?attention|attention(?:/|.backend)|xformers|\bsinks\b"
         r"|batch_(?:prefill|decode)|paged.?attention",
         "the attention kernels",
         "another --attention-backend",
@@ -104,7 +104,7 @@ _PARTS = (
         "",
     ),
     (
-        r"eagle|_mtp\b|\bmtp_|spec_decode|speculative",
+        r"\beagle(?!/)|_mtp\b|\bmtp_|spec_decode|speculative",
         "speculative decoding",
         "leave out --speculative-config",
         "leave out --speculative-algorithm",
@@ -116,6 +116,10 @@ _PARTS = (
 def without_the_part(facts: Facts) -> list[Remedy]:
     """If the error arose in a part that can be turned off or exchanged."""
     frames = re.findall(r'File "[^"\n]*|\S+\.py:\d+ ', facts.said)[-_INNERMOST:]
+    # Users name their directories moe and lora too. Only an engine is often run from its source tree.
+    frames = [
+        each.rpartition("-packages")[2] if "-packages" in each or facts.engine else "" for each in frames
+    ]
     for place in (facts.message, *reversed(frames), "" if frames else facts.said):
         for mark, part, vllm, sglang, elsewhere in _PARTS:
             # An excerpt may not show its engine, but only engines have most of these parts.

@@ -6,7 +6,8 @@
 From a log's bytes to clean lines, which `reader` does in this order:
 
     blocks     UTF-8 in blocks of whole lines
-    skim       in a large log, only the lines that hold a known phrase (`phrases`), and their neighbours
+    skim       in a large log, only the lines that hold a known phrase (`phrases`), their neighbours, and a
+               few steps from the `gaps` between those `spans`
     repair     colour codes, quote marks and JSON wrappers taken off
     reflow     hard wraps and lost newlines undone
     lines      launchers' prefixes taken off, leaving who spoke and what was said

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-Span = tuple[int, int]
+from rankup.ingest.spans import Span
 
 _WINDOW = 4096  # bytes. Each lies twice as far into a gap as the last.
 _SHORTEST_GAP = 1024

@@ -13,13 +13,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from rankup.ingest.gaps import Gaps, Span
+from rankup.ingest.gaps import Gaps
 from rankup.ingest.phrases import Phrases, ending_unlike, shape
+from rankup.ingest.spans import Span, back, forward, merged
 
 # The first alarms of each shape come with their neighbours: enough before them to hold a traceback.
 _WITH_CONTEXT = 2
 _BEFORE, _AFTER = 80, 8
-_LONGEST_NEIGHBOUR = 16 << 10
 _LOOK_BACK = 64 << 10
 # A phrase that has come in this many shapes says little, and from then on is read once in a block.
 _SHAPES_PER_PHRASE = 3000
@@ -107,7 +107,7 @@ class Skimmer:
         self._process_lines.clear()  # a rank's number within a group recurs in other ranks' logs
         self._logs += 1
         for picks in self._picked(blocks):
-            if picks.looks_back and (rest := rest[_back(rest, len(rest), _BEFORE, 0) :]):
+            if picks.looks_back and (rest := rest[back(rest, len(rest), _BEFORE, 0) :]):
                 yield number - rest.count(b"\n"), rest
                 rest = b""
             counted = 0
@@ -133,7 +133,7 @@ class Skimmer:
 
     def _pick(self, block: bytes, tail: int) -> _Picks:
         flat = block.replace(b"\r", b"\n") if b"\r" in block else block
-        spans = [(0, _forward(flat, 0, self._owed))] if self._owed else []
+        spans = [(0, forward(flat, 0, self._owed))] if self._owed else []
         self._owed = 0
         looks_back = False
         if sample := self._sample_of_flood(flat):
@@ -149,11 +149,11 @@ class Skimmer:
             self._note_crowding(flat, len(found), bool(new) or has_process_lines)
             self._crowded = self._crowded + 1 if len(found) >= _CROWDED and not has_process_lines else 0
         if tail:
-            spans.append((_back(flat, len(flat), tail, 0), len(flat)))
+            spans.append((back(flat, len(flat), tail, 0), len(flat)))
             looks_back |= spans[-1][0] == 0
-        spans = _merged(spans)
+        spans = merged(spans)
         steps = [] if self._crowded else list(self._gaps.steps(flat, spans))
-        return _Picks(block, _merged(spans + steps) if steps else spans, looks_back)
+        return _Picks(block, merged(spans + steps) if steps else spans, looks_back)
 
     def _sample_of_flood(self, flat: bytes) -> list[tuple[int, int]]:
         """The phrases at the end of a block that only carries a long flood on; or none."""
@@ -222,7 +222,7 @@ class Skimmer:
                 if self._novelties[phrase] == _SHAPES_PER_PHRASE:
                     worn[phrase] = 0
                 if end > floor:
-                    spans.append((_back(flat, start, _BEFORE, floor), _forward(flat, end, _AFTER)))
+                    spans.append((_lead_up(flat, start, floor), forward(flat, end, _AFTER)))
                     looks_back |= spans[-1][0] == 0
                     self._owed, floor = _AFTER if spans[-1][1] == len(flat) else 0, end
             elif times <= most and self._alone < _ALONE_IN_ALL:
@@ -292,31 +292,8 @@ def _speaker(line: bytes) -> tuple[bytes, ...]:
     return task[0] if task else b"", *_RANK_OR_GROUP.findall(line, 0, 300)
 
 
-def _back(text: bytes, offset: int, lines: int, floor: int) -> int:
-    for _ in range(lines):
-        if offset <= floor:
-            break
-        start = text.rfind(b"\n", floor, offset - 1) + 1 or floor
-        if offset - start > _LONGEST_NEIGHBOUR:
-            break
-        offset = start
-    return offset
-
-
-def _forward(text: bytes, offset: int, lines: int) -> int:
-    for _ in range(lines):
-        end = text.find(b"\n", offset) + 1 or len(text)
-        if end - offset > _LONGEST_NEIGHBOUR:
-            break
-        offset = end
-    return offset
-
-
-def _merged(spans: list[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for start, end in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        else:
-            merged.append((start, end))
-    return merged
+def _lead_up(text: bytes, offset: int, floor: int) -> int:
+    """Where an alarm's neighbours begin. The top of a traceback shows whether it was caught."""
+    start = back(text, offset, _BEFORE, floor)
+    heading = text.rfind(b"Traceback (most recent", max(floor, offset - _LOOK_BACK // 2), offset)
+    return back(text, text.rfind(b"\n", 0, heading) + 1, 1, floor) if 0 <= heading < start else start

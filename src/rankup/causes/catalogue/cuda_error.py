@@ -83,7 +83,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield from another_release_of_it(facts)
     yield from without_custom_kernels(facts)
     yield from without_options(facts)
-    if facts.at_start and facts.shows("NCCL") and not facts.shows("assert"):
+    if facts.at_start and facts.shows("NCCL|distributed_c10d") and not facts.shows("assert"):
         yield workaround(
             "If it happens in the first collective, try without P2P.",
             NCCL_P2P_DISABLE="1",

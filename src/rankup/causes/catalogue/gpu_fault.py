@@ -58,7 +58,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     how = " (sbatch --exclude)" if facts.platform == "slurm" else ""
     yield workaround(f"Run without this GPU or node{how}.", cost="fewer GPUs")
     yield fix(
-        "Drain the node and reboot it. If the fault returns, have the GPU, its power and its links serviced."
+        "Drain the node, and reset the GPU or reboot. If the fault returns, have the GPU, its power and its "
+        "links serviced."
     )
     yield confirm(
         "Read the driver's record, and test the GPU.",

@@ -130,7 +130,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.says("network .{1,40} not found|any NET plugin"):
         yield fix(
             "NCCL_NET names a network that did not load. Unset it, or give every node the same network "
-            "plugin, in LD_LIBRARY_PATH with the libraries that it needs."
+            "plugin, in LD_LIBRARY_PATH with the libraries that it needs. If NCCL_NET_PLUGIN is set and "
+            "names no such file, unset that."
         )
     elif facts.says(r"UCX|SHARP|_plugin\.c") and facts.nccl_since(2, 12):
         yield workaround(

@@ -78,7 +78,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield confirm("See which processes listen on which ports.", command="ss -ltnp")
         return
     port = facts.port or 29500
-    candidates = itertools.chain(range(port + 1, 65536), itertools.count(29500))
+    candidates = itertools.chain(range(port + 1 if port >= 1024 else 29500, 65536), itertools.count(29500))
     free = next(each for each in candidates if each not in facts.ports_tried)
     flags = {
         "torchrun": f"torchrun --master-port {free} ...",

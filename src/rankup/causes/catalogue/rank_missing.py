@@ -109,7 +109,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     sizes = "--nnodes and --nproc-per-node" if facts.takes_torchruns_flags else "sizes"
     yield fix(
         f"Start {count} ranks: the same {sizes} everywhere, and each --node-rank once. "
-        "If a missing rank did start, its own log says why it did not arrive."
+        "If a missing rank did start, a firewall or security group most often keeps it from node 0's port. "
+        "Its own log says."
     )
     if "lightning" in facts.frameworks and facts.at_start:
         yield fix(

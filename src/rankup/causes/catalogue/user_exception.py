@@ -64,7 +64,7 @@ _RULES = (
             "can't open file",
             ": No module named",
         ),
-        pattern=r"error: (?:unrec|the following|argument)|python[\d.]*(?:\.exe)?: (?:can't|No module)",
+        pattern=r"error: (?:unrec|the following|argument \S+: )|python[\d.]*(?:\.exe)?: (?:can't|No module)",
         unless="local.rank",
         weight=Weight.EXCEPTION,
         survived_by=Milestone.PROGRESS,  # then it was another command of the job's script

@@ -33,6 +33,7 @@ _PHASES = {
 }
 # These break one link, and both its ends then fail to finish NCCL's set-up.
 _LINK_CAUSES = (CauseId.P2P_LIMIT, CauseId.P2P_UNSUPPORTED)
+_WENT_ON = "The log goes on with work long after that, so it may have ended only an earlier run or command."
 _SAY_LITTLE = (CauseId.INSUFFICIENT_EVIDENCE, CauseId.JOB_KILLED)
 
 
@@ -81,6 +82,8 @@ def _conclusions(
         )
         if any(each.is_exit for each in failed) and not root.ranks:
             root.summary += f" {LOGS_LACK}"
+        elif root.cause != CauseId.NON_FINITE and root_cause.work_went_on(failed, log):
+            root.confidence, root.summary = "possible", f"{root.summary.rstrip('.')}. {_WENT_ON}"
     elif gave_up := unknown_errors.at_the_end(log):
         conclusions = [unknown_errors.by_its_words(gave_up, log)]
     elif not log.recognised and not has_noise:

@@ -290,7 +290,10 @@ def _last_run_began(failed: list[Observation], log: JobLog) -> int:
 
     Nodes' logs that were joined look the same, but there the later ones hold only what may be echoes.
     """
-    began_at = next(iter(log.endings.values())).began_at if len(log.endings) == 1 else 0
+    if len(log.endings) != 1:
+        return 0
+    (here,) = log.endings.values()
+    began_at = max(here.began_at, here.worked_at - _BUFFERED_LINES)
     has_its_own = any(
         each.last_position > began_at
         and each.weight >= Weight.EXCEPTION
@@ -300,6 +303,16 @@ def _last_run_began(failed: list[Observation], log: JobLog) -> int:
     )
     had_failed = any(each.first.position < began_at and each.traceback and is_fatal(each) for each in failed)
     return began_at if had_failed and has_its_own else 0
+
+
+def work_went_on(failed: list[Observation], log: JobLog) -> bool:
+    """Whether every error has more work after it than a buffer holds, as when a job was started again."""
+    return bool(failed) and all(
+        not each.is_exit
+        and (here := log.endings[each.first.line.source]).trained
+        and here.worked_at > each.last_position + _BUFFERED_LINES
+        for each in failed
+    )
 
 
 def _of_the_first_to_fail(

@@ -40,7 +40,7 @@ _RATE = (
 _BUSY = re.compile(
     rf"{_RATE}|\b(?:finished|done|passed|succe\w+|completed?|ok|result|step\W{{1,3}}[1-9]\d*)\b|tensor\("
 )
-# What to read of a large log: a few lines of WORK after each error, and the first lines with each of MILESTONES.
+# What to read of a large log: a few lines of WORK after each error, and the first of each milestone.
 WORK = f"{_TRAINING.pattern}|{_RATE}|{_ANSWERED.pattern}| opcount "
 MILESTONES = (
     *("train_runtime", "` reached", "done training in", '"run_stop"', "exits successfully"),

@@ -26,6 +26,7 @@ from rankup.report import HEALTHY
 _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
 _ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d ")
+_RETRIES = re.compile(r"(?i)\b(?:retrying|will retry|retry (?:after|in))\b")
 _ENDED_A_TEST = re.compile(r"(?:^|\s)E {3}")  # pytest's mark
 _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 # What follows these has not happened, for all that the line knows.
@@ -339,6 +340,11 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
         or "To silence this warning" in line.body  # SGLang's lines do not show their level
     ):
         return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)
+    if rule.weight > Weight.SYMPTOM and _RETRIES.search(line.body):
+        return (
+            Weight.SYMPTOM,
+            rule.survived_by or Milestone.PROGRESS,
+        )  # so an exception that follows weighs more
     if rule.weight == Weight.VAGUE and line.body.startswith("[W"):  # torch's level, as in a destructor
         return rule.weight, rule.survived_by or Milestone.PROGRESS
     return rule.weight, rule.survived_by

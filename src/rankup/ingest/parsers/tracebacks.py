@@ -84,7 +84,8 @@ class Tracebacks:
 
     def __init__(self) -> None:
         self._open: dict[object, Traceback] = {}
-        self._ended: dict[bytes, Traceback] = {}  # by the shape of the last line
+        self._whole: dict[bytes, Traceback] = {}  # by the shape of the last line
+        self._skimmed = False
         self._previous = ""
 
     def is_open(self, line: Line) -> bool:
@@ -94,6 +95,7 @@ class Tracebacks:
     def observe(self, line: Line) -> Traceback | None:
         """The traceback that `line` is part of. If it is the last line, that has its `kind`."""
         body, previous, self._previous = line.body, self._previous, line.body
+        self._skimmed |= line.after_gap
         if line.pid is not None:
             return None
         # A logger's prefix may have been taken for a line of its own.
@@ -122,12 +124,9 @@ class Tracebacks:
                 current.ignored = current.survivable = True
             current.ignored |= current.survivable and bool(_TRACKER.search(body))
         elif kind := _exception_class(line, current):
-            last_line = shape(line.text.encode(errors="replace"))
-            if line.after_gap and last_line in self._ended:
-                return self._ended[last_line]  # skimming leaves out the frames of a repeat
             current = self._open.pop(line.speaker, None) or Traceback()
-            if current.lines and len(self._ended) < _MOST_SPEAKERS:
-                self._ended[last_line] = current
+            if whole := self._in_place_of(current, line):
+                return whole
             current.kind = kind
             current.caught |= "x across cluster]" in line.text  # Ray has left out its heading, as a repeat
             if current.caught or not current.lines:
@@ -146,6 +145,15 @@ class Tracebacks:
         if len(current.lines) > _MOST_LINES:  # the job's own frames come first, and the error's last
             current.lines[_MOST_LINES // 2 : _MOST_LINES // 2 + 2] = ["  ..."]
         return current
+
+    def _in_place_of(self, ended: Traceback, last: Line) -> Traceback | None:
+        """Skimming leaves out the start of a repeat, so the one that was last read whole stands for it."""
+        key = shape(last.text.encode(errors="replace"))
+        if not ended.lines or "Traceback (most recent" not in ended.lines[0]:
+            return self._whole.get(key) if self._skimmed else None
+        if key in self._whole or len(self._whole) < _MOST_SPEAKERS:
+            self._whole[key] = ended
+        return None
 
     def _begin(self, line: Line) -> Traceback:
         if len(self._open) >= _MOST_SPEAKERS:

@@ -107,7 +107,7 @@ class Skimmer:
         self._process_lines.clear()  # a rank's number within a group recurs in other ranks' logs
         self._logs += 1
         for picks in self._picked(blocks):
-            if picks.looks_back and (rest := rest[back(rest, len(rest), _BEFORE, 0) :]):
+            if picks.looks_back and (rest := rest[back(rest, len(rest), _LAST_STEPS, 0) :]):
                 yield number - rest.count(b"\n"), rest
                 rest = b""
             counted = 0

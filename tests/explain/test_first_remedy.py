@@ -80,6 +80,18 @@ CASES = {
         inside("zap/eagle.py", "RuntimeError: CUDA error: device-side assert triggered"),
         "speculative",
     ),
+    "an assertion with no message": (
+        inside("sglang/a.py", "AssertionError").replace("step(batch)", "assert heads % tp_size == 0"),
+        "that divide",
+    ),
+    "NCCL missing": (
+        "./bench: error while loading shared libraries: libnccl.so.2: cannot open shared object file\n",
+        "Install NCCL",
+    ),
+    "a CUDA error in NCCL's start under Slurm": (
+        raised("RuntimeError: NCCL error: unhandled cuda error") + EXITED,
+        "--gpus-per-task",
+    ),
     "the optimizer's state": (inside("torch/optim/adam.py", OOM, "_init_group"), "optimizer's state"),
     "a checkpoint on one GPU": (inside("torch/serialization.py", OOM), "as a checkpoint loaded"),
     "a build for CPUs": (

@@ -106,7 +106,8 @@ KINDS = (
         "argument as static.",
     ),
     (
-        "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|must be divisible by",
+        "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|must be divisible by"
+        r"|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
         "Choose a tensor-parallel size, and other parallel sizes, that divide what is split: the attention "
         "heads, the experts, the layers and the batch.",
     ),
@@ -286,9 +287,9 @@ KINDS = (
         "build it without meta initialisation.",
     ),
     (
-        r"'weight' must be 2-D|size of tensor . \(0\)|torch\.Size\(\[0\]\)",
-        "Under ZeRO-3 or FSDP a parameter is empty outside its own module's forward pass. Gather it first, "
-        "or use ZeRO-2.",
+        r"'weight' must be 2-D|mat2 must be a matrix, got 1-D|size of tensor . \(0\)|torch\.Size\(\[0\]\)",
+        "Under ZeRO-3 or FSDP a parameter is flat or empty outside its module's forward pass. Gather it, "
+        "checkpoint activations with use_reentrant=False under FSDP, or use ZeRO-2.",
     ),
     (
         "No dot product attention backend",

@@ -118,7 +118,7 @@ def without_the_part(facts: Facts) -> list[Remedy]:
     frames = re.findall(r'File "[^"\n]*|\S+\.py:\d+ ', facts.said)[-_INNERMOST:]
     # Users name their directories moe and lora too. Only an engine is often run from its source tree.
     frames = [
-        each.rpartition("-packages")[2] if "-packages" in each or facts.engine else "" for each in frames
+        each.rpartition("-packages" if "-packages" in each or facts.engine else "/")[2] for each in frames
     ]
     for place in (facts.message, *reversed(frames), "" if frames else facts.said):
         for mark, part, vllm, sglang, elsewhere in _PARTS:

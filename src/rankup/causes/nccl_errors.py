@@ -75,6 +75,11 @@ def _usual_cures(facts: Facts) -> Iterator[Remedy]:
         )
         yield from without_cumem(facts)
     elif facts.at_start and facts.shows("unhandled.?cuda.?error|Cuda failure"):
+        if facts.platform == "slurm" and facts.launcher in ("", "mpirun"):
+            yield fix(
+                "If Slurm gives each task only its own GPU, as with --gpus-per-task, NCCL cannot reach the "
+                "others. Use --gpus-per-node, and pick the GPU by SLURM_LOCALID."
+            )
         without_p2p = [] if facts.several_hosts else start_up_tests(facts)[:1]
         # An engine may turn cuMem off for itself alone, and both ends of a connection must agree.
         with_engine = facts.shows("vllm|sglang") and not facts.serves

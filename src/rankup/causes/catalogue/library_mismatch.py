@@ -102,6 +102,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             f"Install {missing[1]}, or mount it into the container, and put its directory in "
             "LD_LIBRARY_PATH. If another version of it is installed, take the package's build for that one."
         )
+    elif facts.says(r"loading shared libraries: lib[nr]ccl"):  # a program of its own, and not PyTorch
+        yield fix("Install NCCL on every node, and put its directory in LD_LIBRARY_PATH.")
     elif facts.shows(r"undefined symbol: _ZNK?(?:3c10|2at|5torch)|torch_extensions"):
         yield fix(
             "The extension was built for another PyTorch. Build it again against this one, or install the "

@@ -73,7 +73,10 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
 
 
 def _message(quote: Quote) -> str:
-    """The line, and those that carry it on."""
+    """The line, and those that carry it on. An assertion with no message has only its own code."""
+    code = (without_prefixes(text).strip() for text in quote.before)
+    if quote.line.body == "AssertionError" and (asserted := [it for it in code if it.startswith("assert ")]):
+        return f"AssertionError: {asserted[-1]}"
     following = [without_prefixes(text).strip() for text in quote.after]
     announced = following[:1] if quote.line.body.endswith(":") else []
     rest = itertools.takewhile(_CARRIES_ON.match, following[len(announced) :])

@@ -84,6 +84,10 @@ CASES = {
         inside("sglang/a.py", "AssertionError").replace("step(batch)", "assert heads % tp_size == 0"),
         "that divide",
     ),
+    "a newer NumPy": (raised("RuntimeError: module compiled against API version 0xf"), "Upgrade NumPy"),
+    "a micro batch of 0": (raised("AssertionError: Micro batch size per gpu: 0"), "train_batch_size"),
+    "newer data": (raised("ValueError: Feature type 'List' not found."), "newer datasets"),
+    "a cut image": (raised("ValueError: Image features and image tokens do not match"), "smaller images"),
     "NCCL missing": (
         "./bench: error while loading shared libraries: libnccl.so.2: cannot open shared object file\n",
         "Install NCCL",

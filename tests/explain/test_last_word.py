@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.explain.samples import CLOSED, OOM, STEPS, explained, torchrun_summary
+from tests.explain.samples import CLOSED, OOM, STEPS, comm, explained, nccl, torchrun_summary
 
 UP = "(APIServer pid=41) INFO:     Application startup complete.\n"
 WORK = [
@@ -124,3 +124,23 @@ def test_what_is_being_retried_weighs_less_than_an_exception():
     assert (
         explained(retried, traceback("KeyError: 1", ("/work/train.py", "<module>"))).cause == "user-exception"
     )
+
+
+def test_a_failure_before_a_run_that_ended_well_is_only_a_warning():
+    rerun = "".join(f"step {step} loss 2.5\n" for step in range(600))
+    crash = traceback(OOM, ("/work/train.py", "<module>")) + torchrun_summary(1)
+    report = explained(crash, rerun, "Training complete\n")
+    assert (report.status, [each.cause for each in report.warnings]) == ("ok", ["gpu-oom"])
+    assert explained(crash, rerun.replace("2.5", "nan"), "Training complete\n").status == "failed"
+    # A module's own `except ImportError` prints the same frame as a script that has died.
+    printed = traceback("ModuleNotFoundError: No module named 'wandb'", ("/work/logs.py", "<module>"))
+    assert explained(printed, rerun).status == "ok"
+    assert explained(traceback("KeyError: 1", ("/work/train.py", "<module>")), rerun).status == "failed"
+    assert explained(printed, torchrun_summary(1), rerun).status == "failed"
+
+
+def test_an_error_that_nccl_outlived_does_not_make_an_earlier_warning_fatal():
+    stall = "W stall_inspector.cc:107] One or more tensors were submitted to be reduced, gathered or "
+    stall += "broadcasted by subset of ranks and are waiting for remainder of ranks\n"
+    assert explained(stall).cause == "collective-mismatch"
+    assert explained(stall, nccl(0, "init.cc:765 -> 2"), comm(0, 2, "Init COMPLETE"), STEPS).status == "ok"

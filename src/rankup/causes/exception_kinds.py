@@ -39,12 +39,24 @@ KINDS = (
         "A package was built for NumPy 1. Upgrade it, or install 'numpy<2'.",
     ),
     (
+        "module compiled against API version",
+        "A package was built for a newer NumPy. Upgrade NumPy, or build the package again against this one.",
+    ),
+    (
+        r"Feature type '\w+' not found",
+        "A newer datasets wrote this data or its cache. Give every process that release, or clear the cache.",
+    ),
+    (
+        "Image features and image tokens do not match",
+        "Truncation has cut an image's tokens. Raise the limit on a prompt's length, or use smaller images.",
+    ),
+    (
         r"operator torchvision::|torchvision' has no attribute|_OpNamespace|No module named '[\w.]+\._C'",
         "A package's compiled operators did not load. Install its build for this torch and GPU, or build it "
         "again, and do not start the job inside its source tree.",
     ),
     (
-        "batch related parameters",
+        "batch related parameters|Micro batch size per gpu",
         "Make DeepSpeed's train_batch_size the micro batch times the accumulation steps times the ranks, or "
         "leave it out.",
     ),

@@ -67,6 +67,7 @@ _OF_A_JOB = re.compile(
     r"|world.size(?:=|: )\d|^:::MLL|local Ray instance|to Ray cluster|LLM engine \(v|=ServerArgs\("
     r"|JAX distributed (?:service|initialized)|_launcher: Shard ready|\[TensorRT-LLM\]\[|world.size = \d"
     r"|^# OSU (?:MPI|NCCL)|entering MPI_Finalize|Started HTTPService|Execution plan of Dataset"
+    r"|(?:samples|tokens)_per_second\W{1,3}\d"
     r"|Using MirroredStrategy with|Executing DAG|\| (?:pp|tg)\d+[^|]{0,20} \| \d"  # the last is llama-bench
 )
 # A script's own lines, with a job's words and a measured figure. A list of packages has only versions.

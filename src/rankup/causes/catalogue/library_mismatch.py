@@ -102,7 +102,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             f"Install {missing[1]}, or mount it into the container, and put its directory in "
             "LD_LIBRARY_PATH. If another version of it is installed, take the package's build for that one."
         )
-    elif facts.says(r"loading shared libraries: lib[nr]ccl"):  # a program of its own, and not PyTorch
+    elif facts.says(r"lib[nr]ccl\.so[.\d]*: cannot open") and not facts.shows("torch|ImportError"):
         yield fix("Install NCCL on every node, and put its directory in LD_LIBRARY_PATH.")
     elif facts.shows(r"undefined symbol: _ZNK?(?:3c10|2at|5torch)|torch_extensions"):
         yield fix(

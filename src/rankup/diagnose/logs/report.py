@@ -43,12 +43,15 @@ def diagnose_log(log: JobLog, *, under_rankup: bool = False) -> Report:
     conclusions = _conclusions(
         log, job, failed, has_noise=any(each.weight == Weight.HARMLESS for each in matches)
     )
+    warnings = _warnings(log)
+    if root_cause.ended_well(failed, log) and not _divergence(log):
+        warnings, conclusions = [*warnings, *conclusions[:_MOST_FINDINGS]], []
     broken = _broken_links(conclusions[0], log) if conclusions else set()
     return Report(
         command="explain",
         status="failed" if conclusions else "ok",
         findings=tuple(_finding(each, log, under_rankup) for each in conclusions[:_MOST_FINDINGS]),
-        warnings=tuple(_finding(each, log, under_rankup) for each in _warnings(log)),
+        warnings=tuple(_finding(each, log, under_rankup) for each in warnings),
         noise=_noise(matches, failed, conclusions),
         facts=_facts(log),
         hosts=_hosts(log, conclusions),

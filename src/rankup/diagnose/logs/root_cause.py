@@ -26,6 +26,7 @@ _WAITS = (
     CauseId.RANK_MISSING,
     CauseId.COLLECTIVE_TIMEOUT,
 )
+_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 _LINES_OF_GOING_ON = 50  # more than a job prints on its way to a hang
 _BUFFERED_LINES = 500  # Python holds back 8 KiB of output
 
@@ -313,6 +314,15 @@ def work_went_on(failed: list[Observation], log: JobLog) -> bool:
         and here.worked_at > each.last_position + _BUFFERED_LINES
         for each in failed
     )
+
+
+def ended_well(failed: list[Observation], log: JobLog) -> bool:
+    """Whether that work surely came later. A large buffer, or a paste, can put steps after their crash."""
+    errors = [each for each in failed if each.rule.name != "cut-traceback"]
+    # A job that dies of an import has made no steps.
+    imports = all(each.traceback and each.traceback.kind in _IMPORT_ERRORS for each in errors)
+    finished = all(log.endings[each.first.line.source].finished for each in failed)
+    return (imports or finished) and work_went_on(failed, log)
 
 
 def _of_the_first_to_fail(

@@ -312,7 +312,7 @@ class RuleMatcher:
         if survived_by:
             match.survived = False
             self._in_doubt[key] = match
-        elif weight > Weight.HARMLESS:
+        elif weight > Weight.HARMLESS and not closable:
             self._in_doubt.clear()  # output that comes after a fatal error had only been buffered
 
 

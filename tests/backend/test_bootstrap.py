@@ -1,5 +1,6 @@
 """How ranks find each other: shared memory, awkward networks, the relay, and strangers."""
 
+import gc
 import os
 import re
 import resource
@@ -61,6 +62,19 @@ def test_eight_ranks_with_seven_groups_fit_dockers_64_mib_and_take_no_file(make_
     segments = {inode: size for mapped in ranks.run(mapped_memory) for inode, size in mapped.items()}
     assert 0 < sum(segments.values()) < 64 << 20
     assert not any("/dev/shm" in entry.path for entry in psutil.Process(ranks[0].pid).memory_maps())
+
+
+def offer_at_once():
+    gc.disable()  # as trainers do, to keep their ranks in step
+    dialler._HEAD_START = 0
+
+
+def test_memory_that_both_ends_of_a_link_offered_is_kept_once(make_ranks):
+    ranks = make_ranks(8)
+    ranks.run(offer_at_once)
+    assert works(ranks.join())
+    # Each pair has a link for the multiplexer, and one for the group.
+    eventually(lambda: [len(each) for each in ranks.run(mapped_memory)] == [2 * 7] * 8)
 
 
 def test_ten_ranks_make_a_tree_of_more_than_one_level(make_ranks):

@@ -155,8 +155,9 @@ class Dialler:
                 wanted.waiters -= 1
                 if not wanted.waiters:
                     del self._wanted[key]
-                    for task in wanted.tasks:
-                        task.cancel()
+                    # A cancelled task holds its frames, and with them the memory of an offer that lost.
+                    while wanted.tasks:
+                        wanted.tasks.pop().cancel()
             if not wanted.found.done():
                 raise _unreachable(route, wanted)
             link = wanted.found.result()
@@ -183,7 +184,7 @@ class Dialler:
 
     async def _share_memory(self, wanted: _Wanted) -> None:
         own, peer, _, neighbours = wanted.route
-        with contextlib.suppress(OSError), self._attempt(socket.socket(socket.AF_UNIX)) as connection:
+        with _given_up(), self._attempt(socket.socket(socket.AF_UNIX)) as connection:
             connection.connect(f"\0{peer.doorbell}")
             handshake.require_same_user(connection)
             await self._greet(connection, wanted)
@@ -251,7 +252,7 @@ class Dialler:
                 self._spawn(self._admit(connection))
 
     async def _admit(self, connection: socket.socket) -> None:
-        with contextlib.suppress(OSError, asyncio.TimeoutError), self._attempt(connection):
+        with _given_up(), self._attempt(connection):
             local = connection.family == socket.AF_UNIX
             if local:
                 handshake.require_same_user(connection)
@@ -299,6 +300,15 @@ class Dialler:
                 self._chosen.remove(connection)
             else:
                 connection.close()
+
+
+@contextlib.contextmanager
+def _given_up() -> Iterator[None]:
+    """asyncio leaves a failure in a cycle, whose frames would keep the offered memory until a collection."""
+    try:
+        yield
+    except (OSError, asyncio.TimeoutError) as error:
+        error.__traceback__ = None
 
 
 def _listen_on_tcp() -> socket.socket:

@@ -8,7 +8,7 @@ from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes import Facts
 from rankup.causes.model import Weight
-from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause, unknown_errors
+from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause, survival, unknown_errors
 from rankup.diagnose.logs.conclusions import Conclusion, conclude
 from rankup.diagnose.logs.ends import name_ends
 from rankup.ingest.log import JobLog
@@ -39,12 +39,12 @@ _SAY_LITTLE = (CauseId.INSUFFICIENT_EVIDENCE, CauseId.JOB_KILLED)
 
 def diagnose_log(log: JobLog, *, under_rankup: bool = False) -> Report:
     matches, job = log.matches, log.state()
-    failed = root_cause.failures(matches, log)
+    failed = survival.failures(matches, log)
     conclusions = _conclusions(
         log, job, failed, has_noise=any(each.weight == Weight.HARMLESS for each in matches)
     )
     warnings = _warnings(log)
-    if root_cause.ended_well(failed, log) and not _divergence(log):
+    if survival.ended_well(failed, log) and not _divergence(log):
         warnings, conclusions = [*warnings, *conclusions[:_MOST_FINDINGS]], []
     broken = _broken_links(conclusions[0], log) if conclusions else set()
     return Report(
@@ -64,7 +64,7 @@ def diagnose_log(log: JobLog, *, under_rankup: bool = False) -> Report:
 
 def root_finding(log: JobLog) -> tuple[Finding, Observation] | None:
     """The root cause in a live job's excerpts, and the observation that it rests on."""
-    failed = root_cause.failures(log.matches, log)
+    failed = survival.failures(log.matches, log)
     if not (roots := root_cause.roots(failed, log)):
         return None
     root = _refined(conclude(roots[0], failed, log), failed, log, log.state())
@@ -85,7 +85,7 @@ def _conclusions(
         )
         if any(each.is_exit for each in failed) and not root.ranks:
             root.summary += f" {LOGS_LACK}"
-        elif root.cause != CauseId.NON_FINITE and root_cause.work_went_on(failed, log):
+        elif root.cause != CauseId.NON_FINITE and survival.work_went_on(failed, log):
             root.confidence, root.summary = "possible", f"{root.summary.rstrip('.')}. {_WENT_ON}"
     elif gave_up := unknown_errors.at_the_end(log):
         conclusions = [unknown_errors.by_its_words(gave_up, log)]

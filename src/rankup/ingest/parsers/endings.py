@@ -174,7 +174,8 @@ class Ending:
             self.complaint = quote()
         elif self.complaint and quoter.position > self.complaint.position + _LINES_OF_CLEAN_UP:
             self.complaint = None
-        if "%|" in text or '"post ' in text or _LISTENS.search(text):
+        listens = _LISTENS.search(text)
+        if "%|" in text or '"post ' in text or listens:
             self.bar_full = "100%|" in text
         if " Killed " in body and len(self.killed) < _MOST_KINDS:
             self.killed.add(killed_command(body))
@@ -190,7 +191,7 @@ class Ending:
             self.trained |= answer[1] == "2"
             self.failed_requests = [*self.failed_requests[-2:], quote()] if '" 500' in text else []
             return {"2": Milestone.PROGRESS, "4": Milestone.FINISHED}.get(answer[1])
-        elif _LISTENS.search(text):
+        elif listens:
             self.progress = True
             return Milestone.FINISHED
         elif _IDLE in text:

@@ -341,10 +341,8 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
     ):
         return rule.weight, min(rule.survived_by or Milestone.READY, Milestone.READY)
     if rule.weight > Weight.SYMPTOM and _RETRIES.search(line.body):
-        return (
-            Weight.SYMPTOM,
-            rule.survived_by or Milestone.PROGRESS,
-        )  # so an exception that follows weighs more
+        # So an exception that follows weighs more.
+        return Weight.SYMPTOM, rule.survived_by or Milestone.PROGRESS
     if rule.weight == Weight.VAGUE and line.body.startswith("[W"):  # torch's level, as in a destructor
         return rule.weight, rule.survived_by or Milestone.PROGRESS
     return rule.weight, rule.survived_by

@@ -165,6 +165,12 @@ def test_a_rank_that_has_not_finished_what_its_peers_have_has_a_stuck_gpu():
     assert diagnosis(waiting(0, done=16), waiting(1), waiting(2, done=16)) == ("rank-stalled", (1,), False)
 
 
+def test_where_only_one_has_finished_the_rest_are_not_blamed():
+    found = hang(waiting(0, done=16), *map(waiting, range(1, 8)))
+    assert (found.finding.cause, found.finding.ranks, found.fatal) == ("collective-timeout", (), False)
+    assert "unless a GPU has stopped" in found.finding.summary
+
+
 def test_the_root_of_a_broadcast_may_finish_before_a_member_has_come():
     sent = late(0, collectives=(*history(15), call(16, "broadcast", state="completed")))
     assert diagnosis(sent, waiting(1, operation="broadcast"), late(2))[1] == (2,)

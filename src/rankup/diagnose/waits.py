@@ -44,8 +44,13 @@ class Wait:
 
     @property
     def over_for_others(self) -> bool:
-        """Whether every member has done its part, as a member that has finished shows."""
-        return bool(self.finished) and (self.all_arrived or self.call.kind not in _ROOTED)
+        """Whether every member has done its part, and no more than half are left in it.
+
+        A few can finish while the rest wait for one GPU or link among them.
+        """
+        others = len(self.past) + len(self.missing) + len(self.unclear)
+        is_over = bool(self.finished) and (self.all_arrived or self.call.kind not in _ROOTED)
+        return is_over and len(self.calls) <= others
 
 
 class WaitGraph:

@@ -107,6 +107,7 @@ class Facts:
     # Of accelerate, deepspeed, jax, lightning, megatron, trainer, verl and the ENGINES.
     frameworks: frozenset[str] = frozenset()
     settings: Mapping[str, str] = field(default_factory=dict)  # the variables that were in force
+    options: Mapping[str, str] = field(default_factory=dict)  # an engine's, by their flags
     ports_tried: frozenset[int] = frozenset()
     under_rankup: bool = False  # the job ran under `rankup run`
 
@@ -181,6 +182,21 @@ class Facts:
     def in_force(self, env: Mapping[str, str]) -> bool:
         """Whether the job ran with all of these settings already."""
         return all(self.settings.get(name, "").lower() == value.lower() for name, value in env.items())
+
+    def is_on(self, flag: str) -> bool:
+        """Whether the engine is known to have run with this option, at more than its default."""
+        return self.options.get(flag, "none").lower() not in ("none", "false", "0", "1", "auto")
+
+    @property
+    def runs_eagerly(self) -> bool:
+        """Whether the engine is known to use no CUDA graphs for decoding."""
+        return any(
+            map(self.is_on, ("--enforce-eager", "--disable-cuda-graph", "--disable-decode-cuda-graph"))
+        )
+
+    def with_value(self, flag: str) -> str:
+        """The flag, and what it was set to if that is known."""
+        return f"{flag} (now {self.options[flag]})" if self.is_on(flag) else flag
 
     def shows(self, pattern: str) -> bool:
         """Whether a regular expression is found in the evidence, whatever the case."""
@@ -279,21 +295,3 @@ def without_expandable_segments(why: str) -> Remedy:
         f"Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF, if it is there: {why}.",
         cost="more fragmentation",
     )
-
-
-def without_custom_kernels(facts: Facts) -> list[Remedy]:
-    """Inference engines communicate through kernels and CUDA graphs of their own."""
-    flags = {
-        "vllm": "--enforce-eager",
-        "sglang": "--disable-decode-cuda-graph --disable-prefill-cuda-graph, or before SGLang 1.0 "
-        "--disable-cuda-graph",
-    }
-    if facts.engine not in flags and (facts.engine or facts.variant != "serving"):
-        return []
-    graphs = flags.get(facts.engine) or " or ".join(flags.values())
-    return [
-        workaround(
-            f"Start the engine with --disable-custom-all-reduce, and without CUDA graphs ({graphs}).",
-            cost="slower decoding",
-        )
-    ]

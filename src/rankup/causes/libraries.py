@@ -40,7 +40,13 @@ _PARTS = (
         "leave out --enable-symm-mem",
         "",
     ),
-    (r"dp_attention", "data-parallel attention", "", "leave out --enable-dp-attention", ""),
+    (
+        r"dp_att(?:ention|n)",
+        "data-parallel attention",
+        "",
+        "leave out --attn-dp-size (before 1.0, --enable-dp-attention)",
+        "",
+    ),
     (
         r"device_allocator/cumem|memory_saver",
         "sleep mode",
@@ -127,19 +133,20 @@ def without_the_part(facts: Facts) -> list[Remedy]:
             how = {"vllm": vllm, "sglang": sglang}.get(facts.engine) or "; ".join(
                 filter(None, ways[:1] if facts.frameworks else ways)
             )
-            if how and re.search(mark, place, re.IGNORECASE):
+            if how and re.search(mark, place, re.IGNORECASE) and not _is_already_so(how, facts):
+                how = re.sub(r"(?<=another )--[\w-]+", lambda flag: facts.with_value(flag[0]), how)
                 return [workaround(f"It arose in {part}, so do without: {how}.", cost="speed")]
     return []
 
 
-def without_options(facts: Facts) -> list[Remedy]:
-    """For an engine's error that does not show which of its parts is at fault."""
-    remedy = workaround(
-        "Engines fail most often where two features meet. Leave out those that you turned on, one by one: "
-        "speculative decoding, the offloading of the KV cache, data or expert parallelism, LoRA.",
-        cost="that feature",
-    )
-    return [remedy] if facts.serves else []
+def _is_already_so(how: str, facts: Facts) -> bool:
+    """An engine's modules are in its tracebacks even when their feature is off."""
+    first, _, rest = how.partition(" ")
+    if first == "leave":
+        flag = rest.split()[1]
+        return flag in facts.options and not facts.is_on(flag)
+    name, _, value = first.partition("=")
+    return facts.in_force({name: value}) if value else facts.is_on(first)
 
 
 def another_stack(facts: Facts) -> Remedy:

@@ -12,6 +12,7 @@ from rankup.ingest.kinds import is_launch
 from rankup.ingest.lines import Line, LineKind
 from rankup.ingest.parsers.backtraces import Backtraces
 from rankup.ingest.parsers.endings import MILESTONES, WORK, Ending
+from rankup.ingest.parsers.engines import ENGINE_STARTS, LISTINGS, EngineOptions
 from rankup.ingest.parsers.exits import Exit, parse_exit
 from rankup.ingest.parsers.launchers import LaunchDetails
 from rankup.ingest.parsers.nccl import MOST_ITEMS, NcclParser, note_address
@@ -46,7 +47,7 @@ _PER_HOST = (
         "export NCCL_",
     ),
 )
-_KINDS_OF_JOB = ("GLOBAL_RANK: ", "LLM engine (v", "=ServerArgs(", "local Ray instance", "to Ray cluster")
+_KINDS_OF_JOB = ("GLOBAL_RANK: ", "local Ray instance", "to Ray cluster", *LISTINGS)
 _WANTED = Wanted(
     notices=(*_KINDS_OF_JOB, *MILESTONES),
     per_process=_PER_PROCESS,
@@ -64,7 +65,7 @@ _OF_A_JOB = re.compile(
     r"|torch.distributed.\S{1,60}(?:\.py:\d+\]|: \[|:\w)"
     r"|\[(?:launch|comm)\.py:|^rankup INFO|^\W{0,3}(?i:world.size|rank)\W{0,2}\d|\d(?:it/s|s/it)[],]"
     r"|(?i:\d (?:tok(?:en)?s?|samples|images)/s|(?:tok(?:en)?s?|samples|images)/s(?:ec)?\)?: \d)"
-    r"|world.size(?:=|: )\d|^:::MLL|local Ray instance|to Ray cluster|LLM engine \(v|=ServerArgs\("
+    r"|world.size(?:=|: )\d|^:::MLL|local Ray instance|to Ray cluster"
     r"|JAX distributed (?:service|initialized)|_launcher: Shard ready|\[TensorRT-LLM\]\[|world.size = \d"
     r"|^# OSU (?:MPI|NCCL)|entering MPI_Finalize|Started HTTPService|Execution plan of Dataset"
     r"|(?:samples|tokens)_per_second\W{1,3}\d"
@@ -104,6 +105,7 @@ class JobLog:
         self._matcher = RuleMatcher(self._quoter)
         self.nccl = NcclParser(self._quoter, self.rank_hosts, self.host_facts, self.address_hosts)
         self.launch = LaunchDetails(self._quoter)
+        self.engine_options = EngineOptions()
         self.watchdog = WatchdogParser(self._quoter)
         self.numerics = Numerics(self._quoter)
         self.backtraces = Backtraces(self._quoter)
@@ -239,7 +241,12 @@ class JobLog:
         if not self.recognised:
             self._measures += bool(_MEASURES_A_JOB.match(body))
             self.recognised = self._measures >= _MEASURES_THAT_SHOW_A_JOB or _is_of_a_job(line)
-        if "LLM engine (v" in body or "=ServerArgs(" in body or "Setting OMP_NUM_THREADS env" in body:
+        if lists_options := any(map(body.__contains__, LISTINGS)):
+            self.recognised = True
+            self.engine_options.listings.append(self._quoter.quote())
+        if "Setting OMP_NUM_THREADS env" in body or (
+            lists_options and any(map(body.__contains__, ENGINE_STARTS))
+        ):
             ending.began_at = self._quoter.position
         return self._observe_output(line, ending) if ordinary else None
 

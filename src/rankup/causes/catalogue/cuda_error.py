@@ -2,8 +2,9 @@ from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
 from rankup.causes import xids
-from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
-from rankup.causes.libraries import another_release_of_it, another_stack, without_options, without_the_part
+from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.engines import without_custom_kernels, without_options
+from rankup.causes.libraries import another_release_of_it, another_stack, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.releases import another_release
 from rankup.report import Remedy

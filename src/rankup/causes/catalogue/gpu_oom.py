@@ -222,7 +222,7 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     """It takes a fixed share of the GPU for its weights and its KV cache."""
     usual = "sglang" if facts.says("unbalanced") else "vllm"
     flags = ENGINES[facts.engine or next((name for name in ENGINES if name in facts.frameworks), usual)]
-    share, length, batch = flags.share, flags.length, flags.batch
+    share, length, batch = map(facts.with_value, (flags.share, flags.length, flags.batch))
     spread = workaround(
         "Spread the model over more GPUs (tensor parallelism), or quantise it.", cost="GPUs, or some accuracy"
     )
@@ -235,7 +235,8 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
         yield fix(f"The engine's largest batch does not fit. Lower {batch}.")
     if lacks_cache:
         yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
-        yield workaround("Halve the KV cache: --kv-cache-dtype fp8_e4m3.", cost="some accuracy")
+        if "fp" not in facts.options.get("--kv-cache-dtype", ""):
+            yield workaround("Halve the KV cache: --kv-cache-dtype fp8_e4m3.", cost="some accuracy")
     elif facts.says("desired|unbalanced"):
         yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")
         return

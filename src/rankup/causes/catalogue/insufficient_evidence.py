@@ -6,10 +6,10 @@ from rankup.causes.advice import (
     confirm,
     fix,
     start_up_tests,
-    without_custom_kernels,
     without_expandable_segments,
     workaround,
 )
+from rankup.causes.engines import without_custom_kernels
 from rankup.causes.libraries import another_release_of_it, another_stack, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_errors import for_nccl_error

@@ -6,10 +6,10 @@ from rankup.causes.advice import (
     confirm,
     fix,
     without_cumem,
-    without_custom_kernels,
     without_expandable_segments,
     workaround,
 )
+from rankup.causes.engines import without_custom_kernels
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL, NOT_OF_THE_TRANSPORT
 from rankup.report import Remedy

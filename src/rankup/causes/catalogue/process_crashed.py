@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, without_cumem, without_custom_kernels, workaround
+from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
+from rankup.causes.engines import without_custom_kernels
 from rankup.causes.libraries import another_stack, without_the_part
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.causes.releases import another_release

@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, start_up_tests, without_custom_kernels, workaround
+from rankup.causes.advice import Facts, confirm, fix, start_up_tests, workaround
+from rankup.causes.engines import without_custom_kernels
 from rankup.causes.model import Cause, Rule, Weight
 from rankup.report import Remedy
 

@@ -2,8 +2,9 @@ from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
 from rankup.causes import exceptions
-from rankup.causes.advice import Facts, confirm, fix, without_custom_kernels, workaround
-from rankup.causes.libraries import another_release_of_it, without_options, without_the_part
+from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.engines import without_custom_kernels, without_options
+from rankup.causes.libraries import another_release_of_it, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 

@@ -68,6 +68,7 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
         network=next((name for name, _ in log.nccl.networks.values()), settings.get("NCCL_NET", "")),
         frameworks=log.launch.frameworks,
         settings=settings,
+        options=log.engine_options.at(quotes[0]) if quotes else {},
         ports_tried=known.ports_tried | log.launch.ports,
     )
 

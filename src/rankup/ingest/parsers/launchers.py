@@ -38,7 +38,7 @@ _FRAMEWORKS = {
     "text_generation": ("text_generation_launcher", "text_generation_server"),
     "lightning": ("lightning/", "GLOBAL_RANK: "),
     "megatron": ("megatron/",),
-    "sglang": ("sglang", "SGLang", " TP0]", "=ServerArgs(", "mem-fraction-static", "ready to roll"),
+    "sglang": ("sglang", "SGLang", " TP0]", "server_args=", "mem-fraction-static", "ready to roll"),
     "trainer": ("transformers/trainer", "|trainer.py:"),
     "verl": ("verl/", "verl.trainer"),
     "vllm": (

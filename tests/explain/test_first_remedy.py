@@ -179,8 +179,8 @@ CASES = {
         "peer-to-peer",
     ),
     "a setting in NCCL's warning": (
-        warning(0, "Error : no algorithm/protocol available. NCCL_ALGO was set to Tree."),
-        "about NCCL_ALGO",
+        warning(0, "NET/IB: NCCL_IB_SUBNET_PREFIX_LEN=40 is too long, so NCCL_IB_ZAP is unusable"),
+        "about NCCL_IB_ZAP",
     ),
     "a timeout that it names": (
         raised("TimeoutError: Timed out waiting for engine core processes (VLLM_ENGINE_READY_TIMEOUT_S)"),
@@ -199,6 +199,11 @@ CASES = {
     ),
     "a compiler's error alone": ("a.c:5:10: fatal error: Python.h: No such file or directory\n", "headers"),
     "a shell's error": ("run.sh: line 3: zap: command not found\n" + EXITED, "do not find zap"),
+    "a model's import": (raised("ValueError: Model architectures ['A'] failed to be inspected."), "together"),
+    "a slip with no traceback": ("AttributeError: 'Zap' object has no attribute 'a'\n", "If a library"),
+    "a node that follows": (raised("AssertionError: a should not be called on follower node"), "--headless"),
+    "a locked workspace": (inside("vllm/a.py", "AssertionError: Workspace is locked"), "--enforce-eager"),
+    "a GPU that is in use": ("ValueError: Free memory on startup is less than the budget\n", "End them"),
     "a rank that finished one": (
         timed_out(0, 2) + "[1] finished collective #2, but didn't join collective #3\n",
         "holds the rank up",

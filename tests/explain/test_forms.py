@@ -89,6 +89,10 @@ def zipped(data):
 # These keep every line on its own number.
 DECORATIONS = {
     "mpirun": prefixed("[1,1]<stderr>:"),
+    "sagemaker": prefixed("[1,mpirank:1,algo-1]<stderr>:"),
+    "torchx": prefixed("pre-train/0 "),
+    "an actor with its rank": prefixed("(PolicyWorker[rank=1] pid=31) "),
+    "buildkite": prefixed("\x1b_bk;t=1778140952737\a"),
     "srun": prefixed(" 3: "),
     "pdsh": prefixed("gpu1: "),
     "ray": prefixed("\x1b[36m(RayTrainWorker pid=31, ip=10.4.0.1)\x1b[0m "),
@@ -216,3 +220,8 @@ def test_one_fault_is_found_in_a_flood_of_echoes():
 def test_any_mixture_of_words_gets_a_report_that_can_be_saved(words):
     report = explain(io.BytesIO(("some text " * 300 + "\n" + " ".join(words)).encode()))
     assert json.loads(json.dumps(report.to_dict()))["cause"] == report.cause
+
+
+def test_two_messages_that_spell_a_third_stay_apart():
+    text = "the number of adapters that this host has been given is 2\nOut of memory error on GPU 0.\n"
+    assert explain(io.BytesIO(text.encode())).findings[0].evidence[0].line == 2

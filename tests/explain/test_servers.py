@@ -126,7 +126,7 @@ def in_engine(path, exception=ILLEGAL):
 
 def vllm_start(given):
     engine = "Initializing a V1 LLM engine (v0.36.0) with config: model='m', speculative_config=None"
-    return f"INFO 03-01 10:00:00 [startup.py:96] non-default args: {given}\n{engine}\n"
+    return f"(APIServer pid=41) INFO 03-01 10:00:00 [startup.py:96] non-default args: {given}\n{engine}\n"
 
 
 @pytest.mark.parametrize("listing", SGLANG_LISTINGS)
@@ -153,3 +153,34 @@ def test_only_the_options_of_the_run_that_failed_count():
     crash, eager = in_engine("vllm/a.py"), vllm_start({"enforce_eager": True})
     assert "--enforce-eager" in advice(eager, vllm_start({"port": 80}), crash)
     assert "--enforce-eager" in advice(crash, eager)
+
+
+FAILED_TO_START = raised("RuntimeError: Engine core initialization failed. See root cause above.")
+
+
+@pytest.mark.parametrize("then", ["httpx.ConnectError: All attempts failed", "CancelledError:"])
+def test_a_client_of_an_engine_that_has_failed_is_not_the_cause(then):
+    assert explained(FAILED_TO_START, raised(then)).cause == "insufficient-evidence"
+    assert explained(raised(then), FAILED_TO_START).cause == "user-exception"
+
+
+def test_the_options_that_vllm_repeats_after_an_error_begin_no_new_run():
+    dump = "ERROR 03-01 10:00:00 [dump_input.py:72] Dumping input data for V1 LLM engine (v0.36.0)\n"
+    assert explained(vllm_start({}), raised(OOM), dump, raised("KeyError: 7")).cause == "gpu-oom"
+    assert explained(vllm_start({}), UP, dump).cause == "insufficient-evidence"
+
+
+@pytest.mark.parametrize("begun", ["Capturing the model for CUDA graphs.", "Capture cuda graph begin."])
+def test_a_log_that_ends_as_the_graphs_are_captured_is_a_hang(begun):
+    assert "without CUDA graphs" in advice(vllm_start({}), f"{begun}\n").splitlines()[0]
+    assert explained(vllm_start({}), f"{begun}\n", UP).status == "ok"
+
+
+def test_the_error_of_a_program_that_a_child_runs_is_not_the_jobs():
+    child = (
+        'Traceback (most recent call last):\n  File "/lib/process.py", line 314, in _bootstrap\n'
+        '    self.run()\n  File "/work/reward.py", line 9, in run\n    {}\n'
+        '  File "{}", line 3, in <module>\nZeroDivisionError: division by zero\n'
+    )
+    assert explained(UP, child.format("exec(code)", "<string>"), answers("200 OK")).status == "ok"
+    assert explained(UP, child.format("import a", "a.py"), answers("200 OK")).cause == "user-exception"

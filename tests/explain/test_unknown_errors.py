@@ -84,3 +84,32 @@ def test_the_launchers_trimmed_error_does_not_carry_the_exception_on(end):
     error = "[rank0]: safetensors_rust.SafetensorError: Error while deserializing header: HeaderTooLarge"
     text = f"{error}{end}torch.distributed.elastic.multiprocessing.errors.ChildFailedError:{end}"
     assert explained(text).findings[0].evidence[0].text == error
+
+
+def test_an_abort_is_shown_with_the_assertion_before_it():
+    failed = "python: shmem.hpp:244: void Check(): Assertion `ready' failed.\n"
+    finding = explained(STEPS, failed, "Aborted (core dumped)\n").findings[0]
+    assert (finding.cause, finding.evidence[0].text) == ("process-crashed", failed.strip())
+
+
+def test_a_job_that_shows_no_work_and_ends_in_an_error_is_not_healthy():
+    started, error = "ggml_cuda_init: found 2 CUDA devices:\n", "main: error: unable to read the model\n"
+    assert explained(started, error).status == "failed"
+    assert explained(started, error, "eval time = 46.63 ms per token, 21.44 tokens/s\n").status == "ok"
+
+
+def test_an_exception_of_cython_follows_its_frame_at_once():
+    lines = raised("pyarrow.lib.ArrowInvalid: no float").replace("    step(batch)\n", "")
+    assert explained(STEPS, lines).findings[0].summary.endswith("ArrowInvalid: no float")
+
+
+def test_a_hint_is_only_possible_where_the_error_that_ended_a_process_is_missing():
+    hint = "[W301 ProcessGroupGloo.cpp:511] Warning: Unable to resolve hostname to a (local) address.\n"
+    finding = explained(hint, torchrun_summary(1)).findings[0]
+    assert (finding.cause, finding.confidence) == ("hostname-unresolved", "possible")
+
+
+def test_an_exception_that_follows_a_raised_symptom_does_not_replace_it():
+    no_handle = raised("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", 1)
+    assert explained(no_handle, raised("AssertionError: no checkpoint was written")).cause == "gpu-oom"
+    assert explained(no_handle, raised("KeyError: 'label'", 0)).cause == "user-exception"

@@ -12,6 +12,15 @@ KINDS = (
         "The model is newer than the library. Upgrade transformers, and the engine if there is one.",
     ),
     (
+        "failed to download or load vocab",
+        "The nodes cannot fetch tiktoken's encodings. Download them first, and name their directory in "
+        "TIKTOKEN_ENCODINGS_BASE.",
+    ),
+    (
+        "should not be called on follower node",
+        "Only the first node serves requests. Start vLLM with --headless on the others.",
+    ),
+    (
         "Tokenizer class .* does not exist",
         "If the model brings its own tokenizer and you trust it, pass trust_remote_code=True. Otherwise "
         "upgrade transformers.",
@@ -35,7 +44,7 @@ KINDS = (
         "The file of weights is cut short, or is only a pointer of Git LFS. Download it again.",
     ),
     (
-        r"numpy\.dtype size changed|multiarray failed to import|_ARRAY_API|Numpy is not available",
+        r"numpy\.\w+ size changed|multiarray failed to import|_ARRAY_API|Numpy is not available",
         "A package was built for NumPy 1. Upgrade it, or install 'numpy<2'.",
     ),
     (
@@ -124,7 +133,7 @@ KINDS = (
         "heads, the experts, the layers and the batch.",
     ),
     (
-        "Unsupported gpu architecture",
+        "Unsupported gpu architecture|No supported CUDA architectures",
         "This CUDA toolkit does not know that GPU. Point CUDA_HOME at a newer one, or take the architecture "
         "out of TORCH_CUDA_ARCH_LIST.",
     ),
@@ -271,7 +280,7 @@ KINDS = (
         "set OMP_NUM_THREADS=1 and use fewer workers.",
     ),
     (
-        "probability tensor contains",
+        "probability tensor contains|NaN in the logits",
         "The model's output is NaN. Use bf16 in place of fp16. If it happens only across GPUs, copies "
         "between them may be corrupt: rankup check tests that.",
     ),
@@ -317,7 +326,7 @@ KINDS = (
         "A daemon process started another. Make the outer one no daemon, or use threads or num_workers=0.",
     ),
     (
-        "already used by a Transformers config|Descriptors cannot (?:not )?be created",
+        "already used by a Transformers config|Descriptors cannot (?:not )?be created|'GetPrototype",
         "Two packages do not fit each other. Pin transformers or protobuf to the release that the project "
         "asks for, or upgrade the package that uses it.",
     ),
@@ -328,6 +337,26 @@ KINDS = (
     (
         "CERTIFICATE_VERIFY_FAILED",
         "Give the job the site's CA certificates, in SSL_CERT_FILE and REQUESTS_CA_BUNDLE.",
+    ),
+    (
+        "Already borrowed",
+        "Several threads use one fast tokenizer. Give each its own, or pass use_fast=False.",
+    ),
+    (
+        "'ascii' codec can't",
+        "The job's locale is not UTF-8, as is common under a scheduler. Set PYTHONUTF8=1.",
+    ),
+    (
+        "load libtorchcodec",
+        "Install FFmpeg's libraries on every node, and the torchcodec that was built for this torch.",
+    ),
+    (
+        "No available kernel",
+        "No fused attention kernel fits this GPU, dtype or mask. Allow the math backend in sdpa_kernel.",
+    ),
+    (
+        "find a valid checkpoint",
+        "Resume from a checkpoint that was finished, and put it where every node can read it.",
     ),
     (
         "more than 1 value per channel",
@@ -369,6 +398,11 @@ BROAD_KINDS = (
         "|multiple values for",
         "The caller was written for another release of what it calls. Install the versions that the project "
         "asks for, or update the caller.",
+    ),
+    (
+        "failed to be inspected|Failed to import transformers",
+        "The model's module did not import, and the error above says why. Most often a compiled package, "
+        "such as flash-attn or NumPy, does not fit this torch: install them together in a new environment.",
     ),
     (
         "is not set|not (?:been )?(?:specified|provided|configured)|is required"

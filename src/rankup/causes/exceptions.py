@@ -23,7 +23,7 @@ _LONGEST_REQUEST = 300
 _UNSUPPORTED = (
     r"not (?:yet )?(?:supported|implemented|compatible)|(?:not|n't) (?:currently )?support|unsupported"
     r"|NotImplemented|only support|is deprecated|set to True|incompatible with|cannot be (?:used|enabled)"
-    r"|mutually exclusive|only (?:available|compatible|works)|must be one of"
+    r"|mutually exclusive|only (?:available|compatible|works)|must be one of|is not valid for"
 )
 _OPTION = re.compile(r"(?<![\w'-])--[a-z][\w-]{2,60}|\b(?:VLLM|SGLANG|NVTE|RAY)_[A-Z\d_]{3,60}")
 

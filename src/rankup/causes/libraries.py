@@ -20,7 +20,8 @@ _PARTS = (
         "set TORCHDYNAMO_DISABLE=1",
     ),
     (
-        r"graph ?capture|stream is capturing|capturing (?:\w+ )?stream|during capture|StreamCapture",
+        r"graph ?capture|stream is capturing|capturing (?:\w+ )?stream|during capture|StreamCapture"
+        r"|Workspace is locked",
         "the capture of CUDA graphs",
         "--enforce-eager",
         "--disable-decode-cuda-graph (before 1.0, --disable-cuda-graph)",
@@ -89,7 +90,7 @@ _PARTS = (
     (r"deep_?gemm", "DeepGEMM", "VLLM_USE_DEEP_GEMM=0", "SGLANG_ENABLE_JIT_DEEPGEMM=0", ""),
     (
         r"flashinfer|flash_?attn|flash.?attention|attention(?:/|.backend)|xformers|\bsinks\b"
-        r"|batch_(?:prefill|decode)|paged.?attention",
+        r"|batch_(?:prefill|decode)|paged.?attention|Selected backend",
         "the attention kernels",
         "another --attention-backend",
         "another --attention-backend",
@@ -163,6 +164,10 @@ def another_release_of_it(facts: Facts) -> list[Remedy]:
     elsewhere = facts.shows('File "') and not facts.shows(engine)  # in a program that runs the engine
     if engine and facts.library in ("", engine) and not elsewhere:
         return [fix(f"Update the engine, {engine}, or go back to the last release of it that worked.")]
+    if facts.said and not facts.shows('File "'):
+        return [
+            fix("If a library or an engine raised it, try a newer release, or else the last that worked.")
+        ]
     if not facts.library:
         return []
     return [

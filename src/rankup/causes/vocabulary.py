@@ -26,10 +26,11 @@ _WORDS = (
         r"(?:[gntx]pus?|devices?)\W{0,2}(?:is |are )?(?:already )?(?:in use|used\b|busy|not found)"
         r"|could not select device|unresolvable CDI|MPS (?:client|server)|/dev/kfd.*denied",
     ),
+    (CauseId.INVALID_DEVICE, r"\bCUDA\b|\bGPU\b", r": CUDA (?:is )?not available|requires a GPU\W*$"),
     (
         CauseId.PORT_IN_USE,
         r"\bports?\b|\bbind\b",
-        r"Errno 98|(?:is|already) in use|is used by|(?:already bound|bound already)",
+        r"Errno 98|(?:is|already|still) in use|is used by|(?:already bound|bound already)",
     ),
     (CauseId.HOSTNAME_UNRESOLVED, r"\b(?:host|node)(?:name)?\b", r"(?:can't|cannot|unable to) find address"),
     (

@@ -14,11 +14,12 @@ _SGLANG = r"(?: [A-Z_]{0,6}[A-Z]P\d{1,4}){1,6}\]"  # as in DP0 TP1
 _PREFIX = re.compile(
     r"\s*(?:"
     r"\[rank(?P<rank>\d{1,7})\](?::|(?= ))"  # PyTorch
-    r"|\[\d+,(?P<mpi>\d{1,7})\] ?<std(?:out|err)>:"  # Open MPI
+    r"|\[\d+,(?:mpirank:)?(?P<mpi>\d{1,7})(?:,[\w.-]{1,64})?\] ?<std(?:out|err)>:"  # Open MPI, SageMaker
+    r"|(?P<replica>[\w.]{1,40}-[\w.-]{1,60}/\d{1,4}(?: |$)|\w{1,40}/\d{1,4} (?=\[))"  # TorchX, NeMo Run
     r"|\[(?P<hydra>\d{1,7})\](?:<std(?:out|err)>:| (?!finished collective #)|$)"  # MPICH, Horovod
     r"|(?P<task>\d{1,5}):(?: |$)"  # srun --label
     r"|\[(?P<local>[A-Za-z][\w.-]{0,62}:?\d)\]:"  # torchrun --tee
-    r"|\((?P<actor>[\w.:<>() -]{0,120}?pid=\d+)(?:, ip=\[?(?P<ip>[\da-f.:]+)\]?)?\)"  # Ray, vLLM, SkyPilot
+    r"|\((?P<actor>[\w.:<>()=\[\] -]{0,120}?pid=\d+)(?:, ip=\[?(?P<ip>[\da-f.:]+)\]?)?\)"  # Ray, vLLM
     r"|\[(?P<pod>pod/[\w./-]+)\]|(?P<service>[a-z][\w.-]{0,62}[-_]\d+) +\| "  # kubectl, Compose
     r"|(?!(?:python|mlx|hfi|cuda|eth|rank|step|epoch|iter|layer|loss|top|sha|fp|bf)[\d._]+:)"  # no hosts
     r"(?!\w[\w.]{0,80}\.(?:[A-Z][a-z]\w{0,60}|[A-Z]\w{0,60}Error|error):)"  # nor is sqlite3.OperationalError
@@ -29,7 +30,7 @@ _PREFIX = re.compile(
     rf"|\[?\d{{4}}[-/]\d\d[-/]\d\d[T _]{_TIME}(?:Z|[+-]\d\d:?\d\d)?(?:{_SGLANG}|\]?:?)|\[{_TIME}\]|{_TIME} "
     rf"|\[?(?:[A-Z][a-z]{{2}} ){{1,2}} ?\d\d? {_TIME}(?: \d{{4}})?\]?|\[ *\d+\.\d+\]"  # date, syslog, dmesg
     rf"|(?:ERROR|WARNING|INFO|DEBUG) \d\d-\d\d {_TIME} \[?[\w./]+:\d+\]"
-    r"|##\[\w+\]|std(?:out|err):|E {3}|[│|] "
+    r"|##\[\w+\]|<?std(?:out|err)>?:|E {3}|[│|] "
     r")"
 )
 _NCCL = re.compile(r"(?<![\w.-])([\w.-]{1,64}):(\d{1,8}):\d{1,8} \[(-?\d+)\] ")

@@ -12,7 +12,7 @@ from rankup.ingest.kinds import is_launch
 from rankup.ingest.lines import Line, LineKind
 from rankup.ingest.parsers.backtraces import Backtraces
 from rankup.ingest.parsers.endings import MILESTONES, WORK, Ending
-from rankup.ingest.parsers.engines import ENGINE_STARTS, LISTINGS, EngineOptions
+from rankup.ingest.parsers.engines import LISTINGS, EngineOptions
 from rankup.ingest.parsers.exits import Exit, parse_exit
 from rankup.ingest.parsers.launchers import LaunchDetails
 from rankup.ingest.parsers.nccl import MOST_ITEMS, NcclParser, note_address
@@ -69,6 +69,8 @@ _OF_A_JOB = re.compile(
     r"|JAX distributed (?:service|initialized)|_launcher: Shard ready|\[TensorRT-LLM\]\[|world.size = \d"
     r"|^# OSU (?:MPI|NCCL)|entering MPI_Finalize|Started HTTPService|Execution plan of Dataset"
     r"|(?:samples|tokens)_per_second\W{1,3}\d"
+    r"|found [1-9]\d* (?:CUDA|ROCm) devices|\d tokens per second|vLLM API server version"
+    r"|buckets have been rebuilt|Distributed training: True"
     r"|Using MirroredStrategy with|Executing DAG|\| (?:pp|tg)\d+[^|]{0,20} \| \d"  # the last is llama-bench
 )
 # A script's own lines, with a job's words and a measured figure. A list of packages has only versions.
@@ -81,7 +83,8 @@ _MEASURES_THAT_SHOW_A_JOB = 4
 
 def _is_of_a_job(line: Line) -> bool:
     is_an_actors = "pid=" in line.tag and "INFO" in line.text
-    return is_an_actors or "[rank" in line.text[:40] or bool(_OF_A_JOB.search(line.body))
+    is_a_ranks = "[rank" in line.text[:40] or "<std" in line.text[:40]
+    return is_an_actors or is_a_ranks or bool(_OF_A_JOB.search(line.body))
 
 
 class JobLog:
@@ -244,9 +247,7 @@ class JobLog:
         if lists_options := any(map(body.__contains__, LISTINGS)):
             self.recognised = True
             self.engine_options.listings.append(self._quoter.quote())
-        if "Setting OMP_NUM_THREADS env" in body or (
-            lists_options and any(map(body.__contains__, ENGINE_STARTS))
-        ):
+        if (lists_options and ordinary) or "Setting OMP_NUM_THREADS env" in body:
             ending.began_at = self._quoter.position
         return self._observe_output(line, ending) if ordinary else None
 

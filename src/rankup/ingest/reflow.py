@@ -106,7 +106,8 @@ def _glue(previous: str, text: str, wrapping: _Wrapping, phrases: Phrases) -> st
     plainly_wrapped = wrapping.plain_to_see and not text.startswith("  ")
     if full and (plainly_wrapped or _breaks_a_message(previous, text, phrases)):
         return " "
-    if phrases.run_across(previous, text):
+    # A message of its own may begin with a phrase's last words.
+    if phrases.run_across(previous, text) and not (re.match(r"[A-Z][a-z]+ ", text) and phrases.in_line(text)):
         return "" if len(previous) == wrapping.width else " "
     return None
 

@@ -12,7 +12,7 @@ Numbered = tuple[int, str]
 _BARE_COLOUR = re.compile(r"\[(?:0|[01];\d\d|\d\d)m")
 _ESCAPES = re.compile(
     r"(?:\x1b|\\u001b|\\x1b|\\033|\^\[|ESC|␛|#033|�)\[[0-9;?]{0,30}[A-Za-z]"
-    r"|\x1b\][^\a\x1b\n]{0,300}(?:\a|\x1b\\)|\x1b\(B|" + _BARE_COLOUR.pattern
+    r"|\x1b[\]_][^\a\x1b\n]{0,300}(?:\a|\x1b\\)|\x1b\(B|" + _BARE_COLOUR.pattern
 )
 _INVISIBLE = re.compile("[\0\b\ufeff\u200b\xad]+")
 _QUOTE = re.compile(r"(?: {0,3}>(?: |$|(?=>)))+")

@@ -16,7 +16,12 @@ _RULES = (
     Rule(
         "service-failed",
         "The fabric manager's own log reports a failure.",
-        phrases=("aborting fabric manager", "detected NVSwitch fatal error", "failed to find the GPU handle"),
+        phrases=(
+            "aborting fabric manager",
+            "detected NVSwitch fatal error",
+            "failed to find the GPU handle",
+            "fabric manager NVIDIA GPU driver interface version",
+        ),
         confidence="likely",
         survived_by=Milestone.PROGRESS,
     ),

@@ -28,6 +28,9 @@ _RULES = (
             "cudaMalloc failed",
             "No available memory for the cache blocks",
             "less than desired GPU memory utilization",
+            "on startup is less than",
+            "not enough GPU memory available to serve",
+            "Not enough GPU memory for hybrid",
             "tokens that can be stored in KV cache",
             "KV cache is needed, which is larger than",
             "try to increase --mem-fraction-static",
@@ -194,7 +197,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 def _use_less(facts: Facts) -> Iterator[Remedy]:
     in_engine = facts.engine or facts.says(
-        "KV cache|cache blocks|mem-fraction|desired|unbalanced|dummy requests"
+        "KV cache|cache blocks|mem-fraction|desired|on startup|unbalanced|dummy requests"
     )
     if in_engine:
         yield from _for_an_engine(facts)
@@ -230,14 +233,14 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     is_loading = facts.engine and facts.shows(r"in (?:load_model|create_weights|load_weights)\b")
     if is_loading:
         yield spread
-    lacks_cache = facts.says("KV cache|cache blocks|increase --mem-fraction")
-    if facts.says("Mamba cache|dummy requests|lower your batch|prefill tokens"):
+    lacks_cache = facts.says("KV cache|cache blocks|increase --mem-fraction|auto-fit")
+    if facts.says("Mamba.{0,30} cache|dummy requests|lower your batch|prefill tokens"):
         yield fix(f"The engine's largest batch does not fit. Lower {batch}.")
     if lacks_cache:
         yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
         if "fp" not in facts.options.get("--kv-cache-dtype", ""):
             yield workaround("Halve the KV cache: --kv-cache-dtype fp8_e4m3.", cost="some accuracy")
-    elif facts.says("desired|unbalanced"):
+    elif facts.says("desired|on startup|unbalanced"):
         yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")
         return
     else:

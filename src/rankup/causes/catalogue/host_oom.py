@@ -47,7 +47,7 @@ _RULES = (
             "Failed to malloc",
             "paging file is too small",
             "OUT_OF_HOST_MEMORY",
-            "Not enough host memory available",
+            "Not enough host memory",
         ),
         pattern="allocate memory|not enough memory|(?<!OutOf)MemoryError(?::|$)|bad_alloc|"
         "Failed to malloc|paging file|HOST.MEMORY",

@@ -92,6 +92,7 @@ _RULES = (
             "CUDA driver error",
             "Cuda failure",
             "HIP error",
+            "ROCm error",
             "ACL stream synchronize failed",
             "NPU function error",
             "DistBackendError",
@@ -102,7 +103,7 @@ _RULES = (
             "gloo/transport",
             "gloo::",
         ),
-        pattern="Error:|failure|exception|EnforceNotMet",
+        pattern=r"Error:|failure|exception|EnforceNotMet|\.cu:\d+: ",
         unless=f"{NOT_FATAL}|might be asynchronously|^File |frame #|willRetry=1|captur|cuInit",
         weight=Weight.VAGUE,
         survived_by=Milestone.PROGRESS,
@@ -158,6 +159,8 @@ _RULES = (
             "noticed that process rank",
             "died with <Signals",
             "Background loop has errored",
+            "Engine loop has died",
+            "Dumping input data for V1 LLM engine",
             "Received sigquit from a child",
             "SIGQUIT received",
             "scheduler is dead",
@@ -260,8 +263,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix("Try a newer NVSHMEM, and rebuild what uses it, such as DeepEP, against that.")
         yield confirm("See what NVSHMEM tried before it failed.", NVSHMEM_DEBUG="INFO")
     elif facts.variant in ("hang", "interrupted"):
-        yield from start_up_tests(facts) if facts.at_start else ()
-        yield from without_custom_kernels(facts)
+        links, kernels = start_up_tests(facts) if facts.at_start else [], without_custom_kernels(facts)
+        yield from kernels + links if facts.says("captur") else links + kernels
         has_nccl_log = facts.in_force({"NCCL_DEBUG": "INFO"})
         yield confirm(
             "If the job hangs, see where each rank is waiting, and what NCCL did last.",

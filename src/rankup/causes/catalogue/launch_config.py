@@ -117,6 +117,7 @@ _RULES = (
             "Unable to satisfy cpu bind request",
             "SLURM_MEM_PER_NODE are mutually",
             "Invalid MPI type",
+            "srun: error: Invalid --",
             "set by two different environment variables",
         ),
         variant="srun",
@@ -139,6 +140,18 @@ _RULES = (
         confidence="likely",
         variant="ray",
         survived_by=Milestone.NETWORK,
+    ),
+    Rule(
+        "nccl-algorithm",
+        "NCCL_ALGO or NCCL_PROTO cannot be read, or leaves NCCL no way to run a collective.",
+        phrases=(
+            "no algorithm/protocol available",
+            "Unrecognized element token",
+            "Unrecognized prefix token",
+            "except the first must have a prefix",
+        ),
+        pattern="NCCL_(?:ALGO|PROTO) was set|must have a prefix|when parsing",
+        variant="algorithm",
     ),
     Rule(
         "no-libuv",
@@ -217,6 +230,15 @@ _BY_VARIANT = {
         fix("Install a PyTorch build that has libuv."),
         _ENVIRONMENT,
     ),
+    "algorithm": (
+        fix("Unset NCCL_ALGO and NCCL_PROTO on every node, so that NCCL chooses."),
+        workaround(
+            "Force an algorithm only for the collective that has it. Broadcast and others have no tree.",
+            NCCL_ALGO="allreduce:tree",
+            cost="none",
+        ),
+        confirm("See where they are set.", command="env | grep NCCL_; cat /etc/nccl.conf ~/.nccl.conf"),
+    ),
     "no-group": (
         fix("Call init_process_group once in every process, before the first distributed call."),
         workaround(
@@ -265,6 +287,7 @@ _BY_WORDS = {
     "cpu bind request|SLURM_MEM_PER|two different": "A job that is submitted from inside another inherits "
     "its SLURM_ variables. Before srun, unset those that the error names, or SLURM_CPU_BIND. Or pass "
     "--cpu-bind=none.",
+    "srun: error: Invalid": "Correct the option of srun that the error names.",
     "slots avail": "Give each host its number of slots, as in -H node0:8,node1:8, or pass --oversubscribe.",
     "configured in SLURM": "Make --ntasks-per-node equal Lightning's devices, and --nodes its num_nodes; "
     "start with srun.",

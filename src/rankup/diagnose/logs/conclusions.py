@@ -86,8 +86,11 @@ def conclude(lead: Observation, matches: list[Observation], log: JobLog) -> Conc
         facts = replace(facts, said=traceback if causes.of(lead.cause).is_vague else "")
         traceback = ""
     confidence = _confidence(best)
-    if confidence == "certain" and not any(map(is_fatal, matches)):
+    fatal = [each for each in matches if is_fatal(each)]
+    if confidence == "certain" and not fatal:
         confidence = "likely"  # jobs survive such a line, and no other says that this one did not
+    if best.weight == Weight.HINT and {each.weight for each in fatal} == {Weight.EXIT}:
+        confidence = "possible"  # the error that ended the process is missing, and may be any
     return Conclusion(lead.cause, confidence, _summary(best, facts), quotes, ranks, hosts, facts, traceback)
 
 

@@ -230,7 +230,10 @@ def _provoked(earlier: Observation, exception: Observation) -> bool:
     if exception.cause != CauseId.USER_EXCEPTION or earlier.cause == CauseId.USER_EXCEPTION:
         return False
     if earlier.weight == Weight.SYMPTOM:
-        return earlier.rule.confidence != "possible"
+        was_raised = earlier.traceback and not on_other_ranks(earlier, exception)
+        return bool(was_raised) or earlier.rule.confidence != "possible"
+    if earlier.weight == Weight.EXIT:  # in a client of the process that has failed, or a wait for it
+        return exception.rule.relayed or bool(exception.traceback and "Connect" in exception.traceback.kind)
     chained = bool(exception.traceback and exception.traceback.chained)
     if earlier.weight == Weight.ECHO:  # which may be printed before the error that caused it
         return chained or bool(earlier.ranks and exception.ranks == earlier.ranks)

@@ -21,12 +21,14 @@ _FAILED_REQUESTS = 3  # in a row, for a server that has answered others
 
 def before_the_exit(root: Conclusion, failed: list[Observation], log: JobLog) -> Conclusion:
     """Where a launcher says only that a process failed, an error just before that is most often why."""
-    if root.facts.variant != "launcher" or any(each.is_exit for each in failed):
+    if root.facts.variant not in ("launcher", "abort") or any(each.is_exit for each in failed):
         return root
     first = next((each.first for each in failed if not each.ever_survived), root.quotes[0])
+    errors = log.endings[first.line.source].errors_before(first.position)
+    if root.facts.variant == "abort":  # as after a failed assertion in C
+        return replace(root, quotes=[*errors[:1], *root.quotes])
     if _HOLDS_AN_EXCEPTION.search(first.line.body):
         return _own([first], root.ranks)
-    errors = log.endings[first.line.source].errors_before(first.position)
     return _own([*errors[:3], root.quotes[0]], root.ranks) if errors else root
 
 
@@ -43,6 +45,8 @@ def at_the_end(log: JobLog) -> Conclusion | None:
     if any(each.trained or each.finished for each in log.endings.values()):
         return None
     quotes = [each.complaint for each in log.endings.values() if each.complaint][:1]
+    if log.recognised and not (quotes or log.progressed):
+        quotes = [it for each in log.endings.values() for it in each.errors_before(each.ended_at + 1)][:1]
     # Where nothing else shows a job, someone has pasted the error alone.
     alone = [] if log.recognised else [quote for each in log.endings.values() for quote in each.errors]
     for quote in (*quotes, *alone):

@@ -55,6 +55,7 @@ _PREPARING = re.compile(
 _JOINING = re.compile(
     r"global_rank: \d+, member|rendezvous'ing|added key: store_based|distributed init \(rank"
     r"|init (?:nccl|torch distributed) begin|is using nccl==|initializing torch ?(?:distributed|backend)"
+    r"|capturing (?:the model for cuda graphs|cudagraphs for)|capture (?:\w+ ){0,2}cuda graph begin"
 )
 _JOINED = re.compile(r"completed store-based|is connected to \d|processes registered|rendezvous complete")
 # What launchers and trainers print on the way to the first collective.
@@ -83,6 +84,7 @@ _MAY_COMPLAIN = re.compile(
     r"\b(?:error|fatal)\b ?[]:#]|failed(?: for [^:]{1,40})?: \w|command not found|panicked at|cannot find -l"
     r"|: (?:no such file or directory|permission denied|invalid argument)$|[a-z]error(?:: |$)|^value error, "
     r"|ucx error|will abort|^unable to|error response from|(?:not|n't) match|hardware error|are inconsistent"
+    r"|assertion .{1,200} failed|what\(\): "
 )
 _MOST_KINDS = 10
 _LINES_OF_CLEAN_UP = 10
@@ -120,6 +122,7 @@ class Ending:
     since: set[str] = field(default_factory=set)  # the kinds of line that the job has printed since either
     spoke_at: int = 0  # the position of the last line that is surely the job's own, and no error
     worked_at: int = 0  # the position of the last step, answer or result
+    ended_at: int = 0  # the position of the last line that is neither NCCL's nor a known error
     began_at: int = 0  # the position at which an engine or torchrun last started
     killed: set[str] = field(default_factory=set)  # the commands that the job's script ends on purpose
     complaint: Quote | None = None  # an error in words that no rule knows, among the last lines
@@ -167,7 +170,7 @@ class Ending:
 
     def output(self, body: str, quoter: Quoter) -> Milestone | None:
         """Learn from a line that is neither NCCL's nor an error. Returns the milestone that it shows."""
-        text, quote = body.lower(), quoter.quote
+        text, quote, self.ended_at = body.lower(), quoter.quote, quoter.position
         if _MAY_COMPLAIN.search(text) and "warn" not in text:
             self.errors.append(quote())
         if _COMPLAINS.match(body):

@@ -9,9 +9,8 @@ from rankup.ingest.quotes import Quote
 
 # SGLang lists all. vLLM lists those that were given, and then each of its engines the main ones.
 _GIVEN = "non-default args: "
-_OF_AN_ENGINE = "LLM engine (v"
-ENGINE_STARTS = (_OF_AN_ENGINE, "server_args=ServerArgs(", "server_args={")
-LISTINGS = (_GIVEN, *ENGINE_STARTS)
+_OF_AN_ENGINE = "LLM engine (v"  # which it repeats after a fatal error
+LISTINGS = (_GIVEN, _OF_AN_ENGINE, "server_args=ServerArgs(", "server_args={")
 _OPTION = re.compile(r"[ ({]'?([a-z][a-z\d_]{3,40})(?:=|': )'?(\{|[\w.]{1,40})")
 
 

@@ -122,6 +122,10 @@ class Tracebacks:
             # Ray prints the end of its dashboard's log, and starts without one.
             if (len(current.lines) == 1 and _CLEANING_UP.search(body)) or _DASHBOARD.search(body):
                 current.ignored = current.survivable = True
+            # Where a child runs a program that a model wrote, its errors are that program's.
+            current.caught |= 'File "<string>"' in body and any(
+                "exec(" in each for each in current.lines[-2:]
+            )
             current.ignored |= current.survivable and bool(_TRACKER.search(body))
         elif kind := _exception_class(line, current):
             current = self._open.pop(line.speaker, None) or Traceback()
@@ -173,7 +177,8 @@ def _exception_class(line: Line, current: Traceback | None) -> str:
         return raised[1]
     if not current or line.body.startswith(("raise ", "except ")):
         return ""
-    after_source = current.since_frame or line.run_on
+    # Cython's frames have no source under them.
+    after_source = current.since_frame or line.run_on or ": " in line.body
     if after_source and not line.message.startswith("   ") and (raised := _ANY_CLASS.match(line.body)):
         return "" if raised[1].endswith(("Warning", "Exit")) else raised[1]
     return raised[1] if (raised := _RAISED_LATER.search(line.body)) else ""

@@ -291,3 +291,12 @@ def test_a_caught_exception_is_no_cause_once_the_job_has_printed_much_more(lines
 def test_ray_train_may_wait_for_its_cluster_to_grow():
     waited = "The worker group startup timed out after 60.0 seconds waiting for 2 workers.\n"
     assert (explained(waited).cause, explained(waited, STEPS).cause) == ("rank-missing", "healthy")
+
+
+@pytest.mark.parametrize(
+    ("level", "cause"), [("WARNING", "healthy"), ("INFO", "healthy"), ("ERROR", "invalid-device")]
+)
+def test_what_is_logged_below_the_level_of_an_error_may_be_outlived(level, cause):
+    said = f"2026-03-01 10:00:00,123 {level} Invalid device index in 'cuda:x', so the first path is used.\n"
+    assert explained(said, STEPS).cause == cause
+    assert explained(STEPS, said).cause == "invalid-device"

@@ -20,6 +20,7 @@ _RULES = (
             "Operation timed out!",
             "timed out in blocking wait",
         ),
+        unless="timeout increase",
         weight=Weight.SYMPTOM,
     ),
     Rule(

@@ -51,7 +51,7 @@ _RULES = (
         ),
         pattern="allocate memory|not enough memory|(?<!OutOf)MemoryError(?::|$)|bad_alloc|"
         "Failed to malloc|paging file|HOST.MEMORY",
-        unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap",
+        unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap|for request",
         confidence="likely",
     ),
     Rule(

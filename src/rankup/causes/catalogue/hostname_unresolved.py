@@ -36,7 +36,7 @@ _RULES = (
             "DNS resolution failed for",
         ),
         unless=r"gai error: -?\d|http|urllib|huggingface|wandb|NewConnectionError|NameResolutionError|"
-        "urlopen|sudo:",
+        "urlopen|sudo:|_HOST not found",
         during=r"^(?![\s\S]*(?:urllib|requests/|http))",
         survived_by=Milestone.NETWORK,
     ),

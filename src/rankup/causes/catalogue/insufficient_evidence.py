@@ -34,6 +34,39 @@ UNKNOWN_WARNINGS = (
         survived_by=Milestone.PROGRESS,
     ),
 )
+ENGINE_GONE = Rule(
+    "engine-gone",
+    "The engine's process has ended, and its own error is not in this log.",
+    phrases=("died unexpectedly",),
+    pattern="Engine core proc",
+    # vLLM also says this as a script that is done with it exits.
+    during=r"^(?![\s\S]*destroy_process_group)",
+    weight=Weight.EXIT,
+    variant="launcher",
+    survived_by=Milestone.PROGRESS,
+)
+CLEAN_UP = Rule(
+    "launcher-clean-up",
+    "A launcher is ending the job's processes, but the failure that made it do so is not in this log.",
+    phrases=(
+        "closing signal SIGTERM",
+        "Killing subprocess",
+        "via signal SIGTERM",
+        "forcefully exiting via",
+        "Job step aborted",
+    ),
+    unless="force killing",
+    weight=Weight.AFTERMATH,
+    variant="launcher",
+)
+CUT_TRACEBACK = Rule(
+    "cut-traceback",
+    "A traceback begins, but the exception at its end is not in this log.",
+    phrases=("Traceback (most recent",),
+    weight=Weight.AFTERMATH,
+    variant="launcher",
+    survived_by=Milestone.READY,
+)
 
 _RULES = (
     Rule(
@@ -189,17 +222,7 @@ _RULES = (
         variant="launcher",
         survived_by=Milestone.PROGRESS,  # Ray runs its task again
     ),
-    Rule(
-        "engine-gone",
-        "The engine's process has ended, and its own error is not in this log.",
-        phrases=("died unexpectedly",),
-        pattern="Engine core proc",
-        # vLLM also says this as a script that is done with it exits.
-        during=r"^(?![\s\S]*destroy_process_group)",
-        weight=Weight.EXIT,
-        variant="launcher",
-        survived_by=Milestone.PROGRESS,
-    ),
+    ENGINE_GONE,
     Rule(
         "inside-torch-distributed",
         "torch.distributed failed with an error that does not show its cause.",
@@ -209,27 +232,8 @@ _RULES = (
         r"elastic.rendezvous)[^\n]*(?:\n(?!File)[^\n]*){1,3}$",
         weight=Weight.VAGUE,
     ),
-    Rule(
-        "launcher-clean-up",
-        "A launcher is ending the job's processes, but the failure that made it do so is not in this log.",
-        phrases=(
-            "closing signal SIGTERM",
-            "Killing subprocess",
-            "via signal SIGTERM",
-            "forcefully exiting via",
-            "Job step aborted",
-        ),
-        weight=Weight.AFTERMATH,
-        variant="launcher",
-    ),
-    Rule(
-        "cut-traceback",
-        "A traceback begins, but the exception at its end is not in this log.",
-        phrases=("Traceback (most recent",),
-        weight=Weight.AFTERMATH,
-        variant="launcher",
-        survived_by=Milestone.READY,
-    ),
+    CLEAN_UP,
+    CUT_TRACEBACK,
 )
 
 

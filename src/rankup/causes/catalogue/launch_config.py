@@ -183,7 +183,7 @@ _RULES = (
         pattern=r"invalid rank|\brank (?:must|should|<)|world.size|port number (?:missing|of the rendez|"
         "must)|nproc_per|nnodes|MIN:MAX|Port could|Port out|slurm|slots avail|group size|NCCL_COMM_ID|"
         "rendezvous endpoint",
-        unless="warning|heads|batch|LoRA",
+        unless="warning|heads|batch|LoRA|dropped",
         confidence="likely",
     ),
     Rule(

@@ -22,7 +22,7 @@ _RULES = (
             "forcibly closed by the remote host",
             "Connection reset by remote peer",
         ),
-        unless=f"{NOT_FATAL}|http|urllib|wandb|ConnectionResetError|BrokenPipeError|"
+        unless=f"{NOT_FATAL}|http|urllib|wandb|WebSocket|ZMQ socket|ConnectionResetError|BrokenPipeError|"
         r"ssh|client_loop|srun: error|^\[Errno 32\]|by signal \(Broken",
         weight=Weight.ECHO,
         confidence="likely",

@@ -83,7 +83,7 @@ _RULES = (
             "terminate called",
             "core dumped",
         ),
-        unless="handlers? for|Segmentation|Bus error|Illegal|Floating|(?-i:: ABORTED:)",  # a status of gRPC
+        unless="handlers? for|Segmentation|Bus error|Illegal|Floating|(?-i:: (?:ABORTED:|aborted))",
         weight=Weight.ABORT,
         confidence="likely",
         variant="abort",

@@ -7,6 +7,7 @@ import dataclasses
 from rankup import causes
 from rankup.cause_id import CauseId
 from rankup.causes import Facts
+from rankup.causes.catalogue.insufficient_evidence import CLEAN_UP
 from rankup.causes.model import Weight
 from rankup.diagnose.logs import circumstances, comparisons, hangs, root_cause, survival, unknown_errors
 from rankup.diagnose.logs.conclusions import Conclusion, conclude
@@ -198,7 +199,7 @@ def _noise(
             reason = "The job went on after this."
         elif each.cause not in named and each.weight in (Weight.ECHO, Weight.SYMPTOM):
             reason = "An echo: this follows from the first failure."
-        elif each.cause not in named and each.rule.name == "launcher-clean-up":
+        elif each.cause not in named and each.rule is CLEAN_UP:
             reason = "The launcher is ending the other ranks after one failed. It is not the cause."
         else:
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rankup.cause_id import CauseId
+from rankup.causes.catalogue.insufficient_evidence import CUT_TRACEBACK, ENGINE_GONE
 from rankup.causes.harmless import ORDERLY_EXIT, SERVER_STOPPED, STEP_STOPPED
 from rankup.causes.model import Milestone, Weight
 from rankup.diagnose.logs.root_cause import (
@@ -70,7 +71,7 @@ def _is_behind(match: Observation, log: JobLog) -> bool:
     if not (here and (match.caught or match.weight == Weight.AFTERMATH)):
         return False
     # A fault of the machine ends the other ranks too, a step later.
-    is_own = match.cause == CauseId.USER_EXCEPTION or match.rule.name == "cut-traceback"
+    is_own = match.cause == CauseId.USER_EXCEPTION or match.rule is CUT_TRACEBACK
     if is_own and not log.is_excerpt and here.worked_at > match.last_position:
         return True
     return here.progress and here.spoke_at > match.last_position + BUFFERED_LINES
@@ -162,7 +163,7 @@ def _went_on(match: Observation, log: JobLog) -> bool:
         return match.ever_survived
     if match.ever_survived or (here.finished and match.weight <= Weight.ECHO):
         return True
-    if match.rule.name == "engine-gone":  # a script with a request still open would have raised
+    if match.rule is ENGINE_GONE:  # a script with a request still open would have raised
         return here.bar_full and here.progress
     if here.finished and here.trained and match.cause == CauseId.LAUNCHER_SSH:
         return True  # the script's copying of its results
@@ -256,7 +257,7 @@ def work_went_on(failed: list[Observation], log: JobLog) -> bool:
 
 def ended_well(failed: list[Observation], log: JobLog) -> bool:
     """Whether that work surely came later. A large buffer, or a paste, can put steps after their crash."""
-    errors = [each for each in failed if each.rule.name != "cut-traceback"]
+    errors = [each for each in failed if each.rule is not CUT_TRACEBACK]
     # A job that dies of an import has made no steps.
     imports = all(each.traceback and each.traceback.kind in _IMPORT_ERRORS for each in errors)
     finished = all(log.endings[each.first.line.source].finished for each in failed)

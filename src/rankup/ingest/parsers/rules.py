@@ -27,6 +27,10 @@ _EXCEPTION_CLASSES = ("Error", "Exception", ".error:")
 _PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
 _ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d ")
 _RETRIES = re.compile(r"(?i)\b(?:retrying|will retry|retry (?:after|in))\b")
+# The levels of Python's logging, and of glog.
+_BELOW_ERROR = re.compile(
+    r"(?!.*(?:\b(?:ERROR|FATAL|CRITICAL)\b|\b[EF]\d{3,4} )).{0,80}\b(?:WARNING|INFO|DEBUG|[WI]\d{4})\b"
+)
 _ENDED_A_TEST = re.compile(r"(?:^|\s)E {3}")  # pytest's mark
 _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 # What follows these has not happened, for all that the line knows.
@@ -265,7 +269,7 @@ class RuleMatcher:
     def _note(self, cause: str, rule: Rule, line: Line, traceback: Traceback | None) -> None:
         raised = traceback if traceback and traceback.kind else None
         is_source_code = line.body.startswith(("raise ", "assert ", "warnings.warn("))
-        weight, survived_by = _standing(rule, line, raised)
+        weight, survived_by = _standing(cause, rule, line, raised)
         caught = bool(traceback and traceback.caught and not (survived_by or self._has_died))
         # A process that clears its workers away after the last step hears of their end.
         caught |= bool(self._has_trained and raised and not raised.ignored and weight <= Weight.SYMPTOM)
@@ -322,7 +326,9 @@ def _is_quoted_code(line: Line, traceback: Traceback) -> bool:
     return is_under_frame and not line.body.startswith(("raise ", "assert "))
 
 
-def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight, Milestone | None]:
+def _standing(
+    cause: str, rule: Rule, line: Line, raised: Traceback | None
+) -> tuple[Weight, Milestone | None]:
     """A rule's weight, and what would survive it. They depend on whether it was raised or only logged."""
     if raised and raised.survivable:
         return Weight.ABORT if rule is OWN_EXCEPTION else rule.weight, Milestone.READY
@@ -345,4 +351,12 @@ def _standing(rule: Rule, line: Line, raised: Traceback | None) -> tuple[Weight,
         return Weight.SYMPTOM, rule.survived_by or Milestone.PROGRESS
     if rule.weight == Weight.VAGUE and line.body.startswith("[W"):  # torch's level, as in a destructor
         return rule.weight, rule.survived_by or Milestone.PROGRESS
+    # Launchers tell of signals at these levels too, and buffered steps follow.
+    of_a_signal = cause in (CauseId.JOB_KILLED, CauseId.HOST_OOM, CauseId.PROCESS_CRASHED)
+    if (
+        rule.weight >= Weight.ECHO
+        and not (rule.survived_by or line.pid or of_a_signal)
+        and _BELOW_ERROR.match(line.text)
+    ):
+        return rule.weight, Milestone.PROGRESS
     return rule.weight, rule.survived_by

@@ -300,3 +300,11 @@ def test_what_is_logged_below_the_level_of_an_error_may_be_outlived(level, cause
     said = f"2026-03-01 10:00:00,123 {level} Invalid device index in 'cuda:x', so the first path is used.\n"
     assert explained(said, STEPS).cause == cause
     assert explained(STEPS, said).cause == "invalid-device"
+
+
+def test_an_optional_import_that_was_logged_yields_to_the_error_after_it():
+    absent = raised("ModuleNotFoundError: No module named 'wandb'").replace("in main", "in <module>")
+    logged = f"ERROR:root:Unable to import wandb.\n{absent}"
+    assert explained(logged, raised("KeyError: 'label'")).findings[0].summary.endswith("'label'")
+    assert explained(logged, STEPS).status == "ok"
+    assert explained(logged, torchrun_summary(1)).findings[0].summary.endswith("'wandb'")

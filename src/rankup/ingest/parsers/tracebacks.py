@@ -25,6 +25,7 @@ _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit|Inva
 _REPORTED = re.compile(
     r"Exception in thread|(?:Warning|WARNING).{0,300}: ?Traceback|WON'T CONVERT"
     r"|(?i:\b(?:retrying|will retry|falling back|skipping|ignoring|continuing|non-fatal)\b).{0,200}Traceback"
+    r"|(?:Unable to|Failed to|Could not) import \S+ Traceback"  # logging.exception() under an optional import
 )
 _LOGGED_AS_WARNING = re.compile(r"(?:^|[\s\]:])(?:W\d{4} \d\d:|(?:WARNING|DEBUG)\b).{0,200}Traceback")
 # torch's loggers put this before each line of a warning, and so before the exceptions that it quotes.

@@ -113,3 +113,9 @@ def test_an_exception_that_follows_a_raised_symptom_does_not_replace_it():
     no_handle = raised("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", 1)
     assert explained(no_handle, raised("AssertionError: no checkpoint was written")).cause == "gpu-oom"
     assert explained(no_handle, raised("KeyError: 'label'", 0)).cause == "user-exception"
+
+
+def test_of_ranks_that_print_through_each_other_the_one_whole_line_is_quoted():
+    torn = [raised(each) for each in ("KeyErrorKeyError: ", "KeyError", "KeyError: : ", "KeyError:")]
+    finding = explained(*torn, raised("KeyError: 'label'"), *torn).findings[0]
+    assert finding.summary == "The job's own code raised KeyError: 'label'"

@@ -13,6 +13,7 @@ from rankup.diagnose.logs.root_cause import is_fatal
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.exits import STOPPED
 from rankup.ingest.parsers.rules import OWN_EXCEPTION, Observation
+from rankup.ingest.parsers.tracebacks import lost_its_message
 from rankup.ingest.quotes import Quote
 from rankup.job.failures import EXIT_PREFIX
 from rankup.report import Confidence
@@ -77,6 +78,8 @@ def conclude(lead: Observation, matches: list[Observation], log: JobLog) -> Conc
     best = alike[0]
     alike = [each for each in alike if each.weight > Weight.EXIT or each.weight == best.weight]
     quotes = _distinct([*(each.first for each in alike), *best.quotes])
+    if best.rule is OWN_EXCEPTION:
+        quotes.sort(key=lambda quote: lost_its_message(quote.line.body) or quote not in best.quotes)
     ports = (_facts(each, [quote]).port for each in alike[:_MOST_QUOTES] for quote in each.quotes)
     facts = replace(_facts(best, quotes), ports_tried=frozenset(filter(None, ports)))
     ranks, hosts = _at_fault([each for each in alike if each.weight >= min(best.weight, Weight.SYMPTOM)], log)
@@ -91,7 +94,9 @@ def conclude(lead: Observation, matches: list[Observation], log: JobLog) -> Conc
         confidence = "likely"  # jobs survive such a line, and no other says that this one did not
     if best.weight == Weight.HINT and {each.weight for each in fatal} == {Weight.EXIT}:
         confidence = "possible"  # the error that ended the process is missing, and may be any
-    return Conclusion(lead.cause, confidence, _summary(best, facts), quotes, ranks, hosts, facts, traceback)
+    return Conclusion(
+        lead.cause, confidence, _summary(best, quotes[0], facts), quotes, ranks, hosts, facts, traceback
+    )
 
 
 def _confidence(match: Observation) -> Confidence:
@@ -163,13 +168,13 @@ def _facts(best: Observation, quotes: list[Quote]) -> Facts:
     )
 
 
-def _summary(match: Observation, facts: Facts) -> str:
+def _summary(match: Observation, decisive: Quote, facts: Facts) -> str:
     if match.rule is STOPPED:
         return "rankup stopped the job before any process had failed."
     if match.is_exit:
         return match.first.line.body.removeprefix(EXIT_PREFIX)
     if match.rule is OWN_EXCEPTION:
-        return f"The job's own code raised {match.first.line.body[:200]}"
+        return f"The job's own code raised {decisive.line.body[:200]}"
     at = f" at {facts.address}" if facts.address else ""
     return match.rule.says.format(
         port=f"port {facts.port}" if facts.port else "its port",

@@ -16,7 +16,7 @@ from rankup.ingest.kinds import Classifier, is_talk
 from rankup.ingest.lines import Line, LineKind
 from rankup.ingest.parsers.endings import step_of
 from rankup.ingest.parsers.exits import Exit
-from rankup.ingest.parsers.tracebacks import Traceback, Tracebacks
+from rankup.ingest.parsers.tracebacks import Traceback, Tracebacks, lost_its_message
 from rankup.ingest.parsers.traces import Traces
 from rankup.ingest.phrases import Phrases
 from rankup.ingest.quotes import Quote, Quoter
@@ -297,6 +297,8 @@ class RuleMatcher:
             match.open_in.add((process, rule.subject_of(line.body)))
             match.survived = False
             self._warned.setdefault(process, {})[id(match)] = match
+        if raised and len(match.quotes) == _MOST_QUOTES and lost_its_message(match.quotes[-1].line.body):
+            match.quotes.pop()
         if len(match.quotes) < _MOST_QUOTES:
             match.quotes.append(self._quoter.quote())
             match.blamed |= rule.blamed(line.body)

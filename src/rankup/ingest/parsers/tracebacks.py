@@ -21,6 +21,9 @@ _ANY_CLASS = re.compile(
     rf"{_NAME}((?:[A-Z]+[a-z]+){{2,8}}|(?<=\.)\w*(?:[Ee]rror|[Tt]imeout|[A-Z]\w+))(?::|$)"
 )
 _RAISED_LATER = re.compile(r"(?<=[\s.\]])([A-Z]\w{1,60}(?:Error|Exception)): ")
+# Ranks that share an unbuffered stream write a class, its colon and its message in turns.
+_REPEATED = re.compile(r"^(\w{1,60}?(?:Error|Exception))\1+$")
+_TORN = re.compile(r"(?!AssertionError$)[\w.]*(?:Error|Exception)[: ]*$")
 _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit|Invalid HTTP request received")
 _REPORTED = re.compile(
     r"Exception in thread|(?:Warning|WARNING).{0,300}: ?Traceback|WON'T CONVERT"
@@ -132,7 +135,7 @@ class Tracebacks:
             current = self._open.pop(line.speaker, None) or Traceback()
             if whole := self._in_place_of(current, line):
                 return whole
-            current.kind = kind
+            current.kind = _REPEATED.sub(r"\1", kind)
             current.caught |= "x across cluster]" in line.text  # Ray has left out its heading, as a repeat
             if current.caught or not current.lines:
                 current.ignored |= bool(
@@ -165,6 +168,11 @@ class Tracebacks:
             del self._open[next(iter(self._open))]
         self._open[line.speaker] = Traceback()
         return self._open[line.speaker]
+
+
+def lost_its_message(body: str) -> bool:
+    """Whether an exception's line has nothing but classes and colons."""
+    return bool(_TORN.match(body))
 
 
 def _is_outermost(frame: str, *, first: bool) -> bool:

@@ -6,6 +6,8 @@ import textwrap
 import pytest
 
 from rankup.ingest import blocks, reader, skim
+from rankup.ingest.log import JobLog
+from rankup.ingest.sources import Source
 from rankup.postmortem import explain
 from tests.explain.samples import CLOSED, OOM, STEPS, comm, nccl, raised, start_up, timed_out, warning
 
@@ -160,3 +162,28 @@ def test_a_job_that_finished_far_from_the_end_of_its_log():
     killed = raised("RuntimeError: DataLoader worker (pid 7) is killed by signal: Aborted.")
     summary = "{'train_runtime': 512.3, 'epoch': 3.0}\n"
     assert explained(CHATTER, summary, CHATTER, killed, "eval loss 2.1\n").status == "ok"
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "{'train_runtime': 61.2}",
+        "`Trainer.fit` stopped: `max_epochs=3` reached.",
+        "Done training in 61.2 seconds",
+        ':::MLLOG {"key": "run_stop"}',
+        "[launch.py:351:main] Process 80 exits successfully.",
+        "Training complete",
+        "Training finished",
+        "# Avg bus bandwidth : 120.4",
+        "Dataset train_1 execution finished in 3.1 seconds",
+        "The job has successfully finished",
+        "INFO: Application startup complete.",
+        "The server is fired up and ready to roll!",
+        "Started HTTPService at 0.0.0.0:8000",
+    ],
+)
+def test_a_milestone_is_read_wherever_it_stands(end):
+    filler = "a line of no interest\n" * 9000
+    log = JobLog()
+    log.read(Source("job.log", io.BytesIO(f"{filler}{end}\n{filler}".encode()).read))
+    assert log.progressed

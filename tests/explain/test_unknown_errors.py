@@ -119,3 +119,10 @@ def test_of_ranks_that_print_through_each_other_the_one_whole_line_is_quoted():
     torn = [raised(each) for each in ("KeyErrorKeyError: ", "KeyError", "KeyError: : ", "KeyError:")]
     finding = explained(*torn, raised("KeyError: 'label'"), *torn).findings[0]
     assert finding.summary == "The job's own code raised KeyError: 'label'"
+
+
+def test_a_traceback_that_was_pasted_without_its_ends_is_the_jobs_own():
+    frame = '  File "/work/train.py", line 41, in main\n'
+    finding = explained(frame, "    assert lines >= batch\n").findings[0]
+    assert (finding.cause, finding.confidence) == ("user-exception", "possible")
+    assert explained("assert lines >= batch\n").cause == "insufficient-evidence"

@@ -164,10 +164,6 @@ def another_release_of_it(facts: Facts) -> list[Remedy]:
     elsewhere = facts.shows('File "') and not facts.shows(engine)  # in a program that runs the engine
     if engine and facts.library in ("", engine) and not elsewhere:
         return [fix(f"Update the engine, {engine}, or go back to the last release of it that worked.")]
-    if facts.said and not facts.shows('File "'):
-        return [
-            fix("If a library or an engine raised it, try a newer release, or else the last that worked.")
-        ]
     if not facts.library:
         return []
     return [

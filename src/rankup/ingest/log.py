@@ -152,6 +152,10 @@ class JobLog:
                 self._matcher.reach(milestone, line)
                 if milestone >= Milestone.PROGRESS:
                     self.endings[line.source].worked_at = self._quoter.position
+        # A traceback that was pasted without its heading and its exception.
+        at_a_raise = line and line.body.startswith(("raise ", "assert ")) and not self.matches
+        if line and at_a_raise and self._matcher.is_in_a_traceback(line):
+            self.endings[line.source].complaint = self._quoter.quote()
         return line is not None
 
     @property

@@ -84,6 +84,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     # A library raises ValueError at its caller's mistakes, and these at its own.
     slipped = facts.serves or facts.says(r"\b(?:Attribute|Type|Key|Name|UnboundLocal|Import)Error")
     release = another_release_of_it(facts)
+    if facts.said and not (release or facts.shows('File "')):
+        release = [fix("If a library or an engine raised it, try a newer release, or the last that worked.")]
     if not cures and facts.says("(?:Runtime|Assertion)Error"):
         release += without_options(facts) + without_custom_kernels(facts)
     yield from (*release, own) if slipped else (own, *release)

@@ -50,7 +50,9 @@ def at_the_end(log: JobLog) -> Conclusion | None:
     # Where nothing else shows a job, someone has pasted the error alone.
     alone = [] if log.recognised else [quote for each in log.endings.values() for quote in each.errors]
     for quote in (*quotes, *alone):
-        if _HOLDS_AN_EXCEPTION.search(quote.line.body) or exceptions.cures(Facts(message=quote.line.body)):
+        body = quote.line.body
+        raises = body.startswith(("raise ", "assert ")) or _HOLDS_AN_EXCEPTION.search(body)
+        if raises or exceptions.cures(Facts(message=body)):
             return _own([quote], set())
     if not quotes:
         return None

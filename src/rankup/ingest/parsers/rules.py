@@ -162,6 +162,9 @@ class RuleMatcher:
         self._in_later_failures = self._has_died = self._has_trained = False
         self._steps_since_catch = None
 
+    def is_in_a_traceback(self, line: Line) -> bool:
+        return self._tracebacks.is_open(line)
+
     def note_exit(self, ended: Exit) -> None:
         """The current line says how a process failed."""
         ranks = set() if ended.rank is None else {ended.rank}

@@ -204,6 +204,16 @@ CASES = {
     "a node that follows": (raised("AssertionError: a should not be called on follower node"), "--headless"),
     "a locked workspace": (inside("vllm/a.py", "AssertionError: Workspace is locked"), "--enforce-eager"),
     "a GPU that is in use": ("ValueError: Free memory on startup is less than the budget\n", "End them"),
+    "a request in a warning": (warning(0, "HSA_ZAP=1 must be set here") + EXITED, "says: HSA_ZAP=1 must"),
+    "a hang of AMD's GPU": ("HW Exception by GPU node-1 reason :GPU Hang\n", "firmware"),
+    "one in a cluster": ("HW Exception by GPU node-1 reason :GPU Hang\n" + EXITED, "--exclude"),
+    "hipBLASLt": (
+        raised("RuntimeError: hipBLASLt is unusable here"),
+        "without: TORCH_BLAS_PREFER_HIPBLASLT=0.",
+    ),
+    "llama.cpp's memory": ("ggml_backend_cuda_buffer: cudaMalloc failed: out of memory\n", "--ctx-size"),
+    "two settings": (raised("ValueError: the block must be <= max_num_tokens (8)"), "Change max_num_tokens"),
+    "an exception's repr": ('ValueError("type fp8e4nv not supported here")\n', "no FP8"),
     "a rank that finished one": (
         timed_out(0, 2) + "[1] finished collective #2, but didn't join collective #3\n",
         "holds the rank up",

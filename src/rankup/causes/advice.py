@@ -45,6 +45,7 @@ class EngineFlags:
 
 # By their packages. Those that may import another come before it.
 ENGINES = {
+    "llama.cpp": EngineFlags("--n-gpu-layers", "--ctx-size", "--ubatch-size"),
     "lmdeploy": EngineFlags("--cache-max-entry-count", "--session-len", "--max-batch-size"),
     "text_generation": EngineFlags(
         "--cuda-memory-fraction", "--max-total-tokens", "--max-batch-prefill-tokens"
@@ -114,7 +115,8 @@ class Facts:
     @property
     def on_amd(self) -> bool:
         return self.vendor == "amd" or (
-            not self.vendor and self.shows(r"\bhip(?:(?-i:[A-Z])| )|rccl|HSA_STATUS")
+            not self.vendor
+            and self.shows(r"\bhip(?:(?-i:[A-Z])| )|rccl|HSA_STATUS|amdgpu|/dev/kfd|ROCk |ROCm error")
         )
 
     @property

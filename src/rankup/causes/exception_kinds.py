@@ -128,6 +128,7 @@ KINDS = (
     ),
     (
         "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|must be divisible by"
+        "|not aligned with the quantized"
         r"|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
         "Choose a tensor-parallel size, and other parallel sizes, that divide what is split: the attention "
         "heads, the experts, the layers and the batch.",
@@ -339,6 +340,26 @@ KINDS = (
         "Give the job the site's CA certificates, in SSL_CERT_FILE and REQUESTS_CA_BUNDLE.",
     ),
     (
+        "fp8e4nv not supported",
+        "This GPU has no FP8 of that kind. Leave out --kv-cache-dtype or make it fp8_e5m2, and take weights "
+        "in another format.",
+    ),
+    (
+        "PassManager::run failed",
+        "Triton could not compile a kernel for this GPU. Install the Triton that came with this torch, or "
+        "else a newer one.",
+    ),
+    (
+        "Cannot find any model weights",
+        "Download the weights whole, mount them on every node, and give the --load-format that they have.",
+    ),
+    (
+        "KVTransferError|NIXL_ERR_",
+        "The KV cache did not get from one server to the other. If the other's log has no error, give both "
+        "RDMA adapters that reach each other (UCX_NET_DEVICES, or --disaggregation-ib-device), and no limit "
+        "on locked memory.",
+    ),
+    (
         "Already borrowed",
         "Several threads use one fast tokenizer. Give each its own, or pass use_fast=False.",
     ),
@@ -403,6 +424,10 @@ BROAD_KINDS = (
         "failed to be inspected|Failed to import transformers",
         "The model's module did not import, and the error above says why. Most often a compiled package, "
         "such as flash-attn or NumPy, does not fit this torch: install them together in a new environment.",
+    ),
+    (
+        r"(?:must|should) be (?:[<>]=?|(?:less|greater|smaller|larger) than)(?: or equal to)? `?(\w+_\w+)",
+        r"Two settings do not fit each other. Change \1, or the other that the error names.",
     ),
     (
         "is not set|not (?:been )?(?:specified|provided|configured)|is required"

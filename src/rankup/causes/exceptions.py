@@ -30,13 +30,17 @@ _OPTION = re.compile(r"(?<![\w'-])--[a-z][\w-]{2,60}|\b(?:VLLM|SGLANG|NVTE|RAY)_
 
 def cures(facts: Facts) -> list[Remedy]:
     """What cures its kind, and what its authors say in it."""
+    known, said = _of_its_kind(KINDS, facts), own_request(facts)
+    return [*known, *said] if known else [*said, *_of_its_kind(BROAD_KINDS, facts)]
+
+
+def own_request(facts: Facts) -> list[Remedy]:
+    """The first sentence of an error that says what to do."""
     sentences = re.split(
-        r"(?<=[.!?])(?:',)? +|\n", re.sub(r"(?m)^\S*(?:Error|Exception): ", "", facts.message)
+        r"(?<=[.!?])(?:',)? +|\n", re.sub(r"(?m)^\S*(?:Error|Exception): |^.*NCCL WARN ", "", facts.message)
     )
     asked = [each for each in sentences if _REQUEST.search(each) and not _NO_CURE.search(each)]
-    said = [fix(f"The error itself says: {each[:_LONGEST_REQUEST]}") for each in asked[:1]]
-    known = _of_its_kind(KINDS, facts)
-    return [*known, *said] if known else [*said, *_of_its_kind(BROAD_KINDS, facts)]
+    return [fix(f"The error itself says: {each[:_LONGEST_REQUEST]}") for each in asked[:1]]
 
 
 def _of_its_kind(kinds: tuple[tuple[str, str], ...], facts: Facts) -> list[Remedy]:

@@ -63,6 +63,7 @@ _PARTS = (
         "--disable-radix-cache",
         "",
     ),
+    (r"hipblaslt", "hipBLASLt", *["TORCH_BLAS_PREFER_HIPBLASLT=0"] * 3),
     (r"liger_kernel", "Liger's kernels", "", "", "turn use_liger_kernel off"),
     (
         r"transformer_engine.*fused_attn",
@@ -97,7 +98,7 @@ _PARTS = (
         "in transformers, attn_implementation='sdpa'",
     ),
     (
-        r"compressed.tensors|marlin|\bawq|gptq|modelopt|/quantization/",
+        r"compressed.tensors|marlin|\bawq|gptq|modelopt|/quantization/|cutlass.(?:gemm|scaled|fp4)",
         "the kernels or the loader of this quantisation",
         "another --quantization, or weights in another format",
         "another --quantization, or weights in another format",
@@ -132,7 +133,7 @@ def without_the_part(facts: Facts) -> list[Remedy]:
             # An excerpt may not show its engine, but only engines have most of these parts.
             ways = (elsewhere, vllm and f"in vLLM, {vllm}", sglang and f"in SGLang, {sglang}")
             how = {"vllm": vllm, "sglang": sglang}.get(facts.engine) or "; ".join(
-                filter(None, ways[:1] if facts.frameworks else ways)
+                filter(None, ways[:1] if facts.frameworks or vllm == elsewhere else ways)
             )
             if how and re.search(mark, place, re.IGNORECASE) and not _is_already_so(how, facts):
                 how = re.sub(r"(?<=another )--[\w-]+", lambda flag: facts.with_value(flag[0]), how)

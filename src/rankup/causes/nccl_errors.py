@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, start_up_tests, without_cumem, workaround
+from rankup.causes.exceptions import own_request
 from rankup.causes.releases import another_release
 from rankup.report import Remedy
 
@@ -21,6 +22,7 @@ def for_nccl_error(facts: Facts) -> Iterator[Remedy]:
         usual.insert(2, another_release(facts))
     # With the warning at hand, a rerun would show nothing new.
     tried_first = 4 if has_warning else 1
+    yield from own_request(facts) if has_warning else ()
     yield from usual[:tried_first]
     if has_warning:
         yield confirm(

@@ -24,7 +24,8 @@ _WORDS = (
         CauseId.INVALID_DEVICE,
         _DEVICE,
         r"(?:[gntx]pus?|devices?)\W{0,2}(?:is |are )?(?:already )?(?:in use|used\b|busy|not found)"
-        r"|could not select device|unresolvable CDI|MPS (?:client|server)|/dev/kfd.*denied",
+        r"|could not select device|unresolvable CDI|MPS (?:client|server)"
+        r"|has no GPUs? available|not allocate any GPUs",
     ),
     (CauseId.INVALID_DEVICE, r"\bCUDA\b|\bGPU\b", r": CUDA (?:is )?not available|requires a GPU\W*$"),
     (

@@ -74,7 +74,7 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.variant == "refused":
+    if facts.variant == "refused" and not facts.on_amd:
         yield fix(
             "Take other copies of CUDA's libraries out of LD_LIBRARY_PATH, so that PyTorch loads those that "
             "came with it. If it does, look at the call's dtypes and sizes."

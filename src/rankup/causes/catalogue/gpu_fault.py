@@ -33,7 +33,16 @@ _RULES = (
             "RmInitAdapter failed",
             "GPU_IS_LOST",
             "GPU is lost",
+            "device lost from bus",
         ),
+    ),
+    Rule(
+        "amdgpu-hung",
+        "AMD's driver found that a GPU had stopped answering.",
+        phrases=("MES failed to respond", "timeout, signaled seq", "GPU Recovery Failed"),
+        weight=Weight.SYMPTOM,
+        confidence="likely",
+        survived_by=Milestone.PROGRESS,  # the driver resets it
     ),
     Rule(
         "xid",
@@ -56,7 +65,15 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     how = " (sbatch --exclude)" if facts.platform == "slurm" else ""
-    yield workaround(f"Run without this GPU or node{how}.", cost="fewer GPUs")
+    remedies = [workaround(f"Run without this GPU or node{how}.", cost="fewer GPUs")]
+    if facts.says("GPU Hang|MES failed|signaled seq"):
+        update = fix(
+            "Software hangs AMD's GPUs too. Update the kernel's driver, the GPU's firmware and ROCm, or go "
+            "back to the last ones that worked."
+        )
+        has_other_nodes = facts.several_hosts or facts.platform == "slurm"
+        remedies.insert(1 if has_other_nodes else 0, update)
+    yield from remedies
     yield fix(
         "Drain the node, and reset the GPU or reboot. If the fault returns, have the GPU, its power and its "
         "links serviced."

@@ -44,6 +44,7 @@ _RULES = (
             "exceeds available Mamba cache",
             "error: 2 (out of memory)",
             "Not enough memory to handle",
+            "ggml_vulkan: Device memory allocation of size",
         ),
         unless=rf"{_HANDLED}|ray\.exceptions|RayOutOf|low on memory|java\.lang|out of resource",
         survived_by=Milestone.PROGRESS,
@@ -52,7 +53,7 @@ _RULES = (
         "runtime-oom",
         "A GPU ran out of memory.",
         phrases=(": out of memory", "(out of memory)"),
-        pattern=r"(?:cuda|\bhip).{0,200}(?:: |\()out of memory",
+        pattern=r"(?:cuda|\bhip|rocm).{0,200}(?:: |\()out of memory",
         unless=f"{_HANDLED}|CUDA warning",
         survived_by=Milestone.PROGRESS,
     ),
@@ -197,7 +198,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 def _use_less(facts: Facts) -> Iterator[Remedy]:
     in_engine = facts.engine or facts.says(
-        "KV cache|cache blocks|mem-fraction|desired|on startup|unbalanced|dummy requests"
+        "KV cache|cache blocks|mem-fraction|desired|on startup|unbalanced|dummy requests|lower your batch"
     )
     if in_engine:
         yield from _for_an_engine(facts)
@@ -223,7 +224,7 @@ def _use_less(facts: Facts) -> Iterator[Remedy]:
 
 def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     """It takes a fixed share of the GPU for its weights and its KV cache."""
-    usual = "sglang" if facts.says("unbalanced") else "vllm"
+    usual = "sglang" if facts.says("unbalanced|lower your batch") else "vllm"
     flags = ENGINES[facts.engine or next((name for name in ENGINES if name in facts.frameworks), usual)]
     share, length, batch = map(facts.with_value, (flags.share, flags.length, flags.batch))
     spread = workaround(
@@ -238,7 +239,7 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
         yield fix(f"The engine's largest batch does not fit. Lower {batch}.")
     if lacks_cache:
         yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
-        if "fp" not in facts.options.get("--kv-cache-dtype", ""):
+        if facts.engine != "llama.cpp" and "fp" not in facts.options.get("--kv-cache-dtype", ""):
             yield workaround("Halve the KV cache: --kv-cache-dtype fp8_e4m3.", cost="some accuracy")
     elif facts.says("desired|on startup|unbalanced"):
         yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")

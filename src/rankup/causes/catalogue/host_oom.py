@@ -48,9 +48,10 @@ _RULES = (
             "paging file is too small",
             "OUT_OF_HOST_MEMORY",
             "Not enough host memory",
+            "exceeds resident system memory",
         ),
         pattern="allocate memory|not enough memory|(?<!OutOf)MemoryError(?::|$)|bad_alloc|"
-        "Failed to malloc|paging file|HOST.MEMORY",
+        "Failed to malloc|paging file|HOST.MEMORY|resident",
         unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap|for request",
         confidence="likely",
     ),

@@ -274,7 +274,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "If the job hangs, see where each rank is waiting, and what NCCL did last.",
             command=("" if has_nccl_log else "NCCL_DEBUG=INFO ") + "rankup run -- <the job's command>",
         )
-    elif facts.says("(?:CUDA|CUDA driver|HIP|NPU function) error") and not facts.shows("[nr]ccl"):
+    elif facts.says("(?:CUDA|CUDA driver|HIP|ROCm|NPU function) error") and not facts.shows("[nr]ccl"):
         if facts.says("CUDA driver error"):  # PyTorch's words for the few calls that bypass CUDA's runtime
             yield without_expandable_segments(
                 "it needs calls of the driver that WSL and virtual GPUs refuse, and that fail on a full GPU"

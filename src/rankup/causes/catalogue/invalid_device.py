@@ -77,6 +77,8 @@ _RULES = (
             "No accelerator (CUDA",
             "0 active drivers",
             "Tensile host: No devices found",
+            "ROCk module is NOT loaded",
+            "Unable to open /dev/kfd",
         ),
         unless=r"cuInit|cuda_driver\.cc|RaySystemError",  # that is a GPU's tensor, returned to the driver
         survived_by=Milestone.PROGRESS,

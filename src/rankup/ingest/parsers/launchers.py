@@ -33,6 +33,7 @@ _PLATFORMS = {
 }
 _FRAMEWORKS = {
     "jax": ("jaxlib.", "jax/_src/", "jax._src."),
+    "llama.cpp": ("ggml_cuda_init", "ggml_backend_", "ggml_vulkan", "ggml-cuda.cu"),
     "lmdeploy": ("lmdeploy",),
     "tensorrt_llm": ("tensorrt_llm", "[TensorRT-LLM]"),
     "text_generation": ("text_generation_launcher", "text_generation_server"),

@@ -214,6 +214,9 @@ CASES = {
     "llama.cpp's memory": ("ggml_backend_cuda_buffer: cudaMalloc failed: out of memory\n", "--ctx-size"),
     "two settings": (raised("ValueError: the block must be <= max_num_tokens (8)"), "Change max_num_tokens"),
     "an exception's repr": ('ValueError("type fp8e4nv not supported here")\n', "no FP8"),
+    "a node's failure": ("srun: error: Node failure on gpu2\n", "--exclude"),
+    "FSDP's dtypes": (raised("ValueError: Must flatten tensors with uniform dtype but got two"), "Cast"),
+    "Cray's MPI": ("GPU_SUPPORT_ENABLED is requested, but GTL library is not linked\n", "craype-accel"),
     "a rank that finished one": (
         timed_out(0, 2) + "[1] finished collective #2, but didn't join collective #3\n",
         "holds the rank up",

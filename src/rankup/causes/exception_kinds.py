@@ -294,6 +294,49 @@ KINDS = (
         "This build of PyTorch has no torch.distributed. Install one that was built with it.",
     ),
     (
+        "no_sync context manager is incompatible",
+        "The trainer accumulates gradients under no_sync, which ZeRO-2 and 3 refuse. Upgrade transformers "
+        "and accelerate, or go back to a DeepSpeed before 0.16.",
+    ),
+    (
+        "used a DP world",
+        "A ZeRO checkpoint resumes only on as many ranks as wrote it. Use that many, or convert it with "
+        "ds_to_universal.",
+    ),
+    (
+        "flatten tensors with uniform dtype",
+        "FSDP needs one dtype in each unit. Cast the whole model, adapters included, or wrap those apart.",
+    ),
+    (
+        "flatten tensors with uniform .requires_grad",
+        "To mix frozen and trained parameters, give FSDP use_orig_params=True.",
+    ),
+    (
+        "find the transformer layer class",
+        "Name this model's own decoder layer in FSDP's transformer_layer_cls_to_wrap.",
+    ),
+    (
+        "must be CUDA and dense|Tensors must be contiguous",
+        "Give the collective tensor.cuda().contiguous(). For DDP, move the whole model to the GPU first.",
+    ),
+    (
+        "any parameter that requires a gradient",
+        "Do not wrap a frozen model in DistributedDataParallel.",
+    ),
+    (
+        "if CUDA is already initialized",
+        "Make no call of torch.cuda before the trainer forks, and in a notebook restart the kernel.",
+    ),
+    (
+        "fused_weight_gradient_mlp_cuda",
+        "Build Apex with its CUDA extensions, or pass --no-gradient-accumulation-fusion.",
+    ),
+    (
+        "unable to find an engine to execute",
+        "cuDNN has no kernel for this. Take any other cuDNN out of LD_LIBRARY_PATH, and see that the GPU has "
+        "free memory.",
+    ),
+    (
         "Recomputed values|different number of tensors was saved",
         "The recomputed forward pass differs from the first. Checkpoint with use_reentrant=True, as ZeRO-3 "
         "needs, or turn activation checkpointing off for that part.",

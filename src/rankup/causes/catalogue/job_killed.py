@@ -119,6 +119,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
                 "The server was still starting. Give it longer in what waits for it, such as Kubernetes' "
                 "startupProbe (failureThreshold)."
             )
+        if facts.says("node.fail"):
+            yield fix("A node has failed. Submit the job again without it (sbatch --exclude).")
         if facts.variant == "user-signal":
             yield fix("Handle the signal in every process that gets it, or drop #SBATCH --signal.")
         limit = " (#SBATCH --time)" if facts.platform == "slurm" else ""

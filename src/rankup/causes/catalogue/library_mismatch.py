@@ -10,6 +10,11 @@ from rankup.report import Remedy
 
 _RULES = (
     Rule(
+        "cray-gtl",
+        "Cray's MPI is asked to use GPUs, and the program was not linked with its library for that.",
+        phrases=("but GTL library is not linked",),
+    ),
+    Rule(
         "versions-differ",
         "The ranks loaded different versions of NCCL.",
         phrases=("Mismatched NCCL version", "NCCL version mismatch"),
@@ -95,6 +100,9 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.says("GTL library"):
+        yield fix("Build the program, or mpi4py, with the craype-accel module of this GPU loaded.")
+        yield workaround("NCCL does not need it.", MPICH_GPU_SUPPORT_ENABLED="0", cost="MPI on GPU memory")
     if facts.variant == "ray":
         yield fix("Install the same Ray and Python on the client and on every node, and start Ray again.")
     elif missing := re.search(r"\b(lib(?![nr]ccl)[\w+-]+\.so[.\d]*): cannot open", facts.said):

@@ -137,7 +137,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround(
             "Do without the plugin: NCCL has RDMA of its own.", NCCL_NET_PLUGIN="none", cost="SHARP and UCX"
         )
-    if facts.shows(r"\bcxi|slingshot"):
+    if facts.shows(r"\bcxi|slingshot|PTLTE_"):
         yield fix(
             "On Slingshot, use the site's build of the plugin and its FI_CXI_ settings.",
             FI_MR_CACHE_MONITOR="userfaultfd",

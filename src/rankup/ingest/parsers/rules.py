@@ -28,9 +28,7 @@ _PYTHON_WARNING = re.compile(r"Warning: (?<=[a-z]Warning: )")
 _ENGINES_WARNING = re.compile(r"WARNING \d\d-\d\d ")
 _RETRIES = re.compile(r"(?i)\b(?:retrying|will retry|retry (?:after|in))\b")
 # The levels of Python's logging, and of glog.
-_BELOW_ERROR = re.compile(
-    r"(?!.*(?:\b(?:ERROR|FATAL|CRITICAL)\b|\b[EF]\d{3,4} )).{0,80}\b(?:WARNING|INFO|DEBUG|[WI]\d{4})\b"
-)
+_LEVEL = re.compile(r"\b(?:(WARNING|INFO|DEBUG|[WI]\d{4})|ERROR|FATAL|CRITICAL|[EF]\d{3,4})\b")
 _ENDED_A_TEST = re.compile(r"(?:^|\s)E {3}")  # pytest's mark
 _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 # What follows these has not happened, for all that the line knows.
@@ -361,7 +359,13 @@ def _standing(
     if (
         rule.weight >= Weight.ECHO
         and not (rule.survived_by or line.pid or of_a_signal)
-        and _BELOW_ERROR.match(line.text)
+        and _is_below_error(line.text)
     ):
         return rule.weight, Milestone.PROGRESS
     return rule.weight, rule.survived_by
+
+
+def _is_below_error(text: str) -> bool:
+    """One logger may pass on another's line, so every level at its start counts."""
+    levels = _LEVEL.findall(text, 0, 90)
+    return bool(levels) and all(levels)

@@ -184,3 +184,10 @@ def test_the_error_of_a_program_that_a_child_runs_is_not_the_jobs():
     )
     assert explained(UP, child.format("exec(code)", "<string>"), answers("200 OK")).status == "ok"
     assert explained(UP, child.format("import a", "a.py"), answers("200 OK")).cause == "user-exception"
+
+
+@pytest.mark.parametrize(
+    "summary", ["EngineCore failed to start.\n", raised("ray.exceptions.ActorDiedError: it raised an error")]
+)
+def test_a_summary_may_come_before_the_failed_connection_that_caused_it(summary):
+    assert explained(summary, raised("requests.ConnectionError: no hub")).cause == "user-exception"

@@ -233,7 +233,8 @@ def _provoked(earlier: Observation, exception: Observation) -> bool:
     if earlier.weight == Weight.SYMPTOM:
         was_raised = earlier.traceback and not on_other_ranks(earlier, exception)
         return bool(was_raised) or earlier.rule.confidence != "possible"
-    if earlier.weight == Weight.EXIT:  # in a client of the process that has failed, or a wait for it
+    # In a client of an engine that has died, or a wait for it. Other summaries may come before their cause.
+    if earlier.weight == Weight.EXIT and earlier.traceback and "Engine" in earlier.first.line.body:
         return exception.rule.relayed or bool(exception.traceback and "Connect" in exception.traceback.kind)
     chained = bool(exception.traceback and exception.traceback.chained)
     if earlier.weight == Weight.ECHO:  # which may be printed before the error that caused it

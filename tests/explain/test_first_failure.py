@@ -209,3 +209,7 @@ def test_advice_names_what_the_log_does():
 def test_our_backend_names_the_rank_at_fault(text, cause, ranks):
     (finding,) = explained(raised(f"RuntimeError: rankup: {text}", 0)).findings
     assert (finding.cause, finding.ranks) == (cause, ranks)
+
+
+def test_memory_that_ran_out_is_the_cause_though_other_nodes_tell_of_the_signal_first():
+    assert explained("[rank: 0] Received SIGTERM: 15\n", raised(OOM, 11)).cause == "gpu-oom"

@@ -17,6 +17,7 @@ WORDED = {
     "RuntimeError: cannot find address for host gpu2": "hostname-unresolved",
     "RuntimeError: NVSHMEM's device version does not match its host library": "library-mismatch",
     "RuntimeError: the collective's arguments are inconsistent between ranks": "collective-mismatch",
+    "RuntimeError: found a NaN in the router's output": "non-finite",
     "RuntimeError: fi_getinfo error: ret -61": "net-plugin",
     "RuntimeError: UCX could not connect: timed out": "peer-unreachable",
 }

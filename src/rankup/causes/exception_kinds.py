@@ -235,7 +235,7 @@ KINDS = (
     ),
     (
         r"in (?:loading )?state_dict|size mismatch for|load weights? (?:of|\()|weights were not initialized"
-        r"|no module or parameter named|KeyError: '[\w.]*(?:layers\.\d|weight)",
+        r"|has wrong shape|no module or parameter named|KeyError: '[\w.]*(?:layers\.\d|weight)",
         "The weights do not fit the model that was built for them. Make its configuration, with its "
         "quantization_config, agree with theirs, or use a release that knows their format.",
     ),

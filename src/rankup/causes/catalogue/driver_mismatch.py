@@ -24,6 +24,7 @@ _RULES = (
             "undefined symbol: nvml",
             "Can't find nvmlDevice",
             "driver is older than the minimum",
+            "NCCL cannot be captured in a graph",
         ),
         unless=NOT_FATAL,
         survived_by=Milestone.PROGRESS,

@@ -4,7 +4,7 @@ from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
 from rankup.causes.engines import without_custom_kernels
 from rankup.causes.libraries import another_stack, without_the_part
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.releases import another_release
 from rankup.causes.shell import ended_by
 from rankup.report import Remedy
@@ -87,6 +87,24 @@ _RULES = (
         weight=Weight.ABORT,
         confidence="likely",
         variant="abort",
+    ),
+    Rule(
+        "ggml-abort",
+        "llama.cpp aborted at a check of its own.",
+        phrases=("GGML_ASSERT(", ": fatal error"),
+        pattern=r"\.\w{1,3}:\d+: (?:GGML_ASSERT|fatal error$)",
+        weight=Weight.ABORT,
+        confidence="likely",
+    ),
+    Rule(
+        "own-backtrace",
+        "A process printed its native stack, as programs do when they abort.",
+        phrases=("(__libc_start_main+",),
+        pattern=r"^/\S+\(",
+        weight=Weight.AFTERMATH,
+        confidence="possible",
+        variant="abort",
+        survived_by=Milestone.PROGRESS,
     ),
     Rule(
         "abort-by-shell",

@@ -215,10 +215,13 @@ def _without_aftermath(in_source: list[Observation]) -> list[Observation]:
                 kept.append(each)
             stopped |= comes_first and each.weight != Weight.ABORT
             continue
-        names_the_killer = each.cause == CauseId.HOST_OOM and each.weight == Weight.CAUSE
+        # srun may pass on the other nodes' lines about its signal before the error that it sent it for.
+        at_a_limit = any(stop.rule.variant == "scheduler" for stop in kept)
+        of_memory = each.cause == CauseId.HOST_OOM or (each.cause == CauseId.GPU_OOM and not at_a_limit)
+        ran_out = of_memory and each.weight == Weight.CAUSE
         # A client warns as it retries, and then gives up without a word of why.
         earlier_ones = kept if each.first.line.body in ("ConnectionError", "TimeoutError") else fatal
-        if (stopped and not names_the_killer) or any(_provoked(earlier, each) for earlier in earlier_ones):
+        if (stopped and not ran_out) or any(_provoked(earlier, each) for earlier in earlier_ones):
             continue
         kept.append(each)
         if is_fatal(each):

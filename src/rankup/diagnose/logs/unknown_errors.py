@@ -45,7 +45,7 @@ def at_the_end(log: JobLog) -> Conclusion | None:
     if any(each.trained or each.finished for each in log.endings.values()):
         return None
     quotes = [each.complaint for each in log.endings.values() if each.complaint][:1]
-    if log.recognised and not (quotes or log.progressed):
+    if log.recognised and not (quotes or any(each.worked_at for each in log.endings.values())):
         quotes = [it for each in log.endings.values() for it in each.errors_before(each.ended_at + 1)][:1]
     # Where nothing else shows a job, someone has pasted the error alone.
     alone = [] if log.recognised else [quote for each in log.endings.values() for quote in each.errors]

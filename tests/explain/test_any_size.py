@@ -172,6 +172,7 @@ def test_a_job_that_finished_far_from_the_end_of_its_log():
         "Done training in 61.2 seconds",
         ':::MLLOG {"key": "run_stop"}',
         "[launch.py:351:main] Process 80 exits successfully.",
+        "Error waiting on exit barrier. Elapsed: 0.01 seconds",
         "Training complete",
         "Training finished",
         "# Avg bus bandwidth : 120.4",

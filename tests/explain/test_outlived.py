@@ -308,3 +308,15 @@ def test_an_optional_import_that_was_logged_yields_to_the_error_after_it():
     assert explained(logged, raised("KeyError: 'label'")).findings[0].summary.endswith("'label'")
     assert explained(logged, STEPS).status == "ok"
     assert explained(logged, torchrun_summary(1)).findings[0].summary.endswith("'wandb'")
+
+
+@pytest.mark.parametrize("prefix", ["", "E0301 10:00:00.938000 99 elastic/agent/server/api.py:1013] "])
+def test_torchrun_may_lose_the_store_once_its_ranks_have_succeeded(prefix):
+    closed = "Failed to recv, got 0 bytes. Connection was likely closed."
+    warned = f"[W301 10:00:00.063 TCPStore.cpp:155] [c10d] recvValueWithTimeout failed: {closed}\n"
+    said = "Error waiting on exit barrier. Elapsed: 0.01 seconds\n" + raised(f"DistNetworkError: {closed}")
+    said = said.replace("in main", "in _exit_barrier")
+    barrier = "".join(prefix + line for line in said.splitlines(keepends=True))
+    assert explained(start_up(), warned, barrier).status == "ok"
+    failed = raised("KeyError: 'label'", 0) + torchrun_summary(1, rank=0)
+    assert explained(start_up(), failed, warned, barrier).cause == "user-exception"

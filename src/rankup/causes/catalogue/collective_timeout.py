@@ -57,6 +57,7 @@ _RULES = (
         "exit-barrier",
         "This node's ranks ended, and its launcher waited in vain for the other nodes' to end too.",
         phrases=("Error waiting on exit barrier", "Socket Timeout", "wait timeout after"),
+        unless=r"Elapsed: \d\d?\.",  # no timeout: node 0 has left first, with the store
         during="exit.barrier|terminal_state",
         weight=Weight.ECHO,
         confidence="likely",

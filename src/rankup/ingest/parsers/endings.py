@@ -22,6 +22,7 @@ _FINISHED = re.compile(
     r"|exits successfully|is successful|successfully finished|^job '[\w-]+' succeeded"
     r"|avg bus bandwidth|out of bounds values|^(?:done|finished)\W*$"
     r"|^finished training\b|\b\d+ epochs completed in|dataset.{0,40} execution finished in"
+    r"|error waiting on exit barrier"  # torchrun comes to it only once all its ranks have succeeded
 )
 # The last words of trainers, which may stand beside a loss.
 _SUMMED_UP = re.compile(
@@ -45,7 +46,7 @@ WORK = f"{_TRAINING.pattern}|{_RATE}|{_ANSWERED.pattern}| opcount "
 MILESTONES = (
     *("train_runtime", "` reached", "done training in", '"run_stop"', "exits successfully"),
     *("training complete", "training finished", "Avg bus bandwidth", "execution finished in"),
-    "successfully finished",
+    *("successfully finished", "waiting on exit barrier"),
     *("startup complete", "ready to roll", "Started HTTPService"),
 )
 _PREPARING = re.compile(

@@ -123,8 +123,10 @@ class Tracebacks:
             current = current or self._begin(line)
             current.since_frame = 0
             current.caught &= not _is_outermost(body, first=len(current.lines) == 1)
+            cleans_up = len(current.lines) == 1 and _CLEANING_UP.search(body)
+            torchrun_is_done = current.caught and body.endswith("in _exit_barrier")
             # Ray prints the end of its dashboard's log, and starts without one.
-            if (len(current.lines) == 1 and _CLEANING_UP.search(body)) or _DASHBOARD.search(body):
+            if cleans_up or torchrun_is_done or _DASHBOARD.search(body):
                 current.ignored = current.survivable = True
             # Where a child runs a program that a model wrote, its errors are that program's.
             current.caught |= 'File "<string>"' in body and any(

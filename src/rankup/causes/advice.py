@@ -189,13 +189,6 @@ class Facts:
         """Whether the engine is known to have run with this option, at more than its default."""
         return self.options.get(flag, "none").lower() not in ("none", "false", "0", "1", "auto")
 
-    @property
-    def runs_eagerly(self) -> bool:
-        """Whether the engine is known to use no CUDA graphs for decoding."""
-        return any(
-            map(self.is_on, ("--enforce-eager", "--disable-cuda-graph", "--disable-decode-cuda-graph"))
-        )
-
     def with_value(self, flag: str) -> str:
         """The flag, and what it was set to if that is known."""
         return f"{flag} (now {self.options[flag]})" if self.is_on(flag) else flag

@@ -10,6 +10,7 @@ _WITHOUT_GRAPHS = {
     "sglang": "--disable-decode-cuda-graph --disable-prefill-cuda-graph, or before SGLang 1.0 "
     "--disable-cuda-graph",
 }
+_EAGER = ("--enforce-eager", "--disable-cuda-graph", "--disable-decode-cuda-graph")
 # Those of vLLM and SGLang that are off by default, the youngest and least tried first.
 _FEATURES = (
     *("--speculative-config", "--speculative-algorithm"),
@@ -42,7 +43,7 @@ def without_custom_kernels(facts: Facts) -> list[Remedy]:
     if facts.engine not in _WITHOUT_GRAPHS and (facts.engine or facts.variant != "serving"):
         return []
     ways = [] if facts.is_on("--disable-custom-all-reduce") else ["with --disable-custom-all-reduce"]
-    if not facts.runs_eagerly:
+    if not any(map(facts.is_on, _EAGER)):
         graphs = _WITHOUT_GRAPHS.get(facts.engine) or " or ".join(_WITHOUT_GRAPHS.values())
         ways.append(f"without CUDA graphs ({graphs})")
     return [workaround(f"Start the engine {', and '.join(ways)}.", cost="slower decoding")] if ways else []

@@ -18,6 +18,7 @@ from rankup.ingest.parsers.launchers import LaunchDetails
 from rankup.ingest.parsers.nccl import MOST_ITEMS, NcclParser, note_address
 from rankup.ingest.parsers.numerics import Numerics
 from rankup.ingest.parsers.rules import Observation, RuleMatcher, wanted
+from rankup.ingest.parsers.tracebacks import raises
 from rankup.ingest.parsers.watchdog import WatchdogParser
 from rankup.ingest.quotes import Quoter
 from rankup.ingest.reader import Reader
@@ -153,8 +154,7 @@ class JobLog:
                 if milestone >= Milestone.PROGRESS:
                     self.endings[line.source].worked_at = self._quoter.position
         # A traceback that was pasted without its heading and its exception.
-        at_a_raise = line and line.body.startswith(("raise ", "assert ")) and not self.matches
-        if line and at_a_raise and self._matcher.is_in_a_traceback(line):
+        if line and raises(line.body) and not self.matches and self._matcher.is_in_a_traceback(line):
             self.endings[line.source].complaint = self._quoter.quote()
         return line is not None
 

@@ -29,6 +29,10 @@ class Quote:
         stamp = _STAMP.search(self.line.text[:120])
         return f"{stamp[1]:0>2}{stamp[2]} {stamp[3].replace(',', '.')}" if stamp else ""
 
+    def precedes(self, other: Quote) -> bool:
+        """Whether it is known to come first, which takes one source."""
+        return self.line.source == other.line.source and self.position < other.position
+
     def evidence(self) -> Evidence:
         """The form that a report holds."""
         line = self.line

@@ -206,17 +206,17 @@ def _is_stop(match: Observation) -> bool:
 def _without_aftermath(in_source: list[Observation]) -> list[Observation]:
     kept: list[Observation] = []
     fatal: list[Observation] = []
-    stopped = False
+    stopped = at_a_limit = False
     for each in in_source:
         if _is_stop(each):
             # Launchers and schedulers also send signals to clear up after a failure.
             comes_first = all(earlier.first is each.first for earlier in fatal)
             if comes_first or each.rule.variant == "scheduler" or each.weight <= Weight.ABORT:
                 kept.append(each)
+            at_a_limit |= each.rule.variant == "scheduler"
             stopped |= comes_first and each.weight != Weight.ABORT
             continue
         # srun may pass on the other nodes' lines about its signal before the error that it sent it for.
-        at_a_limit = any(stop.rule.variant == "scheduler" for stop in kept)
         of_memory = each.cause == CauseId.HOST_OOM or (each.cause == CauseId.GPU_OOM and not at_a_limit)
         ran_out = of_memory and each.weight == Weight.CAUSE
         # A client warns as it retries, and then gives up without a word of why.

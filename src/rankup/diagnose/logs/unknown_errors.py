@@ -11,6 +11,7 @@ from rankup.causes import Facts, exceptions, vocabulary
 from rankup.diagnose.logs.conclusions import Conclusion
 from rankup.ingest.log import JobLog
 from rankup.ingest.parsers.rules import Observation
+from rankup.ingest.parsers.tracebacks import raises
 from rankup.ingest.quotes import Quote
 
 # A traceback that was flattened or escaped, or pydantic's account of a ValueError.
@@ -51,8 +52,7 @@ def at_the_end(log: JobLog) -> Conclusion | None:
     alone = [] if log.recognised else [quote for each in log.endings.values() for quote in each.errors]
     for quote in (*quotes, *alone):
         body = quote.line.body
-        raises = body.startswith(("raise ", "assert ")) or _HOLDS_AN_EXCEPTION.search(body)
-        if raises or exceptions.cures(Facts(message=body)):
+        if raises(body) or _HOLDS_AN_EXCEPTION.search(body) or exceptions.cures(Facts(message=body)):
             return _own([quote], set())
     if not quotes:
         return None

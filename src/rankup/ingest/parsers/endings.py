@@ -171,7 +171,8 @@ class Ending:
 
     def output(self, body: str, quoter: Quoter) -> Milestone | None:
         """Learn from a line that is neither NCCL's nor an error. Returns the milestone that it shows."""
-        text, quote, self.ended_at = body.lower(), quoter.quote, quoter.position
+        text, quote = body.lower(), quoter.quote
+        self.ended_at = quoter.position
         if _MAY_COMPLAIN.search(text) and "warn" not in text:
             self.errors.append(quote())
         if _COMPLAINS.match(body):

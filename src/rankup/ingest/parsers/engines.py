@@ -24,7 +24,7 @@ class EngineOptions:
         """By their flags, those of the engine that was last started before this line."""
         options: dict[str, str] = {}
         for each in self.listings:
-            if each.line.source == error.line.source and each.position > error.position:
+            if error.precedes(each):
                 continue
             if _OF_AN_ENGINE not in each.line.body:
                 options.clear()

@@ -16,7 +16,7 @@ from rankup.ingest.kinds import Classifier, is_talk
 from rankup.ingest.lines import Line, LineKind
 from rankup.ingest.parsers.endings import step_of
 from rankup.ingest.parsers.exits import Exit
-from rankup.ingest.parsers.tracebacks import Traceback, Tracebacks, lost_its_message
+from rankup.ingest.parsers.tracebacks import Traceback, Tracebacks, lost_its_message, raises
 from rankup.ingest.parsers.traces import Traces
 from rankup.ingest.phrases import Phrases
 from rankup.ingest.quotes import Quote, Quoter
@@ -88,10 +88,7 @@ class Observation:
         return bool(self.processes and self.survived_by and not self.traceback)
 
     def precedes(self, other: Observation) -> bool:
-        """Whether it is known to come first, which takes one source."""
-        return (
-            self.first.line.source == other.first.line.source and self.first.position < other.first.position
-        )
+        return self.first.precedes(other.first)
 
 
 @functools.cache
@@ -269,7 +266,7 @@ class RuleMatcher:
 
     def _note(self, cause: str, rule: Rule, line: Line, traceback: Traceback | None) -> None:
         raised = traceback if traceback and traceback.kind else None
-        is_source_code = line.body.startswith(("raise ", "assert ", "warnings.warn("))
+        is_source_code = raises(line.body) or line.body.startswith("warnings.warn(")
         weight, survived_by = _standing(cause, rule, line, raised)
         caught = bool(traceback and traceback.caught and not (survived_by or self._has_died))
         # A process that clears its workers away after the last step hears of their end.
@@ -326,7 +323,7 @@ class RuleMatcher:
 def _is_quoted_code(line: Line, traceback: Traceback) -> bool:
     """The source under a frame. A `raise` is evidence, since the exception itself may have been cut off."""
     is_under_frame = traceback.since_frame == 1 and line.message.startswith("    ")
-    return is_under_frame and not line.body.startswith(("raise ", "assert "))
+    return is_under_frame and not raises(line.body)
 
 
 def _standing(

@@ -172,6 +172,11 @@ class Tracebacks:
         return self._open[line.speaker]
 
 
+def raises(body: str) -> bool:
+    """Whether a line of source code is a statement that raises."""
+    return body.startswith(("raise ", "assert "))
+
+
 def lost_its_message(body: str) -> bool:
     """Whether an exception's line has nothing but classes and colons."""
     return bool(_TORN.match(body))

@@ -6,6 +6,8 @@ STEPS = "step 10 loss 2.3012\nstep 20 loss 2.1877\n"
 SYSTEM_ERROR = (
     "RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:957, unhandled system error, NCCL version 21.0.3"
 )
+PACKAGES = "/env/lib/python3.12/site-packages"
+ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.4.0.2]:18200"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB. GPU 1 has 39.39 GiB in all"
 
@@ -62,6 +64,10 @@ def raised(exception, rank=None, file="/work/train.py"):
         exception,
     ]
     return "".join(f"{'' if rank is None else f'[rank{rank}]: '}{line}\n" for line in lines)
+
+
+def inside(path, exception, function="forward"):
+    return raised(exception, file=f"{PACKAGES}/{path}").replace("in main", f"in {function}")
 
 
 def timed_out(rank, number, operation="ALLREDUCE", elements=64, in_group=None):

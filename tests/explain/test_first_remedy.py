@@ -2,16 +2,20 @@
 
 import pytest
 
-from tests.explain.samples import OOM, STEPS, explained, nccl, raised, timed_out, warning
+from tests.explain.samples import (
+    ILLEGAL,
+    OOM,
+    STEPS,
+    explained,
+    inside,
+    nccl,
+    raised,
+    timed_out,
+    warning,
+)
 
-PACKAGES = "/env/lib/python3.12/site-packages"
-ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
 NO_ROUTE = warning(0, "Call to ibv_modify_qp failed with 110 Connection timed out")
 EXITED = "srun: error: gpu1: task 0: Exited with exit code 127\n"
-
-
-def inside(path, exception, function="forward"):
-    return raised(exception, file=f"{PACKAGES}/{path}").replace("in main", f"in {function}")
 
 
 def fragmented(unused):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.explain.samples import OOM, STEPS, explained, raised
+from tests.explain.samples import ILLEGAL, OOM, STEPS, explained, inside, raised
 
 UP = "(APIServer pid=41) INFO:     Application startup complete.\n"
 STOP = "(APIServer pid=41) INFO:     Waiting for application shutdown.\n"
@@ -107,7 +107,6 @@ def test_later_tests_do_not_undo_a_failed_one(failure):
     assert explained(STEPS, failure, STEPS).cause == "user-exception"
 
 
-ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
 SGLANG_LISTINGS = [
     "server_args=ServerArgs(mem_fraction_static=0.93, speculative_algorithm='EAGLE', enable_lora=None, "
     "attention_backend='fa3', disable_custom_all_reduce=True, ep_size=1, pp_size=2)\n",
@@ -120,10 +119,6 @@ def advice(*pieces):
     return "\n".join(each.summary for each in explained(*pieces).findings[0].remedies)
 
 
-def in_engine(path, exception=ILLEGAL):
-    return raised(exception, file=f"/env/site-packages/{path}")
-
-
 def vllm_start(given):
     engine = "Initializing a V1 LLM engine (v0.36.0) with config: model='m', speculative_config=None"
     return f"(APIServer pid=41) INFO 03-01 10:00:00 [startup.py:96] non-default args: {given}\n{engine}\n"
@@ -131,26 +126,26 @@ def vllm_start(given):
 
 @pytest.mark.parametrize("listing", SGLANG_LISTINGS)
 def test_the_advice_goes_by_the_options_that_the_engine_listed(listing):
-    said = advice(listing, in_engine("sglang/srt/layers/attention/a.py"))
+    said = advice(listing, inside("sglang/srt/layers/attention/a.py", ILLEGAL))
     assert "another --attention-backend (now fa3)" in said
     assert "one by one: --speculative-algorithm, --pp-size." in said
     assert "Start the engine without CUDA graphs" in said
-    assert "--enable-lora" not in advice(listing, in_engine("sglang/srt/lora/a.py"))
-    assert "lower --mem-fraction-static (now 0.93)" in advice(listing, in_engine("sglang/srt/a.py", OOM))
+    assert "--enable-lora" not in advice(listing, inside("sglang/srt/lora/a.py", ILLEGAL))
+    assert "lower --mem-fraction-static (now 0.93)" in advice(listing, inside("sglang/srt/a.py", OOM))
 
 
 def test_an_option_that_was_set_is_not_advised():
-    crash = in_engine("vllm/compilation/a.py")
+    crash = inside("vllm/compilation/a.py", ILLEGAL)
     eager = vllm_start({"enforce_eager": True, "kv_cache_dtype": "fp8"})
     assert "--enforce-eager" in advice(vllm_start({"port": 80}), crash)
     assert "--enforce-eager" not in advice(eager, crash)
     assert "Halve" not in advice(
-        eager, in_engine("vllm/a.py", "ValueError: No available memory for the cache blocks")
+        eager, inside("vllm/a.py", "ValueError: No available memory for the cache blocks")
     )
 
 
 def test_only_the_options_of_the_run_that_failed_count():
-    crash, eager = in_engine("vllm/a.py"), vllm_start({"enforce_eager": True})
+    crash, eager = inside("vllm/a.py", ILLEGAL), vllm_start({"enforce_eager": True})
     assert "--enforce-eager" in advice(eager, vllm_start({"port": 80}), crash)
     assert "--enforce-eager" in advice(crash, eager)
 

@@ -83,6 +83,7 @@ _RULES = (
             "terminate called",
             "core dumped",
         ),
+        # ABORTED is a status of gRPC, and "aborted" is said of a request.
         unless="handlers? for|Segmentation|Bus error|Illegal|Floating|(?-i:: (?:ABORTED:|aborted))",
         weight=Weight.ABORT,
         confidence="likely",

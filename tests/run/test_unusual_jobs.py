@@ -38,23 +38,47 @@ def test_a_job_that_stands_still_is_described_and_goes_on(runs, tmp_path, case, 
 
 CLOSES_DESCRIPTORS = """
 import contextlib, socket
-numbers = [int(name) for name in os.listdir("/proc/self/fd")]
-os.closerange(3, max(numbers) + 1)
-# It takes every number that was open, as a job with many files may.
-ours, theirs = socket.socketpair()
-for number in set(numbers) - {0, 1, 2, ours.fileno(), theirs.fileno()}:
-    os.dup2(ours.fileno(), number)
-mark("closed")
+from _rankup_inprocess import channel
+unread = os.environ["UNREAD"].encode()
+def close_descriptors():
+    global ours, theirs
+    numbers = [int(name) for name in os.listdir("/proc/self/fd")]
+    os.closerange(3, max(numbers) + 1)
+    # It takes every number that was open, as a job with many files may.
+    ours, theirs = socket.socketpair()
+    for number in set(numbers) - {0, 1, 2, ours.fileno(), theirs.fileno()}:
+        os.dup2(ours.fileno(), number)
+    theirs.send(unread)
+    mark("closed")
+
+# It happens at the worst moment: right beside a use of the socket by rankup's thread.
+when, name = os.environ["MOMENT"].split()
+def interrupted(*args, use=getattr(channel, name)):
+    setattr(channel, name, use)
+    if when == "before":
+        close_descriptors()
+    result = use(*args)
+    if when == "after":
+        close_descriptors()
+    return result
+setattr(channel, name, interrupted)
+
+while not os.path.exists("closed"):
+    time.sleep(0.01)
 hold()
-theirs.setblocking(False)
-with contextlib.suppress(BlockingIOError):
-    sys.exit(f"foreign bytes: {theirs.recv(999)}")
+def waiting(end):
+    with contextlib.suppress(BlockingIOError):
+        return end.recv(999, socket.MSG_DONTWAIT)
+    return b""
+assert (waiting(ours), waiting(theirs)) == (unread, b"")
 mark("done")
 """
 
 
-async def test_a_descriptor_that_the_job_has_closed_is_never_written_to(tmp_path):
-    async with running(tmp_path, CLOSES_DESCRIPTORS) as job:
+@pytest.mark.parametrize("unread", ["", "the job's own bytes"])
+@pytest.mark.parametrize("moment", ["before send", "after send", "before receive_question"])
+async def test_a_descriptor_that_the_job_has_closed_is_left_alone(tmp_path, moment, unread):
+    async with running(tmp_path, CLOSES_DESCRIPTORS, env={"MOMENT": moment, "UNREAD": unread}) as job:
         await job.until(lambda: job.has("closed"))
         await job.until(
             lambda: [each for each in job.group.ranks() if each.frames and each.frames[-1].function == "hold"]

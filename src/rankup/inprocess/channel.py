@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from . import protocol
+from .descriptors import Kept
 
 _ANSWER_TIME = 10.0
 # Below the kernel's default socket buffer, which a packet must fit.
@@ -38,15 +41,43 @@ def dial() -> socket.socket:
     return connection
 
 
-@contextlib.contextmanager
-def borrowed(fd: int) -> Iterator[socket.socket]:
-    """A socket object that never closes `fd`, whose number may be the job's by the time it is collected."""
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=fd)
-    try:
-        connection.settimeout(None)
-        yield connection
-    finally:
-        connection.detach()
+class KeptSocket(socket.socket):
+    """It stays open inside a job, which may take its number at any time. So each use is checked."""
+
+    def __init__(self, opened: socket.socket) -> None:
+        """Takes `opened` over."""
+        self.peer, self._kept = peer(opened), Kept(opened.detach())
+        super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=self._kept.fd)
+        self.settimeout(None)
+
+    def is_ours(self) -> bool:
+        # The job's threads run during fstat. They do not during getsockopt, so that comes last.
+        with contextlib.suppress(OSError):
+            return self._kept.is_ours() and peer(self) == self.peer
+        return False
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        self._check()
+        return super().accept()
+
+    def sendmsg(self, *args: Any) -> int:
+        self._check()
+        return super().sendmsg(*args)
+
+    def recvmsg(self, *args: Any) -> Any:
+        self._check()
+        return super().recvmsg(*args)
+
+    def close(self) -> None:
+        self.detach()
+        self._kept.close()
+
+    def __del__(self) -> None:
+        self.detach()
+
+    def _check(self) -> None:
+        if not self.is_ours():
+            raise OSError(errno.EBADF, "the job has closed rankup's socket")
 
 
 def send(

@@ -7,11 +7,11 @@ import atexit
 import contextlib
 import faulthandler
 import os
-import select
 import signal
 import sys
 import time
 from collections.abc import Callable
+from select import POLLIN, poll
 
 from . import channel, protocol, stack_signal, stacks
 from .descriptors import Kept
@@ -26,11 +26,15 @@ _MPI_VARIABLES = (
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
+# Seconds. Nothing wakes a thread whose descriptor another thread has closed.
+_CHECK_EVERY = 2.0
+# A job that has just closed its descriptors counts on the lowest numbers being free.
+_REARRANGING = 0.5
 
 
 class ThisProcess:
     def __init__(self) -> None:
-        self._connection: Kept | None = None
+        self._connection: channel.KeptSocket | None = None
         # Where faulthandler writes, and whether it writes a crash there too.
         self._stacks: Kept | None = None
         self._takes_crashes = False
@@ -158,7 +162,7 @@ class ThisProcess:
                     faulthandler.enable(self._stacks.fd)
             channel.send(connection, protocol.Connect(kind="connect"), [self._stacks.fd])
             channel.receive_reply(connection)
-            self._connection = Kept(connection.detach())
+            self._connection = channel.KeptSocket(connection)
 
     def _answer(self) -> None:
         # The job's signals must wake its own threads.
@@ -168,43 +172,41 @@ class ThisProcess:
                 self._answer_on(self._connection, self._stacks)
                 # The job has closed a descriptor of ours.
                 self._connection.close()
+                time.sleep(_REARRANGING)
                 self._connect()
                 if self._hello:
                     channel.call(self._hello)
 
-    def _answer_on(self, kept: Kept, stacks_file: Kept) -> None:
-        """Returns when a descriptor is no longer ours. Each use is checked first."""
+    def _answer_on(self, connection: channel.KeptSocket, stacks_file: Kept) -> None:
+        """Returns when a descriptor is no longer ours."""
+        answer: protocol.Answer = protocol.Watching(kind="watching", thread=_thread.get_native_id())
         try:
-            with channel.borrowed(kept.fd) if kept.is_ours() else contextlib.nullcontext() as connection:
-                if connection is None:
-                    return
-                agent = channel.peer(connection)[0]
-                answer: protocol.Answer = protocol.Watching(kind="watching", thread=_thread.get_native_id())
-                while kept.is_ours() and stacks_file.is_ours():
-                    channel.send(connection, answer)
-                    if self._sample_until_asked(kept):
-                        question = channel.receive_question(connection)
-                        with self._busy:
-                            answer = answer_to(question, self._progress)
+            while stacks_file.is_ours():
+                channel.send(connection, answer)
+                self._sample_until_asked(connection)
+                question = channel.receive_question(connection)
+                with self._busy:
+                    answer = answer_to(question, self._progress)
         except (EOFError, OSError) as error:
-            if kept.is_ours():
+            if connection.is_ours():
                 # Ray's workers are Ray's to end.
                 if isinstance(error, (EOFError, ConnectionError)) and protocol.RAY_VARIABLE not in os.environ:
-                    _end_if_orphaned(agent)
+                    _end_if_orphaned(connection.peer[0])
                 raise
 
-    def _sample_until_asked(self, kept: Kept) -> bool:
-        """Returns whether the descriptor is still ours; at once, unless it samples at the fast rate."""
-        if self._progress.sampler.until_tick() is None:
-            return True
-        while (seconds := self._progress.sampler.until_tick()) is not None:
-            poller = select.poll()
-            poller.register(kept.fd, select.POLLIN)
-            if poller.poll(seconds * 1000):
-                break
-            with self._busy, contextlib.suppress(Exception):
-                self._progress.tick()
-        return kept.is_ours()
+    def _sample_until_asked(self, connection: channel.KeptSocket) -> None:
+        """Or until the descriptor is no longer ours. A read that waited could take the job's own bytes."""
+        poller = poll()
+        poller.register(connection, POLLIN)
+        while True:
+            seconds = self._progress.sampler.until_tick()
+            if poller.poll(1000 * (_CHECK_EVERY if seconds is None else seconds)):
+                return
+            if seconds is not None:
+                with self._busy, contextlib.suppress(Exception):
+                    self._progress.tick()
+            elif not connection.is_ours():
+                return
 
     def _details(self) -> protocol.Details:
         try:

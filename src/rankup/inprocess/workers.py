@@ -9,7 +9,6 @@ import signal
 import socket
 
 from . import channel, protocol, stacks
-from .descriptors import Kept
 
 
 def address(agent: str, pid: int) -> str:
@@ -20,15 +19,14 @@ def listen() -> None:
     with contextlib.suppress(Exception), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address(os.environ[protocol.SOCKET_VARIABLE], os.getpid()))
         listener.listen(1)
-        _thread.start_new_thread(_answer, (Kept(listener.detach()), _thread.get_ident()))
+        _thread.start_new_thread(_answer, (channel.KeptSocket(listener), _thread.get_ident()))
 
 
-def _answer(listener: Kept, thread: int) -> None:
+def _answer(listener: channel.KeptSocket, thread: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     with contextlib.suppress(Exception):
-        while listener.is_ours():
-            with channel.borrowed(listener.fd) as listening:
-                connection, _ = listening.accept()
+        while True:
+            connection, _ = listener.accept()
             with connection, contextlib.suppress(OSError):
                 if channel.peer(connection)[1] == os.geteuid():
                     channel.send(

@@ -33,6 +33,18 @@ CASES = {
     ),
     "a request on its next line": (raised("ValueError: No room.\nSet zap=2 to go on."), "says: Set zap=2"),
     "a request for a report": (raised("ValueError: No room. Please report this."), "Fix the exception"),
+    "a request without please": (raised("ValueError: No room. Lower zap."), "says: Lower zap."),
+    "a noun that looks like a request": (raised("ValueError: Call to zap failed."), "Fix the exception"),
+    "a failed step that looks like one": (raised("ValueError: Update failed on 3"), "Fix the exception"),
+    "its own request, before a broad kind": (
+        raised("FileNotFoundError: No vocabulary. Run prepare.py first."),
+        "says: Run prepare.py",
+    ),
+    "two limits that clash": (
+        raised("ValueError: max_tokens (4) must be greater than or equal to max_seqs (8)."),
+        "Two settings do not fit",
+    ),
+    "a kernel's own check": (raised("ValueError: Expert tensors must be contiguous"), "Fix the exception"),
     "a known kind": (raised("ValueError: Set trust_remote_code=True."), "If you trust"),
     "a kind in a later exception": (
         raised("requests.HTTPError: no")

@@ -89,11 +89,6 @@ KINDS = (
         "Give RunConfig a storage_path that every node can read and write: a shared mount, or a bucket.",
     ),
     (
-        "chat.template",
-        "The tokenizer has no chat template that fits. Pass one, as with --chat-template, or use the model's "
-        "instruction-tuned release.",
-    ),
-    (
         "AF_UNIX path",
         "A socket's path is too long. Point TMPDIR, and RAY_TMPDIR under Ray, at a short one.",
     ),
@@ -125,13 +120,6 @@ KINDS = (
         "valid JAX type|as an abstract array",
         "jit takes and returns only arrays and their containers. Register the class as a pytree, or mark the "
         "argument as static.",
-    ),
-    (
-        "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|must be divisible by"
-        "|not aligned with the quantized"
-        r"|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
-        "Choose a tensor-parallel size, and other parallel sizes, that divide what is split: the attention "
-        "heads, the experts, the layers and the batch.",
     ),
     (
         "Unsupported gpu architecture|No supported CUDA architectures",
@@ -197,31 +185,6 @@ KINDS = (
         "directory on each node's own disk.",
     ),
     (
-        "FileNotFoundError|No such file or directory",
-        "If the path is right, every rank must see it. Put the data, and caches that rank 0 builds, on a "
-        "shared file system or copy them to each node, and wait at a barrier before reading.",
-    ),
-    (
-        "FileExistsError|Directory not empty",
-        "The ranks race to write one path. Let one write it while the others wait at a barrier, or pass "
-        "exist_ok=True.",
-    ),
-    (
-        r"PermissionError|Permission denied|Read-only file system",
-        "Let the job's user write there, or point it elsewhere. Caches go under HOME, HF_HOME and "
-        "XDG_CACHE_HOME.",
-    ),
-    (
-        "expandable.segments",
-        "Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF: this feature "
-        "cannot work with it.",
-    ),
-    (
-        "on the same device|device_map",
-        "Put each rank's model and batches on cuda:LOCAL_RANK alone. device_map='auto' spreads a model over"
-        " all GPUs, and does not go with data parallelism.",
-    ),
-    (
         "Parallel' object has no attribute",
         "Reach the wrapped model's own attributes through model.module.",
     ),
@@ -234,8 +197,8 @@ KINDS = (
         "From 2.6, torch.load takes only tensors. If you trust the file, pass weights_only=False.",
     ),
     (
-        r"in (?:loading )?state_dict|size mismatch for|load weights? (?:of|\()|weights were not initialized"
-        r"|has wrong shape|no module or parameter named|KeyError: '[\w.]*(?:layers\.\d|weight)",
+        r"(?:loading|key\(s\) in) state_dict|size mismatch for \w+\.|load weights? (?:of|\()|weights were not initialized"
+        r"|Tensor '?\S+' has wrong shape|no module or parameter named|KeyError: '[\w.]*(?:layers\.\d|weight)",
         "The weights do not fit the model that was built for them. Make its configuration, with its "
         "quantization_config, agree with theirs, or use a release that knows their format.",
     ),
@@ -243,10 +206,6 @@ KINDS = (
         "Error in memory profiling",
         "Another process changed its use of the GPU while the engine measured it. Start them one after the "
         "other.",
-    ),
-    (
-        "(?:longer|larger|greater) than.{0,30}max|exceed(?:s|ed).{0,30}max.{0,12}len|maximum context length",
-        "Raise the limit on the length that the error names, or truncate or drop the longer inputs.",
     ),
     (
         "modified by an inplace operation",
@@ -266,10 +225,6 @@ KINDS = (
     (
         "unscale FP16 gradients",
         "Keep the trained parameters in fp32 under fp16 autocast, or train in bf16.",
-    ),
-    (
-        "same dtype|expected scalar type|and (?:weight|bias) type",
-        "Cast the model and its inputs to one dtype, or run them under autocast.",
     ),
     (
         "does not require grad and does not have",
@@ -316,7 +271,7 @@ KINDS = (
         "Name this model's own decoder layer in FSDP's transformer_layer_cls_to_wrap.",
     ),
     (
-        "must be CUDA and dense|Tensors must be contiguous",
+        "(?:^|: )Tensors must be (?:CUDA and dense|contiguous)",
         "Give the collective tensor.cuda().contiguous(). For DDP, move the whole model to the GPU first.",
     ),
     (
@@ -427,8 +382,54 @@ KINDS = (
         "BatchNorm got a batch of one. Pass drop_last=True, or give each GPU a larger batch.",
     ),
 )
-# These say less than the error's own request.
+# Many different errors have these words, so an error's own request comes before them.
 BROAD_KINDS = (
+    (
+        "chat.template",
+        "The tokenizer has no chat template that fits. Pass one, as with --chat-template, or use the model's "
+        "instruction-tuned release.",
+    ),
+    (
+        "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|must be divisible by"
+        "|not aligned with the quantized"
+        r"|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
+        "Choose a tensor-parallel size, and other parallel sizes, that divide what is split: the attention "
+        "heads, the experts, the layers and the batch.",
+    ),
+    (
+        "FileNotFoundError|No such file or directory",
+        "If the path is right, every rank must see it. Put the data, and caches that rank 0 builds, on a "
+        "shared file system or copy them to each node, and wait at a barrier before reading.",
+    ),
+    (
+        "FileExistsError|Directory not empty",
+        "The ranks race to write one path. Let one write it while the others wait at a barrier, or pass "
+        "exist_ok=True.",
+    ),
+    (
+        r"PermissionError|Permission denied|Read-only file system",
+        "Let the job's user write there, or point it elsewhere. Caches go under HOME, HF_HOME and "
+        "XDG_CACHE_HOME.",
+    ),
+    (
+        "expandable.segments",
+        "Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF: this feature "
+        "cannot work with it.",
+    ),
+    (
+        r"tensors to be on the same device|device_map=.?auto",
+        "Put each rank's model and batches on cuda:LOCAL_RANK alone. device_map='auto' spreads a model over"
+        " all GPUs, and does not go with data parallelism.",
+    ),
+    (
+        "(?:(?:longer|larger|greater) than(?! or equal)|exceed(?:s|ed)).{0,30}max.{0,16}len"
+        "|longer than.{0,30}max|maximum context length",
+        "Raise the limit on the length that the error names, or truncate or drop the longer inputs.",
+    ),
+    (
+        "same dtype|expected scalar type|and (?:weight|bias) type",
+        "Cast the model and its inputs to one dtype, or run them under autocast.",
+    ),
     (
         r"omegaconf\.errors|hydra\.errors|unrecognized arguments|invalid choice",
         "The configuration or the command names something that this release of the program lacks. Correct "

@@ -12,12 +12,14 @@ _REQUEST = re.compile(
     r"\b(?:[Pp]lease|[Yy]ou (?:can|must|should|need to|have to|may need)|[Mm]ake sure|[Dd]id you mean"
     r"|requires setting|(?:must|should|needs to) be (?:set|enabled|disabled|installed))\b"
     r"|(?:^|[,;] )(?i:try|consider|either|set|use|pass|install|increase|decrease|reduce|disable|enable"
-    r"|upgrade|specify|remove|add|run|call|change) (?!\w+ (?:has|is|was|failed)\b)"
+    r"|(?:up|down)grade|specify|remove|add|run|call(?! to )|change|ensure|choose|pick|select|unset|provide"
+    r"|lower|raise(?! \w+Error)|adjust|configure|update|rebuild|reinstall|restart)"
+    r" (?!(?:\w+ )?(?:has|is|was|failed)\b)"
 )
 # These ask only for more evidence.
 _NO_CURE = re.compile(
     r"(?i)report|an issue|a bug|\blogs?\b|details|information|debug|stack ?trace|contact|refer to|\bsee\b"
-    r"|inspect|\btrack\b|\bcheck (?:the|your) (?:doc|output|error)"
+    r"|try again|inspect|\btrack\b|\bcheck (?:the|your) (?:doc|output|error)"
 )
 _LONGEST_REQUEST = 300
 _UNSUPPORTED = (

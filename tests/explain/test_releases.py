@@ -60,6 +60,21 @@ def test_the_warning_that_torch_repeats_is_not_asked_for_again():
     assert (asks("zap went wrong"), asks("")) == (False, True)
 
 
+@pytest.mark.parametrize("prefix", ["", "[rank0]: "])
+def test_the_warning_that_torch_repeats_is_the_lead(prefix):
+    finding, _ = first(FAILED, f"{prefix}Last error:\n{prefix}zap went wrong\n")
+    assert finding.evidence[0].text == f"{prefix}zap went wrong"
+    assert "The last warning of NCCL" in finding.summary
+
+
+@pytest.mark.parametrize(
+    "after", ["\nzap is saving\n", "Exception raised from zap at a.cpp:3\n", "[rank1]: zap is saving\n"]
+)
+def test_what_follows_an_empty_last_error_is_no_warning(after):
+    finding, _ = first(FAILED, f"Last error:\n{after}")
+    assert "only the class" in finding.summary
+
+
 def test_nvshmems_first_error_is_the_lead():
     finding, remedy = first(
         "/src/zap.cpp:12: non-zero status: 7 zap\n/src/init.cu:9: non-zero status: 7 init\n"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, confirm, fix, start_up_tests, without_cumem, workaround
 from rankup.causes.exceptions import own_request
+from rankup.causes.nccl_parts import for_its_part
 from rankup.causes.releases import another_release
 from rankup.report import Remedy
 
@@ -12,14 +13,17 @@ _PAST_THE_START = r", in \w*(?:backward|grad_sync|clip_grad|optimizer_step|save_
 
 
 def for_nccl_error(facts: Facts) -> Iterator[Remedy]:
-    # PyTorch repeats NCCL's last warning under its own error.
-    has_warning = facts.shows(r"NCCL WARN|Last error:\s+(?!Traceback|File |\[rank\d+\]:\s*(?:\n|$))\S")
-    usual = list(_usual_cures(facts))
+    has_warning = facts.says("NCCL WARN") or facts.shows("NCCL WARN")
+    of_its_part = for_its_part(facts)
+    tried = {name for each in of_its_part for name in each.env}
+    usual = [each for each in _usual_cures(facts) if not tried.intersection(each.env)]
     has_a_better_lead = facts.shows("Cuda failure") or _named_setting(facts)
     if (has_warning or facts.shows("internal.?error")) and not has_a_better_lead:
         usual.insert(0, another_release(facts))
     elif has_a_better_lead or facts.shows("nccl"):
         usual.insert(2, another_release(facts))
+    place = 1 if _named_setting(facts) else 0
+    usual[place:place] = of_its_part
     # With the warning at hand, a rerun would show nothing new.
     tried_first = 4 if has_warning else 1
     yield from own_request(facts) if has_warning else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankup.ingest.lines import Line
@@ -22,6 +23,7 @@ class Quote:
     position: int
     before: list[str]
     after: list[str]
+    trace: Sequence[str] = ()  # of one of NCCL's warnings. It grows as it is read.
 
     @property
     def time(self) -> str:
@@ -68,6 +70,10 @@ class Quoter:
                 del self._waiting[0]
         self._recent.append(line)
         self._texts.append(text)
+
+    def previous(self) -> Line | None:
+        """The line before the current one."""
+        return self._recent[-2] if len(self._recent) > 1 else None
 
     def recent(self) -> list[str]:
         """What the last few lines said, the current one last."""

@@ -44,7 +44,7 @@ _RULES = (
         "ofi-warning",
         "The OFI plugin (EFA, Slingshot) gave a warning, and nothing else in the log explains the failure.",
         phrases=("NET/OFI",),
-        during=r"WARN.*$|Last error:\s*.*$",  # under which PyTorch repeats NCCL's last warning
+        pattern="WARN",
         unless=f"{NOT_FATAL}|{_NO_PROVIDER}|{_OFI_FAILURE}",
         weight=Weight.HINT,
         confidence="possible",

@@ -37,7 +37,7 @@ _RULES = (
             "Net : Connect to",
         ),
         pattern=r"Net : Connect|socket(?:Start|Poll)Connect|OsSocket\w{0,8}Connect|Connect to \S+<\d+>|"
-        "Call to connect|connect returned",
+        "Call to connect|connect returned|Call to (?:recv|send).*refused",
         unless=rf"{NOT_FATAL}|retrying|timed out|No route|unreachable|connection abort|"
         r"exceeded timeouts|-> \d",
         weight=Weight.SYMPTOM,

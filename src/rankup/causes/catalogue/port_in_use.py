@@ -24,7 +24,7 @@ _RULES = (
             "errno: 98",
             "Ray is trying to start at",
         ),
-        unless=rf"{NOT_FATAL}|{_PYTHON_SOCKET}|{_GOES_ON}|\bRAS\b|ras/|28028|^\[W.{{0,40}}socket\.cpp",
+        unless=rf"{NOT_FATAL}|{_PYTHON_SOCKET}|{_GOES_ON}|\b(?:RAS|UDS)\b|ras/|28028|^\[W.{{0,40}}socket\.cpp",
         survived_by=Milestone.READY,
     ),
     Rule(

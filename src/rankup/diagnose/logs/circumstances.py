@@ -167,7 +167,8 @@ def with_lead(root: Conclusion, failed: list[Observation], log: JobLog) -> Concl
     if "NCCL WARN" in warning.first.line.body:
         library = f"{collective_library(facts_for(root, log))} {log.nccl.version}".strip()
     place = _SOURCE_FILE.search(warning.first.line.body)
-    lead = f"The first warning of {library}{f', from {place[1]},' if place else ''} is new to rankup."
+    which = "last" if library != "NVSHMEM" and "NCCL WARN" not in warning.first.line.text else "first"
+    lead = f"The {which} warning of {library}{f', from {place[1]},' if place else ''} is new to rankup."
     others = [each for each in root.quotes if each is not warning.first]
     if root.cause == CauseId.PROCESS_CRASHED:
         return dataclasses.replace(root, summary=f"{root.summary} {lead}", quotes=[*others, warning.first])

@@ -36,6 +36,10 @@ _GUESSES = re.compile(
     r"(?i)(?:possible|potential) (?:root )?(?:reasons|causes)"
     r"|(?:can|could|may|might) cause|if you (?:see|get)"
 )
+# What comes next where the empty line was lost.
+_NO_WARNING = re.compile(
+    r"Exception raised from|terminate called|\[?[WEI]\d{3}|[\w.]+Error:|.*NCCL [A-Z]{4} "
+)
 _GUESS_WORDS = (" cause", " reasons", "f you ")  # far quicker to look for
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
@@ -190,6 +194,8 @@ class RuleMatcher:
             return False
         if line.pid is not None and self._warned:
             self._close((line.host, line.pid), lambda rule: rule.is_cleared_by(line.body), line.body)
+        if not traceback and line.pid is None and _repeats_a_warning(line, self._quoter.previous()):
+            line.body = f"NCCL WARN {line.body}"
         met = self._rules_met(line, traceback)
         harmless = [each for each in met if each[0] == HEALTHY and not raised]
         # A harmless line often holds a general phrase too, such as "NCCL WARN".
@@ -299,6 +305,7 @@ class RuleMatcher:
             match.quotes.pop()
         if len(match.quotes) < _MOST_QUOTES:
             match.quotes.append(self._quoter.quote())
+            match.quotes[-1].trace = self._traces.begun
             match.blamed |= rule.blamed(line.body)
         if match.count <= _MOST_SPEAKERS:
             if traceback and traceback.rank is not None:
@@ -318,6 +325,13 @@ class RuleMatcher:
             self._in_doubt[key] = match
         elif weight > Weight.HARMLESS and not closable:
             self._in_doubt.clear()  # output that comes after a fatal error had only been buffered
+
+
+def _repeats_a_warning(line: Line, previous: Line | None) -> bool:
+    """PyTorch ends an error of NCCL with NCCL's last warning, even without NCCL_DEBUG, or an empty line."""
+    if not previous or previous.body != "Last error:" or previous.speaker != line.speaker:
+        return False
+    return line.number - previous.number <= 1 and bool(line.body) and not _NO_WARNING.match(line.body)
 
 
 def _is_quoted_code(line: Line, traceback: Traceback) -> bool:

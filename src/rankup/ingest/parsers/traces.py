@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from rankup.ingest.lines import Line
 
@@ -17,10 +18,11 @@ class Traces:
 
     def __init__(self) -> None:
         self._open: dict[object, list[str]] = {}
+        self.begun: Sequence[str] = ()  # the trace that the current line begins
 
     def observe(self, line: Line) -> list[str]:
         """The trace up to and with `line`, if that is one of its frames."""
-        body = line.body
+        body, self.begun = line.body, ()
         if not ("NCCL WARN" in body or " -> " in body) or not (step := _STEP.search(body, 0, 300)):
             return []
         thread = _THREAD.search(body, 0, 300)
@@ -31,4 +33,6 @@ class Traces:
         trace.append(body[:300])
         if len(self._open) > _MOST_THREADS:
             del self._open[next(iter(self._open))]
+        if step[1]:
+            self.begun = trace
         return [] if step[1] else trace

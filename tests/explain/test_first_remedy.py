@@ -45,6 +45,24 @@ CASES = {
         "Two settings do not fit",
     ),
     "a kernel's own check": (raised("ValueError: Expert tensors must be contiguous"), "Fix the exception"),
+    "its own request, under a cause that is guessed": (
+        raised("ValueError: The GPU has not enough memory for zap. Pass --small-zap."),
+        "says: Pass --small-zap.",
+    ),
+    "a setting that NCCL offers": (
+        warning(
+            0, "P2P is disabled between NVLINK connected GPUs 1 and 0. Or set NCCL_IGNORE_DISABLED_P2P=1."
+        ),
+        "offers this setting",
+    ),
+    "a refused DMA-BUF": (
+        warning(0, "Call to ibv_reg_dmabuf_mr failed with error Invalid argument"),
+        "through the peer memory module",
+    ),
+    "a refused direct path": (
+        warning(0, "Call to mlx5dv_reg_dmabuf_mr failed with error Unknown error 524"),
+        "direct path",
+    ),
     "a known kind": (raised("ValueError: Set trust_remote_code=True."), "If you trust"),
     "a kind in a later exception": (
         raised("requests.HTTPError: no")

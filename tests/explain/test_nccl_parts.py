@@ -4,7 +4,7 @@ import pytest
 
 from tests.explain.samples import SYSTEM_ERROR, explained, nccl, raised
 
-FAILED = raised(SYSTEM_ERROR, 0)
+FAILED = raised(SYSTEM_ERROR.partition(", NCCL version")[0], 0)
 
 
 def remedies(*pieces):
@@ -28,6 +28,7 @@ def remedies(*pieces):
         ("os/linux_ipcsocket.cc", "NCCL_CUMEM_ENABLE"),
         ("transport/net_ib/connect.cc", "NCCL_IB_HCA"),
         ("plugin/net.cc", "NCCL_NET_PLUGIN"),
+        ("misc/msccl/msccl_setup.cc", "RCCL_MSCCL_ENABLE"),
         ("transport/p2p.cc", "NCCL_P2P_DISABLE"),
         ("transport/shm.cc", "NCCL_SHM_DISABLE"),
         ("transport/net_socket.cc", "NCCL_SOCKET_IFNAME"),
@@ -58,11 +59,11 @@ def test_a_helpers_warning_belongs_to_the_innermost_part_in_its_own_trace():
         ("Invalid config blocking attribute value 7", "built for another NCCL"),
         ("Cuda failure 'invalid resource handle'", "set_device"),
         ("Cuda failure 401 'the operation cannot be performed in the present state'", "NVLink SHARP"),
+        ("Cuda failure 'operation not permitted when stream is capturing'", "CUDA graphs"),
         ("AllReduce : invalid type 11", "a call's arguments"),
         ("PXN should not use host buffers for data", "another GPU's adapter"),
         ("TOPO/NET : Tried to merge too many NICs. 5 > 4", "merging"),
         ("Could not find net id 3", "the same adapters"),
-        ("UDS: Binding to socket /tmp/nccl-socket-0-1f failed : Address already in use (98)", "cuMem"),
     ],
 )
 def test_its_words_do_where_torch_repeats_them_alone(said, advice):
@@ -77,3 +78,10 @@ def test_rccl_is_not_told_to_do_without_what_it_lacks():
 def test_a_part_that_was_off_already_is_left_out():
     off = nccl(0, "NCCL_P2P_DISABLE set by environment to 1", "transport/p2p.cc:9 NCCL WARN zap went wrong")
     assert not any("NCCL_P2P_DISABLE" in each.env for each in remedies(off, FAILED))
+
+
+@pytest.mark.parametrize(("release", "has_cumem"), [("2.18.5", False), ("2.22.3", True)])
+def test_a_failed_allocation_is_cumems_where_nccl_has_that(release, has_cumem):
+    failed = nccl(0, "include/alloc.h:9 NCCL WARN Cuda failure 1 'invalid argument'")
+    first, *_ = remedies(f"NCCL version {release}+cuda12.4\n", failed, FAILED)
+    assert ("NCCL_CUMEM_ENABLE" in first.env) == has_cumem

@@ -15,6 +15,7 @@ import pkgutil
 from rankup.cause_id import CauseId
 from rankup.causes import catalogue
 from rankup.causes.advice import Facts
+from rankup.causes.exceptions import asked_for
 from rankup.causes.model import Cause, Cure
 from rankup.causes.releases import known_faults
 from rankup.causes.transports import for_transport
@@ -66,6 +67,7 @@ def of(cause: str) -> Cause:
 def advise(cause: str, facts: Facts = _NO_FACTS) -> tuple[Remedy, ...]:
     """What to do about a cause, most useful first, fitted to what is known."""
     remedies = for_transport(list(get(cause).advise(facts)), facts)
+    remedies[:0] = asked_for(remedies, facts)
     remedies = [each for each in remedies if not _was_tried(each, facts)]
     if fault := max(known_faults(cause, facts), key=lambda each: each.telling, default=None):
         remedies.insert(

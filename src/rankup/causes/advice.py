@@ -102,6 +102,7 @@ class Facts:
     timeout_s: int | None = None
     said: str = ""  # the decisive line; then the other evidence, its neighbours and the traceback
     message: str = ""  # the error's own words, and those of the errors that wrap it
+    trace: tuple[str, ...] = ()  # of NCCL's warning, the innermost frame first
     hosts: int | None = None  # at least so many; 1 only if the job is known to be on one
     progressed: bool = False  # the job is known to have made steps
     network: str = ""  # NCCL's name for the one that it used, such as Socket, IB or AWS Libfabric

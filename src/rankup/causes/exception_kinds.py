@@ -397,7 +397,7 @@ BROAD_KINDS = (
         "heads, the experts, the layers and the batch.",
     ),
     (
-        "FileNotFoundError|No such file or directory",
+        "FileNotFoundError|No such file or directory|Parent directory .* does not exist",
         "If the path is right, every rank must see it. Put the data, and caches that rank 0 builds, on a "
         "shared file system or copy them to each node, and wait at a barrier before reading.",
     ),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rankup.causes.advice import Facts, fix
+from rankup.causes.advice import Facts, fix, workaround
 from rankup.causes.exception_kinds import BROAD_KINDS, KINDS
 from rankup.report import Remedy
 
@@ -27,6 +27,7 @@ _UNSUPPORTED = (
     r"|NotImplemented|only support|is deprecated|set to True|incompatible with|cannot be (?:used|enabled)"
     r"|mutually exclusive|only (?:available|compatible|works)|must be one of|is not valid for"
 )
+_SETTING = re.compile(r"\b[Ss]et ((?:[NR]CCL|NVSHMEM)_(?!\w*DEBUG)[A-Z\d_]{2,40})=(\w{1,20})")
 _OPTION = re.compile(r"(?<![\w'-])--[a-z][\w-]{2,60}|\b(?:VLLM|SGLANG|NVTE|RAY)_[A-Z\d_]{3,60}")
 
 
@@ -43,6 +44,16 @@ def own_request(facts: Facts) -> list[Remedy]:
     )
     asked = [each for each in sentences if _REQUEST.search(each) and not _NO_CURE.search(each)]
     return [fix(f"The error itself says: {each[:_LONGEST_REQUEST]}") for each in asked[:1]]
+
+
+def asked_for(remedies: list[Remedy], facts: Facts) -> list[Remedy]:
+    """What the error says to do, where that is better than its cause's usual remedies."""
+    if facts.variant == "words":  # then the cause is only a guess
+        return own_request(facts)
+    named = _SETTING.search(facts.message.partition("\n")[0])
+    if not named or any(named[1] in each.env or named[1] in each.summary for each in remedies):
+        return []
+    return [workaround("The error itself offers this setting.", cost="unknown", **{named[1]: named[2]})]
 
 
 def _of_its_kind(kinds: tuple[tuple[str, str], ...], facts: Facts) -> list[Remedy]:

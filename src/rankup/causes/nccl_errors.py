@@ -17,7 +17,7 @@ def for_nccl_error(facts: Facts) -> Iterator[Remedy]:
     of_its_part = for_its_part(facts)
     tried = {name for each in of_its_part for name in each.env}
     usual = [each for each in _usual_cures(facts) if not tried.intersection(each.env)]
-    has_a_better_lead = facts.shows("Cuda failure") or _named_setting(facts)
+    has_a_better_lead = facts.shows("(?:Cuda|HIP) failure") or _named_setting(facts)
     if (has_warning or facts.shows("internal.?error")) and not has_a_better_lead:
         usual.insert(0, another_release(facts))
     elif has_a_better_lead or facts.shows("nccl"):

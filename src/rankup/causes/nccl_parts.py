@@ -7,8 +7,6 @@ import re
 from rankup.causes.advice import Facts, fix, workaround
 from rankup.report import Remedy
 
-_FRAME = re.compile(r"NCCL INFO (\S+):\d+ (?:\(\w+\) )?-> \d")
-
 
 def _without(part: str, cost: str, **env: str) -> Remedy:
     return workaround(f"It arose in {part}, so do without.", cost=cost, **env)
@@ -63,6 +61,17 @@ _WORDS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
         "invalid resource handle|mismatchs with NCCL device",
         (fix("A stream or a tensor is of another GPU than the rank's. Call torch.cuda.set_device first."),),
     ),
+    (
+        "stream is capturing|[Gg]raph captur|during capture|Capture cuda graph",
+        (
+            _without("the registration of buffers in CUDA graphs", "a copy more", NCCL_GRAPH_REGISTER="0"),
+            workaround(
+                "Run without CUDA graphs (in vLLM, --enforce-eager), or make each collective once before the "
+                "capture, so that NCCL has connected.",
+                cost="speed",
+            ),
+        ),
+    ),
     ("cannot be performed in the present state", (_NO_NVLS,)),
     (
         r"argcheck\.cc|: invalid (?:type|root|reduction)|to self without a matching|FP8 reduction",
@@ -103,7 +112,19 @@ _PARTS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
             ),
         ),
     ),
-    (r"ipcsocket\.cc|\bUDS: |mem_manager\.cc|\bCUMEM\b", (_NO_CUMEM,)),
+    (
+        r"msccl|MSCCL",
+        (
+            _without(
+                "RCCL's MSCCL", "slower small collectives", RCCL_MSCCL_ENABLE="0", RCCL_MSCCLPP_ENABLE="0"
+            ),
+        ),
+    ),
+    (
+        r"rocm_smi_wrap\.cc|alt_rsmi\.cc|ROCm SMI",
+        (fix("RCCL cannot read the GPUs' topology. Give the job /dev/kfd, /dev/dri and the host's /sys."),),
+    ),
+    (r"alloc\.h:\d+ .*Cuda failure|ipcsocket\.cc|\bUDS: |mem_manager\.cc|\bCUMEM\b", (_NO_CUMEM,)),
     (r"\bPXN\b", (_without("sending through another GPU's adapter", "bandwidth", NCCL_PXN_DISABLE="1"),)),
     (r"merge too many NICs|fused NIC|Fusing NET|virtual (?:NIC|device)", (_NO_MERGING, _NO_RDMA)),
     (
@@ -146,14 +167,14 @@ _PARTS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
 def for_its_part(facts: Facts) -> list[Remedy]:
     """The warning may be a helper's, such as a system call's. Its trace then tells who called that."""
     warning = facts.message.partition("\n")[0]
-    searches = [
-        (_WORDS, warning),
-        (_PARTS, warning),
-        *((_PARTS, each) for each in _FRAME.findall(facts.said)),
-    ]
+    searches = [(_WORDS, warning), (_PARTS, warning), *((_PARTS, each) for each in facts.trace)]
     for table, place in searches:
         for mark, remedies in table:
             if re.search(mark, place):
-                # RCCL has neither.
-                return [each for each in remedies if not (facts.on_amd and each in (_NO_NVLS, _NO_CUMEM))]
+                return [each for each in remedies if _has_it(each, facts)]
     return []
+
+
+def _has_it(remedy: Remedy, facts: Facts) -> bool:
+    since = (2, 17) if remedy is _NO_NVLS else (2, 19) if remedy is _NO_CUMEM else ()
+    return not since or (facts.nccl_since(*since) and not facts.on_amd)

@@ -12,7 +12,7 @@ _RULES = (
         "RDMA could not pin memory. The limit on locked memory is the usual reason.",
         phrases=("ibv_reg_mr", "ibv_create_cq", "ibv_create_qp", "reg_dmabuf_mr", "ibv_create_srq"),
         pattern="fail",
-        unless=f"{NOT_FATAL}|Bad address|Invalid argument|not supported|dlv?sym",
+        unless=f"{NOT_FATAL}|Bad address|Invalid argument|not supported|error 524|dlv?sym",
         confidence="likely",
     ),
     Rule(
@@ -20,7 +20,7 @@ _RULES = (
         "The adapter refused to pin a buffer: the limit on locked memory is low, or GPUDirect RDMA does "
         "not work.",
         phrases=("ibv_reg_mr", "reg_dmabuf_mr"),
-        pattern="Bad address|Invalid argument|not supported",
+        pattern="Bad address|Invalid argument|not supported|error 524",  # the kernel's own ENOTSUPP
         confidence="possible",
         variant="gpudirect",
         unless=NOT_FATAL,
@@ -53,6 +53,16 @@ _RULES = (
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.variant == "gpudirect" and not facts.says("Cannot allocate memory"):
+        if facts.says("mlx5dv_reg_dmabuf"):
+            yield workaround(
+                "Leave out the adapter's direct path to the GPU.", NCCL_IB_DATA_DIRECT="0", cost="bandwidth"
+            )
+        elif facts.says("ibv_reg_dmabuf"):
+            yield workaround(
+                "Register the GPU's memory through the peer memory module.",
+                NCCL_DMABUF_ENABLE="0",
+                cost="none",
+            )
         yield workaround(
             "Turn GPUDirect RDMA off.", NCCL_NET_GDR_LEVEL="0", cost="a copy through host memory"
         )

@@ -46,6 +46,13 @@ _RULES = (
         survived_by=Milestone.READY,
     ),
     Rule(
+        "not-a-store",
+        "Another program answers on the port of the rendezvous store.",
+        phrases=("Ping failed, invalid",),
+        confidence="likely",
+        survived_by=Milestone.NETWORK,
+    ),
+    Rule(
         "launcher-port",
         "The launcher found {port} taken.",
         phrases=("another process is utilizing it", "is already in use", "port already in use"),

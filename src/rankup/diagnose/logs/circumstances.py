@@ -63,6 +63,7 @@ def facts_for(conclusion: Conclusion, log: JobLog) -> Facts:
         interface=known.interface or settings.get("NCCL_SOCKET_IFNAME", ""),
         said=said,
         message="\n".join(map(_message, quotes)),
+        trace=tuple(quotes[0].trace) if quotes else (),
         hosts=_hosts(log),
         progressed=any(each.trained for each in log.endings.values()) or bool(_LATE_COLLECTIVE.search(said)),
         network=next((name for name, _ in log.nccl.networks.values()), settings.get("NCCL_NET", "")),
@@ -167,6 +168,7 @@ def with_lead(root: Conclusion, failed: list[Observation], log: JobLog) -> Concl
     if "NCCL WARN" in warning.first.line.body:
         library = f"{collective_library(facts_for(root, log))} {log.nccl.version}".strip()
     place = _SOURCE_FILE.search(warning.first.line.body)
+    # PyTorch repeats the last one without its prefix.
     which = "last" if library != "NVSHMEM" and "NCCL WARN" not in warning.first.line.text else "first"
     lead = f"The {which} warning of {library}{f', from {place[1]},' if place else ''} is new to rankup."
     others = [each for each in root.quotes if each is not warning.first]

@@ -75,7 +75,12 @@ def by_its_words(root: Conclusion, log: JobLog) -> Conclusion:
             summary = f"{causes.of(cause).title}, by the words of an error that is new to rankup."
             quotes = [quote, *(each for each in root.quotes if each is not quote)]
             return replace(
-                root, cause=cause, confidence="possible", summary=summary, quotes=quotes, facts=Facts()
+                root,
+                cause=cause,
+                confidence="possible",
+                summary=summary,
+                quotes=quotes,
+                facts=Facts(variant="words"),
             )
     return root
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rankup.postmortem import explain_text
 from tests.explain.samples import ILLEGAL, OOM, STEPS, explained, inside, raised
 
 UP = "(APIServer pid=41) INFO:     Application startup complete.\n"
@@ -186,3 +187,28 @@ def test_the_error_of_a_program_that_a_child_runs_is_not_the_jobs():
 )
 def test_a_summary_may_come_before_the_failed_connection_that_caused_it(summary):
     assert explained(summary, raised("requests.ConnectionError: no hub")).cause == "user-exception"
+
+
+BEGINS = "INFO 01-01 10:00:00 [gpu_model_runner.py:9] Starting to load model /models/zap...\n"
+HALFWAY = "Loading safetensors checkpoint shards:  50% Completed | 4/8 [00:20<00:20,  5.00s/it]\n"
+LOADED = "INFO 01-01 10:01:00 [gpu_model_runner.py:9] Model loading took 15.2 GiB memory and 40.1 seconds\n"
+LISTENS = "INFO:     Application startup complete.\n"
+
+
+@pytest.mark.parametrize(
+    ("logs", "is_cut_short"),
+    [
+        ([BEGINS + HALFWAY], True),
+        (["[2026-01-01 10:00:00 TP0] Load weight begin. avail mem=78.00 GB\n" + HALFWAY], True),
+        ([HALFWAY], True),
+        ([HALFWAY + HALFWAY.replace(" 50%", "100%")], False),
+        ([BEGINS + LOADED + BEGINS + HALFWAY], True),
+        ([BEGINS + HALFWAY + LOADED], False),
+        ([BEGINS + HALFWAY + LISTENS], False),
+        ([BEGINS + HALFWAY, LISTENS], False),
+    ],
+)
+def test_a_log_that_ends_in_the_loading_of_weights_is_not_healthy(logs, is_cut_short):
+    report = explain_text({f"node{number}.log": text for number, text in enumerate(logs)})
+    assert report.cause == ("insufficient-evidence" if is_cut_short else "healthy")
+    assert any("loads its weights" in each.summary for each in report.findings) == is_cut_short

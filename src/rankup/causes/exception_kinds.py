@@ -197,8 +197,9 @@ KINDS = (
         "From 2.6, torch.load takes only tensors. If you trust the file, pass weights_only=False.",
     ),
     (
-        r"(?:loading|key\(s\) in) state_dict|size mismatch for \w+\.|load weights? (?:of|\()|weights were not initialized"
-        r"|Tensor '?\S+' has wrong shape|no module or parameter named|KeyError: '[\w.]*(?:layers\.\d|weight)",
+        r"(?:loading|key\(s\) in) state_dict|size mismatch for \w+\.|load weights? (?:of|\()"
+        r"|weights were not initialized|Tensor '?\S+' has wrong shape"
+        r"|no module or parameter named|KeyError: '[\w.]*(?:layers\.\d|weight)",
         "The weights do not fit the model that was built for them. Make its configuration, with its "
         "quantization_config, agree with theirs, or use a release that knows their format.",
     ),

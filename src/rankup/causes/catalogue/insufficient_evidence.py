@@ -258,6 +258,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "If it left no error, it was killed, most often for lack of host memory.",
             command="sudo dmesg -T | grep -iE 'oom|segfault'",
         )
+    elif facts.variant == "loading":
+        yield fix(
+            "If it has ended, it was most likely killed for host memory. Give the node or its container "
+            "more, or end what else runs there.",
+            command="sudo dmesg -T | grep -i oom",
+        )
+        yield fix("If it still runs, the storage is slow. Put the weights on each node's own disk.")
     elif facts.variant == "requests":
         yield confirm(
             "Send one small request, and read the answer's body and what the server logs for it. If it "

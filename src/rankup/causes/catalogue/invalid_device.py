@@ -127,9 +127,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     of_ray = "in the (?:placement group|cluster)|total desired GPUs|on the driver node|Current node has no"
     if facts.variant == "ray" or facts.says(of_ray):
         yield fix(
-            "Join more nodes to the Ray cluster, or free its GPUs, which an earlier job's placement group may "
-            "hold. If the request names a node "
-            "('node:ADDRESS'), Ray must know it by that address: for vLLM, set VLLM_HOST_IP on each node."
+            "Join more nodes to the Ray cluster, or free its GPUs, which an earlier job's placement group "
+            "may hold. If the request names a node ('node:ADDRESS'), Ray must know it by that address: for "
+            "vLLM, set VLLM_HOST_IP on each node."
         )
         yield workaround("Ask for no more GPUs than the cluster has free.", cost="fewer GPUs")
         yield confirm("See the cluster's nodes and free GPUs.", command="ray status; ray list nodes")

@@ -52,7 +52,7 @@ def who_was_waited_for(root: Conclusion, log: JobLog, job: JobState) -> Conclusi
         hang.kind is HangKind.ABSENT and finding.confidence != "certain"
     )
     cause, summary = finding.cause, finding.summary
-    confidence: Confidence = "likely"
+    confidence: Confidence = "possible" if in_doubt and not few else "likely"
     if hang.kind is HangKind.UNSEEN:
         if not log.has_every_timeout or not (few or log.nccl.size == 2):
             return None
@@ -139,6 +139,16 @@ def silent_hang(log: JobLog, job: JobState) -> Conclusion | None:
     have_met = any(stage > NcclStage.MEETING_PEERS for stage in stages)
     absent = _never_came(job, last) if log.has_every_start_up and not have_met else None
     return absent or _unexplained("The log ends in the job's start-up, without an error.", last)
+
+
+def while_loading(log: JobLog) -> Conclusion | None:
+    """An engine that has never served, and whose log just ends as it reads its weights."""
+    last = next((each.loading for each in log.endings.values() if each.loading), None)
+    if not last or any(each.worked_at for each in log.endings.values()):
+        return None
+    summary = "The log ends while the engine loads its weights, without an error."
+    facts = Facts(variant="loading")
+    return Conclusion(CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, [last], facts=facts)
 
 
 def _unexplained(summary: str, last: Quote) -> Conclusion:

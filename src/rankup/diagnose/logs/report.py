@@ -90,6 +90,8 @@ def _conclusions(
             root.confidence, root.summary = "possible", f"{root.summary.rstrip('.')}. {_WENT_ON}"
     elif gave_up := unknown_errors.at_the_end(log):
         conclusions = [unknown_errors.by_its_words(gave_up, log)]
+    elif cut_short := hangs.while_loading(log):
+        conclusions = [cut_short]
     elif not log.recognised and not has_noise:
         summary = (
             "This does not look like the log of a distributed job, so it shows neither failure nor health."

@@ -32,6 +32,11 @@ _SUMMED_UP = re.compile(
 # A server's access log. It answers health checks, which are GETs, even without an engine.
 _ANSWERED = re.compile(r'"post \S{1,200} http/[\d.]+" ([245])\d\d')
 _LISTENS = re.compile(r"application startup complete|fired up and ready to roll|started httpservice at")
+# vLLM's and SGLang's words as they read the weights. The groups are of the end.
+_LOADS = re.compile(
+    r"starting to load model |load weight (?:begin|(end))|(?:loading|weights) (took) \d"
+    r"|checkpoint shards: (?:(100)|\d+)% completed"
+)
 _IDLE = "generation throughput: 0.0 "
 # Preparing data looks like this too, so it counts only once NCCL has begun, if it ever does.
 _RATE = (
@@ -126,6 +131,7 @@ class Ending:
     ended_at: int = 0  # the position of the last line that is neither NCCL's nor a known error
     began_at: int = 0  # the position at which an engine or torchrun last started
     killed: set[str] = field(default_factory=set)  # the commands that the job's script ends on purpose
+    loading: Quote | None = None  # where an engine began to read its weights, unless one has since finished
     complaint: Quote | None = None  # an error in words that no rule knows, among the last lines
     errors: deque[Quote] = field(default_factory=lambda: deque(maxlen=32))  # the latest that look like one
     failed_requests: list[Quote] = field(default_factory=list)  # the last few, if none was answered since
@@ -153,7 +159,7 @@ class Ending:
 
     def skip(self) -> None:
         """Lines were not read. They may have shown progress, so the log does not end where it stood."""
-        self.last_step = self.benchmark = self.complaint = None
+        self.last_step = self.benchmark = self.complaint = self.loading = None
         self.failed_requests = []
 
     def begin_benchmark(self, quote: Quote) -> None:
@@ -182,6 +188,8 @@ class Ending:
         listens = _LISTENS.search(text)
         if "%|" in text or '"post ' in text or listens:
             self.bar_full = "100%|" in text
+        if "load" in text and (loads := _LOADS.search(text)):
+            self.loading = None if loads.lastindex else quote()
         if " Killed " in body and len(self.killed) < _MOST_KINDS:
             self.killed.add(killed_command(body))
         if "busbw" in text and "algbw" in text and not re.search(r"\d", text):

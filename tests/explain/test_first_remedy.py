@@ -63,6 +63,14 @@ CASES = {
         warning(0, "Call to mlx5dv_reg_dmabuf_mr failed with error Unknown error 524"),
         "direct path",
     ),
+    "torch.distributed's own error": (
+        inside("torch/distributed/distributed_c10d.py", "RuntimeError: The socket is not initialized."),
+        "not NCCL's error",
+    ),
+    "its symmetric memory": (
+        inside("torch/distributed/distributed_c10d.py", "RuntimeError: symm_mem.get: offset is odd"),
+        "symmetric memory",
+    ),
     "a known kind": (raised("ValueError: Set trust_remote_code=True."), "If you trust"),
     "a kind in a later exception": (
         raised("requests.HTTPError: no")

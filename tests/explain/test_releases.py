@@ -75,6 +75,14 @@ def test_what_follows_an_empty_last_error_is_no_warning(after):
     assert "only the class" in finding.summary
 
 
+@pytest.mark.parametrize("newline", [" ", "\n\n"])
+def test_a_repeated_warning_is_the_lead_in_a_paste_with_other_newlines(newline):
+    said = f"{FAILED}ncclInternalError: Internal check failed.\nLast error:\nzap went wrong\n"
+    finding, _ = first(said.replace("[rank0]: ", "").replace("\n", newline))
+    assert "zap went wrong" in finding.evidence[0].text
+    assert "The last warning of NCCL" in finding.summary
+
+
 def test_nvshmems_first_error_is_the_lead():
     finding, remedy = first(
         "/src/zap.cpp:12: non-zero status: 7 zap\n/src/init.cu:9: non-zero status: 7 init\n"

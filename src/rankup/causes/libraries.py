@@ -35,7 +35,7 @@ _PARTS = (
         "",
     ),
     (
-        r"symm(?:etric)?_mem",
+        r"symm(?:etric)?_?mem",
         "symmetric memory",
         "VLLM_ALLREDUCE_USE_SYMM_MEM=0",
         "leave out --enable-symm-mem",

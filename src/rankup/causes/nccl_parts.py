@@ -64,11 +64,13 @@ _WORDS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
     (
         "stream is capturing|[Gg]raph captur|during capture|Capture cuda graph",
         (
-            _without("the registration of buffers in CUDA graphs", "a copy more", NCCL_GRAPH_REGISTER="0"),
             workaround(
                 "Run without CUDA graphs (in vLLM, --enforce-eager), or make each collective once before the "
                 "capture, so that NCCL has connected.",
                 cost="speed",
+            ),
+            workaround(
+                "Keep NCCL from registering a graph's buffers.", cost="a copy more", NCCL_GRAPH_REGISTER="0"
             ),
         ),
     ),

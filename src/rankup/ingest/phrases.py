@@ -3,6 +3,8 @@
 Logs repeat themselves with other numbers. So a line is reduced to its *shape*, which has no digits (decimal
 or hexadecimal), spaces or capitals, and the phrases that a shape may hold are remembered. That needs no
 compiling, which keeps small logs quick. Blocks of a large log go to Hyperscan.
+
+A phrase may begin or end inside a word, since pastes and ranks that share a stream run lines together.
 """
 
 from __future__ import annotations

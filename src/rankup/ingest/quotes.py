@@ -71,9 +71,10 @@ class Quoter:
         self._recent.append(line)
         self._texts.append(text)
 
-    def previous(self) -> Line | None:
-        """The line before the current one."""
-        return self._recent[-2] if len(self._recent) > 1 else None
+    @property
+    def lines(self) -> Sequence[Line]:
+        """The last few, the current one last."""
+        return self._recent
 
     def recent(self) -> list[str]:
         """What the last few lines said, the current one last."""

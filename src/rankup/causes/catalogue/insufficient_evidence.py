@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
+from rankup.causes import exceptions
 from rankup.causes.advice import (
     Facts,
     confirm,
@@ -296,6 +297,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield from without_custom_kernels(facts)
         yield another_stack(facts)
         yield confirm("It is not NCCL's error. See whether the job fails on one GPU, and on another.")
+    elif facts.shows(r"torch.distributed|gloo") and not facts.shows("ccl|Cuda failure"):
+        yield from exceptions.cures(facts) + without_the_part(facts)
+        yield fix("It is not NCCL's error. Try another release of PyTorch, the same on every node.")
+        yield confirm("Have the store and the process group say what they try.", TORCH_CPP_LOG_LEVEL="INFO")
     else:
         yield from for_nccl_error(facts)
     yield workaround(

@@ -17,7 +17,7 @@ from rankup.ingest.lines import Line, LineKind
 from rankup.ingest.parsers.endings import step_of
 from rankup.ingest.parsers.exits import Exit
 from rankup.ingest.parsers.tracebacks import Traceback, Tracebacks, lost_its_message, raises
-from rankup.ingest.parsers.traces import Traces
+from rankup.ingest.parsers.traces import Traces, repeated_warning
 from rankup.ingest.phrases import Phrases
 from rankup.ingest.quotes import Quote, Quoter
 from rankup.ingest.skim import Wanted
@@ -35,10 +35,6 @@ _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 _GUESSES = re.compile(
     r"(?i)(?:possible|potential) (?:root )?(?:reasons|causes)"
     r"|(?:can|could|may|might) cause|if you (?:see|get)"
-)
-# What comes next where the empty line was lost.
-_NO_WARNING = re.compile(
-    r"Exception raised from|terminate called|\[?[WEI]\d{3}|[\w.]+Error:|.*NCCL [A-Z]{4} "
 )
 _GUESS_WORDS = (" cause", " reasons", "f you ")  # far quicker to look for
 _MOST_QUOTES = 3
@@ -194,8 +190,8 @@ class RuleMatcher:
             return False
         if line.pid is not None and self._warned:
             self._close((line.host, line.pid), lambda rule: rule.is_cleared_by(line.body), line.body)
-        if not traceback and line.pid is None and _repeats_a_warning(line, self._quoter.previous()):
-            line.body = f"NCCL WARN {line.body}"
+        if not traceback and line.pid is None and (warning := repeated_warning(self._quoter.lines)):
+            line.body = f"NCCL WARN {warning}"
         met = self._rules_met(line, traceback)
         harmless = [each for each in met if each[0] == HEALTHY and not raised]
         # A harmless line often holds a general phrase too, such as "NCCL WARN".
@@ -325,13 +321,6 @@ class RuleMatcher:
             self._in_doubt[key] = match
         elif weight > Weight.HARMLESS and not closable:
             self._in_doubt.clear()  # output that comes after a fatal error had only been buffered
-
-
-def _repeats_a_warning(line: Line, previous: Line | None) -> bool:
-    """PyTorch ends an error of NCCL with NCCL's last warning, even without NCCL_DEBUG, or an empty line."""
-    if not previous or previous.body != "Last error:" or previous.speaker != line.speaker:
-        return False
-    return line.number - previous.number <= 1 and bool(line.body) and not _NO_WARNING.match(line.body)
 
 
 def _is_quoted_code(line: Line, traceback: Traceback) -> bool:

@@ -9,6 +9,12 @@ from rankup.ingest.lines import Line
 
 _STEP = re.compile(r"NCCL (?:(WARN) |INFO \S+:\d+ (?:\(\w+\) )?-> \d)")
 _THREAD = re.compile(r":\d{1,8}:\d{1,8} \[")
+_LAST_ERROR = "Last error:"
+# What comes next where NCCL had no warning, and the empty line was lost.
+_NO_WARNING = re.compile(
+    r"Exception raised from|terminate called|Traceback|Unknown NCCL"
+    r"|\[?[WEI]\d{3}|[\w.]+Error:|.*NCCL [A-Z]{4} "
+)
 _MOST_FRAMES = 24
 _MOST_THREADS = 2048
 
@@ -36,3 +42,19 @@ class Traces:
         if step[1]:
             self.begun = trace
         return [] if step[1] else trace
+
+
+def repeated_warning(lines: Sequence[Line]) -> str:
+    """NCCL's last warning, if the last line is where PyTorch repeats it. That needs no NCCL_DEBUG."""
+    if len(lines) < 2:
+        return ""
+    line, previous = lines[-1], lines[-2]
+    if previous.body == _LAST_ERROR and previous.speaker == line.speaker:
+        # With no warning, an empty line follows. But a paste may have one after every line.
+        spacing = previous.number - lines[-3].number if len(lines) > 2 else 1
+        warning = line.body if line.number - previous.number <= max(spacing, 1) else ""
+    elif line.body.startswith(_LAST_ERROR) and "nccl" in previous.body:  # newlines were lost
+        warning = line.body.removeprefix(_LAST_ERROR).strip()
+    else:
+        return ""
+    return "" if _NO_WARNING.match(warning) else warning

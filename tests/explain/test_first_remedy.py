@@ -71,6 +71,29 @@ CASES = {
         inside("torch/distributed/distributed_c10d.py", "RuntimeError: symm_mem.get: offset is odd"),
         "symmetric memory",
     ),
+    "a hint": (raised("ValueError: No room. HINT: Use zap."), "says: HINT: Use zap."),
+    "too many mappings": (
+        raised("RuntimeError: unable to mmap 64 bytes from file </torch_1_2>: Cannot allocate memory (12)"),
+        "one mapping",
+    ),
+    "Triton's ptxas": (raised("RuntimeError: Triton Error [CUDA]: device kernel image is invalid"), "ptxas"),
+    "Triton's libcuda": (raised("AssertionError: libcuda.so cannot found!"), "TRITON_LIBCUDA_PATH"),
+    "a display": (raised("RuntimeError: CUDA error: the launch timed out and was terminated"), "display"),
+    "another cuDNN": (
+        "Could not load library libcudnn_a.so.8. Error: /lib/libcudnn_a.so.8: undefined symbol: _Z1f\n",
+        "other cuDNN",
+    ),
+    "Docker without the toolkit": (
+        'docker: Error response from daemon: could not select device driver "" with capabilities: [[gpu]].\n',
+        "Container Toolkit",
+    ),
+    "an old GPU": (raised("ValueError: Bfloat16 is only supported on newer GPUs."), "--dtype half"),
+    "a segment that grew": (raised("RuntimeError: !handles_.at(i) INTERNAL ASSERT FAILED"), "expandable"),
+    "a worker of map": (
+        raised("RuntimeError: One of the subprocesses has abruptly died during map operation."),
+        "num_proc",
+    ),
+    "a topology file": (warning(0, "XML Topology has wrong version 2, 1 needed"), "NCCL_TOPO_FILE"),
     "a known kind": (raised("ValueError: Set trust_remote_code=True."), "If you trust"),
     "a kind in a later exception": (
         raised("requests.HTTPError: no")

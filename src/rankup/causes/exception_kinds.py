@@ -148,6 +148,11 @@ KINDS = (
         "release of it or a newer image.",
     ),
     (
+        r"libcuda\.so cannot found|cannot find -lcuda\b",
+        "Triton cannot find the driver's library. Run ldconfig, or give TRITON_LIBCUDA_PATH a directory that "
+        "has libcuda.so and libcuda.so.1.",
+    ),
+    (
         r"\b(lib[\w+.-]{1,60}?)\.so[.\d]*: cannot open shared|cannot find -l(\w+)",
         r"Install the system library \1\2 on every node, or into the container, and put its directory in "
         "LD_LIBRARY_PATH (conda's is $CONDA_PREFIX/lib), and for a compiler in LIBRARY_PATH.",
@@ -342,6 +347,18 @@ KINDS = (
         "fp8e4nv not supported",
         "This GPU has no FP8 of that kind. Leave out --kv-cache-dtype or make it fp8_e5m2, and take weights "
         "in another format.",
+    ),
+    (
+        "(?:Bfloat16|bf16).{0,40}(?:only supported|not supported)|(?:not|n't) support (?:bfloat16|bf16)",
+        "This GPU or kernel has no bf16. Use fp16, as with --dtype half, or fp32.",
+    ),
+    (
+        r"handles_\.at\(",
+        "Take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF, and leave the GPU more free memory.",
+    ),
+    (
+        "abruptly died during map",
+        "A worker of datasets' map was most likely killed for host memory. Lower num_proc or the batch size.",
     ),
     (
         "PassManager::run failed",

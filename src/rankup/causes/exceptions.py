@@ -11,7 +11,8 @@ from rankup.report import Remedy
 _REQUEST = re.compile(
     r"\b(?:[Pp]lease|[Yy]ou (?:can|must|should|need to|have to|may need)|[Mm]ake sure|[Dd]id you mean"
     r"|requires setting|(?:must|should|needs to) be (?:set|enabled|disabled|installed))\b"
-    r"|(?:^|[,;] )(?i:try|consider|either|set|use|pass|install|increase|decrease|reduce|disable|enable"
+    r"|(?:^|[,;] |^(?i:hint): )"
+    r"(?i:try|consider|either|set|use|pass|install|increase|decrease|reduce|disable|enable"
     r"|(?:up|down)grade|specify|remove|add|run|call(?! to )|change|ensure|choose|pick|select|unset|provide"
     r"|lower|raise(?! \w+Error)|adjust|configure|update|rebuild|reinstall|restart)"
     r" (?!(?:\w+ )?(?:has|is|was|failed)\b)"

@@ -42,6 +42,10 @@ _WORDS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
         "sched_[gs]etaffinity",
         (fix("NCCL could not bind itself to the GPU's CPUs. Ask for the whole node, or turn binding off."),),
     ),
+    (
+        "Could not open XML|XML (?:Parse|Mismatch)|XML \\w+ has wrong version",
+        (fix("Unset NCCL_TOPO_FILE and NCCL_GRAPH_FILE, or give every node and container a sound file."),),
+    ),
     ("Cannot assign requested address|Address family not supported|wrong (?:magic|type)", (_INTERFACE,)),
     (
         "No algorithm/protocol available",

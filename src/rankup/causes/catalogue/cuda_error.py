@@ -79,6 +79,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Take other copies of CUDA's libraries out of LD_LIBRARY_PATH, so that PyTorch loads those that "
             "came with it. If it does, look at the call's dtypes and sizes."
         )
+    elif facts.says("launch timed out"):
+        yield fix("A GPU that drives a display ends long kernels. Stop the display's server, or use another.")
     if facts.engine:
         yield from without_the_part(facts)
         yield from another_release_of_it(facts)

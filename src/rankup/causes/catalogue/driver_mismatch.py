@@ -107,6 +107,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Compare the GPU's target with the build's.", command=f"rocminfo | grep gfx; {_BUILT_FOR}"
         )
         return
+    if facts.says(r"Triton Error.*kernel image is invalid"):
+        yield workaround(
+            "Triton's own ptxas is for a newer CUDA than the driver. Give it that of an older toolkit, or "
+            "update the driver.",
+            TRITON_PTXAS_PATH="<toolkit>/bin/ptxas",
+            cost="none",
+        )
     if facts.variant == "architecture":
         yield fix("Install PyTorch, NCCL and any extensions in builds that include this GPU's architecture.")
         yield workaround(

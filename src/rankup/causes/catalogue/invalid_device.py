@@ -153,6 +153,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "This PyTorch is a build without CUDA. Install the build for your GPU. On another kind of "
             "accelerator, replace the 'cuda' that is hard-coded in the script."
         )
+    elif facts.says("could not select device driver"):
+        yield fix(
+            "Install the NVIDIA Container Toolkit, and have Docker use it.",
+            command="sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker",
+        )
     elif facts.says("CUDA unknown error|driver initialization failed") and not facts.on_amd:
         yield fix(
             "Reload the driver's UVM module, or reboot. A container needs /dev/nvidia-uvm too.",

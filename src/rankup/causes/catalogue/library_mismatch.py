@@ -31,7 +31,7 @@ _RULES = (
         "The library that loaded is not the one that this build was made for: a symbol is missing.",
         phrases=("undefined symbol", "undefined reference to", "symbol lookup error"),
         pattern=r"(?:symbol:? |to .)_?p?nccl|lib[nr]ccl\.so|ImportError|OSError|NotFoundError|"
-        "symbol lookup error",
+        "symbol lookup error|Could not load library",
         unless=f"{NOT_FATAL}|Plugin|nvml|warn",
         survived_by=Milestone.READY,
     ),
@@ -118,7 +118,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "wheel for this torch, CUDA and C++ ABI.",
             command="pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir <package>",
         )
-    elif facts.says("undefined symbol: (?!_?p?nccl)"):
+    elif facts.says("undefined symbol: (?!_?p?nccl)") and not facts.says("cuDNN"):
         yield fix(
             "Two libraries are of releases that do not fit. Install the versions that were built together, "
             "and keep other copies out of LD_LIBRARY_PATH."

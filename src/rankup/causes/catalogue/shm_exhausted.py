@@ -115,6 +115,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Use /dev/shm in place of cuMem host memory.", NCCL_CUMEM_HOST_ENABLE="0", cost="none"
         )
         yield fix("Allow NUMA calls in the container (--cap-add SYS_NICE), and use a current NCCL.")
+    if facts.says("unable to mmap.*Cannot allocate memory"):  # mapping a file takes none of its space
+        yield fix(
+            "Each shared tensor is one mapping, and a process may have only so many. Clone those that it "
+            "keeps from the workers, or raise the limit, and any ulimit -v.",
+            command="sudo sysctl vm.max_map_count=1048576",
+        )
     if facts.variant == "not-shared":
         yield fix(
             "Give all ranks on a host one /dev/shm (--ipc=host, or one pod), and keep other programs from "
@@ -135,9 +141,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
                 command=f"sudo mount -o remount,size={gib}G /dev/shm",
             ),
         )
-    if facts.variant == "loader" and not facts.serves:
+    of_a_loader = facts.variant == "loader" or facts.says("DataLoader")
+    if of_a_loader and not facts.serves:
         yield workaround("Give the DataLoader num_workers=0.", cost="loading no longer overlaps training")
-    elif facts.variant != "loader" and facts.backend in ("", "nccl"):
+    elif not of_a_loader and facts.backend in ("", "nccl"):
         yield workaround(
             "Keep NCCL out of shared memory.",
             NCCL_SHM_DISABLE="1",

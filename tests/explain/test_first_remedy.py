@@ -94,6 +94,14 @@ CASES = {
         "num_proc",
     ),
     "a topology file": (warning(0, "XML Topology has wrong version 2, 1 needed"), "NCCL_TOPO_FILE"),
+    "a cache of another system": (
+        raised("ImportError: libc.so.6: version `GLIBC_2.34' not found (required by /a/.triton/cache/b.so)"),
+        "Delete Triton's cache",
+    ),
+    "a class that did not load": (
+        raised("RuntimeError: Tried to instantiate class 'a.B', but it does not exist! Ensure that it is."),
+        "compiled operators",
+    ),
     "a known kind": (raised("ValueError: Set trust_remote_code=True."), "If you trust"),
     "a kind in a later exception": (
         raised("requests.HTTPError: no")

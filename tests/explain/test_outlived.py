@@ -320,3 +320,33 @@ def test_torchrun_may_lose_the_store_once_its_ranks_have_succeeded(prefix):
     assert explained(start_up(), warned, barrier).status == "ok"
     failed = raised("KeyError: 'label'", 0) + torchrun_summary(1, rank=0)
     assert explained(start_up(), failed, warned, barrier).cause == "user-exception"
+
+
+@pytest.mark.parametrize(("frame", "cause"), [("rmtree", "healthy"), ("<module>", "user-exception")])
+def test_a_torn_repeat_of_an_ignored_exception_is_ignored(frame, cause):
+    def busy(function):
+        return f'  File "/lib/a.py", line 3, in {function}\n    go()\nOSError: [Errno 16] Busy: .nfs0012\n'
+
+    whole = "Traceback (most recent call last):\n" + busy("_run_finalizers")
+    assert explained(STEPS, whole, busy(frame), FINISHED).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("running", "end", "cause"),
+    [
+        (0, "Terminated\n", "healthy"),
+        (3, "Terminated\n", "job-killed"),
+        (0, "slurmstepd: error: *** JOB 7 ON gpu1 CANCELLED AT 10:00 DUE TO TIME LIMIT ***\n", "job-killed"),
+    ],
+)
+def test_a_server_may_be_ended_once_it_is_idle(running, end, cause):
+    statistics = f"Engine 000: Avg generation throughput: 0.0 tokens/s, Running: {running} reqs\n"
+    assert explained("vLLM API server version 0.11.0\n", ANSWERED * 3, statistics, end).cause == cause
+
+
+@pytest.mark.parametrize(
+    "cancelled",
+    ["asyncio.exceptions.CancelledError", "ray.exceptions.TaskCancelledError: Task was cancelled."],
+)
+def test_what_an_interrupt_cancels_is_no_cause(cancelled):
+    assert explained(STEPS, raised(cancelled), raised("KeyboardInterrupt")).cause == "job-killed"

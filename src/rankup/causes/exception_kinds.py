@@ -60,7 +60,8 @@ KINDS = (
         "Truncation has cut an image's tokens. Raise the limit on a prompt's length, or use smaller images.",
     ),
     (
-        r"operator torchvision::|torchvision' has no attribute|_OpNamespace|No module named '[\w.]+\._C'",
+        r"operator torchvision::|torchvision' has no attribute|_OpNamespace|Tried to instantiate class"
+        r"|No module named '[\w.]+\._C'",
         "A package's compiled operators did not load. Install its build for this torch and GPU, or build it "
         "again, and do not start the job inside its source tree.",
     ),
@@ -138,12 +139,17 @@ KINDS = (
         "headers and a toolkit of torch.version.cuda in CUDA_HOME, and clear the cache of the failed build.",
     ),
     (
-        r"version `(GLIBCXX|CXXABI)_",
+        r"version .(GLIBCXX|CXXABI)_",
         "The libstdc++ that loads is older than the package needs. Install a newer one, or put the "
         "environment's lib directory first in LD_LIBRARY_PATH.",
     ),
     (
-        "version `GLIBC_",
+        r"GLIBC_.*triton.cache",
+        "A machine with a newer glibc compiled this. Delete Triton's cache, and keep one for each system in "
+        "TRITON_CACHE_DIR.",
+    ),
+    (
+        "version .GLIBC_",
         "The package was built for a newer glibc than this system's. Build it here, or take an older "
         "release of it or a newer image.",
     ),
@@ -408,7 +414,7 @@ BROAD_KINDS = (
         "instruction-tuned release.",
     ),
     (
-        "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|must be divisible by"
+        "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|be (?:evenly )?divisible by"
         "|not aligned with the quantized"
         r"|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
         "Choose a tensor-parallel size, and other parallel sizes, that divide what is split: the attention "

@@ -131,6 +131,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         reboot = fix("Reboot: the driver's libraries were updated under the running kernel module.")
         own = workaround("Take CUDA's stubs/ and compat/ directories out of LD_LIBRARY_PATH.", cost="none")
         yield from (own, reboot) if facts.says("compat|stub|display driver") else (reboot, own)
+        if facts.says("compat|display driver"):
+            yield fix("Update the NVIDIA driver, so that the image needs no compat/ libraries.")
     else:
         yield workaround(
             "Install PyTorch, NCCL and any engine built for a CUDA no newer than nvidia-smi shows.",

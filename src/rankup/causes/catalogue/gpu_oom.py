@@ -241,6 +241,8 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
         yield fix(f"The KV cache does not fit. Shorten {length}, or raise {share}.")
         if facts.engine != "llama.cpp" and "fp" not in facts.options.get("--kv-cache-dtype", ""):
             yield workaround("Halve the KV cache: --kv-cache-dtype fp8_e4m3.", cost="some accuracy")
+        if facts.engine == "vllm":  # it sets aside what its largest batch needs, and the cache gets the rest
+            yield workaround("Lower --max-num-batched-tokens.", cost="slower prefill")
     elif facts.says("desired|on startup|unbalanced"):
         yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")
         return

@@ -43,7 +43,7 @@ _RULES = (
         "control-flow",
         "A wait in the job's own code timed out or was cancelled. What it waited for is not in this log.",
         phrases=("queue.Empty", "CancelledError", "TimeoutError", "zmq.error.Again"),
-        pattern=r"^(?:\w+\.)*(?:(?:Empty|TimeoutError):?|(?:CancelledError|Again)(?::.*)?)$",
+        pattern=r"^(?:\w+\.)*(?:(?:Empty|TimeoutError):?|(?:(?:Task)?CancelledError|Again)(?::.*)?)$",
         weight=Weight.ABORT,
         confidence="possible",
         relayed=True,

@@ -34,9 +34,13 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     alarming = [
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
     ]
+    if any(map(_is_stop, alarming)):  # it cancels what waits, which may be printed first
+        alarming = [
+            it for it in alarming if not (it.traceback and it.traceback.kind.endswith("CancelledError"))
+        ]
     errors = [each for each in alarming if not _is_stop(each)]
     if all(_is_behind(each, log) for each in errors):
-        alarming = [each for each in alarming if _is_stop(each)]
+        alarming = [each for each in alarming if _is_stop(each) and not _ended_an_idle_server(each, log)]
     for stop in (each for each in matches if _is_orderly_stop(each, log)):
         alarming = _before_the_server_stopped(alarming, stop)
     if _only_the_script_raised(alarming):
@@ -90,6 +94,13 @@ def _aborted_before_the_start(match: Observation, log: JobLog) -> bool:
     gives_no_reason = match.cause in (CauseId.PROCESS_CRASHED, CauseId.INSUFFICIENT_EVIDENCE)
     is_bare = gives_no_reason and match.weight <= Weight.ABORT and not (match.ranks or match.traceback)
     return bool(is_bare and here and match.last_position < here.began_at and here.progress)
+
+
+def _ended_an_idle_server(match: Observation, log: JobLog) -> bool:
+    """A server ends in no other way. One that has served, and has nothing left to do, has not failed."""
+    here = log.endings[match.first.line.source]
+    is_idle = here.trained and here.worked_at < here.idle_at < match.first.position
+    return is_idle and match.rule.variant != "scheduler"
 
 
 def _is_orderly_stop(match: Observation, log: JobLog) -> bool:

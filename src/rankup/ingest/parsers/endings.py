@@ -128,6 +128,7 @@ class Ending:
     since: set[str] = field(default_factory=set)  # the kinds of line that the job has printed since either
     spoke_at: int = 0  # the position of the last line that is surely the job's own, and no error
     worked_at: int = 0  # the position of the last step, answer or result
+    idle_at: int = 0  # the position at which a server last said that it had no requests
     ended_at: int = 0  # the position of the last line that is neither NCCL's nor a known error
     began_at: int = 0  # the position at which an engine or torchrun last started
     killed: set[str] = field(default_factory=set)  # the commands that the job's script ends on purpose
@@ -209,6 +210,7 @@ class Ending:
             return Milestone.FINISHED
         elif _IDLE in text:
             self.progress = True
+            self.idle_at = quoter.position if "running: 0 reqs" in text else 0
         elif len(_SMALL_WORDS.findall(text)) >= 2 and not re.search(r"[=|]|\d\.\d{3}", text):
             return None
         elif _TRAINING.search(text) and "nthread" not in text and "namespace" not in text:

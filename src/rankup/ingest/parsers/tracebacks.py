@@ -89,6 +89,7 @@ class Tracebacks:
     def __init__(self) -> None:
         self._open: dict[object, Traceback] = {}
         self._whole: dict[bytes, Traceback] = {}  # by the shape of the last line
+        self._ignored: set[bytes] = set()  # the shapes of the exceptions that Python has passed over
         self._skimmed = False
         self._previous = ""
 
@@ -143,6 +144,7 @@ class Tracebacks:
                 current.ignored |= bool(
                     _PASSED_OVER.search(f"{previous} {body}" if line.run_on else line.text)
                 )
+            self._compare_with_ignored(current, body)
             current.survivable |= current.ignored or bool(_IN_A_WARNING.search(with_prefix))
         elif not current:
             return None
@@ -164,6 +166,14 @@ class Tracebacks:
         if key in self._whole or len(self._whole) < _MOST_SPEAKERS:
             self._whole[key] = ended
         return None
+
+    def _compare_with_ignored(self, ended: Traceback, last: str) -> None:
+        """Processes without prefixes tear each other's tracebacks. A repeat may lack the telling frame."""
+        key = shape(last.encode(errors="replace"))
+        if key in self._ignored:
+            ended.ignored |= not any(_is_outermost(each, first=True) for each in ended.lines)
+        elif ended.ignored and len(self._ignored) < _MOST_SPEAKERS:
+            self._ignored.add(key)
 
     def _begin(self, line: Line) -> Traceback:
         if len(self._open) >= _MOST_SPEAKERS:

@@ -54,9 +54,9 @@ async def test_a_handler_that_outlasts_the_grace_is_killed(tmp_path, monkeypatch
     monkeypatch.setattr("rankup.agent.stopping._STRAGGLERS", 0.1)
     async with running(tmp_path, SAVES, grace=0.2) as job:
         await job.until(lambda: job.has("ready0"))
-        (pid,) = job.group.pids()
+        (process,) = map(psutil.Process, job.group.pids())
         assert await job.group.stop(reason) == 0
-        assert not psutil.pid_exists(pid)
+        assert not is_alive(process)
 
 
 async def test_a_second_ctrl_c_ends_the_wait(tmp_path):

@@ -3,6 +3,8 @@
 import asyncio
 import textwrap
 
+import pytest
+
 from rankup.agent import notes
 from rankup.agent.stopping import StopReason
 from tests.run.local_group import running
@@ -26,6 +28,8 @@ try:
         assert step < 7, "the real bug"
 finally:
     joined = {}
+    if not joined:
+        _rankup_inprocess.tracebacks.note_closing()
     finish()
 """
 
@@ -78,3 +82,29 @@ def test_it_is_the_root_cause_and_not_its_echo(runs, tmp_path):
     node = runs.node("--no-check", "--nproc-per-node=2", "job.py")
     assert runs.root_cause(node) == ("user-exception", [1]), node.output
     assert "KeyError: 'the real bug'" in node.stderr
+
+
+HANDLES = """
+import torch.distributed as dist
+def handle(*_, **__):
+    try:
+        {}["a cache's key"]
+    except KeyError:
+        mark("handling"), hold()
+if os.environ["WHEN"] == "joining":
+    dist.register_rendezvous_handler("slow", handle)
+    dist.init_process_group("gloo", "slow://", rank=0, world_size=1)
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+dist.destroy_process_group()
+handle()
+"""
+
+
+@pytest.mark.parametrize("when", ["joining", "closed"])
+async def test_an_exception_that_a_rank_catches_while_it_has_no_group_is_no_failure(tmp_path, when):
+    async with running(tmp_path, HANDLES, env={"WHEN": when}) as job:
+        await job.until(lambda: job.has("handling"))
+        while not (await job.group.snapshots())[0].answered:
+            pass
+        await job.group.snapshots()
+        assert not job.failures()

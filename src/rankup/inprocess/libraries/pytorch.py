@@ -10,7 +10,18 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .. import preemption, provisional, recorders, replication, serving, swap, training, workers, worlds
+from .. import (
+    preemption,
+    provisional,
+    recorders,
+    replication,
+    serving,
+    swap,
+    tracebacks,
+    training,
+    workers,
+    worlds,
+)
 from ..hooks import before_call
 from ..loops import loop
 from ..protocol import MOVED_PORT_VARIABLE, PROVISIONAL_REPAIR_VARIABLE
@@ -63,6 +74,8 @@ def watch_process_groups(c10d: Any) -> None:
                 provisional.reconsider(*identity, arguments)
 
     c10d.init_process_group = before_call(c10d.init_process_group, register, needs=("rank", "world_size"))
+    destroy = c10d.destroy_process_group
+    c10d.destroy_process_group = before_call(destroy, lambda _: tracebacks.note_closing(), needs=())
 
 
 def notice_longer_timeouts(c10d: Any) -> None:

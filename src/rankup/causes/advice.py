@@ -182,6 +182,16 @@ class Facts:
         """Whether the address is this machine's own, by any name."""
         return bool(re.match(r"localhost|127\.|::1$|0\.0\.0\.0$|kubernetes\.docker\.internal", self.address))
 
+    @property
+    def has_nvls(self) -> bool:
+        """Whether this NCCL may use NVLink SHARP."""
+        return self.nccl_since(2, 17) and not self.on_amd
+
+    @property
+    def has_cumem(self) -> bool:
+        """Whether this NCCL may allocate through cuMem."""
+        return self.nccl_since(2, 19) and not self.on_amd
+
     def in_force(self, env: Mapping[str, str]) -> bool:
         """Whether the job ran with all of these settings already."""
         return all(self.settings.get(name, "").lower() == value.lower() for name, value in env.items())
@@ -276,14 +286,14 @@ def start_up_tests(facts: Facts) -> list[Remedy]:
 
 
 def without_cumem(facts: Facts) -> list[Remedy]:
-    """For CUDA errors in NCCL's allocations. It uses cuMem from 2.19."""
+    """For CUDA errors in NCCL's allocations."""
     remedy = workaround(
         "Have NCCL allocate without cuMem, which fails under WSL, on some virtual GPUs and in containers.",
         NCCL_CUMEM_HOST_ENABLE="0",
         NCCL_CUMEM_ENABLE="0",
         cost="little",
     )
-    return [remedy] if facts.nccl_since(2, 19) and not facts.on_amd else []
+    return [remedy] if facts.has_cumem else []
 
 
 def without_expandable_segments(why: str) -> Remedy:

@@ -90,7 +90,7 @@ def _usual_cures(facts: Facts) -> Iterator[Remedy]:
         # An engine may turn cuMem off for itself alone, and both ends of a connection must agree.
         with_engine = facts.shows("vllm|sglang") and not facts.serves
         yield from without_cumem(facts) + without_p2p if with_engine else without_p2p + without_cumem(facts)
-        if facts.nccl_since(2, 17) and not facts.on_amd and "GeForce" not in facts.gpu:
+        if facts.has_nvls and "GeForce" not in facts.gpu:
             yield workaround(
                 "On a machine with NVSwitch, try without NVLink SHARP, which needs a sound fabric manager.",
                 NCCL_NVLS_ENABLE="0",

@@ -182,5 +182,4 @@ def for_its_part(facts: Facts) -> list[Remedy]:
 
 
 def _has_it(remedy: Remedy, facts: Facts) -> bool:
-    since = (2, 17) if remedy is _NO_NVLS else (2, 19) if remedy is _NO_CUMEM else ()
-    return not since or (facts.nccl_since(*since) and not facts.on_amd)
+    return facts.has_nvls if remedy is _NO_NVLS else facts.has_cumem if remedy is _NO_CUMEM else True

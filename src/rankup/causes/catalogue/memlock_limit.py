@@ -6,13 +6,15 @@ from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
 
+_REFUSED = "Bad address|Invalid argument|not supported|error 524"  # the last is the kernel's own ENOTSUPP
+
 _RULES = (
     Rule(
         "pin-failed",
         "RDMA could not pin memory. The limit on locked memory is the usual reason.",
         phrases=("ibv_reg_mr", "ibv_create_cq", "ibv_create_qp", "reg_dmabuf_mr", "ibv_create_srq"),
         pattern="fail",
-        unless=f"{NOT_FATAL}|Bad address|Invalid argument|not supported|error 524|dlv?sym",
+        unless=f"{NOT_FATAL}|{_REFUSED}|dlv?sym",
         confidence="likely",
     ),
     Rule(
@@ -20,7 +22,7 @@ _RULES = (
         "The adapter refused to pin a buffer: the limit on locked memory is low, or GPUDirect RDMA does "
         "not work.",
         phrases=("ibv_reg_mr", "reg_dmabuf_mr"),
-        pattern="Bad address|Invalid argument|not supported|error 524",  # the kernel's own ENOTSUPP
+        pattern=_REFUSED,
         confidence="possible",
         variant="gpudirect",
         unless=NOT_FATAL,

@@ -144,3 +144,31 @@ def test_an_error_that_nccl_outlived_does_not_make_an_earlier_warning_fatal():
     stall += "broadcasted by subset of ranks and are waiting for remainder of ranks\n"
     assert explained(stall).cause == "collective-mismatch"
     assert explained(stall, nccl(0, "init.cc:765 -> 2"), comm(0, 2, "Init COMPLETE"), STEPS).status == "ok"
+
+
+LAST_WORDS = {
+    "trainer-1 exited with code 1\n": "insufficient-evidence",
+    "Job 'raysubmit_8k2' failed\n": "insufficient-evidence",
+    "F0301 10:00:01.123456 77 pool.cc:12] Check failed: size > 0\n": "process-crashed",
+    "python: pool.cc:12: void* take(int): Assertion `size > 0' failed.\n": "process-crashed",
+    "F0301 10:00:01.123456 77 pool.cc:12] Check failed: device allocation failed\n": "gpu-oom",
+    "F0301 10:00:01.123456 77 pool.cc:12] No pool is left\n": "insufficient-evidence",
+    "libgomp: Thread creation failed: Resource temporarily unavailable\n": "user-exception",
+}
+
+
+@pytest.mark.parametrize(("said", "cause"), LAST_WORDS.items())
+def test_steps_do_not_make_up_for_a_fatal_last_word(said, cause):
+    assert explained(STEPS, said).cause == cause
+
+
+@pytest.mark.parametrize("said", LAST_WORDS)
+def test_the_same_words_are_of_another_program_if_the_job_goes_on_or_has_finished(said):
+    assert explained(STEPS, said, STEPS).status == "ok"
+    assert explained(STEPS, "Training complete\n", said).status == "ok"
+
+
+def test_an_exit_status_that_the_job_has_outlived_before_is_not_its_own():
+    sandbox = "sandbox exited with code 1\n"
+    assert explained(STEPS, sandbox, STEPS, sandbox).status == "ok"
+    assert explained(STEPS, sandbox, *(f"scored sample {n}\n" for n in range(60))).status == "ok"

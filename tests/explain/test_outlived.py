@@ -350,3 +350,11 @@ def test_a_server_may_be_ended_once_it_is_idle(running, end, cause):
 )
 def test_what_an_interrupt_cancels_is_no_cause(cancelled):
     assert explained(STEPS, raised(cancelled), raised("KeyboardInterrupt")).cause == "job-killed"
+
+
+@pytest.mark.parametrize("exited", ["", "srun: error: gpu1: task 0: Exited with exit code 1\n"])
+def test_slurms_clean_up_has_not_cancelled_what_came_before_it(exited):
+    cancelled = raised("asyncio.exceptions.CancelledError").replace("in main", "in <module>")
+    clean_up = "slurmstepd: error: *** STEP 5.0 ON gpu1 CANCELLED AT 2025-03-01T10:00:00 ***\n"
+    assert explained(STEPS, cancelled, exited, clean_up).cause == "user-exception"
+    assert explained(STEPS, clean_up, cancelled, exited).cause == "job-killed"

@@ -243,7 +243,8 @@ KINDS = (
         "With frozen inputs, checkpoint with use_reentrant=False.",
     ),
     (
-        "can't start new thread|pthread_create|BlockingIOError.*Resource temporarily",
+        "can't start new thread|pthread_create|Thread creation failed|OMP: Error #34"
+        "|BlockingIOError.*Resource temporarily",
         "The job has reached a limit on threads: ulimit -u, or the container's on processes. Raise it, or "
         "set OMP_NUM_THREADS=1 and use fewer workers.",
     ),

@@ -30,10 +30,11 @@ _RULES = (
             "OUT_OF_MEMORY",
             ": Out Of Memory",
             "TERM_MEMLIMIT",
+            "kb exceeded limit",
             "RayOutOfMemoryError",
         ),
         pattern=r"oom.?kill|memory: Kill|handler|memory limit|on memory|pressure|\bOUT_OF_MEMORY\b|"
-        r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut",
+        r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut|killed: v?mem",
         unless=r"OOMKilled\W+false|oom.kill(?:.disable)?(?:\s0|\W*$)|at some point",  # a full page cache
     ),
     Rule(
@@ -64,6 +65,7 @@ _RULES = (
             "return code = -9",
             "exit code -9",
             "exit code 137",
+            "terminated with code -9",
             "exit code: 137",
             "exit status 137",
             "signal 9",
@@ -74,7 +76,7 @@ _RULES = (
         pattern=r"(?:signal|with|by|received) ?\W?(?:Signals\.)?SIGKILL|\(SIGKILL\)|(?:code|"
         r"status)\W{0,4}(?:-9|137)\b|signal 9\b|signal: Killed|" + ended_by("Killed"),
         during=rf"^(?![\s\S]*(?:sigquit|{_ANNOUNCED}))",  # SGLang kills its own processes after a failure
-        unless="closing signal|forcefully|Sending|OOM killer due to|potential root",
+        unless="closing signal|forcefully exiting|Sending|OOM killer due to|potential root",
         weight=Weight.SYMPTOM,
         confidence="likely",
     ),

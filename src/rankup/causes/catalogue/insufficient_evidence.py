@@ -60,6 +60,27 @@ CLEAN_UP = Rule(
     weight=Weight.AFTERMATH,
     variant="launcher",
 )
+EXIT_STATUS = Rule(
+    "exit-status",
+    "What ran the job reports that it failed, but the job's own error is not in this log.",
+    phrases=(
+        "with exit code",
+        "with return code",
+        "exited with code",
+        "Job finished (status: FAILED",
+        "Job 'raysubmit_",
+        "errored after",
+        "job triggered an exception",
+        "Error executing job with overrides",
+    ),
+    pattern=r"(?:exited|failed|crashed|completed|finished) with (?:exit|return)? code (?:list: \[[\d,\s]*?)?"
+    r"-?[1-9]|FAILED\b|' failed$|errored after \d|triggered|overrides",
+    # An exception has its own weight, and a job ends its helpers with SIGINT and SIGTERM.
+    unless=r"(?:Error|Exception)(?<!^Error): |^raise |warn|code (?:-2|-15|130|143)\b",
+    weight=Weight.AFTERMATH,
+    variant="launcher",
+    survived_by=Milestone.PROGRESS,  # then it was of another command
+)
 CUT_TRACEBACK = Rule(
     "cut-traceback",
     "A traceback begins, but the exception at its end is not in this log.",
@@ -182,6 +203,7 @@ _RULES = (
             "OwnerDiedError",
             "LocalRayletDiedError",
             "MPI_ABORT was invoked",
+            "application called MPI_Abort",
             "BAD TERMINATION",
             "srun: error:",
             "Test failure",
@@ -218,7 +240,7 @@ _RULES = (
     Rule(
         "ray-worker-died",
         "Ray reports that a worker died, but that worker's own error is not in this log.",
-        phrases=("worker died or was killed", "Worker unexpectedly exits with"),
+        phrases=("worker died or was killed", "Worker unexpectedly exits with", "Termination is unexpected"),
         weight=Weight.EXIT,
         variant="launcher",
         survived_by=Milestone.PROGRESS,  # Ray runs its task again
@@ -233,6 +255,7 @@ _RULES = (
         r"elastic.rendezvous)[^\n]*(?:\n(?!File)[^\n]*){1,3}$",
         weight=Weight.VAGUE,
     ),
+    EXIT_STATUS,
     CLEAN_UP,
     CUT_TRACEBACK,
 )
@@ -245,7 +268,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             command="<the job's command> 2>&1 | tee job.log; rankup explain job.log",
         )
     elif facts.variant == "launcher":
-        if facts.shows("ActorDied|RayActorError|WorkerCrashed|worker died|Worker unexpectedly"):
+        if facts.shows("ActorDied|RayActorError|WorkerCrashed|worker died|Worker unexpectedly|Raylet is"):
             yield fix(
                 "A worker of Ray that dies without an error was most often killed for host memory. Give the "
                 "node more, or run fewer workers and offload less to the CPU. Its worker-*.err, in the logs "

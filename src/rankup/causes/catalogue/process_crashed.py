@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
+from rankup.causes import exceptions
 from rankup.causes.advice import Facts, confirm, fix, without_cumem, workaround
 from rankup.causes.engines import without_custom_kernels
 from rankup.causes.libraries import another_stack, without_the_part
@@ -19,6 +20,7 @@ _RULES = (
             "return code = -11",
             "exit code -11",
             "exit code 139",
+            "terminated with code -11",
             "signal 11",
             "segfault at",
             "Segfault encountered",
@@ -90,12 +92,24 @@ _RULES = (
         variant="abort",
     ),
     Rule(
-        "ggml-abort",
-        "llama.cpp aborted at a check of its own.",
-        phrases=("GGML_ASSERT(", ": fatal error"),
-        pattern=r"\.\w{1,3}:\d+: (?:GGML_ASSERT|fatal error$)",
+        "failed-check",
+        "Native code aborted at a check of its own.",
+        phrases=(
+            "Check failed: ",
+            "Check failure stack trace",
+            ": Assertion `",
+            "GGML_ASSERT(",
+            ": fatal error",
+            "LLVM ERROR: ",
+            "pure virtual method called",
+        ),
+        # At the fatal level of glog and of Ray, or with no level. An exception may have the same words.
+        pattern=r"^(?-i:\[?F\d* |C \d+ \d+\]).*Check failed|^\*+ Check failure|: Assertion `.*' failed\.$"
+        r"|\.\w{1,3}:\d+: (?:GGML_ASSERT|fatal error$)|^LLVM ERROR|^pure virtual",
         weight=Weight.ABORT,
         confidence="likely",
+        variant="check",
+        survived_by=Milestone.PROGRESS,  # as when it was a worker that compiles or tunes kernels
     ),
     Rule(
         "own-backtrace",
@@ -122,6 +136,8 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     is_illegal = facts.variant == "illegal-instruction"
     in_nccl = facts.library in ("libnccl", "librccl")
+    if facts.variant == "check":
+        yield from exceptions.cures(facts)
     if facts.variant == "arithmetic" and not facts.library:
         blas = "rocBLAS, with ROCm" if facts.on_amd else "cuBLAS (nvidia-cublas), or PyTorch with it"
         yield fix(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankup.cause_id import CauseId
-from rankup.causes.catalogue.insufficient_evidence import CUT_TRACEBACK, ENGINE_GONE
+from rankup.causes.catalogue.insufficient_evidence import CUT_TRACEBACK, ENGINE_GONE, EXIT_STATUS
 from rankup.causes.harmless import ORDERLY_EXIT, SERVER_STOPPED, STEP_STOPPED
 from rankup.causes.model import Milestone, Weight
 from rankup.diagnose.logs.root_cause import (
@@ -34,7 +34,7 @@ def failures(matches: list[Observation], log: JobLog) -> list[Observation]:
     alarming = [
         it for it in alarming if not (it.caught and it.ever_survived and it.cause == CauseId.USER_EXCEPTION)
     ]
-    if any(map(_is_stop, alarming)):  # it cancels what waits, which may be printed first
+    if any(map(_may_be_told_late, alarming)):  # it cancels what waits, which may be printed first
         alarming = [
             it for it in alarming if not (it.traceback and it.traceback.kind.endswith("CancelledError"))
         ]
@@ -184,7 +184,8 @@ def _went_on(match: Observation, log: JobLog) -> bool:
         return match.traceback.ignored and is_minor and log.progressed
     if match.is_nccl_warning and match.weight <= Weight.ABORT:
         return _was_not_the_end(match, log)
-    if match.weight == Weight.HINT and here.spoke_at > match.last_position + _LINES_OF_GOING_ON:
+    is_slight = match.weight == Weight.HINT or match.rule is EXIT_STATUS
+    if is_slight and here.spoke_at > match.last_position + _LINES_OF_GOING_ON:
         return True
     at_start_up = match.survived_by != Milestone.PROGRESS and match.weight > Weight.ABORT
     return at_start_up and not here.progress and log.progressed
@@ -212,6 +213,11 @@ def _outlived(match: Observation, exits: list[Observation], log: JobLog) -> bool
 
 def _is_stop(match: Observation) -> bool:
     return match.cause == CauseId.JOB_KILLED or match.rule.variant == "interrupted"
+
+
+def _may_be_told_late(match: Observation) -> bool:
+    """Slurm announces its signal before it sends it. Other stops show only after their effect."""
+    return _is_stop(match) and "CANCELLED AT" not in match.first.line.body
 
 
 def _without_aftermath(in_source: list[Observation]) -> list[Observation]:

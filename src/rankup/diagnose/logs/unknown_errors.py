@@ -43,9 +43,11 @@ def at_the_end(log: JobLog) -> Conclusion | None:
             return Conclusion(
                 CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, quotes, facts=Facts(variant="requests")
             )
-    if any(each.trained or each.finished for each in log.endings.values()):
+    has_worked = any(each.trained or each.finished for each in log.endings.values())
+    complaints = (each.complaint for each in log.endings.values() if each.gave_up or not has_worked)
+    quotes = list(filter(None, complaints))[:1]
+    if has_worked and not quotes:
         return None
-    quotes = [each.complaint for each in log.endings.values() if each.complaint][:1]
     if log.recognised and not (quotes or any(each.worked_at for each in log.endings.values())):
         quotes = [it for each in log.endings.values() for it in each.errors_before(each.ended_at + 1)][:1]
     # Where nothing else shows a job, someone has pasted the error alone.
@@ -56,7 +58,7 @@ def at_the_end(log: JobLog) -> Conclusion | None:
             return _own([quote], set())
     if not quotes:
         return None
-    summary = "The log ends in an error that is new to rankup, before the job had made a step."
+    summary = "The log ends in an error that is new to rankup."
     return Conclusion(
         CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, quotes, facts=Facts(variant="launcher")
     )
@@ -66,7 +68,7 @@ def by_its_words(root: Conclusion, log: JobLog) -> Conclusion:
     """An error that ended the job, and that no rule knows, may still name its kind in the field's words."""
     if root.cause == CauseId.USER_EXCEPTION:
         candidates = root.quotes[:1]
-    elif root.cause == CauseId.INSUFFICIENT_EVIDENCE or root.facts.variant == "abort":
+    elif root.cause == CauseId.INSUFFICIENT_EVIDENCE or root.facts.variant in ("abort", "check"):
         candidates = [*root.quotes[:1], *_said_before(root, log)]
     else:
         return root

@@ -85,6 +85,11 @@ _STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?
 _NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|(?<![\d.])0%|^\^c|^[#+]|\|$|before|\bhang|stuck")
 _OF_A_FAILURE = re.compile(r"error|fail|fatal|abort|kill|terminat|exit|:$")
 _COMPLAINS = re.compile(r"(?:\[[\w.-]{1,40}\] ?)?\[?(?:ERROR|FATAL|CRITICAL|Error)[]:](?! pip's)")
+# After these a program ends: the fatal level of loggers, OpenMP's errors and a panic of Rust's main thread.
+_GIVES_UP = re.compile(
+    r"\[?FATAL[]:]|\[?F\d{3,8} \d\d:|F \S+:\d+\]|libgomp: (?:Thread creation|Out of memory)|OMP: Error #"
+    r"|thread 'main'.{0,12} panicked at"
+)
 # How shells, compilers and programs in C say it. Healthy jobs print these too.
 _MAY_COMPLAIN = re.compile(
     r"\b(?:error|fatal)\b ?[]:#]|failed(?: for [^:]{1,40})?: \w|command not found|panicked at|cannot find -l"
@@ -142,6 +147,14 @@ class Ending:
     bar_full: bool = False  # the last progress bar, unless a server has since taken over
     relaunched: bool = False  # what follows is another run's, and does not say how this one went on
 
+    @property
+    def gave_up(self) -> bool:
+        """Whether the complaint is fatal by its own account, and came before the job had finished."""
+        last = self.complaint
+        return bool(last and last.position > self.worked_at and _GIVES_UP.match(last.line.body)) and (
+            not self.finished
+        )
+
     def start_up(self, quote: Quote, *, in_nccl: bool) -> None:
         """The start-up took another step."""
         if in_nccl and not self.in_nccl:
@@ -182,7 +195,7 @@ class Ending:
         self.ended_at = quoter.position
         if _MAY_COMPLAIN.search(text) and "warn" not in text:
             self.errors.append(quote())
-        if _COMPLAINS.match(body):
+        if _GIVES_UP.match(body) or (_COMPLAINS.match(body) and not self.gave_up):
             self.complaint = quote()
         elif self.complaint and quoter.position > self.complaint.position + _LINES_OF_CLEAN_UP:
             self.complaint = None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.explain.samples import CLOSED, OOM, STEPS, comm, explained, nccl, torchrun_summary
+from tests.explain.samples import CLOSED, OOM, STEPS, comm, explained, nccl, raised, torchrun_summary
 
 UP = "(APIServer pid=41) INFO:     Application startup complete.\n"
 WORK = [
@@ -172,3 +172,14 @@ def test_an_exit_status_that_the_job_has_outlived_before_is_not_its_own():
     sandbox = "sandbox exited with code 1\n"
     assert explained(STEPS, sandbox, STEPS, sandbox).status == "ok"
     assert explained(STEPS, sandbox, *(f"scored sample {n}\n" for n in range(60))).status == "ok"
+
+
+@pytest.mark.parametrize(
+    "success", ["SystemExit: 0", "JobException: Job a_b:trainer JobState.COMPLETED at node local"]
+)
+def test_an_exception_may_tell_of_success(success):
+    ending = raised(success).replace("in main", "in <module>")
+    assert explained(STEPS, ending).status == "ok"
+    assert explained(STEPS, raised("KeyError: 'loss'"), ending).cause == "user-exception"
+    failure = ending.replace(": 0", ": 1").replace("COMPLETED", "FAILED")
+    assert explained(STEPS, failure).cause == "insufficient-evidence"

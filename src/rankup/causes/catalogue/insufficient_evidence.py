@@ -204,6 +204,7 @@ _RULES = (
             "LocalRayletDiedError",
             "MPI_ABORT was invoked",
             "application called MPI_Abort",
+            "JobException: Job ",
             "BAD TERMINATION",
             "srun: error:",
             "Test failure",

@@ -185,7 +185,7 @@ class RuleMatcher:
         elif self._in_later_failures and line.body.startswith(("exitcode", "traceback : Signal")):
             return False  # torchrun lists the ranks that it ended itself apart from the first to fail
         if traceback and traceback.survivable and not raised:
-            if traceback.ignored and len(traceback.lines) == 2 and self._heading:
+            if self._heading and (traceback.ended_well or (traceback.ignored and len(traceback.lines) == 2)):
                 self._heading.survived = True
             return False
         if line.pid is not None and self._warned:

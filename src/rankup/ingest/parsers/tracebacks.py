@@ -47,6 +47,8 @@ _OF_THE_MACHINE = re.compile(
     r"(?i)\b(?:cuda|hip|[gnt]pus?|[hnr]ccl|drivers?|rdma|ucx|mpi|peers?|sockets?|connect\w*|ranks?)\b"
     r"|\btimed? ?out\b|\bmemory\b|VISIBLE_DEVICES"
 )
+# AReaL's launchers raise at every end of the job, and so do hooks that print each exit.
+_NO_FAILURE = re.compile(r"SystemExit(?:: 0| ?)$|[\w.]*JobException: Job \S+ JobState\.COMPLETED at")
 _FROM_RANK = re.compile(r"last\): \(RANK (\d{1,7})\)")  # torch.distributed.checkpoint
 _MOST_LINES = 160
 _MOST_SPEAKERS = 2048
@@ -63,6 +65,7 @@ class Traceback:
     survivable: bool = False  # from a thread or in a warning: the process may have gone on
     ignored: bool = False  # Python says that it did, as after an error in a destructor
     caught: bool = False  # it has its heading, and none of the program's outermost frames
+    ended_well: bool = False  # in an exception that tells of success
     rank: int | None = None  # that raised it, where another prints it
     since_frame: int = 0
 
@@ -134,6 +137,9 @@ class Tracebacks:
                 "exec(" in each for each in current.lines[-2:]
             )
             current.ignored |= current.survivable and bool(_TRACKER.search(body))
+        elif _NO_FAILURE.match(body):
+            current = self._open.pop(line.speaker, None) or Traceback()
+            current.ended_well = current.survivable = True
         elif kind := _exception_class(line, current):
             current = self._open.pop(line.speaker, None) or Traceback()
             if whole := self._in_place_of(current, line):

@@ -44,6 +44,17 @@ CASES = {
         raised("ValueError: max_tokens (4) must be greater than or equal to max_seqs (8)."),
         "Two settings do not fit",
     ),
+    "an argument that a release lacks": (
+        raised("TypeError: load() got an unexpected keyword argument 'trust_remote_code'"),
+        "another release of what it calls",
+    ),
+    "an option of JAX": (raised("AttributeError: Unrecognized config option: jax_zap"), "Fix the exception"),
+    "a request for ROCr's variable": (
+        raised("RuntimeError: Two architectures. Please use ROCR_VISIBLE_DEVICES to choose one."),
+        "says: Please use ROCR",
+    ),
+    "a missing ptxas": (raised("RuntimeError: ptxas not found: /opt/ptxas"), "Fix the exception"),
+    "a file that is pickled": (raised("PicklingError: Cannot pickle closed files"), "Fix the exception"),
     "a kernel's own check": (raised("ValueError: Expert tensors must be contiguous"), "Fix the exception"),
     "its own request, under a cause that is guessed": (
         raised("ValueError: The GPU has not enough memory for zap. Pass --small-zap."),

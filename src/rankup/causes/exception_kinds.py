@@ -3,12 +3,12 @@
 # A pattern for the error's words, and the advice, which may use its groups. The first that fits counts.
 KINDS = (
     (
-        "trust_remote_code",
+        "trust_remote_code=True|pass .?--trust-remote-code",
         "If you trust the model's own code, allow it: trust_remote_code=True, or --trust-remote-code.",
     ),
     (
-        "does not recognize this architecture|architectures .* are not supported|Unrecognized config"
-        "|untagged enum|`rope_scaling` must be",
+        "does not recognize this architecture|architectures .* are not supported|untagged enum"
+        "|Unrecognized configuration class|`rope_scaling` must be a dictionary with",
         "The model is newer than the library. Upgrade transformers, and the engine if there is one.",
     ),
     (
@@ -81,7 +81,7 @@ KINDS = (
         "num_cpus that the job really has, raise ulimit -n and -u, and end older clusters with ray stop.",
     ),
     (
-        "ROCR_VISIBLE_DEVICES",
+        "(?:instead of|n't set|unset|devices than) ROCR_VISIBLE_DEVICES",
         "Unset ROCR_VISIBLE_DEVICES, which Slurm sets too, and choose GPUs with HIP_VISIBLE_DEVICES or "
         "CUDA_VISIBLE_DEVICES alone.",
     ),
@@ -128,7 +128,7 @@ KINDS = (
         "out of TORCH_CUDA_ARCH_LIST.",
     ),
     (
-        "ptxas|PTX codegen",
+        "ptxas.? (?:fatal|failed|error)|PTX codegen",
         "Triton's own ptxas may be older than this GPU. Set TRITON_PTXAS_PATH to that of a current CUDA "
         "toolkit, or upgrade Triton.",
     ),
@@ -230,7 +230,7 @@ KINDS = (
         "CUDA only after the fork.",
     ),
     (
-        "Can't pickle|cannot pickle|bootstrapping phase",
+        "(?:Can't|cannot) pickle (?:local |['<])|bootstrapping phase",
         "Spawned processes import the script again and get their arguments by pickle. Define functions at "
         "its top level, and guard it with if __name__ == '__main__'.",
     ),
@@ -330,7 +330,7 @@ KINDS = (
         "auto, no NVTE_*_ATTN=0), and install a flash-attn and a cuDNN that it supports.",
     ),
     (
-        "recompile_limit|cache_size_limit",
+        "recompile_?limit|cache_size_limit",
         "Raise torch._dynamo.config.recompile_limit, or keep the shapes fixed, or compile without fullgraph.",
     ),
     (

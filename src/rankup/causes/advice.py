@@ -267,13 +267,13 @@ def start_up_tests(facts: Facts) -> list[Remedy]:
         NCCL_P2P_DISABLE="1",
         cost="traffic goes through host memory",
     )
-    without_rdma = facts.backend != "gloo" and facts.network != "Socket"
+    uses_rdma = facts.backend != "gloo" and facts.network != "Socket"
     network = workaround(
         "Across hosts, name the interface that reaches the other nodes"
-        + (", and try without RDMA." if without_rdma else "."),
-        cost="without RDMA, far less bandwidth" if without_rdma else "none",
+        + (", and try without RDMA." if uses_rdma else "."),
+        cost="without RDMA, far less bandwidth" if uses_rdma else "none",
         **facts.interface_settings(),
-        **({"NCCL_IB_DISABLE": "1"} if without_rdma else {}),
+        **({"NCCL_IB_DISABLE": "1"} if uses_rdma else {}),
     )
     direct = workaround(
         "Keep RDMA, and try without GPUDirect, which ACS, an IOMMU or the network's plugin can break.",
@@ -283,6 +283,12 @@ def start_up_tests(facts: Facts) -> list[Remedy]:
     across = [network, direct] if facts.network not in ("", "Socket") else [network]
     tests = [*across, p2p] if facts.several_hosts else [p2p] if facts.one_host else [p2p, *across]
     return [each for each in tests if each is not p2p or facts.backend in ("", "nccl")]
+
+
+def without_rdma() -> Remedy:
+    return workaround(
+        "Use sockets in place of RDMA.", NCCL_IB_DISABLE="1", cost="far less bandwidth between nodes"
+    )
 
 
 def without_cumem(facts: Facts) -> list[Remedy]:

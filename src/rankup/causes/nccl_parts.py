@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rankup.causes.advice import Facts, fix, workaround
+from rankup.causes.advice import Facts, fix, without_rdma, workaround
 from rankup.report import Remedy
 
 
@@ -12,7 +12,6 @@ def _without(part: str, cost: str, **env: str) -> Remedy:
     return workaround(f"It arose in {part}, so do without.", cost=cost, **env)
 
 
-_NO_RDMA = workaround("Use sockets in place of RDMA.", cost="far less bandwidth", NCCL_IB_DISABLE="1")
 _INTERFACE = fix(
     "It arose in NCCL's sockets. Name an interface that is up and reaches every node, and its IPv4 address.",
     NCCL_SOCKET_IFNAME="<interface>",
@@ -132,7 +131,7 @@ _PARTS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
     ),
     (r"alloc\.h:\d+ .*Cuda failure|ipcsocket\.cc|\bUDS: |mem_manager\.cc|\bCUMEM\b", (_NO_CUMEM,)),
     (r"\bPXN\b", (_without("sending through another GPU's adapter", "bandwidth", NCCL_PXN_DISABLE="1"),)),
-    (r"merge too many NICs|fused NIC|Fusing NET|virtual (?:NIC|device)", (_NO_MERGING, _NO_RDMA)),
+    (r"merge too many NICs|fused NIC|Fusing NET|virtual (?:NIC|device)", (_NO_MERGING, without_rdma())),
     (
         r"net_ib|ibvwrap\.|mlx5dv|NET/(?:IB|MLX5)",
         (
@@ -140,7 +139,7 @@ _PARTS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
                 "It arose in NCCL's RDMA transport. List only adapters that are up, and on one fabric.",
                 NCCL_IB_HCA="<adapters>",
             ),
-            _NO_RDMA,
+            without_rdma(),
         ),
     ),
     (

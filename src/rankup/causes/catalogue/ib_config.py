@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, without_rdma, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.causes.transports import transport_of
@@ -126,9 +126,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield from (route, adapters) if automatic else (adapters, route)  # the default GID has no route
     else:
         yield adapters
-    yield workaround(
-        "Use sockets in place of RDMA.", NCCL_IB_DISABLE="1", cost="far less bandwidth between nodes"
-    )
+    yield without_rdma()
     device = f" {facts.word('device', '')}" if facts.device else ""
     yield confirm("Compare ports, link layers and GIDs between nodes.", command=f"ibstat{device}; show_gids")
 

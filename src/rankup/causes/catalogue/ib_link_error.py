@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.advice import Facts, confirm, fix, without_rdma, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
@@ -103,9 +103,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             NCCL_IB_HCA="<adapters>",
             NCCL_IB_GID_INDEX=f"<index, {gid}>",
         )
-    yield workaround(
-        "Use sockets in place of RDMA.", NCCL_IB_DISABLE="1", cost="far less bandwidth between nodes"
-    )
+    yield without_rdma()
     if not has_worked:
         yield from (patience, hardware)
     yield confirm(

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes.advice import Facts, confirm, fix, for_platform, workaround
+from rankup.causes.advice import Facts, confirm, fix, for_platform, without_rdma, workaround
 from rankup.causes.model import Cause, Cure, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
 from rankup.report import Remedy
@@ -83,9 +83,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "LimitMEMLOCK=infinity for slurmd and PropagateResourceLimitsExcept=MEMLOCK."
         ),
     )
-    yield workaround(
-        "Use sockets in place of RDMA.", NCCL_IB_DISABLE="1", cost="far less bandwidth between nodes"
-    )
+    yield without_rdma()
     yield confirm("Inside the job, this should print 'unlimited'.", command="ulimit -l")
 
 

@@ -55,6 +55,15 @@ CASES = {
     ),
     "a missing ptxas": (raised("RuntimeError: ptxas not found: /opt/ptxas"), "Fix the exception"),
     "a file that is pickled": (raised("PicklingError: Cannot pickle closed files"), "Fix the exception"),
+    "a compiled model's names": (raised("KeyError: '_orig_mod.head.weight'"), "torch.compile puts"),
+    "a job that was cancelled": (
+        "slurmstepd: error: *** JOB 5 ON gpu1 CANCELLED AT 2025-03-01T10:00:00 ***\n",
+        "ran scancel",
+    ),
+    "a job out of time": (
+        "slurmstepd: error: *** JOB 5 ON gpu1 CANCELLED AT 2025-03-01T10:00:00 DUE TO TIME LIMIT ***\n",
+        "Ask for more time",
+    ),
     "a kernel's own check": (raised("ValueError: Expert tensors must be contiguous"), "Fix the exception"),
     "its own request, under a cause that is guessed": (
         raised("ValueError: The GPU has not enough memory for zap. Pass --small-zap."),

@@ -204,6 +204,11 @@ KINDS = (
         "The checkpoint's keys have DDP's prefix. Save and load model.module's state_dict.",
     ),
     (
+        r"(?:KeyError|state_dict): ['\"]_orig_mod\.",
+        "torch.compile puts _orig_mod. before the names of parameters. Compile with model.compile(), or "
+        "take the names and the state_dict from model._orig_mod.",
+    ),
+    (
         "Weights only load failed",
         "From 2.6, torch.load takes only tensors. If you trust the file, pass weights_only=False.",
     ),

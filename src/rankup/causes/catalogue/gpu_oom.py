@@ -219,7 +219,10 @@ def _use_less(facts: Facts) -> Iterator[Remedy]:
     if not in_engine and facts.frameworks.intersection(ENGINES):  # beside the trainer, on its GPUs
         yield next(_for_an_engine(facts))
     elif not (in_engine or facts.frameworks or facts.launcher or facts.progressed or facts.shows('File "')):
-        yield fix("If it is an inference engine, lower the share of the GPU's memory that it takes.")
+        yield fix(
+            "If it is an inference engine, lower the share of the GPU's memory that it takes, or spread the "
+            "model over more GPUs."
+        )
 
 
 def _for_an_engine(facts: Facts) -> Iterator[Remedy]:

@@ -126,15 +126,19 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             yield fix("A node has failed. Submit the job again without it (sbatch --exclude).")
         if facts.variant == "user-signal":
             yield fix("Handle the signal in every process that gets it, or drop #SBATCH --signal.")
-        limit = " (#SBATCH --time)" if facts.platform == "slurm" else ""
-        yield fix(
-            f"Ask for more time{limit} or for machines that are not preempted, or find who sent the signal."
-        )
+        if facts.variant != "scheduler" and facts.says(r"JOB \S+ ON \S+ CANCELLED AT \S+ \*"):  # no reason
+            yield fix("Most likely a person or a script ran scancel, and sacct says who. Submit it again.")
+        elif not facts.says("node.fail"):
+            limit = " (#SBATCH --time)" if facts.platform == "slurm" else ""
+            yield fix(
+                f"Ask for more time{limit} or for machines that are not preempted, or find who sent the "
+                "signal."
+            )
     if facts.variant != "hangup" and not facts.serves:
         yield workaround("Save checkpoints often, and resume.", cost="the work since the last checkpoint")
     commands = {
         "kubernetes": "kubectl get events",
-        "slurm": "sacct -j <job> -o JobID,State,Elapsed,Timelimit",
+        "slurm": "sacct -j <job> -o JobID,State%20,Elapsed,Timelimit",
     }
     yield confirm(
         "See who ended it.",

@@ -148,6 +148,7 @@ def test_an_error_that_nccl_outlived_does_not_make_an_earlier_warning_fatal():
 
 LAST_WORDS = {
     "trainer-1 exited with code 1\n": "insufficient-evidence",
+    "ERROR:root:Training failed: no sample fits\n": "insufficient-evidence",
     "Job 'raysubmit_8k2' failed\n": "insufficient-evidence",
     "F0301 10:00:01.123456 77 pool.cc:12] Check failed: size > 0\n": "process-crashed",
     "python: pool.cc:12: void* take(int): Assertion `size > 0' failed.\n": "process-crashed",

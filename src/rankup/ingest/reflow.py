@@ -88,7 +88,7 @@ def unwrap(lines: list[Numbered], phrases: Phrases) -> list[Numbered]:
 
 def _glue(previous: str, text: str, wrapping: _Wrapping, phrases: Phrases) -> str | None:
     """What joins two lines, if the second carries on the first."""
-    if text.startswith(EXIT_PREFIX):
+    if text.startswith(EXIT_PREFIX) or previous.rstrip()[-1] in "│╮╯":  # a box fills the terminal
         return None
     if len(previous) == wrapping.width and _ends_a_class_name(previous, text):
         return ""

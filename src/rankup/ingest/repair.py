@@ -15,13 +15,14 @@ _ESCAPES = re.compile(
     r"|\x1b[\]_][^\a\x1b\n]{0,300}(?:\a|\x1b\\)|\x1b\(B|" + _BARE_COLOUR.pattern
 )
 _INVISIBLE = re.compile("[\0\b\ufeff\u200b\xad]+")
-_QUOTE = re.compile(r"(?: {0,3}>(?: |$|(?=>)))+")
+_QUOTE = re.compile(r'(?:(?!> File ") {0,3}>(?: |$|(?=>)))+')  # but for Loguru's mark on a frame
 _CRI = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+) std(?:out|err) ([FP]) ?")
 _ENTITY = re.compile(r"&#?\w{1,8};")  # not the "&copy=1" of a URL, which html.unescape would also take
 # Text of these bytes needs no repair, unless it has one of these marks.
 _PLAIN = bytes(set(range(32, 127)) - set(b"#&>\\^{")) + b"\n"
 _MARKS = ("ESC[", " std")
-_MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "text", "data")
+_MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "text", "data", "event")
+_TRACEBACK_KEYS = ("exc_info", "exc_text", "exception")  # of python-json-logger, Ray and structlog
 
 
 def numbered_lines(first: int, data: bytes) -> list[Numbered]:
@@ -70,7 +71,8 @@ def _record(line: str) -> tuple[str, bool]:
             return line, True
         for key in _MESSAGE_KEYS:
             if isinstance(message := record.get(key), str):
-                message = _ESCAPES.sub("", message).encode(errors="replace").decode()
+                beside = (each for each in map(record.get, _TRACEBACK_KEYS) if isinstance(each, str))
+                message = _ESCAPES.sub("", "\n".join([message, *beside])).encode(errors="replace").decode()
                 # Docker cuts a long line every 16 KiB.
                 return message, key != "log" or message.endswith("\n") or len(message) < 4096
     return line, True

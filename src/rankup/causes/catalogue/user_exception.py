@@ -37,6 +37,7 @@ _RULES = (
         pattern=r"^[\w.]+(?:\([\w.]+\))?(?::|$)",
         weight=Weight.ABORT,
         confidence="possible",
+        survived_by=Milestone.PROGRESS,
         relayed=True,
     ),
     Rule(
@@ -80,7 +81,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     cures = [*exceptions.cures(facts), *(option + part if exceptions.named_options(facts) else part + option)]
     yield from cures
     where = f" in {facts.place}" if facts.place else ""
-    own = fix(f"Fix the exception{where}. The connection errors and timeouts on other ranks follow from it.")
+    own = fix(f"Fix the exception{where}. Any connection errors and timeouts on other ranks follow from it.")
     # A library raises ValueError at its caller's mistakes, and these at its own.
     slipped = facts.serves or facts.says(r"\b(?:Attribute|Type|Key|Name|UnboundLocal|Import)Error")
     release = another_release_of_it(facts)

@@ -85,10 +85,11 @@ _STEP = re.compile(r"(?i:step|iter(?:ation)?|batch|update)s?\W{0,3}(\d+)|(\d+) ?
 _NOT_THE_JOBS = re.compile(r"ccl version|warn|^\[w|(?<![\d.])0%|^\^c|^[#+]|\|$|before|\bhang|stuck")
 _OF_A_FAILURE = re.compile(r"error|fail|fatal|abort|kill|terminat|exit|:$")
 _COMPLAINS = re.compile(r"(?:\[[\w.-]{1,40}\] ?)?\[?(?:ERROR|FATAL|CRITICAL|Error)[]:](?! pip's)")
-# After these a program ends: the fatal level of loggers, OpenMP's errors and a panic of Rust's main thread.
+# After these a program ends: the fatal level of loggers, OpenMP's errors, a panic of Rust's main thread,
+# and a script's own verdict.
 _GIVES_UP = re.compile(
     r"\[?FATAL[]:]|\[?F\d{3,8} \d\d:|F \S+:\d+\]|libgomp: (?:Thread creation|Out of memory)|OMP: Error #"
-    r"|thread 'main'.{0,12} panicked at"
+    r"|thread 'main'.{0,12} panicked at|.{0,80}\bTraining failed\b"
 )
 # How shells, compilers and programs in C say it. Healthy jobs print these too.
 _MAY_COMPLAIN = re.compile(

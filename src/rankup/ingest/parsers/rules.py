@@ -326,7 +326,7 @@ class RuleMatcher:
 def _is_quoted_code(line: Line, traceback: Traceback) -> bool:
     """The source under a frame. A `raise` is evidence, since the exception itself may have been cut off."""
     is_under_frame = traceback.since_frame == 1 and line.message.startswith("    ")
-    return is_under_frame and not raises(line.body)
+    return traceback.lists(line) or (is_under_frame and not raises(line.body))
 
 
 def _standing(

@@ -24,7 +24,9 @@ _RAISED_LATER = re.compile(r"(?<=[\s.\]])([A-Z]\w{1,60}(?:Error|Exception)): ")
 # Ranks that share an unbuffered stream write a class, its colon and its message in turns.
 _REPEATED = re.compile(r"^(\w{1,60}?(?:Error|Exception))\1+$")
 _TORN = re.compile(r"(?!AssertionError$)[\w.]*(?:Error|Exception)[: ]*$")
-_IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit|Invalid HTTP request received")
+_IGNORED = re.compile(
+    r"Exception ignored|--- Logging error|^Record was: |Error in atexit|Invalid HTTP request received"
+)
 _REPORTED = re.compile(
     r"Exception in thread|(?:Warning|WARNING).{0,300}: ?Traceback|WON'T CONVERT"
     r"|(?i:\b(?:retrying|will retry|falling back|skipping|ignoring|continuing|non-fatal)\b).{0,200}Traceback"
@@ -49,6 +51,8 @@ _OF_THE_MACHINE = re.compile(
 )
 # AReaL's launchers raise at every end of the job, and so do hooks that print each exit.
 _NO_FAILURE = re.compile(r"SystemExit(?:: 0| ?)$|[\w.]*JobException: Job \S+ JobState\.COMPLETED at")
+# Ray catches what a task raises, and prints its frames under this. The caller may then raise it again.
+_RAY_TASK = re.compile(r"\bray::\S{1,200} \(pid=")
 _FROM_RANK = re.compile(r"last\): \(RANK (\d{1,7})\)")  # torch.distributed.checkpoint
 _MOST_LINES = 160
 _MOST_SPEAKERS = 2048
@@ -68,6 +72,10 @@ class Traceback:
     ended_well: bool = False  # in an exception that tells of success
     rank: int | None = None  # that raised it, where another prints it
     since_frame: int = 0
+
+    def lists(self, line: Line) -> bool:
+        """Whether `line` is in Rich's box, which shows the source around each frame, and its variables."""
+        return line.body.endswith("│") and bool(self.lines) and "last) ─" in self.lines[0]
 
     @property
     def may_be_a_librarys(self) -> bool:
@@ -91,6 +99,7 @@ class Tracebacks:
 
     def __init__(self) -> None:
         self._open: dict[object, Traceback] = {}
+        self._ended: tuple[object, Traceback] = (None, Traceback())  # the latest, and who printed it
         self._whole: dict[bytes, Traceback] = {}  # by the shape of the last line
         self._ignored: set[bytes] = set()  # the shapes of the exceptions that Python has passed over
         self._skimmed = False
@@ -113,19 +122,20 @@ class Tracebacks:
             del self._open[line.speaker]
             current = None
         if body.startswith(("During handling of the above", "The above exception was the direct")):
-            self._begin(line).chained = True
+            self._chain(line)
             return None
         if "Traceback (most recent" in body:
             if not current or current.lines:
                 current = self._begin(line)
-            current.ignored = bool(_IGNORED.search(f"{previous} {body}"))
+            current.ignored |= bool(_IGNORED.search(f"{previous} {body}"))
             reported = _REPORTED.search(f"{previous} {body}") or _LOGGED_AS_WARNING.search(with_prefix)
-            current.survivable = current.ignored or bool(reported)
+            current.survivable |= current.ignored or bool(reported)
             current.rank = int(relayed[1]) if (relayed := _FROM_RANK.search(body)) else None
             current.caught = True
         elif (", line " in body or ".py" in body) and _FRAME.search(body) and not _RAISED.match(body):
             current = current or self._begin(line)
             current.since_frame = 0
+            current.caught |= _is_where_it_was_caught(line, current) or bool(_RAY_TASK.search(previous))
             current.caught &= not _is_outermost(body, first=len(current.lines) == 1)
             cleans_up = len(current.lines) == 1 and _CLEANING_UP.search(body)
             torchrun_is_done = current.caught and body.endswith("in _exit_barrier")
@@ -137,6 +147,10 @@ class Tracebacks:
                 "exec(" in each for each in current.lines[-2:]
             )
             current.ignored |= current.survivable and bool(_TRACKER.search(body))
+        elif current and current.lists(line):
+            current.since_frame = 1
+            if not body.startswith("❱"):  # the frame's own line
+                return current
         elif _NO_FAILURE.match(body):
             current = self._open.pop(line.speaker, None) or Traceback()
             current.ended_well = current.survivable = True
@@ -152,6 +166,7 @@ class Tracebacks:
                 )
             self._compare_with_ignored(current, body)
             current.survivable |= current.ignored or bool(_IN_A_WARNING.search(with_prefix))
+            self._ended = (line.speaker, current)
         elif not current:
             return None
         else:
@@ -181,6 +196,13 @@ class Tracebacks:
         elif ended.ignored and len(self._ignored) < _MOST_SPEAKERS:
             self._ignored.add(key)
 
+    def _chain(self, line: Line) -> None:
+        """What was said before the first traceback of a chain holds for them all."""
+        begun, (speaker, ended) = self._begin(line), self._ended
+        begun.chained = True
+        if speaker == line.speaker:
+            begun.ignored, begun.survivable = ended.ignored, ended.survivable
+
     def _begin(self, line: Line) -> Traceback:
         if len(self._open) >= _MOST_SPEAKERS:
             del self._open[next(iter(self._open))]
@@ -196,6 +218,11 @@ def raises(body: str) -> bool:
 def lost_its_message(body: str) -> bool:
     """Whether an exception's line has nothing but classes and colons."""
     return bool(_TORN.match(body))
+
+
+def _is_where_it_was_caught(frame: Line, current: Traceback) -> bool:
+    """Loguru shows the callers too, and marks that frame. In a quoted paste, every frame has the mark."""
+    return '> File "' in frame.text and any(each.startswith("  File") for each in current.lines)
 
 
 def _is_outermost(frame: str, *, first: bool) -> bool:

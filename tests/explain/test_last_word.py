@@ -184,3 +184,25 @@ def test_an_exception_may_tell_of_success(success):
     assert explained(STEPS, raised("KeyError: 'loss'"), ending).cause == "user-exception"
     failure = ending.replace(": 0", ": 1").replace("COMPLETED", "FAILED")
     assert explained(STEPS, failure).cause == "insufficient-evidence"
+
+
+def test_ssh_may_go_on_after_a_host_key_has_changed():
+    changed = "@    WARNING: REMOTE HOST IDENTIFICATION HAS CHANGED!     @\n"
+    assert explained(changed, "All done!\n").cause != "launcher-ssh"
+    assert explained(changed, "Host key verification failed.\n").cause == "launcher-ssh"
+
+
+def test_a_server_that_stops_because_its_engine_died_has_failed():
+    died = "ERROR 03-01 10:00:00 [client.py:306] RuntimeError('Engine process (pid 81) died.')\n"
+    assert explained(UP, died, "INFO:     Waiting for application shutdown.\n").status == "failed"
+
+
+def test_steps_do_not_part_an_abort_from_its_reason():
+    abort = "terminate called after throwing an instance of 'c10::Error'\n"
+    report = explained(abort, "  what():  CUDA error: initialization error\n", STEPS)
+    assert "forked child" in report.findings[0].remedies[0].summary
+
+
+def test_a_wait_for_a_web_server_is_not_in_nccl():
+    report = explained(raised("KeyboardInterrupt", file="/usr/lib/python3.12/http/client.py"))
+    assert not any(remedy.env for remedy in report.findings[0].remedies)

@@ -195,6 +195,7 @@ _RULES = (
             "terminated with the following error",
             "exited unexpectedly",
             "died unexpectedly",
+            "RuntimeError('Engine process (pid",
             "ActorDiedError",
             "RayActorError",
             "WorkerCrashedError",
@@ -299,7 +300,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield fix("Try a newer NVSHMEM, and rebuild what uses it, such as DeepEP, against that.")
         yield confirm("See what NVSHMEM tried before it failed.", NVSHMEM_DEBUG="INFO")
     elif facts.variant in ("hang", "interrupted"):
-        links, kernels = start_up_tests(facts) if facts.at_start else [], without_custom_kernels(facts)
+        may_be_linking = facts.at_start and not facts.shows(r"/http/client\.py")
+        links, kernels = start_up_tests(facts) if may_be_linking else [], without_custom_kernels(facts)
         yield from kernels + links if facts.says("captur") else links + kernels
         has_nccl_log = facts.in_force({"NCCL_DEBUG": "INFO"})
         yield confirm(

@@ -19,7 +19,6 @@ _RULES = (
             "Permission denied, please try again",
             "Host key verification failed",
             "Too many authentication failures",
-            "REMOTE HOST IDENTIFICATION HAS CHANGED",
             "Bad owner or permissions on",
             "UNPROTECTED PRIVATE KEY FILE",
         ),

@@ -340,6 +340,8 @@ def _standing(
         return rule.weight, None if _ENDED_A_TEST.search(line.text) else Milestone.READY
     if raised:
         return Weight.SYMPTOM if rule.weight == Weight.HINT else rule.weight, None
+    if line.body.startswith("what():"):  # std::terminate prints it, and aborts
+        return rule.weight, None
     # At these levels no call has failed.
     if rule.weight > Weight.HARMLESS and ("NCCL ATTN" in line.text or _ENGINES_DEBUG.search(line.text)):
         return min(rule.weight, Weight.HINT), rule.survived_by or Milestone.NETWORK

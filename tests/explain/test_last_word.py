@@ -206,3 +206,9 @@ def test_steps_do_not_part_an_abort_from_its_reason():
 def test_a_wait_for_a_web_server_is_not_in_nccl():
     report = explained(raised("KeyboardInterrupt", file="/usr/lib/python3.12/http/client.py"))
     assert not any(remedy.env for remedy in report.findings[0].remedies)
+
+
+def test_a_log_that_is_cut_after_a_warning_has_not_ended_in_an_error():
+    warned = "2025-03-01 10:00:00.1: W dso_loader.cc:59] dlerror: libcupti.so: cannot open shared object\n"
+    assert explained(comm(0, 1, "Init COMPLETE"), warned).cause != "user-exception"
+    assert explained(comm(0, 1, "Init COMPLETE"), warned.replace(" W ", " E ")).cause == "user-exception"

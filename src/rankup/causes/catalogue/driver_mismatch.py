@@ -73,6 +73,7 @@ _RULES = (
             "HSA_STATUS_ERROR_INVALID_ISA",
             "for GPU arch :",
         ),
+        unless="NVSHMEM INFO",  # it lists the numbers of such errors as it starts
         variant="architecture",
         survived_by=Milestone.PROGRESS,
         foretells=True,

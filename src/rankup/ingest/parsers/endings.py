@@ -98,6 +98,7 @@ _MAY_COMPLAIN = re.compile(
     r"|ucx error|will abort|^unable to|error response from|(?:not|n't) match|hardware error|are inconsistent"
     r"|^\w+error\(['\"]|error loading|found nan|assertion .{1,200} failed|what\(\): "
 )
+_WARNS = re.compile(r"warn|^\[?w\d* ")  # glog and TensorFlow give the level as a letter
 _MOST_KINDS = 10
 _LINES_OF_CLEAN_UP = 10
 
@@ -194,7 +195,7 @@ class Ending:
         """Learn from a line that is neither NCCL's nor an error. Returns the milestone that it shows."""
         text, quote = body.lower(), quoter.quote
         self.ended_at = quoter.position
-        if _MAY_COMPLAIN.search(text) and "warn" not in text:
+        if _MAY_COMPLAIN.search(text) and not _WARNS.search(text):
             self.errors.append(quote())
         if _GIVES_UP.match(body) or (_COMPLAINS.match(body) and not self.gave_up):
             self.complaint = quote()

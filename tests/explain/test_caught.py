@@ -126,6 +126,11 @@ def test_a_json_record_has_its_traceback_beside_its_message(message, traceback):
     assert explained(record, LATER_STEPS).status == "ok"
 
 
+def test_a_json_record_that_only_names_its_event_is_read_whole():
+    record = json.dumps({"event": "step_failed", "error": OOM}) + "\n"
+    assert explained(LATER_STEPS, record).cause == "gpu-oom"
+
+
 @pytest.mark.parametrize("width", [80, 100])
 def test_the_source_and_variables_in_richs_box_are_no_evidence(width):
     rows = [

@@ -21,7 +21,7 @@ _ENTITY = re.compile(r"&#?\w{1,8};")  # not the "&copy=1" of a URL, which html.u
 # Text of these bytes needs no repair, unless it has one of these marks.
 _PLAIN = bytes(set(range(32, 127)) - set(b"#&>\\^{")) + b"\n"
 _MARKS = ("ESC[", " std")
-_MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "text", "data", "event")
+_MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "text", "data")
 _TRACEBACK_KEYS = ("exc_info", "exc_text", "exception")  # of python-json-logger, Ray and structlog
 
 
@@ -69,9 +69,10 @@ def _record(line: str) -> tuple[str, bool]:
             record = json.loads(line)
         except (ValueError, RecursionError):
             return line, True
-        for key in _MESSAGE_KEYS:
+        beside = [each for each in map(record.get, _TRACEBACK_KEYS) if isinstance(each, str)]
+        # structlog's "event" may only name a record whose other fields say what happened.
+        for key in (*_MESSAGE_KEYS, "event") if beside else _MESSAGE_KEYS:
             if isinstance(message := record.get(key), str):
-                beside = (each for each in map(record.get, _TRACEBACK_KEYS) if isinstance(each, str))
                 message = _ESCAPES.sub("", "\n".join([message, *beside])).encode(errors="replace").decode()
                 # Docker cuts a long line every 16 KiB.
                 return message, key != "log" or message.endswith("\n") or len(message) < 4096

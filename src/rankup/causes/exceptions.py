@@ -68,9 +68,10 @@ def without_the_option(facts: Facts) -> list[Remedy]:
     """For a program that refuses what it was asked for."""
     if not re.search(_UNSUPPORTED, facts.message, re.IGNORECASE):
         return []
-    if own_request(facts) and not named_options(facts):  # as of a tensor's strides, which no option sets
+    named = named_options(facts)
+    if not named and own_request(facts):  # as of a tensor's strides, which no option sets
         return []
-    option = " or ".join(named_options(facts)) or "the option that the error names"
+    option = " or ".join(named) or "the option that the error names"
     return [fix(f"Turn off or replace {option}, or upgrade to a release that has it.")]
 
 

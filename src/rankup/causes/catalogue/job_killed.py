@@ -122,13 +122,13 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
                 "The server was still starting. Give it longer in what waits for it, such as Kubernetes' "
                 "startupProbe (failureThreshold)."
             )
-        if facts.says("node.fail"):
+        if node_failed := facts.says("node.fail"):
             yield fix("A node has failed. Submit the job again without it (sbatch --exclude).")
         if facts.variant == "user-signal":
             yield fix("Handle the signal in every process that gets it, or drop #SBATCH --signal.")
         if facts.variant != "scheduler" and facts.says(r"JOB \S+ ON \S+ CANCELLED AT \S+ \*"):  # no reason
             yield fix("Most likely a person or a script ran scancel, and sacct says who. Submit it again.")
-        elif not facts.says("node.fail"):
+        elif not node_failed:
             limit = " (#SBATCH --time)" if facts.platform == "slurm" else ""
             yield fix(
                 f"Ask for more time{limit} or for machines that are not preempted, or find who sent the "

@@ -152,10 +152,9 @@ class Ending:
     @property
     def gave_up(self) -> bool:
         """Whether the complaint is fatal by its own account, and came before the job had finished."""
-        last = self.complaint
-        return bool(last and last.position > self.worked_at and _GIVES_UP.match(last.line.body)) and (
-            not self.finished
-        )
+        if self.finished or not self.complaint:
+            return False
+        return self.complaint.position > self.worked_at and bool(_GIVES_UP.match(self.complaint.line.body))
 
     def start_up(self, quote: Quote, *, in_nccl: bool) -> None:
         """The start-up took another step."""

@@ -118,7 +118,8 @@ def test_the_marks_of_a_quoted_paste_are_not_logurus():
 
 
 @pytest.mark.parametrize(
-    ("message", "traceback"), [("message", "exc_info"), ("message", "exc_text"), ("event", "exception")]
+    ("message", "traceback"),
+    [("message", "exc_info"), ("message", "exc_text"), ("event", "exception"), ("msg", "error.stack_trace")],
 )
 def test_a_json_record_has_its_traceback_beside_its_message(message, traceback):
     record = json.dumps({message: "The step failed", traceback: raised(OOM).rstrip()}) + "\n"
@@ -126,9 +127,16 @@ def test_a_json_record_has_its_traceback_beside_its_message(message, traceback):
     assert explained(record, LATER_STEPS).status == "ok"
 
 
-def test_a_json_record_that_only_names_its_event_is_read_whole():
-    record = json.dumps({"event": "step_failed", "error": OOM}) + "\n"
+@pytest.mark.parametrize(("name", "field"), [("event", "error"), ("event", "why"), ("message", "error")])
+def test_a_json_record_has_its_error_in_a_field_of_its_own(name, field):
+    record = json.dumps({name: "step_failed", field: OOM}) + "\n"
     assert explained(LATER_STEPS, record).cause == "gpu-oom"
+
+
+@pytest.mark.parametrize("error", ["ConnectionError: reset by the tracker", OOM, ""])
+def test_an_error_in_a_json_record_that_steps_follow_was_survived(error):
+    record = json.dumps({"level": "warning", "message": "Trying again", "error": error}) + "\n"
+    assert explained(record, LATER_STEPS).status == "ok"
 
 
 @pytest.mark.parametrize("width", [80, 100])

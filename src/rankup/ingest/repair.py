@@ -22,7 +22,7 @@ _ENTITY = re.compile(r"&#?\w{1,8};")  # not the "&copy=1" of a URL, which html.u
 _PLAIN = bytes(set(range(32, 127)) - set(b"#&>\\^{")) + b"\n"
 _MARKS = ("ESC[", " std")
 _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "text", "data")
-_TRACEBACK_KEYS = ("exc_info", "exc_text", "exception")  # of python-json-logger, Ray and structlog
+_ERROR_KEY = re.compile(r"(?i)(?:^|[._])(?:err|exc|stack|traceback)")  # error, exc_info, error.stack_trace
 
 
 def numbered_lines(first: int, data: bytes) -> list[Numbered]:
@@ -69,11 +69,13 @@ def _record(line: str) -> tuple[str, bool]:
             record = json.loads(line)
         except (ValueError, RecursionError):
             return line, True
-        beside = [each for each in map(record.get, _TRACEBACK_KEYS) if isinstance(each, str)]
+        errors = [text for key, text in record.items() if _ERROR_KEY.search(key) and isinstance(text, str)]
+        # On a line of its own, an error that was only logged would look like the end of a traceback.
+        beside = "".join(("\n" if "\n" in text else ": ") + text for text in errors if text)
         # structlog's "event" may only name a record whose other fields say what happened.
-        for key in (*_MESSAGE_KEYS, "event") if beside else _MESSAGE_KEYS:
+        for key in (*_MESSAGE_KEYS, "event") if "\n" in beside else _MESSAGE_KEYS:
             if isinstance(message := record.get(key), str):
-                message = _ESCAPES.sub("", "\n".join([message, *beside])).encode(errors="replace").decode()
+                message = _ESCAPES.sub("", message + beside).encode(errors="replace").decode()
                 # Docker cuts a long line every 16 KiB.
                 return message, key != "log" or message.endswith("\n") or len(message) < 4096
     return line, True

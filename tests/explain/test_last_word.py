@@ -212,3 +212,17 @@ def test_a_log_that_is_cut_after_a_warning_has_not_ended_in_an_error():
     warned = "2025-03-01 10:00:00.1: W dso_loader.cc:59] dlerror: libcupti.so: cannot open shared object\n"
     assert explained(comm(0, 1, "Init COMPLETE"), warned).cause != "user-exception"
     assert explained(comm(0, 1, "Init COMPLETE"), warned.replace(" W ", " E ")).cause == "user-exception"
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        "make: *** [Makefile:2: train] Error 3\n",
+        "gpu1 systemd[1]: train.service: Main process exited, code=exited, status=1/FAILURE\n",
+        "ERROR conda.cli.main_run:execute(148): `conda run python train.py` failed. (See above for error)\n",
+        "wandb: Waiting for W&B process to finish... (failed 1).\n",
+    ],
+)
+def test_what_ran_the_job_says_that_it_failed(verdict):
+    assert explained(STEPS, verdict).cause == "insufficient-evidence"
+    assert explained(verdict, STEPS).status == "ok"

@@ -32,9 +32,11 @@ _RULES = (
             "TERM_MEMLIMIT",
             "kb exceeded limit",
             "RayOutOfMemoryError",
+            "unit has been killed by the OOM killer",
+            "systemd-oomd killed",
         ),
         pattern=r"oom.?kill|memory: Kill|handler|memory limit|on memory|pressure|\bOUT_OF_MEMORY\b|"
-        r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut|killed: v?mem",
+        r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut|killed: v?mem|this unit",
         unless=r"OOMKilled\W+false|oom.kill(?:.disable)?(?:\s0|\W*$)|at some point",  # a full page cache
     ),
     Rule(

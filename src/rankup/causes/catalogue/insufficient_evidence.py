@@ -72,11 +72,17 @@ EXIT_STATUS = Rule(
         "errored after",
         "job triggered an exception",
         "Error executing job with overrides",
+        "Main process exited, code=",
+        "` failed. (See above",
+        "process to finish... (failed",
+        "*** [",
     ),
     pattern=r"(?:exited|failed|crashed|completed|finished) with (?:exit|return)? code (?:list: \[[\d,\s]*?)?"
-    r"-?[1-9]|FAILED\b|' failed$|errored after \d|triggered|overrides",
+    r"-?[1-9]|FAILED\b|' failed$|errored after \d|triggered|overrides"
+    r"|status=[1-9]|`conda run |W&B|make(?:\[\d+\])?: \*",
     # An exception has its own weight, and a job ends its helpers with SIGINT and SIGTERM.
-    unless=r"(?:Error|Exception)(?<!^Error): |^raise |warn|code (?:-2|-15|130|143)\b",
+    unless=r"(?:Error|Exception)(?<!^Error): |^raise |warn"
+    r"|(?:code |status=|\] Error |\(failed )(?:-2|-15|130|143)\b|/(?:TERM|INT)$|\] (?:Terminated|Interrupt)",
     weight=Weight.AFTERMATH,
     variant="launcher",
     survived_by=Milestone.PROGRESS,  # then it was of another command

@@ -28,6 +28,7 @@ _RULES = (
             "3221225477",
             "exitcode: -11",
             "exitcode  : -11",
+            "status=11/SEGV",
         ),
         unless="handlers? for|potential root|unexpectedly due to SIGSEGV",
         weight=Weight.SYMPTOM,

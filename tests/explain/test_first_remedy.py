@@ -6,6 +6,7 @@ from tests.explain.samples import (
     ILLEGAL,
     OOM,
     STEPS,
+    SYSTEM_ERROR,
     explained,
     inside,
     nccl,
@@ -42,7 +43,7 @@ CASES = {
     ),
     "two limits that clash": (
         raised("ValueError: max_tokens (4) must be greater than or equal to max_seqs (8)."),
-        "Two settings do not fit",
+        "Change max_tokens or max_seqs",
     ),
     "an argument that a release lacks": (
         raised("TypeError: load() got an unexpected keyword argument 'trust_remote_code'"),
@@ -310,6 +311,68 @@ CASES = {
     "a node's failure": ("srun: error: Node failure on gpu2\n", "--exclude"),
     "FSDP's dtypes": (raised("ValueError: Must flatten tensors with uniform dtype but got two"), "Cast"),
     "Cray's MPI": ("GPU_SUPPORT_ENABLED is requested, but GTL library is not linked\n", "craype-accel"),
+    "a backend that is not registered": (raised("ValueError: Invalid backend: 'zap'"), "registers it"),
+    "a symbol on the next line": (
+        "ImportError: a.so: undefined symbol:\n    _ZN3c103zapEv\n",
+        "another PyTorch",
+    ),
+    "an exception that could not be unpickled": (
+        raised("TypeError: BackendCompilerFailed.__init__() missing 1 required positional argument: 'a'"),
+        "torch.compile",
+    ),
+    "AMD's driver": (raised("RuntimeError: amdsmi says: Driver not loaded"), "Load the amdgpu"),
+    "SGLang's capture": (
+        raised("Exception: Capture cuda graph failed: CUDA error: out of memory"),
+        "--mem-frac",
+    ),
+    "a segment that was removed": (
+        warning(0, "unlink shared memory /dev/shm/nccl-k2 failed, error: No such file or directory") + EXITED,
+        "RemoveIPC=no",
+    ),
+    "a plugin's own warning": (warning(0, "NET/Zap failed to start") + EXITED, "the network plugin"),
+    "a setting that a plugin insists on": (warning(0, "zap: NCCL_ZAP=1 (expected 2)") + EXITED, "NCCL_ZAP."),
+    "a system error on several hosts": (
+        nccl(0, "Using network IB") + nccl(8, "Using network IB", host="gpu2") + raised(SYSTEM_ERROR),
+        "name the interface",
+    ),
+    "Transformer Engine's overlap": (raised("RuntimeError: userbuffers.cpp: CUDA Error: 801"), "UB_SKIPMC"),
+    "a stride that Inductor assumed": (
+        raised("AssertionError: expected size 4==4, stride 1==2"),
+        "torch.compile",
+    ),
+    "no virtual network on Slingshot": (
+        warning(0, "NET/OFI Couldn't open a fabric access domain. RC: -38, ERROR: Function not implemented"),
+        "virtual network",
+    ),
+    "a queue of Slingshot's": ("cxi:core: H/W Event Queue overflow detected.\n", "settings that HPE gives"),
+    "an adapter's library": (
+        "Driver zap does not support the kernel ABI of 8\n" + raised(SYSTEM_ERROR),
+        "the host's release",
+    ),
+    "HIP inside RCCL": (warning(0, "HIP failure 'invalid argument'"), "peer-to-peer"),
+    "CUDA that cannot start": (
+        raised("RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 304: OS call failed"),
+        "UVM",
+    ),
+    "UCX without a transport": (
+        "UCX  ERROR no active messages transport to <no debug data>: Unsupported operation\n" + EXITED,
+        "Unset UCX_TLS",
+    ),
+    "an agent of Ray": (
+        "The raylet exited immediately because one Ray agent failed, agent_name = a\n",
+        "grpcio",
+    ),
+    "Docker without its runtime": (
+        "docker: Error response from daemon: unknown or invalid runtime name: nvidia.\n",
+        "Container Toolkit",
+    ),
+    "a query that NVML refuses": (raised("pynvml.NVMLError_NotSupported: Not Supported"), "MIG"),
+    "DeepSpeed's check of CUDA": (
+        raised(
+            "Exception: Installed CUDA version 12.1 does not match the version torch was compiled with 11.8"
+        ),
+        "DS_SKIP_CUDA_CHECK",
+    ),
     "a rank that finished one": (
         timed_out(0, 2) + "[1] finished collective #2, but didn't join collective #3\n",
         "holds the rank up",

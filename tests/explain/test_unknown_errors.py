@@ -19,6 +19,11 @@ WORDED = {
     "RuntimeError: the collective's arguments are inconsistent between ranks": "collective-mismatch",
     "RuntimeError: found a NaN in the router's output": "non-finite",
     "RuntimeError: fi_getinfo error: ret -61": "net-plugin",
+    "RuntimeError: No AMD GPU found": "invalid-device",
+    "RuntimeError: Attempting to use the same CUDA device for multiple distinct roles/ranks": "duplicate-gpu",
+    "RuntimeError: kernel zap is for sm80-sm100, but was built for sm121": "driver-mismatch",
+    "AssertionError: Invalid NCCL versions: 2.30.4 (loaded), 2.28.9 (expected)": "library-mismatch",
+    "RuntimeError: ORTE: Data unpack would read past end of buffer": "library-mismatch",
     "RuntimeError: UCX could not connect: timed out": "peer-unreachable",
 }
 
@@ -40,6 +45,8 @@ def test_they_suggest_nothing_while_the_job_goes_on(error):
     [
         "ValueError: GPU memory utilization must be less than 1.0",
         "RuntimeError: Failed to allocate a port",
+        "RuntimeError: Expected all tensors to be on the same device",
+        "ValueError: The length is too great. This may lead to wrong outputs or CUDA errors.",
         "ValueError: not enough values to unpack (expected 2, got 1)",
         "RuntimeError: a leaf Variable that requires grad is being used in an in-place operation.",
     ],

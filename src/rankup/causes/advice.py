@@ -117,7 +117,7 @@ class Facts:
     def on_amd(self) -> bool:
         return self.vendor == "amd" or (
             not self.vendor
-            and self.shows(r"\bhip(?:(?-i:[A-Z])| )|rccl|HSA_STATUS|amdgpu|/dev/kfd|ROCk |ROCm error")
+            and self.shows(r"\bhip(?:(?-i:[A-Z])| )|rccl|HSA_STATUS|amd(?:gpu|smi)|/dev/kfd|ROCk |ROCm error")
         )
 
     @property
@@ -136,6 +136,12 @@ class Facts:
         engines = [name for name in ENGINES if name in self.frameworks]
         named = [name for name in engines if self.shows(name)]
         return next(iter(named or (engines if self.serves else ())), "")
+
+    @property
+    def may_serve(self) -> bool:
+        """Whether the error stands alone, so that it may be an engine's as well as a trainer's."""
+        shows_the_job = self.frameworks or self.launcher or self.progressed or self.shows('File "')
+        return not shows_the_job
 
     @property
     def takes_torchruns_flags(self) -> bool:

@@ -23,13 +23,7 @@ _NO_CURE = re.compile(
     r"|try again|inspect|\btrack\b|\bcheck (?:the|your) (?:doc|output|error)"
 )
 _LONGEST_REQUEST = 300
-_UNSUPPORTED = (
-    r"not (?:yet )?(?:supported|implemented|compatible)|(?:not|n't) (?:currently )?support|unsupported"
-    r"|NotImplemented|only support|is deprecated|set to True|incompatible with|cannot be (?:used|enabled)"
-    r"|mutually exclusive|only (?:available|compatible|works)|must be one of|is not valid for"
-)
 _SETTING = re.compile(r"\b[Ss]et ((?:[NR]CCL|NVSHMEM)_(?!\w*DEBUG)[A-Z\d_]{2,40})=(\w{1,20})")
-_OPTION = re.compile(r"(?<![\w'-])--[a-z][\w-]{2,60}|\b(?:VLLM|SGLANG|NVTE|RAY)_[A-Z\d_]{3,60}")
 
 
 def cures(facts: Facts) -> list[Remedy]:
@@ -50,7 +44,7 @@ def own_request(facts: Facts) -> list[Remedy]:
 def asked_for(remedies: list[Remedy], facts: Facts) -> list[Remedy]:
     """What the error says to do, where that is better than its cause's usual remedies."""
     if facts.variant == "words":  # then the cause is only a guess
-        return own_request(facts)
+        return [*_of_its_kind(KINDS, facts), *own_request(facts)]
     named = _SETTING.search(facts.message.partition("\n")[0])
     if not named or any(named[1] in each.env or named[1] in each.summary for each in remedies):
         return []
@@ -62,19 +56,3 @@ def _of_its_kind(kinds: tuple[tuple[str, str], ...], facts: Facts) -> list[Remed
         if found := re.search(pattern, facts.message, re.IGNORECASE):
             return [fix(found.expand(advice))]
     return []
-
-
-def without_the_option(facts: Facts) -> list[Remedy]:
-    """For a program that refuses what it was asked for."""
-    if not re.search(_UNSUPPORTED, facts.message, re.IGNORECASE):
-        return []
-    named = named_options(facts)
-    if not named and own_request(facts):  # as of a tensor's strides, which no option sets
-        return []
-    option = " or ".join(named) or "the option that the error names"
-    return [fix(f"Turn off or replace {option}, or upgrade to a release that has it.")]
-
-
-def named_options(facts: Facts) -> list[str]:
-    """The flags and the engines' variables in the error's own words."""
-    return list(dict.fromkeys(_OPTION.findall(facts.message)))[:3]

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from rankup.causes.advice import Facts, fix, workaround
 from rankup.report import Remedy
 
 _INNERMOST = 3  # frames. Those further out are in every traceback of a model.
+_MOST_PARTS = 2  # where two meet, doing without either may cure it
 
 # What a part's files and errors are called, and how to do without it: in vLLM, in SGLang and elsewhere.
 _PARTS = (
     (r"\baiter\b", "AMD's AITER kernels", "VLLM_ROCM_USE_AITER=0", "SGLANG_USE_AITER=0", ""),
     (
-        r"_dynamo\.exc|BackendCompilerFailed|_inductor|_dynamo/(?!eval_frame)|/compilation/(?!cuda_graph)",
+        r"_dynamo\.exc|BackendCompilerFailed|_inductor|_dynamo/(?!eval_frame)|/compilation/(?!cuda_graph)"
+        r"|expected size \d+==\d+, stride",
         "torch.compile",
         "--enforce-eager",
         "leave out --enable-torch-compile",
@@ -63,6 +66,20 @@ _PARTS = (
         "--disable-radix-cache",
         "",
     ),
+    (
+        r"kv.cache.dtype(?:=(?!auto|None)| not)|kv.cache is not supported",
+        "the KV cache's own type",
+        "leave out --kv-cache-dtype",
+        "leave out --kv-cache-dtype",
+        "",
+    ),
+    (
+        r"userbuffers",
+        "the overlap of tensor-parallel transfers",
+        "",
+        "",
+        "leave out --tp-comm-overlap, or keep it off multicast with UB_SKIPMC=1",
+    ),
     (r"hipblaslt", "hipBLASLt", *["TORCH_BLAS_PREFER_HIPBLASLT=0"] * 3),
     (r"liger_kernel", "Liger's kernels", "", "", "turn use_liger_kernel off"),
     (
@@ -98,7 +115,8 @@ _PARTS = (
         "in transformers, attn_implementation='sdpa'",
     ),
     (
-        r"compressed.tensors|marlin|\bawq|gptq|modelopt|/quantization/|cutlass.(?:gemm|scaled|fp4)",
+        r"compressed.tensors|marlin|\bawq|gptq|modelopt|/quantization/|cutlass.(?:gemm|scaled|fp4)"
+        "|Invalid thread config",
         "the kernels or the loader of this quantisation",
         "another --quantization, or weights in another format",
         "another --quantization, or weights in another format",
@@ -128,17 +146,20 @@ def without_the_part(facts: Facts) -> list[Remedy]:
     frames = [
         each.rpartition("-packages" if "-packages" in each or facts.engine else "/")[2] for each in frames
     ]
-    for place in (facts.message, *reversed(frames), "" if frames else facts.said):
-        for mark, part, vllm, sglang, elsewhere in _PARTS:
-            # An excerpt may not show its engine, but only engines have most of these parts.
-            ways = (elsewhere, vllm and f"in vLLM, {vllm}", sglang and f"in SGLang, {sglang}")
-            how = {"vllm": vllm, "sglang": sglang}.get(facts.engine) or "; ".join(
-                filter(None, ways[:1] if facts.frameworks or vllm == elsewhere else ways)
-            )
-            if how and re.search(mark, place, re.IGNORECASE) and not _is_already_so(how, facts):
-                how = re.sub(r"(?<=another )--[\w-]+", lambda flag: facts.with_value(flag[0]), how)
-                return [workaround(f"It arose in {part}, so do without: {how}.", cost="speed")]
-    return []
+    places = (facts.message, *reversed(frames), "" if frames else facts.said)
+    return next(filter(None, (list(_parts_in(place, facts)) for place in places)), [])[:_MOST_PARTS]
+
+
+def _parts_in(place: str, facts: Facts) -> Iterator[Remedy]:
+    for mark, part, vllm, sglang, elsewhere in _PARTS:
+        # An excerpt may not show its engine, but only engines have most of these parts.
+        ways = (elsewhere, vllm and f"in vLLM, {vllm}", sglang and f"in SGLang, {sglang}")
+        how = {"vllm": vllm, "sglang": sglang}.get(facts.engine) or "; ".join(
+            filter(None, ways[:1] if facts.frameworks or vllm == elsewhere else ways)
+        )
+        if how and re.search(mark, place, re.IGNORECASE) and not _is_already_so(how, facts):
+            how = re.sub(r"(?<=another )--[\w-]+", lambda flag: facts.with_value(flag[0]), how)
+            yield workaround(f"It arose in {part}, so do without: {how}.", cost="speed")
 
 
 def _is_already_so(how: str, facts: Facts) -> bool:

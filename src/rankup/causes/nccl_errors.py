@@ -54,7 +54,10 @@ def for_nccl_error(facts: Facts) -> Iterator[Remedy]:
 
 def _named_setting(facts: Facts) -> str:
     """A variable that NCCL's own words are about."""
-    named = re.search(r"\bNCCL_(?!DEBUG|ERROR|CHECK|ASYNC|BLOCKING)[A-Z\d_]{3,40}\b(?![(=])", facts.message)
+    named = re.search(
+        r"\bNCCL_(?!DEBUG|ERROR|CHECK|ASYNC|BLOCKING)[A-Z\d_]{3,40}\b(?!\(|=(?!\S* \(expected))",
+        facts.message,
+    )
     return named[0] if named else ""
 
 
@@ -80,7 +83,7 @@ def _usual_cures(facts: Facts) -> Iterator[Remedy]:
             "Leave it room: a smaller batch, or torch.cuda.empty_cache() before that call."
         )
         yield from without_cumem(facts)
-    elif facts.at_start and facts.shows("unhandled.?cuda.?error|Cuda failure"):
+    elif facts.at_start and facts.shows("unhandled.?cuda.?error|(?:Cuda|HIP) failure"):
         if facts.platform == "slurm" and facts.launcher in ("", "mpirun"):
             yield fix(
                 "If Slurm gives each task only its own GPU, as with --gpus-per-task, NCCL cannot reach the "
@@ -102,7 +105,8 @@ def _usual_cures(facts: Facts) -> Iterator[Remedy]:
             "In a container, /dev/shm is often too small: give it --shm-size=8g or --ipc=host.",
             command="df -h /dev/shm",
         )
-        first, *others = start_up_tests(facts)
+        # P2P fails with an error of CUDA's, or hangs.
+        first, *others = sorted(start_up_tests(facts), key=lambda each: "NCCL_P2P_DISABLE" in each.env)
         node = workaround(
             "If the same job has run before, one node's network is probably broken. Run without the node "
             "that fails first.",

@@ -143,7 +143,7 @@ _PARTS: tuple[tuple[str, tuple[Remedy, ...]], ...] = (
         ),
     ),
     (
-        r"plugin/net|netPlugin|NET/Plugin",
+        r"plugin/net|netPlugin|NET/(?!IB|Socket|MLX5)[A-Za-z]",
         (_without("the network plugin", "its network is not used", NCCL_NET_PLUGIN="none"),),
     ),
     (

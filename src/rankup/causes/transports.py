@@ -22,6 +22,7 @@ _SETTINGS = {
         "NCCL_SOCKET_IFNAME": ("UCX_NET_DEVICES", ""),
         "NCCL_IB_GID_INDEX": ("UCX_IB_GID_INDEX", ""),
         "NCCL_IB_DISABLE": ("UCX_TLS", "^ib"),
+        "NCCL_P2P_DISABLE": ("UCX_TLS", "^cuda_ipc"),
         "NCCL_NET_GDR_LEVEL": ("UCX_IB_GPU_DIRECT_RDMA", "no"),
     },
     "Mooncake": {

@@ -11,7 +11,7 @@ _LACKS = r"not enough|insufficient|out of|too small|no space|exceeds"
 
 # A cause, what the error is about, and what it says of that. The first that fits counts.
 _WORDS = (
-    (CauseId.SHM_EXHAUSTED, r"/dev/shm\b", _LACKS),
+    (CauseId.SHM_EXHAUSTED, r"/dev/shm\b", f"{_LACKS}|unlink.*No such file"),
     (CauseId.DISK_FULL, r"\bdisk\b|file ?system|Cannot write", r"is full|no space left|not enough space"),
     (
         CauseId.GPU_OOM,
@@ -25,9 +25,17 @@ _WORDS = (
         _DEVICE,
         r"(?:[gntx]pus?|devices?)\W{0,2}(?:is |are )?(?:already )?(?:in use|used\b|busy|not found)"
         r"|could not select device|unresolvable CDI|MPS (?:client|server)"
-        r"|has no GPUs? available|not allocate any GPUs",
+        r"|\bno (?:\w+ )?GPUs? (?:available|found|detected)|not allocate any GPUs"
+        r"|when none is available",
     ),
-    (CauseId.INVALID_DEVICE, r"\bCUDA\b|\bGPU\b", r": CUDA (?:is )?not available|requires a GPU\W*$"),
+    (CauseId.INVALID_DEVICE, r"\bCUDA\b|\bGPU\b", r": (?:CUDA|GPU) (?:is )?not available|requires a GPU\W*$"),
+    (
+        CauseId.INVALID_DEVICE,
+        r"cudaGetDeviceCount|runtime name: nvidia",
+        r"Unexpected error|unknown or invalid",
+    ),
+    (CauseId.DUPLICATE_GPU, r"\bsame (?:CUDA )?(?:device|GPU)\b", r"\b(?:multiple|two) (?:\S+ ?){0,2}ranks"),
+    (CauseId.DRIVER_MISMATCH, r"\bkernel\b", r"\bsm_?\d+.{0,20}(?:was built for|not met by) sm_?\d"),
     (
         CauseId.PORT_IN_USE,
         r"\bports?\b|\bbind\b",
@@ -37,8 +45,10 @@ _WORDS = (
     (
         CauseId.LIBRARY_MISMATCH,
         r"\b(?:[hnr]ccl|nvshmem|mpi|ucx|cudnn|cublas)\b",
-        r"versions? (?:\S+ ){0,2}(?:mismatch|(?:does not|doesn't|do not) match|is incompatible)",
+        r"versions? (?:\S+ ){0,2}(?:mismatch|(?:does not|doesn't|do not) match|is incompatible)"
+        r"|invalid \w+ versions?\b",
     ),
+    (CauseId.LIBRARY_MISMATCH, r"\b(?:ORTE|PMIX)", r"unpack would read past|pack data mismatch"),
     (
         CauseId.COLLECTIVE_MISMATCH,
         r"collective|all.?(?:reduce|gather)",

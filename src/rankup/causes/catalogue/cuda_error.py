@@ -95,7 +95,9 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield another_release(facts)
     if not facts.engine:
         usual = "an index, label or token id beyond a table's size"
-        if facts.says("invalid configuration"):
+        if facts.says("too many resources"):
+            usual = "a block with more threads or registers than this GPU has"
+        elif facts.says("invalid configuration"):
             usual = "an empty tensor, or a batch or sequence beyond the kernel's limit"
         bad_input = fix(
             f"Fix the kernel's input: most often {usual}. If it always happens on the same GPU, "
@@ -108,6 +110,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield from (bad_input, *others) if in_torch else (*others, bad_input)
     if not facts.shows("assert"):
         yield another_stack(facts)
+    if facts.said and facts.may_serve and not facts.engine:
+        yield workaround(
+            "If it is an inference engine, start it without CUDA graphs (in vLLM, --enforce-eager), without "
+            "speculative decoding, or with another attention or MoE backend.",
+            cost="speed",
+        )
     yield confirm(
         "The error is reported late, often inside NCCL. Run kernels one by one to find the line that fails.",
         **({"AMD_SERIALIZE_KERNEL": "3"} if facts.on_amd else {"CUDA_LAUNCH_BLOCKING": "1"}),

@@ -91,6 +91,11 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.on_amd and facts.variant == "reload":
+        yield fix("Load the amdgpu driver, and give a container /dev/kfd and /dev/dri.")
+        yield workaround("Run on another node.", cost="this node's GPUs")
+        yield confirm("See whether the driver lists the GPUs.", command=facts.gpu_tools.visible)
+        return
     if facts.on_amd:
         yield fix(
             "Install a ROCm, and builds of PyTorch and its extensions, that support this GPU's gfx target."
@@ -115,7 +120,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             TRITON_PTXAS_PATH="<toolkit>/bin/ptxas",
             cost="none",
         )
-    if facts.variant == "architecture":
+    if facts.variant == "architecture" or (facts.variant == "words" and facts.says(r"\bsm_?\d")):
         yield fix("Install PyTorch, NCCL and any extensions in builds that include this GPU's architecture.")
         yield workaround(
             "Compile them on this machine, for this GPU's compute capability.",

@@ -21,7 +21,7 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.shows("pynccl|init_communicator|vllm_client") and facts.launcher != "ray":
+    if facts.shows("pynccl|init_communicator|vllm.(?:client|server)") and facts.launcher != "ray":
         yield fix("Give the engine and the trainer that sends it weights separate CUDA_VISIBLE_DEVICES.")
     if facts.launcher == "ray":
         yield fix(

@@ -199,6 +199,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 def _use_less(facts: Facts) -> Iterator[Remedy]:
     in_engine = facts.engine or facts.says(
         "KV cache|cache blocks|mem-fraction|desired|on startup|unbalanced|dummy requests|lower your batch"
+        "|Capture cuda graph"
     )
     if in_engine:
         yield from _for_an_engine(facts)
@@ -218,7 +219,7 @@ def _use_less(facts: Facts) -> Iterator[Remedy]:
         )
     if not in_engine and facts.frameworks.intersection(ENGINES):  # beside the trainer, on its GPUs
         yield next(_for_an_engine(facts))
-    elif not (in_engine or facts.frameworks or facts.launcher or facts.progressed or facts.shows('File "')):
+    elif facts.may_serve and not in_engine:
         yield fix(
             "If it is an inference engine, lower the share of the GPU's memory that it takes, or spread the "
             "model over more GPUs."
@@ -227,7 +228,7 @@ def _use_less(facts: Facts) -> Iterator[Remedy]:
 
 def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     """It takes a fixed share of the GPU for its weights and its KV cache."""
-    usual = "sglang" if facts.says("unbalanced|lower your batch") else "vllm"
+    usual = "sglang" if facts.says("unbalanced|lower your batch|Capture cuda graph") else "vllm"
     flags = ENGINES[facts.engine or next((name for name in ENGINES if name in facts.frameworks), usual)]
     share, length, batch = map(facts.with_value, (flags.share, flags.length, flags.batch))
     spread = workaround(
@@ -247,7 +248,7 @@ def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
         if facts.engine == "vllm":  # it sets aside what its largest batch needs, and the cache gets the rest
             yield workaround("Lower --max-num-batched-tokens.", cost="slower prefill")
     elif facts.says("desired|on startup|unbalanced"):
-        yield fix(f"Other processes hold part of the GPU. End them, or lower {share}.")
+        yield fix(f"Other processes hold part of the GPU. End them, use other GPUs, or lower {share}.")
         return
     else:
         yield fix(f"Leave more room beside the engine's KV cache: lower {share}, or shorten {length}.")

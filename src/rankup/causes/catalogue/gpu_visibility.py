@@ -117,6 +117,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
         yield fix("Mount the real /sys in the container. Under WSL or a VM, use a current NCCL and driver.")
     if facts.variant == "nvml":
+        if facts.says("NVMLError_(?:NotSupported|NoPermission)"):
+            yield fix(
+                "NVML does not answer that for MIG instances, under WSL or where the GPU shares the host's "
+                "memory. Upgrade the package that asks, or give it a whole GPU."
+            )
         yield workaround("Restart the container, which may have lost its GPUs.", cost="none")
         yield fix(
             "Give the container NVML and the device nodes (--gpus all, with the 'utility' driver "

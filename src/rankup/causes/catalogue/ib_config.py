@@ -72,6 +72,15 @@ _RULES = (
         survived_by=Milestone.READY,
     ),
     Rule(
+        "provider-abi",
+        "An adapter's library is of another release than its driver in the kernel, so RDMA cannot use it.",
+        phrases=("does not support the kernel ABI of",),
+        weight=Weight.HINT,
+        confidence="possible",
+        variant="provider",
+        survived_by=Milestone.NETWORK,
+    ),
+    Rule(
         "adapter-closed",
         "NCCL could not open an RDMA adapter.",
         phrases=(
@@ -107,6 +116,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround("Turn off what uses NVSHMEM between nodes, such as DeepEP.", cost="its speed")
         yield confirm("Compare ports, link layers and GIDs between nodes.", command="ibstat; show_gids")
         return
+    if facts.variant == "provider":
+        yield fix(
+            "Install the adapter's library of the host's release in the container, or mount the host's."
+        )
     if facts.says("No RDMA devices|Engine initialization|open.device"):
         yield fix("Give the container the RDMA devices (/dev/infiniband), and the user access to them.")
     automatic = bool(facts.nccl_version) and facts.nccl_since(2, 21, 5)

@@ -209,6 +209,7 @@ _RULES = (
             "NodeDiedError",
             "OwnerDiedError",
             "LocalRayletDiedError",
+            "one Ray agent failed",
             "MPI_ABORT was invoked",
             "application called MPI_Abort",
             "JobException: Job ",
@@ -276,7 +277,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             command="<the job's command> 2>&1 | tee job.log; rankup explain job.log",
         )
     elif facts.variant == "launcher":
-        if facts.shows("ActorDied|RayActorError|WorkerCrashed|worker died|Worker unexpectedly|Raylet is"):
+        if facts.says("Ray agent failed"):
+            yield fix(
+                "A node's raylet ends with its agents, whose logs are in Ray's session directory. Most often "
+                "grpcio is not the release that Ray asks for, an agent's port is taken, or memory ran out."
+            )
+        elif facts.shows("ActorDied|RayActorError|WorkerCrashed|worker died|Worker unexpectedly|Raylet is"):
             yield fix(
                 "A worker of Ray that dies without an error was most often killed for host memory. Give the "
                 "node more, or run fewer workers and offload less to the CPU. Its worker-*.err, in the logs "

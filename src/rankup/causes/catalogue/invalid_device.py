@@ -121,6 +121,7 @@ _RULES = (
         variant="bound",
     ),
 )
+_CANNOT_START = r"CUDA unknown error|driver initialization failed|GetDeviceCount.*Error (?:304|500|999)"
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
@@ -153,14 +154,15 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "This PyTorch is a build without CUDA. Install the build for your GPU. On another kind of "
             "accelerator, replace the 'cuda' that is hard-coded in the script."
         )
-    elif facts.says("could not select device driver"):
+    elif facts.says("could not select device driver|runtime name"):
         yield fix(
             "Install the NVIDIA Container Toolkit, and have Docker use it.",
             command="sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker",
         )
-    elif facts.says("CUDA unknown error|driver initialization failed") and not facts.on_amd:
+    elif facts.says(_CANNOT_START) and not facts.on_amd:
         yield fix(
-            "Reload the driver's UVM module, or reboot. A container needs /dev/nvidia-uvm too.",
+            "Reload the driver's UVM module, or reboot. A container needs /dev/nvidia-uvm too, and a "
+            "Container Toolkit that knows this driver.",
             command="sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm",
         )
     else:

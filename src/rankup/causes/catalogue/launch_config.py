@@ -299,6 +299,8 @@ _BY_WORDS = {
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.says("Invalid backend|Unknown c10d backend"):
+        yield fix("Correct the backend's name, or import the package that registers it first.")
     if facts.variant in _BY_VARIANT:
         yield from _BY_VARIANT[facts.variant]
         return

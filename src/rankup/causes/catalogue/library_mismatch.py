@@ -75,7 +75,7 @@ _RULES = (
         "Parts of the job were built for different versions of CUDA.",
         phrases=(
             "mismatches the version that was used to compile",
-            "CUDAMismatchException",
+            "does not match the version torch was compiled with",
             "compiled with different CUDA",
             "cuDNN version incompatibility",
         ),
@@ -112,7 +112,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     elif facts.says(r"lib[nr]ccl\.so[.\d]*: cannot open") and not facts.shows("torch|ImportError"):
         yield fix("Install NCCL on every node, and put its directory in LD_LIBRARY_PATH.")
-    elif facts.shows(r"undefined symbol: _ZNK?(?:3c10|2at|5torch)|torch_extensions"):
+    elif facts.shows(r"undefined symbol:\s+_ZNK?(?:3c10|2at|5torch)|torch_extensions"):
         yield fix(
             "The extension was built for another PyTorch. Build it again against this one, or install the "
             "wheel for this torch, CUDA and C++ ABI.",
@@ -123,10 +123,14 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Two libraries are of releases that do not fit. Install the versions that were built together, "
             "and keep other copies out of LD_LIBRARY_PATH."
         )
-    elif facts.says("was used to compile|CUDAMismatch|compiled with different"):
+    elif facts.says("was used to compile|torch was compiled with|compiled with different"):
         yield fix(
             "Point CUDA_HOME at a toolkit of torch.version.cuda, or install packages built for one CUDA."
-            + (" Within a major release, DS_SKIP_CUDA_CHECK=1 does." if facts.says("CUDAMismatch") else "")
+            + (
+                " Within a major release, DS_SKIP_CUDA_CHECK=1 does."
+                if facts.says("torch was compiled")
+                else ""
+            )
         )
     elif facts.says("cuDNN"):
         yield fix("Take the other cuDNN out of LD_LIBRARY_PATH, so that PyTorch loads its own.")

@@ -58,6 +58,11 @@ _RULES = (
         variant="efa-fork",
     ),
     Rule(
+        "cxi-exhausted",
+        "A queue of the Slingshot adapter overflowed, and libfabric ended the process for that.",
+        phrases=("FI_CXI_RX_MATCH_MODE=[hybrid|software] is required", "Event Queue overflow detected"),
+    ),
+    Rule(
         "crash-in-plugin",
         "A process crashed inside NCCL's network plugin.",
         phrases=("libnccl-net", "librccl-net", "_plugin.c:"),
@@ -107,9 +112,23 @@ _RULES = (
         survived_by=Milestone.READY,
     ),
 )
+_SLINGSHOT = fix(
+    "On Slingshot, use the site's build of the plugin, and the settings that HPE gives for NCCL.",
+    FI_MR_CACHE_MONITOR="userfaultfd",
+    FI_CXI_DISABLE_HOST_REGISTER="1",
+    FI_CXI_RX_MATCH_MODE="hybrid",
+    FI_CXI_DEFAULT_CQ_SIZE="131072",
+)
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    on_slingshot = facts.shows(r"\bcxi|slingshot|PTLTE_|UNDELIVERABLE|VNI_NOT_FOUND")
+    if facts.says("VNI_NOT_FOUND|domain.*Function not implemented"):
+        yield fix(
+            "On Slingshot, ranks talk only within a virtual network that the launcher sets up. Start all "
+            "from one srun. On one node, or between steps, ask for it.",
+            command="srun --network=single_node_vni,job_vni ...",
+        )
     if facts.says("Unresponsive receiver|Unreachable remote") and not facts.progressed:
         yield fix(
             "EFA's packets do not arrive. Allow all traffic from the security group to itself, inbound and "
@@ -137,17 +156,15 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield workaround(
             "Do without the plugin: NCCL has RDMA of its own.", NCCL_NET_PLUGIN="none", cost="SHARP and UCX"
         )
-    if facts.shows(r"\bcxi|slingshot|PTLTE_"):
-        yield fix(
-            "On Slingshot, use the site's build of the plugin and its FI_CXI_ settings.",
-            FI_MR_CACHE_MONITOR="userfaultfd",
-            FI_CXI_DISABLE_HOST_REGISTER="1",
-        )
+    if on_slingshot:
+        yield _SLINGSHOT
     elif facts.variant == "efa":
         yield fix(
             "Install matching EFA, libfabric and aws-ofi-nccl releases on every node, pass the EFA devices "
             "into the container, and allow all traffic within the security group, outbound too."
         )
+        if not facts.shows(r"\bEFA\b"):  # both networks use this plugin
+            yield _SLINGSHOT
     else:
         yield fix(
             "Give every node the same network plugin, built for this NCCL, and the same devices. Set "

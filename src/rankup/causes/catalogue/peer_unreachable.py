@@ -85,7 +85,7 @@ _RULES = (
     Rule(
         "ucx-no-transport",
         "UCX has no transport that reaches a peer.",
-        phrases=("Destination is unreachable",),
+        phrases=("Destination is unreachable", "no active messages transport"),
         pattern=r"UCX\s+ERROR",
         weight=Weight.HINT,
         confidence="likely",
@@ -112,6 +112,8 @@ _NO_PATH = r"Network is unreachable|connection abort|\b(?:172\.17\.0|169\.254|19
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.says("UCX.*no active messages"):
+        yield fix("Unset UCX_TLS and UCX_NET_DEVICES, or add tcp and an interface that joins the nodes.")
     if facts.said and (facts.one_host or (facts.on_loopback and not facts.several_hosts)):
         yield from _on_one_host(facts)
         return

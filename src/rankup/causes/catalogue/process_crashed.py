@@ -137,7 +137,7 @@ _RULES = (
 def _advise(facts: Facts) -> Iterator[Remedy]:
     is_illegal = facts.variant == "illegal-instruction"
     in_nccl = facts.library in ("libnccl", "librccl")
-    if facts.variant == "check":
+    if facts.variant in ("check", "abort"):
         yield from exceptions.cures(facts)
     if facts.variant == "arithmetic" and not facts.library:
         blas = "rocBLAS, with ROCm" if facts.on_amd else "cuBLAS (nvidia-cublas), or PyTorch with it"

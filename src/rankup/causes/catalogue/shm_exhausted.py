@@ -121,7 +121,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "keeps from the workers, or raise the limit, and any ulimit -v.",
             command="sudo sysctl vm.max_map_count=1048576",
         )
-    if facts.variant == "not-shared":
+    if facts.variant == "not-shared" or facts.says("unlink"):
         yield fix(
             "Give all ranks on a host one /dev/shm (--ipc=host, or one pod), and keep other programs from "
             "emptying it: set RemoveIPC=no in logind.conf."

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes import exceptions
+from rankup.causes import exceptions, refusals
 from rankup.causes.advice import Facts, confirm, fix, workaround
 from rankup.causes.engines import without_custom_kernels, without_options
 from rankup.causes.libraries import another_release_of_it, without_the_part
@@ -77,8 +77,8 @@ _MAY_PASS = r"OSError|Connection\b|Connection\w*Error|HTTP|Time(?:d )?out|tempor
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    part, option = without_the_part(facts), exceptions.without_the_option(facts)
-    cures = [*exceptions.cures(facts), *(option + part if exceptions.named_options(facts) else part + option)]
+    part, option = without_the_part(facts), refusals.other_settings(facts)
+    cures = [*exceptions.cures(facts), *(option + part if refusals.named_options(facts) else part + option)]
     yield from cures
     where = f" in {facts.place}" if facts.place else ""
     own = fix(f"Fix the exception{where}. Any connection errors and timeouts on other ranks follow from it.")
@@ -90,6 +90,14 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if not cures and facts.says("(?:Runtime|Assertion)Error"):
         release += without_options(facts) + without_custom_kernels(facts)
     yield from (*release, own) if slipped else (own, *release)
+    is_a_librarys = facts.library or (facts.said and facts.may_serve)
+    if is_a_librarys and not (cures or facts.serves) and facts.says("(?:Runtime|Assertion)Error"):
+        yield workaround(
+            "Frameworks fail most often where two features meet. Leave out those that you turned on, one by "
+            "one: torch.compile, CUDA graphs, fused kernels, FP8, overlapped transfers, offloading, a kind "
+            "of parallelism.",
+            cost="that feature",
+        )
     if not cures:
         yield confirm(
             "See whether it fails in one process too.", command=facts.torchrun("--nproc-per-node 1")

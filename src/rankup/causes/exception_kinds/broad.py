@@ -2,16 +2,15 @@
 
 KINDS = (
     (
-        "chat.template",
+        "(?<!request-)chat.template",
         "The tokenizer has no chat template that fits. Pass one, as with --chat-template, or use the model's "
         "instruction-tuned release.",
     ),
     (
         "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|be (?:evenly )?divisible by"
-        "|not aligned with the quantized"
-        r"|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
+        r"|not aligned with the quantized|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
         "Choose a tensor-parallel size, and other parallel sizes, that divide what is split: the attention "
-        "heads, the experts, the layers and the batch.",
+        "heads, the experts, the layers and the batch. Expert parallelism keeps each expert whole.",
     ),
     (
         "FileNotFoundError|No such file or directory|Parent directory .* does not exist",
@@ -34,9 +33,10 @@ KINDS = (
         "cannot work with it.",
     ),
     (
-        r"tensors to be on the same device|device_map=.?auto",
-        "Put each rank's model and batches on cuda:LOCAL_RANK alone. device_map='auto' spreads a model over"
-        " all GPUs, and does not go with data parallelism.",
+        "tensors to be on the same device|device_map=.?auto"
+        r"|\(torch\.cuda\.\w+\) and weight type \(torch\.\w+\)|\(torch\.\w+\) and weight type \(torch\.cuda",
+        "Put each rank's model and batches on cuda:LOCAL_RANK alone. device_map='auto' spreads a model over "
+        "all GPUs, and does not go with data parallelism.",
     ),
     (
         "(?:(?:longer|larger|greater) than(?! or equal)|exceed(?:s|ed)).{0,30}max.{0,16}len"
@@ -44,16 +44,18 @@ KINDS = (
         "Raise the limit on the length that the error names, or truncate or drop the longer inputs.",
     ),
     (
-        "same dtype|expected scalar type|and (?:weight|bias) type",
+        "same dtype|expected scalar type|and (?:weight|bias) type|dtypes match|dtype mismatch",
         "Cast the model and its inputs to one dtype, or run them under autocast.",
     ),
     (
-        r"omegaconf\.errors|hydra\.errors|unrecognized arguments|invalid choice",
+        r"omegaconf\.errors|hydra\.errors|unrecognized arguments|invalid choice"
+        "|not used by the HfArgumentParser",
         "The configuration or the command names something that this release of the program lacks. Correct "
         "it, or use the release that it was written for.",
     ),
     (
-        r"(?:requir|need)\w*\b.{0,60}(?:>= ?\d|or (?:newer|later|higher|above))|too old|incompatible version",
+        r"(?:requir|need)\w*\b(?!.{0,20}\bsm[\W_]{0,3}\d).{0,60}(?:>= ?\d|or (?:newer|later|higher|above))"
+        r"|too old|incompatible version|upgrade \w+ to at least",
         "Install the versions that the error asks for: upgrade that package, or CUDA, on every node.",
     ),
     (
@@ -67,7 +69,8 @@ KINDS = (
         "it is the project's own, put its directory in PYTHONPATH.",
     ),
     (
-        r"(?:not|n't) (?:be |been )?installed|PackageNotFoundError",
+        "(?:not|n't) (?:be |been )?installed|PackageNotFoundError"
+        r"|ImportError: .{0,80} requires (?:the )?`?[\w-]+`?(?:$|\.| library| package)",
         "Install the package that the error names, on every node.",
     ),
     (
@@ -76,8 +79,8 @@ KINDS = (
         "or upgrade the package that uses it.",
     ),
     (
-        r"cannot import name|unexpected keyword argument|required positional argument|takes \d+ positional"
-        "|multiple values for",
+        r"cannot import name|unexpected keyword argument|takes \d+ positional|multiple values for"
+        r"|(?<!(?:Error|ption|ailed)\.__init__\(\) missing \d )required positional argument",
         "The caller was written for another release of what it calls. Install the versions that the project "
         "asks for, or update the caller.",
     ),
@@ -87,12 +90,14 @@ KINDS = (
         "such as flash-attn or NumPy, does not fit this torch: install them together in a new environment.",
     ),
     (
-        r"(?:must|should) be (?:[<>]=?|(?:less|greater|smaller|larger) than)(?: or equal to)? `?(\w+_\w+)",
-        r"Two settings do not fit each other. Change \1, or the other that the error names.",
+        "must match the (?:existing )?size|shapes cannot be multiplied|is invalid for input of size",
+        "Two sizes disagree. Find the settings that give those numbers: most often a sequence beyond the "
+        "model's length, a changed vocabulary, or weights that are quantised or sharded otherwise than their "
+        "layer expects.",
     ),
     (
         "is not set|not (?:been )?(?:specified|provided|configured)|is required"
-        "|must be (?:specified|provided)",
+        r"|must be (?:specified|provided)|environment variable \S+ (?:is )?not found",
         "Give the job the setting that the error says is missing.",
     ),
     (

@@ -10,8 +10,31 @@ KINDS = (
         "A package was built for a newer NumPy. Upgrade NumPy, or build the package again against this one.",
     ),
     (
-        r"operator torchvision::|torchvision' has no attribute|_OpNamespace|Tried to instantiate class"
-        r"|No module named '[\w.]+\._C'",
+        "version .{0,80}(?:does not|doesn't) match .{0,60}version",
+        "Two packages must be of one release. Pin both to the same version, on every node.",
+    ),
+    (
+        r"operand type\(s\) for \|: '(?:type|\w*\.?_?GenericAlias)'|'type' object is not subscriptable",
+        "The code was written for a newer Python. Upgrade Python, or take an older release of that package.",
+    ),
+    (
+        "No module named '(?:pkg_resources|distutils)'",
+        "Install setuptools, which brings that module; for pkg_resources, 'setuptools<81'.",
+    ),
+    (
+        r"infer_schema\(func\)",
+        "The package was written for a newer PyTorch. Upgrade torch, or take an older release of the "
+        "package.",
+    ),
+    (
+        "CUDA Setup failed|libbitsandbytes",
+        "bitsandbytes has no library for this CUDA. Upgrade it, and put CUDA's lib directory in "
+        "LD_LIBRARY_PATH.",
+    ),
+    (
+        "operator torchvision::|torchvision' has no attribute|_OpNamespace|Tried to instantiate class"
+        r"|No module named '[\w.]+\._C'|No such operator|is not compiled with GPU support"
+        "|load any common_ops",
         "A package's compiled operators did not load. Install its build for this torch and GPU, or build it "
         "again, and do not start the job inside its source tree.",
     ),
@@ -26,20 +49,41 @@ KINDS = (
         "MIOPEN_CUSTOM_CACHE_DIR on each node's own.",
     ),
     (
-        "Unsupported gpu architecture|No supported CUDA architectures",
+        "Unknown CUDA arch|invalid value for --gpu-architecture",
+        "This PyTorch, or the NVRTC that it loads, does not know that GPU. Install a newer PyTorch, built "
+        "for a newer CUDA, or take the architecture out of TORCH_CUDA_ARCH_LIST.",
+    ),
+    (
+        "Unsupported gpu architecture",
         "This CUDA toolkit does not know that GPU. Point CUDA_HOME at a newer one, or take the architecture "
         "out of TORCH_CUDA_ARCH_LIST.",
     ),
     (
+        "No supported CUDA architectures",
+        "FlashInfer has that kernel for none of its target architectures. Choose another backend for it, or "
+        "correct FLASHINFER_CUDA_ARCH_LIST, with a toolkit that knows this GPU.",
+    ),
+    (
         "ptxas.? (?:fatal|failed|error)|PTX codegen",
-        "Triton's own ptxas may be older than this GPU. Set TRITON_PTXAS_PATH to that of a current CUDA "
-        "toolkit, or upgrade Triton.",
+        "Triton's own ptxas may be older than this GPU. Set TRITON_PTXAS_PATH and "
+        "TRITON_PTXAS_BLACKWELL_PATH to that of a current CUDA toolkit, or upgrade Triton.",
+    ),
+    (
+        "exec format error",
+        "The image or the program is for another kind of processor, such as x86-64 on Arm. Take the build "
+        "for this one.",
+    ),
+    (
+        "load the async_io op",
+        "DeepSpeed's offload to NVMe needs libaio. Install libaio-dev, or conda's libaio, on every node.",
     ),
     (
         r"Error building extension|ds_opt_adam|[Nn]inja|\bnvcc\b|CUDA_HOME|Python\.h|find C compiler"
         r"|'\S*/g(?:cc|\+\+)'",
         "Kernels are compiled as the job starts, and that failed. Give every node a compiler, Python's "
-        "headers and a toolkit of torch.version.cuda in CUDA_HOME, and clear the cache of the failed build.",
+        "headers and a toolkit of torch.version.cuda in CUDA_HOME, with its libraries in LIBRARY_PATH, and "
+        "clear the cache of the failed build. Or install them built: flashinfer-jit-cache, or DeepSpeed with "
+        "DS_BUILD_OPS=1.",
     ),
     (
         r"version .(GLIBCXX|CXXABI)_",
@@ -88,9 +132,9 @@ KINDS = (
         "Build Apex with its CUDA extensions, or pass --no-gradient-accumulation-fusion.",
     ),
     (
-        "unable to find an engine to execute",
-        "cuDNN has no kernel for this. Take any other cuDNN out of LD_LIBRARY_PATH, and see that the GPU has "
-        "free memory.",
+        "unable to find an engine to execute|CUDNN_STATUS_NOT_SUPPORTED|No (?:valid )?execution plans",
+        "cuDNN has no kernel for this. Take any other cuDNN out of LD_LIBRARY_PATH, make the input "
+        "contiguous or smaller, and see that the GPU has free memory. Or turn cuDNN off for that call.",
     ),
     (
         "No dot product attention backend",
@@ -103,7 +147,16 @@ KINDS = (
         "asks for, or upgrade the package that uses it.",
     ),
     (
-        "(?:Bfloat16|bf16).{0,40}(?:only supported|not supported)|(?:not|n't) support (?:bfloat16|bf16)",
+        "_cpu_?\" not implemented for '(?:Half|BFloat16)",
+        "That call ran on the CPU. Move the model and its inputs to the GPU, or use fp32.",
+    ),
+    (
+        "only supports? fp16 and bf16",
+        "Load the model in bf16 or fp16, or run it under autocast.",
+    ),
+    (
+        "(?:Bfloat16|bf16).{0,40}(?:only supported|not supported)|(?:not|n't) support (?:bfloat16|bf16)"
+        "|not implemented for 'BFloat16",
         "This GPU or kernel has no bf16. Use fp16, as with --dtype half, or fp32.",
     ),
     (

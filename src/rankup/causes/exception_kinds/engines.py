@@ -16,15 +16,37 @@ KINDS = (
         "other.",
     ),
     (
-        "fp8e4nv not supported",
-        "This GPU has no FP8 of that kind. Leave out --kv-cache-dtype or make it fp8_e5m2, and take weights "
-        "in another format.",
+        "fp8e4nv (?:data type is )?not supported",
+        "This GPU has no FP8 of that kind. Leave out --kv-cache-dtype, and take weights in another format.",
     ),
     (
         "KVTransferError|NIXL_ERR_",
         "The KV cache did not get from one server to the other. If the other's log has no error, give both "
         "RDMA adapters that reach each other (UCX_NET_DEVICES, or --disaggregation-ib-device), and no limit "
         "on locked memory.",
+    ),
+    (
+        "greater than the derived max_model_len",
+        "Lower --max-model-len to the model's own limit, which the error gives. For longer inputs, take a "
+        "model that was made for them, or set its RoPE scaling in config.json.",
+    ),
+    (
+        r"At most \d+ \w+\(s\) may be provided",
+        "Raise --limit-mm-per-prompt for that kind of input.",
+    ),
+    (
+        "specified in the model config .{0,60}does not match the quantization",
+        "Leave out --quantization: the engine reads the method from the model's config.json.",
+    ),
+    (
+        "Buffer overflow when allocating memory for",
+        "FlashInfer's workspace is too small for this batch. Raise VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE or "
+        "SGLANG_FLASHINFER_WORKSPACE_SIZE, or prefill fewer tokens at once.",
+    ),
+    (
+        "<= num_max_dispatch_tokens_per_rank",
+        "The batch is too large for DeepEP's low-latency buffers. Decode fewer tokens at once, or raise that "
+        "limit (in SGLang, SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK).",
     ),
     (
         "RaySystemError.*deserialize object on a CUDA",
@@ -58,5 +80,36 @@ KINDS = (
     (
         r"int\(\).*'(?:GPU|MIG)-",
         "This release takes only numbers in CUDA_VISIBLE_DEVICES. List the GPUs by index, or upgrade it.",
+    ),
+    (
+        "RuntimeEnvSetupError",
+        "A node could not build the job's runtime_env, and runtime_env_setup-*.log in Ray's session "
+        "directory says why. Install those packages into the image instead, or give every node a way to the "
+        "index.",
+    ),
+    (
+        "FUNCTION_SIZE_ERROR_THRESHOLD",
+        "The task or actor captures a large object. Pass that as an argument, through ray.put, or load it "
+        "inside.",
+    ),
+    (
+        "Could not serialize the",
+        "Ray pickles what a task or an actor is given or captures. Create locks, connections and models "
+        "inside it; ray.util.inspect_serializability finds the one at fault.",
+    ),
+    (
+        "ObjectLostError|ObjectReconstructionFailed",
+        "The node that held the object is gone, most often preempted or out of memory. Give it more memory, "
+        "or keep that work on nodes that stay.",
+    ),
+    (
+        "Failed to look up actor",
+        "Create the named actor before it is looked up, in the same namespace, and keep a handle to it or "
+        "make it detached.",
+    ),
+    (
+        "No available agent to submit job",
+        "The dashboard's agent is not up. Wait for it, give it a free --dashboard-agent-listen-port, and put "
+        "the nodes' addresses in no_proxy.",
     ),
 )

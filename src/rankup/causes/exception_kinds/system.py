@@ -10,7 +10,7 @@ KINDS = (
         r"The nodes do not find \1\2. Install it, or activate its environment inside the job's script.",
     ),
     (
-        "setaffinity",
+        r"setaffinity|CPU number \d+ is not eligible|invalid CPU \d",
         "The job binds itself to CPUs that its cgroup does not have. Turn its NUMA or CPU binding off, or "
         "ask for the whole node.",
     ),
@@ -20,9 +20,22 @@ KINDS = (
         "on each node's own disk.",
     ),
     (
-        "No locks available|Stale file handle|database is locked",
+        "No locks available|Stale file handle|database is locked|unable to lock file|support flock",
         "The shared file system fails at locks, or at files that several nodes replace. Put that cache or "
-        "directory on each node's own disk.",
+        "directory on each node's own disk. For HDF5, set HDF5_USE_FILE_LOCKING=FALSE.",
+    ),
+    (
+        r"\[Errno (?:5|107|108)\]",
+        "A file system or its server did not answer. Run the job again, without this node if it is always "
+        "the same, and read the data from each node's own disk.",
+    ),
+    (
+        r"No usable temporary directory|resource busy: '\S*\.nfs",
+        "Point TMPDIR at a directory on the node's own disk that has room, and that the job may write.",
+    ),
+    (
+        "getpwuid",
+        "The container's user has no entry in /etc/passwd. Set USER and HOME, or mount that file.",
     ),
     (
         r"re-initialize \w+ in forked",
@@ -30,19 +43,29 @@ KINDS = (
         "CUDA only after the fork.",
     ),
     (
+        "context has already been set",
+        "A library has chosen how processes start. Pass force=True to set_start_method, or use get_context.",
+    ),
+    (
         "(?:Can't|cannot) pickle (?:local |['<])|bootstrapping phase",
         "Spawned processes import the script again and get their arguments by pickle. Define functions at "
-        "its top level, and guard it with if __name__ == '__main__'.",
+        "its top level, and guard it with if __name__ == '__main__'. For a DataLoader, num_workers=0 needs "
+        "no pickle.",
     ),
     (
         "can't start new thread|pthread_create|Thread creation failed|OMP: Error #34"
-        "|BlockingIOError.*Resource temporarily",
+        r"|BlockingIOError.*Resource temporarily|what\(\): +Resource temporarily",
         "The job has reached a limit on threads: ulimit -u, or the container's on processes. Raise it, or "
         "set OMP_NUM_THREADS=1 and use fewer workers.",
     ),
     (
         "daemonic processes are not allowed",
         "A daemon process started another. Make the outer one no daemon, or use threads or num_workers=0.",
+    ),
+    (
+        "Data unpack would read past end",
+        "The nodes' MPIs differ, or two copies of hwloc or PMIx have loaded. Install one Open MPI, built "
+        "with its own, on every node.",
     ),
     (
         r"wandb\.errors|No API key",

@@ -80,7 +80,8 @@ def _message(quote: Quote) -> str:
     if quote.line.body == "AssertionError" and (asserted := [it for it in code if it.startswith("assert ")]):
         return f"AssertionError: {asserted[-1]}"
     following = [without_prefixes(text).strip() for text in quote.after]
-    announced = following[:1] if quote.line.body.endswith(":") else []
+    announces = quote.line.body.endswith(":") or "terminate called after throwing" in quote.line.body
+    announced = following[:1] if announces else []
     rest = itertools.takewhile(_CARRIES_ON.match, following[len(announced) :])
     return " ".join([quote.line.body, *announced, *rest])
 

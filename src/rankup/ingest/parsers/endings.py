@@ -96,7 +96,7 @@ _MAY_COMPLAIN = re.compile(
     r"\b(?:error|fatal)\b ?[]:#]|failed(?: for [^:]{1,40})?: \w|command not found|panicked at|cannot find -l"
     r"|: (?:no such file or directory|permission denied|invalid argument)$|[a-z]error(?:: |$)|^value error, "
     r"|ucx error|will abort|^unable to|error response from|(?:not|n't) match|hardware error|are inconsistent"
-    r"|^\w+error\(['\"]|error loading|found nan|assertion .{1,200} failed|what\(\): "
+    r"|^\w+error\(['\"]|error loading|found nan|assertion .{1,200} failed|what\(\): |_error_log: "
 )
 _WARNS = re.compile(r"warn|^\[?w\d* ")  # glog and TensorFlow give the level as a letter
 _MOST_KINDS = 10

@@ -34,9 +34,9 @@ _ENGINES_DEBUG = re.compile(r"DEBUG(?<!\wDEBUG) \d\d-\d\d ")
 # What follows these has not happened, for all that the line knows.
 _GUESSES = re.compile(
     r"(?i)(?:possible|potential) (?:root )?(?:reasons|causes)"
-    r"|(?:can|could|may|might) cause|if you (?:see|get)"
+    r"|(?:can|could|may|might) (?:cause|lead to|result in)|if you (?:see|get)"
 )
-_GUESS_WORDS = (" cause", " reasons", "f you ")  # far quicker to look for
+_GUESS_WORDS = (" cause", " reasons", "f you ", " lead to", " result in")  # far quicker to look for
 _MOST_QUOTES = 3
 _MOST_SPEAKERS = 8192
 _MOST_EXCEPTION_KINDS = 20  # in one source

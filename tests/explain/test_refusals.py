@@ -1,0 +1,63 @@
+"""A program that refuses its settings is no bug in the script: the advice is to change them."""
+
+import pytest
+
+from tests.explain.samples import ILLEGAL, STEPS, explained, inside, raised
+
+
+def advice(text):
+    return [each.summary for each in explained(text).findings[0].remedies]
+
+
+@pytest.mark.parametrize(
+    ("error", "has"),
+    [
+        ("ValueError: zap_size (8) must not exceed the number of shards (2)", "Change zap_size to"),
+        ("RuntimeError: Zap(fuse_norms=True) requires the grouped path", "Change fuse_norms to"),
+        ("ValueError: --zap requires --zip", "Change --zap or --zip to"),
+        ("ZapConfigError: Zapping requires a shared directory", "Change them to"),
+        ("ValueError: Unknown zap backend: zip", "does not know that name"),
+        ("KeyError: 'Zip is not in the models registry'", "does not know that name"),
+        ("RuntimeError: Zap requires SM 10.0 or higher", "not made for this GPU"),
+        ("ValueError: Zap does not support use_cache=True", "Turn off or replace use_cache,"),
+    ],
+)
+def test_the_form_of_a_refusal_chooses_the_first_remedy(error, has):
+    assert has in advice(raised(error))[0]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "TypeError: unsupported operand type(s) for -: 'NoneType' and 'int'",
+        "TypeError: 'tuple' object does not support item assignment",
+        "OSError: [Errno 95] Operation not supported",
+        "ValueError: zap_indices must be contiguous",
+        "RuntimeError: a leaf Variable that requires grad is being used in an in-place operation.",
+    ],
+)
+def test_a_value_in_the_code_is_no_setting(error):
+    assert advice(raised(error))[0].startswith("Fix the exception")
+
+
+def test_where_two_parts_meet_either_may_go():
+    error = "ValueError: No attention backend fits: kv_cache_dtype not supported"
+    first, second, *_ = advice(inside("vllm/a.py", error))
+    assert "leave out --kv-cache-dtype" in first
+    assert "--attention-backend" in second
+
+
+def test_a_cache_of_the_models_own_type_is_no_part():
+    error = "ValueError: No attention backend fits (kv_cache_dtype=auto)"
+    assert not any("--kv-cache-dtype" in each for each in advice(inside("vllm/a.py", error)))
+
+
+def test_only_a_frameworks_error_is_bisected_by_its_features():
+    error = "AssertionError: zap went wrong"
+    assert any("one by one" in each for each in advice(inside("megatron/a.py", error)))
+    assert not any("one by one" in each for each in advice(raised(error)))
+
+
+def test_a_kernels_fault_may_be_an_engines_only_if_nothing_shows_the_job():
+    assert any("--enforce-eager" in each for each in advice(f"{ILLEGAL}\n"))
+    assert not any("--enforce-eager" in each for each in advice(STEPS + raised(ILLEGAL)))

@@ -40,6 +40,12 @@ def test_a_value_in_the_code_is_no_setting(error):
     assert advice(raised(error))[0].startswith("Fix the exception")
 
 
+def test_an_error_that_says_how_to_meet_its_condition_is_not_repeated():
+    first, second, *_ = advice(raised("ValueError: zap_size must be even. Pass zap_size=2."))
+    assert "says: Pass zap_size=2" in first
+    assert second.startswith("Fix the exception")
+
+
 def test_where_two_parts_meet_either_may_go():
     error = "ValueError: No attention backend fits: kv_cache_dtype not supported"
     first, second, *_ = advice(inside("vllm/a.py", error))

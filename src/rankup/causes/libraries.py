@@ -153,7 +153,9 @@ def without_the_part(facts: Facts) -> list[Remedy]:
 def _parts_in(place: str, facts: Facts) -> Iterator[Remedy]:
     for mark, part, vllm, sglang, elsewhere in _PARTS:
         # An excerpt may not show its engine, but only engines have most of these parts.
-        ways = (elsewhere, vllm and f"in vLLM, {vllm}", sglang and f"in SGLang, {sglang}")
+        ways = [elsewhere, vllm and f"in vLLM, {vllm}", sglang and f"in SGLang, {sglang}"]
+        if vllm and vllm == sglang:
+            ways[1:] = [f"in vLLM or SGLang, {vllm}"]
         how = {"vllm": vllm, "sglang": sglang}.get(facts.engine) or "; ".join(
             filter(None, ways[:1] if facts.frameworks or vllm == elsewhere else ways)
         )

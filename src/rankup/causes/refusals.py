@@ -58,12 +58,11 @@ def other_settings(facts: Facts) -> list[Remedy]:
             )
         ]
     named = " or ".join(list(dict.fromkeys(named_options(facts) + _SETTING.findall(message)))[:_MOST_NAMED])
-    if not named and own_request(facts):  # as of a tensor's strides, which no option sets
-        return []
-    if _UNSUPPORTED.search(message):
+    says_how = own_request(facts)
+    if _UNSUPPORTED.search(message) and (named or not says_how):  # no option sets a tensor's strides
         option = named or "the option that the error names"
         return [fix(f"Turn off or replace {option}, or upgrade to a release that has it.")]
-    if _CONDITION.search(message) and (named or _OF_SETTINGS.search(message)):
+    if _CONDITION.search(message) and (named or _OF_SETTINGS.search(message)) and not says_how:
         return [
             fix(
                 f"The program refuses its settings. Change {named or 'them'} to meet the error's condition, "

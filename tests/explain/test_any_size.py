@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from rankup.ingest import blocks, reader, skim
+from rankup.ingest import blocks, gaps, reader, skim
 from rankup.ingest.log import JobLog
 from rankup.ingest.sources import Source
 from rankup.postmortem import explain
@@ -188,3 +188,12 @@ def test_a_milestone_is_read_wherever_it_stands(end):
     log = JobLog()
     log.read(Source("job.log", io.BytesIO(f"{filler}{end}\n{filler}".encode()).read))
     assert log.progressed
+
+
+def test_a_large_start_up_leaves_the_search_for_steps_its_windows(monkeypatch):
+    monkeypatch.setattr(gaps, "_MOST_WINDOWS", 20)
+    connecting = nccl(0, "Connected all rings") * 40
+    started = "".join(connecting + comm(rank, 64, "Init COMPLETE") for rank in range(64))
+    caught = 'Traceback (most recent call last):\n  File "/work/score.py", line 9, in score\nKeyError: 1\n'
+    steps = "".join(f"step {step} loss 2.25\n" for step in range(3000))
+    assert explained(started, caught, "saving\n" * 20, steps, "saving\n" * 300).status == "ok"

@@ -44,8 +44,16 @@ class Gaps:
         while origin + self._next < end and self._found < _STEPS_PER_GAP and self._windows < _MOST_WINDOWS:
             at = max(origin + self._next, start)
             self._next = max(2 * self._next, _WINDOW)
+            window = block[at : min(at + _WINDOW, end)]
+            if _is_set_up(window):
+                continue
             self._windows += 1
-            if step := self._work.search(block[at : min(at + _WINDOW, end)].lower()):
+            if step := self._work.search(window.lower()):
                 self._found += 1
                 at += step.start()
                 yield block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at) + 1 or len(block)
+
+
+def _is_set_up(text: bytes) -> bool:
+    """Whether it is all NCCL's, and has no call. A large job's start-up would use up every window."""
+    return text.count(b"] NCCL INFO ") >= text.count(b"\n") > 0 and b" opCount " not in text

@@ -134,3 +134,29 @@ def test_a_traceback_that_was_pasted_without_its_ends_is_the_jobs_own():
     finding = explained(frame, "    assert lines >= batch\n").findings[0]
     assert (finding.cause, finding.confidence) == ("user-exception", "possible")
     assert explained("assert lines >= batch\n").cause == "insufficient-evidence"
+
+
+@pytest.mark.parametrize("said", ["FATAL: zap went wrong\n", "zap.cc:9: error: zap went wrong\n"])
+def test_an_error_that_is_in_the_log_is_quoted_and_not_asked_for(said):
+    (finding,) = explained(said).findings
+    assert (finding.cause, finding.evidence[0].text) == ("insufficient-evidence", said.strip())
+    assert not any("tee job.log" in each.command for each in finding.remedies)
+
+
+@pytest.mark.parametrize(
+    ("said", "flag"),
+    [
+        (
+            "RuntimeError: Engine core initialization failed. See root cause above.",
+            "--gpu-memory-utilization",
+        ),
+        (
+            "Received sigquit from a child process. It usually means the child failed.",
+            "--mem-fraction-static",
+        ),
+    ],
+)
+def test_an_engine_that_died_of_what_is_not_in_the_log_gets_its_usual_cures(said, flag):
+    first, second, *_ = explained(f"{said}\n").findings[0].remedies
+    assert first.kind == "confirm"
+    assert flag in second.summary

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankup.causes.advice import Facts, workaround
+from rankup.causes.advice import ENGINES, Facts, fix, workaround
 from rankup.report import Remedy
 
 _WITHOUT_GRAPHS = {
@@ -11,6 +11,7 @@ _WITHOUT_GRAPHS = {
     "--disable-cuda-graph",
 }
 _EAGER = ("--enforce-eager", "--disable-cuda-graph", "--disable-decode-cuda-graph")
+_DIED = r"\bEngine ?(?:core|Dead|process|loop)|WorkerProc init|sigquit|scheduler is dead|Background loop"
 # Those of vLLM and SGLang that are off by default, the youngest and least tried first.
 _FEATURES = (
     *("--speculative-config", "--speculative-algorithm"),
@@ -47,3 +48,18 @@ def without_custom_kernels(facts: Facts) -> list[Remedy]:
         graphs = _WITHOUT_GRAPHS.get(facts.engine) or " or ".join(_WITHOUT_GRAPHS.values())
         ways.append(f"without CUDA graphs ({graphs})")
     return [workaround(f"Start the engine {', and '.join(ways)}.", cost="slower decoding")] if ways else []
+
+
+def after_its_death(facts: Facts) -> list[Remedy]:
+    """The usual cures, for when only an engine's notice of its worker's end is left."""
+    if not facts.says(_DIED):
+        return []
+    flags = ENGINES[facts.engine or ("sglang" if facts.says("sigquit|scheduler") else "vllm")]
+    return [
+        workaround(
+            f"An engine most often dies of a full GPU. Lower {facts.with_value(flags.share)}, or shorten "
+            f"{facts.with_value(flags.length)}.",
+            cost="a smaller KV cache",
+        ),
+        fix("Update the engine and its kernels together, or go back to the last image that worked."),
+    ]

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
-from rankup.causes import exceptions
+from rankup.causes import exceptions, refusals
 from rankup.causes.advice import (
     Facts,
     confirm,
@@ -10,7 +10,7 @@ from rankup.causes.advice import (
     without_expandable_segments,
     workaround,
 )
-from rankup.causes.engines import without_custom_kernels
+from rankup.causes.engines import after_its_death, without_custom_kernels, without_options
 from rankup.causes.libraries import another_release_of_it, another_stack, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_errors import for_nccl_error
@@ -276,6 +276,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Give rankup the job's own output, standard error included.",
             command="<the job's command> 2>&1 | tee job.log; rankup explain job.log",
         )
+    elif facts.variant == "unknown-error":
+        yield from without_the_part(facts) + refusals.other_settings(facts)
+        yield fix("Try another release of the program that printed it, or the last image that worked.")
+        yield from without_options(facts) + without_custom_kernels(facts)
+        yield confirm("Search that program's source and issues for the error's words.")
     elif facts.variant == "launcher":
         if facts.says("Ray agent failed"):
             yield fix(
@@ -292,6 +297,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "The rank's own error is printed before the launcher's summary. Keep all output, and read that.",
             command="PYTHONFAULTHANDLER=1 <the job's command> 2>&1 | tee job.log; rankup explain job.log",
         )
+        yield from after_its_death(facts)
         yield confirm(
             "If it left no error, it was killed, most often for lack of host memory.",
             command="sudo dmesg -T | grep -iE 'oom|segfault'",

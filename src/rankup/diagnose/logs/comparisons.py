@@ -19,7 +19,7 @@ def refine(root: Conclusion, log: JobLog, job: JobState) -> Conclusion:
     """A more specific conclusion than `root`, or `root` itself."""
     # A connection that never opens may be a firewall's doing, or follow from a difference.
     is_open = causes.of(root.cause).is_vague or root.cause == CauseId.PEER_UNREACHABLE
-    if not is_open or root.facts.variant in ("launcher", "no-log"):
+    if not is_open or root.facts.variant in ("launcher", "no-log", "unknown-error"):
         return root
     better = None
     if not log.progressed:

@@ -56,12 +56,18 @@ def at_the_end(log: JobLog) -> Conclusion | None:
         body = quote.line.body
         if raises(body) or _HOLDS_AN_EXCEPTION.search(body) or exceptions.cures(Facts(message=body)):
             return _own([quote], set())
-    if not quotes:
+    if not (quotes := quotes or _pasted(log)[:1]):
         return None
     summary = "The log ends in an error that is new to rankup."
     return Conclusion(
-        CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, quotes, facts=Facts(variant="launcher")
+        CauseId.INSUFFICIENT_EVIDENCE, "possible", summary, quotes, facts=Facts(variant="unknown-error")
     )
+
+
+def _pasted(log: JobLog) -> list[Quote]:
+    """The unknown errors of a text that is too short to show a job."""
+    short = (each for each in log.endings.values() if each.spoke_at < _LINES_OF_A_PASTE)
+    return [] if log.recognised else [quote for each in short for quote in each.errors]
 
 
 def by_its_words(root: Conclusion, log: JobLog) -> Conclusion:
@@ -90,12 +96,7 @@ def by_its_words(root: Conclusion, log: JobLog) -> Conclusion:
 def _said_before(root: Conclusion, log: JobLog) -> list[Quote]:
     """The unknown errors just before the end, or all of a text that is only a pasted error."""
     if not log.recognised:
-        return [
-            quote
-            for each in log.endings.values()
-            if each.spoke_at < _LINES_OF_A_PASTE
-            for quote in each.errors
-        ]
+        return _pasted(log)
     first = root.quotes[0] if root.quotes and root.facts.variant != "hang" else None
     return log.endings[first.line.source].errors_before(first.position) if first else []
 

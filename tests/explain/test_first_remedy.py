@@ -373,6 +373,27 @@ CASES = {
         ),
         "DS_SKIP_CUDA_CHECK",
     ),
+    "NaN in a server": (inside("sglang/a.py", "ValueError: NaN detected in the logits"), "Serve the model"),
+    "a queue pair that finds no memory": ("Failed to create QP: Cannot allocate memory\n", "locked memory"),
+    "a shell that cannot fork": ("run.sh: fork: retry: Resource temporarily unavailable\n", "ulimit -u"),
+    "an option that Slurm lacks": ("sbatch: error: Invalid --segment specification\n", "leave it out"),
+    "IBGDA": ("init failed for transport: IBGDA\n", "NVSHMEM does not fall back"),
+    "peer access in NCCL's shared memory": (
+        nccl(0, "transport/shm.cc:9 NCCL WARN Cuda failure 217 'peer access is not supported between these'"),
+        "without cuMem",
+    ),
+    "the GPU's memory on EFA": (
+        warning(0, "NET/OFI Unable to register memory (type = 2) for device 4. RC: -22"),
+        "the EFA installer",
+    ),
+    "a quantised matrix kernel": (
+        inside("vllm/a.py", "RuntimeError: flashinfer's bmm_fp8 broke"),
+        "--linear-backend",
+    ),
+    "a part of a package that is installed": (
+        raised("ModuleNotFoundError: No module named 'zap.zip'"),
+        "release of zap",
+    ),
     "a rank that finished one": (
         timed_out(0, 2) + "[1] finished collective #2, but didn't join collective #3\n",
         "holds the rank up",
@@ -384,6 +405,28 @@ CASES = {
 def test_the_first_remedy(name):
     text, has = CASES[name]
     assert has in explained(text).findings[0].remedies[0].summary
+
+
+@pytest.mark.parametrize(
+    ("text", "has"),
+    [
+        (raised("RuntimeError: DeepEP error: timeout (dispatch CPU)"), "compile_deep_gemm"),
+        (raised(f"{OOM}, with 2.24 GiB allocated in private pools"), "CUDA graphs hold"),
+        (raised("RuntimeError: NCCL error: internal error"), "without NCCL's plugins"),
+        (
+            inside("vllm/a.py", "RuntimeError: The client socket has timed out, to (10.4.0.1, 4000)"),
+            "vLLM guesses",
+        ),
+        ("HW Exception by GPU node-1 reason :GPU Hang\n", "custom kernel"),
+    ],
+)
+def test_a_likely_remedy_is_among_the_first_four(text, has):
+    assert any(has in each.summary for each in explained(text).findings[0].remedies[:4])
+
+
+def test_an_address_that_is_scoped_by_number_names_no_interface():
+    said = warning(0, "Connect to fe80::a480:7fff:fecf:1ed9%13<45166> failed : Network is unreachable")
+    assert "in place of" not in explained(said).findings[0].remedies[0].summary
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ def advice(text):
         ("ValueError: zap_size (8) must not exceed the number of shards (2)", "Change zap_size to"),
         ("RuntimeError: Zap(fuse_norms=True) requires the grouped path", "Change fuse_norms to"),
         ("ValueError: --zap requires --zip", "Change --zap or --zip to"),
+        ("RuntimeError: Expected 128 % block_size == 0", "Change block_size to"),
         ("ZapConfigError: Zapping requires a shared directory", "Change them to"),
         ("ValueError: Unknown zap backend: zip", "does not know that name"),
         ("KeyError: 'Zip is not in the models registry'", "does not know that name"),
@@ -44,6 +45,11 @@ def test_an_error_that_says_how_to_meet_its_condition_is_not_repeated():
     first, second, *_ = advice(raised("ValueError: zap_size must be even. Pass zap_size=2."))
     assert "says: Pass zap_size=2" in first
     assert second.startswith("Fix the exception")
+
+
+def test_a_flag_that_the_error_asks_for_is_not_to_be_turned_off():
+    error = "ValueError: Zap does not support zip. Please set --disable-zip."
+    assert not any("Turn off" in each for each in advice(raised(error)))
 
 
 def test_where_two_parts_meet_either_may_go():

@@ -81,6 +81,7 @@ _PARTS = (
         "leave out --tp-comm-overlap, or keep it off multicast with UB_SKIPMC=1",
     ),
     (r"hipblaslt", "hipBLASLt", *["TORCH_BLAS_PREFER_HIPBLASLT=0"] * 3),
+    (r"\bxet_get|hf_xet", "Hugging Face's Xet client", *["HF_HUB_DISABLE_XET=1"] * 3),
     (r"liger_kernel", "Liger's kernels", "", "", "turn use_liger_kernel off"),
     (
         r"transformer_engine.*fused_attn",
@@ -103,6 +104,13 @@ _PARTS = (
         "FlashInfer's sampler",
         "VLLM_USE_FLASHINFER_SAMPLER=0",
         "--sampling-backend pytorch",
+        "",
+    ),
+    (
+        r"\b(?:b?mm|gemm)_fp[48]",
+        "the quantised matrix kernels",
+        "another --linear-backend",
+        "another --fp8-gemm-backend or --fp4-gemm-backend",
         "",
     ),
     (r"deep_?gemm", "DeepGEMM", "VLLM_USE_DEEP_GEMM=0", "SGLANG_ENABLE_JIT_DEEPGEMM=0", ""),

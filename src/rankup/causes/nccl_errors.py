@@ -112,4 +112,13 @@ def _usual_cures(facts: Facts) -> Iterator[Remedy]:
             "that fails first.",
             cost="that node",
         )
-        yield from (first, node, shm, *others) if facts.several_hosts else (shm, first, *others)
+        if facts.shows("internal.?error"):  # a system call that fails, as on /dev/shm, is a system error
+            plugins = workaround(
+                "Try without NCCL's plugins, which may be of another release or for another network.",
+                NCCL_NET_PLUGIN="none",
+                NCCL_TUNER_PLUGIN="none",
+                cost="their network",
+            )
+            yield from (first, plugins, *others, shm)
+        else:
+            yield from (first, node, shm, *others) if facts.several_hosts else (shm, first, *others)

@@ -11,6 +11,7 @@ from rankup.report import Remedy
 # These are about a value in the code, which no setting chooses.
 _OF_THE_CODE = re.compile(
     r"(?i)unsupported operand|object (?:does not|doesn't) support|invalid (?:literal|syntax)|\[Errno"
+    "|Operation not supported"
 )
 _OTHER_GPU = re.compile(
     r"(?i)requires? (?:GPUs with )?sm[\W_]{0,3}\d|GPUs or newer|(?:minimum|compute|with) capability"
@@ -28,6 +29,7 @@ _UNSUPPORTED = re.compile(
 _CONDITION = re.compile(
     r"(?i)\brequires?\b|\b(?:must|should)(?: not)? (?:be|equal|match|exceed)|cannot (?:\w+ )?(?:both|combine)"
     r"|(?:greater|larger|less|smaller) than|\bexceeds\b|conflict|not valid|invalid (?:value|config)"
+    r"|: (?:assert|Expected) .{0,200}(?:[<>]|==)"
 )
 _OF_SETTINGS = re.compile(r"(?i)config|\bmode\b|\b(?:en|dis)abled\b")
 _OPTION = re.compile(r"(?<![\w'-])--[a-z][\w-]{2,60}|\b(?:VLLM|SGLANG|NVTE|RAY)_[A-Z\d_]{3,60}")
@@ -57,8 +59,9 @@ def other_settings(facts: Facts) -> list[Remedy]:
                 "has this one. A plugin's, or your own, must be imported first."
             )
         ]
-    named = " or ".join(list(dict.fromkeys(named_options(facts) + _SETTING.findall(message)))[:_MOST_NAMED])
-    says_how = own_request(facts)
+    says_how = "".join(each.summary for each in own_request(facts))
+    names = dict.fromkeys(named_options(facts) + _SETTING.findall(message))
+    named = " or ".join([name for name in names if name not in says_how][:_MOST_NAMED])
     if _UNSUPPORTED.search(message) and (named or not says_how):  # no option sets a tensor's strides
         option = named or "the option that the error names"
         return [fix(f"Turn off or replace {option}, or upgrade to a release that has it.")]

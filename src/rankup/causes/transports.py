@@ -10,7 +10,7 @@ from rankup.report import Remedy
 
 # What a line of each shows, most often its source file.
 _MARKS = {
-    "NVSHMEM": r"nvshmem|\b(?:ibrc|ibgda|ibdevx)\.cpp|building transport map|Unable to create ah\.",
+    "NVSHMEM": r"nvshmem|ibgda|\b(?:ibrc|ibdevx)\.cpp|building transport map|Unable to create ah\.",
     "UCX": r"\bUCX\s+(?:ERROR|WARN|DIAG)",
     "Mooncake": r"mooncake|\b(?:rdma_\w+|worker_pool|topology)\.cpp",
     "Gloo": r"gloo/transport/ibverbs",

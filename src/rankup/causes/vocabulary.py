@@ -54,6 +54,11 @@ _WORDS = (
         r"collective|all.?(?:reduce|gather)",
         r"inconsistent (?:between|across) ranks",
     ),
+    (
+        CauseId.MEMLOCK_LIMIT,
+        r"\b(?:QP|CQ|MR)\b",
+        r"Cannot allocate memory|cannot register|registration failed",
+    ),
     (CauseId.NON_FINITE, r"\bnans?\b", r"\b(?:found|detected|encountered)\b"),
     (CauseId.NET_PLUGIN, r"libfabric|\bFI_[A-Z]+_|fi_getinfo|\bOFI\b", r"error|fatal|abort|fail"),
     (CauseId.PEER_UNREACHABLE, r"\bUCX\b", r"connect.*(?:refused|timed out|no route)"),

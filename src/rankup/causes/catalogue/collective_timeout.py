@@ -191,6 +191,10 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             "Look in all nodes' logs for a rank that died or ran out of memory. If it never works between "
             "nodes, check NVSHMEM's set-up: IBGDA, NVSHMEM_HCA_LIST and NVSHMEM_IB_GID_INDEX."
         )
+        yield fix(
+            "A rank that compiles kernels is too late for DeepEP. Compile them before the job: in SGLang, "
+            "with python -m sglang.compile_deep_gemm."
+        )
     yield from without_custom_kernels(facts)
     if facts.variant == "serving" or facts.serves:
         yield fix("Look in every worker's log for one that failed, ran out of memory or was still compiling.")

@@ -20,6 +20,7 @@ _RULES = (
             "compiled with an unsupported toolchain",
             "UNSUPPORTED_PTX_VERSION",
             "unsatisfied condition: cuda",
+            "unsatisfied condition: brand",
             "not supported in the installed CUDA driver",
             "undefined symbol: nvml",
             "Can't find nvmlDevice",

@@ -73,6 +73,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
         has_other_nodes = facts.several_hosts or facts.platform == "slurm"
         remedies.insert(1 if has_other_nodes else 0, update)
+        remedies.append(
+            workaround(
+                "If it is always at one step, turn off the custom kernel that runs there.", cost="speed"
+            )
+        )
     yield from remedies
     yield fix(
         "Drain the node, and reset the GPU or reboot. If the fault returns, have the GPU, its power and its "

@@ -185,6 +185,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if is_fragmented:
         yield grow
     yield from _use_less(facts)
+    if facts.says("private pools"):
+        yield workaround("CUDA graphs hold memory of their own. Capture fewer, or none.", cost="speed")
     if facts.variant == "nccl":
         yield confirm("Look for other processes on the GPU.", command=facts.gpu_tools.users)
         yield from without_cumem(facts)

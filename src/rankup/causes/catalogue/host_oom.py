@@ -55,7 +55,8 @@ _RULES = (
         ),
         pattern="allocate memory|not enough memory|(?<!OutOf)MemoryError(?::|$)|bad_alloc|"
         "Failed to malloc|paging file|HOST.MEMORY|resident",
-        unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|static TLS|mmap|for request",
+        unless=f"{NOT_FATAL}|ibv_|NET/|OFI|rmm|CUDA|UCX|fi_|mlx|shm|register|create [QC][PQ]|"
+        "static TLS|mmap|for request",
         confidence="likely",
     ),
     Rule(

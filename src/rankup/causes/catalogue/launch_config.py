@@ -118,6 +118,7 @@ _RULES = (
             "SLURM_MEM_PER_NODE are mutually",
             "Invalid MPI type",
             "srun: error: Invalid --",
+            "sbatch: error: Invalid",
             "set by two different environment variables",
         ),
         variant="srun",
@@ -125,7 +126,11 @@ _RULES = (
     Rule(
         "no-container",
         "Pyxis could not start the job's container.",
-        phrases=("pyxis: couldn't start container", "pyxis: failed to import docker image"),
+        phrases=(
+            "pyxis: couldn't start container",
+            "pyxis: failed to import docker image",
+            "spank_pyxis.so: task_init() failed",
+        ),
         variant="container",
     ),
     Rule(
@@ -270,7 +275,7 @@ _BY_VARIANT = {
     "container": (
         fix(
             "Enroot's lines above say why. Check the image's name (REGISTRY#IMAGE:TAG) and the credentials "
-            "for it, and that every mount's source is on every node."
+            "for it, and that every mount's source is on every node. Import a damaged image again."
         ),
         workaround("If only some nodes fail, exclude them.", cost="those nodes"),
         confirm("Start the container alone.", command="srun --container-image <image> true"),
@@ -287,7 +292,8 @@ _BY_WORDS = {
     "cpu bind request|SLURM_MEM_PER|two different": "A job that is submitted from inside another inherits "
     "its SLURM_ variables. Before srun, unset those that the error names, or SLURM_CPU_BIND. Or pass "
     "--cpu-bind=none.",
-    "srun: error: Invalid": "Correct the option of srun that the error names.",
+    "(?:srun|sbatch): error: Invalid": "Correct the option that the error names, or leave it out: this "
+    "site's Slurm may not have it.",
     "slots avail": "Give each host its number of slots, as in -H node0:8,node1:8, or pass --oversubscribe.",
     "configured in SLURM": "Make --ntasks-per-node equal Lightning's devices, and --nodes its num_nodes; "
     "start with srun.",

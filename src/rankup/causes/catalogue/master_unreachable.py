@@ -111,6 +111,11 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             f"public address behind NAT), and allow TCP to port {port} in the cloud's and the host's "
             f"firewall." + (" Containers need --network=host." if facts.platform == "docker" else "")
         )
+    if facts.engine == "vllm" and not facts.on_loopback:
+        yield fix(
+            "vLLM guesses each node's address. Give it the right one; on a single node, 127.0.0.1.",
+            VLLM_HOST_IP="<address>",
+        )
     if facts.says("UNAVAILABLE|DEADLINE_EXCEEDED|to GCS"):
         yield fix("gRPC obeys http_proxy and https_proxy. Unset them, or put that address in no_proxy.")
     if facts.port == 29400 or facts.shows("c10d_rendezvous|C10d store"):

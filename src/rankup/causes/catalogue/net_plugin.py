@@ -141,6 +141,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     if facts.variant == "efa-fork" or facts.shows(r"fork\(\)|FORK_SAFE"):
         yield fix("Make libfabric safe for fork().", FI_EFA_FORK_SAFE="1")
+    elif facts.says(r"register memory \(type = 2\)(?!.*Cannot allocate)"):  # the GPU's
+        yield fix(
+            "libfabric cannot register the GPU's memory. Update it, with the EFA installer on AWS. Before "
+            "that installer's 1.29.1, NCCL from 2.19 needs this setting.",
+            FI_EFA_SET_CUDA_SYNC_MEMOPS="0",
+        )
     elif facts.says("register memory|Cannot allocate memory"):
         yield fix(
             "Lift the limit on locked memory (--ulimit memlock=-1), and keep EFA off huge pages.",

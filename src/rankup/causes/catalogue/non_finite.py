@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
+from rankup.causes.libraries import another_stack, without_the_part
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.report import Remedy
 
@@ -75,6 +76,19 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
+    if facts.serves or facts.says("during sampling"):
+        yield from without_the_part(facts)
+        yield fix("Serve the model in bf16, not fp16, and with a KV cache of that type.")
+        yield workaround(
+            "A kernel may give NaN on this GPU. Leave out speculative decoding, or choose another backend "
+            "for attention, the experts or quantised weights.",
+            cost="speed",
+        )
+        yield another_stack(facts)
+        yield confirm(
+            "See whether it happens on one GPU too. If not, rankup check tests the copies between them."
+        )
+        return
     if facts.variant == "fp16" or not facts.shows("bf16|bfloat16"):
         yield fix("If the job uses fp16, train in bf16 (bfloat16), or in fp32 on GPUs that lack it.")
     yield fix(

@@ -141,7 +141,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
             HSA_ENABLE_IPC_MODE_LEGACY="1" if facts.in_force({"HSA_ENABLE_IPC_MODE_LEGACY": "0"}) else "0",
             cost="none",
         )
-    may_be_cumem = facts.variant == "cumem" or (facts.nccl_version and facts.variant != "geforce")
+    in_shm = facts.says(r"shm\.cc")  # which does not heed NCCL_P2P_DISABLE
+    may_be_cumem = in_shm or facts.variant == "cumem" or (facts.nccl_version and facts.variant != "geforce")
     cumem = without_cumem(facts) if may_be_cumem else []
     also = {"NCCL_IB_DISABLE": "1"} if facts.variant == "geforce" else {}
     without_p2p = workaround(
@@ -150,8 +151,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         cost="traffic goes through host memory",
         **also,
     )
-    yield from (without_p2p, *cumem) if facts.says("peer.?access") else (*cumem, without_p2p)
-    if facts.platform == "wsl" or facts.in_force({"NCCL_P2P_DISABLE": "1"}):
+    yield from (without_p2p, *cumem) if facts.says("peer.?access") and not in_shm else (*cumem, without_p2p)
+    if in_shm or facts.platform == "wsl" or facts.in_force({"NCCL_P2P_DISABLE": "1"}):
         yield workaround("Keep NCCL out of shared memory too.", NCCL_SHM_DISABLE="1", cost="slower sockets")
     yield fix(
         "Update the driver, and keep a host's ranks in one container (or share its PID and IPC namespaces) "

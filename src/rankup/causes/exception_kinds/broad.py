@@ -59,9 +59,9 @@ KINDS = (
         "Install the versions that the error asks for: upgrade that package, or CUDA, on every node.",
     ),
     (
-        r"No module named '?(torch|transformers|vllm|sglang|ray|deepspeed|triton|numpy)\.",
-        r"This release of \1 lacks that module. Install the versions that the project asks for, or upgrade "
-        "the package that imports it.",
+        r"No module named '?(\w+)\.\w",
+        r"This release of \1 lacks that module, or a directory of that name hides it. Install the versions "
+        "that the project asks for, or upgrade the package that imports it.",
     ),
     (
         r"No module named '?([\w.]+)",

@@ -42,8 +42,9 @@ KINDS = (
         "Download without the accelerated clients: HF_HUB_DISABLE_XET=1 and HF_HUB_ENABLE_HF_TRANSFER=0.",
     ),
     (
-        "does not appear to have a file named|no file named|Can't load (?:tokenizer|the configuration)"
-        "|Unable to load vocabulary|Can't find 'adapter_config|Unrecognized model in",
+        "does not appear to have a file named|no file named"
+        "|Can't load (?:tokenizer|the configuration|image processor)|Unable to load vocabulary"
+        "|Can't find 'adapter_config|Unrecognized model in",
         "The model's directory lacks a file, or the ranks race to download it. Name the directory that has "
         "its configuration, and download the model whole, once on each node, before the job.",
     ),
@@ -136,8 +137,8 @@ KINDS = (
     ),
     (
         "probability tensor contains",
-        "The model's output is NaN. Use bf16 in place of fp16. If it happens only across GPUs, copies "
-        "between them may be corrupt: rankup check tests that.",
+        "The model's output is NaN. Use bf16 in place of fp16, or other kernels for quantised weights. If it "
+        "happens only across GPUs, copies between them may be corrupt: rankup check tests that.",
     ),
     (
         "stack expects each tensor|each element in list of batch",

@@ -6,6 +6,10 @@ KINDS = (
         "A socket's path is too long. Point TMPDIR, and RAY_TMPDIR under Ray, at a short one.",
     ),
     (
+        r"execve\(\): .*Permission denied",
+        "Make that file executable, with chmod +x, or run it through bash or python.",
+    ),
+    (
         r"(\S+): command not found|execve\(\): (\S+):",
         r"The nodes do not find \1\2. Install it, or activate its environment inside the job's script.",
     ),
@@ -54,13 +58,18 @@ KINDS = (
     ),
     (
         "can't start new thread|pthread_create|Thread creation failed|OMP: Error #34"
-        r"|BlockingIOError.*Resource temporarily|what\(\): +Resource temporarily",
+        r"|BlockingIOError.*Resource temporarily|what\(\): +Resource temporarily"
+        "|fork: (?:retry: )?Resource temporarily",
         "The job has reached a limit on threads: ulimit -u, or the container's on processes. Raise it, or "
         "set OMP_NUM_THREADS=1 and use fewer workers.",
     ),
     (
         "daemonic processes are not allowed",
         "A daemon process started another. Make the outer one no daemon, or use threads or num_workers=0.",
+    ),
+    (
+        "PMIX ERROR.*gds_",
+        "Have PMIx keep its data out of shared memory, with PMIX_MCA_gds=hash, or take a newer Open MPI.",
     ),
     (
         "Data unpack would read past end",

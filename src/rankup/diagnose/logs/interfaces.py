@@ -66,7 +66,8 @@ def wrong_interface(root: Conclusion, log: JobLog) -> Conclusion | None:
             return wrong(summary, [link, interface.quote], {host}, name)
     if not between_hosts:
         return None
-    name = target.partition("%")[2] or _bridge_to(target, log)
+    scope = target.partition("%")[2]  # an interface's name, or only its index
+    name = scope if scope and not scope.isdigit() else _bridge_to(target, log)
     if _HOST_ONLY_ADDRESS.match(target) or _HOST_ONLY.match(name):
         return wrong(f"A peer gave its address as {target}, which other hosts cannot reach.", [], set(), name)
     if connecting and any(_DIALLED_ITSELF.search(quote.line.body) for quote in root.quotes):

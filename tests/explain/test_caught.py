@@ -135,8 +135,13 @@ def test_a_json_record_has_its_error_in_a_field_of_its_own(name, field):
 
 @pytest.mark.parametrize("error", ["ConnectionError: reset by the tracker", OOM, ""])
 def test_an_error_in_a_json_record_that_steps_follow_was_survived(error):
-    record = json.dumps({"level": "warning", "message": "Trying again", "error": error}) + "\n"
+    record = json.dumps({"message": "Trying again", "error": error}) + "\n"
     assert explained(record, LATER_STEPS).status == "ok"
+
+
+@pytest.mark.parametrize("fields", [{"level": "INFO", "error": OOM}, {"exclude_errors": OOM}])
+def test_a_json_record_that_only_mentions_an_error_is_no_failure(fields):
+    assert explained(LATER_STEPS, json.dumps({"message": "Probed", **fields}) + "\n").status == "ok"
 
 
 @pytest.mark.parametrize("width", [80, 100])

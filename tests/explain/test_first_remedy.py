@@ -374,6 +374,7 @@ CASES = {
         "DS_SKIP_CUDA_CHECK",
     ),
     "NaN in a server": (inside("sglang/a.py", "ValueError: NaN detected in the logits"), "Serve the model"),
+    "NaN in a trainer beside an engine": (inside("vllm/a.py", "ValueError: Loss is nan"), "train in bf16"),
     "a queue pair that finds no memory": ("Failed to create QP: Cannot allocate memory\n", "locked memory"),
     "a shell that cannot fork": ("run.sh: fork: retry: Resource temporarily unavailable\n", "ulimit -u"),
     "an option that Slurm lacks": ("sbatch: error: Invalid --segment specification\n", "leave it out"),

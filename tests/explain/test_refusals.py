@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.explain.samples import ILLEGAL, STEPS, explained, inside, raised
+from tests.explain.samples import ILLEGAL, STEPS, explained, inside, raised, torchrun_summary
 
 
 def advice(text):
@@ -16,6 +16,7 @@ def advice(text):
         ("RuntimeError: Zap(fuse_norms=True) requires the grouped path", "Change fuse_norms to"),
         ("ValueError: --zap requires --zip", "Change --zap or --zip to"),
         ("RuntimeError: Expected 128 % block_size == 0", "Change block_size to"),
+        ("ValueError: batch_size (4) must be divisible by num_generations (8)", "or num_generations to"),
         ("ZapConfigError: Zapping requires a shared directory", "Change them to"),
         ("ValueError: Unknown zap backend: zip", "does not know that name"),
         ("KeyError: 'Zip is not in the models registry'", "does not know that name"),
@@ -33,6 +34,10 @@ def test_the_form_of_a_refusal_chooses_the_first_remedy(error, has):
         "TypeError: unsupported operand type(s) for -: 'NoneType' and 'int'",
         "TypeError: 'tuple' object does not support item assignment",
         "OSError: [Errno 95] Operation not supported",
+        "ValueError: Invalid format specifier '.4f ' for object of type 'float'",
+        "ValueError: '/data/zap' is not a valid directory",
+        "ValueError: Checkpoint version 2 does not match the expected version 3",
+        "OSError: [Errno 107] Transport endpoint is not connected",
         "ValueError: zap_indices must be contiguous",
         "RuntimeError: a leaf Variable that requires grad is being used in an in-place operation.",
     ],
@@ -73,3 +78,16 @@ def test_only_a_frameworks_error_is_bisected_by_its_features():
 def test_a_kernels_fault_may_be_an_engines_only_if_nothing_shows_the_job():
     assert any("--enforce-eager" in each for each in advice(f"{ILLEGAL}\n"))
     assert not any("--enforce-eager" in each for each in advice(STEPS + raised(ILLEGAL)))
+
+
+def test_one_file_of_flashinfer_is_one_part():
+    remedies = advice(inside("vllm/a.py", "RuntimeError: zap").replace("vllm/a", "vllm/flashinfer/sampling"))
+    assert sum("It arose in" in each for each in remedies) == 1
+
+
+def test_deepspeeds_notice_of_a_cuda_that_it_accepts_is_no_error():
+    notice = (
+        "Installed CUDA version 12.4 does not match the version torch was compiled with 12.1 but since the "
+        "APIs are compatible, accepting this combination\n"
+    )
+    assert explained(notice, torchrun_summary(1)).cause == "insufficient-evidence"

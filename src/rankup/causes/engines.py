@@ -57,8 +57,8 @@ def after_its_death(facts: Facts) -> list[Remedy]:
     flags = ENGINES[facts.engine or ("sglang" if facts.says("sigquit|scheduler") else "vllm")]
     return [
         workaround(
-            f"An engine most often dies of a full GPU. Lower {facts.with_value(flags.share)}, or shorten "
-            f"{facts.with_value(flags.length)}.",
+            f"An engine most often dies for lack of GPU memory. Shorten {facts.with_value(flags.length)}. "
+            f"Lower {facts.with_value(flags.share)} if the GPU ran out, and raise it if the KV cache did.",
             cost="a smaller KV cache",
         ),
         fix("Update the engine and its kernels together, or go back to the last image that worked."),

@@ -115,7 +115,7 @@ _PARTS = (
     ),
     (r"deep_?gemm", "DeepGEMM", "VLLM_USE_DEEP_GEMM=0", "SGLANG_ENABLE_JIT_DEEPGEMM=0", ""),
     (
-        r"flashinfer|flash_?attn|flash.?attention|attention(?:/|.backend)|xformers|\bsinks\b"
+        r"flashinfer(?!/(?:sampling|fused_moe|gemm))|flash_?attn|flash.?attention|attention(?:/|.backend)|xformers|\bsinks\b"
         r"|batch_(?:prefill|decode)|paged.?attention|Selected backend",
         "the attention kernels",
         "another --attention-backend",

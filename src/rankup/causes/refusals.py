@@ -18,8 +18,9 @@ _OTHER_GPU = re.compile(
     r"|unsupported architecture|supported (?:on|for) (?:this |the current )?(?:GPU|sm_?\d)"
 )
 _UNKNOWN_NAME = re.compile(
-    r"(?i)\b(?:unknown|invalid|unrecognized) (?:[\w-]+ ){0,3}\w*(?:method|backend|parser|format|name|kernel)"
-    r"|must be one of|cho+se from|is not a valid|not (?:found )?in .{0,40}registry"
+    r"(?i)\b(?:unknown|invalid|unrecognized) (?:[\w-]+ ){0,3}\w*(?:method|backend|parser|_format)"
+    r"|unknown (?:[\w-]+ ){0,2}(?:name|kernel)|must be one of|cho+se from|is not a valid (?-i:[A-Z][a-z])"
+    r"|not (?:found )?in .{0,40}registry"
 )
 _UNSUPPORTED = re.compile(
     r"(?i)not (?:yet )?(?:supported|implemented|compatible)|(?:not|n't) (?:currently )?support|unsupported"

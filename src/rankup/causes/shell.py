@@ -1,5 +1,7 @@
-"""How a shell or srun says that a signal has ended a command: in the words of strsignal()."""
+"""How a shell, srun or systemd says that a command has ended. A signal is in the words of strsignal()."""
 
+# A journal has every unit's failures. These names say that the unit is the job's.
+UNIT_OF_A_JOB = r"(?:llm|sglang|\bray|torch|train|infer|model)\S*\.service: "
 # A job's script ends such helpers by itself.
 _HELPER = r"\(|\{|(?:(?:sudo )?pkill|while|sleep|tail|tee|watch|top|\w+stat|nvidia-smi|dcgm\w*|tensorboard)\b"
 

@@ -22,7 +22,8 @@ _ENTITY = re.compile(r"&#?\w{1,8};")  # not the "&copy=1" of a URL, which html.u
 _PLAIN = bytes(set(range(32, 127)) - set(b"#&>\\^{")) + b"\n"
 _MARKS = ("ESC[", " std")
 _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "line", "text", "data")
-_ERROR_KEY = re.compile(r"(?i)(?:^|[._])(?:err|exc|stack|traceback)")  # error, exc_info, error.stack_trace
+_ERROR_KEY = re.compile(r"(?i)(?:^|\.)(?:err(?:or)?|exc(?:eption|_info|_text)|stack_?trace|traceback)$")
+_BELOW_ERROR = re.compile(r'(?i)"(?:level|levelname|severity)": ?"(?:debug|info|warn)')
 
 
 def numbered_lines(first: int, data: bytes) -> list[Numbered]:
@@ -70,6 +71,7 @@ def _record(line: str) -> tuple[str, bool]:
         except (ValueError, RecursionError):
             return line, True
         errors = [text for key, text in record.items() if _ERROR_KEY.search(key) and isinstance(text, str)]
+        errors = [text for text in errors if "\n" in text or not _BELOW_ERROR.search(line)]
         # On a line of its own, an error that was only logged would look like the end of a traceback.
         beside = "".join(("\n" if "\n" in text else ": ") + text for text in errors if text)
         # structlog's "event" may only name a record whose other fields say what happened.

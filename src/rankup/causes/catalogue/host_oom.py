@@ -2,9 +2,9 @@ from collections.abc import Iterator
 
 from rankup.cause_id import CauseId
 from rankup.causes.advice import Facts, confirm, fix, workaround
-from rankup.causes.model import Cause, Rule, Weight
+from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_patterns import NOT_FATAL
-from rankup.causes.shell import ended_by
+from rankup.causes.shell import UNIT_OF_A_JOB, ended_by
 from rankup.report import Remedy
 
 # A script says that it ends its own helper, and its shell then reports that.
@@ -32,12 +32,17 @@ _RULES = (
             "TERM_MEMLIMIT",
             "kb exceeded limit",
             "RayOutOfMemoryError",
-            "unit has been killed by the OOM killer",
-            "systemd-oomd killed",
         ),
         pattern=r"oom.?kill|memory: Kill|handler|memory limit|on memory|pressure|\bOUT_OF_MEMORY\b|"
-        r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut|killed: v?mem|this unit",
+        r"tasks? [\d,-]+: Out Of|TERM_MEM|RayOut|killed: v?mem",
         unless=r"OOMKilled\W+false|oom.kill(?:.disable)?(?:\s0|\W*$)|at some point",  # a full page cache
+    ),
+    Rule(
+        "unit-out-of-memory",
+        "The host or the unit ran out of memory, and one of the unit's processes was killed for it.",
+        phrases=("unit has been killed by the OOM killer", "systemd-oomd killed"),
+        pattern=UNIT_OF_A_JOB,
+        survived_by=Milestone.PROGRESS,
     ),
     Rule(
         "allocation-failed",

@@ -15,6 +15,7 @@ from rankup.causes.libraries import another_release_of_it, another_stack, withou
 from rankup.causes.model import Cause, Milestone, Rule, Weight
 from rankup.causes.nccl_errors import for_nccl_error
 from rankup.causes.nccl_patterns import NOT_FATAL
+from rankup.causes.shell import UNIT_OF_A_JOB
 from rankup.report import Remedy
 
 UNKNOWN_WARNINGS = (
@@ -79,7 +80,7 @@ EXIT_STATUS = Rule(
     ),
     pattern=r"(?:exited|failed|crashed|completed|finished) with (?:exit|return)? code (?:list: \[[\d,\s]*?)?"
     r"-?[1-9]|FAILED\b|' failed$|errored after \d|triggered|overrides"
-    r"|status=[1-9]|`conda run |W&B|make(?:\[\d+\])?: \*",
+    rf"|{UNIT_OF_A_JOB}.*status=[1-9]|`conda run |W&B|make(?:\[\d+\])?: \*",
     # An exception has its own weight, and a job ends its helpers with SIGINT and SIGTERM.
     unless=r"(?:Error|Exception)(?<!^Error): |^raise |warn"
     r"|(?:code |status=|\] Error |\(failed )(?:-2|-15|130|143)\b|/(?:TERM|INT)$|\] (?:Terminated|Interrupt)",

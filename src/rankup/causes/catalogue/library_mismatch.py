@@ -161,7 +161,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 CAUSE = Cause(
     id=CauseId.LIBRARY_MISMATCH,
-    title="NCCL is missing, or its versions differ",
+    title="A library such as NCCL is missing, or its versions differ",
     about="Ranks loaded different NCCL releases, which cannot talk to each other, or the library that loaded "
     "is not the one that the framework was built against.",
     advise=_advise,

@@ -141,7 +141,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         )
     if facts.variant == "efa-fork" or facts.shows(r"fork\(\)|FORK_SAFE"):
         yield fix("Make libfabric safe for fork().", FI_EFA_FORK_SAFE="1")
-    elif facts.says(r"register memory \(type = 2\)(?!.*Cannot allocate)"):  # the GPU's
+    elif facts.says(r"register memory \(type = 2\)(?!.*Cannot allocate)") and not on_slingshot:
         yield fix(
             "libfabric cannot register the GPU's memory. Update it, with the EFA installer on AWS. Before "
             "that installer's 1.29.1, NCCL from 2.19 needs this setting.",

@@ -76,7 +76,7 @@ _RULES = (
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    if facts.serves or facts.says("during sampling"):
+    if (facts.serves or facts.says("during sampling")) and not facts.says("loss|grad|backward"):
         yield from without_the_part(facts)
         yield fix("Serve the model in bf16, not fp16, and with a KV cache of that type.")
         yield workaround(

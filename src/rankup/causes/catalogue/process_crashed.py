@@ -28,7 +28,6 @@ _RULES = (
             "3221225477",
             "exitcode: -11",
             "exitcode  : -11",
-            "status=11/SEGV",
         ),
         unless="handlers? for|potential root|unexpectedly due to SIGSEGV",
         weight=Weight.SYMPTOM,

@@ -7,8 +7,9 @@ KINDS = (
         "instruction-tuned release.",
     ),
     (
-        "divisible by (?:the )?(?:tensor.parallel|tp)|not divisible by|be (?:evenly )?divisible by"
-        r"|not aligned with the quantized|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
+        "divisible by (?:the )?(?:tensor.parallel|tp)"
+        "|(?:not|be|be evenly) divisible by(?!.{0,20}generations)|not aligned with the quantized"
+        r"|assert .*% ?\S*(?:tp|ep|parallel|world)\S* == 0",
         "Choose a tensor-parallel size, and other parallel sizes, that divide what is split: the attention "
         "heads, the experts, the layers and the batch. Expert parallelism keeps each expert whole.",
     ),

@@ -10,7 +10,7 @@ KINDS = (
         "A package was built for a newer NumPy. Upgrade NumPy, or build the package again against this one.",
     ),
     (
-        "version .{0,80}(?:does not|doesn't) match .{0,60}version",
+        r"version.{0,12}\d\.\d.{0,80}(?:does not|doesn't) match .{0,60}version(?!.*accepting)",
         "Two packages must be of one release. Pin both to the same version, on every node.",
     ),
     (
@@ -70,8 +70,8 @@ KINDS = (
     ),
     (
         "exec format error",
-        "The image or the program is for another kind of processor, such as x86-64 on Arm. Take the build "
-        "for this one.",
+        "The image or the program is for another kind of processor, such as x86-64 on Arm: take the build "
+        "for this one. A script needs a #! line.",
     ),
     (
         "load the async_io op",

@@ -54,8 +54,8 @@ KINDS = (
     ),
     (
         "pickle data was truncated|EOFError: Ran out of input|image file is truncated",
-        "A file is cut short, or was read while another rank wrote it. Delete it or fetch it again, and let "
-        "one rank write it while the others wait at a barrier.",
+        "What it read is cut short. If that is a cache, build it again on one rank while the others wait at "
+        "a barrier. If it came from another process, that one's own error says why.",
     ),
     (
         r"Feature type '\w+' not found",

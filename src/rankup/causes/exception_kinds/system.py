@@ -29,7 +29,7 @@ KINDS = (
         "directory on each node's own disk. For HDF5, set HDF5_USE_FILE_LOCKING=FALSE.",
     ),
     (
-        r"\[Errno (?:5|107|108)\]",
+        r"\[Errno 5\]|\[Errno 10[78]\].*: '",
         "A file system or its server did not answer. Run the job again, without this node if it is always "
         "the same, and read the data from each node's own disk.",
     ),

@@ -7,7 +7,7 @@ KINDS = (
         "leave it out.",
     ),
     (
-        "batch.{0,80}(?:not|must be|should be) (?:evenly )?divisible|only support equal chunk",
+        "batch.{0,80}divisible by (?:the )?(?:micro|data.parallel|dp|world|n_gpus)|only support equal chunk",
         "Make the batch a multiple of the micro batch times the data-parallel ranks.",
     ),
     (
@@ -129,6 +129,11 @@ KINDS = (
         "out of meta tensor|on meta tensors",
         "The model is still on the meta device. Give it storage with to_empty() and load its weights, or "
         "build it without meta initialisation.",
+    ),
+    (
+        r"copying a param with shape torch\.Size\(\[0\]\)",
+        "The checkpoint was saved under ZeRO-3 without gathering its weights. Convert it with "
+        "zero_to_fp32.py, or save with stage3_gather_16bit_weights_on_model_save.",
     ),
     (
         r"'weight' must be 2-D|mat2 must be a matrix, got 1-D|size of tensor . \(0\)|torch\.Size\(\[0\]\)"

@@ -100,7 +100,8 @@ _MAY_COMPLAIN = re.compile(
     r"|^\w+error\(['\"]|error loading|found nan|assertion .{1,200} failed|what\(\): |_error_log: "
     r"|: cannot allocate memory$"
 )
-_WARNS = re.compile(r"warn|^\[?w\d* ")  # glog and TensorFlow give the level as a letter
+# glog and TensorFlow give the level as a letter, and DeepSpeed accepts a CUDA of another minor release.
+_WARNS = re.compile(r"warn|^\[?w\d* |accepting this")
 _MOST_KINDS = 10
 _LINES_OF_CLEAN_UP = 10
 

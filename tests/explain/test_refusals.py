@@ -91,3 +91,9 @@ def test_deepspeeds_notice_of_a_cuda_that_it_accepts_is_no_error():
         "APIs are compatible, accepting this combination\n"
     )
     assert explained(notice, torchrun_summary(1)).cause == "insufficient-evidence"
+
+
+def test_an_engine_that_asserts_a_limit_is_still_tried_without_its_graphs():
+    remedies = advice(inside("vllm/a.py", "AssertionError: assert num_slots >= batch"))
+    assert "Change num_slots" in remedies[0]
+    assert any("--enforce-eager" in each for each in remedies[:4])

@@ -87,7 +87,8 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     release = another_release_of_it(facts)
     if facts.said and not (release or facts.shows('File "')):
         release = [fix("If a library or an engine raised it, try a newer release, or the last that worked.")]
-    if not cures and facts.says("(?:Runtime|Assertion)Error"):
+    # What an engine asserts may look like a setting, and follow from a feature.
+    if cures == option and facts.says("(?:Runtime|Assertion)Error"):
         release += without_options(facts) + without_custom_kernels(facts)
     yield from (*release, own) if slipped else (own, *release)
     is_a_librarys = facts.library or (facts.said and facts.may_serve)

@@ -20,7 +20,7 @@ class Fixture:
     near_misses: list[str] = field(default_factory=list)
 
 
-def _read(path):
+def read_fixtures(path):
     fixtures = {}
     fixture, texts, has_source = Fixture(""), [], False
     for number, line in enumerate(path.read_text().splitlines(), 1):
@@ -41,4 +41,6 @@ def _read(path):
     return fixtures
 
 
-FIXTURES = {name: each for path in sorted(DIRECTORY.glob("*.txt")) for name, each in _read(path).items()}
+FIXTURES = {
+    name: each for path in sorted(DIRECTORY.glob("*.txt")) for name, each in read_fixtures(path).items()
+}

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from rankup.causes.exception_kinds import BROAD_KINDS, KINDS
-from tests.causes.fixture import _read
+from tests.causes.fixture import read_fixtures
 from tests.explain.samples import explained, raised
 
-SECTIONS = _read(Path(__file__).with_name("exceptions.txt"))
+SECTIONS = read_fixtures(Path(__file__).with_name("exceptions.txt"))
 MESSAGES = [(words, message) for words, section in SECTIONS.items() for message in section.matches]
 PATTERNS = [pattern for pattern, _ in (*KINDS, *BROAD_KINDS)]
 

@@ -425,6 +425,11 @@ def test_a_likely_remedy_is_among_the_first_four(text, has):
     assert any(has in each.summary for each in explained(text).findings[0].remedies[:4])
 
 
+def test_a_system_error_tries_the_network_before_p2p():
+    names = [name for each in explained(raised(SYSTEM_ERROR)).findings[0].remedies for name in each.env]
+    assert names.index("NCCL_SOCKET_IFNAME") < names.index("NCCL_P2P_DISABLE")
+
+
 def test_an_address_that_is_scoped_by_number_names_no_interface():
     said = warning(0, "Connect to fe80::a480:7fff:fecf:1ed9%13<45166> failed : Network is unreachable")
     assert "in place of" not in explained(said).findings[0].remedies[0].summary

@@ -115,8 +115,8 @@ _PARTS = (
     ),
     (r"deep_?gemm", "DeepGEMM", "VLLM_USE_DEEP_GEMM=0", "SGLANG_ENABLE_JIT_DEEPGEMM=0", ""),
     (
-        r"flashinfer(?!/(?:sampling|fused_moe|gemm))|flash_?attn|flash.?attention|attention(?:/|.backend)|xformers|\bsinks\b"
-        r"|batch_(?:prefill|decode)|paged.?attention|Selected backend",
+        r"flashinfer(?!/(?:sampling|fused_moe|gemm))|flash_?attn|flash.?attention|attention(?:/|.backend)"
+        r"|xformers|\bsinks\b|batch_(?:prefill|decode)|paged.?attention|Selected backend",
         "the attention kernels",
         "another --attention-backend",
         "another --attention-backend",
@@ -160,6 +160,8 @@ def without_the_part(facts: Facts) -> list[Remedy]:
 
 def _parts_in(place: str, facts: Facts) -> Iterator[Remedy]:
     for mark, part, vllm, sglang, elsewhere in _PARTS:
+        if not re.search(mark, place, re.IGNORECASE):
+            continue
         # An excerpt may not show its engine, but only engines have most of these parts.
         ways = [elsewhere, vllm and f"in vLLM, {vllm}", sglang and f"in SGLang, {sglang}"]
         if vllm and vllm == sglang:
@@ -167,7 +169,7 @@ def _parts_in(place: str, facts: Facts) -> Iterator[Remedy]:
         how = {"vllm": vllm, "sglang": sglang}.get(facts.engine) or "; ".join(
             filter(None, ways[:1] if facts.frameworks or vllm == elsewhere else ways)
         )
-        if how and re.search(mark, place, re.IGNORECASE) and not _is_already_so(how, facts):
+        if how and not _is_already_so(how, facts):
             how = re.sub(r"(?<=another )--[\w-]+", lambda flag: facts.with_value(flag[0]), how)
             yield workaround(f"It arose in {part}, so do without: {how}.", cost="speed")
 

@@ -70,10 +70,7 @@ def _record(line: str) -> tuple[str, bool]:
             record = json.loads(line)
         except (ValueError, RecursionError):
             return line, True
-        errors = [text for key, text in record.items() if _ERROR_KEY.search(key) and isinstance(text, str)]
-        errors = [text for text in errors if "\n" in text or not _BELOW_ERROR.search(line)]
-        # On a line of its own, an error that was only logged would look like the end of a traceback.
-        beside = "".join(("\n" if "\n" in text else ": ") + text for text in errors if text)
+        beside = _errors_beside(record, line)
         # structlog's "event" may only name a record whose other fields say what happened.
         for key in (*_MESSAGE_KEYS, "event") if "\n" in beside else _MESSAGE_KEYS:
             if isinstance(message := record.get(key), str):
@@ -81,3 +78,12 @@ def _record(line: str) -> tuple[str, bool]:
                 # Docker cuts a long line every 16 KiB.
                 return message, key != "log" or message.endswith("\n") or len(message) < 4096
     return line, True
+
+
+def _errors_beside(record: dict[str, object], line: str) -> str:
+    """A JSON record's error fields, to follow its message. Below the level ERROR, only its tracebacks."""
+    errors = [text for key, text in record.items() if isinstance(text, str) and _ERROR_KEY.search(key)]
+    if errors and _BELOW_ERROR.search(line):
+        errors = [text for text in errors if "\n" in text]
+    # On a line of its own, an error that was only logged would look like the end of a traceback.
+    return "".join(("\n" if "\n" in text else ": ") + text for text in errors if text)

@@ -110,7 +110,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
         yield from (bad_input, *others) if in_torch else (*others, bad_input)
     if not facts.shows("assert"):
         yield another_stack(facts)
-    if facts.said and facts.may_serve and not facts.engine:
+    if facts.said and facts.may_serve:
         yield workaround(
             "If it is an inference engine, start it without CUDA graphs (in vLLM, --enforce-eager), without "
             "speculative decoding, or with another attention or MoE backend.",

@@ -137,6 +137,7 @@ _BY_PLACE = (
         "they load (ZeRO-3, FSDP). See that each rank loads onto its own GPU.",
     ),
 )
+_SGLANGS_WORDS = "unbalanced|lower your batch|Capture cuda graph"
 _OVERHEAD_GIB = 3  # a process's context, and NCCL's buffers
 
 
@@ -200,8 +201,7 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
 
 def _use_less(facts: Facts) -> Iterator[Remedy]:
     in_engine = facts.engine or facts.says(
-        "KV cache|cache blocks|mem-fraction|desired|on startup|unbalanced|dummy requests|lower your batch"
-        "|Capture cuda graph"
+        f"KV cache|cache blocks|mem-fraction|desired|on startup|dummy requests|{_SGLANGS_WORDS}"
     )
     if in_engine:
         yield from _for_an_engine(facts)
@@ -230,7 +230,7 @@ def _use_less(facts: Facts) -> Iterator[Remedy]:
 
 def _for_an_engine(facts: Facts) -> Iterator[Remedy]:
     """It takes a fixed share of the GPU for its weights and its KV cache."""
-    usual = "sglang" if facts.says("unbalanced|lower your batch|Capture cuda graph") else "vllm"
+    usual = "sglang" if facts.says(_SGLANGS_WORDS) else "vllm"
     flags = ENGINES[facts.engine or next((name for name in ENGINES if name in facts.frameworks), usual)]
     share, length, batch = map(facts.with_value, (flags.share, flags.length, flags.batch))
     spread = workaround(

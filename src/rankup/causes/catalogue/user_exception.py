@@ -77,8 +77,8 @@ _MAY_PASS = r"OSError|Connection\b|Connection\w*Error|HTTP|Time(?:d )?out|tempor
 
 
 def _advise(facts: Facts) -> Iterator[Remedy]:
-    part, option = without_the_part(facts), refusals.other_settings(facts)
-    cures = [*exceptions.cures(facts), *(option + part if refusals.named_options(facts) else part + option)]
+    known, part, option = exceptions.cures(facts), without_the_part(facts), refusals.other_settings(facts)
+    cures = known + (option + part if refusals.named_options(facts) else part + option)
     yield from cures
     where = f" in {facts.place}" if facts.place else ""
     own = fix(f"Fix the exception{where}. Any connection errors and timeouts on other ranks follow from it.")
@@ -88,11 +88,12 @@ def _advise(facts: Facts) -> Iterator[Remedy]:
     if facts.said and not (release or facts.shows('File "')):
         release = [fix("If a library or an engine raised it, try a newer release, or the last that worked.")]
     # What an engine asserts may look like a setting, and follow from a feature.
-    if cures == option and facts.says("(?:Runtime|Assertion)Error"):
+    may_be_a_feature = not (known or part) and facts.says("(?:Runtime|Assertion)Error")
+    if may_be_a_feature:
         release += without_options(facts) + without_custom_kernels(facts)
     yield from (*release, own) if slipped else (own, *release)
     is_a_librarys = facts.library or (facts.said and facts.may_serve)
-    if is_a_librarys and not (cures or facts.serves) and facts.says("(?:Runtime|Assertion)Error"):
+    if may_be_a_feature and is_a_librarys and not (option or facts.serves):
         yield workaround(
             "Frameworks fail most often where two features meet. Leave out those that you turned on, one by "
             "one: torch.compile, CUDA graphs, fused kernels, FP8, overlapped transfers, offloading, a kind "

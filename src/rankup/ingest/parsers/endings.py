@@ -94,11 +94,10 @@ _GIVES_UP = re.compile(
 # How shells, compilers and programs in C say it. Healthy jobs print these too.
 _MAY_COMPLAIN = re.compile(
     r"\b(?:error|fatal)\b ?[]:#]|failed(?: for [^:]{1,40})?: \w|command not found|panicked at|cannot find -l"
-    r"|: (?:no such file or directory|permission denied|invalid argument|resource temporarily unavailable)$"
-    r"|[a-z]error(?:: |$)|^value error, "
+    r"|: (?:no such file or directory|permission denied|invalid argument|resource temporarily unavailable"
+    r"|cannot allocate memory)$|[a-z]error(?:: |$)|^value error, "
     r"|ucx error|will abort|^unable to|error response from|(?:not|n't) match|hardware error|are inconsistent"
     r"|^\w+error\(['\"]|error loading|found nan|assertion .{1,200} failed|what\(\): |_error_log: "
-    r"|: cannot allocate memory$"
 )
 # glog and TensorFlow give the level as a letter, and DeepSpeed accepts a CUDA of another minor release.
 _WARNS = re.compile(r"warn|^\[?w\d* |accepting this")
